@@ -1,0 +1,1 @@
+"""The Hydra config groups, shipped as `hyper_parallel.conf`."""

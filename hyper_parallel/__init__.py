@@ -1,0 +1,24 @@
+"""Packed, balanced, exactly resumable training batches."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hyper_parallel.distributed_data.packing import pack_lengths
+    from hyper_parallel.trainer.build import build_dataloader
+    from hyper_parallel.trainer.config.composition import compose_config
+
+__all__ = ["build_dataloader", "compose_config", "pack_lengths"]
+
+# Lazy, so that the packer alone costs neither torch nor Hydra.
+_EXPORTS = {
+    "build_dataloader": "hyper_parallel.trainer.build",
+    "compose_config": "hyper_parallel.trainer.config.composition",
+    "pack_lengths": "hyper_parallel.distributed_data.packing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_EXPORTS[name]), name)

@@ -1,0 +1,1 @@
+"""What the samples are, and their order."""

@@ -1,0 +1,106 @@
+"""What the loader asks of a dataset. Indices, starts and stops are int64 arrays of one length."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.sample import Sample
+
+
+class Origin(NamedTuple):
+    """Where a sample came from. `record` counts from 1 in `file`, or in the dataset where there is no file."""
+
+    file: str | None
+    record: int
+    source: str | None = None
+
+    def __str__(self) -> str:
+        place = f"record {self.record} of {self.file or 'the dataset'}"
+        return f"{place} (source {self.source})" if self.source else place
+
+
+class TokenSpans(NamedTuple):
+    """Spans end to end: span i is `tokens[offsets[i]:offsets[i + 1]]`. `mask` is true where a token may be a target."""
+
+    tokens: np.ndarray
+    offsets: np.ndarray
+    mask: np.ndarray | None = None
+
+
+class Dataset(ABC):
+    """What every dataset can tell the trainer. It pickles without open files, for workers.
+
+    vocab_size, pad_id, tokenizer_name (a hub name or a folder): None where unknown.
+    media_token_ids: placeholder id to the model's own id.
+    skipped_records: bad records that `data.on_error=skip` passed over before training.
+    """
+
+    vocab_size: int | None = None
+    pad_id: int | None = None
+    tokenizer_name: str | None = None
+    media_token_ids: Mapping[int, int] | None = None
+    skipped_records: int = 0
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """From sizes and a bounded sample of content: never from a path or a time, so a moved corpus keeps it."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release files and threads. A later read opens them again."""
+
+
+class MeasuredDataset(Dataset):
+    """Samples whose metadata is known ahead: the direct route.
+
+    A subclass that holds only tokens and masks may add `read_tokens(indices, starts, stops) -> TokenSpans`,
+    which lets the compiled constructor build its batches.
+
+    tokens_per_read: how many tokens of the coming micro-batches one read should cover; 0 for one micro-batch.
+    counts_by_reading: `count_targets` reads payloads, so it is asked for the coming steps and not for a window.
+    """
+
+    tokens_per_read: int = 0
+    counts_by_reading: bool = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def metadata(self, indices: np.ndarray) -> Metadata: ...
+
+    @abstractmethod
+    def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Sample | None]:
+        """Tokens `start` to `stop` of each sample. None stands for one that failed and is to become padding."""
+
+    def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The targets in each span, whose first token is never one."""
+        return np.maximum(stops - starts - 1, 0)
+
+    def origin(self, index: int) -> Origin:
+        return Origin(None, index + 1)
+
+    def __getitem__(self, index: int) -> Sample | None:
+        indices = np.array([range(len(self))[index]])
+        return self.read(indices, np.zeros(1, np.int64), self.metadata(indices).tokens)[0]
+
+
+class RecordDataset(Dataset):
+    """Records that must be read and transformed before they can be measured: the exchange route.
+
+    max_skipped: how many bad records an epoch may pass over; 0 stops at the first.
+    """
+
+    max_skipped: int = 0
+
+    @abstractmethod
+    def load(self, items: Sequence[Any]) -> list[list[Any] | Exception]:
+        """For each item its samples, or the `RecordError` that names it. Runs in workers where there are any.
+
+        An item is an index in a dataset that has a length, and a raw record in a stream.
+        """
+
+    @abstractmethod
+    def origin(self, item: Any) -> Origin: ...

@@ -1,0 +1,54 @@
+"""Mistakes that a user can mend. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from numbers import Integral
+from typing import Any
+
+
+class UserError(ValueError):
+    """The message names the option, or the file and row, and the fix."""
+
+
+class ConfigError(UserError):
+    """A setting is wrong."""
+
+
+class EmptySplitError(ConfigError):
+    """The settings give this split no data."""
+
+
+class DataError(UserError):
+    """Data is missing, damaged or out of reach."""
+
+
+class RecordError(DataError):
+    """One record is unusable; `data.on_error=skip` may pass over it."""
+
+
+class StateError(UserError):
+    """A saved state or checkpoint cannot be resumed exactly."""
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """Return a sentence naming the nearest of `known`, with a leading space, or nothing."""
+    nearest = get_close_matches(str(word), list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def check_choice(option: str, value: Any, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise ConfigError(f"{option}={value} is not one of {', '.join(choices)}.{suggest(value, choices)}")
+
+
+def check_integer(option: str, value: Any, least: int = 1, most: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ConfigError(f"{option}={value!r} must be an integer of at least {least}.")
+    if most is not None and int(value) > most:
+        raise ConfigError(f"{option}={value} is over the limit of {most:,}.")
+
+
+def check_bool(option: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{option}={value!r} must be a bool: true or false.")

@@ -1,0 +1,45 @@
+"""The package's logger: info from rank 0, warnings and errors from every rank."""
+
+import logging
+import os
+import sys
+from datetime import datetime
+
+from hyper_parallel.data.constants import DATASET_DATE_FORMAT, DATASET_LOG_FORMAT, DATASET_LOGGER_NAME
+
+
+def global_rank() -> int:
+    """This process's rank, without importing torch."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        return int(dist.get_rank())
+    return int(os.environ.get("RANK", "0"))
+
+
+def _filter_by_rank(record: logging.LogRecord) -> bool:
+    record.rank_id = rank = global_rank()
+    return rank == 0 or record.levelno >= logging.WARNING
+
+
+class DatasetFormatter(logging.Formatter):
+    """The package's line format, with the microseconds that logging's own formatter lacks."""
+
+    def __init__(self) -> None:
+        super().__init__(DATASET_LOG_FORMAT, DATASET_DATE_FORMAT)
+
+    def formatTime(self, record: logging.LogRecord, datefmt: str | None = None) -> str:
+        return datetime.fromtimestamp(record.created).strftime(datefmt or DATASET_DATE_FORMAT)
+
+
+logger = logging.getLogger(DATASET_LOGGER_NAME)
+logger.addFilter(_filter_by_rank)
+
+
+def enable_logging(level: int = logging.INFO) -> None:
+    """Print the package's messages to standard error. Calling it again adds no second handler."""
+    if not any(isinstance(handler.formatter, DatasetFormatter) for handler in logger.handlers):
+        handler = logging.StreamHandler()
+        handler.setFormatter(DatasetFormatter())
+        logger.addHandler(handler)
+    logger.setLevel(level)
+    logger.propagate = False

@@ -1,0 +1,44 @@
+"""`data.split`: train, valid and test weights."""
+
+import math
+import re
+from collections.abc import Sequence
+from itertools import accumulate
+
+from hyper_parallel.data.constants import ONLINE_SPLIT_COUNT, ONLINE_SPLIT_NAMES
+from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
+
+SplitWeights = Sequence[float] | str | None
+
+
+def split_shares(split: SplitWeights, split_name: str) -> tuple[float, float]:
+    """The part of [0, 1] that a split owns. Raises `EmptySplitError` where it owns nothing."""
+    check_choice("split", split_name, ONLINE_SPLIT_NAMES)
+    try:
+        parts = [1] if split is None else re.split(r"[,/]", split) if isinstance(split, str) else list(split)
+        weights = [float(part) for part in parts]
+    except (TypeError, ValueError):
+        weights = []
+    if not 0 < len(weights) <= ONLINE_SPLIT_COUNT or min(weights) < 0 or not 0 < sum(weights) < math.inf:
+        raise ConfigError(
+            f"data.split={split} must be up to three weights for train, valid and test, such as [969,30,1]."
+        )
+    weights += [0.0] * (ONLINE_SPLIT_COUNT - len(weights))
+    # Normalise, then add up, as Megatron does: the rounding decides the documents at a split's edge.
+    *_, total = accumulate(weights)
+    edges = [0.0, *accumulate(weight / total for weight in weights)]
+    position = ONLINE_SPLIT_NAMES.index(split_name)
+    if weights[position] == 0:
+        raise EmptySplitError(f"data.split={split} gives {split_name} no data. Set, for example, data.split=[969,30,1].")
+    return edges[position], edges[position + 1]
+
+
+def split_range(split: SplitWeights, split_name: str, count: int) -> range:
+    """The consecutive records, of `count`, that a split owns."""
+    low, high = split_shares(split, split_name)
+    records = range(round(low * count), round(high * count))
+    if not records:
+        raise EmptySplitError(
+            f"data.split={split} gives {split_name} none of the {count} records. Raise its weight, or add data."
+        )
+    return records

@@ -1,0 +1,1 @@
+"""The config: its sections, its targets and its checks."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.sample import Sample
 
@@ -28,6 +29,13 @@ class TokenSpans(NamedTuple):
     tokens: np.ndarray
     offsets: np.ndarray
     mask: np.ndarray | None = None
+
+    def sample(self, position: int) -> Sample:
+        span = slice(self.offsets[position], self.offsets[position + 1])
+        ids = self.tokens[span].astype(np.int64)
+        if self.mask is None:
+            return {"input_ids": ids}
+        return {"input_ids": ids, "labels": np.where(self.mask[span], ids, IGNORE_INDEX)}
 
 
 class Dataset(ABC):

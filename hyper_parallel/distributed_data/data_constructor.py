@@ -1,0 +1,60 @@
+"""Bins and their samples to one micro-batch, through `pack_fn` and `collate_fn`."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from hyper_parallel.data.errors import ConfigError, check_integer
+from hyper_parallel.distributed_data.schema import PackingBinPlan, SampleKey
+
+
+def default_pack_fn(samples: Sequence[Any], seq_len: int) -> tuple[Any, ...]:
+    """A row's samples, untouched."""
+    check_integer("seq_len", seq_len)
+    return tuple(samples)
+
+
+def default_collate_fn(packed_sequences: Sequence[Any]) -> tuple[Any, ...]:
+    """A micro-batch's rows, untouched."""
+    return tuple(packed_sequences)
+
+
+class PackingDataConstructor:
+    """Calls `pack_fn(raw_samples, seq_len)` once a bin, with no samples for an empty row, then `collate_fn(rows)`."""
+
+    takes_tokens = False
+
+    def __init__(
+        self,
+        pack_fn: Callable[[Sequence[Any], int], Any] = default_pack_fn,
+        collate_fn: Callable[[Sequence[Any]], Any] = default_collate_fn,
+        *,
+        seq_len: int,
+    ) -> None:
+        for name, callback in (("pack_fn", pack_fn), ("collate_fn", collate_fn)):
+            if not callable(callback):
+                raise ConfigError(f"{name} must be callable, not a {type(callback).__name__}.")
+        check_integer("seq_len", seq_len)
+        self.pack_fn, self.collate_fn, self.seq_len = pack_fn, collate_fn, int(seq_len)
+
+    def construct(self, plan: Sequence[PackingBinPlan], payloads: Mapping[SampleKey, Any]) -> Any:
+        bins = list(plan)
+        self._check(bins, payloads)
+        return self.collate_fn([self.pack_fn([payloads[key] for key in row.sample_keys], self.seq_len) for row in bins])
+
+    def _check(self, bins: Sequence[PackingBinPlan], payloads: Mapping[SampleKey, Any]) -> None:
+        planned = Counter(key for row in bins for key in row.sample_keys)
+        missing = [key for key in planned if key not in payloads]
+        repeated = [key for key, count in planned.items() if count > 1]
+        if missing or repeated or len(planned) != len(payloads):
+            unexpected = [key for key in payloads if key not in planned]
+            raise ValueError(
+                "The payloads' keys must be exactly the plan's, each once: "
+                f"missing {missing}, unexpected {unexpected}, repeated in the plan {repeated}."
+            )
+        for number, row in enumerate(bins):
+            if row.pack_tokens > self.seq_len and not row.oversized:
+                raise ValueError(
+                    f"Bin {number} has {row.pack_tokens} tokens, over seq_len={self.seq_len}, "
+                    "and is not marked oversized."
+                )

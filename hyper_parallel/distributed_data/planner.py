@@ -1,0 +1,259 @@
+"""A window's metadata to bins. Stored states depend on the order that comes out."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from hyper_parallel.data.dataset import Origin
+from hyper_parallel.data.errors import ConfigError, DataError, check_choice, check_integer
+from hyper_parallel.data.kernel import kernel
+from hyper_parallel.data.metadata import Metadata, expand_ranges
+from hyper_parallel.data.windows import Window
+from hyper_parallel.distributed_data.cost import AttentionCost
+from hyper_parallel.distributed_data.packing import PACKING_VERSION, STRATEGIES, pack_lengths
+from hyper_parallel.distributed_data.schema import Bins, sum_by_row
+from hyper_parallel.distributed_data.stats import Stats
+
+OVERSIZED_POLICIES = ("split", "truncate", "drop", "error", "single")
+BALANCE_MODES = ("none", "step", "window")
+MAX_WINDOW = 1 << 26
+_SPLIT, _TRUNCATE, _DROP, _ERROR, _SINGLE, _FITS = range(6)
+
+
+class Samples(Protocol):
+    """What the planner asks about the samples that a window's indices name."""
+
+    counts_by_reading: bool
+
+    def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray: ...
+
+    def origin(self, index: int) -> Origin: ...
+
+
+class _Pieces(NamedTuple):
+    """What is packed. `sample` is a position in the window; `alone` marks a piece that takes a row of its own."""
+
+    sample: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    alone: np.ndarray
+
+    def select(self, which: Any) -> "_Pieces":
+        return _Pieces(*(column[which] for column in self))
+
+    def first_only(self, values: np.ndarray) -> np.ndarray:
+        """A sample's media are all in its first piece."""
+        return np.where(self.starts == 0, values[self.sample], 0)
+
+
+@kernel
+def _gather_rows(row_of: np.ndarray, lengths: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Pieces grouped by row, and each row's start, with rows in the order of their (first) longest piece."""
+    longest = np.full(rows, -1, np.int64)
+    slot = np.zeros(rows, np.int64)
+    for piece in range(len(row_of)):
+        row = row_of[piece]
+        slot[row] += 1
+        if longest[row] < 0 or lengths[piece] > lengths[longest[row]]:
+            longest[row] = piece
+    row_starts = np.zeros(rows + 1, np.int64)
+    placed = 0
+    for piece in range(len(row_of)):
+        row = row_of[piece]
+        if longest[row] == piece:
+            row_starts[placed + 1] = row_starts[placed] + slot[row]
+            slot[row] = row_starts[placed]
+            placed += 1
+    order = np.empty(len(row_of), np.int64)
+    for piece in range(len(row_of)):
+        order[slot[row_of[piece]]] = piece
+        slot[row_of[piece]] += 1
+    return order, row_starts[: placed + 1]
+
+
+class Planner:
+    """The `packing.` settings, and the bins that they give a window.
+
+    `keep_all` is for evaluation: no sample is dropped, whatever `oversized` says.
+    """
+
+    def __init__(
+        self,
+        *,
+        seq_len: int = 512,
+        strategy: str = "tight",
+        window: int | None = None,
+        oversized: str | None = None,
+        balance: str = "step",
+        attention_ratio: int = 20480,
+        max_patches: int | None = None,
+        cost_model: Callable[..., np.ndarray] | None = None,
+        keep_all: bool = False,
+    ) -> None:
+        check_integer("packing.seq_len", seq_len)
+        check_choice("packing.strategy", strategy, (*STRATEGIES, "concat"))
+        check_choice("packing.balance", balance, BALANCE_MODES)
+        if window is not None:
+            check_integer("packing.window", window, most=MAX_WINDOW)
+        if oversized is not None:
+            check_choice("packing.oversized", oversized, OVERSIZED_POLICIES)
+        if max_patches is not None:
+            check_integer("packing.max_patches", max_patches)
+        self.seq_len, self.strategy, self.window, self.max_patches = int(seq_len), strategy, window, max_patches
+        self.oversized = None if keep_all and oversized == "drop" else oversized
+        self.balance = "step" if keep_all and balance == "window" else balance
+        self.cost_model = cost_model or AttentionCost(attention_ratio)
+        self.keep_all = keep_all
+
+    def settings(self) -> dict[str, Any]:
+        """What must be the same for a state to resume."""
+        return {
+            "packing.seq_len": self.seq_len,
+            "packing": self.strategy if type(self) is Planner else f"{self.strategy} by {type(self).__qualname__}",
+            "packing.oversized": self.oversized,
+            "packing.max_patches": self.max_patches,
+            "packing version": PACKING_VERSION,
+        }
+
+    def kept_tokens(self, metadata: Metadata) -> np.ndarray:
+        """How much of each sample the oversized policy keeps."""
+        fate = self._fates(metadata)
+        return np.where(fate == _DROP, 0, np.where(fate == _TRUNCATE, self.seq_len, metadata.tokens))
+
+    def plan(self, window: Window, samples: Samples) -> tuple[Bins, Stats]:
+        """The window's bins, and the counts of what was read, cut and dropped."""
+        metadata = window.metadata
+        fate = self._fates(metadata)
+        self._refuse(window, fate, samples)
+        pieces = self._cut(metadata.tokens, fate)
+        if metadata.masked is not None and not (self.keep_all or samples.counts_by_reading):
+            targets = samples.count_targets(window.indices[pieces.sample], pieces.starts, pieces.stops)
+            pieces = pieces.select((targets > 0) | ~metadata.masked[pieces.sample])
+        if window.parts is None:
+            bins, pieces = self._pack(pieces, window, samples)
+        else:
+            bounds = np.searchsorted(pieces.sample, window.parts)
+            packed = [self._pack(pieces.select(slice(*part)), window, samples) for part in pairwise(bounds)]
+            bins = _interleave([part for part, _ in packed])
+            pieces = _Pieces(*map(np.concatenate, zip(*(part for _, part in packed), strict=True)))
+        return bins, self._count(window, fate, pieces, bins)
+
+    def _fates(self, metadata: Metadata) -> np.ndarray:
+        fate = np.full(len(metadata.tokens), _FITS, np.int8)
+        long = np.flatnonzero(metadata.tokens > self.seq_len)
+        if self.oversized is not None:
+            fate[long] = OVERSIZED_POLICIES.index(self.oversized)
+        else:
+            fate[long] = _SPLIT if metadata.masked is None else np.where(metadata.masked[long], _TRUNCATE, _SPLIT)
+        # No cut helps a sample whose media alone are too much for a row.
+        hopeless = _ERROR if self.oversized == "error" else _DROP
+        if self.oversized == "single" or (self.keep_all and hopeless == _DROP):
+            hopeless = _SINGLE
+        if metadata.uncut is not None:
+            fate[metadata.uncut > self.seq_len] = hopeless
+        if self.max_patches is not None and metadata.patches is not None:
+            fate[metadata.patches > self.max_patches] = hopeless
+        return fate
+
+    def _refuse(self, window: Window, fate: np.ndarray, samples: Samples) -> None:
+        metadata = window.metadata
+        if len(fate) and metadata.tokens.min() < 0:
+            raise DataError(f"{samples.origin(int(window.indices[metadata.tokens.argmin()]))} has a negative length.")
+        if self.strategy == "concat" and any(
+            column is not None and column.any() for column in (metadata.masked, metadata.uncut, metadata.patches)
+        ):
+            raise ConfigError(
+                "packing=concat cuts samples at row ends, which would part an answer from its question or cut "
+                "through media. Use packing=tight for chat and media."
+            )
+        for position in np.flatnonzero(fate == _ERROR)[:1]:
+            origin = samples.origin(int(window.indices[position]))
+            if metadata.tokens[position] > self.seq_len:
+                raise DataError(
+                    f"packing.seq_len={self.seq_len} is shorter than {origin} ({metadata.tokens[position]} tokens). "
+                    "Raise it, or set packing.oversized to split, truncate, drop or single."
+                )
+            raise DataError(
+                f"packing.max_patches={self.max_patches} is too few for {origin}. "
+                "Raise it, or set packing.oversized to drop or single."
+            )
+
+    def _cut(self, tokens: np.ndarray, fate: np.ndarray) -> _Pieces:
+        counts = ((tokens > 0) & (fate != _DROP)).astype(np.int64)
+        cut = fate == _TRUNCATE
+        if self.strategy != "concat":
+            split = fate == _SPLIT
+            counts[split] = -(-tokens[split] // self.seq_len)
+            cut |= split
+        sample = np.repeat(np.arange(len(tokens)), counts)
+        starts = expand_ranges(np.zeros_like(counts), counts) * self.seq_len
+        stops = tokens[sample]
+        np.minimum(stops, starts + self.seq_len, out=stops, where=cut[sample])
+        return _Pieces(sample, starts, stops, (fate == _SINGLE)[sample])
+
+    def _cut_at_row_ends(self, pieces: _Pieces) -> tuple[_Pieces, np.ndarray]:
+        lengths = np.where(pieces.alone, 0, pieces.stops - pieces.starts)
+        begins = np.cumsum(lengths) - lengths
+        first_rows = begins // self.seq_len
+        counts = np.where(pieces.alone, 1, (begins + lengths - 1) // self.seq_len - first_rows + 1)
+        rows, parent = expand_ranges(first_rows, counts), np.repeat(np.arange(len(counts)), counts)
+        sample, starts, stops, alone = pieces.select(parent)
+        row_begins = starts + rows * self.seq_len - begins[parent]
+        starts = np.where(alone, starts, np.maximum(starts, row_begins))
+        stops = np.where(alone, stops, np.minimum(stops, row_begins + self.seq_len))
+        return _Pieces(sample, starts, stops, alone), rows[~alone]
+
+    def _pack(self, pieces: _Pieces, window: Window, samples: Samples) -> tuple[Bins, _Pieces]:
+        metadata = window.metadata
+        if self.strategy == "concat":
+            pieces, rows = self._cut_at_row_ends(pieces)
+        else:
+            shared = pieces.select(~pieces.alone) if pieces.alone.any() else pieces
+            caps: dict[str, Any] = {}
+            if self.max_patches is not None and metadata.patches is not None and metadata.patches.any():
+                caps = {"weights": shared.first_only(metadata.patches), "max_weight": self.max_patches}
+            rows = pack_lengths(shared.stops - shared.starts, self.seq_len, self.strategy, **caps)
+        row_of = np.empty(len(pieces.alone), np.int64)
+        row_of[~pieces.alone] = rows
+        row_of[pieces.alone] = rows.max(initial=-1) + 1 + np.arange(len(row_of) - len(rows))
+        order, row_starts = _gather_rows(row_of, pieces.stops - pieces.starts, int(row_of.max(initial=-1)) + 1)
+
+        pieces = pieces.select(order)
+        indices, lengths = window.indices[pieces.sample], pieces.stops - pieces.starts
+        encoder_cost = None if metadata.encoder_cost is None else pieces.first_only(metadata.encoder_cost)
+        costs = np.asarray(self.cost_model(lengths, row_starts, encoder_cost), np.int64)
+        if samples.counts_by_reading:
+            targets = np.zeros(len(costs), np.int64)
+        else:
+            targets = sum_by_row(samples.count_targets(indices, pieces.starts, pieces.stops), row_starts)
+        tokens = sum_by_row(lengths, row_starts)
+        return Bins(row_starts, indices, pieces.starts, pieces.stops, tokens, targets, costs), pieces
+
+    def _count(self, window: Window, fate: np.ndarray, pieces: _Pieces, bins: Bins) -> Stats:
+        tokens = window.metadata.tokens
+        counts = np.bincount(pieces.sample, minlength=len(tokens))
+        split, truncated = counts > 1, (fate == _TRUNCATE) & (counts > 0)
+        read = int(tokens.sum())
+        return Stats(
+            samples_read=int(np.count_nonzero(tokens)),
+            tokens_read=read,
+            split_samples=int(split.sum()),
+            split_tokens=int(tokens[split].sum()),
+            truncated_samples=int(truncated.sum()),
+            truncated_tokens=int((tokens[truncated] - self.seq_len).sum()),
+            oversized_samples=int(pieces.alone.sum()),
+            dropped_samples=int(np.count_nonzero(tokens[counts == 0])),
+            dropped_tokens=read - int(bins.tokens.sum()),
+            skipped_records=window.skipped,
+        )
+
+
+def _interleave(parts: list[Bins]) -> Bins:
+    """Row j of each part in turn, with empty rows where a part has run out."""
+    longest = max(part.rows for part in parts)
+    joined = Bins.concatenate([*parts, Bins.empty(1)])
+    sizes = np.array([part.rows for part in parts])
+    depth = np.arange(longest)[:, None]
+    return joined.take(np.where(depth < sizes, np.cumsum(sizes) - sizes + depth, joined.rows - 1).ravel())

@@ -1,0 +1,48 @@
+"""Counts of what was read, delivered and dropped."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+@dataclass
+class Stats:
+    """For the whole job, from the plan; only `lost_*`, media that failed after planning, are one rank's own.
+
+    What is read, cut or dropped counts when its window's first row is delivered, so
+    `tokens_read == tokens + dropped_tokens` holds at the end of each epoch.
+    `dropped_tokens` includes `truncated_tokens`, skipped steps and what `drop_last` leaves out.
+    """
+
+    steps: int = 0
+    rows: int = 0
+    tokens: int = 0
+    padding: int = 0
+    targets: int = 0
+    samples_read: int = 0
+    tokens_read: int = 0
+    split_samples: int = 0
+    split_tokens: int = 0
+    truncated_samples: int = 0
+    truncated_tokens: int = 0
+    oversized_samples: int = 0
+    dropped_samples: int = 0
+    dropped_tokens: int = 0
+    skipped_records: int = 0
+    lost_samples: int = 0
+    lost_tokens: int = 0
+    # The blend whose sources are counted, and their delivered samples and tokens as [2, sources].
+    blend: Any = field(default=None, repr=False, compare=False)
+    by_source: np.ndarray | int = field(default=0, repr=False, compare=False)
+
+    def add(self, other: "Stats") -> None:
+        for name, value in vars(other).items():
+            if name != "blend":
+                setattr(self, name, getattr(self, name) + value)
+
+    def to_dict(self) -> dict[str, Any]:
+        counts = {name: value for name, value in vars(self).items() if name not in ("blend", "by_source")}
+        if self.blend is not None:
+            counts["sources"] = self.blend.describe(self.by_source)
+        return counts

@@ -1,0 +1,86 @@
+"""Rows to one micro-batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hyper_parallel.batching.fields import (
+    PER_TOKEN,
+    FieldDims,
+    absent_value,
+    join_media,
+    resolve_dims,
+    resolve_pad_id,
+    token_field,
+    unknown_field,
+)
+from hyper_parallel.data.constants import PACKING_METADATA_FIELDS
+from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.omni.layout import layout_of
+
+_REQUIRED = ("input_ids", "labels", "position_ids", *PACKING_METADATA_FIELDS)
+
+
+class RowCollator:
+    """`FieldPacker`'s rows to a dict of new tensors, as wide as the longest row.
+
+    Per-token fields are [B, S], or [axes, B, S]; media are joined in row order. A dataset's dummy media go into the
+    padding of the emptiest row, which is widened if they do not fit.
+    """
+
+    def __init__(self, pad_id: int | None = None, field_dims: FieldDims | None = None, dataset: Any = None) -> None:
+        self.pad_id = resolve_pad_id(pad_id)
+        self.field_dims = resolve_dims(field_dims, dataset)
+        self.layout = layout_of(dataset)
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+        if not rows or not all(isinstance(row, Mapping) and all(name in row for name in _REQUIRED) for row in rows):
+            raise ConfigError(
+                f"RowCollator needs one or more rows, each a dict with {', '.join(_REQUIRED)}. "
+                "If dataloader.pack_fn gives something else, set dataloader.collate_fn too."
+            )
+        rows = [{name: np.asarray(value) for name, value in row.items()} for row in rows]
+        lengths = np.array([row["packing_length"] for row in rows], np.int64)
+        dummies = [
+            dummy
+            for placeholder, dummy in self.layout.dummies.items()
+            if not any((row["input_ids"] == placeholder).any() for row in rows)
+        ]
+        dummy_ids = np.concatenate([np.empty(0, np.int64), *(dummy["input_ids"] for dummy in dummies)])
+        width = max(int(lengths.min()) + len(dummy_ids), *(len(row["input_ids"]) for row in rows))
+
+        batch = {"input_ids": np.full((len(rows), width), self.pad_id, np.int64)}
+        for number, row in enumerate(rows):
+            batch["input_ids"][number, : lengths[number]] = row["input_ids"][: lengths[number]]
+        batch["input_ids"][lengths.argmin(), lengths.min() : lengths.min() + len(dummy_ids)] = dummy_ids
+        batch |= self._segments(rows, lengths, width)
+        for name in dict.fromkeys(name for row in [*rows, *dummies] for name in row if name not in batch):
+            if name not in self.field_dims:
+                raise unknown_field(name, self.field_dims)
+            parts, dim = [row[name] for row in [*rows, *dummies] if name in row], self.field_dims[name]
+            if dim == PER_TOKEN:
+                batch[name] = token_field(name, parts, (len(rows), width))
+                for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+                    batch[name][..., number, :length] = row[name][..., :length] if name in row else absent_value(name)
+            elif dim is not None:
+                batch[name] = join_media(name, parts, dim)
+        return {name: torch.from_numpy(batch[name]) for name in dict.fromkeys([*_REQUIRED, *batch])}
+
+    def _segments(self, rows: Sequence[Mapping[str, Any]], lengths: np.ndarray, width: int) -> dict[str, np.ndarray]:
+        ends = [np.zeros(1, np.int64)]
+        for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+            own = row["cu_seq_lens"][1:].astype(np.int64)
+            ends.append(number * width + np.append(own[(own <= length) & (own < width)], width))
+        edges = np.concatenate(ends)
+        positions = (np.arange(edges[-1]) - np.repeat(edges[:-1], np.diff(edges))).reshape(len(rows), width)
+        fields = {"position_ids": positions, "cu_seq_lens": edges.astype(np.int32), "packing_length": lengths}
+        given = [row["position_ids"] for row in rows if row["position_ids"].ndim > 1]
+        if given or self.layout.position_axes > 1:
+            like = given or [np.empty((self.layout.position_axes, 0), np.int64)]
+            fields["position_ids"] = token_field("position_ids", like, positions.shape)
+            fields["position_ids"][:] = fields["text_position_ids"] = positions
+        for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+            fields["position_ids"][..., number, :length] = row["position_ids"][..., :length]
+        return fields

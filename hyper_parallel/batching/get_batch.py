@@ -1,0 +1,160 @@
+"""A micro-batch to the inputs of a model and of its loss."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from hyper_parallel.batching.context_parallel import CP_LAYOUTS, context_columns
+from hyper_parallel.batching.fields import PER_TOKEN, FieldDims, resolve_dims
+from hyper_parallel.data.constants import (
+    IGNORE_INDEX,
+    OMNI_CP_PAD_VALUES,
+    OMNI_INTERNAL_FIELDS,
+    OMNI_LOSS_INPUT_FIELDS,
+    PAD_TOKEN_ID,
+    TYPE2INDEX,
+)
+from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
+from hyper_parallel.data.omni.layout import layout_of
+
+Inputs = dict[str, Any]
+
+_TOKEN_TYPES = {TYPE2INDEX["input"][modality]: kind for kind, modality in enumerate(("image", "video", "audio"), 1)}
+_PLACEHOLDERS = {index: (side, modality) for side, row in TYPE2INDEX.items() for modality, index in row.items()}
+_LOSS_FIELDS = (*OMNI_LOSS_INPUT_FIELDS, "shift_labels", "num_items_in_batch")
+# With an attention_mask, transformers would let packed samples attend to each other.
+_WITHHELD = {*_LOSS_FIELDS, *OMNI_INTERNAL_FIELDS, "attention_mask", "next_token"}
+_CP_PAD_VALUES = OMNI_CP_PAD_VALUES | {"shift_labels": IGNORE_INDEX}
+
+
+class GetBatch:
+    """`batch` to `(model_inputs, loss_inputs)`, on the batch's device. The batch is left as it was.
+
+    `loss_mask` and `stream_loss_mask` come out aligned with `shift_labels`.
+
+    flatten: one row, with `cu_seq_lens_q/k` and `max_length_q/k` for variable-length attention kernels.
+    cp_rank, cp_size, cp_layout: this rank's slice of every row. `cp_token_index` gives each token's place among the
+        whole micro-batch's B·S, which `cu_seq_lens_q/k` still describe, or -1 for added padding.
+    media_token_ids: placeholder id to the model's own id.
+    position_axes: 3 for a model with M-RoPE; by default the dataset's.
+    """
+
+    def __init__(
+        self,
+        flatten: bool = False,
+        cp_rank: int = 0,
+        cp_size: int = 1,
+        cp_layout: str = "contiguous",
+        media_token_ids: Mapping[int, int] | None = None,
+        position_axes: int | None = None,
+        field_dims: FieldDims | None = None,
+        dataset: Any = None,
+    ) -> None:
+        check_bool("dataloader.get_batch.flatten", flatten)
+        check_integer("parallel.cp", cp_size)
+        check_integer("cp_rank", cp_rank, least=0, most=cp_size - 1)
+        check_choice("parallel.cp_layout", cp_layout, CP_LAYOUTS)
+        layout = layout_of(dataset)
+        self.flatten, self.cp_rank, self.cp_size, self.cp_layout = flatten, cp_rank, cp_size, cp_layout
+        self.media_token_ids = dict(media_token_ids or {})
+        for placeholder, token in self.media_token_ids.items():
+            if placeholder not in _PLACEHOLDERS:
+                raise ConfigError(f"media_token_ids maps {placeholder!r}, which is none of {sorted(_PLACEHOLDERS)}.")
+            check_integer(f"media_token_ids[{placeholder}]", token, least=0)
+        self.position_axes = layout.position_axes if position_axes is None else position_axes
+        check_integer("dataloader.get_batch.position_axes", self.position_axes)
+        self.input_names = layout.input_names
+        dims = resolve_dims(field_dims, dataset)
+        self.token_fields = {"shift_labels", *(name for name, dim in dims.items() if dim == PER_TOKEN)}
+
+    def __call__(self, batch: Mapping[str, Any]) -> tuple[Inputs, Inputs]:
+        if not isinstance(batch, Mapping) or not all(name in batch for name in ("input_ids", "labels", "position_ids")):
+            raise ConfigError(
+                "GetBatch needs a dict with input_ids, labels and position_ids. "
+                "If dataloader.collate_fn gives something else, set dataloader.get_batch too."
+            )
+        fields = dict(batch)
+        self._replace_placeholders(fields)
+        _shift(fields)
+        self._stack_positions(fields)
+        if self.flatten:
+            for name in self.token_fields & fields.keys():
+                fields[name] = fields[name].flatten(-2).unsqueeze(-2)
+        if self.flatten or self.cp_size > 1:
+            _describe_segments(fields)
+        if self.cp_size > 1:
+            self._slice_context(fields)
+        model_inputs = {self.input_names.get(name, name): fields[name] for name in fields if name not in _WITHHELD}
+        # A cache, like a mask, turns off transformers' detection of packed samples.
+        model_inputs["use_cache"] = False
+        return model_inputs, {name: fields[name] for name in _LOSS_FIELDS if name in fields}
+
+    def _replace_placeholders(self, fields: Inputs) -> None:
+        given = fields["input_ids"]
+        ids = given.masked_fill(given == PAD_TOKEN_ID, 0)
+        if self.media_token_ids:
+            kinds = fields.get("mm_token_type_ids", torch.zeros_like(given))
+            for placeholder, token in self.media_token_ids.items():
+                here = given == placeholder
+                ids.masked_fill_(here, token)
+                if placeholder in _TOKEN_TYPES:
+                    kinds = kinds.masked_fill(here, _TOKEN_TYPES[placeholder])
+                else:
+                    fields["labels"] = fields["labels"].masked_fill(fields["labels"] == placeholder, token)
+            fields["mm_token_type_ids"] = kinds
+        # Looking would make a text run wait for its device, whose embedding refuses a negative id anyway.
+        if (self.media_token_ids or ids.is_cpu) and (lowest := int(ids.min())) < 0:
+            raise _unmapped(lowest)
+        fields["input_ids"] = ids
+
+    def _stack_positions(self, fields: Inputs) -> None:
+        """M-RoPE models keep packed samples apart only when plain positions come as an extra first axis."""
+        positions = fields["position_ids"]
+        if positions.ndim == 2 and self.position_axes > 1:
+            fields["text_position_ids"] = positions
+            positions = positions.expand(self.position_axes, -1, -1)
+        if positions.ndim == 3 and "text_position_ids" in fields:
+            fields["position_ids"] = torch.cat([fields["text_position_ids"][None], positions])
+
+    def _slice_context(self, fields: Inputs) -> None:
+        rows, width = fields["input_ids"].shape
+        edges = fields["cu_seq_lens"].numpy(force=True)
+        taken = context_columns(rows, width, edges, self.cp_rank, self.cp_size, self.cp_layout)
+        columns = torch.from_numpy(taken).to(fields["input_ids"].device, non_blocking=True)
+        added = max(int(taken.max()) + 1 - width, 0)
+        for name in self.token_fields & fields.keys():
+            whole = pad(fields[name], (0, added), value=_CP_PAD_VALUES.get(name, 0)) if added else fields[name]
+            fields[name] = whole.gather(-1, columns.expand(*whole.shape[:-1], -1))
+        firsts = torch.arange(rows, device=columns.device)[:, None] * width
+        fields["cp_token_index"] = (firsts + columns).masked_fill(columns >= width, -1)
+
+
+def _shift(fields: Inputs) -> None:
+    if "loss_mask" in fields:
+        fields["labels"] = fields["labels"].masked_fill(fields["loss_mask"] == 0, IGNORE_INDEX)
+    fields["shift_labels"] = shifted = pad(fields["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)
+    if "next_token" in fields:
+        shifted[:, -1] = fields["next_token"]
+    fields["loss_mask"] = shifted != IGNORE_INDEX
+    if "stream_loss_mask" in fields:
+        fields["stream_loss_mask"] = pad(fields["stream_loss_mask"][..., 1:], (0, 1))
+
+
+def _describe_segments(fields: Inputs) -> None:
+    if "cu_seq_lens" not in fields:
+        raise ConfigError("Flattening and context parallelism need cu_seq_lens. Have dataloader.collate_fn give it.")
+    edges = fields["cu_seq_lens"]
+    fields["max_length_q"] = fields["max_length_k"] = int(edges.diff().max())
+    fields["cu_seq_lens_q"] = fields["cu_seq_lens_k"] = edges.to(fields["input_ids"].device, non_blocking=True)
+
+
+def _unmapped(token: int) -> ConfigError:
+    if token not in _PLACEHOLDERS:
+        return ConfigError(f"A sample holds the id {token}, which is no token and no placeholder. Mend its transform.")
+    side, modality = _PLACEHOLDERS[token]
+    return ConfigError(
+        f"A sample holds the {side} {modality} placeholder {token}, and the model's id for it is unknown. "
+        f"Set +data.{side}_token_ids.{modality} under data=omni, or give GetBatch media_token_ids."
+    )

@@ -1,0 +1,1 @@
+"""Conversations with images, video and audio."""

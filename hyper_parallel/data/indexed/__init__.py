@@ -1,0 +1,6 @@
+"""Megatron's .bin/.idx pairs."""
+
+from hyper_parallel.data.indexed.reader import IndexedDataset
+from hyper_parallel.data.indexed.writer import IndexedWriter
+
+__all__ = ["IndexedDataset", "IndexedWriter"]

@@ -1,0 +1,46 @@
+"""Many files mapped side by side into one array, holding no file descriptor."""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from hyper_parallel.data.errors import DataError
+
+_MAP_FIXED = 0x10  # Linux and macOS agree; the mmap module does not export it
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.restype = ctypes.c_void_p
+_mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+
+
+def map_files(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int]]:
+    """Read-only bytes that hold each (path, size) from a page boundary on, and where each begins.
+
+    One array lets one kernel call read from any number of files. They are unmapped with its last view.
+    """
+    starts, end = [], 0
+    for _, size in files:
+        starts.append(end)
+        end += -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    try:
+        # Address space only: pages that cannot be written are not charged as memory.
+        region = mmap.mmap(-1, end + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    except OSError as error:
+        raise DataError(f"Cannot map {end:,} bytes of indexed files: {error.strerror}. Raise `ulimit -v`.") from error
+    memory = np.frombuffer(region, np.uint8)
+    for (path, size), start in zip(files, starts, strict=True):
+        try:
+            _map_at(memory.ctypes.data + start, path, size)
+        except OSError as error:
+            raise DataError(f"Cannot map {path}: {error.strerror}.") from error
+    return memory, starts
+
+
+def _map_at(address: int, path: str, size: int) -> None:
+    with open(path, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size != size:
+            raise DataError(f"{path} changed size while it was in use. Start again once it is written.")
+        if size and _mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, file.fileno(), 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -1,0 +1,94 @@
+"""From `data.path` to the pairs that it names."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.indexed.manifest import SHARD_NAME, Manifest, Shard
+from hyper_parallel.data.storage import FileInfo, Storage, is_remote
+
+# A pair takes up to three mappings, of the 65,530 that Linux allows a process by default.
+MAX_PAIRS = 20_000
+_ENDINGS = (".idx", ".bin", ".mask")
+
+
+class Pair(NamedTuple):
+    """A .bin and its .idx. `manifest` and `shard` describe one that task=prepare wrote."""
+
+    idx: FileInfo
+    bin: FileInfo
+    mask: FileInfo | None
+    manifest: Manifest | None = None
+    shard: Shard | None = None
+
+    @property
+    def prefix(self) -> str:
+        return self.idx.path.removesuffix(".idx")
+
+
+def find_pairs(path: Any, storage: Storage) -> list[Pair]:
+    """The pairs of a prefix, file name, glob or folder, sorted; or of a list of these, in its order."""
+    entries = [path] if isinstance(path, str | os.PathLike) else path
+    if (
+        not isinstance(entries, Sequence)
+        or not entries
+        or not all(isinstance(e, str | os.PathLike) and e for e in entries)
+    ):
+        raise ConfigError(
+            f"data.path={path!r} must be a prefix, file, glob, folder or URL, or a list of them. "
+            "To weight corpora, use data=blend."
+        )
+    folders: dict[str, tuple[Manifest, dict[str, Shard]]] = {}
+    pairs: dict[str, Pair] = {}
+    for entry in map(os.fspath, entries):
+        for pair in _pairs_of(entry, storage, folders):
+            identity = pair.bin.path if is_remote(pair.bin.path) else os.path.realpath(pair.bin.path)
+            if identity in pairs:
+                raise ConfigError(
+                    f"data.path names {pair.prefix} twice, so an epoch would repeat it. "
+                    "List it once; data=blend can give it more weight."
+                )
+            pairs[identity] = pair
+    if len(pairs) > MAX_PAIRS:
+        raise ConfigError(f"data.path names {len(pairs):,} pairs, over the limit of {MAX_PAIRS:,}. Merge some of them.")
+    return list(pairs.values())
+
+
+def _pairs_of(entry: str, storage: Storage, folders: dict[str, tuple[Manifest, dict[str, Shard]]]) -> list[Pair]:
+    stem = entry[:-4] if entry.endswith((".bin", ".idx")) else entry
+    found = [] if entry.endswith(("/", "**")) else [file for end in _ENDINGS for file in storage.find(stem + end)]
+    whole_folders = not found
+    found = found or storage.find(entry)
+    files = {file.path: file for file in found}
+    prefixes = sorted({path[:-4] for path in files if path.endswith((".bin", ".idx"))})
+    if not prefixes and found:
+        raise DataError(
+            f"data.path={entry} holds no .bin/.idx pair, only files such as {found[0].path}. "
+            "For raw files use data=text or data=chat; for an unfinished task=prepare, run it again."
+        )
+    if not prefixes:
+        raise DataError(f"data.path={entry} matches nothing: there is no {stem}.idx, and no folder of pairs there.")
+
+    pairs, prepared = [], set()
+    for prefix in prefixes:
+        folder, _, name = prefix.rpartition("/")
+        manifest = shard = None
+        if SHARD_NAME.fullmatch(name):
+            if folder not in folders:
+                manifest = Manifest.read(folder, storage)
+                folders[folder] = manifest, {shard.name: shard for shard in manifest.shards}
+            manifest, shard = folders[folder][0], folders[folder][1].get(name)
+            if shard is None:
+                raise DataError(f"{prefix} is not in the manifest of its folder. Move it out of there.")
+            prepared.add(folder)
+        for ending in _ENDINGS if shard and shard.masked else _ENDINGS[:2]:
+            if prefix + ending not in files:
+                raise DataError(f"{prefix}{ending} is missing, and the rest of its pair is there. Copy it too.")
+        pairs.append(Pair(files[f"{prefix}.idx"], files[f"{prefix}.bin"], files.get(f"{prefix}.mask"), manifest, shard))
+    # A prefix or a glob may pick some shards of a folder, but the folder's own name means all of them.
+    for folder in sorted(prepared) if whole_folders else ():
+        for name in folders[folder][1]:
+            if f"{folder}/{name}.idx" not in files:
+                raise DataError(f"{folder}/{name}.idx is missing, though the manifest lists it. Copy the whole folder.")
+    return pairs

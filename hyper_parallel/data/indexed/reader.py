@@ -1,0 +1,197 @@
+"""Any number of .bin/.idx pairs as one dataset."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.constants import IGNORE_INDEX
+from hyper_parallel.data.dataset import MeasuredDataset, Origin, TokenSpans
+from hyper_parallel.data.errors import DataError, check_choice
+from hyper_parallel.data.hashing import fingerprint, spread
+from hyper_parallel.data.indexed.index_file import MEND, IndexFile
+from hyper_parallel.data.indexed.mapped_pairs import MappedPairs, Places
+from hyper_parallel.data.indexed.mask_file import NO_MASK
+from hyper_parallel.data.indexed.pairs import find_pairs
+from hyper_parallel.data.logger import logger
+from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.sample import Sample
+from hyper_parallel.data.splits import SplitWeights, split_range, split_shares
+from hyper_parallel.data.storage import Storage
+
+_SCAN_ITEMS = 1 << 16
+
+
+class LargestToken(NamedTuple):
+    """`exact` is false where only part of the corpus was read, so that a larger id may exist."""
+
+    id: int
+    exact: bool
+
+
+class IndexedDataset(MeasuredDataset):
+    """One sample a document, or with `unit="sequence"` one a sequence. Opening takes constant time a pair.
+
+    path: a prefix, .bin or .idx name, glob, folder, URL or list of them, or a mapping from split name to any of these.
+    split: weights that cut the items of all pairs, taken in order, into consecutive ranges.
+    """
+
+    tokens_per_read = 1 << 19
+
+    def __init__(
+        self,
+        path: Any,
+        *,
+        split: SplitWeights = None,
+        split_name: str = "train",
+        storage: Storage | None = None,
+        unit: str = "document",
+    ) -> None:
+        check_choice("unit", unit, ("document", "sequence"))
+        if isinstance(path, Mapping):
+            from hyper_parallel.data.online.files import split_paths
+
+            path, split, split_name = split_paths(path, split, split_name)
+        split_shares(split, split_name)
+        self.unit = unit
+        self._storage = storage or Storage()
+        self.pairs = find_pairs(path, self._storage)
+        self._mapped: MappedPairs | None = None
+        if not self._open.count:
+            raise DataError(f"data.path={path} holds no {unit}s.")
+        self._range = split_range(split, split_name, self._open.count)
+        self._describe_tokenizer()
+        self.skipped_records = sum(pair.shard.skipped for pair in self.pairs if pair.shard)
+
+    def _describe_tokenizer(self) -> None:
+        manifests = [pair.manifest for pair in self.pairs]
+        known = {(m.vocab_size, m.pad_id, m.tokenizer_name) if m else (None, None, None) for m in manifests}
+        sizes, pad_ids, names = (set(values) for values in zip(*known, strict=True))
+        self.vocab_size = None if None in sizes else max(sizes)
+        self.pad_id = next(iter(pad_ids)) if len(pad_ids) == 1 else None
+        self.tokenizer_name = next(iter(names)) if len(names) == 1 else None
+        if len(names - {None}) > 1:
+            logger.warning("data.path joins data from different tokenizers: %s", ", ".join(sorted(names - {None})))
+
+    @property
+    def _open(self) -> MappedPairs:
+        mapped = self._mapped
+        if mapped is None:
+            mapped = self._mapped = MappedPairs(self.pairs, self.unit, self._storage)
+        return mapped
+
+    @property
+    def index_files(self) -> list[IndexFile]:
+        """The parsed .idx of each pair, whatever the split."""
+        return self._open.index_files
+
+    @property
+    def masked(self) -> bool:
+        """Whether any pair has loss masks."""
+        return self._open.masked
+
+    def close(self) -> None:
+        self._mapped = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_mapped": None}
+
+    def __len__(self) -> int:
+        return len(self._range)
+
+    def _items(self, indices: np.ndarray) -> np.ndarray:
+        indices = np.asarray(indices, np.int64)
+        # Seen as unsigned, a negative index is too large as well.
+        if indices.view(np.uint64).max(initial=0) >= len(self):
+            raise IndexError(f"Indices {indices.min()} to {indices.max()} are not all among {len(self)} samples.")
+        return indices + self._range.start
+
+    def _spans(
+        self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> tuple[Places, np.ndarray, np.ndarray]:
+        places = self._open.locate(self._items(indices))
+        starts, stops = np.asarray(starts, np.int64), np.asarray(stops, np.int64)
+        if not starts.shape == stops.shape == places.lengths.shape:
+            raise ValueError("There must be one start and one stop for each index.")
+        if ((starts < 0) | (stops < starts) | (stops > places.lengths)).any():
+            raise IndexError("A span reaches outside its sample.")
+        return places, starts, stops - starts
+
+    def _gather(self, places: Places, starts: np.ndarray, counts: np.ndarray) -> TokenSpans:
+        offsets = np.zeros(len(counts) + 1, np.int64)
+        np.cumsum(counts, out=offsets[1:])
+        spans = places, starts, counts, offsets
+        return TokenSpans(self._open.tokens(*spans), offsets, self._open.mask(*spans))
+
+    def metadata(self, indices: np.ndarray) -> Metadata:
+        places = self._open.locate(self._items(indices))
+        return Metadata(places.lengths, places.targets != NO_MASK if self.masked else None)
+
+    def read_tokens(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> TokenSpans:
+        """The spans end to end, in a new array of the files' integer dtype (int64 for floats)."""
+        return self._gather(*self._spans(indices, starts, stops))
+
+    def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[Sample]:
+        places, starts, counts = self._spans(indices, starts, stops)
+        tokens, offsets, mask = self._gather(places, starts, counts)
+        ids = tokens.astype(np.int64, copy=False)
+        labels = ids if mask is None else np.where(mask, ids, IGNORE_INDEX)
+        return [
+            {"input_ids": ids[start:stop]} | ({} if targets == NO_MASK else {"labels": labels[start:stop]})
+            for start, stop, targets in zip(offsets[:-1], offsets[1:], places.targets, strict=True)
+        ]
+
+    def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        if not self.masked:
+            return super().count_targets(indices, starts, stops)
+        return self._open.count_targets(*self._spans(indices, starts, stops))
+
+    def origin(self, index: int) -> Origin:
+        """The file and record that a prepared document was made from; otherwise its .bin and its number there."""
+        items = self._items(np.array([index]))
+        pair, item = self.pairs[self._open.number(items)[0]], int(items[0])
+        if pair.manifest is None or pair.shard is None:
+            return Origin(pair.bin.path, item + 1)
+        if pair.shard.documents > pair.shard.records:
+            file = self._storage.info(f"{pair.prefix}.records")
+            item = int.from_bytes(self._storage.read_ranges([(file, 8 * item, 8 * item + 8)])[0], "little")
+        for source, first, count in pair.shard.runs:
+            if item < count:
+                return Origin(pair.manifest.sources[source], first + item)
+            item -= count
+        raise DataError(f"{pair.idx.path} does not match the manifest of its folder. {MEND}")
+
+    def fingerprint(self) -> str:
+        """The same for the same documents, however they are spread over pairs and whatever their dtype."""
+        measured = self._open.locate(self._items(spread(len(self), 1024)))
+        indices = spread(len(self), 64)
+        stops = np.minimum(self.metadata(indices).tokens, 1024)
+        tokens, _, mask = self.read_tokens(indices, np.zeros_like(stops), stops)
+        total = sum(index.token_count for index in self.index_files)
+        sizes = [self._range.start, len(self), self._open.count, total]
+        return fingerprint("indexed", sizes, measured.lengths, measured.targets, tokens.astype(np.int64), mask)
+
+    def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken:
+        """The largest id in all pairs, whatever the split, from about `max_tokens` tokens at most."""
+        exact = max(sum(index.token_count for index in self.index_files), self._open.count) <= max_tokens
+        largest = 0
+        for items in self._all_items() if exact else [spread(self._open.count, min(max_tokens, 1024))]:
+            places = self._open.locate(items)
+            counts = places.lengths if exact else np.minimum(places.lengths, max_tokens // len(items))
+            largest = max(largest, int(self._gather(places, np.zeros_like(counts), counts).tokens.max(initial=0)))
+        return LargestToken(largest, exact)
+
+    def check(self) -> None:
+        """Check every index entry and stored target count, whatever the split. Reads no tokens."""
+        for items in self._all_items():
+            places = self._open.locate(items)
+            counted = self._open.count_targets(places, np.zeros_like(items), places.lengths, recount=True)
+            for wrong in np.flatnonzero((places.targets != NO_MASK) & (places.targets != counted))[:1]:
+                raise DataError(
+                    f"{self.pairs[places.files[wrong]].prefix}.mask is damaged at {self.unit} {items[wrong] + 1}: "
+                    f"it marks {counted[wrong]} targets and counts {places.targets[wrong]}. {MEND}"
+                )
+
+    def _all_items(self) -> Iterator[np.ndarray]:
+        for start in range(0, self._open.count, _SCAN_ITEMS):
+            yield np.arange(start, min(start + _SCAN_ITEMS, self._open.count))

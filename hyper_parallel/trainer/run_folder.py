@@ -1,0 +1,36 @@
+"""What a task may know of its job: the folder that its results go to."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypeVar
+
+Task = TypeVar("Task", bound=Callable[..., Any])
+
+_folder: ContextVar[Path] = ContextVar("run_folder")
+
+
+def run_folder() -> Path:
+    """The running job's folder: rank 0's Hydra output folder, the same on every rank."""
+    try:
+        return _folder.get()
+    except LookupError:
+        raise RuntimeError("No job is running. Call the task inside `with use_run_folder(path):`.") from None
+
+
+@contextmanager
+def use_run_folder(path: str | Path) -> Iterator[Path]:
+    folder = Path(path).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    token = _folder.set(folder)
+    try:
+        yield folder
+    finally:
+        _folder.reset(token)
+
+
+def single_process(task: Task) -> Task:
+    """Mark a task that runs once: `launcher.nproc` starts no ranks for it, and under torchrun only rank 0 runs it."""
+    task.is_single_process = True  # type: ignore[attr-defined]
+    return task

@@ -1,82 +1,224 @@
 """A chat template, and which parts of its output are the assistant's."""
 
+import datetime
+import json
+import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyper_parallel.data.errors import ConfigError, RecordError
+from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, suggest
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.text.conversation import Conversation
+from hyper_parallel.data.logger import logger
+from hyper_parallel.data.text.built_in_templates import BUILT_IN_TEMPLATES
+from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation
+from hyper_parallel.data.text.dialect import Dialect
 from hyper_parallel.data.text.encoder import Encoder, Span, check_unicode
+from hyper_parallel.data.text.marks import REASONING, MarkedMessages, tag_pattern
+from hyper_parallel.data.text.turn_layout import ADVICE, TurnLayout
 
+# What a template that prints today's date is told, so that the same record gives the same tokens on any day.
 TEMPLATE_DATE = "2025-01-01"
-BUILT_IN_TEMPLATES = {
-    "chatml": "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}",
-    "plain": "{% for m in messages %}{{ m.role | capitalize + ': ' + m.content + eos_token + '\n' }}{% endfor %}",
-}
+# Raise it when a conversation would get other text or spans, so that no old cache is served.
+MASK_VERSION = 1
+MAX_TEMPLATE_BYTES = 1 << 20
+
+_OPTION = "data.model_assets.chat_template"
+_BUILT_INS = " or ".join(BUILT_IN_TEMPLATES)
+# Arguments of apply_chat_template, which a template's variables are passed beside.
+_RESERVED = (
+    *("messages", "conversation", "tools", "chat_template", "tokenize"),
+    *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask", "sanitize_control_tokens"),
+)
 
 
 class Rendering(NamedTuple):
+    """A conversation's text, its targets as character spans in order, and the kinds of data that were left out."""
+
     text: str
     spans: list[Span]
     unrendered: frozenset[str] = frozenset()
 
 
-class ChatTemplate:
-    def __init__(
-        self, tokenizer: Any, template: str | None = None, *, date: str = TEMPLATE_DATE, options: Any = None
-    ) -> None:
-        self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-        self.encoder = Encoder(self.tokenizer)
-        self.source = template or tokenizer.chat_template
-        if not self.source:
-            raise ConfigError(
-                "The tokenizer has no chat template. Set data.model_assets.chat_template=chatml or plain."
-            )
-        probe = [{"role": "user", "content": "probe"}]
-        self._wants_parts = "probe" not in self._apply(probe, None)
+class _Renderer:
+    """One Jinja source, and all that was learnt of it."""
 
-    def _apply(self, messages: list[Any], tools: Any) -> str:
-        return self.tokenizer.apply_chat_template(messages, tools, chat_template=self.source, tokenize=False)
+    def __init__(self, tokenizer: Any, source: str, options: Mapping[str, Any]) -> None:
+        self.source, self.dialect = source, Dialect(tokenizer, source, options)
+        self._end_of_text = tokenizer.eos_token or ""
+
+    @cached_property
+    def layout(self) -> TurnLayout:
+        return TurnLayout(self.dialect)
+
+    @cached_property
+    def _source_tags(self) -> re.Pattern[str]:
+        return tag_pattern(self.source, [])
+
+    @cached_property
+    def _layout_tags(self) -> re.Pattern[str]:
+        return tag_pattern(self.source, [self._end_of_text, *self.layout.stops])
+
+    def render(self, conversation: Conversation, train_on: str) -> Rendering:
+        dialect, tools = self.dialect, conversation.tools
+        messages = dialect.adapt(conversation)
+        text = dialect.apply(messages, tools)
+        check_unicode(text)
+        marked = MarkedMessages(messages, text, self._source_tags if train_on == "all" else self._layout_tags)
+        pieces, unrendered = marked.locate(dialect.apply(marked.messages, tools))
+        if tools and not dialect.renders_tools:
+            unrendered |= {"tools"}
+        if train_on == "all":
+            return Rendering(text, [(0, len(text))] if text else [], unrendered)
+        if pieces is None:
+            raise RecordError(f"the chat template rewrites its text in a way that cannot be followed. {ADVICE}")
+        # A turn with nothing of its content or calls in the text is no answer, whatever the template puts there.
+        trained = {piece.message for piece in pieces if piece.kind != REASONING} - conversation.untrained
+        if train_on == "last":
+            trained &= {max((at for at, each in enumerate(messages) if each["role"] == "assistant"), default=-1)}
+        spans = self.layout.spans(text, pieces, messages)
+        return Rendering(text, [(start, stop) for start, stop, index in spans if index in trained], unrendered)
+
+
+class ChatTemplate:
+    """Renders conversations as `tokenizer.apply_chat_template` does, and finds the assistant's part.
+
+    `tokenizer` may be a processor. `template` is Jinja source, or None for the tokenizer's or processor's own.
+    `date` is what the template takes for today, and `options` are further variables of the template.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: str | None = None,
+        *,
+        date: str = TEMPLATE_DATE,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.tokenizer = _text_tokenizer(tokenizer)
+        self.encoder = Encoder(self.tokenizer)
+        self.options = _check_options(options)
+        day = _check_date(date)
+        given = template or getattr(tokenizer, "chat_template", None) or getattr(self.tokenizer, "chat_template", None)
+        if not given:
+            raise ConfigError(
+                f"The tokenizer has no chat template, as is usual for a base model. Set {_OPTION} to a built-in one "
+                f"({_BUILT_INS}), or to a .jinja file."
+            )
+        # A tokenizer may hold several, of which `tool_use` serves the conversations that have tools.
+        named = given if isinstance(given, Mapping) else {"default": given}
+        if not isinstance(named.get("default"), str):
+            raise ConfigError(f"The chat template must be Jinja source, or hold one named default. Set {_OPTION}.")
+        self._renderers = [
+            _Renderer(self.tokenizer, _with_date(named[name], day), self.options)
+            for name in ("default", "tool_use")
+            if name in named
+        ]
+        escapes = getattr(self.tokenizer, "sanitize_control_tokens", False)
+        self._escaped = tag_pattern("", self.tokenizer.all_special_tokens) if escapes else None
+
+    def check(self, train_on: str = "assistant") -> None:
+        """Raise now if no conversation could be masked with this template."""
+        check_choice("data.train_on", train_on, TRAIN_ON)
+        if train_on != "all" and not all([renderer.layout.closes_last_turn for renderer in self._renderers]):  # noqa: C419
+            logger.warning(
+                "The chat template puts no end-of-turn token after a conversation's last answer, "
+                "so last answers do not teach the model to stop."
+            )
 
     def render(self, conversation: Conversation, train_on: str = "assistant") -> Rendering:
-        messages = conversation.messages
-        if self._wants_parts:
-            messages = [
-                m | {"content": [{"type": "text", "text": m["content"]}]} if isinstance(m["content"], str) else m
-                for m in messages
-            ]
-        text = self._apply(messages, conversation.tools)
-        check_unicode(text)
-        if train_on == "all":
-            return Rendering(text, [(0, len(text))])
-        spans = []
-        for index, message in enumerate(conversation.messages):
-            if message["role"] == "assistant" and message["content"] and index not in conversation.untrained:
-                before, through = (self._apply(messages[:stop], conversation.tools) for stop in (index, index + 1))
-                content = message["content"]
-                content = content if isinstance(content, str) else content[0]["text"]
-                start = through.rfind(content.strip(), len(before))
-                if start < 0 or not text.startswith(through):
-                    raise RecordError("the template renders its turns in a way that cannot be followed.")
-                spans.append((start, len(through.rstrip())))
-        return Rendering(text, spans[-1:] if train_on == "last" else spans)
+        """Raises RecordError where the template refuses the conversation, or its targets are not certain."""
+        if train_on not in TRAIN_ON:
+            check_choice("data.train_on", train_on, TRAIN_ON)
+        if not conversation.messages:
+            return Rendering("", [])
+        if self._escaped and (found := self._escaped.search(str((conversation.messages, conversation.tools)))):
+            raise RecordError(
+                f"it holds the special token {found[0]}, and the tokenizer is set to sanitize_control_tokens, "
+                "under which targets cannot be found."
+            )
+        return self._renderers[-1 if conversation.tools else 0].render(conversation, train_on)
 
     def encode(self, conversation: Conversation, train_on: str = "assistant") -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and which of them are targets."""
         text, spans, _ = self.render(conversation, train_on)
         return self.encoder.encode_spans([text], [spans])[0]
 
     def fingerprint(self) -> str:
-        return fingerprint(0, self.source)
+        sources = [renderer.source for renderer in self._renderers]
+        return fingerprint(MASK_VERSION, sources, self.options, self.tokenizer.special_tokens_map, bool(self._escaped))
 
 
 def build_chat_template(
     chat_template: Any, tokenizer: Any, *, date: str = TEMPLATE_DATE, options: Mapping[str, Any] | None = None
 ) -> ChatTemplate:
+    """From None (the tokenizer's own), a built-in name, a `.jinja` file, Jinja source, or a ChatTemplate."""
     if isinstance(chat_template, ChatTemplate):
+        if options or date != TEMPLATE_DATE:
+            raise ConfigError(
+                f"data.template_date and data.template_options do not reach a template that {_OPTION} has built. "
+                "Give them to it as date and options."
+            )
         return chat_template
-    if chat_template is not None:
-        chat_template = BUILT_IN_TEMPLATES.get(chat_template) or Path(chat_template).read_text()
-    return ChatTemplate(tokenizer, chat_template, date=date, options=options)
+    source = None if chat_template is None else _read_source(chat_template, _text_tokenizer(tokenizer))
+    return ChatTemplate(tokenizer, source, date=date, options=options)
+
+
+def _text_tokenizer(tokenizer: Any) -> Any:
+    return tokenizer if hasattr(tokenizer, "convert_ids_to_tokens") else getattr(tokenizer, "tokenizer", tokenizer)
+
+
+def _read_source(given: Any, tokenizer: Any) -> str:
+    if not isinstance(given, str | Path):
+        raise ConfigError(f"{_OPTION} must be a name, a file, Jinja source or a ChatTemplate, not {given!r:.80}.")
+    given = str(given)
+    if given in BUILT_IN_TEMPLATES:
+        start = "".join(tokenizer.convert_ids_to_tokens(Encoder(tokenizer).start_ids)) if tokenizer else ""
+        if given == "plain" and tokenizer and not tokenizer.eos_token:
+            raise ConfigError(f"{_OPTION}=plain ends answers with end-of-text, which the tokenizer lacks. Use chatml.")
+        return ("{{ " + json.dumps(start) + " }}" if start else "") + BUILT_IN_TEMPLATES[given]
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        path = Path(given).expanduser()
+        if path.stat().st_size > MAX_TEMPLATE_BYTES:
+            raise ConfigError(f"{_OPTION}={given} is over the limit of {MAX_TEMPLATE_BYTES:,} bytes for a template.")
+        source = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(
+            f"{_OPTION}={given} is neither a built-in template ({_BUILT_INS}) nor a readable UTF-8 file "
+            f"({getattr(error, 'strerror', error)}).{suggest(given, BUILT_IN_TEMPLATES)}"
+        ) from None
+    if not source.strip():
+        raise ConfigError(f"{_OPTION}={given} is an empty file.")
+    return source
+
+
+def _check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    if options is not None and not isinstance(options, Mapping):
+        raise ConfigError(f"data.template_options={options!r} must be a mapping, such as {{enable_thinking: false}}.")
+    for name in options or {}:
+        if name in _RESERVED:
+            raise ConfigError(f"data.template_options cannot set {name}.")
+    return dict(options or {})
+
+
+def _check_date(date: str) -> datetime.date:
+    try:
+        return datetime.date.today() if date == "today" else datetime.date.fromisoformat(str(date))
+    except ValueError:
+        raise ConfigError(f"data.template_date={date} must be a date such as {TEMPLATE_DATE}, or today.") from None
+
+
+def _with_date(source: str, day: datetime.date) -> str:
+    """The source with a macro that hides the clock. Templates can be given data, but no function."""
+    if "strftime_now" not in source:
+        return source
+    codes = {f"%{code}": day.strftime(f"%{code}") for code in "aAbBcdDeFGHIjmMpRSTuUVwWxXyYzZ"}
+    codes |= {"%-d": str(day.day), "%-m": str(day.month)}
+    filters = "".join(f" | replace('{code}', '{value}')" for code, value in codes.items())
+    # Jinja drops the one line break after a block, so the source starts a line as it did.
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source

@@ -36,7 +36,7 @@ _ROLES = {role: role for role in ROLE_SUPPORTED} | {
     "function_response": "tool",
     "ipython": "tool",
 }
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _LOSS_KEYS = ("weight", "loss", "train", "loss_mask")
 _PART_TYPES = {"input_text": "text", "output_text": "text", "image_url": "image", "video_url": "video"} | {
     "audio_url": "audio",
@@ -57,6 +57,8 @@ class Conversation(NamedTuple):
     untrained: frozenset[int] = frozenset()
     # A bare prompt and completion, which mean something without a template too.
     is_pair: bool = False
+    # Messages with tool calls whose content is "" because they had none. Some templates tell the two apart.
+    contentless: frozenset[int] = frozenset()
 
 
 def check_keys(keys: Mapping[str, str] | None) -> dict[str, str]:
@@ -88,7 +90,7 @@ def read_conversation(record: Mapping[str, Any], keys: Mapping[str, str] | None 
     prompt_turns, is_pair = 0, False
     if turns is None:
         turns, prompt_turns, is_pair = _read_pair(record, keys)
-    messages, untrained = [], set(range(prompt_turns))
+    messages, untrained, contentless = [], set(range(prompt_turns)), set()
     for index, turn in enumerate(_as_list(turns, "its messages")):
         try:
             message, trained = _read_message(turn, keys)
@@ -97,12 +99,15 @@ def read_conversation(record: Mapping[str, Any], keys: Mapping[str, str] | None 
         messages.append(message)
         if not trained:
             untrained.add(index)
+        if "tool_calls" in message and not message["content"] and turn.get("content") is None:
+            contentless.add(index)
     system = first_value(record, _names(keys, "system"))
     if system and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _as_text(system, "its system prompt")})
-        untrained, is_pair = {index + 1 for index in untrained}, False
+        untrained, contentless = ({index + 1 for index in indices} for indices in (untrained, contentless))
+        is_pair = False
     tools = _read_tools(first_value(record, _names(keys, "tools")))
-    return Conversation(messages, tools, frozenset(untrained), is_pair and not tools)
+    return Conversation(messages, tools, frozenset(untrained), is_pair and not tools, frozenset(contentless))
 
 
 def _names(keys: Mapping[str, str], field: str) -> tuple[str, ...]:
@@ -167,7 +172,7 @@ def _read_message(turn: Any, keys: Mapping[str, str]) -> tuple[Message, bool]:
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if str(given_role).lower() == "function_call" and not calls:
         calls, content = content, None
-    reasoning = [message.pop(key) for key in _REASONING_KEYS if key in message]
+    reasoning = [_as_text(message[key], "has reasoning that") for key in REASONING_KEYS if key in message]
     if content is None and not (calls or reasoning or any(find_column(turn, key) for key in _names(keys, "content"))):
         raise RecordError(f"has no content; {list_columns(turn)}. Name the key with +data.keys.content=.")
     flags = [message.pop(key) for key in _LOSS_KEYS if key in message]
@@ -177,7 +182,7 @@ def _read_message(turn: Any, keys: Mapping[str, str]) -> tuple[Message, bool]:
     if role != "assistant" and (calls or any(reasoning)):
         raise RecordError(f"has the role {role}, and only an assistant can have tool calls or reasoning.")
     if any(reasoning):
-        message["reasoning_content"] = _as_text(next(filter(None, reasoning)), "has reasoning that")
+        message["reasoning_content"] = next(filter(None, reasoning))
     if calls:
         calls = _from_json(calls, "has a tool call that")
         if calls:

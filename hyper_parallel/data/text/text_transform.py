@@ -130,7 +130,7 @@ def _frame(encoder: Encoder) -> tuple[list[int], int]:
             "The tokenizer has no end-of-text token to end documents with. "
             "Name one with +data.model_assets.tokenizer.eos_token=."
         )
-    return encoder.start_ids(), end
+    return encoder.start_ids, end
 
 
 class PlaintextTransform(_Transform):
@@ -216,8 +216,9 @@ class TextConversationTransform(_Transform):
         self._identity = IdentityDataTransform(tokenizer)
         self.template = None
         # Without a template, bare pairs and tokenised records still work, so the error waits for a conversation.
-        if chat_template is not None or tokenizer.chat_template:
+        if chat_template is not None or getattr(tokenizer, "chat_template", None):
             self.template = build_chat_template(chat_template, tokenizer, date=template_date, options=template_options)
+            self.template.check(train_on)
 
     def fingerprint(self) -> str:
         template = self.template and self.template.fingerprint()

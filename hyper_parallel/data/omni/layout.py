@@ -1,9 +1,10 @@
 """What a dataset with media tells the batching layer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.sample import Sample
 
 
@@ -25,3 +26,18 @@ class MediaLayout:
 
 def layout_of(dataset: Any) -> MediaLayout:
     return getattr(dataset, "media_layout", None) or MediaLayout()
+
+
+def merge_layouts(layouts: Iterable[MediaLayout | None]) -> MediaLayout | None:
+    """The layout of a blend, from its sources'. A source with only text has None."""
+    given = [layout for layout in layouts if layout is not None]
+    if not given:
+        return None
+    if len({layout.position_axes for layout in given}) > 1:
+        raise ConfigError("The media sources of a blend differ in their position axes. Give all the same processor.")
+    return MediaLayout(
+        given[0].position_axes,
+        {name: dim for layout in given for name, dim in layout.field_dims.items()},
+        {name: own for layout in given for name, own in layout.input_names.items()},
+        {placeholder: dummy for layout in given for placeholder, dummy in layout.dummies.items()},
+    )

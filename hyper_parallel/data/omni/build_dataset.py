@@ -1,0 +1,138 @@
+"""The builder of `data=omni`. Pillow, PyAV and transformers are imported only when it runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+from hyper_parallel.data.constants import TYPE2INDEX
+from hyper_parallel.data.dataset import MeasuredDataset
+from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
+from hyper_parallel.data.omni.layout import MediaLayout, layout_of
+from hyper_parallel.data.registry import DATASET_REGISTRY
+from hyper_parallel.data.splits import SplitWeights, split_shares
+from hyper_parallel.data.storage import Storage, default_cache_dir
+
+TokenIds = Mapping[str, int | str] | None
+
+
+@DATASET_REGISTRY.register("omni")
+def build_omni_dataset(
+    *,
+    path: Any = None,
+    split: SplitWeights = None,
+    train_on: str = "assistant",
+    keys: Mapping[str, str] | None = None,
+    processor_options: Mapping[str, Any] | None = None,
+    fps: float = 2.0,
+    max_frames: int = 32,
+    max_pixels: int = 64_000_000,
+    max_seconds: float = 3600.0,
+    max_record_bytes: int = 64 << 20,
+    allow_urls: Sequence[str] | bool = False,
+    patch_cost: float = 0.25,
+    second_cost: float = 12.0,
+    dummy_media: bool = False,
+    input_token_ids: TokenIds = None,
+    output_token_ids: TokenIds = None,
+    on_error: str = "raise",
+    max_skipped: int = 1000,
+    measure_workers: int | None = None,
+    split_name: str = "train",
+    storage: Storage | None = None,
+    cache_dir: str | None = None,
+    tokenizer: Any = None,
+    chat_template: Any = None,
+    data_transform: Any = None,
+) -> MeasuredDataset:
+    """Conversations with images, video and audio, for the processor that is stored beside `tokenizer`."""
+    if find_spec("PIL") is None or find_spec("av") is None:
+        raise ConfigError("data=omni needs Pillow and PyAV. Run: pip install 'hyper-parallel[omni]'")
+    from hyper_parallel.data.omni.dataset import OmniDataset
+    from hyper_parallel.data.omni.decoder import MediaDecoder
+    from hyper_parallel.data.omni.demo import demo_media, demo_processor
+    from hyper_parallel.data.omni.loading import processor_class
+    from hyper_parallel.data.omni.processor import MediaProcessor
+    from hyper_parallel.data.omni.references import MediaLocator
+    from hyper_parallel.data.omni.survey import Survey
+    from hyper_parallel.data.omni.transform import OmniTransform
+    from hyper_parallel.data.online.files import RecordFiles, split_paths
+    from hyper_parallel.data.online.mapping import skip_limit
+    from hyper_parallel.data.online.record_index import IndexedRecords
+    from hyper_parallel.data.text.build_tokenizer import build_tokenizer
+
+    check_bool("data.dummy_media", dummy_media)
+    if measure_workers is not None:
+        check_integer("data.measure_workers", measure_workers)
+    if not isinstance(processor_options, Mapping | None):
+        raise ConfigError(f"data.processor_options={processor_options!r} must be a mapping of settings.")
+    if data_transform is not None and not callable(data_transform):
+        raise ConfigError(f"data.data_transform must be callable, and is a {type(data_transform).__name__}.")
+    limit = skip_limit(on_error, max_skipped)
+    cache_dir = str(cache_dir or default_cache_dir())
+    storage = storage or Storage(cache_dir=cache_dir)
+    decoder, locator = MediaDecoder(storage, fps, max_frames, max_pixels, max_seconds), MediaLocator(allow_urls)
+    path, split, split_name = split_paths(path, split, split_name)
+    split_shares(split, split_name)
+
+    processor, transform = None, data_transform
+    if transform is None:
+        tokenizer = build_tokenizer(demo_processor(cache_dir)) if tokenizer is None else tokenizer
+        processor = MediaProcessor(tokenizer, processor_options)
+        transform = OmniTransform(
+            processor,
+            chat_template,
+            decoder=decoder,
+            locator=locator,
+            train_on=train_on,
+            keys=keys,
+            patch_cost=patch_cost,
+            second_cost=second_cost,
+        )
+    elif tokenizer is not None and not input_token_ids and processor_class(tokenizer.name_or_path) is not None:
+        processor = MediaProcessor(tokenizer, processor_options)
+    if path is None:
+        path = demo_media(cache_dir, list(processor.tokens) if processor else ["image"])
+    tokenizer = processor.tokenizer if processor else tokenizer
+    inputs = (processor.token_ids if processor else {}) | _token_ids("input", input_token_ids, tokenizer)
+    outputs = _token_ids("output", output_token_ids, tokenizer)
+
+    columns = getattr(transform, "columns", None)
+    files = RecordFiles(path, storage=storage, columns=columns, max_record_bytes=max_record_bytes)
+    survey = Survey(IndexedRecords(files, cache_dir), transform, cache_dir, limit=limit, workers=measure_workers)
+    layout = processor.layout() if processor and not hasattr(transform, "media_layout") else layout_of(transform)
+    if dummy_media:
+        layout = _with_dummies(layout, survey.modalities, transform if hasattr(transform, "dummy") else processor)
+
+    dataset = OmniDataset(survey, layout, split=split, split_name=split_name)
+    dataset.media_token_ids = {TYPE2INDEX["input"][modality]: token for modality, token in inputs.items()} | {
+        TYPE2INDEX["output"][modality]: token for modality, token in outputs.items()
+    }
+    if tokenizer is not None:
+        dataset.vocab_size = max([len(tokenizer), *(token + 1 for token in dataset.media_token_ids.values())])
+        dataset.tokenizer_name = tokenizer.name_or_path
+        # A model would look for features behind padding that has a placeholder's id.
+        dataset.pad_id = None if tokenizer.pad_token_id in inputs.values() else tokenizer.pad_token_id
+    return dataset
+
+
+def _token_ids(side: str, given: TokenIds, tokenizer: Any) -> dict[str, int]:
+    option = f"data.{side}_token_ids"
+    if not isinstance(given, Mapping | None):
+        raise ConfigError(f"{option}={given!r} must map a modality to a token or its id, such as {{image: 49190}}.")
+    ids = {}
+    for modality, token in (given or {}).items():
+        check_choice(f"A key of {option}", modality, TYPE2INDEX[side])
+        if isinstance(token, str):
+            if tokenizer is None or token not in tokenizer.get_vocab():
+                raise ConfigError(f"{option}.{modality}={token} is no token of tokenizer.name. Give one, or an id.")
+            token = tokenizer.convert_tokens_to_ids(token)
+        check_integer(f"{option}.{modality}", token, least=0)
+        ids[modality] = int(token)
+    return ids
+
+
+def _with_dummies(layout: MediaLayout, modalities: Sequence[str], maker: Any) -> MediaLayout:
+    if maker is None:
+        raise ConfigError("data.dummy_media needs a processor, or a data.data_transform with a dummy(modality) method.")
+    return replace(layout, dummies={TYPE2INDEX["input"][modality]: maker.dummy(modality) for modality in modalities})

@@ -1,0 +1,226 @@
+"""Headers and pixels of images and video, and samples of audio, by Pillow and PyAV."""
+
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, BinaryIO, NamedTuple
+
+import av
+import numpy as np
+from PIL import ExifTags, Image
+
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer
+from hyper_parallel.data.omni.references import Reference
+from hyper_parallel.data.storage import Storage
+
+# Pillow hands EPS to another program, and FFmpeg's playlist formats open further files and URLs.
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,mpeg,flv,asf,gif,wav,flac,mp3,ogg,aac,aiff"
+# Their headers may hold only a guess from the bit rate.
+_UNTIMED_CONTAINERS = ("mp3", "aac")
+_EXIF_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SEEK_SECONDS = 10.0
+# Codecs add and drop a little at the ends. More than this is a file that was cut short.
+_SLACK_SECONDS = 0.25
+
+
+class VideoShape(NamedTuple):
+    """The sampled frames. Height and width are as stored, before any rotation."""
+
+    frames: int
+    height: int
+    width: int
+
+
+@dataclass(frozen=True)
+class MediaDecoder:
+    """Each `*_shape` method reads only a header. A file that is missing, damaged or too large is a `RecordError`."""
+
+    storage: Storage = field(default_factory=Storage)
+    fps: float = 2.0
+    max_frames: int = 32
+    max_pixels: int = 64_000_000
+    max_seconds: float = 3600.0
+
+    def __post_init__(self) -> None:
+        check_integer("data.max_frames", self.max_frames)
+        check_integer("data.max_pixels", self.max_pixels)
+        check_number("data.fps", self.fps)
+        check_number("data.max_seconds", self.max_seconds)
+
+    def image_shape(self, reference: Reference) -> tuple[int, int]:
+        """Height and width once upright."""
+        with self._image(reference) as (image, orientation):
+            return (image.width, image.height) if orientation > 4 else (image.height, image.width)
+
+    def image(self, reference: Reference) -> Image.Image:
+        """Upright and in RGB, with white behind what is transparent. Of an animation, the first frame."""
+        with self._image(reference) as (image, orientation):
+            image.load()
+            if image.mode.startswith("I"):
+                # Pillow would clip 16-bit grey to white.
+                image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = image.convert("RGB")
+            return image.transpose(_EXIF_TURNS[orientation]) if orientation in _EXIF_TURNS else image
+
+    def video_shape(self, reference: Reference) -> VideoShape:
+        with self._stream(reference) as (_, stream, seconds):
+            return VideoShape(len(self._frame_times(stream, seconds)), stream.height, stream.width)
+
+    def frames(self, reference: Reference) -> Iterator[Image.Image]:
+        """Upright frames, `fps` a second, or `max_frames` spread over the whole where that is fewer."""
+        with self._stream(reference) as (container, stream, seconds):
+            size = stream.width, stream.height
+            for frame in _frames_at(container, stream, self._frame_times(stream, seconds)):
+                image = Image.fromarray(frame.to_ndarray(width=size[0], height=size[1], format="rgb24"))
+                yield image.rotate(90 * round(frame.rotation / 90), expand=True) if frame.rotation else image
+
+    def audio_shape(self, reference: Reference, rate: int) -> int:
+        """How many samples `audio` gives."""
+        with self._stream(reference) as (_, _, seconds):
+            return round(seconds * rate)
+
+    def audio(self, reference: Reference, rate: int) -> np.ndarray:
+        """The mean of the channels, as float32 at `rate`."""
+        with self._stream(reference) as (container, stream, seconds):
+            samples = np.zeros(round(seconds * rate), np.float32)
+            filled = 0
+            for chunk in _mono_chunks(container, stream, rate):
+                room = samples[filled : filled + len(chunk)]
+                room[:] = chunk[: len(room)]
+                filled += len(chunk)
+                if filled > len(samples) + _SLACK_SECONDS * rate:
+                    raise ValueError(f"it goes on past the {seconds:.2f} s that its header gives")
+            if filled < max(len(samples) - _SLACK_SECONDS * rate, 1):
+                raise ValueError(f"it ends after {filled / rate:.2f} of {seconds:.2f} s")
+            return samples
+
+    def _frame_times(self, stream: Any, seconds: float) -> np.ndarray:
+        count = min(max(round(seconds * self.fps), 1), self.max_frames, stream.frames or self.max_frames)
+        return np.arange(count) * (seconds / count)
+
+    def _check_pixels(self, reference: Reference, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            raise RecordError(
+                f"{reference} is {width} x {height}, over data.max_pixels={self.max_pixels}. Shrink it, or raise that."
+            )
+
+    @contextmanager
+    def _file(self, reference: Reference) -> Iterator[BinaryIO]:
+        source = reference.source
+        try:
+            with io.BytesIO(source) if isinstance(source, bytes) else self.storage.open(source) as file:
+                yield file
+        except (RecordError, ConfigError):
+            raise
+        except DataError as error:
+            raise RecordError(f"its {reference.modality} cannot be read: {error}") from None
+        except Image.UnidentifiedImageError:
+            raise RecordError(f"{reference} is damaged, or is none of {', '.join(_IMAGE_FORMATS)}.") from None
+        except Exception as error:  # Decoders raise almost anything on damaged bytes.
+            cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+            raise RecordError(f"{reference} cannot be decoded ({cause}).") from None
+
+    @contextmanager
+    def _image(self, reference: Reference) -> Iterator[tuple[Image.Image, int]]:
+        with self._file(reference) as file:
+            try:
+                image = Image.open(file, formats=_IMAGE_FORMATS)
+            except Image.DecompressionBombError as error:
+                raise RecordError(f"{reference} is too large for any data.max_pixels ({error})") from None
+            self._check_pixels(reference, *image.size)
+            # Pillow turns a TIFF by itself, and a PNG's own getexif would decode the pixels.
+            orientation = 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+            yield image, orientation if orientation in _EXIF_TURNS else 1
+
+    @contextmanager
+    def _stream(self, reference: Reference) -> Iterator[tuple[Any, Any, float]]:
+        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+        with (
+            self._file(reference) as file,
+            av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
+        ):
+            streams = getattr(container.streams, reference.modality)
+            if not streams:
+                raise RecordError(f"{reference} has no {reference.modality} stream.")
+            stream = streams[0]
+            if reference.modality == "video":
+                self._check_pixels(reference, stream.width, stream.height)
+            seconds = self._seconds(container, stream)
+            if seconds > self.max_seconds:
+                raise RecordError(f"{reference} is longer than data.max_seconds={self.max_seconds}. Cut it, or raise that.")
+            if seconds <= 0:
+                raise RecordError(f"{reference} is empty.")
+            yield container, stream, seconds
+
+    def _seconds(self, container: Any, stream: Any) -> float:
+        if stream.duration and container.format.name not in _UNTIMED_CONTAINERS:
+            return float(stream.duration * stream.time_base)
+        # Packets are counted, not decoded. The container's own duration is that of its longest stream.
+        start, end = stream.start_time or 0, 0
+        for packet in container.demux(stream):
+            if packet.pts is not None:
+                end = max(end, packet.pts + (packet.duration or 1))
+            if (end - start) * stream.time_base > self.max_seconds:
+                break
+        container.seek(0, stream=stream)
+        return float((end - start) * stream.time_base)
+
+
+def check_number(option: str, value: Any, zero: bool = False) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value < math.inf or not (value or zero):
+        raise ConfigError(f"{option}={value!r} must be a number {'of at least' if zero else 'above'} 0.")
+
+
+def _frames_at(container: Any, stream: Any, times: np.ndarray) -> Iterator[Any]:
+    """The frame on show at each time."""
+    start, rate = stream.start_time or 0, float(stream.average_rate or stream.guessed_rate or 25)
+
+    def timed(first: float) -> Iterator[tuple[float, Any]]:
+        for number, frame in enumerate(container.decode(stream)):
+            yield first + number / rate if frame.pts is None else float((frame.pts - start) * stream.time_base), frame
+
+    # Only an index makes a seek land on the key frame before a time.
+    can_seek = any(name in container.format.name for name in ("mp4", "matroska"))
+    frames = timed(0)
+    shown, coming = None, next(frames, None)
+    for time in times.tolist():
+        if can_seek and coming is not None and time - coming[0] > _SEEK_SECONDS:
+            container.seek(start + int(time / stream.time_base), stream=stream)
+            frames = timed(time)
+            shown, coming = None, next(frames, None)
+        # Some containers round times to milliseconds.
+        while coming is not None and (shown is None or coming[0] <= time + 1e-3):
+            shown, coming = coming, next(frames, None)
+        if shown is None:
+            raise ValueError(f"it has no frame at {time:.2f} s")
+        held = max(float((shown[1].duration or 0) * stream.time_base), 1 / rate)
+        if coming is None and time > shown[0] + held + _SLACK_SECONDS:
+            raise ValueError(f"it ends at {shown[0]:.2f} s, before its header says")
+        yield shown[1]
+
+
+def _mono_chunks(container: Any, stream: Any, rate: int) -> Iterator[np.ndarray]:
+    # FFmpeg's own downmix of float samples is louder than the mean.
+    resampler = av.AudioResampler(format="flt", rate=rate)
+
+    def mixed(frame: Any) -> Iterator[np.ndarray]:
+        for piece in resampler.resample(frame):
+            yield piece.to_ndarray().reshape(piece.samples, -1).mean(axis=1)
+
+    for frame in container.decode(stream):
+        yield from mixed(frame)
+    yield from mixed(None)

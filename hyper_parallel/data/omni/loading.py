@@ -1,0 +1,83 @@
+"""A model's processor, loaded without its video processor, which would need torchvision."""
+
+import copy
+import json
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES, processor_class_from_name
+from transformers.utils import cached_file
+
+from hyper_parallel.data.errors import ConfigError, suggest
+
+_FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json", "config.json")
+
+
+def read_config(name: str, file: str) -> dict[str, Any]:
+    """A JSON file of a folder or a hub repository; empty where there is none."""
+    path = cached_file(
+        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+    return json.loads(Path(path).read_text(encoding="utf-8")) if path else {}
+
+
+def processor_class(name: str) -> Any:
+    """The class that the files of `name` ask for, or None for a model of text alone."""
+    for file in _FILES:
+        config = read_config(name, file)
+        wanted = config.get("processor_class") or PROCESSOR_MAPPING_NAMES.get(config.get("model_type"))
+        wanted = wanted or config.get("image_processor_type", "").removesuffix("Fast").replace("ImageProc", "Proc")
+        found = processor_class_from_name(wanted) if wanted else None
+        if found is not None and issubclass(found, transformers.ProcessorMixin):
+            return found
+    return None
+
+
+def load_processor(tokenizer: Any, options: Mapping[str, Any] | None = None) -> Any:
+    """The processor that is stored beside `tokenizer`. `options` replace its saved settings."""
+    name = tokenizer.name_or_path
+    kind = processor_class(name)
+    if kind is None:
+        raise ConfigError(
+            f"tokenizer.name={name} has no processor for images, video or audio. Name a multimodal model, "
+            "such as HuggingFaceTB/SmolVLM-256M-Instruct, or set data.data_transform."
+        )
+    try:
+        # A copy, because a processor may add tokens, and other sources of a blend share the tokenizer.
+        processor = _without_video(kind).from_pretrained(name, tokenizer=copy.deepcopy(tokenizer), **(options or {}))
+    except Exception as error:  # The hub client, the JSON parser and the processors share no narrower class.
+        cause = str(error).strip().partition("\n")[0][:200].rstrip(".: ")
+        raise ConfigError(f"The {kind.__name__} of tokenizer.name={name} cannot be loaded ({cause}).") from error
+    parts = [processor, *(getattr(processor, part) for part in processor.get_attributes() if part != "tokenizer")]
+    known = {key for part in parts for key in [*vars(part), *getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())]}
+    for key in options or {}:
+        if key not in known:
+            raise ConfigError(f"data.processor_options.{key} is no setting of {kind.__name__}.{suggest(key, known)}")
+    processor.chat_template = processor.chat_template or tokenizer.chat_template
+    return processor
+
+
+@cache
+def _without_video(kind: Any) -> Any:
+    attributes = [name for name in kind.get_attributes() if name != "video_processor"]
+
+    def construct(self: Any, *parts: Any, **options: Any) -> None:
+        # Subclasses hand over their parts by position, the absent video processor among them.
+        named = dict(zip(kind.get_attributes(), parts, strict=False)) | options
+        named.pop("video_processor", None)
+        transformers.ProcessorMixin.__init__(self, **named)
+
+    # Between `kind` and ProcessorMixin in the order of calls.
+    base = type("WithoutVideo", (transformers.ProcessorMixin,), {"__init__": construct})
+    members = {
+        "get_attributes": classmethod(lambda _: attributes),
+        "__reduce__": lambda self: (_empty, (kind,), vars(self)),
+    }
+    return type(kind.__name__, (kind, base), members) if attributes != kind.get_attributes() else kind
+
+
+def _empty(kind: Any) -> Any:
+    return object.__new__(_without_video(kind))

@@ -1,0 +1,171 @@
+"""What one image, video or sound becomes under a model's processor."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from hyper_parallel.data.constants import OMNI_CP_TOKEN_FIELDS, TYPE2INDEX
+from hyper_parallel.data.errors import ConfigError, RecordError, UserError
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.omni.grid import video_patches
+from hyper_parallel.data.omni.layout import MediaLayout
+from hyper_parallel.data.omni.loading import load_processor, read_config
+from hyper_parallel.data.sample import Sample
+
+# These place an image's tokens as `grid_positions` does. Only the first places a video's that way too.
+_GRID_PROCESSORS = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
+_FRAME_SETTINGS = ("size", "min_pixels", "max_pixels", "image_mean", "image_std", "resample")
+_USUAL_PATCH_SIZE = 16
+_MEMO_SIZE = 16384
+
+
+class Expansion(NamedTuple):
+    """The text that replaces a medium's token, how many placeholders that holds, and the patches behind them."""
+
+    text: str
+    tokens: int
+    patches: int
+
+
+class MediaProcessor:
+    """A model's processor, one medium at a time. `tokens` has the token of each modality that it takes."""
+
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
+        self.processor = processor = load_processor(tokenizer, options)
+        self.tokenizer, self.name = processor.tokenizer, type(processor).__name__
+        self.images = getattr(processor, "image_processor", None)
+        self.sounds = getattr(processor, "audio_processor", None) or getattr(processor, "feature_extractor", None)
+        self.is_grid = "image_grid_thw" in getattr(self.images, "model_input_names", ())
+        if self.is_grid and self.name not in _GRID_PROCESSORS:
+            raise ConfigError(
+                f"The position ids of {self.name}'s models are not known here. "
+                "Set data.data_transform to one that gives them."
+            )
+        self.frames = self._frame_processor(options or {}) if self.name == _GRID_PROCESSORS[0] else None
+        parts = {"image": self.images, "video": self.frames, "audio": self.sounds}
+        self.tokens = {
+            modality: str(token)
+            for modality, part in parts.items()
+            if part is not None and (token := getattr(processor, f"{modality}_token", None))
+        }
+        vocabulary = self.tokenizer.get_vocab()
+        self.tokens = {modality: token for modality, token in self.tokens.items() if token in vocabulary}
+        self.token_ids = {modality: vocabulary[token] for modality, token in self.tokens.items()}
+        self._audio_field = self.sounds.model_input_names[0] if self.sounds is not None else None
+        self._expansions: dict[Hashable, Expansion] = {}
+
+    def _frame_processor(self, options: Mapping[str, Any]) -> Any:
+        name = self.tokenizer.name_or_path
+        saved = read_config(name, "processor_config.json").get("video_processor")
+        settings = {**(saved or read_config(name, "video_preprocessor_config.json")), **options}
+        given = {key: settings[key] for key in _FRAME_SETTINGS if settings.get(key) is not None}
+        own = {key: value for key, value in self.images.to_dict().items() if key not in ("min_pixels", "max_pixels")}
+        return type(self.images)(**own | given)
+
+    def fingerprint(self) -> str:
+        parts = [part.to_json_string() for part in (self.images, self.frames, self.sounds) if part is not None]
+        return fingerprint(self.name, self.processor.to_json_string(), parts)
+
+    def layout(self) -> MediaLayout:
+        names = [name for name in self.processor.model_input_names if name not in (*OMNI_CP_TOKEN_FIELDS, self._audio_field)]
+        return MediaLayout(
+            position_axes=3 if self.is_grid else 1,
+            field_dims=dict.fromkeys([name for name in names if name not in self.tokenizer.model_input_names], 0),
+            input_names={"audio_values": self._audio_field} if self._audio_field else {},
+        )
+
+    def measure(self, modality: str, shape: Any) -> Expansion:
+        """From a header's shape: by arithmetic for a grid, and otherwise from a blank of a shape that expands alike."""
+        with self._explained(modality):
+            if self.is_grid:
+                frames, height, width = shape if modality == "video" else (1, *shape)
+                part = self.frames if modality == "video" else self.images
+                patches = part.get_number_of_image_patches(height, width, {}) * -(-frames // part.temporal_patch_size)
+                return self._grid_expansion(modality, patches)
+            key = modality, self._shape_class(modality, shape)
+        if key not in self._expansions:
+            if len(self._expansions) >= _MEMO_SIZE:
+                self._expansions.clear()
+            self._expansions[key] = self.process(modality, _blank(modality, shape))[0]
+        return self._expansions[key]
+
+    def _shape_class(self, modality: str, shape: Any) -> Hashable:
+        if modality == "audio":
+            self._check_length(shape)
+            return -(-shape // self.sounds.hop_length) if type(self.sounds).__name__.startswith("Whisper") else shape
+        images = self.images
+        if self.name in ("Idefics3Processor", "SmolVLMProcessor") and images.do_resize:
+            # Its count of tiles is exact only where the resized image is whole tiles wide.
+            if images.size["longest_edge"] % images.max_image_size["longest_edge"] == 0:
+                return "tiles", images.get_number_of_image_patches(*shape, {})
+        return shape
+
+    def _check_length(self, samples: int) -> None:
+        """A feature extractor would cut a longer sound without a word, and its text would not match."""
+        most = getattr(self.processor, "max_audio_len", None) or getattr(self.sounds, "chunk_length", None)
+        if most and samples > most * self.sounds.sampling_rate:
+            seconds = samples / self.sounds.sampling_rate
+            raise RecordError(f"its audio lasts {seconds:.1f} s, and {self.name} takes {most} s at most. Cut it.")
+
+    def process(self, modality: str, medium: Any) -> tuple[Expansion, dict[str, np.ndarray]]:
+        """An image, an iterable of frames or mono samples, to its expansion and its fields, each joined on axis 0."""
+        with self._explained(modality):
+            if self.is_grid and modality == "video":
+                fields = video_patches(self.frames, medium)
+                return self._grid_expansion(modality, len(fields["pixel_values_videos"])), fields
+            if self.is_grid:
+                fields = dict(self.images(images=[medium], return_tensors="np"))
+                return self._grid_expansion(modality, len(fields["pixel_values"])), fields
+            if modality == "audio":
+                self._check_length(len(medium))
+                inputs = {"audio": [medium], "sampling_rate": self.sounds.sampling_rate}
+            else:
+                inputs = {"images": [[medium]]}
+            output = self.processor(text=[self.tokens[modality]], add_special_tokens=False, return_tensors="pt", **inputs)
+        ids = output["input_ids"][0].tolist()
+        text_fields = (*OMNI_CP_TOKEN_FIELDS, *self.tokenizer.model_input_names)
+        fields = {
+            "audio_values" if name == self._audio_field else name: np.asarray(value.numpy())
+            for name, value in output.items()
+            if name not in text_fields
+        }
+        if "pixel_attention_mask" in fields:
+            # Tiles come as [1, tiles, ...]. The model flattens both axes, so [tiles, 1, ...] joins with no padding.
+            fields = {name: value.swapaxes(0, 1) for name, value in fields.items()}
+        side = getattr(self.processor, "patch_size", None) or _USUAL_PATCH_SIZE
+        patches = fields["pixel_values"].size // (3 * side**2) if "pixel_values" in fields else 0
+        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return Expansion(text, ids.count(self.token_ids[modality]), patches), fields
+
+    def dummy(self, modality: str) -> Sample:
+        """Few placeholders and their features, with no text around them."""
+        shapes = {"image": (32, 32), "video": (1, 32, 32), "audio": getattr(self.sounds, "sampling_rate", 0) // 5}
+        expansion, fields = self.process(modality, _blank(modality, shapes[modality]))
+        tokens = expansion.tokens
+        if "pixel_attention_mask" in fields:
+            tokens //= len(fields["pixel_values"])
+            fields = {name: value[:1].copy() for name, value in fields.items()}
+        return {"input_ids": np.full(tokens, TYPE2INDEX["input"][modality], np.int64), **fields}
+
+    def _grid_expansion(self, modality: str, patches: int) -> Expansion:
+        tokens = int(patches) // self.images.merge_size**2
+        return Expansion(self.tokens[modality] * tokens, tokens, int(patches))
+
+    @contextmanager
+    def _explained(self, modality: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except (ValueError, ZeroDivisionError) as error:
+            raise RecordError(f"{self.name} refuses its {modality} ({str(error).rstrip('.')}).") from None
+
+
+def _blank(modality: str, shape: Any) -> Image.Image | Iterable[Image.Image] | np.ndarray:
+    if modality == "audio":
+        return np.zeros(shape, np.float32)
+    image = Image.new("RGB", (shape[-1], shape[-2]), "white")
+    return [image] * shape[0] if modality == "video" else image

@@ -1,0 +1,217 @@
+"""The measuring pass: what the planner needs of every record, kept in the cache."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.constants import IGNORE_INDEX, TYPE2INDEX
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError
+from hyper_parallel.data.hashing import derive_seed, fingerprint, spread
+from hyper_parallel.data.logger import logger
+from hyper_parallel.data.metadata import SampleInfo, SampleTable, measure_sample
+from hyper_parallel.data.online.mapping import transform_records
+from hyper_parallel.data.online.record_index import IndexedRecords
+from hyper_parallel.data.sample import Sample
+
+SURVEY_VERSION = 1
+_CHUNK = 256
+# Starting processes costs more than this many chunks do.
+_FEW_CHUNKS = 8
+_RECHECKED = 64
+_INPUTS = TYPE2INDEX["input"]
+
+Transform = Callable[[Any], Any]
+
+
+class Measure(NamedTuple):
+    """A sample's metadata, and a digest by which the decoded sample is known to be the one that was planned."""
+
+    info: SampleInfo
+    digest: int
+    modalities: frozenset[str]
+
+
+_DROPPED = Measure(SampleInfo(0, []), 0, frozenset())
+
+
+def measure(sample: Sample) -> Measure:
+    """Costs are the sample's own `encoder_cost` and `patches`, or else its count of input placeholders."""
+    measure_sample(sample)
+    ids = np.asarray(sample["input_ids"], np.int64)
+    media = np.isin(ids, list(_INPUTS.values()))
+    labels = np.where(media, IGNORE_INDEX, ids if sample.get("labels") is None else np.asarray(sample["labels"]))
+    costs = {name: int(sample.get(name, np.count_nonzero(media))) for name in ("encoder_cost", "patches")}
+    info = measure_sample({**sample, "labels": labels})._replace(**costs)
+    modalities = frozenset(modality for modality, index in _INPUTS.items() if index in ids)
+    return Measure(info, derive_seed(ids, info.target_spans.astype(np.int64), info.patches), modalities)
+
+
+def transform_at(records: IndexedRecords, transform: Transform, indices: Sequence[int]) -> Iterator[Any]:
+    """Each record's samples or its `RecordError`, one at a time, so that few decoded media are held."""
+    for raw in records.read(indices):
+        try:
+            yield transform_records(transform, [records.files.parse(raw)])[0]
+        except RecordError as error:
+            yield error
+
+
+def too_many(where: str, cause: object, limit: int) -> RecordError:
+    advice = f"That is more than data.max_skipped={limit}." if limit else "data.on_error=skip passes over such records."
+    return RecordError(f"{where}: {str(cause).rstrip('.')}. {advice}")
+
+
+def _measure_records(records: IndexedRecords, transform: Transform, indices: Sequence[int]) -> list[list[Measure] | str]:
+    """Each record's measures, or why it is bad. A record with no sample keeps an empty one."""
+    results: list[list[Measure] | str] = []
+    for outcome in transform_at(records, getattr(transform, "measure", transform), indices):
+        try:
+            if isinstance(outcome, RecordError):
+                raise outcome
+            results.append([measure(sample) for sample in outcome] or [_DROPPED])
+        except RecordError as error:
+            results.append(str(error))
+    return results
+
+
+_job: list[Any] = []
+
+
+def _start_worker(*job: Any) -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    _job[:] = job
+
+
+def _measure_in_worker(indices: range) -> list[list[Measure] | str]:
+    return _measure_records(_job[0], _job[1], indices)
+
+
+class Survey:
+    """`table` has a row a sample; `places` its record and its digest; `errors` the bad records and their causes.
+
+    Media files are too many to go into a cache key. Instead, a spread of records and the bad ones are measured again
+    at each start, and one that now gives other tokens leads to a new pass. Reading checks each of the rest.
+    """
+
+    def __init__(
+        self, records: IndexedRecords, transform: Transform, cache_dir: str, *, limit: int, workers: int | None
+    ) -> None:
+        self.records, self.transform, self.limit = records, transform, limit
+        self.workers = workers or min(os.cpu_count() or 1, 32)
+        self._built = False
+        key = fingerprint(SURVEY_VERSION, records.cache_key(), _identify(transform))
+        while True:
+            self.folder = cached_folder(cache_dir, "omni", key, self._build)
+            summary = json.loads((self.folder / "summary.json").read_text())
+            self.errors: dict[int, str] = dict(summary["errors"])
+            self.digest: str = summary["digest"]
+            self.modalities: list[str] = summary["modalities"]
+            self._open()
+            if not (changes := self._changes()):
+                break
+            if self._built:
+                raise ConfigError(
+                    f"{records.where(min(changes))} gave other tokens when it was measured twice. "
+                    "data.data_transform must give a record the same ids and labels each time."
+                )
+            key = fingerprint(key, sorted(changes.items()))
+        self._check_errors(self.errors)
+        if not summary["tokens"]:
+            first = "".join(f" {records.where(index)}: {cause}" for index, cause in list(self.errors.items())[:1])
+            raise DataError(f"None of the {len(records)} records has anything to train on.{first}")
+        for index, cause in list(self.errors.items())[:5]:
+            logger.warning("Skipping %s (one of %d): %s", records.where(index), len(self.errors), cause)
+
+    def _open(self) -> None:
+        arrays = [np.load(self.folder / f"{name}.npy", mmap_mode="r") for name in ("columns", "spans", "places")]
+        self.table = SampleTable(arrays[0], arrays[1])
+        self.record_of, self.digests = arrays[2]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("table", "record_of", "digests")}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+
+    def samples_of(self, records: range) -> range:
+        return range(*np.searchsorted(self.record_of, [records.start, records.stop]).tolist())
+
+    def _check_errors(self, errors: dict[int, str]) -> None:
+        if len(errors) > self.limit:
+            index = list(errors)[self.limit]
+            raise too_many(self.records.where(index), errors[index], self.limit)
+
+    def _changes(self) -> dict[int, list[int]]:
+        """A record that has turned bad is no change: it fails when it is read, and the plan stays as it was."""
+        bad = list(self.errors)
+        indices = {*spread(len(self.records), _RECHECKED).tolist(), *(bad[at] for at in spread(len(bad), _RECHECKED))}
+        changes = {}
+        for index in sorted(indices):
+            (result,) = _measure_records(self.records, self.transform, [index])
+            if not isinstance(result, str):
+                now, rows = [entry.digest for entry in result], self.samples_of(range(index, index + 1))
+                if index in self.errors or now != self.digests[rows.start : rows.stop].tolist():
+                    changes[index] = now
+        return changes
+
+    def _chunks(self) -> Any:
+        count = len(self.records)
+        chunks = [range(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK)]
+        if self.workers == 1 or len(chunks) <= _FEW_CHUNKS:
+            yield from (_measure_records(self.records, self.transform, chunk) for chunk in chunks)
+            return
+        pool = ProcessPoolExecutor(self.workers, initializer=_start_worker, initargs=(self.records, self.transform))
+        try:
+            yield from pool.map(_measure_in_worker, chunks)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _build(self, folder: Path) -> None:
+        logger.info("Measuring %s records, once; the result is kept in the cache", f"{len(self.records):,}")
+        tables, places, index = [], [], 0
+        errors: dict[int, str] = {}
+        modalities: set[str] = set()
+        with closing(self._chunks()) as chunks:
+            for results in chunks:
+                found = []
+                for result in results:
+                    if isinstance(result, str):
+                        errors[index], result = result, [_DROPPED]
+                        self._check_errors(errors)
+                    found += [(index, entry) for entry in result]
+                    index += 1
+                tables.append(SampleTable.of([entry.info for _, entry in found]))
+                places.append(np.array([(record, entry.digest) for record, entry in found], np.int64))
+                modalities.update(*(entry.modalities for _, entry in found))
+        table = SampleTable.concatenate(tables)
+        arrays = {"columns": table.columns, "spans": table.spans, "places": np.concatenate(places).T.copy()}
+        for name, array in arrays.items():
+            np.save(folder / f"{name}.npy", array)
+        summary = {
+            "errors": list(errors.items()),
+            "digest": fingerprint(table.columns, arrays["places"]),
+            "modalities": sorted(modalities),
+            "tokens": int(table.columns[:, 0].sum()),
+        }
+        (folder / "summary.json").write_text(json.dumps(summary))
+        self._built = True
+
+
+def _identify(transform: Any) -> Any:
+    for method in ("cache_key", "fingerprint"):
+        if callable(getattr(transform, method, None)):
+            return getattr(transform, method)()
+    function = getattr(transform, "func", transform)
+    settings = {**getattr(transform, "__dict__", {}), **getattr(transform, "keywords", {})}
+    plain = {name: value for name, value in settings.items() if isinstance(value, str | int | float)}
+    return [function.__module__, getattr(function, "__qualname__", type(function).__qualname__), plain]

@@ -1,0 +1,169 @@
+"""A conversation with media to a sample."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.data.constants import IGNORE_INDEX, TYPE2INDEX
+from hyper_parallel.data.errors import RecordError, check_choice
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.logger import logger
+from hyper_parallel.data.omni.decoder import MediaDecoder, check_number
+from hyper_parallel.data.omni.grid import grid_positions
+from hyper_parallel.data.omni.processor import Expansion, MediaProcessor
+from hyper_parallel.data.omni.references import MEDIA_COLUMNS, MediaLocator, Reference
+from hyper_parallel.data.sample import Sample
+from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
+from hyper_parallel.data.text.chat_template import Rendering, build_chat_template
+from hyper_parallel.data.text.conversation import TRAIN_ON, check_keys, conversation_columns, read_conversation
+from hyper_parallel.data.text.encoder import Encoder, Span
+
+# Raise it when a record would give other ids, labels or costs.
+TRANSFORM_VERSION = 1
+# What templates put around a medium's token. It belongs to the medium, and is no more a target than that is.
+_OPENERS, _CLOSERS = r"<\|vision_start\|>|<\|audio_bos\|>", r"<\|vision_end\|>|<\|audio_eos\|>"
+
+
+class OmniTransform:
+    """`transform(record)` decodes; `transform.measure(record)` gives the same ids, labels and costs from headers.
+
+    patch_cost, second_cost: the encoder's work on one patch, and on one second of audio, in tokens' worth.
+    """
+
+    def __init__(
+        self,
+        processor: MediaProcessor,
+        chat_template: Any = None,
+        *,
+        decoder: MediaDecoder | None = None,
+        locator: MediaLocator | None = None,
+        train_on: str = "assistant",
+        keys: Mapping[str, str] | None = None,
+        patch_cost: float = 0.25,
+        second_cost: float = 12.0,
+    ) -> None:
+        check_choice("data.train_on", train_on, TRAIN_ON)
+        check_number("data.patch_cost", patch_cost, zero=True)
+        check_number("data.second_cost", second_cost, zero=True)
+        self.processor, self.decoder, self.locator = processor, decoder or MediaDecoder(), locator or MediaLocator()
+        self.template = build_chat_template(chat_template, processor.processor)
+        self.train_on, self.keys, self.patch_cost, self.second_cost = train_on, check_keys(keys), patch_cost, second_cost
+        self.columns = conversation_columns(self.keys) + [name for names in MEDIA_COLUMNS.values() for name in names]
+        self._encoder = Encoder(processor.tokenizer)
+        self._start_ids = self._encoder.start_ids()
+        tokens = "|".join(f"(?P<{modality}>{re.escape(token)})" for modality, token in processor.tokens.items())
+        self._pattern = re.compile(f"(?:{_OPENERS})?(?:{tokens or '(?!)'})(?:{_CLOSERS})?")
+        self._unrendered: set[str] = set()
+
+    def fingerprint(self) -> str:
+        decoder, tokenizer = self.decoder, tokenizer_fingerprint(self.processor.tokenizer)
+        options = [self.train_on, self.keys, self.patch_cost, self.second_cost, decoder.fps, decoder.max_frames]
+        return fingerprint(TRANSFORM_VERSION, tokenizer, self.processor.fingerprint(), self.template.fingerprint(), options)
+
+    def cache_key(self) -> str:
+        """Adds the limits, which decide only which records are refused."""
+        return fingerprint(self.fingerprint(), self.decoder.max_pixels, self.decoder.max_seconds, vars(self.locator))
+
+    def dummy(self, modality: str) -> Sample:
+        return self.processor.dummy(modality)
+
+    def measure(self, record: Mapping[str, Any]) -> list[Sample]:
+        rendering, references = self._render(record)
+        if rendering.unrendered - self._unrendered:
+            self._unrendered |= rendering.unrendered
+            logger.warning(
+                "The chat template leaves out %s, which is not trained on. Set data.model_assets.chat_template.",
+                " and ".join(sorted(rendering.unrendered)),
+            )
+        shapes = [self._shape(reference) for reference in references]
+        expansions = [self.processor.measure(item.modality, shape) for item, shape in zip(references, shapes, strict=True)]
+        sounds = sum(shape for item, shape in zip(references, shapes, strict=True) if item.modality == "audio")
+        return self._samples(rendering, references, expansions, sounds)
+
+    def __call__(self, record: Mapping[str, Any]) -> list[Sample]:
+        rendering, references = self._render(record)
+        expansions, sounds = [], 0
+        fields: dict[str, list[np.ndarray]] = {}
+        for reference in references:
+            medium = self._decode(reference)
+            sounds += len(medium) if reference.modality == "audio" else 0
+            expansion, own = self.processor.process(reference.modality, medium)
+            expansions.append(expansion)
+            for name, value in own.items():
+                fields.setdefault(name, []).append(value)
+        samples = self._samples(rendering, references, expansions, sounds)
+        for sample in samples:
+            sample |= {name: parts[0] if len(parts) == 1 else np.concatenate(parts) for name, parts in fields.items()}
+            if self.processor.is_grid and references:
+                sample["position_ids"] = grid_positions(sample, self.processor.images.merge_size)
+        return samples
+
+    def _shape(self, reference: Reference) -> Any:
+        if reference.modality == "audio":
+            return self.decoder.audio_shape(reference, self.processor.sounds.sampling_rate)
+        return self.decoder.image_shape(reference) if reference.modality == "image" else self.decoder.video_shape(reference)
+
+    def _decode(self, reference: Reference) -> Any:
+        if reference.modality == "audio":
+            return self.decoder.audio(reference, self.processor.sounds.sampling_rate)
+        return self.decoder.image(reference) if reference.modality == "image" else self.decoder.frames(reference)
+
+    def _render(self, record: Mapping[str, Any]) -> tuple[Rendering, list[Reference]]:
+        conversation, references = self.locator.extract(record, read_conversation(record, self.keys))
+        for reference in references:
+            if reference.modality not in self.processor.tokens:
+                raise RecordError(
+                    f"it has {reference.modality}, and with {self.processor.name} the loader takes only "
+                    f"{', '.join(['text', *self.processor.tokens])}. Set tokenizer.name, or data.data_transform."
+                )
+        if not conversation.messages:
+            return Rendering("", []), []
+        return self.template.render(conversation, self.train_on), references
+
+    def _samples(
+        self, rendering: Rendering, references: Sequence[Reference], expansions: Sequence[Expansion], sounds: int
+    ) -> list[Sample]:
+        text, spans = self._expand(rendering, references, expansions)
+        ((ids, mask),) = self._encoder.encode_spans([text], [spans])
+        if self._start_ids and ids[: len(self._start_ids)].tolist() != self._start_ids:
+            # As a processor does where its template writes no start token.
+            ids = np.concatenate([self._start_ids, ids])
+            mask = np.pad(mask, (len(self._start_ids), 0))
+        for modality, token in self.processor.token_ids.items():
+            here = ids == token
+            wanted = [new.tokens for item, new in zip(references, expansions, strict=True) if item.modality == modality]
+            if np.count_nonzero(here) != sum(wanted) or not all(wanted):
+                raise RecordError(f"its {modality} is too small to give a token, or the tokenizer splits that token.")
+            ids[here], mask[here] = TYPE2INDEX["input"][modality], False
+        if not mask[1:].any():
+            return []
+        patches = sum(expansion.patches for expansion in expansions)
+        seconds = sounds / self.processor.sounds.sampling_rate if sounds else 0
+        cost = round(patches * self.patch_cost + seconds * self.second_cost)
+        return [{"input_ids": ids, "labels": np.where(mask, ids, IGNORE_INDEX), "patches": patches, "encoder_cost": cost}]
+
+    def _expand(
+        self, rendering: Rendering, references: Sequence[Reference], expansions: Sequence[Expansion]
+    ) -> tuple[str, list[Span]]:
+        """The text with each medium's expansion, and the target spans moved to match, less the media."""
+        matches = list(self._pattern.finditer(rendering.text))
+        if [match.lastgroup for match in matches] != [reference.modality for reference in references]:
+            raise RecordError(
+                f"it has {len(references)} media, and its rendered text has {len(matches)} media tokens, or others. "
+                f"Either its text holds {' or '.join(self.processor.tokens.values())}, which must go, "
+                "or data.model_assets.chat_template does not render these media."
+            )
+        pieces: list[str] = []
+        spans: list[Span] = []
+        done = gained = 0
+        for match, expansion in zip([*matches, None], [*expansions, None], strict=True):
+            end = len(rendering.text) if match is None else match.start()
+            clipped = ((max(start, done), min(stop, end)) for start, stop in rendering.spans)
+            spans += [(start + gained, stop + gained) for start, stop in clipped if start < stop]
+            pieces.append(rendering.text[done:end])
+            if match is not None and expansion is not None:
+                pieces.append(match[0].replace(match[str(match.lastgroup)], expansion.text))
+                done, gained = match.end(), gained + len(pieces[-1]) - len(match[0])
+        return "".join(pieces), spans

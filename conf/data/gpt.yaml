@@ -1,0 +1,29 @@
+# @package _global_
+# Megatron's GPTDataset, token for token. docs/megatron.md maps its flags to these.
+defaults:
+  - /sampler: single
+  - /packing: none
+  - _self_
+
+data:
+  type: null
+  _target_: ${hp.builder:${.type},gpt}
+  path: null                   # a prefix, [a,b], [0.3,a,0.7,b], or {train: ..., valid: ...}. Unset: demo data
+  split: null                  # train, valid and test weights, such as [969,30,1]
+  num_samples: null            # for train, or [train,valid,test]. Unset: one epoch
+  consumed_samples: 0          # where a Megatron checkpoint stopped
+  reset_position_ids: false
+  reset_attention_mask: false
+  eod_mask_loss: false
+  eod_id: null                 # the end-of-document token, for the three flags above
+  masked_id: null              # a pad token in the data: never a target, and read as 0
+  blend_surplus: 0.005         # Megatron's mid_level_dataset_surplus
+
+packing:
+  balance: none
+
+dataloader:
+  constructor:
+    _target_: hyper_parallel.batching.gpt_batch.GPTConstructor
+  get_batch:
+    _target_: hyper_parallel.batching.gpt_batch.GPTGetBatch

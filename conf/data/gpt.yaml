@@ -1,9 +1,8 @@
 # @package _global_
 # Megatron's GPTDataset, token for token. docs/megatron.md maps its flags to these.
 defaults:
-  - /sampler: single
-  - /packing: none
-  - _self_
+  - override /sampler: single
+  - override /packing: none
 
 data:
   type: null

@@ -2,9 +2,9 @@
 
 import os
 import random
-import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
+from time import sleep
 from typing import Any, TypeVar
 
 import fsspec
@@ -67,9 +67,7 @@ class Client:
                         "Check the endpoint and the network, or raise storage.retries."
                     ) from None
                 logger.warning("%s (%s). Trying again.", failure, _describe(error))
-            time.sleep(
-                min(self.backoff * 2 ** min(attempt, 30), _MAX_WAIT_SECONDS) * random.SystemRandom().uniform(0.5, 1)
-            )
+            sleep(min(self.backoff * 2 ** min(attempt, 30), _MAX_WAIT_SECONDS) * random.SystemRandom().uniform(0.5, 1))
             attempt += 1
 
     def _file_system(self, url: str) -> Any:
@@ -163,7 +161,7 @@ def _lasting_error(error: Exception, url: str, verb: str) -> UserError | None:
     status, code = _reply(error)
     kinds = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
     name = redact(url)
-    if status == 412:
+    if status in (412, 416):  # ranges are checked against the size before they are asked for
         return changed(url)
     if status in (401, 403) or code in ("ExpiredToken", "InvalidToken") or "PermissionError" in kinds:
         return DataError(

@@ -12,7 +12,8 @@ _SECRET_NAME = re.compile(
 # gcsfs takes the name of a login method where it also takes a token.
 _LOGIN_METHODS = ("anon", "browser", "cache", "cloud", "google_default")
 # A bare name before @ is a token on the web, but a container or a login name elsewhere.
-_LOGIN = re.compile(r"(https?://)[^/\s]+@|(://)[^/\s:]*:[^/\s]*@", re.IGNORECASE)
+# A password may hold slashes, and is told from a port by not being a number.
+_LOGIN = re.compile(r"(https?://)[^/\s]+@|(://)[^/\s:\[]*:(?!\d*/)\S*@", re.IGNORECASE)
 _QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"/]*=[^\s'\"]*")
 _SIGNED = re.compile(r"://[^\s?]*\?(\S*&)?[\w-]*(sig|signature|token|key|secret|password|credential)=", re.IGNORECASE)
 _ADVICE = (

@@ -31,6 +31,8 @@ _EXIF_TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _SEEK_SECONDS = 10.0
+# A remote video up to this size is fetched in one request, and a larger one by ranges.
+_WHOLE_VIDEO_BYTES = 256 << 20
 # Codecs add and drop a little at the ends. More than this is a file that was cut short.
 _SLACK_SECONDS = 0.25
 
@@ -66,7 +68,7 @@ class MediaDecoder:
 
     def image(self, reference: Reference) -> Image.Image:
         """Upright and in RGB, with white behind what is transparent. Of an animation, the first frame."""
-        with self._image(reference) as (image, orientation):
+        with self._image(reference, whole=True) as (image, orientation):
             image.load()
             if image.mode.startswith("I"):
                 # Pillow would clip 16-bit grey to white.
@@ -82,7 +84,7 @@ class MediaDecoder:
 
     def frames(self, reference: Reference) -> Iterator[Image.Image]:
         """Upright frames, `fps` a second, or `max_frames` spread over the whole where that is fewer."""
-        with self._stream(reference) as (container, stream, seconds):
+        with self._stream(reference, whole=True) as (container, stream, seconds):
             size = stream.width, stream.height
             for frame in _frames_at(container, stream, self._frame_times(stream, seconds)):
                 image = Image.fromarray(frame.to_ndarray(width=size[0], height=size[1], format="rgb24"))
@@ -95,7 +97,7 @@ class MediaDecoder:
 
     def audio(self, reference: Reference, rate: int) -> np.ndarray:
         """The mean of the channels, as float32 at `rate`."""
-        with self._stream(reference) as (container, stream, seconds):
+        with self._stream(reference, whole=True) as (container, stream, seconds):
             samples = np.zeros(round(seconds * rate), np.float32)
             filled = 0
             for chunk in _mono_chunks(container, stream, rate):
@@ -119,9 +121,12 @@ class MediaDecoder:
             )
 
     @contextmanager
-    def _file(self, reference: Reference) -> Iterator[BinaryIO]:
+    def _file(self, reference: Reference, whole: bool) -> Iterator[BinaryIO]:
         source = reference.source
         try:
+            if whole and isinstance(source, str) and self.storage.is_ranged(source):
+                is_small = reference.modality != "video" or self.storage.info(source).size <= _WHOLE_VIDEO_BYTES
+                source = self.storage.read_bytes(source) if is_small else source
             with io.BytesIO(source) if isinstance(source, bytes) else self.storage.open(source) as file:
                 yield file
         except (RecordError, ConfigError):
@@ -135,8 +140,8 @@ class MediaDecoder:
             raise RecordError(f"{reference} cannot be decoded ({cause}).") from None
 
     @contextmanager
-    def _image(self, reference: Reference) -> Iterator[tuple[Image.Image, int]]:
-        with self._file(reference) as file:
+    def _image(self, reference: Reference, whole: bool = False) -> Iterator[tuple[Image.Image, int]]:
+        with self._file(reference, whole) as file:
             try:
                 image = Image.open(file, formats=_IMAGE_FORMATS)
             except Image.DecompressionBombError as error:
@@ -147,10 +152,10 @@ class MediaDecoder:
             yield image, orientation if orientation in _EXIF_TURNS else 1
 
     @contextmanager
-    def _stream(self, reference: Reference) -> Iterator[tuple[Any, Any, float]]:
+    def _stream(self, reference: Reference, whole: bool = False) -> Iterator[tuple[Any, Any, float]]:
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
         with (
-            self._file(reference) as file,
+            self._file(reference, whole) as file,
             av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
         ):
             streams = getattr(container.streams, reference.modality)
@@ -161,7 +166,9 @@ class MediaDecoder:
                 self._check_pixels(reference, stream.width, stream.height)
             seconds = self._seconds(container, stream)
             if seconds > self.max_seconds:
-                raise RecordError(f"{reference} is longer than data.max_seconds={self.max_seconds}. Cut it, or raise that.")
+                raise RecordError(
+                    f"{reference} is longer than data.max_seconds={self.max_seconds}. Cut it, or raise that."
+                )
             if seconds <= 0:
                 raise RecordError(f"{reference} is empty.")
             yield container, stream, seconds

@@ -99,7 +99,9 @@ def write_video(path: str | Path, frames: Sequence[Image.Image], rate: int, code
             container.mux(stream.encode(frame))
 
 
-def write_tone(path: str | Path, hertz: float, seconds: float, rate: int = 22050, gains: Iterable[float] = (0.5,)) -> None:
+def write_tone(
+    path: str | Path, hertz: float, seconds: float, rate: int = 22050, gains: Iterable[float] = (0.5,)
+) -> None:
     """A WAV file with one channel for each gain."""
     channels = np.outer(np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate), list(gains))
     with wave.open(str(path), "wb") as file:

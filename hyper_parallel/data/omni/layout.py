@@ -16,12 +16,14 @@ class MediaLayout:
     field_dims: the processor's fields beyond the default ones, and the dimension that each is joined on.
     input_names: a field's name in the model, where that differs.
     dummies: placeholder id to a small sample of that modality, for micro-batches that lack it.
+    processor: the `MediaProcessor` behind the samples, if any; `model=tiny` is built to fit it.
     """
 
     position_axes: int = 1
     field_dims: Mapping[str, int] = field(default_factory=dict)
     input_names: Mapping[str, str] = field(default_factory=dict)
     dummies: Mapping[int, Sample] = field(default_factory=dict)
+    processor: Any = None
 
 
 def layout_of(dataset: Any) -> MediaLayout:
@@ -40,4 +42,5 @@ def merge_layouts(layouts: Iterable[MediaLayout | None]) -> MediaLayout | None:
         {name: dim for layout in given for name, dim in layout.field_dims.items()},
         {name: own for layout in given for name, own in layout.input_names.items()},
         {placeholder: dummy for layout in given for placeholder, dummy in layout.dummies.items()},
+        next((layout.processor for layout in given if layout.processor is not None), None),
     )

@@ -52,7 +52,11 @@ def load_processor(tokenizer: Any, options: Mapping[str, Any] | None = None) -> 
         cause = str(error).strip().partition("\n")[0][:200].rstrip(".: ")
         raise ConfigError(f"The {kind.__name__} of tokenizer.name={name} cannot be loaded ({cause}).") from error
     parts = [processor, *(getattr(processor, part) for part in processor.get_attributes() if part != "tokenizer")]
-    known = {key for part in parts for key in [*vars(part), *getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())]}
+    known = {
+        key
+        for part in parts
+        for key in [*vars(part), *getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())]
+    }
     for key in options or {}:
         if key not in known:
             raise ConfigError(f"data.processor_options.{key} is no setting of {kind.__name__}.{suggest(key, known)}")

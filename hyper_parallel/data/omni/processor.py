@@ -70,11 +70,12 @@ class MediaProcessor:
         return fingerprint(self.name, self.processor.to_json_string(), parts)
 
     def layout(self) -> MediaLayout:
-        names = [name for name in self.processor.model_input_names if name not in (*OMNI_CP_TOKEN_FIELDS, self._audio_field)]
+        others = {*OMNI_CP_TOKEN_FIELDS, *self.tokenizer.model_input_names, self._audio_field}
         return MediaLayout(
             position_axes=3 if self.is_grid else 1,
-            field_dims=dict.fromkeys([name for name in names if name not in self.tokenizer.model_input_names], 0),
+            field_dims={name: 0 for name in self.processor.model_input_names if name not in others},
             input_names={"audio_values": self._audio_field} if self._audio_field else {},
+            processor=self,
         )
 
     def measure(self, modality: str, shape: Any) -> Expansion:
@@ -97,10 +98,10 @@ class MediaProcessor:
             self._check_length(shape)
             return -(-shape // self.sounds.hop_length) if type(self.sounds).__name__.startswith("Whisper") else shape
         images = self.images
-        if self.name in ("Idefics3Processor", "SmolVLMProcessor") and images.do_resize:
-            # Its count of tiles is exact only where the resized image is whole tiles wide.
-            if images.size["longest_edge"] % images.max_image_size["longest_edge"] == 0:
-                return "tiles", images.get_number_of_image_patches(*shape, {})
+        is_tiled = self.name in ("Idefics3Processor", "SmolVLMProcessor") and images.do_resize
+        # Its count of tiles is exact only where the resized image is whole tiles wide.
+        if is_tiled and images.size["longest_edge"] % images.max_image_size["longest_edge"] == 0:
+            return "tiles", images.get_number_of_image_patches(*shape, {})
         return shape
 
     def _check_length(self, samples: int) -> None:
@@ -124,7 +125,9 @@ class MediaProcessor:
                 inputs = {"audio": [medium], "sampling_rate": self.sounds.sampling_rate}
             else:
                 inputs = {"images": [[medium]]}
-            output = self.processor(text=[self.tokens[modality]], add_special_tokens=False, return_tensors="pt", **inputs)
+            output = self.processor(
+                text=[self.tokens[modality]], add_special_tokens=False, return_tensors="pt", **inputs
+            )
         ids = output["input_ids"][0].tolist()
         text_fields = (*OMNI_CP_TOKEN_FIELDS, *self.tokenizer.model_input_names)
         fields = {

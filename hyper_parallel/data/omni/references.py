@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from hyper_parallel.data.constants import MODALITY, ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.errors import ConfigError, RecordError
 from hyper_parallel.data.storage import is_remote
+from hyper_parallel.data.storage_secrets import redact
 from hyper_parallel.data.text.columns import first_value
 from hyper_parallel.data.text.conversation import Conversation
 
@@ -27,7 +28,8 @@ class Reference(NamedTuple):
     source: str | bytes
 
     def __str__(self) -> str:
-        return f"its {self.modality} " + (self.source if isinstance(self.source, str) else f"of {len(self.source)} bytes")
+        name = redact(self.source) if isinstance(self.source, str) else f"of {len(self.source)} bytes"
+        return f"its {self.modality} {name}"
 
 
 class MediaLocator:
@@ -35,7 +37,9 @@ class MediaLocator:
 
     def __init__(self, allow_urls: Sequence[str] | bool | None = None) -> None:
         prefixes = [] if allow_urls is None or isinstance(allow_urls, bool) else allow_urls
-        if not isinstance(prefixes, list | tuple) or not all(isinstance(url, str) and is_remote(url) for url in prefixes):
+        if not isinstance(prefixes, list | tuple) or not all(
+            isinstance(url, str) and is_remote(url) for url in prefixes
+        ):
             raise ConfigError(
                 f"data.allow_urls={allow_urls} must be a list of URL prefixes, such as [s3://photos/2024], or true."
             )
@@ -104,11 +108,13 @@ class MediaLocator:
             return url
         # fsspec reads a::b as a chain of file systems, and a server may follow .. out of an allowed prefix.
         if "::" in _split_url(url)[1] or ".." in re.split(r"[/\\]", unquote(url)):
-            raise RecordError(f"its URL {url} holds :: or a .. step, which could lead anywhere. Write it plainly.")
+            raise RecordError(
+                f"its URL {redact(url)} holds :: or a .. step, which could lead anywhere. Write it plainly."
+            )
         if not url.startswith((*self.prefixes, *([_split_url(home)[0]] if is_remote(home) else []))):
             raise RecordError(
-                f"it names {url}, outside the data's own store. "
-                f"If you trust that place, set data.allow_urls=[{_split_url(url)[0]}]."
+                f"it names {redact(url)}, outside the data's own store. "
+                f"If you trust that place, set data.allow_urls=[{redact(_split_url(url)[0])}]."
             )
         return url
 

@@ -67,7 +67,9 @@ def too_many(where: str, cause: object, limit: int) -> RecordError:
     return RecordError(f"{where}: {str(cause).rstrip('.')}. {advice}")
 
 
-def _measure_records(records: IndexedRecords, transform: Transform, indices: Sequence[int]) -> list[list[Measure] | str]:
+def _measure_records(
+    records: IndexedRecords, transform: Transform, indices: Sequence[int]
+) -> list[list[Measure] | str]:
     """Each record's measures, or why it is bad. A record with no sample keeps an empty one."""
     results: list[list[Measure] | str] = []
     for outcome in transform_at(records, getattr(transform, "measure", transform), indices):
@@ -108,7 +110,9 @@ class Survey:
         self.records, self.transform, self.limit = records, transform, limit
         self.workers = workers or min(os.cpu_count() or 1, 32)
         self._built = False
-        key = fingerprint(SURVEY_VERSION, records.cache_key(), _identify(transform))
+        # The paths too: the same records in another folder name other media.
+        paths = [file.path for file in records.files.files]
+        key = fingerprint(SURVEY_VERSION, records.cache_key(), paths, _identify(transform))
         while True:
             self.folder = cached_folder(cache_dir, "omni", key, self._build)
             summary = json.loads((self.folder / "summary.json").read_text())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX, TYPE2INDEX
-from hyper_parallel.data.errors import RecordError, check_choice
+from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.omni.decoder import MediaDecoder, check_number
@@ -17,7 +17,7 @@ from hyper_parallel.data.omni.references import MEDIA_COLUMNS, MediaLocator, Ref
 from hyper_parallel.data.sample import Sample
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import Rendering, build_chat_template
-from hyper_parallel.data.text.conversation import TRAIN_ON, check_keys, conversation_columns, read_conversation
+from hyper_parallel.data.text.conversation import check_keys, conversation_columns, read_conversation
 from hyper_parallel.data.text.encoder import Encoder, Span
 
 # Raise it when a record would give other ids, labels or costs.
@@ -44,15 +44,20 @@ class OmniTransform:
         patch_cost: float = 0.25,
         second_cost: float = 12.0,
     ) -> None:
-        check_choice("data.train_on", train_on, TRAIN_ON)
         check_number("data.patch_cost", patch_cost, zero=True)
         check_number("data.second_cost", second_cost, zero=True)
         self.processor, self.decoder, self.locator = processor, decoder or MediaDecoder(), locator or MediaLocator()
         self.template = build_chat_template(chat_template, processor.processor)
-        self.train_on, self.keys, self.patch_cost, self.second_cost = train_on, check_keys(keys), patch_cost, second_cost
+        self.template.check(train_on)
+        self.train_on, self.keys, self.patch_cost, self.second_cost = (
+            train_on,
+            check_keys(keys),
+            patch_cost,
+            second_cost,
+        )
         self.columns = conversation_columns(self.keys) + [name for names in MEDIA_COLUMNS.values() for name in names]
         self._encoder = Encoder(processor.tokenizer)
-        self._start_ids = self._encoder.start_ids()
+        self._start_ids = self._encoder.start_ids
         tokens = "|".join(f"(?P<{modality}>{re.escape(token)})" for modality, token in processor.tokens.items())
         self._pattern = re.compile(f"(?:{_OPENERS})?(?:{tokens or '(?!)'})(?:{_CLOSERS})?")
         self._unrendered: set[str] = set()
@@ -60,7 +65,9 @@ class OmniTransform:
     def fingerprint(self) -> str:
         decoder, tokenizer = self.decoder, tokenizer_fingerprint(self.processor.tokenizer)
         options = [self.train_on, self.keys, self.patch_cost, self.second_cost, decoder.fps, decoder.max_frames]
-        return fingerprint(TRANSFORM_VERSION, tokenizer, self.processor.fingerprint(), self.template.fingerprint(), options)
+        return fingerprint(
+            TRANSFORM_VERSION, tokenizer, self.processor.fingerprint(), self.template.fingerprint(), options
+        )
 
     def cache_key(self) -> str:
         """Adds the limits, which decide only which records are refused."""
@@ -78,7 +85,9 @@ class OmniTransform:
                 " and ".join(sorted(rendering.unrendered)),
             )
         shapes = [self._shape(reference) for reference in references]
-        expansions = [self.processor.measure(item.modality, shape) for item, shape in zip(references, shapes, strict=True)]
+        expansions = [
+            self.processor.measure(item.modality, shape) for item, shape in zip(references, shapes, strict=True)
+        ]
         sounds = sum(shape for item, shape in zip(references, shapes, strict=True) if item.modality == "audio")
         return self._samples(rendering, references, expansions, sounds)
 
@@ -103,7 +112,11 @@ class OmniTransform:
     def _shape(self, reference: Reference) -> Any:
         if reference.modality == "audio":
             return self.decoder.audio_shape(reference, self.processor.sounds.sampling_rate)
-        return self.decoder.image_shape(reference) if reference.modality == "image" else self.decoder.video_shape(reference)
+        return (
+            self.decoder.image_shape(reference)
+            if reference.modality == "image"
+            else self.decoder.video_shape(reference)
+        )
 
     def _decode(self, reference: Reference) -> Any:
         if reference.modality == "audio":
@@ -118,8 +131,6 @@ class OmniTransform:
                     f"it has {reference.modality}, and with {self.processor.name} the loader takes only "
                     f"{', '.join(['text', *self.processor.tokens])}. Set tokenizer.name, or data.data_transform."
                 )
-        if not conversation.messages:
-            return Rendering("", []), []
         return self.template.render(conversation, self.train_on), references
 
     def _samples(
@@ -142,7 +153,9 @@ class OmniTransform:
         patches = sum(expansion.patches for expansion in expansions)
         seconds = sounds / self.processor.sounds.sampling_rate if sounds else 0
         cost = round(patches * self.patch_cost + seconds * self.second_cost)
-        return [{"input_ids": ids, "labels": np.where(mask, ids, IGNORE_INDEX), "patches": patches, "encoder_cost": cost}]
+        return [
+            {"input_ids": ids, "labels": np.where(mask, ids, IGNORE_INDEX), "patches": patches, "encoder_cost": cost}
+        ]
 
     def _expand(
         self, rendering: Rendering, references: Sequence[Reference], expansions: Sequence[Expansion]

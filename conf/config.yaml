@@ -1,0 +1,86 @@
+defaults:
+  - hyper_parallel_schema@tokenizer: tokenizer
+  - hyper_parallel_schema@parallel: parallel
+  - hyper_parallel_schema@launcher: launcher
+  - hyper_parallel_schema@train: train
+  - _self_
+  - sampler: cyclic
+  - packing: tight
+  - model: tiny
+  - task: train
+  # Last, so that a choice of data can select other groups.
+  - data: indexed
+  - override hydra/help: hyper_parallel
+  - override hydra/job_logging: quiet
+
+seed: 1234
+cache_dir: ${hp.cache_dir:}  # $HYPER_PARALLEL_CACHE, or ~/.cache/hyper_parallel
+plugins: []                  # modules to import, so that they can register formats
+
+storage:
+  _target_: hyper_parallel.data.storage.Storage
+  options: {}  # for the object store's client, such as an endpoint or a profile
+  mode: range  # range | download
+
+data:
+  model_assets:
+    tokenizer:
+      _target_: hyper_parallel.data.text.build_tokenizer
+      name: ${tokenizer.name}
+      trust_remote_code: ${tokenizer.trust_remote_code}
+    chat_template: null  # the tokenizer's own, a built-in name, a .jinja file or a _target_
+  data_transform: null   # a _target_ that turns a record into samples
+
+packing:
+  _target_: hyper_parallel.distributed_data.planner.Planner
+  seq_len: 512
+  window: null            # records packed together: 65536, or 4096 on the exchange route
+  oversized: null         # split | truncate | drop | error | single; unset: truncate with a mask, else split
+  balance: step           # none | step | window
+  attention_ratio: 20480  # or auto, from the size of model=pretrained
+  max_patches: null       # a cap on image patches in a row
+  cost_model:
+    _target_: hyper_parallel.distributed_data.cost.AttentionCost
+
+dataloader:
+  _target_: hyper_parallel.distributed_data.loader.PackingDataLoader
+  global_batch_size: 24
+  micro_batch_size: 1
+  drop_last: false
+  data_rearrange_map: null
+  data_sharding: false
+  use_background_prefetcher: true
+  prefetch_batches: 8
+  device: auto
+  exchange_timeout: 600
+  num_workers: 0
+  pin_memory: false
+  prefetch_factor: null
+  persistent_workers: false
+  in_order: true
+  dataloader_kwargs: {}
+  metadata_fn: null
+  sampler:
+    _target_: hyper_parallel.data.samplers.Sampler
+  constructor:
+    _target_: hyper_parallel.batching.token_constructor.build_constructor
+  pack_fn:
+    _target_: hyper_parallel.batching.pack_fn.FieldPacker
+    field_dims: null
+  collate_fn:
+    _target_: hyper_parallel.batching.collate_fn.RowCollator
+    field_dims: ${oc.select:dataloader.pack_fn.field_dims,null}
+  get_batch:
+    _target_: hyper_parallel.batching.get_batch.GetBatch
+    field_dims: ${oc.select:dataloader.pack_fn.field_dims,null}
+    flatten: false  # true: one row with cu_seq_lens, for variable-length attention kernels
+
+hydra:
+  # The command line sets the variable to one time for all ranks.
+  run:
+    dir: outputs/${oc.env:HYPER_PARALLEL_STARTED,${now:%Y-%m-%d/%H-%M-%S}}
+  sweep:
+    dir: multirun/${oc.env:HYPER_PARALLEL_STARTED,${now:%Y-%m-%d/%H-%M-%S}}
+  callbacks:
+    credential_guard:
+      _target_: hyper_parallel.tasks.cli.CredentialGuard

@@ -1,0 +1,2 @@
+# Only pull batches.
+_target_: hyper_parallel.trainer.models.no_model

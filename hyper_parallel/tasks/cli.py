@@ -1,0 +1,159 @@
+"""The command line: a Hydra application that runs `task`, in this process or on ranks."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import env_override, setup_globals
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.logger import enable_logging, global_rank
+from hyper_parallel.data.storage_secrets import check_no_credentials
+from hyper_parallel.trainer import failure
+from hyper_parallel.trainer.config import checks, composition
+from hyper_parallel.trainer.config.target import Target, plain
+from hyper_parallel.trainer.ranks import launched_ranks, share_text
+from hyper_parallel.trainer.run_folder import use_run_folder
+
+Summary = dict[str, Any]
+
+_STOPPED = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)}
+
+
+def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
+    exit_codes = []
+
+    @hydra.main(config_path=config_path, config_name="config", version_base="1.3")
+    def job(cfg: DictConfig) -> Summary:
+        summary = _run_reporting(cfg)
+        exit_codes.append(summary.get("exit_code", 0))
+        # A sweep goes on after a failed job, but not after a signal.
+        if exit_codes[-1] in _STOPPED:
+            sys.exit(exit_codes[-1])
+        return summary
+
+    composition.register()
+    # Hydra is made to raise what it would print with a traceback, so the user's wish for one moves to our variable.
+    environment = {"HYDRA_FULL_ERROR": "1"}
+    if os.environ.get("HYDRA_FULL_ERROR") == "1":
+        environment[failure.TRACEBACK_VARIABLE] = "1"
+    try:
+        # The default folder is named by this time, so Hydra makes the same one on each rank and after a restart.
+        environment["HYPER_PARALLEL_STARTED"] = share_text("started", f"{datetime.now():%Y-%m-%d/%H-%M-%S-%f}")
+        with env_override(environment):
+            job()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        # Jobs report their own errors. What is left comes from flags, config files and making the output folder.
+        failure.report(error, (*failure.CONFIG_ERRORS, OSError, ValueError))
+        sys.exit(1)
+    if any(exit_codes):
+        sys.exit(max(exit_codes))
+
+
+class CredentialGuard(Callback):
+    """Refuses a credential before Hydra prints the overrides or saves the config."""
+
+    def on_run_start(self, config: DictConfig, **_: Any) -> None:
+        try:
+            check_no_credentials(OmegaConf.to_container(config))  # type: ignore[arg-type]
+        except ConfigError as error:
+            # Hydra turns a callback's exception into a warning.
+            sys.exit(failure.describe(error))
+
+    on_multirun_start = on_run_start
+
+
+def run_job(cfg: DictConfig, folder: str | Path) -> Summary:
+    """Run the task in this process. Rank 0 writes the resolved config before it and its summary afterwards."""
+    task = _task(cfg)
+    with use_run_folder(folder) as folder:
+        if global_rank() != 0:
+            return {} if _is_single_process(task) else task.build(args=cfg) or {}
+        _write(folder / "config.yaml", OmegaConf.to_yaml(plain(cfg, "")))
+        (folder / "summary.json").unlink(missing_ok=True)
+        summary = task.build(args=cfg) or {}
+        _write(folder / "summary.json", json.dumps(summary, indent=2, default=str) + "\n")
+        return summary
+
+
+def _run_reporting(cfg: DictConfig) -> Summary:
+    """One job of Hydra's. A failure is printed, and comes back as the summary's `exit_code`."""
+    try:
+        enable_logging()
+        checks.check_config(cfg)
+        hydra_config = HydraConfig.get()
+        folder = share_text(f"folder/{hydra_config.job.get('num', 0)}", hydra_config.runtime.output_dir)
+        nproc, ranks = cfg.launcher.nproc, launched_ranks()
+        if ranks is None and nproc > 1 and not _is_single_process(_task(cfg)):
+            return _run_on_ranks(cfg, nproc)
+        if ranks is not None and nproc not in (1, ranks):
+            raise ConfigError(f"launcher.nproc={nproc}, but torchrun has started {ranks} ranks. Leave it out.")
+        return run_job(cfg, folder)
+    except Exception as error:
+        failure.report(error)
+        if launched_ranks() is not None:
+            _leave(1)
+        return {"exit_code": 1}
+
+
+def _run_on_ranks(cfg: DictConfig, nproc: int) -> Summary:
+    from hyper_parallel.trainer.launcher import RanksFailed, launch
+
+    preload = [__name__, "hyper_parallel.trainer.build"]
+    if cfg.task._target_.endswith(".train.run") and cfg.model._target_.startswith(
+        "hyper_parallel.trainer.models.build"
+    ):
+        preload.append("transformers.modeling_utils")
+    try:
+        return launch(nproc, _run_rank, cfg, HydraConfig.instance().cfg, preload=preload)
+    except RanksFailed as error:
+        if str(error):
+            print(f"Error: {error}", file=sys.stderr)
+        return {"exit_code": error.exit_code}
+
+
+def _run_rank(cfg: DictConfig, hydra_config: DictConfig) -> Summary:
+    setup_globals()
+    composition.register()
+    HydraConfig.instance().set_config(hydra_config)
+    try:
+        summary = _run_reporting(cfg)
+    except KeyboardInterrupt:
+        _leave(128 + signal.SIGINT)
+    if summary.get("exit_code") in _STOPPED:
+        # After a signal the agent no longer collects results, and a rank that returned one would wait for it.
+        _leave(summary["exit_code"])
+    return summary
+
+
+def _leave(exit_code: int) -> NoReturn:
+    """Exit at once: the other ranks may be waiting in a collective, and so may this rank's threads."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(exit_code)
+
+
+def _task(cfg: DictConfig) -> Target[Any]:
+    return Target.from_config(cfg.task, "task", shipped=tuple)
+
+
+def _is_single_process(task: Target[Any]) -> bool:
+    return getattr(task.callable, "is_single_process", False)
+
+
+def _write(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)

@@ -1,0 +1,201 @@
+"""`task=train`: build the loader and the model, resume, train, save and sum up."""
+
+import copy
+import math
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from hyper_parallel.data.errors import ConfigError, EmptySplitError, StateError
+from hyper_parallel.data.logger import global_rank, logger
+from hyper_parallel.trainer.build import build_dataloader
+from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint
+from hyper_parallel.trainer.config.target import Target, plain
+from hyper_parallel.trainer.config.train import TrainConfig
+from hyper_parallel.trainer.loop import Loop
+from hyper_parallel.trainer.metrics import MetricsFile
+from hyper_parallel.trainer.model_limits import ModelLimits
+from hyper_parallel.trainer.models import needs_flat_rows, no_model
+from hyper_parallel.trainer.progress import StepDisplay, print_summary
+from hyper_parallel.trainer.ranks import add_up, check_agreement, from_rank_zero, join_process_group, world_size
+from hyper_parallel.trainer.run_folder import run_folder
+from hyper_parallel.trainer.stop import StopRequest
+
+DEMO_STEPS = 40
+# Counting an epoch's steps plans all of it, which is too slow for a progress bar on a larger dataset.
+MAX_SAMPLES_TO_COUNT = 2_000_000
+
+
+def run(args: DictConfig) -> dict[str, Any]:
+    config, model_target = _read_config(args), Target.from_config(args.model, "model", shipped=tuple)
+    has_model = model_target.callable is not no_model
+    for name in ("tp", "cp", "pp"):
+        if has_model and args.parallel[name] > 1:
+            raise ConfigError(
+                f"parallel.{name}={args.parallel[name]} needs a trainer that splits the model, and this loop only "
+                "copies it to each rank. Set model=none to try the loader, or use build_dataloader in your trainer."
+            )
+    if needs_flat_rows(model_target.arguments.get("attn_implementation")) and "flatten" in args.dataloader.get_batch:
+        args = copy.deepcopy(args)
+        args.dataloader.get_batch.flatten = True
+
+    device, folder = join_process_group(), run_folder()
+    settings = {name: value for name, value in plain(args, "").items() if name not in ("cache_dir", "storage")}
+    check_agreement(settings, "Give every node the same command, config files and environment.")
+    checkpoint = from_rank_zero(choose_checkpoint(folder, config.resume) if global_rank() == 0 else None)
+
+    with ExitStack() as loaders:
+        loader = _open_loader(args, "train", loaders)
+        check_agreement(loader.fingerprints(), "Every node must see the same data.")
+        if checkpoint is not None:
+            _resume(loader, checkpoint, is_implied=config.resume is None)
+        valid_loader = _open_valid_loader(args, loaders) if has_model and config.eval_steps != 0 else None
+        model = model_target.build(dataset=loader.source, args=args, seq_len=args.packing.seq_len, seed=args.seed)
+        ModelLimits.of(model).check_seq_len(args.packing.seq_len)
+        loop = Loop(loader, model, config, device, args.seed)
+        if checkpoint is not None and loop.optimizer is not None:
+            checkpoint.load_weights(model, loop.optimizer)
+        if loop.finished:
+            logger.warning(f"The run has already ended at step {loader.step}. Raise train.max_steps or train.epochs.")
+        with StopRequest() as stop:
+            summary = _train(loop, valid_loader, folder, stop)
+            if global_rank() == 0:
+                print_summary(summary)
+    return summary
+
+
+def _read_config(args: DictConfig) -> TrainConfig:
+    config = TrainConfig(**plain(args.train, "train"))
+    if config.resume is not None:
+        config = replace(config, resume=str(Path(config.resume).expanduser().resolve()))
+    if config.max_steps is not None or config.epochs is not None:
+        return config
+    if _is_demo(plain(args.data, "data")):
+        logger.info(f"Training {DEMO_STEPS} steps on demo data. data.path names your own.")
+        return replace(config, max_steps=DEMO_STEPS)
+    return replace(config, epochs=1)
+
+
+def _is_demo(data: dict[str, Any]) -> bool:
+    named = any(value for name, value in data.items() if name.endswith(("path", "sources")))
+    return not named and str(data.get("_target_")).startswith("hyper_parallel.")
+
+
+def _open_loader(args: DictConfig, split: str, loaders: ExitStack) -> Any:
+    loader = build_dataloader(args, split=split)
+
+    def close(kind: type[BaseException] | None, *_: object) -> None:
+        # Closing may be collective, and after a failure the other ranks would never join in.
+        if kind is None or world_size() == 1:
+            loader.close()
+
+    loaders.push(close)
+    return loader
+
+
+def _open_valid_loader(args: DictConfig, loaders: ExitStack) -> Any:
+    try:
+        return _open_loader(args, "valid", loaders)
+    except EmptySplitError:
+        return None
+
+
+def _resume(loader: Any, checkpoint: Checkpoint, is_implied: bool) -> None:
+    try:
+        loader.load_state_dict(checkpoint.loader)
+    except StateError as error:
+        advice = " To start afresh, choose another hydra.run.dir." if is_implied else ""
+        raise StateError(f"Cannot resume from {checkpoint.path}. {error}{advice}") from error
+    logger.info(f"Resuming after step {checkpoint.step}, from {checkpoint.path}.")
+
+
+def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest) -> dict[str, Any]:
+    loader, config, is_first_rank = loop.loader, loop.config, global_rank() == 0
+    summary: dict[str, Any] = {"first_loss": None, "loss": None, "valid_loss": None, "checkpoint": None}
+    saved = validated = trained = loader.step
+    seconds, tokens = 0.0, 0
+
+    def save() -> None:
+        state = loader.state_dict()
+        if is_first_rank:
+            metrics_file.sync()
+            options: Any = {"resumed_from": config.resume, "keep": config.keep_checkpoints}
+            summary["checkpoint"] = str(save_checkpoint(folder, trained, state, loop.model, loop.optimizer, **options))
+        # A rank that left early would have the launcher end the one that writes.
+        add_up()
+
+    with ExitStack() as outputs:
+        if is_first_rank:
+            metrics_file = MetricsFile(folder, loader.step)
+            outputs.callback(metrics_file.close)
+            display = StepDisplay(loader.step, _last_step(loop))
+            outputs.callback(display.close)
+        started = time.perf_counter()
+        for metrics in loop.steps():
+            trained, elapsed, step_tokens = loader.step, time.perf_counter() - started, loader.stats.tokens - tokens
+            seconds, tokens = seconds + elapsed, tokens + step_tokens
+            metrics |= {"tokens": step_tokens, "tokens_per_second": step_tokens / elapsed}
+            summary["loss"] = metrics.get("loss")
+            summary["first_loss"] = summary["loss"] if summary["first_loss"] is None else summary["first_loss"]
+            signalled = 0 if loop.finished else stop.agree()
+            wants_validation = _is_due(trained, validated, config.eval_every) or loop.finished
+            if valid_loader is not None and wants_validation and not signalled:
+                validated, summary["valid_loss"] = trained, loop.validate(valid_loader)
+                if summary["valid_loss"] is not None:
+                    metrics["valid_loss"] = summary["valid_loss"]
+            if is_first_rank:
+                metrics_file.write(metrics)
+                display.show(metrics)
+            if signalled:
+                summary["exit_code"] = 128 + signalled
+                break
+            if _is_due(trained, saved, config.save_every):
+                saved = trained
+                save()
+            started = time.perf_counter()
+        if saved != trained:
+            save()
+    # A stream's end may show only after its last step.
+    if valid_loader is not None and validated != trained and "exit_code" not in summary:
+        summary["valid_loss"] = loop.validate(valid_loader)
+    return {"step": trained, "epochs": loader.epoch, **summary, **_count_data(loop, seconds), "folder": str(folder)}
+
+
+def _is_due(step: int, last: int, every: int | None) -> bool:
+    """Whether a multiple of `every` has passed since `last`, even if that very step was skipped."""
+    return every is not None and step // every > last // every
+
+
+def _last_step(loop: Loop) -> int | None:
+    loader, config = loop.loader, loop.config
+    if config.epochs is None:
+        return config.max_steps
+    try:
+        if config.epochs == 1 and len(loader.source) <= MAX_SAMPLES_TO_COUNT:
+            return int(min(len(loader) // loader.micro_batches_per_step, config.max_steps or math.inf))
+    except TypeError:
+        pass
+    return config.max_steps
+
+
+def _count_data(loop: Loop, seconds: float) -> dict[str, Any]:
+    loader = loop.loader
+    counts = loader.stats.to_dict()
+    waited, spent, lost_samples, lost_tokens = add_up(
+        loop.waited, seconds, counts["lost_samples"], counts["lost_tokens"]
+    )
+    copies = world_size() // loader.dp_size
+    return counts | {
+        "lost_samples": int(lost_samples) // copies,
+        "lost_tokens": int(lost_tokens) // copies,
+        "skipped_records": counts.get("skipped_records", 0) + loader.source.skipped_records,
+        "padding_share": counts["padding"] / max(counts["padding"] + counts["tokens"], 1),
+        "seconds": seconds,
+        "tokens_per_second": counts["tokens"] / seconds if seconds else 0.0,
+        "data_wait_share": min(waited / spent, 1.0) if spent else 0.0,
+        "ranks": world_size(),
+    }

@@ -1,0 +1,158 @@
+"""Checkpoints: a folder with a JSON manifest and safetensors files, which appears whole or not at all."""
+
+import json
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, load_model, save_file, save_model
+
+from hyper_parallel.data.errors import StateError
+
+CHECKPOINT_VERSION = 1
+FOLDER = "checkpoints"
+MANIFEST, MODEL, OPTIMIZER = "manifest.json", "model.safetensors", "optimizer.safetensors"
+
+_NAME = re.compile(r"step-(\d+)")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checked manifest. `resumed_from` is the `train.resume` of the run that wrote it."""
+
+    path: Path
+    step: int
+    loader: dict[str, Any]
+    files: dict[str, int]
+    resumed_from: str | None
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            if manifest["version"] > CHECKPOINT_VERSION:
+                raise StateError(
+                    f"{path} has checkpoint version {manifest['version']}, and this release reads up to "
+                    f"{CHECKPOINT_VERSION}. Upgrade hyper-parallel."
+                )
+            checkpoint = cls(path, *(manifest[key] for key in ("step", "loader", "files", "resumed_from")))
+            for name, size in checkpoint.files.items():
+                if (found := (path / name).stat().st_size) != size:
+                    raise ValueError(f"{name} has {found:,} bytes instead of {size:,}")
+        except StateError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise _damaged(path, error) from error
+        return checkpoint
+
+    def load_weights(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        if MODEL not in self.files:
+            raise StateError(f"{self.path} was saved with model=none and holds no weights. Resume with model=none.")
+        try:
+            load_model(model, self.path / MODEL)
+            moments = load_file(self.path / OPTIMIZER)
+        except SafetensorError as error:
+            raise _damaged(self.path, error) from error
+        except RuntimeError as error:
+            first = [line.strip() for line in str(error).splitlines()][:2][-1]
+            raise StateError(
+                f"The weights in {self.path} are another model's: {first[:300]} "
+                "Give the model.* settings of that run, which its config.yaml holds."
+            ) from error
+        places = {name: place for place, name in enumerate(_parameter_names(model, optimizer))}
+        state = optimizer.state_dict()
+        for key, tensor in moments.items():
+            name, _, part = key.rpartition("/")
+            if name in places:
+                state["state"].setdefault(places[name], {})[part] = tensor
+        optimizer.load_state_dict(state)
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """A run's checkpoints, oldest first."""
+    found = [(int(name[1]), path) for path in (run / FOLDER).glob("step-*") if (name := _NAME.fullmatch(path.name))]
+    return [path for _, path in sorted(found)]
+
+
+def choose_checkpoint(run: Path, resume: str | None) -> Checkpoint | None:
+    """Where the run in this folder starts. The same command in the same folder continues its own work."""
+    own = list_checkpoints(run)
+    if resume is None:
+        return Checkpoint.read(own[-1]) if own else None
+    path = Path(resume)
+    if own and (latest := Checkpoint.read(own[-1])).resumed_from == resume:
+        return latest
+    found = [path] if (path / MANIFEST).exists() else list_checkpoints(path.parent if path.name == FOLDER else path)
+    if not found:
+        problem = "holds no checkpoint" if path.exists() else "does not exist"
+        raise StateError(f"train.resume={resume} {problem}. Give a run's folder, or one of its {FOLDER}/step-N.")
+    if own and not own[-1].samefile(found[-1]):
+        raise StateError(
+            f"The run folder already holds {own[-1]}, and train.resume={resume} would mix another history into it. "
+            "Choose a new hydra.run.dir, or leave train.resume out to continue from that checkpoint."
+        )
+    return Checkpoint.read(found[-1])
+
+
+def save_checkpoint(
+    run: Path,
+    step: int,
+    loader_state: dict[str, Any],
+    model: torch.nn.Module | None,
+    optimizer: torch.optim.Optimizer | None,
+    *,
+    resumed_from: str | None = None,
+    keep: int | None = None,
+) -> Path:
+    """Write a checkpoint, then remove all but the last `keep`. Only one process may call it for a run."""
+    path, scratch = run / FOLDER / f"step-{step:08d}", run / FOLDER / ".partial"
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        if model is not None and optimizer is not None:
+            save_model(model, str(scratch / MODEL))
+            names = _parameter_names(model, optimizer)
+            state = optimizer.state_dict()["state"]
+            moments = {f"{names[at]}/{part}": value.contiguous() for at in state for part, value in state[at].items()}
+            save_file(moments, scratch / OPTIMIZER)
+        manifest = {
+            "version": CHECKPOINT_VERSION,
+            "step": step,
+            "resumed_from": resumed_from,
+            "files": {file.name: file.stat().st_size for file in sorted(scratch.iterdir())},
+            "loader": loader_state,
+        }
+        (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        for written in (*scratch.iterdir(), scratch):
+            _sync(written)
+        scratch.rename(path)
+        _sync(path.parent)
+        for old in list_checkpoints(run)[:-keep] if keep else ():
+            # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
+            shutil.rmtree(old.rename(scratch))
+    except (OSError, SafetensorError) as error:
+        raise StateError(f"Cannot write {path}: {error}. Free some space, or choose another hydra.run.dir.") from error
+    return path
+
+
+def _parameter_names(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _damaged(path: Path, error: Exception) -> StateError:
+    cause = f"its manifest lacks {error}" if isinstance(error, KeyError) else error
+    return StateError(f"The checkpoint {path} is damaged: {cause}. Remove it, and resume from an earlier one.")

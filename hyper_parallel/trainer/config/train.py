@@ -1,0 +1,51 @@
+"""The `train` section."""
+
+import math
+from dataclasses import dataclass, field
+
+from hyper_parallel.data.errors import ConfigError, check_integer
+
+
+@dataclass
+class TrainConfig:
+    """docs/training.md describes each option."""
+
+    max_steps: int | None = None
+    epochs: int | None = None
+    skip_steps: list[int] = field(default_factory=list)
+    resume: str | None = None
+    save_every: int | None = 1000
+    keep_checkpoints: int | None = 3
+    eval_every: int | None = 1000
+    eval_steps: int | None = 8
+    lr: float = 3e-3
+    warmup_steps: int = 5
+    decay_steps: int | None = None
+    weight_decay: float = 0.01
+    max_grad_norm: float | None = 1.0
+    bf16: bool = False
+    hash_rows: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("max_steps", "epochs", "save_every", "keep_checkpoints", "eval_every"):
+            if getattr(self, name) is not None:
+                check_integer(f"train.{name}", getattr(self, name))
+        check_integer("train.warmup_steps", self.warmup_steps, least=0)
+        if self.eval_steps is not None:
+            check_integer("train.eval_steps", self.eval_steps, least=0)
+        if self.decay_steps is not None:
+            check_integer("train.decay_steps", self.decay_steps, least=self.warmup_steps + 1)
+        for name in ("lr", "weight_decay"):
+            if not 0 <= getattr(self, name) < math.inf:
+                raise ConfigError(f"train.{name}={getattr(self, name)} must be a finite number of at least 0.")
+        if self.max_grad_norm is not None and not self.max_grad_norm > 0:
+            raise ConfigError(f"train.max_grad_norm={self.max_grad_norm} must be above 0, or null for no clipping.")
+
+    def lr_at(self, step: int) -> float:
+        """The rate of a step, counted from 1. It ignores `max_steps`, so that extending a run does not bend it."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        if self.decay_steps is None:
+            return self.lr
+        done = min((step - self.warmup_steps) / (self.decay_steps - self.warmup_steps), 1)
+        return self.lr * (0.1 + 0.45 * (1 + math.cos(math.pi * done)))

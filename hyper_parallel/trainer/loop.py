@@ -1,0 +1,141 @@
+"""The training loop."""
+
+import itertools
+import math
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from hyper_parallel.data.errors import UserError
+from hyper_parallel.data.hashing import derive_seed
+from hyper_parallel.trainer.config.train import TrainConfig
+from hyper_parallel.trainer.feed import over_epochs
+from hyper_parallel.trainer.loss import loss_share, validation_loss
+from hyper_parallel.trainer.model_limits import ModelLimits
+from hyper_parallel.trainer.ranks import add_up, world_size
+
+Metrics = dict[str, Any]
+
+
+class Loop:
+    """Optimizer steps over a loader. With no model it only pulls the batches.
+
+    waited: the seconds that this rank has spent waiting for them.
+    """
+
+    def __init__(
+        self, loader: Any, model: torch.nn.Module | None, config: TrainConfig, device: torch.device, seed: int
+    ) -> None:
+        self.loader, self.model, self.config, self.device, self.seed = loader, model, config, device, seed
+        self.waited = 0.0
+        self.optimizer: torch.optim.Optimizer | None = None
+        if model is not None:
+            self._limits = ModelLimits.of(model)
+            self._replica: Any = _replicate(model.to(device).train(), device)
+            self.optimizer = _build_optimizer(model, config)
+
+    @property
+    def finished(self) -> bool:
+        config = self.config
+        coming = next(step for step in itertools.count(self.loader.step + 1) if step not in config.skip_steps)
+        return coming > (config.max_steps or math.inf) or self.loader.epoch >= (config.epochs or math.inf)
+
+    def steps(self) -> Iterator[Metrics]:
+        """Train until `max_steps` or `epochs`, and yield between steps, where the state may be saved."""
+        batches = self._timed(over_epochs(self.loader, self.config.epochs))
+        while not self.finished and (first := next(batches, None)) is not None:
+            rest = itertools.islice(batches, self.loader.micro_batches_per_step - 1)
+            yield self._step(itertools.chain([first], rest))
+
+    def _step(self, batches: Iterable[Any]) -> Metrics:
+        loader, loss, row_hash = self.loader, torch.zeros((), device=self.device), 0
+        for number, batch in enumerate(batches, 1):
+            model_inputs, loss_inputs = loader.get_batch(batch)
+            if self.config.hash_rows:
+                row_hash += _hash_rows(batch)
+            if self.model is not None:
+                self._limits.check(model_inputs, loss_inputs)
+                # Dropout then repeats after a resume, with no generator to save.
+                torch.manual_seed(derive_seed(self.seed, loader.step, loader.dp_rank, number))
+                is_last = number == loader.micro_batches_per_step
+                with nullcontext() if is_last or self._replica is self.model else self._replica.no_sync():
+                    with self._autocast():
+                        share = loss_share(self._replica, model_inputs, loss_inputs)
+                    # DDP averages the ranks' gradients, and the shares must add up.
+                    (share * loader.dp_size).backward()
+                loss += share.detach()
+        step_loss, step_hash = add_up(loss.item(), row_hash)
+        metrics = {"step": loader.step} | ({} if self.model is None else self._update(step_loss))
+        if self.config.hash_rows:
+            metrics["row_hash"] = int(step_hash) * loader.dp_size // world_size()
+        return metrics
+
+    def _update(self, loss: float) -> Metrics:
+        assert self.model is not None and self.optimizer is not None
+        step, lr = self.loader.step, self.config.lr_at(self.loader.step)
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.max_grad_norm or math.inf).item()
+        if not math.isfinite(loss + norm):
+            raise UserError(
+                f"Step {step} has loss {loss} and gradient norm {norm}. Lower train.lr, or look at its rows with "
+                f"task=inspect task.step={step} and resume with train.skip_steps=[{step}]."
+            )
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return {"loss": loss, "grad_norm": norm, "lr": lr}
+
+    def validate(self, loader: Any) -> float | None:
+        assert self.model is not None
+
+        def share(model_inputs: Any, loss_inputs: Any) -> torch.Tensor:
+            self._limits.check(model_inputs, loss_inputs)
+            with self._autocast():
+                return loss_share(self.model, model_inputs, loss_inputs)
+
+        self.model.eval()
+        loss = validation_loss(loader, share, self.config.eval_steps)
+        self.model.train()
+        return loss
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.bf16)
+
+    def _timed(self, batches: Iterable[Any]) -> Iterator[Any]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self.waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+
+def _replicate(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    if world_size() == 1:
+        return model
+    return DistributedDataParallel(
+        model,
+        device_ids=[device] if device.type == "cuda" else None,
+        broadcast_buffers=False,
+        # A rank's rows may hold no media, which leaves an encoder out of its backward pass.
+        find_unused_parameters=bool(getattr(getattr(model, "config", None), "sub_configs", None)),
+    )
+
+
+def _build_optimizer(model: torch.nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [each for each in trained if each.ndim > 1], "weight_decay": config.weight_decay},
+        {"params": [each for each in trained if each.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=config.lr, betas=(0.9, 0.95), fused=True)
+
+
+def _hash_rows(batch: Any) -> int:
+    """A sum, so that it does not depend on which rank or micro-batch holds a row."""
+    rows = zip(batch["input_ids"].numpy(force=True), batch["labels"].numpy(force=True), strict=True)
+    return sum(zlib.crc32(ids.tobytes() + labels.tobytes()) for ids, labels in rows)

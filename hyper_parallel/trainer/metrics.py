@@ -1,0 +1,37 @@
+"""A run's `metrics.jsonl`: a line a step."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+
+class MetricsFile:
+    """Appends after `step`. Later lines, which a killed run wrote past its last checkpoint, are cut off first."""
+
+    def __init__(self, run: Path, step: int) -> None:
+        self._file = (run / "metrics.jsonl").open("a+b")
+        self._file.seek(0)
+        kept = 0
+        for line in self._file:
+            if not _is_before(line, step):
+                break
+            kept += len(line)
+        self._file.truncate(kept)
+
+    def write(self, metrics: dict[str, Any]) -> None:
+        self._file.write(json.dumps(metrics).encode() + b"\n")
+        self._file.flush()
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _is_before(line: bytes, step: int) -> bool:
+    try:
+        return line.endswith(b"\n") and json.loads(line)["step"] <= step
+    except ValueError:
+        return False

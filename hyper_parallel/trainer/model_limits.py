@@ -1,0 +1,51 @@
+"""What a model can take. Past these limits its own error would be an index fault, or a crash on a GPU."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hyper_parallel.data.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    """The sizes of its token and position tables; None where there is none, or the model does not tell."""
+
+    vocab_size: int | None = None
+    positions: int | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> "ModelLimits":
+        if not hasattr(model, "get_input_embeddings"):
+            return cls()
+        config = model.config.get_text_config()
+        # Rotary positions are computed, and go on past the length that the model was trained for.
+        rotary = getattr(config, "rope_parameters", None)
+        positions = None if rotary else getattr(config, "max_position_embeddings", None)
+        return cls(getattr(model.get_input_embeddings(), "num_embeddings", None), positions)
+
+    def check_seq_len(self, seq_len: int) -> None:
+        if self.positions is not None and seq_len > self.positions:
+            raise ConfigError(
+                f"packing.seq_len={seq_len} is beyond the model's {self.positions} learned positions. "
+                f"Set packing.seq_len={self.positions} or less."
+            )
+
+    def check(self, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> None:
+        if self.vocab_size is not None:
+            largest = int(torch.maximum(model_inputs["input_ids"].max(), loss_inputs["shift_labels"].max()))
+            if largest >= self.vocab_size:
+                raise ConfigError(
+                    f"The data holds the token id {largest}, and the model's vocabulary has {self.vocab_size} ids. "
+                    f"Under model=tiny, set model.vocab_size to at least {largest + 1}. For a pretrained model, "
+                    "tokenise the data with its own tokenizer (tokenizer.name)."
+                )
+        if self.positions is not None and "position_ids" in model_inputs:
+            longest = int(model_inputs["position_ids"].max()) + 1
+            if longest > self.positions:
+                raise ConfigError(
+                    f"A row of {longest} tokens is beyond the model's {self.positions} learned positions. "
+                    "Set packing.oversized to split, truncate or drop."
+                )

@@ -1,0 +1,151 @@
+"""The ranks of a job, as torchrun's environment describes them, and what they tell each other."""
+
+import functools
+import os
+import time
+import uuid
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hyper_parallel.data.errors import ConfigError
+
+# torch is imported inside functions, as `--help` and tasks in one process need none of it.
+if TYPE_CHECKING:
+    import torch
+    from torch.distributed import Store
+
+
+class Stores(NamedTuple):
+    """Key-value stores that all ranks reach. `launch` outlives a restart by torchrun, and `attempt` starts empty."""
+
+    launch: "Store"
+    attempt: "Store"
+
+
+def launched_ranks() -> int | None:
+    """How many ranks a launcher started, or None where none did."""
+    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+
+
+@functools.cache
+def connect() -> Stores | None:
+    """Meet the other ranks, once a process. None where the environment names no meeting place."""
+    if launched_ranks() is None or "MASTER_ADDR" not in os.environ:
+        return None
+    import torch.distributed as dist
+
+    store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore("hyper_parallel", store)
+    return Stores(store, dist.PrefixStore(_name_attempt(store, rank, size), store))
+
+
+def _name_attempt(store: "Store", rank: int, size: int) -> str:
+    """A name that these ranks share and no earlier ones did.
+
+    torchrun keeps its store over a restart, with the dead ranks' addresses in it, and counts restarts by node.
+    """
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"hello/{rank}", token)
+        name = store.get(f"reply/{token}").decode()
+        store.set(f"{name}/joined/{rank}", "")
+        return name
+    waiting = list(range(1, size))
+    while waiting := [peer for peer in waiting if not store.check([f"{token}/joined/{peer}"])]:
+        for peer in waiting:
+            store.set(f"reply/{store.get(f'hello/{peer}').decode()}", token)
+        time.sleep(0.01)
+    return token
+
+
+def share_text(key: str, text: str) -> str:
+    """The text that rank 0 gave for `key` at the first attempt of this launch. No collective runs."""
+    stores = connect()
+    if stores is None:
+        return text
+    if os.environ["RANK"] == "0":
+        stores.launch.compare_set(key, "", text)
+    return stores.launch.get(key).decode()
+
+
+def join_process_group() -> "torch.device":
+    """Make the process group if there are other ranks and none exists, and return this rank's device.
+
+    It is never destroyed, because making it again for each job of a sweep fails now and then.
+    """
+    import torch
+    import torch.distributed as dist
+
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        if device.index >= torch.cuda.device_count():
+            raise ConfigError(
+                f"This node has more ranks than its {torch.cuda.device_count()} GPUs. Lower launcher.nproc "
+                "(or torchrun's --nproc-per-node), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+            )
+        torch.cuda.set_device(device)
+    size = launched_ranks() or 1
+    if size > 1 and not dist.is_initialized():
+        stores = connect()
+        if stores is None:
+            raise ConfigError(f"WORLD_SIZE is {size}, but MASTER_ADDR is not set. Start the ranks with torchrun.")
+        # Gloo beside NCCL carries the loop's counters and objects, which live on the CPU.
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=stores.attempt, rank=int(os.environ["RANK"]), world_size=size)
+    return device
+
+
+def world_size() -> int:
+    import torch.distributed as dist
+
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def add_up(*values: float) -> list[float]:
+    """Each value's sum over the ranks. Without values it is a barrier."""
+    import torch
+    import torch.distributed as dist
+
+    sums = torch.tensor([*values, 0], dtype=torch.float64)
+    if dist.is_initialized():
+        dist.all_reduce(sums)
+    return sums.tolist()[:-1]
+
+
+def from_rank_zero(value: Any) -> Any:
+    import torch.distributed as dist
+
+    values = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(values)
+    return values[0]
+
+
+def check_agreement(values: Mapping[str, Any], advice: str) -> None:
+    """Raise on every rank if any rank's `values` differ from rank 0's."""
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        return
+    ours = dict(_flatten(values))
+    first = from_rank_zero(ours)
+    names = sorted(name for name in {*ours, *first} if ours.get(name) != first.get(name))
+    problems: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(problems, (names[0], ours.get(names[0], "unset")) if names else None)
+    for rank, problem in enumerate(problems):
+        if problem is not None:
+            name, value = problem
+            raise ConfigError(
+                f"The ranks disagree on {name}: it is {first.get(name, 'unset')} on rank 0 and {value} on rank {rank}. "
+                + advice
+            )
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> list[tuple[str, str]]:
+    pairs = []
+    for name, value in values.items():
+        pairs += (
+            _flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + str(name), repr(value))]
+        )
+    return pairs

@@ -1,0 +1,1 @@
+"""Raw files, read by blocks, and the datasets that transform their records on the fly."""

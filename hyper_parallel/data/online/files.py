@@ -1,0 +1,153 @@
+"""A set of raw files, addressed by blocks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, cast
+
+from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY, ONLINE_SPLIT_NAMES
+from hyper_parallel.data.dataset import Origin
+from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError, check_choice, suggest
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.online.block import FAULT_KEY, Block, BlockList, Cuts, RawRecord
+from hyper_parallel.data.online.csv_reader import CsvReader
+from hyper_parallel.data.online.json_reader import JsonReader, parse_json
+from hyper_parallel.data.online.listing import FileFormat, file_format, find_files
+from hyper_parallel.data.online.options import BLOCK_BYTES, MAX_RECORD_BYTES, ReadOptions
+from hyper_parallel.data.online.text_reader import TextReader, decode
+from hyper_parallel.data.splits import SplitWeights
+from hyper_parallel.data.storage import Storage, is_remote
+
+if TYPE_CHECKING:
+    from hyper_parallel.data.online.table_reader import ArrowReader, ParquetReader
+
+__all__ = ["BLOCK_BYTES", "MAX_RECORD_BYTES", "Block", "RawRecord", "RecordFiles", "split_paths"]
+
+# Blocks, places and offsets are stored in states and caches: a change to any of them is a new version.
+READER_VERSION = 1
+_KEPT_READERS = 64
+
+
+def split_paths(path: Any, split: SplitWeights, split_name: str) -> tuple[Any, SplitWeights, str]:
+    """For `path={train: ..., valid: ...}`, that split's files, to be read whole. Anything else passes through."""
+    if not isinstance(path, Mapping):
+        return path, split, split_name
+    check_choice("split", split_name, ONLINE_SPLIT_NAMES)
+    for name in path:
+        if name not in ONLINE_SPLIT_NAMES:
+            raise ConfigError(
+                f"data.path has the key {name}; the splits are train, valid and test.{suggest(name, ONLINE_SPLIT_NAMES)}"
+            )
+    if split is not None:
+        raise ConfigError("data.path names files for each split, so data.split has nothing to divide. Unset it.")
+    if path.get(split_name) is None:
+        raise EmptySplitError(f"data.path names no files for {split_name}. Add data.path.{split_name}.")
+    return path[split_name], None, "train"
+
+
+class RecordFiles:
+    """The records of a file, glob, folder or list. It holds no open file, and pickles.
+
+    columns: the only ones needed. A table must have at least one; a name matches in any case and with outer spaces.
+    max_record_bytes: a larger record is a bad record.
+    block_bytes: the size of a block, where the format lets us choose.
+    csv_delimiter, csv_header_line: None takes them from the file.
+    csv_quotes: false reads `"` as ordinary text.
+    """
+
+    def __init__(
+        self,
+        path: Any,
+        *,
+        storage: Storage | None = None,
+        columns: Sequence[str] | None = None,
+        max_record_bytes: int = MAX_RECORD_BYTES,
+        block_bytes: int = BLOCK_BYTES,
+        csv_delimiter: str | None = None,
+        csv_header_line: int | None = None,
+        csv_quotes: bool = True,
+    ) -> None:
+        delimiter = "\t" if csv_delimiter in ("tab", "\\t") else csv_delimiter
+        wanted = tuple(columns) if columns else None
+        self.options = ReadOptions(wanted, max_record_bytes, block_bytes, delimiter, csv_header_line, csv_quotes)
+        self.storage = storage or Storage()
+        self.files = find_files(path, self.storage)
+        self.formats = [cast(FileFormat, file_format(file.path)) for file in self.files]
+        self._reader = lru_cache(_KEPT_READERS)(self._make_reader)
+        # One file of each format shows a wrong column or encoding at once, at a cost that does not grow with the corpus.
+        for file in {form: file for file, form in reversed(list(enumerate(self.formats)))}.values():
+            self._reader(file).check()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_reader"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reader = lru_cache(_KEPT_READERS)(self._make_reader)
+
+    def _make_reader(self, file: int) -> "TextReader | ParquetReader | ArrowReader":
+        form = self.formats[file]
+        arguments = (self.files[file], form, self.storage, self.options)
+        if form.name in ("parquet", "arrow"):
+            from hyper_parallel.data.online.table_reader import ArrowReader, ParquetReader
+
+            return ParquetReader(*arguments) if form.name == "parquet" else ArrowReader(*arguments)
+        return {"json": JsonReader, "csv": CsvReader, "text": TextReader}[form.name](*arguments)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        options = asdict(self.options)
+        del options["columns"]
+        forms = [(form.name, form.compression) for form in self.formats]
+        return fingerprint("files", READER_VERSION, self.storage.fingerprint(self.files), forms, options)
+
+    def fingerprint(self) -> str:
+        """Of the content and the read options; moving or touching the files keeps it."""
+        return self._fingerprint
+
+    def cache_key(self) -> str:
+        """The fingerprint with each file's size and modification time or ETag, so that an edit changes it."""
+        return fingerprint(self.fingerprint(), self.options.columns, [(file.size, file.stamp) for file in self.files])
+
+    @cached_property
+    def blocks(self) -> Sequence[Block]:
+        """In file order. A block may turn out to hold no record."""
+
+        def cut(file: int) -> Cuts:
+            return self._reader(file).cuts()
+
+        numbers = range(len(self.files))
+        if not any(is_remote(file.path) for file in self.files):
+            return BlockList([cut(file) for file in numbers])
+        with ThreadPoolExecutor(16) as pool:
+            return BlockList(list(pool.map(cut, numbers)))
+
+    def read_block(self, block: Block, offset: int = 0) -> Iterator[tuple[RawRecord, int]]:
+        """The block's records, each with the offset that resumes after it. Damage to a whole file is a `DataError`."""
+        file = block.file
+        for place, data, after in self._reader(file).read(block, offset):
+            yield RawRecord(file, place, data), after
+
+    def parse(self, raw: Sequence[Any]) -> dict[str, Any]:
+        """The record, with its file under `ONLINE_SOURCE_PATH_KEY`. A `RecordError` gives the cause but not the place."""
+        file, place, data = raw
+        if isinstance(data, dict):
+            if FAULT_KEY in data:
+                raise RecordError(data[FAULT_KEY])
+            record = dict(data)
+        elif self.formats[file].name == "json":
+            # A first record starts at byte 0, after a byte-order mark, or at number 1.
+            record = parse_json(data, self.options.columns, first=place <= 3)
+        else:
+            record = {"text": decode(data).rstrip("\r\n")}
+        record[ONLINE_SOURCE_PATH_KEY] = self.files[file].path
+        return record
+
+    def origin(self, raw: Sequence[Any]) -> Origin:
+        """The file, and the line, element or row from 1. It may have to count them up to the record."""
+        return Origin(self.files[raw[0]].path, self._reader(raw[0]).number(raw[1]))
+
+    def where(self, raw: Sequence[Any]) -> str:
+        """The place for a message, such as `line 17 of a.jsonl`."""
+        return f"{self._reader(raw[0]).where(raw[1])} of {self.files[raw[0]].path}"

@@ -1,0 +1,135 @@
+"""Which files a `data.path` names, and the format of each."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from posixpath import basename, dirname, splitext
+from typing import Any, NamedTuple
+
+from hyper_parallel.data.constants import ONLINE_FILE_FORMATS
+from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.logger import logger
+from hyper_parallel.data.storage import FileInfo, Storage, is_remote
+
+FILE_FORMATS = ONLINE_FILE_FORMATS | {".ndjson": "json", ".tsv": "csv", ".txt": "text", ".feather": "arrow"}
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+
+_KNOWN = (
+    f"The endings read are {', '.join(sorted(FILE_FORMATS))}; those of text may be followed by .gz or .zst. "
+    "Convert or rename it, or narrow data.path with a glob such as 'corpus/*.jsonl'."
+)
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|changelog|citation|copying)(\.txt|\.json)?|dataset_infos?\.json|_[^.]*|thumbs\.db"
+    r"|.*\.(md|rst|py|sh|ipynb|ya?ml|toml|ini|crc|md5|sha256|lock|log"
+    r"|png|jpe?g|gif|webp|bmp|tiff?|mp4|mov|mkv|avi|webm|wav|mp3|flac|ogg|m4a|opus)",
+    re.IGNORECASE,
+)
+_UNREADABLE_DATA = re.compile(
+    r".*\.(gz|zstd?|bz2|xz|lz4|br|snappy|zip|7z|tar|tgz|xlsx?|ods|orc|avro|pq|jsonlines|(jsonl?|csv|tsv|txt)[.-]\d+)",
+    re.IGNORECASE,
+)
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|valid|validation|dev|test)(?![a-z])")
+
+
+class FileFormat(NamedTuple):
+    name: str
+    ending: str
+    compression: str | None
+
+
+def file_format(path: str) -> FileFormat | None:
+    """By the file's ending, in any case; None for one that is not read."""
+    stem, ending = splitext(basename(path).lower())
+    compression = COMPRESSIONS.get(ending)
+    if compression:
+        ending = splitext(stem)[1]
+    name = FILE_FORMATS.get(ending)
+    # Tables compress their own parts, and cannot be read without seeking.
+    if name is None or (compression and name in ("parquet", "arrow")):
+        return None
+    return FileFormat(name, ending, compression)
+
+
+def find_files(path: Any, storage: Storage) -> list[FileInfo]:
+    """The data files of a file, glob or folder, sorted; or of a list of these, in the list's order."""
+    paths = [path] if isinstance(path, str | os.PathLike) else path
+    if not isinstance(paths, Sequence) or not paths or not all(x and isinstance(x, str | os.PathLike) for x in paths):
+        raise ConfigError(f"data.path={path!r} must be a file, a glob, a folder, or a list of these.")
+    files: dict[str, FileInfo] = {}
+    for entry in paths:
+        for file in _find(os.fspath(entry), storage):
+            if file.path in files:
+                raise ConfigError(
+                    f"data.path names {file.path} twice. List it once; data=blend repeats data by weight."
+                )
+            files[file.path] = file
+    return list(files.values())
+
+
+def _find(path: str, storage: Storage) -> list[FileInfo]:
+    found = storage.find(path)
+    if not found:
+        raise DataError(f"data.path={path} matches no file.")
+    root = path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+    if found[0].path == root:
+        if file_format(root) is None:
+            raise ConfigError(f"data.path={path} is not in a format that can be read. {_KNOWN}")
+        return found
+
+    # Only what lies below the part that the user spelled out is judged: a corpus may well live under ~/.cache.
+    shared = len(dirname(os.path.commonprefix([root + "/", *(file.path for file in found)])))
+    found = [file for file in found if not _HIDDEN.search(file.path[shared:])]
+    files, unknown = [], []
+    for file in _without_saved_extras(found, path, storage):
+        name = basename(file.path)
+        if _NOT_DATA.fullmatch(name):
+            continue
+        if file_format(name):
+            files.append(file)
+        elif _UNREADABLE_DATA.fullmatch(name):
+            raise ConfigError(f"data.path={path} holds {file.path!r}, which cannot be read. {_KNOWN}")
+        else:
+            unknown.append(name)
+    if not files:
+        raise DataError(f"data.path={path} holds no data file{f', only {unknown[:5]}' if unknown else ''}. {_KNOWN}")
+    if unknown:
+        _warn_once(f"data.path={path}: passed over {len(unknown)} files of no known format, such as {unknown[:5]}.")
+    words = {word for file in files for word in _SPLIT_WORD.findall(file.path[shared:].lower())}
+    if "train" in words and len(words) > 1:
+        _warn_once(
+            f"data.path={path} reads files named {' and '.join(sorted(words))} as one dataset. "
+            "To keep them apart, set data.path={train: ..., valid: ...}."
+        )
+    return files
+
+
+def _without_saved_extras(files: list[FileInfo], path: str, storage: Storage) -> list[FileInfo]:
+    """In a folder saved by `datasets`, leave out its state, and the cache files that `map` leaves beside the data."""
+    by_path = {file.path: file for file in files}
+    for file in files:
+        folder, name = dirname(file.path), basename(file.path)
+        if name == "dataset_dict.json":
+            splits = sorted({basename(dirname(other)) for other in by_path if dirname(dirname(other)) == folder})
+            if len(splits) > 1:
+                raise ConfigError(
+                    f"data.path={path} holds a DatasetDict, whose splits ({', '.join(splits)}) would be mixed. "
+                    f"Name one split's folder, or set data.path={{train: {folder}/train, valid: ...}}."
+                )
+            del by_path[file.path]
+        elif name == "state.json" and f"{folder}/dataset_info.json" in by_path:
+            try:
+                listed = {f"{folder}/{x['filename']}" for x in json.loads(storage.read_bytes(file))["_data_files"]}
+            except (ValueError, KeyError, TypeError, RecursionError):
+                raise DataError(f"{file.path} does not list the dataset's files. Save the dataset again.") from None
+            if missing := sorted(listed - by_path.keys()):
+                raise DataError(f"{file.path} lists {missing[0]!r}, which is missing. Copy the dataset again.")
+            del by_path[file.path]
+    return [file for file in by_path.values() if not re.fullmatch(r"cache-\w{16,}\.arrow", basename(file.path))]
+
+
+@lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)

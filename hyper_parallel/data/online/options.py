@@ -1,0 +1,38 @@
+"""How files are read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
+from hyper_parallel.data.online.block import FAULT_KEY
+
+MAX_RECORD_BYTES = 64 << 20
+BLOCK_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """`RecordFiles` describes the fields."""
+
+    columns: tuple[str, ...] | None
+    max_record_bytes: int
+    block_bytes: int
+    csv_delimiter: str | None
+    csv_header_line: int | None
+    csv_quotes: bool
+
+    def __post_init__(self) -> None:
+        check_integer("data.max_record_bytes", self.max_record_bytes)
+        check_integer("block_bytes", self.block_bytes)
+        check_bool("data.csv_quotes", self.csv_quotes)
+        if self.csv_header_line is not None:
+            check_integer("data.csv_header_line", self.csv_header_line)
+        mark = self.csv_delimiter
+        if mark is not None and not (
+            isinstance(mark, str) and len(mark) == 1 and mark.isascii() and mark not in '"\r\n'
+        ):
+            raise ConfigError(f"data.csv_delimiter={mark!r} must be one ASCII character, or the word tab.")
+
+    def oversized(self, subject: str = "it") -> dict[str, Any]:
+        """What stands in for a record over the size limit."""
+        return {FAULT_KEY: f"{subject} is over data.max_record_bytes={self.max_record_bytes}. Raise that limit"}

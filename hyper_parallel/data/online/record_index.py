@@ -1,0 +1,128 @@
+"""Random access to the records of raw files."""
+
+import json
+import os
+from array import array
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.dataset import Origin
+from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.online.block import RawRecord
+from hyper_parallel.data.online.files import RecordFiles
+from hyper_parallel.data.storage import default_cache_dir
+
+INDEX_VERSION = 1
+
+# Where a record's bytes are: in its own file, or in the copy, as they were or as an encoded dict.
+_IN_FILE, _COPIED, _ENCODED = range(3)
+_FIELDS = 5
+
+
+def _encode(record: dict[str, Any]) -> bytes:
+    """A line of JSON, then the bytes values that it leaves out, each found again by its path in the record."""
+    blobs: list[bytes] = []
+    paths: list[tuple[list[Any], int]] = []
+
+    def strip(value: Any, path: list[Any]) -> Any:
+        if isinstance(value, bytes):
+            blobs.append(value)
+            paths.append((path, len(value)))
+            return None
+        if isinstance(value, dict):
+            return {key: strip(item, [*path, key]) for key, item in value.items()}
+        if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
+            return [strip(item, [*path, key]) for key, item in enumerate(value)]
+        return value
+
+    text = json.dumps([strip(record, []), paths], ensure_ascii=False, separators=(",", ":"))
+    return b"".join([text.encode(errors="surrogatepass"), b"\n", *blobs])
+
+
+def _decode(data: bytes) -> dict[str, Any]:
+    start = data.index(b"\n") + 1
+    record, paths = json.loads(data[:start])
+    for (*parents, key), size in paths:
+        owner = record
+        for parent in parents:
+            owner = owner[parent]
+        owner[key] = data[start : start + size]
+        start += size
+    return dict(record)
+
+
+class IndexedRecords:
+    """Every record by its number, bad ones included, after one pass whose result is kept in the cache.
+
+    Uncompressed JSON and text are read where they lie. Other formats cannot reach one record without decoding many,
+    so their records are copied, uncompressed, beside the index. A read then costs one record in any format.
+    """
+
+    def __init__(self, files: RecordFiles, cache_dir: str | None = None) -> None:
+        self.files = files
+        key = fingerprint(INDEX_VERSION, files.cache_key())
+        self._folder = cached_folder(cache_dir or default_cache_dir(), "records", key, self._build)
+        self._count = os.path.getsize(self._folder / "index") // (8 * _FIELDS)
+        self._table: np.ndarray | None = None
+
+    def _build(self, folder: Path) -> None:
+        with open(folder / "index", "wb") as index, open(folder / "records", "wb") as copy:
+            copied = 0
+            for block in self.files.blocks:
+                plain = self.files.formats[block.file].compression is None
+                for (file, place, data), _ in self.files.read_block(block):
+                    if plain and isinstance(data, bytes):
+                        entry = (file, place, _IN_FILE, place, len(data))
+                    else:
+                        kind, data = (_COPIED, data) if isinstance(data, bytes) else (_ENCODED, _encode(data))
+                        entry = (file, place, kind, copied, len(data))
+                        copied += copy.write(data)
+                    index.write(array("q", entry))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_table": None}
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _entry(self, index: int) -> list[int]:
+        index = range(self._count)[index]
+        if self._table is None:
+            self._table = np.memmap(self._folder / "index", np.int64, "r", shape=(self._count, _FIELDS))
+        return list(self._table[index].tolist())
+
+    def read(self, indices: Any) -> list[RawRecord]:
+        """The raw records, for `files.parse`. Those in remote files are fetched together."""
+        entries = [self._entry(index) for index in indices]
+        files = self.files.files
+        ranges = [(files[file], start, start + size) for file, _, kind, start, size in entries if kind == _IN_FILE]
+        fetched = iter(self.files.storage.read_ranges(ranges) if ranges else ())
+        records = []
+        with open(self._folder / "records", "rb", buffering=0) as copy:
+            for file, place, kind, start, size in entries:
+                data = next(fetched) if kind == _IN_FILE else os.pread(copy.fileno(), size, start)
+                if len(data) != size:
+                    changed = files[file].path if kind == _IN_FILE else copy.name
+                    raise DataError(f"{changed} is shorter than when it was indexed. Delete {self._folder}.")
+                records.append(RawRecord(file, place, _decode(data) if kind == _ENCODED else data))
+        return records
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """Raises the `RecordError` of a bad record, without its place."""
+        return self.files.parse(self.read([index])[0])
+
+    def origin(self, index: int) -> Origin:
+        return self.files.origin(self._entry(index))
+
+    def where(self, index: int) -> str:
+        return self.files.where(self._entry(index))
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.files.fingerprint(), self._count)
+
+    def cache_key(self) -> str:
+        return self.files.cache_key()

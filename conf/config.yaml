@@ -19,8 +19,11 @@ plugins: []                  # modules to import, so that they can register form
 
 storage:
   _target_: hyper_parallel.data.storage.Storage
-  options: {}  # for the object store's client, such as an endpoint or a profile
-  mode: range  # range | download
+  options: {}      # for the object store's client, such as an endpoint or a profile; never credentials
+  mode: range      # range | download
+  concurrency: 32  # requests under way at once
+  retries: 5       # further attempts once the client has given up
+  backoff: 0.5     # seconds before the first of them; doubled each time
 
 data:
   model_assets:

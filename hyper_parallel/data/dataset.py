@@ -42,6 +42,7 @@ class Dataset(ABC):
     """What every dataset can tell the trainer. It pickles without open files, for workers.
 
     vocab_size, pad_id, tokenizer_name (a hub name or a folder): None where unknown.
+    vocab_fingerprint: of the tokenizer's base vocabulary, so that a blend can refuse sources that disagree.
     media_token_ids: placeholder id to the model's own id.
     skipped_records: bad records that `data.on_error=skip` passed over before training.
     """
@@ -49,6 +50,7 @@ class Dataset(ABC):
     vocab_size: int | None = None
     pad_id: int | None = None
     tokenizer_name: str | None = None
+    vocab_fingerprint: str | None = None
     media_token_ids: Mapping[int, int] | None = None
     skipped_records: int = 0
 

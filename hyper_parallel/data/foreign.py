@@ -7,7 +7,7 @@ import numpy as np
 
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RecordDataset
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
-from hyper_parallel.data.hashing import fingerprint, spread
+from hyper_parallel.data.hashing import fingerprint, spread, stable_content
 from hyper_parallel.data.metadata import Metadata, SampleTable, measure_sample
 from hyper_parallel.data.sample import cut_sample, target_mask
 
@@ -28,23 +28,11 @@ def as_dataset(dataset: Any) -> Dataset:
     return DatasetWithLengths(dataset) if hasattr(dataset, "lengths") else DatasetWithoutLengths(dataset)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, bytes):
-        return fingerprint(value)
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    return value if value is None or isinstance(value, str | int | float) else type(value).__name__
-
-
 def _own_fingerprint(dataset: Any) -> Any:
     own = getattr(dataset, "fingerprint", None)
     if own is not None:
         return own() if callable(own) else own
-    return [_plain(dataset[int(index)]) for index in spread(len(dataset), _FINGERPRINTED_SAMPLES)]
+    return [stable_content(dataset[int(index)]) for index in spread(len(dataset), _FINGERPRINTED_SAMPLES)]
 
 
 def _adopt(wrapper: Dataset, dataset: Any) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,26 @@ def _digest(parts: tuple[Any, ...], size: int) -> bytes:
 def fingerprint(*parts: Any) -> str:
     """A short digest of bytes, arrays and JSON values."""
     return _digest(parts, 12).hex()
+
+
+def stable_content(value: Any) -> Any:
+    """Any value as JSON that is the same in every process, which the repr of an arbitrary object is not."""
+    if isinstance(value, Mapping):
+        return [[str(key), stable_content(item)] for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [stable_content(item) for item in value]
+    if isinstance(value, bytes) or (isinstance(value, np.ndarray) and value.dtype != object):
+        return fingerprint(value)
+    if hasattr(value, "tolist"):
+        return stable_content(value.tolist())
+    return value if isinstance(value, str | int | float | None) else type(value).__name__
+
+
+def transform_fingerprint(transform: Any) -> str:
+    """Its own where it has one, and otherwise only its name."""
+    if callable(getattr(transform, "fingerprint", None)):
+        return transform.fingerprint()
+    return getattr(transform, "__qualname__", type(transform).__qualname__)
 
 
 def derive_seed(*parts: Any) -> int:

@@ -43,6 +43,9 @@ class Metadata:
                     columns[field.name][positions] = values
         return cls(**columns)
 
+    def select(self, positions: np.ndarray) -> "Metadata":
+        return Metadata(**{name: values[positions] for name, values in vars(self).items() if values is not None})
+
 
 class SampleInfo(NamedTuple):
     """The metadata of one sample. `target_spans` holds sorted, disjoint (start, stop) pairs; None means no mask."""
@@ -104,6 +107,13 @@ class SampleTable:
 
     def __len__(self) -> int:
         return len(self.columns)
+
+    def after(self, count: int) -> "SampleTable":
+        """The table without its first `count` samples."""
+        columns = self.columns[count:].copy()
+        first = columns[0, 4] if len(columns) else len(self.spans)
+        columns[:, 4] -= first
+        return SampleTable(columns, self.spans[first:])
 
     def metadata(self, indices: np.ndarray) -> Metadata:
         tokens, encoder_cost, patches, uncut, _, span_count = np.ascontiguousarray(self.columns[indices].T)

@@ -5,20 +5,33 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.constants import IGNORE_INDEX, OMNI_CONCAT_FIELDS, OMNI_CP_TOKEN_FIELDS
-from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.constants import (
+    IGNORE_INDEX,
+    OMNI_CONCAT_FIELDS,
+    OMNI_CP_TOKEN_FIELDS,
+    PAD_TOKEN_ID,
+    TYPE2INDEX,
+)
+from hyper_parallel.data.errors import ConfigError, RecordError
 
 Sample = dict[str, Any]
 
+NEVER_TARGETS = [PAD_TOKEN_ID, *TYPE2INDEX["input"].values()]
+
 
 def target_mask(sample: Mapping[str, Any]) -> np.ndarray | None:
-    """Which tokens `labels` and the loss masks allow as targets, or None where the sample has none of these.
+    """Which tokens `labels`, the loss masks and placeholders allow as targets; None where there are none of these.
 
     A first token is never a target, whatever this says of it.
     """
     masks = [np.asarray(sample[key]) != 0 for key in ("loss_mask", "stream_loss_mask") if sample.get(key) is not None]
     if sample.get("labels") is not None:
         masks.append(np.asarray(sample["labels"]) != IGNORE_INDEX)
+    ids = np.asarray(sample.get("input_ids", ()))
+    if ids.size and ids.min() < 0:
+        masks.append(~np.isin(ids, NEVER_TARGETS))
+    if len({mask.shape for mask in masks}) > 1:
+        raise RecordError(f"its labels and loss masks differ in shape: {', '.join(str(mask.shape) for mask in masks)}")
     return np.logical_and.reduce(masks) if masks else None
 
 

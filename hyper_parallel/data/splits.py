@@ -29,7 +29,9 @@ def split_shares(split: SplitWeights, split_name: str) -> tuple[float, float]:
     edges = [0.0, *accumulate(weight / total for weight in weights)]
     position = ONLINE_SPLIT_NAMES.index(split_name)
     if weights[position] == 0:
-        raise EmptySplitError(f"data.split={split} gives {split_name} no data. Set, for example, data.split=[969,30,1].")
+        raise EmptySplitError(
+            f"data.split={split} gives {split_name} no data. Set, for example, data.split=[969,30,1]."
+        )
     return edges[position], edges[position + 1]
 
 

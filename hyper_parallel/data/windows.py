@@ -10,6 +10,7 @@ from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
 from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.permutation import INDEX_BITS
 from hyper_parallel.data.samplers import Sampler
 
 DIRECT_WINDOW = 65_536
@@ -97,6 +98,15 @@ class WindowSource(Protocol):
 
     def resume(self, position: Position, fingerprints: Mapping[str, str]) -> None:
         """Get ready to go on from a saved position, or raise `StateError`."""
+
+
+def source_slots(indices: np.ndarray) -> np.ndarray:
+    """Which source of a blend each index belongs to.
+
+    An index is `slot << 40 | index in the source`. A sample that was read ahead of planning has none in its source;
+    it gets a serial number there instead, and all bits inverted, which makes it negative.
+    """
+    return np.where(indices < 0, ~indices, indices) >> INDEX_BITS
 
 
 def shard_range(size: int, part: int, parts: int) -> range:

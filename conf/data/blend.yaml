@@ -1,0 +1,8 @@
+# Named sources of any type: +data.sources.web={type:indexed,path:corpus/web,weight:3}. With none: demo data.
+type: null
+_target_: ${hp.builder:${.type},blend}
+sources: {}
+weight_unit: tokens                 # tokens | samples
+blend_strategy: global_interleave   # global_interleave | local_weighted
+stopping_strategy: first_exhausted  # first_exhausted | all_exhausted | all_exhausted_without_replacement
+split: null                         # for each source that has none of its own

@@ -1,0 +1,2 @@
+# Best-fit-decreasing.
+strategy: best_fit

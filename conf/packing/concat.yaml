@@ -1,0 +1,2 @@
+# Samples joined and cut at row ends. Not for chat or media.
+strategy: concat

@@ -1,0 +1,2 @@
+# One sample a row.
+strategy: none

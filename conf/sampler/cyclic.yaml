@@ -1,0 +1,3 @@
+# @package dataloader
+# A new full shuffle in each epoch.
+sampler_type: cyclic

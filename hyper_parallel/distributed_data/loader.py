@@ -1,0 +1,308 @@
+"""The loader: it owns the cursor, which moves only when a micro-batch is delivered."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
+from hyper_parallel.data.foreign import as_dataset
+from hyper_parallel.data.hashing import derive_seed
+from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
+from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, WorkerOptions
+from hyper_parallel.distributed_data.device import Staged, pin, resolve_device, to_device
+from hyper_parallel.distributed_data.peers import Peers
+from hyper_parallel.distributed_data.pipeline import Delivery, DirectPipeline, ExchangePipeline
+from hyper_parallel.distributed_data.planner import Planner
+from hyper_parallel.distributed_data.prefetch import Prefetcher
+from hyper_parallel.distributed_data.schedule import Schedule
+from hyper_parallel.distributed_data.share import Share, Ticket
+from hyper_parallel.distributed_data.state import Cursor, State
+from hyper_parallel.distributed_data.stats import Stats
+from hyper_parallel.distributed_data.topology import Topology, find_topology
+from hyper_parallel.distributed_data.workers import JobFeed, JobRunner, run_jobs, stop_workers, unchanged
+
+
+class PackingDataLoader(StatefulDataLoader):
+    """Yields one rank's micro-batches. An iteration goes on from the cursor to the end of its epoch.
+
+    With `restart`, for evaluation, every iteration starts from the beginning instead.
+    Ranks come from `topology`, or `dp_rank` and `dp_size`, or else torch.distributed.
+    With no `constructor`, a micro-batch is a tuple of rows, each a tuple of samples.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        planner: Planner | None = None,
+        sampler: Sampler | None = None,
+        constructor: Any = None,
+        get_batch: Callable[[Any], Any] | None = None,
+        metadata_fn: Callable[[Any], Any] | None = None,
+        global_batch_size: int = 24,
+        micro_batch_size: int = 1,
+        drop_last: bool = False,
+        skip_steps: Collection[int] = (),
+        restart: bool = False,
+        topology: Topology | None = None,
+        dp_rank: int | None = None,
+        dp_size: int | None = None,
+        device: Any = "auto",
+        use_background_prefetcher: bool = False,
+        prefetch_batches: int = 8,
+        exchange_timeout: float = 600,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        in_order: bool = True,
+        dataloader_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        options = WorkerOptions(
+            num_workers, pin_memory, prefetch_factor, persistent_workers, in_order, dataloader_kwargs
+        )
+        check_bool("dataloader.use_background_prefetcher", use_background_prefetcher)
+        check_integer("dataloader.prefetch_batches", prefetch_batches)
+        if not isinstance(exchange_timeout, int | float) or not exchange_timeout > 0:
+            raise ConfigError(f"dataloader.exchange_timeout={exchange_timeout} must be a positive number of seconds.")
+        resolve_device(device)
+        planner, sampler = planner or Planner(), sampler or Sampler()
+        constructor = constructor or PackingDataConstructor(seq_len=planner.seq_len)
+        if getattr(constructor, "seq_len", planner.seq_len) != planner.seq_len:
+            raise ConfigError(
+                f"The constructor's seq_len={constructor.seq_len} is not the planner's {planner.seq_len}."
+            )
+
+        self.source = as_dataset(dataset)
+        if hasattr(self.source, "check_loader"):
+            self.source.check_loader(sampler, planner, constructor)
+        self.topology = ranks = topology or find_topology(dp_rank=dp_rank, dp_size=dp_size)
+        self.dp_rank, self.dp_size, self.cp_rank, self.cp_size = (
+            ranks.dp_rank,
+            ranks.dp_size,
+            ranks.cp_rank,
+            ranks.cp_size,
+        )
+        self.schedule = Schedule(
+            self.source,
+            sampler,
+            planner,
+            global_batch_size=global_batch_size,
+            micro_batch_size=micro_batch_size,
+            dp_size=ranks.dp_size,
+            drop_last=drop_last or (not restart and getattr(self.source, "drop_last", False)),
+        )
+        self.global_batch_size, self.micro_batch_size = self.schedule.batch_size, self.schedule.micro_batch_size
+        self.micro_batches_per_step = self.schedule.micro_batches
+        self.reader = DatasetReader(
+            self.source,
+            constructor,
+            seq_len=planner.seq_len,
+            micro_batch_size=self.micro_batch_size,
+            rank=ranks.dp_rank,
+            metadata_fn=metadata_fn,
+        )
+        self.stats = Stats(blend=self.source if hasattr(self.source, "source_names") else None)
+        self.restart, self.device, self.exchange_timeout = restart, device, exchange_timeout
+        self.use_background_prefetcher, self.prefetch_batches = use_background_prefetcher, prefetch_batches
+        self._get_batch = get_batch
+        self._place: Cursor | Ticket = self.schedule.start()
+        self._length: tuple[int, int] | None = None
+        self._stop: Callable[[BaseException | None], None] | None = None
+        self._peers: Peers | None = None
+        self._staged: Staged | None = None
+        self.skip_steps = skip_steps
+
+        generator = torch.Generator().manual_seed(derive_seed(sampler.seed, "workers", ranks.dp_rank))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*set_vital.*")
+            super().__init__(
+                JobRunner(self.reader),
+                batch_size=None,
+                sampler=JobFeed(),
+                collate_fn=unchanged,
+                generator=generator,
+                **options.to_kwargs(),
+            )
+
+    @property
+    def cursor(self) -> Cursor:
+        place = self._place
+        return place.block.cursor(place.steps, place.micro_batch) if isinstance(place, Ticket) else place
+
+    @property
+    def epoch(self) -> int:
+        """The epoch, from 0, that the next micro-batch belongs to."""
+        return self.cursor.epoch
+
+    @property
+    def step(self) -> int:
+        """Steps finished over all epochs, skipped ones included: after a step's last micro-batch, its number."""
+        return self.cursor.step
+
+    @property
+    def skip_steps(self) -> frozenset[int]:
+        """Steps, numbered from 1, that are passed over unread. Setting it ends an iteration that is under way."""
+        return self._skip_steps
+
+    @skip_steps.setter
+    def skip_steps(self, steps: Collection[int]) -> None:
+        if not isinstance(steps, Collection):
+            raise ConfigError(f"train.skip_steps={steps} must be a list, such as [{steps}].")
+        for step in steps:
+            check_integer("train.skip_steps", step)
+        self._move_to(self.cursor)
+        self._skip_steps = frozenset(map(int, steps))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of another epoch. With the current one it does nothing."""
+        check_integer("epoch", epoch, least=0)
+        if epoch != self.epoch and not self.restart:
+            self._move_to(self.schedule.start(int(epoch), self.cursor))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON values, the same on every rank. It never communicates."""
+        return self.schedule.state(self.cursor).to_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        saved = State.from_dict(state_dict)
+        self._end_iteration()
+        self._move_to(self.schedule.resume(saved))
+        stop_workers(self)  # a blend may have opened a source that they lack
+
+    def fingerprints(self) -> dict[str, Any]:
+        """What all ranks must agree on."""
+        state = self.schedule.state(self.cursor)
+        return {**state.data, **state.settings, **(state.layout or {})}
+
+    def get_batch(self, batch: Any) -> Any:
+        """`(model_inputs, loss_inputs)`: on the device, shifted, and sliced for this context rank."""
+        if self._get_batch is None:
+            raise ConfigError("This loader has no get_batch. Set dataloader.get_batch, or pass get_batch=GetBatch().")
+        return self._get_batch(to_device(batch, resolve_device(self.device), self._staged))
+
+    def close(self) -> None:
+        """End threads, workers and connections. The cursor stays, and a new iteration starts them again."""
+        self._end_iteration()
+        stop_workers(self)
+        if self._peers is not None:
+            self._peers.close()
+        self.source.close()
+
+    def __enter__(self) -> "PackingDataLoader":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        """The micro-batches in the whole current epoch. The first call plans the rest of it."""
+        if self.schedule.source.exchanges:
+            raise TypeError("This loader has no length, because its samples are measured only as they are read.")
+        cursor = self.schedule.start() if self.restart else self.cursor
+        if self._length is None or self._length[0] != cursor.epoch:
+            steps = cursor.epoch_step + sum(block.steps for block in self.schedule.blocks(cursor, self.reader.dataset))
+            before = cursor.step - cursor.epoch_step
+            steps -= sum(before < step <= before + steps for step in self._skip_steps)
+            self._length = cursor.epoch, steps * self.micro_batches_per_step
+        return self._length[1]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterate()
+
+    def _iterate(self) -> Iterator[Any]:
+        self._end_iteration()
+        if self.restart:
+            self._place = self.schedule.start()
+        share = Share(self.schedule, self.source, self.dp_rank, self._skip_steps)
+        pipeline = self._open_pipeline(share)
+        deliveries = self._stage(pipeline)
+        prefetcher = Prefetcher(deliveries, self.prefetch_batches) if self.use_background_prefetcher else None
+        self._stop = stop = partial(_stop, pipeline, prefetcher)
+        # Threads that are still at work when the interpreter exits would be cut off inside compiled code.
+        at_exit = weakref.finalize(self, stop, None)
+        block, failure = None, None
+        try:
+            for built, ticket, self._staged in prefetcher or deliveries:
+                self._place = ticket
+                if built is None:
+                    self.stats.add(share.leftover())
+                    break
+                if ticket.block is not block:
+                    block = ticket.block
+                    pipeline.delivered(block)
+                self._count(built, ticket)
+                yield built.batch
+                if self._stop is not stop:
+                    if ticket.steps == block.steps and block.following is not None:
+                        break
+                    raise RuntimeError("The loader was closed, moved or iterated anew. Start a new iteration.")
+        except Exception as error:
+            failure = error
+            raise
+        finally:
+            at_exit.detach()
+            if self._stop is stop:
+                self._end_iteration(failure)
+
+    def _open_pipeline(self, share: Share) -> DirectPipeline | ExchangePipeline:
+        workers = partial(run_jobs, self) if self.num_workers else None
+        if not self.schedule.source.exchanges:
+            return DirectPipeline(self.cursor, share, self.reader, workers)
+        if self._peers is None or not self._peers.usable:
+            self._peers = Peers(self.topology.peers, self.exchange_timeout)
+        return ExchangePipeline(self.cursor, share, self.reader, workers, self.num_workers, self._peers, self.topology)
+
+    def _stage(self, deliveries: Any) -> Iterator[tuple[Built | None, Ticket, Staged | None]]:
+        device = resolve_device(self.device)
+        stream = torch.cuda.Stream(device) if device.type == "cuda" and self.use_background_prefetcher else None
+        pinned = self.pin_memory and torch.cuda.is_available()
+
+        def stage(delivery: Delivery) -> tuple[Built | None, Ticket, Staged | None]:
+            built, ticket = delivery
+            if built is not None and pinned:
+                pin(built.batch, device)
+            return built, ticket, None if built is None or stream is None else Staged(built.batch, stream)
+
+        return map(stage, deliveries)
+
+    def _count(self, built: Built, ticket: Ticket) -> None:
+        stats, totals = self.stats, ticket.totals
+        stats.lost_samples += built.lost_samples
+        stats.lost_tokens += built.lost_tokens
+        if totals is not None:
+            stats.steps += 1
+            stats.rows += self.global_batch_size
+            stats.tokens += totals.tokens
+            stats.padding += totals.padding
+            stats.targets += totals.targets
+            if totals.more is not None:
+                stats.add(totals.more)
+
+    def _move_to(self, cursor: Cursor) -> None:
+        self._end_iteration()
+        self._place, self._length = cursor, None
+
+    def _end_iteration(self, failure: BaseException | None = None) -> None:
+        stop, self._stop = self._stop, None
+        if stop is not None:
+            stop(failure)
+            if failure is not None or not self.persistent_workers:
+                stop_workers(self)
+
+
+def _stop(pipeline: Any, prefetcher: Prefetcher[Any] | None, failure: BaseException | None) -> None:
+    if prefetcher is not None:
+        prefetcher.stop()
+    pipeline.close(failure)
+    if prefetcher is not None:
+        prefetcher.join()

@@ -1,0 +1,124 @@
+"""One rank's share of the schedule: what to read, and what each delivery means."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.windows import source_slots
+from hyper_parallel.distributed_data.dataset_reader import ReadJob
+from hyper_parallel.distributed_data.planner import Samples
+from hyper_parallel.distributed_data.schedule import Block, Schedule
+from hyper_parallel.distributed_data.schema import Bins
+from hyper_parallel.distributed_data.stats import Stats
+
+# Steps are dealt several at a time, which spreads NumPy's cost per call, but few enough to keep the first one quick.
+_DEALT_TOKENS = 1 << 21
+_DEALT_ROWS = 8192
+
+
+class StepTotals(NamedTuple):
+    """A step's counts over all ranks. `more` has those that few steps have."""
+
+    tokens: int
+    padding: int
+    targets: int
+    more: Stats | None
+
+
+class Ticket(NamedTuple):
+    """Where the cursor stands once a micro-batch is delivered. A step's last one brings the step's totals."""
+
+    block: Block
+    steps: int
+    micro_batch: int
+    totals: StepTotals | None
+
+
+class Share:
+    """Turns blocks into read jobs for `dp_rank`, each with a ticket for every micro-batch that it will give."""
+
+    def __init__(self, schedule: Schedule, dataset: Any, dp_rank: int, skip_steps: Collection[int]) -> None:
+        self.schedule, self.dp_rank, self.skip_steps = schedule, dp_rank, np.array(sorted(skip_steps), np.int64)
+        self.sources = len(getattr(dataset, "source_names", ()))
+        micro_tokens = schedule.micro_batch_size * schedule.planner.seq_len
+        self.micro_batches_a_job = max(getattr(dataset, "tokens_per_read", 0) // micro_tokens, 1)
+        self.steps_dealt = max(
+            min(_DEALT_TOKENS // (micro_tokens * schedule.micro_batches), _DEALT_ROWS // schedule.batch_size), 1
+        )
+        if getattr(dataset, "counts_by_reading", False):
+            self.steps_dealt = min(self.steps_dealt, -(-self.micro_batches_a_job // schedule.micro_batches))
+        self._uncounted = Stats()
+        self._waiting = False
+
+    def kept_steps(self, block: Block) -> np.ndarray:
+        steps = np.arange(block.steps)
+        return steps[~np.isin(steps + block.start.step + 1, self.skip_steps)] if len(self.skip_steps) else steps
+
+    def leftover(self) -> Stats:
+        """The counts that no delivered step has brought: those of skipped steps at an epoch's end."""
+        stats, self._uncounted, self._waiting = self._uncounted, Stats(), False
+        return stats
+
+    def jobs(self, block: Block, samples: Samples) -> Iterator[tuple[ReadJob, list[Ticket]]]:
+        kept = self.kept_steps(block)
+        more = self._rare_counts(block, kept.tolist())
+        schedule, rows = self.schedule, self.schedule.micro_batch_size
+        for first in range(0, len(kept), self.steps_dealt):
+            steps = kept[first : first + self.steps_dealt]
+            dealt = schedule.deal(block, steps)
+            totals = self._totals(block, steps, dealt, more, samples)
+            mine = block.bins.take(dealt[:, self.dp_rank].ravel())
+            tickets, items = [], []
+            for step, total in zip(steps.tolist(), totals, strict=True):
+                tickets += [Ticket(block, step, micro, None) for micro in range(1, schedule.micro_batches)]
+                tickets.append(Ticket(block, step + 1, 0, total))
+                items += [max(total.targets, 1)] * schedule.micro_batches
+            for start in range(block.start.micro_batch if steps[0] == 0 else 0, len(tickets), self.micro_batches_a_job):
+                stop = min(start + self.micro_batches_a_job, len(tickets))
+                yield ReadJob(mine.between(start * rows, stop * rows), items[start:stop]), tickets[start:stop]
+
+    def _rare_counts(self, block: Block, kept: list[int]) -> dict[int, Stats]:
+        """A skipped step's counts, and its tokens as dropped, go to the next step that is delivered."""
+        if len(kept) == block.steps and kept and not self._waiting:
+            return dict(block.counts)
+        more, delivered = {}, set(kept)
+        for step in range(max(block.steps, 1)):
+            self._uncounted.add(block.counts.get(step, Stats()))
+            self._waiting = True
+            if step in delivered:
+                more[step] = self.leftover()
+            elif step < block.steps:
+                bins = _step_bins(block, step)
+                self._uncounted.dropped_samples += int((bins.starts == 0).sum())
+                self._uncounted.dropped_tokens += int(bins.tokens.sum())
+        return more
+
+    def _totals(
+        self, block: Block, steps: np.ndarray, dealt: np.ndarray, more: dict[int, Stats], samples: Samples
+    ) -> list[StepTotals]:
+        rows = self.schedule.micro_batch_size
+        micro_batches = block.bins.tokens[dealt].reshape(len(steps), -1, rows)
+        tokens = micro_batches.sum(axis=(1, 2))
+        widths = np.maximum(micro_batches.max(axis=2), self.schedule.planner.seq_len)
+        if samples.counts_by_reading:
+            each = (_step_bins(block, step) for step in steps.tolist())
+            targets = [int(samples.count_targets(bins.indices, bins.starts, bins.stops).sum()) for bins in each]
+        else:
+            targets = block.bins.targets[dealt].sum(axis=(1, 2)).tolist()
+        rare = [more.get(step) for step in steps.tolist()]
+        if self.sources:
+            rare = [self._with_sources(_step_bins(block, step), stats) for step, stats in zip(steps, rare, strict=True)]
+        return list(map(StepTotals, tokens.tolist(), (widths.sum(axis=1) * rows - tokens).tolist(), targets, rare))
+
+    def _with_sources(self, bins: Bins, stats: Stats | None) -> Stats:
+        slots = source_slots(bins.indices)
+        counts = [np.bincount(slots, weights, self.sources) for weights in (bins.starts == 0, bins.stops - bins.starts)]
+        total = Stats(by_source=np.array(counts, np.int64))
+        if stats is not None:
+            total.add(stats)
+        return total
+
+
+def _step_bins(block: Block, step: int) -> Bins:
+    return block.bins.between(step * block.batch_size, (step + 1) * block.batch_size)

@@ -1,0 +1,98 @@
+"""The cursor, and the stored state that holds it."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hyper_parallel.data.errors import StateError
+from hyper_parallel.data.windows import Position
+
+STATE_FORMAT = "hyper_parallel.loader"
+STATE_VERSION = 1
+
+
+class Cursor(NamedTuple):
+    """The start of the next step to finish, and how many of its micro-batches were delivered.
+
+    step, epoch_step: the steps finished in all epochs, and in this one.
+    bins: how many of the window's bins were delivered. With none, the next two are None.
+    checksum: of the window's plan, to notice data that changed where its fingerprint does not look.
+    grouping: the batch size, offset and cost model that `balance=window` ordered the window with.
+    """
+
+    epoch: int
+    step: int
+    epoch_step: int
+    window: Position
+    bins: int = 0
+    checksum: int | None = None
+    grouping: dict[str, Any] | None = None
+    micro_batch: int = 0
+
+
+class State(NamedTuple):
+    """`data` and `settings` must match to resume; `layout` must match only inside a step."""
+
+    cursor: Cursor
+    data: dict[str, str]
+    settings: dict[str, Any]
+    layout: dict[str, Any] | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(
+            {
+                "format": STATE_FORMAT,
+                "version": STATE_VERSION,
+                **self.cursor._asdict(),
+                "data": self.data,
+                "settings": self.settings,
+                "layout": self.layout if self.cursor.micro_batch else None,
+            }
+        )
+
+    @classmethod
+    def from_dict(cls, saved: Any) -> "State":
+        if not isinstance(saved, Mapping) or saved.get("format") != STATE_FORMAT:
+            raise StateError("This is not a hyper_parallel loader state. Pass what loader.state_dict() returned.")
+        if saved.get("version") != STATE_VERSION:
+            raise StateError(
+                f"The loader state has format version {saved.get('version')}, and this release reads version "
+                f"{STATE_VERSION}. Upgrade hyper_parallel."
+            )
+        saved = copy.deepcopy(dict(saved))
+        for name in (*Cursor._fields, *cls._fields[1:]):
+            if name not in saved or not _is_sound(name, saved[name]):
+                raise StateError(f"The loader state is damaged: its {name} is missing or wrong.")
+        return cls(Cursor(*(saved[name] for name in Cursor._fields)), saved["data"], saved["settings"], saved["layout"])
+
+    def check(self, current: "State") -> None:
+        """Refuse to resume under `current` unless that is exact, naming what changed."""
+        if changes := _changes(self.settings, current.settings):
+            raise StateError(f"The state cannot be resumed exactly: {changes}. Set that back, or start a new run.")
+        for name in sorted(self.data.keys() & current.data.keys()):
+            if self.data[name] != current.data[name]:
+                raise StateError(
+                    f"The state was saved with other data: the fingerprint of {name} was {self.data[name]} and is "
+                    f"{current.data[name]}. Check its path, split, tokenizer and transform."
+                )
+        if self.cursor.micro_batch and (changes := _changes(self.layout or {}, current.layout or {})):
+            raise StateError(
+                f"The state was saved inside a step, so it resumes only on the same layout: {changes}. "
+                "Set that back, or load a state that was saved at a step's end."
+            )
+
+
+def _is_sound(name: str, value: Any) -> bool:
+    if value is None:
+        return name in ("checksum", "grouping", "layout")
+    if name in ("window", "grouping", *State._fields):
+        return isinstance(value, dict)
+    return type(value) is int and value >= 0
+
+
+def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str:
+    return "; ".join(
+        f"{name} was {saved.get(name)} and is {current.get(name)}"
+        for name in {**saved, **current}
+        if saved.get(name) != current.get(name)
+    )

@@ -1,0 +1,197 @@
+"""The config's `_target_`s to a loader."""
+
+from dataclasses import fields
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from hyper_parallel.batching.context_parallel import CP_LAYOUTS
+from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
+from hyper_parallel.data.dataset import Dataset
+from hyper_parallel.data.errors import EmptySplitError, check_choice
+from hyper_parallel.data.foreign import as_dataset
+from hyper_parallel.distributed_data.data_constructor import default_collate_fn, default_pack_fn
+from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
+from hyper_parallel.distributed_data.loader import PackingDataLoader
+from hyper_parallel.distributed_data.planner import Planner
+from hyper_parallel.distributed_data.schedule import check_batch_size
+from hyper_parallel.distributed_data.topology import Topology, find_topology
+from hyper_parallel.trainer.config.checks import import_plugins
+from hyper_parallel.trainer.config.data import DataLoaderConfig, DatasetConfig
+from hyper_parallel.trainer.config.schema import ParallelConfig, read_section
+from hyper_parallel.trainer.config.target import Target, plain, plain_section
+
+_SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
+_IN_ORDER = {"sampler_type": "single", "data_rearrange_map": None, "data_sharding": False}
+
+
+class LoaderParts:
+    """The sections that a loader is built from, checked. Making this reads no data."""
+
+    def __init__(self, cfg: Any, split: str = "train", base: Any = None) -> None:
+        check_choice("split", split, ONLINE_SPLIT_NAMES)
+        import_plugins(cfg)
+        self.cfg, self.split, self.base = cfg, split, base
+        self.cache_dir = str(Path(cfg.cache_dir).expanduser())
+        self.parallel = read_section(ParallelConfig, cfg.parallel, "parallel")
+        check_choice("parallel.cp_layout", self.parallel.cp_layout, CP_LAYOUTS)
+        self.storage = Target.from_config(cfg.storage, "storage").build(cache_dir=self.cache_dir)
+
+        data = plain_section(cfg.data, "data")
+        self.sources = {name: _source(name, source, data) for name, source in _blend_sources(data).items()}
+        self.data = DatasetConfig.from_config({**data, "_recursive_": False} if self.sources else data)
+
+        loader = plain_section(cfg.dataloader, "dataloader")
+        self.slots = {
+            name: Target.from_config(node, f"dataloader.{name}", shipped=tuple)
+            for name in ("sampler", "constructor", "pack_fn", "metadata_fn")
+            if (node := loader.pop(name, None)) is not None
+        }
+        self.loader = DataLoaderConfig.from_config(loader)
+        WorkerOptions(**{each.name: loader[each.name] for each in fields(WorkerOptions) if each.name in loader})
+
+        packing = plain_section(cfg.packing, "packing")
+        costs = packing.pop("cost_model", None)
+        self.cost_model = None if costs is None else Target.from_config(costs, "packing.cost_model")
+        self.packing = Target.from_config(packing, "packing", shipped=lambda: [Planner])
+        self.seq_len = packing["seq_len"]
+        if packing.get("attention_ratio") != "auto":
+            self.planner  # noqa: B018  building it checks its values
+
+    @cached_property
+    def planner(self) -> Any:
+        ratio = self.cfg.packing.attention_ratio
+        if ratio == "auto":
+            from hyper_parallel.trainer.attention_ratio import model_attention_ratio
+
+            ratio = model_attention_ratio(self.cfg)
+        cost_model = self.cost_model and self.cost_model.build_callback(attention_ratio=ratio)
+        return self.packing.build(cost_model=cost_model, attention_ratio=ratio, keep_all=self.split != "train")
+
+    def sampler(self) -> Any:
+        order = {name: getattr(self.loader, name) for name in _SAMPLER_FIELDS} if self.split == "train" else _IN_ORDER
+        return self.slots["sampler"].build(seed=self.cfg.seed, storage=self.storage, **order)
+
+    def dataset(self) -> Dataset:
+        runtime = {
+            "args": self.cfg,
+            "base": self.base,
+            "split_name": self.split,
+            "storage": self.storage,
+            "cache_dir": self.cache_dir,
+            "seed": self.cfg.seed,
+            "seq_len": self.seq_len,
+        }
+        openers = {name: partial(_build_dataset, source, runtime) for name, source in self.sources.items()}
+        return _build_dataset(self.data, {**runtime, "openers": openers})
+
+    def dataloader(self, topology: Topology) -> PackingDataLoader:
+        check_batch_size(self.cfg.dataloader.global_batch_size, self.cfg.dataloader.micro_batch_size, topology.dp_size)
+        planner, sampler = self.planner, self.sampler()
+        dataset = self.dataset()
+        shared = {
+            "args": self.cfg,
+            "dataset": dataset,
+            "pad_id": dataset.pad_id,
+            "media_token_ids": dataset.media_token_ids,
+            "cp_rank": topology.cp_rank,
+            "cp_size": topology.cp_size,
+            "cp_layout": self.parallel.cp_layout,
+        }
+        pack_fn = _callback(self.slots.get("pack_fn"), shared) or default_pack_fn
+        collate_fn = _callback(self.loader.collate_fn, shared) or default_collate_fn
+        constructor = self.slots["constructor"].build(
+            pack_fn=pack_fn, collate_fn=collate_fn, seq_len=self.seq_len, **shared
+        )
+        if self.split == "train":
+            mode = {"skip_steps": plain(self.cfg.get("train", {}).get("skip_steps"), "train.skip_steps") or ()}
+        else:
+            mode = {"restart": True, "drop_last": False}
+        return self.loader.build(
+            args=self.cfg,
+            dataset=dataset,
+            planner=planner,
+            sampler=sampler,
+            constructor=constructor,
+            get_batch=_callback(self.loader.get_batch, shared),
+            metadata_fn=_callback(self.slots.get("metadata_fn"), shared),
+            topology=topology,
+            **mode,
+        )
+
+
+def _callback(target: Target[Any] | None, shared: dict[str, Any]) -> Any:
+    """A value that the callback's own section sets wins over what the dataset knows."""
+    if target is None:
+        return None
+    own = target.arguments
+    return target.build_callback(**{name: value for name, value in shared.items() if own.get(name) is None})
+
+
+def _blend_sources(data: dict[str, Any]) -> dict[str, Any]:
+    head = {key: data.get(key) for key in ("type", "_target_")}
+    if "sources" not in data or not DatasetConfig.from_config(head).target.accepts("openers"):
+        return {}
+    return plain_section(data["sources"] or {}, "data.sources")
+
+
+def _source(name: str, node: Any, blend: dict[str, Any]) -> DatasetConfig:
+    """A source takes the blend's tokenizer and chat template unless it has its own."""
+    key = f"data.sources.{name}"
+    values = plain_section(node, key)
+    values.pop("weight", None)
+    own = values.get("model_assets") or {}
+    values["model_assets"] = own if "_target_" in own else {**(blend.get("model_assets") or {}), **own}
+    source = DatasetConfig.from_config(values, key)
+    if values.get("split") is None and blend.get("split") is not None and source.target.accepts("split"):
+        return DatasetConfig.from_config({**values, "split": blend["split"]}, key)
+    return source
+
+
+def _build_dataset(config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
+    target = config.target
+    if runtime["split_name"] != "train" and not target.accepts("split_name"):
+        raise EmptySplitError(f"The dataset has no {runtime['split_name']} split: its builder takes no split_name.")
+    # An option that the section sets is more specific than a shared one of the same name.
+    runtime = {name: value for name, value in runtime.items() if target.arguments.get(name) is None}
+    if config.data_transform is not None and not target.accepts("data_transform"):
+        return _with_transform(config, runtime)
+    return as_dataset(config.build(**runtime))
+
+
+def _with_transform(config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
+    """A builder that knows nothing of transforms gives records, which are transformed as they are read."""
+    from hyper_parallel.data.online.mapping import TransformedDataset
+
+    def wrap(data_transform: Any) -> Dataset:
+        return TransformedDataset(config.target.build(**runtime), data_transform)
+
+    return DatasetConfig(Target(wrap), config.model_assets, config.data_transform).build(**runtime)
+
+
+def build_storage(cfg: Any) -> Any:
+    return LoaderParts(cfg).storage
+
+
+def build_data(cfg: Any, split: str = "train", base: Any = None) -> Dataset:
+    """The dataset alone."""
+    return LoaderParts(cfg, split, base).dataset()
+
+
+def build_dataloader(
+    cfg: Any,
+    split: str = "train",
+    *,
+    mesh: Any = None,
+    dp_rank: int | None = None,
+    dp_size: int | None = None,
+    cp_rank: int | None = None,
+    base: Any = None,
+) -> PackingDataLoader:
+    """This rank's loader: by `mesh`, by the given ranks, or else by torch.distributed and `cfg.parallel`.
+
+    Raises `EmptySplitError` where `split` has no data. `base` goes to a dataset builder that asks for it.
+    """
+    parts = LoaderParts(cfg, split, base)
+    sizes = {name: getattr(parts.parallel, name) for name in ("tp", "cp", "pp")}
+    return parts.dataloader(find_topology(mesh=mesh, dp_rank=dp_rank, dp_size=dp_size, cp_rank=cp_rank, **sizes))

@@ -1,0 +1,40 @@
+"""Every check that needs no data, so that a mistake fails before any work starts."""
+
+from importlib import import_module
+from typing import Any
+
+from hyper_parallel.data.errors import ConfigError, check_integer, suggest
+from hyper_parallel.data.logger import logger
+from hyper_parallel.trainer.config.schema import SECTIONS, read_section
+from hyper_parallel.trainer.config.target import Target, plain
+
+_VALUES = ("seed", "cache_dir", "plugins")
+_TARGETS = ("data", "dataloader", "packing", "storage", "model", "task")
+
+
+def import_plugins(cfg: Any) -> None:
+    plugins = plain(cfg.plugins, "plugins")
+    for name in [plugins] if isinstance(plugins, str) else plugins or ():
+        try:
+            import_module(name)
+        except ImportError as error:
+            raise ConfigError(
+                f"plugins names {name}, which cannot be imported: {error}. Install it, or put it on PYTHONPATH."
+            ) from error
+
+
+def check_config(cfg: Any) -> None:
+    """Raise `ConfigError` for a wrong key or value. An unknown top-level key may be the user's own, so it only warns."""
+    from hyper_parallel.trainer.build import LoaderParts
+
+    known = (*_VALUES, *_TARGETS, *SECTIONS)
+    for key in cfg:
+        if key not in known:
+            logger.warning("%s is not a setting of hyper_parallel, and has no effect.%s", key, suggest(key, known))
+    check_integer("seed", cfg.seed, least=0)
+    for key, schema in SECTIONS.items():
+        read_section(schema, cfg[key], key)
+    LoaderParts(cfg)
+    for key in ("model", "task"):
+        if key in cfg:
+            Target.from_config(cfg[key], key, shipped=tuple)

@@ -1,0 +1,64 @@
+"""Composing the config from `conf/` and overrides."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.registry import DATASET_REGISTRY
+from hyper_parallel.data.storage import default_cache_dir
+from hyper_parallel.trainer.config.checks import check_config
+from hyper_parallel.trainer.config.schema import SECTIONS
+from hyper_parallel.trainer.config.target import dotted_name
+
+_PACKAGE = Path(__file__).parents[2]
+# Inside the package in a wheel, and beside it in a checkout.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def _builder(kind: str | None, shipped: str) -> str | None:
+    """A shipped `_target_` gives way to `data.type`, so that a user may set either."""
+    return None if kind is not None else dotted_name(DATASET_REGISTRY.get(shipped))
+
+
+def register() -> None:
+    """Make the schemas and resolvers that `conf/` uses known to Hydra. Call it before composing."""
+    OmegaConf.register_new_resolver("hp.builder", _builder, replace=True)
+    OmegaConf.register_new_resolver("hp.cache_dir", default_cache_dir, replace=True)
+    for name, schema in SECTIONS.items():
+        ConfigStore.instance().store(name, schema, group="hyper_parallel_schema", package=name)
+
+
+def compose_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
+    """The checked config for these command-line overrides. `config_dir` adds a folder of your own choices."""
+    if isinstance(overrides, str):
+        raise ConfigError(f"overrides must be a list of strings, such as {overrides.split()}.")
+    register()
+    setup_globals()
+    search_path = create_config_search_path(f"file://{CONF_DIR}")
+    if config_dir is not None:
+        search_path.append("config_dir", f"file://{Path(config_dir).resolve()}")
+    # Hydra's public compose works through global state, which belongs to the caller's own application.
+    try:
+        cfg = ConfigLoaderImpl(search_path).load_configuration("config", list(overrides), RunMode.RUN, from_shell=False)
+    except HydraException as error:
+        raise explain(error) from error
+    with open_dict(cfg):
+        del cfg["hydra"]
+    check_config(cfg)
+    return cfg
+
+
+def explain(error: HydraException) -> ConfigError:
+    """Hydra's refusal, with its cause."""
+    lines = [str(error).split("\nConfig search path")[0].strip()]
+    if error.__cause__ is not None:
+        lines.append(str(error.__cause__).splitlines()[0])
+    return ConfigError("\n".join(lines))

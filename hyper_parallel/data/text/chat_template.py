@@ -68,7 +68,10 @@ class _Renderer:
         text = dialect.apply(messages, tools)
         check_unicode(text)
         marked = MarkedMessages(messages, text, self._source_tags if train_on == "all" else self._layout_tags)
-        pieces, unrendered = marked.locate(dialect.apply(marked.messages, tools))
+        try:
+            pieces, unrendered = marked.locate(dialect.apply(marked.messages, tools))
+        except RecordError:
+            pieces, unrendered = None, frozenset()
         if tools and not dialect.renders_tools:
             unrendered |= {"tools"}
         if train_on == "all":
@@ -117,13 +120,15 @@ class ChatTemplate:
             for name in ("default", "tool_use")
             if name in named
         ]
-        escapes = getattr(self.tokenizer, "sanitize_control_tokens", False)
-        self._escaped = tag_pattern("", self.tokenizer.all_special_tokens) if escapes else None
+        self._escaped = None
+        if getattr(self.tokenizer, "sanitize_control_tokens", False):
+            self._escaped = tag_pattern("", filter(str.strip, self.tokenizer.get_added_vocab()))
 
     def check(self, train_on: str = "assistant") -> None:
         """Raise now if no conversation could be masked with this template."""
         check_choice("data.train_on", train_on, TRAIN_ON)
-        if train_on != "all" and not all([renderer.layout.closes_last_turn for renderer in self._renderers]):  # noqa: C419
+        layouts = [] if train_on == "all" else [renderer.layout for renderer in self._renderers]
+        if not all(layout.closes_last_turn for layout in layouts):
             logger.warning(
                 "The chat template puts no end-of-turn token after a conversation's last answer, "
                 "so last answers do not teach the model to stop."

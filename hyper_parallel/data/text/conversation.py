@@ -23,7 +23,6 @@ USUAL_KEYS = {
     "role": ("role", "from"),
     "content": ("content", "value", "text"),
 }
-_MESSAGE_KEYS = ("role", "content")
 _ROLES = {role: role for role in ROLE_SUPPORTED} | {
     "developer": "system",
     "human": "user",
@@ -74,7 +73,7 @@ def check_keys(keys: Mapping[str, str] | None) -> dict[str, str]:
 
 def conversation_columns(keys: Mapping[str, str]) -> list[str]:
     """Every column that `read_conversation` may look at."""
-    fields = [field for field in USUAL_KEYS if field not in _MESSAGE_KEYS]
+    fields = [field for field in USUAL_KEYS if field not in ("role", "content")]
     return list(dict.fromkeys(name for field in fields for name in _names(keys, field)))
 
 

@@ -5,7 +5,7 @@ the other form, many print nothing, or Python's spelling of it. Probe conversati
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, RecordError
@@ -49,9 +49,8 @@ class Dialect:
         self._learn_content("system", lambda content: [says("system", content), says("user", ASKED)])
         self._learn_calls()
         self._learn_content("tool", lambda content: [says("user", ASKED), calls(), returns() | {"content": content}])
-        self.renders_tools = TOOL in self.probe([says("system", SYSTEM), says("user", ASKED)], _TOOLS) + self.probe(
-            [says("user", ASKED)], _TOOLS
-        )
+        questions = [says("system", SYSTEM), says("user", ASKED)], [says("user", ASKED)]
+        self.renders_tools = any(TOOL in self.probe(messages, _TOOLS) for messages in questions)
 
     def apply(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         """The tokenizer's own rendering."""
@@ -67,10 +66,10 @@ class Dialect:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RecordError(f"the chat template fails on it ({str(error).strip()[:300]}).") from None
 
-    def probe(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+    def probe(self, messages: list[Message], tools: Any = None, prompt: bool = False, **fields: Any) -> str:
         """The rendering of made-up messages, or nothing where the template refuses them."""
         try:
-            return self.apply(self.adapt(Conversation(messages)), tools, prompt)
+            return self.apply(self.adapt(Conversation(messages, **fields)), tools, prompt)
         except RecordError:
             return ""
 
@@ -127,7 +126,7 @@ class Dialect:
         self._learn_content("user", lambda content: [says("user", content), pair[1]])
         self._learn_content("assistant", lambda content: [pair[0], says("assistant", content)])
 
-    def _learn_content(self, role: str, around: Any) -> None:
+    def _learn_content(self, role: str, around: Callable[[Any], list[Message]]) -> None:
         self._no_strings.discard(role)
         strings_work = AGAIN in self.probe(around(AGAIN))
         text = self.probe(around(_parts(AGAIN, SYSTEM)))
@@ -148,9 +147,7 @@ class Dialect:
         else:
             self._object_arguments = VALUE in as_object
             self._string_arguments = VALUE in as_object and as_string == as_object
+        with_content = self.probe([question, calls()])
         self._needs_content = False
-        try:
-            text = self.apply(self.adapt(Conversation([question, calls()], contentless=frozenset([1]))))
-            self._needs_content = VALUE not in text
-        except RecordError:
-            self._needs_content = True
+        without = self.probe([question, calls()], contentless=frozenset([1]))
+        self._needs_content = VALUE not in without or without.partition(VALUE)[2] != with_content.partition(VALUE)[2]

@@ -1,7 +1,7 @@
 """Text to token ids, and character spans to token masks."""
 
 import copy
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
@@ -13,6 +13,12 @@ from hyper_parallel.data.errors import ConfigError, RecordError
 
 Span = tuple[int, int]
 
+# Byte-level vocabularies write a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+
 
 def check_unicode(text: str) -> None:
     try:
@@ -21,6 +27,44 @@ def check_unicode(text: str) -> None:
         raise RecordError(
             f"its text holds {text[error.start]!a}, half of a surrogate pair, which is not valid Unicode."
         ) from None
+
+
+class _Spelling(dict[int, bytes]):
+    """The bytes of each token of a byte-level tokenizer. Their lengths give offsets for less than the library asks."""
+
+    def __init__(self, backend: Any) -> None:
+        super().__init__(
+            {number: token.content.encode() for number, token in backend.get_added_tokens_decoder().items()}
+        )
+        self._backend = backend
+
+    def __missing__(self, number: int) -> bytes:
+        self[number] = bytes(_BYTE_OF.get(letter, 0xFF) for letter in self._backend.id_to_token(number))
+        return self[number]
+
+    def mask(self, text: str, spans: Sequence[Span], ids: list[int]) -> tuple[np.ndarray, np.ndarray] | None:
+        """None unless the tokens spell exactly the text, which is what makes their lengths right."""
+        pieces = list(map(self.__getitem__, ids))
+        if b"".join(pieces) != text.encode():
+            return None
+        ends = list(accumulate(map(len, pieces)))
+        cuts = [cut for span in spans for cut in span]
+        if not text.isascii():
+            cuts = list(accumulate(len(text[a:b].encode()) for a, b in pairwise([0, *cuts])))
+        mask = np.zeros(len(ids), dtype=bool)
+        for start, stop in zip(cuts[::2], cuts[1::2], strict=True):
+            if start < stop:
+                first = bisect_right(ends, start)
+                outside = len(pieces[first]) - (ends[first] - start)
+                if outside and _is_header(pieces[first][:outside], pieces[first][outside:]):
+                    first += 1
+                mask[first : bisect_left(ends, stop) + 1] = True
+        return np.fromiter(ids, np.int64, len(ids)), mask
+
+
+def _is_header(outside: str | bytes, inside: str | bytes) -> bool:
+    """Whether a token across a span's start is the end of a header, which took in the white space after it."""
+    return inside.isspace() and not outside.isspace()
 
 
 class Encoder:
@@ -49,6 +93,13 @@ class Encoder:
         return backend
 
     @cached_property
+    def _spelling(self) -> "_Spelling | None":
+        """None where tokens do not spell even a plain text, so that no text is tokenised twice in vain."""
+        spelling = _Spelling(self._backend)
+        text = f"Plain text,{self.tokenizer.eos_token or ''} \nand more: é"
+        return spelling if spelling.mask(text, [], self.encode([text])[0]) else None
+
+    @cached_property
     def start_ids(self) -> list[int]:
         """What the tokenizer puts before a text when it adds its special tokens."""
         bare, full = (self.tokenizer.encode("a", add_special_tokens=special) for special in (False, True))
@@ -65,8 +116,14 @@ class Encoder:
         """Each text's ids, and a mask of the tokens that overlap one of its character spans, which are in order."""
         if self._backend is None:
             return [self._mask_by_pieces(*pair) for pair in zip(texts, spans, strict=True)]
-        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
-        return [self._mask_by_offsets(*each) for each in zip(texts, spans, encodings, strict=True)]
+        results: list[Any] = [None] * len(texts)
+        if self._spelling is not None:
+            results = list(map(self._spelling.mask, texts, spans, self.encode(texts)))
+        if rest := [at for at, result in enumerate(results) if result is None]:
+            encodings = self._backend.encode_batch([texts[at] for at in rest], add_special_tokens=False)
+            for at, encoding in zip(rest, encodings, strict=True):
+                results[at] = self._mask_by_offsets(texts[at], spans[at], encoding)
+        return results
 
     @staticmethod
     def _mask_by_offsets(text: str, spans: Sequence[Span], encoding: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -78,9 +135,7 @@ class Encoder:
         for start, stop in spans:
             first = bisect_left(tokens, (start,), last, key=chars)
             if first and (before := chars(first - 1))[1] > start:
-                # A header's special token may swallow the white space after it, and is a header still.
-                is_header = text[start : before[1]].isspace() and not text[before[0] : start].isspace()
-                first -= not is_header
+                first -= not _is_header(text[before[0] : start], text[start : before[1]])
             last = bisect_left(tokens, (stop,), first, key=chars)
             mask[first:last] = True
         return ids, mask

@@ -18,7 +18,6 @@ from hyper_parallel.data.text.conversation import (
     TRAIN_ON,
     Conversation,
     check_keys,
-    conversation_columns,
     read_conversation,
 )
 from hyper_parallel.data.text.encoder import Encoder, check_unicode
@@ -145,7 +144,7 @@ class PlaintextTransform(_Transform):
         self._identity = IdentityDataTransform(tokenizer)
         self._start, self._end = _frame(self._encoder)
         self.tokenizer, self.text_key = tokenizer, text_key
-        self.columns: list[str] | None = [text_key or "text", *_TOKEN_COLUMNS]
+        self.columns: list[str] | None = ["text", *_TOKEN_COLUMNS] if text_key in (None, "input_ids") else [text_key]
 
     def fingerprint(self) -> str:
         return fingerprint("text", TRANSFORM_VERSION, tokenizer_fingerprint(self.tokenizer), self.text_key, self._start)
@@ -160,7 +159,8 @@ class PlaintextTransform(_Transform):
             return self._identity.read(record)
         if column is None:
             names = column_names(record)
-            if self.text_key is not None or len(names) != 1:
+            # A reader that was given `columns` may hand over `labels` alone, from a file that has more.
+            if self.text_key is not None or len(names) != 1 or names[0].lower() in _TOKEN_COLUMNS:
                 wanted = self.text_key or "text"
                 raise RecordError(
                     f"it has no column {wanted}; {list_columns(record)}. Set data.text_key.{suggest(wanted, names)}"
@@ -192,7 +192,7 @@ class PlaintextTransform(_Transform):
 class TextConversationTransform(_Transform):
     """One sample a conversation, with `labels` on the turns that `train_on` picks.
 
-    `unrendered` counts, by kind, the conversations in which the template left data out.
+    A record that is left with no target gives no sample. `unrendered` counts, by kind, the conversations in which the template left data out.
     """
 
     def __init__(
@@ -210,7 +210,8 @@ class TextConversationTransform(_Transform):
         check_choice("data.on_unrendered", on_unrendered, ("warn", "error"))
         self.tokenizer, self.train_on, self.on_unrendered = tokenizer, train_on, on_unrendered
         self.keys = check_keys(keys)
-        self.columns: list[str] | None = conversation_columns(self.keys) + _TOKEN_COLUMNS
+        # All of them: chat files are narrow, and an error must be able to list what is there.
+        self.columns: list[str] | None = None
         self.unrendered: Counter[str] = Counter()
         self._encoder = Encoder(tokenizer)
         self._identity = IdentityDataTransform(tokenizer)
@@ -258,11 +259,11 @@ class TextConversationTransform(_Transform):
         return Rendering(text, [(len(prompt), len(text))] if completion.strip() else [])
 
     def _report(self, kinds: frozenset[str]) -> None:
-        advice = "Set data.model_assets.chat_template to a template that renders them, such as chatml"
+        advice = "To keep all of it, set data.model_assets.chat_template to another template, such as chatml"
         if self.on_unrendered == "error":
             raise RecordError(
-                f"the chat template leaves out its {' and '.join(sorted(kinds))}. {advice}, "
-                "or set data.on_unrendered=warn."
+                f"the chat template leaves out its {' and '.join(sorted(kinds))}. {advice}. "
+                "To train on the rest, set data.on_unrendered=warn."
             )
         self.unrendered.update(kinds)
         # At 1, 10, 100 and so on: the scale shows, and the log stays short.

@@ -19,10 +19,11 @@ from hyper_parallel.data.text.dialect import (
     returns,
     says,
 )
-from hyper_parallel.data.text.marks import CALL, CONTENT, TAG, Piece
+from hyper_parallel.data.text.marks import ARGUMENT, CALL, CONTENT, REASONING, TAG, Piece
 
 # Texts are compared in these units, so that `<think>` and `</think>` share nothing.
 _UNIT = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
+_OF_CALLS = (CALL, ARGUMENT)
 ADVICE = "Set data.model_assets.chat_template to another template, or data.train_on=all."
 
 
@@ -50,8 +51,8 @@ def _first_tag(text: str) -> str:
 class TurnLayout:
     """The assistant's `header`, and the `stops` that can end its turn.
 
-    A turn's target starts after the header, and after as much of the generation prompt as follows it, since the model
-    is given that much. It runs through the first stop after the turn's data.
+    A turn's target starts after the header, and after the rest of the generation prompt if that follows, since the
+    model is given it. It runs through the first stop after the turn's data.
     """
 
     def __init__(self, dialect: Dialect) -> None:
@@ -134,42 +135,52 @@ class TurnLayout:
 
     def _yields(self, text: str, piece: Piece, following: Piece) -> bool:
         """Whether the turn stops for a tool's result between a call and the same message's content."""
-        is_call = piece.kind >= CALL and following.kind == CONTENT
+        is_call = piece.kind in _OF_CALLS and following.kind == CONTENT
         return is_call and self._stop.search(text, piece.stop, following.start) is not None
 
     def _find_start(self, text: str, floor: int, first: Piece, before: int, messages: Sequence[Message]) -> int:
-        header, index = self.header, first.message
-        place = text.rfind(header, floor, first.start)
-        if place >= 0:
-            start = place + len(header)
-            earliest = text.find(header, floor, start) + len(header)
-            # A turn of several parts repeats its header. Any other earlier one is that of an empty turn.
-            if earliest < start and before == index - 1 and text[floor:earliest].strip() == self._opening.strip():
-                start = earliest if not self._is_header_in(messages[before]) else start
-            if self._prefill and text.startswith(self._prefill[0], start):
-                start += len(_shared_start(self._prefill, text[start : min(first.start, start + 200)]))
-            return start
-        if self._after_tool and (place := text.rfind(self._after_tool, floor, first.start)) >= 0:
-            return place + len(self._after_tool)
-        if before == index - 1 >= 0 and messages[before]["role"] == "assistant":
-            return floor
-        raise RecordError(f"the chat template renders message {index + 1} without the assistant's header. {ADVICE}")
-
-    def _is_header_in(self, message: Message) -> bool:
-        return self.header.strip() in str(message.get("content"))
+        """`floor` is where the previous data ends, and `before` is the message that it came from."""
+        index, header = first.message, self.header
+        # The content itself may supply the end of a header, such as `<think>`.
+        if (place := text.rfind(header, floor, first.start + len(header) - 1)) >= 0:
+            start = min(place + len(header), first.start)
+        elif self._after_tool and (place := text.rfind(self._after_tool, floor, first.start)) >= 0:
+            start = place + len(self._after_tool)
+        elif before >= 0 and _follows_answer(text, floor, before, first, messages):
+            start = floor
+        else:
+            start = None
+        # Past a stop, what was found would be the header of an empty turn.
+        if start is None or (start < first.start and self._stop.search(text, start, first.start)):
+            raise RecordError(f"the chat template renders message {index + 1} without the assistant's header. {ADVICE}")
+        if before == index - 1 >= 0 and (earliest := text.find(header, floor, max(place, 0))) >= 0:
+            # A turn of several parts repeats its header, and the first part may be empty.
+            opens = text[floor : earliest + len(header)].strip() == self._opening.strip()
+            if opens and header.strip() not in str(messages[before].get("content")):
+                start = earliest + len(header)
+        return start + len(self._prefill) if text.startswith(self._prefill, start, first.start) else start
 
     def _find_stop(self, text: str, last: Piece, following: Piece | None, messages: Sequence[Message]) -> int:
         ceiling = len(text) if following is None else following.start
         found = self._stop.search(text, last.stop, ceiling)
         header = text.find(self.header, last.stop, found.start() if found else ceiling)
         # Only reasoning is followed by another header inside its turn.
-        if found and (header < 0 or last.kind not in (CONTENT, CALL)):
+        if found and (header < 0 or last.kind == REASONING):
             return found.end()
-        goes_on = following is not None and following.message == last.message + 1
-        goes_on = goes_on and messages[last.message + 1]["role"] == "assistant"
-        if last.kind < CALL:
+        goes_on = (
+            following is not None
+            and messages[following.message]["role"] == "assistant"
+            and _follows_answer(text, last.stop, last.message, following, messages)
+        )
+        if last.kind not in _OF_CALLS:
             if goes_on or not self.closes_last_turn or text.endswith(tuple(self.stops), 0, last.stop):
                 return last.stop
         elif goes_on or (last.message == len(messages) - 1 and not self.closes_last_turn):
             return last.stop + len(text[last.stop : ceiling if header < 0 else header].rstrip())
         raise RecordError(f"the chat template renders message {last.message + 1} without an end of turn. {ADVICE}")
+
+
+def _follows_answer(text: str, floor: int, before: int, piece: Piece, messages: Sequence[Message]) -> bool:
+    """Whether no one else's turn can lie between message `before`, an answer that ends at `floor`, and the piece."""
+    is_next = piece.message == before + 1 or not text[floor : piece.start].strip()
+    return is_next and messages[before]["role"] == "assistant"

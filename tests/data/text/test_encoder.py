@@ -1,0 +1,79 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import ByT5Tokenizer, PreTrainedTokenizer, PreTrainedTokenizerFast
+
+from hyper_parallel.data.text.encoder import Encoder
+from tests.data.text.tokenizers_offline import byte_tokenizer
+
+PIECES = st.lists(
+    st.sampled_from(["the", " the", " answer", "é", "你好", "🙂", "</s>", "\n", " ", "s", "\x00"]), min_size=1
+)
+
+
+def targets(tokenizer, marked):
+    """The tokens that the part of `marked` in brackets selects."""
+    start, stop = marked.index("["), marked.index("]") - 1
+    text = marked.replace("[", "").replace("]", "")
+    ((ids, mask),) = Encoder(tokenizer).encode_spans([text], [[(start, stop)]])
+    assert ids.tolist() == tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.convert_ids_to_tokens(ids[mask].tolist())
+
+
+@given(PIECES, st.lists(st.integers(0, 60), unique=True))
+def test_offsets_from_spelling_equal_the_librarys(tokenizer, pieces, cuts):
+    text = "".join(pieces)
+    cuts = sorted(cut for cut in cuts if cut <= len(text))
+    spans = list(zip(cuts[::2], cuts[1::2], strict=False))
+    encoder = Encoder(tokenizer)
+    encoding = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+    _, spelt = encoder._spelling.mask(text, spans, encoding.ids)
+    assert spelt.tolist() == encoder._mask_by_offsets(text, spans, encoding)[1].tolist()
+    assert spelt.tolist() == [any(a < stop and start < b for start, stop in spans) for a, b in encoding.offsets]
+
+
+def test_a_text_that_the_normaliser_changes_is_masked_by_offsets():
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    assert targets(tokenizer, "e\u0301e\u0301 the[ answer</s>] is") == ["Ġanswer", "</s>"]
+
+
+def test_a_header_token_that_swallows_the_answers_white_space_is_no_target():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([AddedToken("<|assistant|>", rstrip=True, special=True)])
+    assert targets(tokenizer, "<|assistant|>[\n the</s>]") == ["the", "</s>"]
+
+
+def test_a_sentencepiece_style_tokenizer_is_masked_by_offsets():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.train_from_iterator(["ask me: yes"], trainers.BpeTrainer(special_tokens=["</s>"], show_progress=False))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    assert targets(tokenizer, "ask me: [yes</s>] ask") == ["▁yes", "</s>"]
+
+
+class Pairs(PreTrainedTokenizer):
+    """A Python tokenizer whose tokens are two letters each, so that they lie across any odd cut."""
+
+    def get_vocab(self):
+        return {token: number for number, token in enumerate(["ab", "a", "ba", "b", "aa", "bb"])}
+
+    vocab_size = 6
+
+    def _tokenize(self, text):
+        return [text[at : at + 2] for at in range(0, len(text), 2)]
+
+    def _convert_token_to_id(self, token):
+        return self.get_vocab()[token]
+
+    def _convert_id_to_token(self, index):
+        return list(self.get_vocab())[index]
+
+
+@pytest.mark.parametrize(
+    ("build", "marked", "expected"),
+    [(ByT5Tokenizer, "é no[ok</s>]no", ["o", "k", "</s>"]), (Pairs, "aba[bbaa]bab", ["ab", "ba", "ab"])],
+)
+def test_a_python_tokenizer_needs_no_offsets(build, marked, expected):
+    assert targets(build(), marked) == expected

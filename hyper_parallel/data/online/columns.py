@@ -1,10 +1,14 @@
 """Column names: matching them to those that a transform asks for, and quoting them in messages."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 
+from hyper_parallel.data.constants import OMNI_CP_TOKEN_FIELDS
 from hyper_parallel.data.errors import ConfigError, suggest
 
 _LISTED = 40
+# Transforms ask for these beside input_ids. Alone they are no sign of the right table: `labels` may be classes.
+_COMPANIONS = set(OMNI_CP_TOKEN_FIELDS) - {"input_ids"}
 
 
 def excerpt(text: str, most: int = 40) -> str:
@@ -21,28 +25,38 @@ def fold(name: str) -> str:
     return name.strip().casefold()
 
 
-def match_columns(names: Collection[str], wanted: Iterable[str]) -> dict[str, str]:
+@lru_cache(maxsize=256)
+def match_columns(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, str]:
     """Name in the file to wanted name: the same name, or else the only one that differs by case or outer spaces."""
-    wanted = list(wanted)
     matches = {}
     for name in wanted:
-        near = [name] if name in names else [x for x in names if fold(x) == fold(name) and x not in wanted]
+        near = {name} if name in names else {x for x in names if fold(x) == fold(name) and x not in wanted}
         if len(near) == 1:
-            matches[near[0]] = name
+            matches[near.pop()] = name
     return matches
 
 
-def select_columns(names: Sequence[str], wanted: Sequence[str] | None, path: str) -> dict[str, str]:
-    """The columns of a table to read, each with the name to give it. At least one wanted column must exist."""
-    if wanted is None:
-        chosen = {name: name for name in names if name.strip()}
-    elif not (chosen := match_columns(list(dict.fromkeys(names)), wanted)):
+def has_wanted(names: Sequence[str], wanted: tuple[str, ...] | None) -> bool:
+    found = match_columns(tuple(names), wanted).values() if wanted else ()
+    return any(name not in _COMPANIONS or (name,) == (wanted or ())[:1] for name in found)
+
+
+def select_columns(names: Sequence[str], wanted: tuple[str, ...] | None, path: str) -> dict[str, str]:
+    """The columns of a table to read, each with the name to give it.
+
+    Without the first wanted column all are read, so that the transform sees the table as it is.
+    """
+    matches = match_columns(tuple(names), wanted) if wanted else {}
+    # The only column of a table is its text, unless the user has named another.
+    if wanted and not has_wanted(names, wanted) and not (len(names) == 1 and wanted[0] == "text"):
         raise ConfigError(
-            f"{path} has no column {' or '.join(wanted[:4])}. Its columns are {list_names(names)}."
+            f"{path} has no column {wanted[0]}. Its columns are {list_names(names)}."
             f"{suggest(wanted[0], [name for name in names if name.isidentifier() and len(name) <= 40])} "
             "Name the right one with data.text_key, or with data.keys for conversations."
         )
-    for name in chosen:
+    for name in matches if wanted else filter(str.strip, names):
         if names.count(name) > 1:
             raise ConfigError(f"{path} has {names.count(name)} columns named {excerpt(name)}. Rename all but one.")
-    return chosen
+    if wanted and wanted[0] in matches.values():
+        return matches
+    return {name: matches.get(name, name) for name in names if name.strip() and names.count(name) == 1}

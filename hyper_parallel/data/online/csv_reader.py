@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
 from hyper_parallel.data.online.block import FAULT_KEY, Cuts, whole_file
-from hyper_parallel.data.online.columns import match_columns, select_columns
+from hyper_parallel.data.online.columns import has_wanted, select_columns
+from hyper_parallel.data.online.listing import warn_once
 from hyper_parallel.data.online.text_reader import LINE_ENDS, Scanned, TextReader, decode, split_lines
 
 _DELIMITERS = ",;\t|"
@@ -17,6 +18,7 @@ _DELIMITERS = ",;\t|"
 _HEADER_LINES = 20
 _HEADER_BYTES = 1 << 20
 _QUOTED = rb'[^"]*+(?:""[^"]*+)*+'
+_LINE_END = re.compile(rb"\r\n?")
 _QUOTE_ADVICE = 'Double the quotes inside a quoted cell, or set data.csv_quotes=false if " is ordinary text here'
 
 
@@ -24,10 +26,12 @@ class Header(NamedTuple):
     """`columns` holds the position and the name of each cell that is kept; rows begin at byte `end`."""
 
     delimiter: bytes
-    width: int
+    cells: list[bytes]
     columns: list[tuple[int, str]]
     line: int
     end: int
+    # A space after each delimiter belongs to the layout, and not to the text.
+    is_spaced: bool = False
 
 
 class Grammar:
@@ -56,8 +60,8 @@ class Grammar:
         if not self.quotes or b'"' not in row:
             return row.rstrip(b"\r\n").split(self.delimiter)
         found = self._cell.findall(self.delimiter + row)
-        # A file saved with CRLF has them inside its cells too.
-        return [plain or quoted.replace(b'""', b'"').replace(b"\r\n", b"\n") for quoted, plain in found]
+        # A file saved with other line ends has them inside its cells too.
+        return [plain or _LINE_END.sub(b"\n", quoted.replace(b'""', b'"')) for quoted, plain in found]
 
 
 _grammar = lru_cache(maxsize=None)(Grammar)
@@ -91,32 +95,36 @@ class CsvReader(TextReader):
                 if told := re.fullmatch(rb'"?sep=([\t -~])"?\s*', line):
                     marks = self.options.csv_delimiter or told[1].decode()
                 elif number >= (chosen or 1) and line.strip(b'" \r\n' + marks.encode()):
-                    names, delimiter = self._split_header(line, marks)
-                    candidates.append((names, Header(delimiter, len(names), [], number, end)))
+                    names, cells, delimiter = self._split_header(line, marks)
+                    candidates.append((names, Header(delimiter, cells, [], number, end)))
         if not candidates:
             if chosen:
                 raise ConfigError(f"data.csv_header_line={chosen} is past the last line of {path}.")
             return None
         # What stands above the first line that names a wanted column is a title.
-        names, header = next((x for x in candidates if wanted and match_columns(x[0], wanted)), candidates[0])
-        above = [other for other, found in candidates if found.line < header.line]
-        if any(sum(map(bool, other)) >= max(sum(map(bool, names)), 2) and len(other) == len(names) for other in above):
-            # Full rows above it: this is a data row that happens to hold the word.
+        names, header = next((x for x in candidates if has_wanted(x[0], wanted)), candidates[0])
+        above = next((other for other, found in candidates if found.line == header.line - 1), [])
+        if len(above) == len(names) > 1 and sum(map(bool, above)) >= max(sum(map(bool, names)), 2):
+            # Under a full row, this is a row of data that happens to hold the word.
             names, header = candidates[0]
         try:
             columns = select_columns(names, wanted, path)
         except ConfigError as error:
             raise ConfigError(f"{error} Line {header.line} was read as the header (data.csv_header_line).") from None
-        return header._replace(columns=[(names.index(name), new) for name, new in columns.items()])
+        if header.line > candidates[0][1].line:
+            warn_once(f"{path}: line {header.line} is read as the header, and what is above it is passed over.")
+        spaces = [cell.startswith(b" ") for cell in header.cells]
+        positions = [(names.index(name), new) for name, new in columns.items()]
+        return header._replace(columns=positions, is_spaced=not spaces[0] and all(spaces[1:]))
 
-    def _split_header(self, line: bytes, marks: str) -> tuple[list[str], bytes]:
+    def _split_header(self, line: bytes, marks: str) -> tuple[list[str], list[bytes], bytes]:
         """By the delimiter that gives a wanted column, and then the most columns."""
-        wanted = self.options.columns or ()
+        wanted = self.options.columns
         splits = []
         for mark in marks:
             cells = _grammar(mark.encode(), self.options.csv_quotes).cells(line)
-            splits.append(([cell.decode(errors="backslashreplace").strip() for cell in cells], mark.encode()))
-        return max(splits, key=lambda split: (bool(match_columns(split[0], wanted)), len(split[0])))
+            splits.append(([cell.decode(errors="backslashreplace").strip() for cell in cells], cells, mark.encode()))
+        return max(splits, key=lambda split: (has_wanted(split[0], wanted), len(split[0])))
 
     def scan(self, start: int, stop: float, number: int) -> Iterator[Scanned]:
         header = self.header
@@ -178,15 +186,20 @@ class CsvReader(TextReader):
         return size, max(count, 1)
 
     def _record(self, cells: list[bytes], header: Header) -> dict[str, Any] | None:
-        """None for an empty row."""
+        """None for an empty row, and for the header again, as joining files leaves it."""
+        width = len(header.cells)
         if not any(map(bytes.strip, cells)):
             return None
-        if len(cells) < header.width or any(map(bytes.strip, cells[header.width :])):
+        if width > 1 and cells[1:] == header.cells[1:] and cells[0].removeprefix(BOM_UTF8) == header.cells[0]:
+            return None
+        if len(cells) < width or any(map(bytes.strip, cells[width:])):
             return {
-                FAULT_KEY: f"it has {len(cells)} cells, and the header on line {header.line} has {header.width}. Quote "
+                FAULT_KEY: f"it has {len(cells)} cells, and the header on line {header.line} has {width}. Quote "
                 f"cells that hold {header.delimiter.decode()!r}, or set data.csv_delimiter or data.csv_header_line"
             }
+        if header.is_spaced:
+            cells[1:] = [cell.removeprefix(b" ") for cell in cells[1:]]
         try:
             return {name: decode(cells[position]) for position, name in header.columns}
         except RecordError as error:
-            return {FAULT_KEY: str(error)}
+            return {FAULT_KEY: str(error).removesuffix(".")}

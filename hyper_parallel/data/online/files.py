@@ -37,7 +37,7 @@ def split_paths(path: Any, split: SplitWeights, split_name: str) -> tuple[Any, S
     for name in path:
         if name not in ONLINE_SPLIT_NAMES:
             raise ConfigError(
-                f"data.path has the key {name}; the splits are train, valid and test.{suggest(name, ONLINE_SPLIT_NAMES)}"
+                f"data.path has the key {name}, not train, valid or test.{suggest(name, ONLINE_SPLIT_NAMES)}"
             )
     if split is not None:
         raise ConfigError("data.path names files for each split, so data.split has nothing to divide. Unset it.")
@@ -49,7 +49,7 @@ def split_paths(path: Any, split: SplitWeights, split_name: str) -> tuple[Any, S
 class RecordFiles:
     """The records of a file, glob, folder or list. It holds no open file, and pickles.
 
-    columns: the only ones needed. A table must have at least one; a name matches in any case and with outer spaces.
+    columns: those that may be needed, the main one first. A table must have one; case and outer spaces are ignored.
     max_record_bytes: a larger record is a bad record.
     block_bytes: the size of a block, where the format lets us choose.
     csv_delimiter, csv_header_line: None takes them from the file.
@@ -75,7 +75,7 @@ class RecordFiles:
         self.files = find_files(path, self.storage)
         self.formats = [cast(FileFormat, file_format(file.path)) for file in self.files]
         self._reader = lru_cache(_KEPT_READERS)(self._make_reader)
-        # One file of each format shows a wrong column or encoding at once, at a cost that does not grow with the corpus.
+        # One file of each format shows a wrong column or encoding at once, without opening a whole corpus.
         for file in {form: file for file, form in reversed(list(enumerate(self.formats)))}.values():
             self._reader(file).check()
 
@@ -130,15 +130,14 @@ class RecordFiles:
             yield RawRecord(file, place, data), after
 
     def parse(self, raw: Sequence[Any]) -> dict[str, Any]:
-        """The record, with its file under `ONLINE_SOURCE_PATH_KEY`. A `RecordError` gives the cause but not the place."""
-        file, place, data = raw
+        """The record, with its file under `ONLINE_SOURCE_PATH_KEY`. A `RecordError` gives only the cause."""
+        file, _, data = raw
         if isinstance(data, dict):
             if FAULT_KEY in data:
-                raise RecordError(data[FAULT_KEY])
+                raise RecordError(f"{data[FAULT_KEY]}.")
             record = dict(data)
         elif self.formats[file].name == "json":
-            # A first record starts at byte 0, after a byte-order mark, or at number 1.
-            record = parse_json(data, self.options.columns, first=place <= 3)
+            record = parse_json(data, self.options.columns)
         else:
             record = {"text": decode(data).rstrip("\r\n")}
         record[ONLINE_SOURCE_PATH_KEY] = self.files[file].path

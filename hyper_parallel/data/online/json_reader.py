@@ -3,13 +3,13 @@
 import json
 import re
 from codecs import BOM_UTF8
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from hyper_parallel.data.errors import DataError, RecordError
 from hyper_parallel.data.online.block import Block, Cuts, whole_file
-from hyper_parallel.data.online.columns import excerpt, match_columns
+from hyper_parallel.data.online.columns import excerpt, has_wanted, match_columns
 from hyper_parallel.data.online.text_reader import CHUNK_BYTES, Scanned, TextReader, decode
 
 # Far below Python's own limit, which depends on the caller's stack: every process must refuse the same records.
@@ -26,37 +26,36 @@ _TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"%s")*+' % _STRING_BODY)
 _IN_SCALAR = re.compile(rb'[^\s,"\[\]{}]*+')
 
 
-def parse_json(data: bytes, columns: Sequence[str] | None, first: bool) -> dict[str, Any]:
-    """One record. `first` says that it opens its file, where it may be a wrapper around the real records."""
+def parse_json(data: bytes, columns: tuple[str, ...] | None) -> dict[str, Any]:
     text = decode(data)
     try:
         record = _DECODER.decode(text)
     except json.JSONDecodeError as error:
         near = excerpt(text[max(error.pos - 15, 0) : error.pos + 25].strip("\r\n"))
-        raise RecordError(f"it is not valid JSON ({error.msg.removesuffix(' at')}, near {near})") from None
+        raise RecordError(f"it is not valid JSON ({error.msg.removesuffix(' at')}, near {near}).") from None
     except RecursionError:
-        raise RecordError(f"it is nested more than {MAX_DEPTH} levels deep") from None
+        raise RecordError(f"it is nested more than {MAX_DEPTH} levels deep.") from None
     except ValueError:
-        raise RecordError("it holds a number with thousands of digits") from None
+        raise RecordError("it holds a number with thousands of digits.") from None
     if not isinstance(record, dict):
         raise RecordError(
-            f'it is {excerpt(text.strip())}, and a record must be a JSON object such as {{"text": "..."}}'
+            f'it is {excerpt(text.strip())}, and a record must be a JSON object such as {{"text": "..."}}.'
         )
-    if any(type(value) in (dict, list) for value in record.values()):
-        if data.count(b"{") + data.count(b"[") > MAX_DEPTH:
-            _check_depth(record)
-        if first:
-            _check_wrapper(record, columns)
+    nested = any(type(value) in (dict, list) for value in record.values())
+    if nested and data.count(b"{") + data.count(b"[") > MAX_DEPTH:
+        _check_depth(record)
     if columns is not None and columns[0] not in record:
-        names = match_columns(record, columns)
+        if nested and not has_wanted(tuple(record), columns):
+            _check_wrapper(record, columns)
+        names = match_columns(tuple(record), columns)
         record = {names.get(key, key): value for key, value in record.items()}
     if _SURROGATE.search(data):
-        used = record if columns is None else [record.get(name) for name in columns]
+        used = record if columns is None or columns[0] not in record else [record.get(name) for name in columns]
         try:
             json.dumps(used, ensure_ascii=False).encode()
         except UnicodeEncodeError as error:
             half = excerpt(error.object[error.start])
-            raise RecordError(f"it holds {half}, half of a surrogate pair, which is not text. Remove it") from None
+            raise RecordError(f"it holds {half}, half of a surrogate pair, which is not text. Remove it.") from None
     return record
 
 
@@ -66,18 +65,16 @@ def _check_depth(record: dict[str, Any]) -> None:
         values = (value for item in level for value in (item.values() if isinstance(item, dict) else item))
         if not (level := [value for value in values if isinstance(value, dict | list)]):
             return
-    raise RecordError(f"it is nested more than {MAX_DEPTH} levels deep")
+    raise RecordError(f"it is nested more than {MAX_DEPTH} levels deep.")
 
 
-def _check_wrapper(record: dict[str, Any], columns: Sequence[str] | None) -> None:
-    if columns is None or match_columns(record, columns):
-        return
+def _check_wrapper(record: dict[str, Any], columns: tuple[str, ...]) -> None:
     for key, value in record.items():
         listed = isinstance(value, list) and value and isinstance(value[0], dict)
-        if listed and (key in _WRAPPERS or match_columns(value[0], columns)):
+        if listed and (key in _WRAPPERS or has_wanted(tuple(value[0]), columns)):
             raise RecordError(
                 f"it is one object that wraps a list of records under {excerpt(key)}. "
-                "Save that list as the whole file, or as a record a line"
+                "Save that list as the whole file, or as a record a line."
             )
 
 
@@ -86,16 +83,15 @@ class JsonReader(TextReader):
 
     @cached_property
     def layout(self) -> str:
-        text = self.head().removeprefix(BOM_UTF8).lstrip()
-        line, *rest = re.split(rb"\s*[\r\n]\s*", text, maxsplit=1)
-        if re.match(rb'\[\s*([-\[\]{"\d]|$)', text):
-            return "lines" if line.endswith(b"]") and rest and rest[0].startswith((b"[", b"{")) else "array"
-        if text.startswith(b"{") and rest and line.endswith((b"{", b"[", b",")) and not line.endswith(b"},"):
-            return "lines" if rest[0].startswith(b"{") and line.endswith(b",") else "objects"
-        return "lines"
+        """`lines`, `array`, or `objects` that each take several lines."""
+        lines = [line.strip() for line in self.head().removeprefix(BOM_UTF8).splitlines() if line.strip()]
+        first, second, *_ = (*lines, b"", b"")
+        if re.match(rb'\[\s*([-\[\]{"\d]|$)', first):
+            return "lines" if first.endswith(b"]") and second.startswith((b"[", b"{")) else "array"
+        goes_on = first.endswith((b"{", b"[")) or (first.endswith(b",") and second.startswith(b'"'))
+        return "objects" if first.startswith(b"{") and second and goes_on else "lines"
 
-    @property
-    def unit(self) -> str:  # type: ignore[override]
+    def unit(self) -> str:
         return "line" if self.layout == "lines" else "record"
 
     def cuts(self) -> Cuts:
@@ -157,7 +153,7 @@ class JsonReader(TextReader):
                             raise self._broken(number, "a bracket closes that was never opened")
                     if not depth and not in_string:
                         if base + at - first > limit:
-                            data: Any = self._oversized()
+                            data: Any = self.oversized()
                         else:
                             data = b"".join([*held, chunk[max(first - base, 0) : at]])
                         yield data, first, base + at, number
@@ -171,9 +167,10 @@ class JsonReader(TextReader):
         if first is not None or opened:
             raise self._broken(number, "the file ends before its brackets are closed, so it may be cut short")
 
-    def _oversized(self) -> dict[str, Any]:
-        wrapper = "it is an object, which may wrap the list of records that should be the whole file. It"
-        return self.options.oversized(wrapper if self.layout == "objects" else "it")
+    def oversized(self) -> dict[str, Any]:
+        if self.layout == "array" or (self.layout == "lines" and self.form.ending != ".json"):
+            return super().oversized()
+        return self.options.oversized("it may wrap a list of records, which should be the whole file; as one record it")
 
     def _broken(self, number: int, cause: str) -> DataError:
         # Not a RecordError: once the brackets are in doubt, skipping could pass over any number of records.

@@ -20,7 +20,7 @@ _KNOWN = (
     f"The endings read are {', '.join(sorted(FILE_FORMATS))}; those of text may be followed by .gz or .zst. "
     "Convert or rename it, or narrow data.path with a glob such as 'corpus/*.jsonl'."
 )
-_HIDDEN = re.compile(r"(^|/)(\.|~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
+_LEFTOVER = re.compile(r"(^|/)(~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|changelog|citation|copying)(\.txt|\.json)?|dataset_infos?\.json|_[^.]*|thumbs\.db"
     r"|.*\.(md|rst|py|sh|ipynb|ya?ml|toml|ini|crc|md5|sha256|lock|log"
@@ -73,21 +73,22 @@ def _find(path: str, storage: Storage) -> list[FileInfo]:
     found = storage.find(path)
     if not found:
         raise DataError(f"data.path={path} matches no file.")
-    root = path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+    root = path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
     if found[0].path == root:
         if file_format(root) is None:
             raise ConfigError(f"data.path={path} is not in a format that can be read. {_KNOWN}")
         return found
 
-    # Only what lies below the part that the user spelled out is judged: a corpus may well live under ~/.cache.
-    shared = len(dirname(os.path.commonprefix([root + "/", *(file.path for file in found)])))
-    found = [file for file in found if not _HIDDEN.search(file.path[shared:])]
+    # Only what lies below the part that the user spelled out is judged.
+    shared = len(dirname(re.split(r"[*?[]", root + "/")[0]))
+    found = [file for file in found if not _LEFTOVER.search(file.path[shared:])]
     files, unknown = [], []
     for file in _without_saved_extras(found, path, storage):
         name = basename(file.path)
         if _NOT_DATA.fullmatch(name):
-            continue
-        if file_format(name):
+            if name.lower().endswith(".txt"):
+                warn_once(f"data.path={path}: passed over {file.path!r}. If it is data, name it in a list.")
+        elif file_format(name):
             files.append(file)
         elif _UNREADABLE_DATA.fullmatch(name):
             raise ConfigError(f"data.path={path} holds {file.path!r}, which cannot be read. {_KNOWN}")
@@ -96,10 +97,19 @@ def _find(path: str, storage: Storage) -> list[FileInfo]:
     if not files:
         raise DataError(f"data.path={path} holds no data file{f', only {unknown[:5]}' if unknown else ''}. {_KNOWN}")
     if unknown:
-        _warn_once(f"data.path={path}: passed over {len(unknown)} files of no known format, such as {unknown[:5]}.")
+        warn_once(f"data.path={path}: passed over {len(unknown)} files of no known format, such as {unknown[:5]}.")
+    if empty := [basename(file.path) for file in files if file.size == 0]:
+        warn_once(f"data.path={path} holds {len(empty)} empty files, such as {empty[:5]}.")
+    forms = {
+        form.ending + (f" ({form.compression})" if form.compression else "")
+        for x in files
+        if (form := file_format(x.path))
+    }
+    if len(forms) > 1:
+        warn_once(f"data.path={path} reads files of several kinds as one dataset: {', '.join(sorted(forms))}.")
     words = {word for file in files for word in _SPLIT_WORD.findall(file.path[shared:].lower())}
     if "train" in words and len(words) > 1:
-        _warn_once(
+        warn_once(
             f"data.path={path} reads files named {' and '.join(sorted(words))} as one dataset. "
             "To keep them apart, set data.path={train: ..., valid: ...}."
         )
@@ -131,5 +141,6 @@ def _without_saved_extras(files: list[FileInfo], path: str, storage: Storage) ->
 
 
 @lru_cache(maxsize=256)
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
+    """Each split lists and opens the same files again."""
     logger.warning("%s", message)

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from hyper_parallel.data.dataset import Origin, RecordDataset
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_choice, check_integer
-from hyper_parallel.data.hashing import fingerprint, spread
+from hyper_parallel.data.hashing import fingerprint, spread, stable_content, transform_fingerprint
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.splits import SplitWeights, split_range
 
@@ -55,24 +53,9 @@ def _as_samples(result: Any) -> list[Any] | RecordError:
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and any(isinstance(item, dict | list) for item in value[:1]):
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
         return [_without_nulls(item) for item in value]
     return value
-
-
-def _content(value: Any) -> Any:
-    """A value as JSON that is the same in every process, which the repr of an arbitrary object is not."""
-    if isinstance(value, Mapping):
-        return [[str(key), _content(item)] for key, item in value.items()]
-    if isinstance(value, list | tuple):
-        return [_content(item) for item in value]
-    if isinstance(value, bytes):
-        return fingerprint(value)
-    if hasattr(value, "tolist"):
-        return fingerprint(
-            value if isinstance(value, np.ndarray) and value.dtype != object else _content(value.tolist())
-        )
-    return value if isinstance(value, str | int | float | None) else type(value).__name__
 
 
 class TransformedDataset(RecordDataset):
@@ -143,10 +126,6 @@ class TransformedDataset(RecordDataset):
             data = self.records.fingerprint()
         else:
             indices = spread(len(self.records), _SAMPLED_RECORDS).tolist()
-            data = [len(self.records), [_content(_attempt(self._record, index)) for index in indices]]
-        transform: Any = self.transform
-        if callable(getattr(transform, "fingerprint", None)):
-            code = transform.fingerprint()
-        else:
-            code = getattr(transform, "__qualname__", type(transform).__qualname__)
+            data = [len(self.records), [stable_content(_attempt(self._record, index)) for index in indices]]
+        code = transform_fingerprint(self.transform)
         return fingerprint("transformed", data, self._range.start, self._range.stop, code)

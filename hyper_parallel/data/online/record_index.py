@@ -23,24 +23,23 @@ _IN_FILE, _COPIED, _ENCODED = range(3)
 _FIELDS = 5
 
 
+def _strip(value: Any, path: list[Any], blobs: list[tuple[list[Any], bytes]]) -> Any:
+    """The value with None for each bytes value in it, which goes to `blobs` with its path."""
+    if isinstance(value, bytes):
+        blobs.append((path, value))
+        return None
+    if isinstance(value, dict):
+        return {key: _strip(item, [*path, key], blobs) for key, item in value.items()}
+    if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
+        return [_strip(item, [*path, key], blobs) for key, item in enumerate(value)]
+    return value
+
+
 def _encode(record: dict[str, Any]) -> bytes:
-    """A line of JSON, then the bytes values that it leaves out, each found again by its path in the record."""
-    blobs: list[bytes] = []
-    paths: list[tuple[list[Any], int]] = []
-
-    def strip(value: Any, path: list[Any]) -> Any:
-        if isinstance(value, bytes):
-            blobs.append(value)
-            paths.append((path, len(value)))
-            return None
-        if isinstance(value, dict):
-            return {key: strip(item, [*path, key]) for key, item in value.items()}
-        if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
-            return [strip(item, [*path, key]) for key, item in enumerate(value)]
-        return value
-
-    text = json.dumps([strip(record, []), paths], ensure_ascii=False, separators=(",", ":"))
-    return b"".join([text.encode(errors="surrogatepass"), b"\n", *blobs])
+    """A line of JSON, then the bytes values that it leaves out."""
+    blobs: list[tuple[list[Any], bytes]] = []
+    text = json.dumps([_strip(record, [], blobs), [(path, len(blob)) for path, blob in blobs]], ensure_ascii=False)
+    return b"".join([text.encode(errors="surrogatepass"), b"\n", *(blob for _, blob in blobs)])
 
 
 def _decode(data: bytes) -> dict[str, Any]:

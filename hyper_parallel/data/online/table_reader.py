@@ -18,7 +18,7 @@ from hyper_parallel.data.storage import FileInfo, Storage
 
 # About how much of a table is turned into Python objects at a time.
 _SLICE_BYTES = 256 << 10
-_SLICE_ROWS = 1024
+_SLICE_ROWS = 256
 # An Arrow place is a batch number above a row in that batch, since a footer does not give the batches' lengths.
 _ROW_BITS = 32
 
@@ -45,6 +45,20 @@ def _is_plain(kind: pa.DataType) -> bool:
         return _is_plain(kind.value_type)
     texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.bool_())
     return bool(types.is_integer(kind) or types.is_floating(kind) or kind in texts)
+
+
+def _dense(kind: pa.DataType) -> pa.DataType:
+    """The type without dictionaries and views: a slice of those weighs as much as all the values that it shares."""
+    types = pa.types
+    if types.is_dictionary(kind):
+        return _dense(kind.value_type)
+    if types.is_struct(kind):
+        return pa.struct([field.with_type(_dense(field.type)) for field in kind])
+    if (types.is_list(kind) or types.is_large_list(kind)) and _dense(kind.value_type) != kind.value_type:
+        return pa.large_list(_dense(kind.value_type))
+    if types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if types.is_binary_view(kind) else kind
 
 
 class TableReader:
@@ -80,11 +94,11 @@ class TableReader:
 
     def _rows(self, batch: pa.RecordBatch, columns: dict[str, str]) -> Iterator[dict[str, Any]]:
         size, count = batch.nbytes, batch.num_rows
-        if count > 1 and (size > min(_SLICE_BYTES, self.options.max_record_bytes) or count > _SLICE_ROWS):
-            step = max(min(count * _SLICE_BYTES // (2 * size + 1), count // 2, _SLICE_ROWS), 1)
+        if count > 1 and size > min(2 * _SLICE_BYTES, self.options.max_record_bytes):
+            step = max(min(count * _SLICE_BYTES // size, count // 2), 1)
             for first in range(0, count, step):
                 yield from self._rows(batch.slice(first, step), columns)
-        elif size > self.options.max_record_bytes and count:
+        elif size > self.options.max_record_bytes:
             yield self.options.oversized()
         else:
             try:
@@ -107,11 +121,12 @@ class TableReader:
         values = column.to_pylist()
         return values if _is_plain(column.type) else [_plain_value(value, kind) for value in values]
 
-    def _select(self, batch: pa.RecordBatch, columns: dict[str, str]) -> pa.RecordBatch:
-        """The wanted columns, with dictionaries undone: a slice of one would weigh as much as all its values."""
-        arrays = [batch.column(name) for name in columns]
-        arrays = [x.dictionary_decode() if pa.types.is_dictionary(x.type) else x for x in arrays]
-        return pa.record_batch(arrays, names=list(columns))
+    def _records(self, batch: pa.RecordBatch, columns: dict[str, str], first: int) -> Iterator[dict[str, Any]]:
+        """The batch's rows from `first` on."""
+        for start in range(first, batch.num_rows, _SLICE_ROWS):
+            arrays = [batch.column(name).slice(start, _SLICE_ROWS) for name in columns]
+            arrays = [x if (dense := _dense(x.type)) == x.type else pa.concat_arrays([x]).cast(dense) for x in arrays]
+            yield from self._rows(pa.record_batch(arrays, names=list(columns)), columns)
 
 
 class ParquetReader(TableReader):
@@ -155,7 +170,7 @@ class ParquetReader(TableReader):
                 for batch in table.iter_batches(rows, [group], list(columns), use_threads=False):
                     passed = min(max(offset - place, 0), batch.num_rows)
                     place += passed
-                    for record in self._rows(self._select(batch.slice(passed), columns), columns):
+                    for record in self._records(batch, columns, passed):
                         yield place, record, place + 1
                         place += 1
 
@@ -201,11 +216,11 @@ class ArrowReader(TableReader):
             try:
                 # Arrow trusts the offsets in a file, and would read outside it by damaged ones.
                 batch = batch.select(list(columns))
-                batch.validate()
+                batch.validate(full=True)
             except pa.ArrowException as error:
                 raise DataError(f"{self.file.path} is damaged: {str(error)[:200]!r}. Copy it again.") from None
             place = max(number << _ROW_BITS, offset)
-            for record in self._rows(self._select(batch.slice(place - (number << _ROW_BITS)), columns), columns):
+            for record in self._records(batch, columns, place - (number << _ROW_BITS)):
                 yield place, record, place + 1
                 place += 1
 

@@ -40,7 +40,7 @@ def decode(data: bytes) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 12, 0) : error.end + 12]
-        raise RecordError(f"it is not UTF-8 text, near {repr(near)[1:]}. Save the file as UTF-8") from None
+        raise RecordError(f"it is not UTF-8 text, near {repr(near)[1:]}. Save the file as UTF-8.") from None
 
 
 def split_lines(stream: BinaryIO, limit: int) -> Iterator[bytes]:
@@ -72,12 +72,16 @@ class TextReader:
     for messages. A compressed file is always read from its start, so there a place is the number itself.
     """
 
-    unit = "line"
-
     def __init__(self, file: FileInfo, form: FileFormat, storage: Storage, options: ReadOptions) -> None:
         self.file, self.form, self.storage, self.options = file, form, storage, options
         self._head: bytes | None = None
         self._marks = [(0, 1)]
+
+    def unit(self) -> str:
+        return "line"
+
+    def oversized(self) -> dict[str, Any]:
+        return self.options.oversized()
 
     def check(self) -> None:
         """Raise what is wrong with the file as a whole."""
@@ -136,7 +140,7 @@ class TextReader:
                 end = position + len(line)
                 if not inside:
                     if len(line) > limit:
-                        yield self.options.oversized(), position, position + 1, number
+                        yield self.oversized(), position, position + 1, number
                     elif not line.isspace() and (line[0] != BOM_UTF8[0] or line.rstrip() != BOM_UTF8):
                         yield line, position, end, number
                     number += 1
@@ -170,5 +174,4 @@ class TextReader:
     def where(self, place: int) -> str:
         if not self.form.compression and place - self._marks[-1][0] > _COUNTED_BYTES:
             return f"the record at byte {place}"
-        number = self.number(place)
-        return f"{self.unit} {number}"
+        return f"{self.unit()} {self.number(place)}"

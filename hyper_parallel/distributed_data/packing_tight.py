@@ -9,13 +9,33 @@ from hyper_parallel.data.kernel import kernel
 
 _GRID = 4096  # longer rows are measured in coarser units, with lengths rounded up
 _CLOSE_ENOUGH = 8192  # one spare row in this many is not worth more work
-_MOST_ROUNDS = 24
+_MOST_ROUNDS = 32
+_PATIENCE = 7  # rounds in a row that may save nothing
 _EFFORT = 2048  # histogram cells visited for each sample...
 _MOST_EFFORT = 2**27  # ...and in all, after which no round starts
-# No one way suits every shape, so rounds take these in turn: whether a row that cannot be closed yet gets the longest
-# sample that fits (else the most plentiful), and the `share` of `_short_samples` that is packed apart.
-_WAYS = ((False, 0), (False, 32), (True, 0), (True, 30), (False, 0), (False, 26))
-_DILUTIONS = (1, 2, 1, 4, 2)  # full rows undone for each loose one
+_DILUTIONS = (1, 2, 1, 4, 2)  # full rows undone for each loose one, round by round
+_LONGEST, _PLENTIFUL, _SHORTEST = range(3)
+
+
+class _Way(NamedTuple):
+    """Which length opens a row, which goes into one that cannot be closed yet, and the share of `_short_samples`."""
+
+    opener: int = _LONGEST
+    filler: int = _PLENTIFUL
+    apart: int = 0
+
+
+# No one way suits every shape, so the rounds go through these.
+_WAYS = (
+    _Way(),
+    _Way(apart=32),
+    _Way(opener=_PLENTIFUL),
+    _Way(filler=_LONGEST),
+    _Way(opener=_SHORTEST),
+    _Way(filler=_LONGEST, apart=30),
+    _Way(opener=_PLENTIFUL),
+    _Way(apart=26),
+)
 
 
 class _Patterns(NamedTuple):
@@ -79,14 +99,22 @@ def _fewest_rows(counts: np.ndarray) -> int:
 def _search(counts: np.ndarray, bound: int, samples: int) -> _Patterns:
     """Pack everything once; then undo rows and pack them anew: all of them in round 1, and the loose ones after."""
     capacity = len(counts) - 1
-    best, spent = _pack(counts, 0)
+    best, spent = _pack(counts, _WAYS[0])
+    effort_limit = min(_EFFORT * samples, _MOST_EFFORT)
+    way, last_gain = 1, 0
     for attempt in range(1, min(_MOST_ROUNDS, samples // 32) + 1):
-        if _near(best.rows, bound) or spent > min(_EFFORT * samples, _MOST_EFFORT):
+        if _near(best.rows, bound) or attempt > last_gain + _PATIENCE or spent > effort_limit:
             break
         undone = best.repeats if attempt == 1 else _rows_to_undo(best, capacity, attempt)
-        redone, effort = _pack(best.repeated(undone).histogram(capacity), attempt)
+        redone, effort = _pack(best.repeated(undone).histogram(capacity), _WAYS[way])
         spent += effort
-        if redone.rows <= undone.sum():
+        gain = int(undone.sum()) - redone.rows
+        # A way keeps its turn while it closes a fair part of the gap.
+        if attempt == 1 or 24 * gain < best.rows - bound:
+            way = (way + 1) % len(_WAYS)
+        if gain > 0:
+            last_gain = attempt
+        if gain >= 0:
             best = best.repeated(best.repeats - undone).plus(redone)
     return best
 
@@ -101,21 +129,21 @@ def _rows_to_undo(patterns: _Patterns, capacity: int, attempt: int) -> np.ndarra
     return np.where(loose, patterns.repeats, (patterns.repeats * share + dice) // 1024)
 
 
-def _pack(counts: np.ndarray, attempt: int) -> tuple[_Patterns, int]:
-    """Pack a histogram in the way that this attempt calls for. Also returns the effort."""
-    longest_first, share = _WAYS[attempt % len(_WAYS)]
-    if not share:
-        return _pack_together(counts, longest_first)
-    short = _short_samples(counts, share)
-    first, first_effort = _pack_together(short, longest_first)
-    second, second_effort = _pack_together(counts - short, longest_first)
+def _pack(counts: np.ndarray, way: _Way) -> tuple[_Patterns, int]:
+    """A packing of the histogram, and the effort that it took."""
+    if not way.apart:
+        return _pack_together(counts, way)
+    short = _short_samples(counts, way.apart)
+    first, first_effort = _pack_together(short, way)
+    second, second_effort = _pack_together(counts - short, way)
     return first.plus(second), first_effort + second_effort
 
 
-def _pack_together(counts: np.ndarray, longest_first: bool) -> tuple[_Patterns, int]:
+def _pack_together(counts: np.ndarray, way: _Way) -> tuple[_Patterns, int]:
     samples = int(counts.sum())
     members, sizes, repeats = np.empty((3, samples + 2), np.int64)
-    kinds, effort = _close_rows(counts.copy(), samples, longest_first, np.zeros_like(counts), members, sizes, repeats)
+    uses = np.zeros_like(counts)
+    kinds, effort = _close_rows(counts.copy(), samples, way.opener, way.filler, uses, members, sizes, repeats)
     return _Patterns(members[: sizes[:kinds].sum()], sizes[:kinds], repeats[:kinds]), effort
 
 
@@ -139,13 +167,14 @@ def _short_samples(counts: np.ndarray, share: int) -> np.ndarray:
 def _close_rows(
     counts: np.ndarray,
     samples: int,
-    longest_first: bool,
+    opener: int,
+    filler: int,
     uses: np.ndarray,
     members: np.ndarray,
     sizes: np.ndarray,
     repeats: np.ndarray,
 ) -> tuple[int, int]:
-    """Open each row with the longest sample, and add to it until one sample or a pair closes it exactly.
+    """Open each row with one sample, and add to it until one sample or a pair closes it exactly.
 
     Empties `counts` into the fields of `_Patterns`, and returns the number of kinds and of cells visited. `uses` is
     zeroed scratch space. Taking plentiful lengths keeps the histogram broad, so that later rows can be closed too.
@@ -158,7 +187,11 @@ def _close_rows(
             shortest += 1
         while counts[longest] == 0:
             longest -= 1
-        stop, room, added = start, capacity, longest
+        stop, room, added = start, capacity, shortest if opener == _SHORTEST else longest
+        if opener == _PLENTIFUL:
+            for length in range(longest, shortest - 1, -1):
+                if counts[length] > counts[added]:
+                    added = length
         best_room, best_stop, best_long, best_short = capacity, start, 0, 0
         while added:
             members[stop] = added
@@ -174,7 +207,7 @@ def _close_rows(
                 for length in range(min(longest, room - 2 * shortest), shortest - 1, -1):
                     if counts[length] > score:
                         added, score = length, counts[length]
-                        if longest_first:
+                        if filler == _LONGEST:
                             break
         for member in range(start, stop):
             counts[members[member]] += 1
@@ -184,8 +217,8 @@ def _close_rows(
         # Repeating a row up to a quarter of its scarcest length makes the effort grow with the logarithm of the counts.
         for member in range(start, stop):
             uses[members[member]] += 1
-        times = counts[longest] // uses[longest]
-        for member in range(start + 1, stop):
+        times = counts[members[start]] // uses[members[start]]
+        for member in range(start + (members[start] == longest), stop):
             times = min(times, 1 + (counts[members[member]] // uses[members[member]] - 1) // 4)
         for member in range(start, stop):
             counts[members[member]] -= times

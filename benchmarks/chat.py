@@ -17,7 +17,12 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.text import build_text_transform, build_tokenizer
 
-WORDS = ["the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "with", "was", "on", "be", "by", "at", "this", "have", "from", "or", "one", "had", "not", "but", "what", "all", "were", "when", "we", "there", "can", "an", "your", "which", "their", "said", "if", "do", "will", "each", "about", "how", "up", "out", "them", "then", "she", "many", "some", "so", "these", "would", "other", "order", "refund", "weather", "temperature", "delivery", "recipe", "function", "gradient", "2024", "17", "$4.50", "(see", "above),", "naïve.", "Thanks!"]
+_WORDS = """
+the of and to in is that for it as with was on be by at this have from or one had not but what all were when we
+there can an your which their said if do will each about how up out them then she many some so these would other
+order refund weather temperature delivery recipe function gradient 2024 17 $4.50 (see above), naïve. Thanks!
+"""
+WORDS = _WORDS.split()
 SCHEMA = {"type": "object", "properties": {"query": {"type": "string", "description": "What to look for."}}}
 TOOLS = [{"type": "function", "function": {"name": "search", "description": "Search.", "parameters": SCHEMA}}]
 

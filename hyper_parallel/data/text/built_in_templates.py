@@ -8,7 +8,8 @@ _TOOLS = (
     r"{% endif %}"
 )
 _BODY = (
-    r"{% if message['reasoning_content'] %}{{ '<think>\n' + message['reasoning_content'] + '\n</think>\n\n' }}{% endif %}"
+    r"{% if message['reasoning_content'] %}"
+    r"{{ '<think>\n' + message['reasoning_content'] + '\n</think>\n\n' }}{% endif %}"
     r"{{ content }}"
     r"{% if tools and loop.first %}{{ ('\n\n' if content else '') + listing }}{% endif %}"
     r"{% for call in message['tool_calls'] or [] %}"

@@ -192,7 +192,8 @@ class PlaintextTransform(_Transform):
 class TextConversationTransform(_Transform):
     """One sample a conversation, with `labels` on the turns that `train_on` picks.
 
-    A record that is left with no target gives no sample. `unrendered` counts, by kind, the conversations in which the template left data out.
+    A record that is left with no target gives no sample. `unrendered` counts, by kind, the conversations in which
+    the template left data out.
     """
 
     def __init__(
@@ -270,7 +271,8 @@ class TextConversationTransform(_Transform):
         if any(str(self.unrendered[kind]).rstrip("0") == "1" for kind in kinds):
             counts = ", ".join(f"{kind} in {count:,}" for kind, count in sorted(self.unrendered.items()))
             logger.warning(
-                f"The chat template leaves out data, which is not trained on (conversations so far: {counts}). {advice}."
+                f"The chat template leaves out data, which is not trained on (conversations so far: {counts}). "
+                f"{advice}."
             )
 
     def _encode(self, renderings: list[Rendering]) -> list[list[Sample]]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 from hyper_parallel.data.errors import ConfigError, RecordError
 from hyper_parallel.data.text.conversation import Message
@@ -28,7 +28,8 @@ ADVICE = "Set data.model_assets.chat_template to another template, or data.train
 
 
 def _shared_start(*texts: str) -> str:
-    return "".join(commonprefix([_UNIT.findall(text) for text in texts]))
+    columns = zip(*map(_UNIT.findall, texts), strict=False)
+    return "".join(units[0] for units in takewhile(lambda units: len(set(units)) == 1, columns))
 
 
 def _between(text: str, first: str, *ends: str) -> str | None:

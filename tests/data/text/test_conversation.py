@@ -109,9 +109,11 @@ def test_a_misspelt_key_is_refused_with_the_nearest():
         check_keys({"promt": "q"})
 
 
-WORDS = st.sampled_from(
-    ["messages", "role", "content", "user", "assistant", "tool", "tool_calls", "function", "name", "arguments", "tools", "type", "text", "image", "prompt", "completion", "history", "system", "weight", "thinking", "function_call", "from", "value"]
-)
+_WORDS = """
+messages role content user assistant tool tool_calls function name arguments tools type text image prompt completion
+history system weight thinking function_call from value
+"""
+WORDS = st.sampled_from(_WORDS.split())
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers(0, 2) | WORDS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=4),

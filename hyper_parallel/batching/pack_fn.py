@@ -17,13 +17,12 @@ from hyper_parallel.batching.fields import (
     token_field,
     unknown_field,
 )
-from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
+from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import DataError, check_integer
-from hyper_parallel.data.sample import target_mask
+from hyper_parallel.data.sample import NEVER_TARGETS, target_mask
 
 Row = dict[str, np.ndarray]
 
-_NEVER_TARGETS = [PAD_TOKEN_ID, *TYPE2INDEX["input"].values()]
 # Made here for the whole row, or folded into its labels and positions.
 _REBUILT = {"input_ids", "labels", "loss_mask", "attention_mask", "position_ids", "text_position_ids"}
 
@@ -55,7 +54,7 @@ class FieldPacker:
                 labels[span] = np.where(target_mask(sample), labels[span], IGNORE_INDEX)  # type: ignore[arg-type]
         labels[edges[:-1]] = IGNORE_INDEX
         if used and ids[:used].min() < 0:
-            labels[np.isin(ids, _NEVER_TARGETS)] = IGNORE_INDEX
+            labels[np.isin(ids, NEVER_TARGETS)] = IGNORE_INDEX
         row = {
             "input_ids": ids,
             "labels": labels,

@@ -101,6 +101,7 @@ def build_omni_dataset(
     files = RecordFiles(path, storage=storage, columns=columns, max_record_bytes=max_record_bytes)
     survey = Survey(IndexedRecords(files, cache_dir), transform, cache_dir, limit=limit, workers=measure_workers)
     layout = processor.layout() if processor and not hasattr(transform, "media_layout") else layout_of(transform)
+    layout = replace(layout, position_axes=max(layout.position_axes, survey.position_axes))
     if dummy_media:
         layout = _with_dummies(layout, survey.modalities, transform if hasattr(transform, "dummy") else processor)
 

@@ -68,7 +68,8 @@ class OmniDataset(MeasuredDataset):
                 "it gives other tokens than were planned: its media or the transform changed after it was measured. "
                 f"Delete {self.survey.folder} to measure again."
             )
-        return outcome[row - rows.start]
+        processor, sample = self.media_layout.processor, outcome[row - rows.start]
+        return sample if processor is None else processor.with_positions(sample)
 
     def _cut(self, sample: Sample, start: int, stop: int) -> Sample:
         if start == 0 and stop == len(sample["input_ids"]):

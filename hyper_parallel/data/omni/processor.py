@@ -10,7 +10,7 @@ from PIL import Image
 from hyper_parallel.data.constants import OMNI_CP_TOKEN_FIELDS, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, RecordError, UserError
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.omni.grid import video_patches
+from hyper_parallel.data.omni.grid import GRID_FIELDS, grid_positions, video_patches
 from hyper_parallel.data.omni.layout import MediaLayout
 from hyper_parallel.data.omni.loading import load_processor, read_config
 from hyper_parallel.data.sample import Sample
@@ -40,10 +40,7 @@ class MediaProcessor:
         self.sounds = getattr(processor, "audio_processor", None) or getattr(processor, "feature_extractor", None)
         self.is_grid = "image_grid_thw" in getattr(self.images, "model_input_names", ())
         if self.is_grid and self.name not in _GRID_PROCESSORS:
-            raise ConfigError(
-                f"The position ids of {self.name}'s models are not known here. "
-                "Set data.data_transform to one that gives them."
-            )
+            raise self._unsupported("position ids")
         self.frames = self._frame_processor(options or {}) if self.name == _GRID_PROCESSORS[0] else None
         parts = {"image": self.images, "video": self.frames, "audio": self.sounds}
         self.tokens = {
@@ -129,6 +126,8 @@ class MediaProcessor:
                 text=[self.tokens[modality]], add_special_tokens=False, return_tensors="pt", **inputs
             )
         ids = output["input_ids"][0].tolist()
+        if "token_type_ids" in output and output["token_type_ids"].any():
+            raise self._unsupported("token_type_ids")
         text_fields = (*OMNI_CP_TOKEN_FIELDS, *self.tokenizer.model_input_names)
         fields = {
             "audio_values" if name == self._audio_field else name: np.asarray(value.numpy())
@@ -152,6 +151,18 @@ class MediaProcessor:
             tokens //= len(fields["pixel_values"])
             fields = {name: value[:1].copy() for name, value in fields.items()}
         return {"input_ids": np.full(tokens, TYPE2INDEX["input"][modality], np.int64), **fields}
+
+    def with_positions(self, sample: Sample) -> Sample:
+        """The sample, with M-RoPE positions if its grids call for them and it has none."""
+        if self.is_grid and "position_ids" not in sample and any(name in sample for name in GRID_FIELDS.values()):
+            return {**sample, "position_ids": grid_positions(sample, self.images.merge_size)}
+        return sample
+
+    def _unsupported(self, field: str) -> ConfigError:
+        return ConfigError(
+            f"{self.name}'s models need {field} that the loader cannot make. Set data.data_transform to a transform "
+            "that gives them, and data.input_token_ids to the model's placeholder tokens."
+        )
 
     def _grid_expansion(self, modality: str, patches: int) -> Expansion:
         tokens = int(patches) // self.images.merge_size**2

@@ -17,7 +17,6 @@ from hyper_parallel.data.text.columns import first_value
 from hyper_parallel.data.text.conversation import Conversation
 
 MODALITIES = ("image", "video", "audio")
-MEDIA_COLUMNS = {modality: (f"{modality}s", modality) for modality in MODALITIES}
 _MARKER = re.compile(f"<({'|'.join(MODALITIES)})>")
 
 
@@ -127,7 +126,7 @@ def _split_url(url: str) -> tuple[str, str]:
 
 
 def _listed(record: Mapping[str, Any], modality: str) -> list[Any]:
-    values = first_value(record, MEDIA_COLUMNS[modality])
+    values = first_value(record, (f"{modality}s", modality))
     return list(values) if isinstance(values, list | tuple) else [values] if values else []
 
 

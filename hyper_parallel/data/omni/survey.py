@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.data.cache import cached_folder
-from hyper_parallel.data.constants import IGNORE_INDEX, TYPE2INDEX
+from hyper_parallel.data.constants import TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
 from hyper_parallel.data.hashing import derive_seed, fingerprint, spread
 from hyper_parallel.data.logger import logger
@@ -25,7 +25,6 @@ _CHUNK = 256
 # Starting processes costs more than this many chunks do.
 _FEW_CHUNKS = 8
 _RECHECKED = 64
-_INPUTS = TYPE2INDEX["input"]
 
 Transform = Callable[[Any], Any]
 
@@ -36,21 +35,25 @@ class Measure(NamedTuple):
     info: SampleInfo
     digest: int
     modalities: frozenset[str]
+    position_axes: int
 
 
-_DROPPED = Measure(SampleInfo(0, []), 0, frozenset())
+_DROPPED = Measure(SampleInfo(0, []), 0, frozenset(), 1)
 
 
 def measure(sample: Sample) -> Measure:
     """Costs are the sample's own `encoder_cost` and `patches`, or else its count of input placeholders."""
-    measure_sample(sample)
+    info = measure_sample(sample)
     ids = np.asarray(sample["input_ids"], np.int64)
-    media = np.isin(ids, list(_INPUTS.values()))
-    labels = np.where(media, IGNORE_INDEX, ids if sample.get("labels") is None else np.asarray(sample["labels"]))
-    costs = {name: int(sample.get(name, np.count_nonzero(media))) for name in ("encoder_cost", "patches")}
-    info = measure_sample({**sample, "labels": labels})._replace(**costs)
-    modalities = frozenset(modality for modality, index in _INPUTS.items() if index in ids)
-    return Measure(info, derive_seed(ids, info.target_spans.astype(np.int64), info.patches), modalities)
+    counts = {modality: np.count_nonzero(ids == index) for modality, index in TYPE2INDEX["input"].items()}
+    cost, patches = (int(sample.get(name, sum(counts.values()))) for name in ("encoder_cost", "patches"))
+    positions = np.shape(sample.get("position_ids"))
+    return Measure(
+        info._replace(encoder_cost=cost, patches=patches),
+        derive_seed(ids, info.target_spans, patches),
+        frozenset(modality for modality, count in counts.items() if count),
+        positions[0] if len(positions) > 1 else 1,
+    )
 
 
 def transform_at(records: IndexedRecords, transform: Transform, indices: Sequence[int]) -> Iterator[Any]:
@@ -119,6 +122,7 @@ class Survey:
             self.errors: dict[int, str] = dict(summary["errors"])
             self.digest: str = summary["digest"]
             self.modalities: list[str] = summary["modalities"]
+            self.position_axes: int = summary["position_axes"]
             self._open()
             if not (changes := self._changes()):
                 break
@@ -182,7 +186,7 @@ class Survey:
 
     def _build(self, folder: Path) -> None:
         logger.info("Measuring %s records, once; the result is kept in the cache", f"{len(self.records):,}")
-        tables, places, index = [], [], 0
+        tables, places, index, axes = [], [], 0, 1
         errors: dict[int, str] = {}
         modalities: set[str] = set()
         with closing(self._chunks()) as chunks:
@@ -197,6 +201,7 @@ class Survey:
                 tables.append(SampleTable.of([entry.info for _, entry in found]))
                 places.append(np.array([(record, entry.digest) for record, entry in found], np.int64))
                 modalities.update(*(entry.modalities for _, entry in found))
+                axes = max(axes, *(entry.position_axes for _, entry in found))
         table = SampleTable.concatenate(tables)
         arrays = {"columns": table.columns, "spans": table.spans, "places": np.concatenate(places).T.copy()}
         for name, array in arrays.items():
@@ -205,6 +210,7 @@ class Survey:
             "errors": list(errors.items()),
             "digest": fingerprint(table.columns, arrays["places"]),
             "modalities": sorted(modalities),
+            "position_axes": axes,
             "tokens": int(table.columns[:, 0].sum()),
         }
         (folder / "summary.json").write_text(json.dumps(summary))
@@ -214,7 +220,7 @@ class Survey:
 def _identify(transform: Any) -> Any:
     for method in ("cache_key", "fingerprint"):
         if callable(getattr(transform, method, None)):
-            return getattr(transform, method)()
+            return [type(transform).__qualname__, getattr(transform, method)()]
     function = getattr(transform, "func", transform)
     settings = {**getattr(transform, "__dict__", {}), **getattr(transform, "keywords", {})}
     plain = {name: value for name, value in settings.items() if isinstance(value, str | int | float)}

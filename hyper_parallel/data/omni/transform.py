@@ -11,13 +11,12 @@ from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.omni.decoder import MediaDecoder, check_number
-from hyper_parallel.data.omni.grid import grid_positions
 from hyper_parallel.data.omni.processor import Expansion, MediaProcessor
-from hyper_parallel.data.omni.references import MEDIA_COLUMNS, MediaLocator, Reference
+from hyper_parallel.data.omni.references import MediaLocator, Reference
 from hyper_parallel.data.sample import Sample
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import Rendering, build_chat_template
-from hyper_parallel.data.text.conversation import check_keys, conversation_columns, read_conversation
+from hyper_parallel.data.text.conversation import check_keys, read_conversation
 from hyper_parallel.data.text.encoder import Encoder, Span
 
 # Raise it when a record would give other ids, labels or costs.
@@ -55,7 +54,6 @@ class OmniTransform:
             patch_cost,
             second_cost,
         )
-        self.columns = conversation_columns(self.keys) + [name for names in MEDIA_COLUMNS.values() for name in names]
         self._encoder = Encoder(processor.tokenizer)
         self._start_ids = self._encoder.start_ids
         tokens = "|".join(f"(?P<{modality}>{re.escape(token)})" for modality, token in processor.tokens.items())
@@ -102,12 +100,11 @@ class OmniTransform:
             expansions.append(expansion)
             for name, value in own.items():
                 fields.setdefault(name, []).append(value)
+        if any(len({part.shape[1:] for part in parts}) > 1 for parts in fields.values()):
+            raise RecordError(f"{self.processor.name} gives its media different shapes, which cannot be joined.")
+        media = {name: parts[0] if len(parts) == 1 else np.concatenate(parts) for name, parts in fields.items()}
         samples = self._samples(rendering, references, expansions, sounds)
-        for sample in samples:
-            sample |= {name: parts[0] if len(parts) == 1 else np.concatenate(parts) for name, parts in fields.items()}
-            if self.processor.is_grid and references:
-                sample["position_ids"] = grid_positions(sample, self.processor.images.merge_size)
-        return samples
+        return [self.processor.with_positions(sample | media) for sample in samples]
 
     def _shape(self, reference: Reference) -> Any:
         if reference.modality == "audio":

@@ -176,6 +176,18 @@ def test_a_users_transform_may_give_any_number_of_samples_and_output_placeholder
     assert named.media_token_ids == {-200: 2050, -300: 2051, -201: 2052}
 
 
+def test_a_users_samples_keep_or_get_positions_on_three_axes(tmp_path, build):
+    path = write_records(tmp_path / "a.jsonl", [{"a": 1}])
+    sample = {"input_ids": [1, -200, -200, 2], "image_grid_thw": [[1, 2, 4]]}
+    positions = [[0, 1, 1, 3], [0, 1, 1, 3], [0, 1, 2, 3]]
+
+    def placed(_):
+        return sample | {"position_ids": positions}
+
+    assert build(path, data_transform=lambda _: sample)[0]["position_ids"].tolist() == positions
+    assert build(path, None, data_transform=placed).media_layout.position_axes == 3
+
+
 def test_a_transform_that_varies_is_refused(tmp_path, build):
     lengths = iter(range(2, 99))
     with pytest.raises(ConfigError, match="measured twice"):

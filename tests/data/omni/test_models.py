@@ -1,5 +1,7 @@
 """Our batches against each processor's own output, and against the model on one unpacked sample at a time."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -206,3 +208,36 @@ def test_audio_on_a_tiny_audio_flamingo(tmp_path, build, cache_dir):
     measure = dataset.media_layout.processor
     for samples in (4799, 4641, 4800, 4801, 4960, 4961, 31999, 32000, 32001):
         assert measure.measure("audio", samples) == measure.process("audio", np.ones(samples, np.float32))[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "token"),
+    [
+        ("Qwen2_5_VLProcessor", {"image_processor_type": "Qwen2VLImageProcessor"}, "<|image_pad|>"),
+        ("Qwen3VLProcessor", {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 16}, "<|image_pad|>"),
+        ("LlavaProcessor", {"image_processor_type": "CLIPImageProcessor"}, "<image>"),
+        ("Qwen2AudioProcessor", {"feature_extractor_type": "WhisperFeatureExtractor", "chunk_length": 2}, "<|AUDIO|>"),
+    ],
+)
+def test_other_processors_give_their_own_ids_and_features(tmp_path, build, cache_dir, kind, settings, token):
+    tokenizer = build_tokenizer(demo_processor(cache_dir))
+    tokenizer.add_tokens([token], special_tokens=True)
+    tokenizer.chat_template = tokenizer.chat_template.replace("<|{{ part.type }}_pad|>", token).replace(
+        "<sound>", token
+    )
+    tokenizer.save_pretrained(tmp_path / "model")
+    (tmp_path / "model" / "preprocessor_config.json").write_text(json.dumps(settings | {"processor_class": kind}))
+    noise(100, 70).save(tmp_path / "image", "PNG")
+    write_tone(tmp_path / "audio", 440, 0.7)
+    modality = "audio" if "Audio" in kind else "image"
+    record = chat([{"type": modality, modality: modality}, text("What?")], "That.")
+    options = {"patch_size": 32} if kind == "LlavaProcessor" else {}
+    path = write_records(tmp_path / "a.jsonl", [record])
+    dataset = build(path, build_tokenizer(tmp_path / "model"), processor_options=options)
+    processor = dataset.media_layout.processor.processor
+    sound = MediaDecoder().audio(Reference("audio", str(tmp_path / "audio")), 16000)
+    media = {"audio": [sound], "sampling_rate": 16000} if modality == "audio" else {"images": [noise(100, 70)]}
+    own = processor(text=[processor.apply_chat_template(record["messages"])], return_tensors="pt", **media)
+    mine, _ = inputs_of(dataset, [[0]])
+    for name in own.keys() - {"attention_mask"}:
+        assert torch.equal(mine[name][..., : own[name].shape[-1]], own[name]), name

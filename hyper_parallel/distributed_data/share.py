@@ -23,7 +23,42 @@ class StepTotals(NamedTuple):
     tokens: int
     padding: int
     targets: int
+    cost: int
+    idle_cost: int
+    predicted_time: int
     more: Stats | None
+
+
+class RankLoads(NamedTuple):
+    """What each rank gets, as [steps, ranks]. `times` are `costs` with the padding charged too."""
+
+    tokens: np.ndarray
+    padding: np.ndarray
+    costs: np.ndarray
+    times: np.ndarray
+
+    @classmethod
+    def of(cls, schedule: Schedule, tokens: np.ndarray, costs: np.ndarray) -> "RankLoads":
+        """From the tokens and costs of dealt rows, as [steps, ranks, rows]."""
+        micro_batches = tokens.reshape(*tokens.shape[:2], schedule.micro_batches, schedule.micro_batch_size)
+        widths = np.maximum(micro_batches.max(axis=3, keepdims=True), schedule.planner.seq_len)
+        padding = (widths - micro_batches).ravel()
+        # A row's padding is one segment, which a model works through like a sample of that length.
+        padded = padding > 0
+        charges = schedule.planner.cost_model(padding[padded], np.concatenate([[0], np.cumsum(padded)]), None)
+        times = costs + np.asarray(charges, np.int64).reshape(costs.shape)
+        return cls(*(column.sum(axis=2) for column in (tokens, padding.reshape(tokens.shape), costs, times)))
+
+    def by_step(self) -> dict[str, np.ndarray]:
+        """Each step's totals over the ranks, by their names in `Stats`. Every rank waits for the slowest."""
+        ranks, cost = self.costs.shape[1], self.costs.sum(axis=1)
+        return {
+            "tokens": self.tokens.sum(axis=1),
+            "padding": self.padding.sum(axis=1),
+            "cost": cost,
+            "idle_cost": self.costs.max(axis=1) * ranks - cost,
+            "predicted_time": self.times.max(axis=1) * ranks,
+        }
 
 
 class Ticket(NamedTuple):
@@ -62,7 +97,7 @@ class Share:
 
     def jobs(self, block: Block, samples: Samples) -> Iterator[tuple[ReadJob, list[Ticket]]]:
         kept = self.kept_steps(block)
-        more = self._rare_counts(block, kept.tolist())
+        more = self.rare_counts(block, kept.tolist())
         schedule, rows = self.schedule, self.schedule.micro_batch_size
         for first in range(0, len(kept), self.steps_dealt):
             steps = kept[first : first + self.steps_dealt]
@@ -78,7 +113,7 @@ class Share:
                 stop = min(start + self.micro_batches_a_job, len(tickets))
                 yield ReadJob(mine.between(start * rows, stop * rows), items[start:stop]), tickets[start:stop]
 
-    def _rare_counts(self, block: Block, kept: list[int]) -> dict[int, Stats]:
+    def rare_counts(self, block: Block, kept: list[int]) -> dict[int, Stats]:
         """A skipped step's counts, and its tokens as dropped, go to the next step that is delivered."""
         if len(kept) == block.steps and kept and not self._waiting:
             return dict(block.counts)
@@ -97,10 +132,8 @@ class Share:
     def _totals(
         self, block: Block, steps: np.ndarray, dealt: np.ndarray, more: dict[int, Stats], samples: Samples
     ) -> list[StepTotals]:
-        rows = self.schedule.micro_batch_size
-        micro_batches = block.bins.tokens[dealt].reshape(len(steps), -1, rows)
-        tokens = micro_batches.sum(axis=(1, 2))
-        widths = np.maximum(micro_batches.max(axis=2), self.schedule.planner.seq_len)
+        loads = RankLoads.of(self.schedule, block.bins.tokens[dealt], block.bins.costs[dealt])
+        tokens, padding, *costs = (column.tolist() for column in loads.by_step().values())
         if samples.counts_by_reading:
             each = (_step_bins(block, step) for step in steps.tolist())
             targets = [int(samples.count_targets(bins.indices, bins.starts, bins.stops).sum()) for bins in each]
@@ -108,10 +141,10 @@ class Share:
             targets = block.bins.targets[dealt].sum(axis=(1, 2)).tolist()
         rare = [more.get(step) for step in steps.tolist()]
         if self.sources:
-            rare = [self._with_sources(_step_bins(block, step), stats) for step, stats in zip(steps, rare, strict=True)]
-        return list(map(StepTotals, tokens.tolist(), (widths.sum(axis=1) * rows - tokens).tolist(), targets, rare))
+            rare = [self.with_sources(_step_bins(block, step), stats) for step, stats in zip(steps, rare, strict=True)]
+        return list(map(StepTotals, tokens, padding, targets, *costs, rare))
 
-    def _with_sources(self, bins: Bins, stats: Stats | None) -> Stats:
+    def with_sources(self, bins: Bins, stats: Stats | None) -> Stats:
         slots = source_slots(bins.indices)
         counts = [np.bincount(slots, weights, self.sources) for weights in (bins.starts == 0, bins.stops - bins.starts)]
         total = Stats(by_source=np.array(counts, np.int64))

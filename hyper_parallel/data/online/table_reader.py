@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from hyper_parallel.data.errors import DataError, UserError
 from hyper_parallel.data.online.block import FAULT_KEY, Block, Cuts, EvenCuts, whole_file
 from hyper_parallel.data.online.columns import select_columns
-from hyper_parallel.data.online.listing import FileFormat
+from hyper_parallel.data.online.listing import FileFormat, warn_once
 from hyper_parallel.data.online.options import ReadOptions
 from hyper_parallel.data.storage import FileInfo, Storage
 
@@ -190,6 +190,10 @@ class ArrowReader(TableReader):
             source.seek(0)
             reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
             count, names = reader.num_record_batches if is_file else None, reader.schema.names
+            source.seek(self.file.size - 8)
+            # The format lets a stream end after any batch, but a writer that finished leaves this mark.
+            if not is_file and source.read(8) != b"\xff" * 4 + bytes(4):
+                warn_once(f"{self.file.path} has no end-of-stream mark, so it may have been cut short.")
         return count, select_columns(names, self.options.columns, self.file.path)
 
     def check(self) -> None:

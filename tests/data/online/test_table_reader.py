@@ -100,3 +100,10 @@ def test_a_truncated_table_is_an_error(tmp_path, form, kept):
 @FORMS
 def test_an_empty_table_has_no_records(tmp_path, form):
     assert texts(write(tmp_path, pa.table({"text": pa.array([], pa.string())}), form)) == []
+
+
+def test_a_stream_whose_writer_never_finished_draws_a_warning(tmp_path, caplog):
+    path = write(tmp_path, pa.table({"text": ["12345678"]}), "stream")
+    assert texts(path) == ["12345678"] and not caplog.text
+    assert texts(save(tmp_path, "b.arrow", path.read_bytes()[:-8])) == ["12345678"]
+    assert "b.arrow has no end-of-stream mark" in caplog.text

@@ -14,7 +14,14 @@ import numpy as np
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import fingerprint, shuffled_order
-from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, Manifest, Shard, shard_name
+from hyper_parallel.data.indexed.manifest import (
+    MANIFEST_NAME,
+    MANIFEST_VERSION,
+    Manifest,
+    Shard,
+    shard_name,
+    vocab_fingerprint,
+)
 from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
 
 _VERSION = 1
@@ -84,7 +91,9 @@ def demo_indexed(cache_dir: str | Path) -> str:
                 writer.add_documents(np.concatenate(documents), [len(ids) for ids in documents])
         count, tokens = writer.documents, writer.tokens
         shard = Shard(shard_name(0, 0), count, count, tokens, tokens - count, 0, 0, False, [[0, 1, count]])
-        manifest = Manifest(_key(), vocab_size, tokenizer.token_to_id(_PAD), name, [demo_text(cache_dir)], [], [shard])
+        vocabulary = vocab_fingerprint(tokenizer.get_vocab(with_added_tokens=False))
+        pad_id = tokenizer.token_to_id(_PAD)
+        manifest = Manifest(_key(), vocab_size, pad_id, name, [demo_text(cache_dir)], [], [shard], vocabulary)
         (folder / MANIFEST_NAME).write_text(json.dumps(manifest.to_dict()))
 
     return str(_folder(cache_dir, "indexed", build))
@@ -127,7 +136,7 @@ def _modules() -> dict[str, Path]:
 
 @cache
 def _key() -> str:
-    return fingerprint(_VERSION, [(name, path.stat().st_size) for name, path in _modules().items()])
+    return fingerprint(_VERSION, MANIFEST_VERSION, [(name, path.stat().st_size) for name, path in _modules().items()])
 
 
 def _sources(most: int) -> Iterator[tuple[str, str]]:

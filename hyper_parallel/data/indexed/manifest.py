@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.storage import Storage
 
 MANIFEST_NAME = "manifest.json"
@@ -15,6 +17,11 @@ SHARD_NAME = re.compile(r"prepared-\d{5,}-\d{5,}")
 
 def shard_name(unit: int, part: int) -> str:
     return f"prepared-{unit:05d}-{part:05d}"
+
+
+def vocab_fingerprint(vocabulary: Mapping[str, int]) -> str:
+    """For a vocabulary without its added tokens, so that a base model and its chat model agree."""
+    return fingerprint(dict(vocabulary))
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Manifest:
     sources: list[str | None]
     errors: list[str]
     shards: list[Shard]
+    vocab_fingerprint: str | None = None
 
     def totals(self) -> dict[str, int]:
         names = ("records", "documents", "tokens", "targets", "dropped", "skipped")

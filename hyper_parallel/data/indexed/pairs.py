@@ -85,7 +85,8 @@ def _pairs_of(entry: str, storage: Storage, folders: dict[str, tuple[Manifest, d
         for ending in _ENDINGS if shard and shard.masked else _ENDINGS[:2]:
             if prefix + ending not in files:
                 raise DataError(f"{prefix}{ending} is missing, and the rest of its pair is there. Copy it too.")
-        pairs.append(Pair(files[f"{prefix}.idx"], files[f"{prefix}.bin"], files.get(f"{prefix}.mask"), manifest, shard))
+        mask = files.get(f"{prefix}.mask") if shard is None or shard.masked else None
+        pairs.append(Pair(files[f"{prefix}.idx"], files[f"{prefix}.bin"], mask, manifest, shard))
     # A prefix or a glob may pick some shards of a folder, but the folder's own name means all of them.
     for folder in sorted(prepared) if whole_folders else ():
         for name in folders[folder][1]:

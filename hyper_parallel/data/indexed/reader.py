@@ -13,7 +13,6 @@ from hyper_parallel.data.indexed.index_file import MEND, IndexFile
 from hyper_parallel.data.indexed.mapped_pairs import MappedPairs, Places
 from hyper_parallel.data.indexed.mask_file import NO_MASK
 from hyper_parallel.data.indexed.pairs import find_pairs
-from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.sample import Sample
 from hyper_parallel.data.splits import SplitWeights, split_range, split_shares
@@ -64,14 +63,20 @@ class IndexedDataset(MeasuredDataset):
         self.skipped_records = sum(pair.shard.skipped for pair in self.pairs if pair.shard)
 
     def _describe_tokenizer(self) -> None:
-        manifests = [pair.manifest for pair in self.pairs]
-        known = {(m.vocab_size, m.pad_id, m.tokenizer_name) if m else (None, None, None) for m in manifests}
-        sizes, pad_ids, names = (set(values) for values in zip(*known, strict=True))
-        self.vocab_size = None if None in sizes else max(sizes)
-        self.pad_id = next(iter(pad_ids)) if len(pad_ids) == 1 else None
-        self.tokenizer_name = next(iter(names)) if len(names) == 1 else None
-        if len(names - {None}) > 1:
-            logger.warning("data.path joins data from different tokenizers: %s", ", ".join(sorted(names - {None})))
+        def values(name: str) -> set[Any]:
+            return {getattr(pair.manifest, name, None) for pair in self.pairs}
+
+        vocabularies = {pair.manifest.vocab_fingerprint: pair.prefix for pair in self.pairs if pair.manifest}
+        vocabularies.pop(None, None)
+        if len(vocabularies) > 1:
+            raise DataError(
+                f"{' and '.join(list(vocabularies.values())[:2])} were prepared with different vocabularies, "
+                "so their ids mean different things. Prepare them with one tokenizer."
+            )
+        self.vocab_fingerprint = next(iter(vocabularies), None)
+        self.vocab_size = None if None in (sizes := values("vocab_size")) else max(sizes)
+        self.pad_id = pad_ids.pop() if len(pad_ids := values("pad_id")) == 1 else None
+        self.tokenizer_name = names.pop() if len(names := values("tokenizer_name")) == 1 else None
 
     @property
     def _open(self) -> MappedPairs:

@@ -33,7 +33,7 @@ class IndexedWriter:
     def __init__(self, prefix: str | os.PathLike[str], dtype: DTypeLike) -> None:
         self.prefix, self.dtype = os.path.abspath(prefix), np.dtype(dtype)
         check_choice("dtype", str(self.dtype), _CODES)
-        self.sequences = self.documents = self.tokens = 0
+        self.sequences = self.documents = self.tokens = self.targets = 0
         self.masked = self._has_modes = self._closed = False
         self._odd_bits = np.empty(0, bool)
         folder = os.path.dirname(self.prefix)
@@ -76,6 +76,16 @@ class IndexedWriter:
         self._add_sequences(tokens, sizes, mask, masked, np.zeros(len(sizes), np.int8))
         self._end_documents(np.arange(self.sequences - len(sizes), self.sequences) + 1)
 
+    def widen(self, largest_id: int) -> None:
+        """Change to a wider integer dtype if `largest_id` needs one, rewriting the tokens so far."""
+        if self.dtype.kind == "f" or largest_id <= np.iinfo(self.dtype).max:
+            return
+        dtype = smallest_dtype(largest_id)
+        wider = self._open(dtype.name)
+        wider.writelines(np.frombuffer(piece, self.dtype).astype(dtype).data for piece in _pieces(self._bin))
+        self._bin.truncate(0)
+        self._bin, self.dtype = wider, dtype
+
     def _end_documents(self, ends: np.ndarray) -> None:
         self._starts.write(ends.astype("<i8").data)
         self.documents += len(ends)
@@ -110,6 +120,7 @@ class IndexedWriter:
         self._modes.write(modes.data)
         self.sequences += len(lengths)
         self.tokens += len(ids)
+        self.targets += int(np.where(targets == NO_MASK, np.maximum(lengths - 1, 0), targets).sum())
 
     def _stored(self, ids: np.ndarray) -> np.ndarray:
         if ids.ndim != 1 or ids.dtype.kind not in "iuf":

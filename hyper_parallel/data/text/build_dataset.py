@@ -1,12 +1,17 @@
 """The builders of `data=indexed`, `text`, `chat` and `stream`."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.demo import demo_indexed
 from hyper_parallel.data.indexed import IndexedDataset
+from hyper_parallel.data.online.options import MAX_RECORD_BYTES
+from hyper_parallel.data.prepare_corpus import Corpus
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage, default_cache_dir
+from hyper_parallel.data.text.chat_template import TEMPLATE_DATE
 
 
 @DATASET_REGISTRY.register("indexed")
@@ -22,3 +27,89 @@ def build_indexed_text_dataset(
     if path is None:
         path = demo_indexed(cache_dir or default_cache_dir())
     return IndexedDataset(path, split=split, split_name=split_name, storage=storage)
+
+
+@DATASET_REGISTRY.register("text")
+def build_online_text_mapping_dataset(
+    *,
+    path: Any = None,
+    source: Any = None,
+    split: SplitWeights = None,
+    cache: bool = True,
+    text_key: str | None = None,
+    on_error: str = "raise",
+    max_skipped: int = 1000,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    csv_delimiter: str | None = None,
+    csv_header_line: int | None = None,
+    csv_quotes: bool = True,
+    split_name: str = "train",
+    storage: Storage | None = None,
+    cache_dir: str | None = None,
+    tokenizer: Any = None,
+    chat_template: Any = None,
+    data_transform: Any = None,
+) -> Dataset:
+    """Plain text, one document a record."""
+    return Corpus(kind="text", **locals()).mapping()
+
+
+@DATASET_REGISTRY.register("chat")
+def build_online_chat_mapping_dataset(
+    *,
+    path: Any = None,
+    source: Any = None,
+    split: SplitWeights = None,
+    cache: bool = True,
+    train_on: str = "assistant",
+    keys: Mapping[str, str] | None = None,
+    on_unrendered: str = "warn",
+    template_date: str = TEMPLATE_DATE,
+    template_options: Mapping[str, Any] | None = None,
+    on_error: str = "raise",
+    max_skipped: int = 1000,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    csv_delimiter: str | None = None,
+    csv_header_line: int | None = None,
+    csv_quotes: bool = True,
+    split_name: str = "train",
+    storage: Storage | None = None,
+    cache_dir: str | None = None,
+    tokenizer: Any = None,
+    chat_template: Any = None,
+    data_transform: Any = None,
+) -> Dataset:
+    """Conversations, with the loss on the turns that `train_on` picks."""
+    return Corpus(kind="chat", **locals()).mapping()
+
+
+@DATASET_REGISTRY.register("stream")
+def build_online_iterable_dataset(
+    *,
+    path: Any = None,
+    kind: str = "text",
+    split: SplitWeights = None,
+    interleave: int = 16,
+    text_key: str | None = None,
+    train_on: str = "assistant",
+    keys: Mapping[str, str] | None = None,
+    on_unrendered: str = "warn",
+    template_date: str = TEMPLATE_DATE,
+    template_options: Mapping[str, Any] | None = None,
+    on_error: str = "raise",
+    max_skipped: int = 1000,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    csv_delimiter: str | None = None,
+    csv_header_line: int | None = None,
+    csv_quotes: bool = True,
+    split_name: str = "train",
+    storage: Storage | None = None,
+    cache_dir: str | None = None,
+    tokenizer: Any = None,
+    chat_template: Any = None,
+    data_transform: Any = None,
+) -> Dataset:
+    """Text, conversations or token ids, read as they are needed with no pass over the files."""
+    options = dict(locals())
+    del options["interleave"]
+    return Corpus(**options).stream(interleave)

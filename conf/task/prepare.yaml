@@ -1,0 +1,5 @@
+# Tokenise data=text or data=chat into a folder that data=indexed and Megatron read.
+_target_: hyper_parallel.tasks.prepare.run
+output: null       # a folder or a URL
+workers: null      # processes a rank; unset: this machine's cores, shared between its ranks
+shard_bytes: null  # input bytes a shard; unset: 64 MiB, or more past 64 GiB of input

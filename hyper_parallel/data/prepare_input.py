@@ -1,0 +1,91 @@
+"""What is prepared: raw files, or a map-style dataset. Both are numbered blocks of raw records."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hyper_parallel.data.errors import RecordError
+from hyper_parallel.data.online.files import RawRecord, RecordFiles
+from hyper_parallel.data.online.mapping import TransformedDataset
+
+# A dataset does not say how large its records are, so each stands for this many bytes.
+_RECORD_BYTES = 1024
+_BLOCK_RECORDS = 256
+
+
+def _size(data: Any) -> int:
+    if isinstance(data, bytes | str):
+        return len(data)
+    if isinstance(data, dict):
+        return sum(map(_size, data.values()))
+    if isinstance(data, list):
+        return 4 * len(data) if data and isinstance(data[0], int | float) else sum(map(_size, data))
+    return 4
+
+
+class FileInput:
+    """Raw files."""
+
+    def __init__(self, files: RecordFiles) -> None:
+        self._files = files
+        self.names: list[str | None] = [file.path for file in files.files]
+
+    def key(self) -> str:
+        return self._files.cache_key()
+
+    def block_sizes(self) -> list[int]:
+        return [block.size for block in self._files.blocks]
+
+    def read(self, block: int, offset: int) -> Iterator[tuple[RawRecord, int, int]]:
+        """Each record from `offset` on, its size, and the offset that resumes after it."""
+        for raw, after in self._files.read_block(self._files.blocks[block], offset):
+            yield raw, _size(raw.data) + 1, after
+
+    def parse(self, raws: Sequence[RawRecord]) -> list[Any]:
+        """The records, with a `RecordError` in place of a bad one."""
+        records: list[Any] = []
+        for raw in raws:
+            try:
+                records.append(self._files.parse(raw))
+            except RecordError as error:
+                records.append(error)
+        return records
+
+    def where(self, raw: RawRecord) -> str:
+        return self._files.where(raw)
+
+
+def source_key(source: Any) -> str | None:
+    """A key that changes with any of the dataset's records, or None where it offers none."""
+    if callable(getattr(source, "cache_key", None)):
+        return str(source.cache_key())
+    # `datasets` keys its own cache on this. A subclass may read its rows in another way.
+    return getattr(source, "_fingerprint", None) if type(source).__module__.startswith("datasets.") else None
+
+
+class DatasetInput:
+    """A map-style dataset that has a `source_key`. Its records are read where they are parsed, in the workers."""
+
+    def __init__(self, source: Any) -> None:
+        self._source, self._records = source, TransformedDataset(source, None)
+        self.names: list[str | None] = [None]
+
+    def key(self) -> str:
+        return f"{type(self._source).__qualname__} {len(self._records)} {source_key(self._source)}"
+
+    def block_sizes(self) -> list[int]:
+        count = len(self._records)
+        return [min(count - start, _BLOCK_RECORDS) * _RECORD_BYTES for start in range(0, count, _BLOCK_RECORDS)]
+
+    def read(self, block: int, offset: int) -> Iterator[tuple[RawRecord, int, int]]:
+        start = block * _BLOCK_RECORDS
+        for index in range(start + offset, min(start + _BLOCK_RECORDS, len(self._records))):
+            yield RawRecord(0, index, None), _RECORD_BYTES, index - start + 1
+
+    def parse(self, raws: Sequence[RawRecord]) -> list[Any]:
+        return self._records.read_records([raw.place for raw in raws])
+
+    def where(self, raw: RawRecord) -> str:
+        return self._records.where(raw.place)
+
+
+Input = FileInput | DatasetInput

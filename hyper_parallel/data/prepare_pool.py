@@ -1,0 +1,91 @@
+"""An ordered map over worker processes that holds a bounded number of items."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from hyper_parallel.data.errors import DataError
+
+_AHEAD = 4
+_function: Callable[[Any], Any]
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def ordered_map(
+    function: Callable[[Any], Any], items: Iterable[Any], workers: int
+) -> Generator[tuple[Any, Any], None, None]:
+    """Each item with `function(item)`, in order. Closing the generator ends the workers.
+
+    Workers are forked, so `function` is never pickled and nothing is imported again.
+    """
+    items = iter(items)
+    if multiprocessing.current_process().daemon:  # such as a DataLoader's worker, which may have no children
+        workers = 1
+    with _tokenizers_on_one_thread():
+        # The first item runs here: a small input needs no workers, and they inherit whatever it set up.
+        for item in islice(items, 1 if workers > 1 else None):
+            yield item, function(item)
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
+        pending: deque[tuple[Any, Future[Any]]] = deque()
+        try:
+            while True:
+                for item in islice(items, _AHEAD * workers - len(pending)):
+                    pending.append((item, pool.submit(_call, item)))
+                if not pending:
+                    return
+                item, future = pending.popleft()
+                yield item, future.result()
+        except BrokenProcessPool as error:
+            raise DataError(
+                "A worker process died, perhaps for want of memory. Run again to go on from the finished shards; "
+                "task=prepare can use fewer, with task.workers."
+            ) from error
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _tokenizers_on_one_thread() -> Iterator[None]:
+    # The library's own threads do not survive a fork, and the workers already fill the cores.
+    before = os.environ.get("TOKENIZERS_PARALLELISM")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    try:
+        yield
+    finally:
+        del os.environ["TOKENIZERS_PARALLELISM"]
+        if before is not None:
+            os.environ["TOKENIZERS_PARALLELISM"] = before
+
+
+def _start_worker(function: Callable[[Any], Any]) -> None:
+    global _function
+    _function = function
+    # Otherwise each collection walks, and so copies, every object of the parent.
+    gc.freeze()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    # An orphan would wait for work forever, holding the cache's lock.
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _call(item: Any) -> Any:
+    return _function(item)

@@ -1,5 +1,6 @@
 """Column names: matching them to those that a transform asks for, and quoting them in messages."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -59,4 +60,6 @@ def select_columns(names: Sequence[str], wanted: tuple[str, ...] | None, path: s
             raise ConfigError(f"{path} has {names.count(name)} columns named {excerpt(name)}. Rename all but one.")
     if wanted and wanted[0] in matches.values():
         return matches
-    return {name: matches.get(name, name) for name in names if name.strip() and names.count(name) == 1}
+    bare = Counter(name.strip() for name in names)
+    kept = (name for name in names if name.strip() and names.count(name) == 1)
+    return {name: matches.get(name, name.strip() if bare[name.strip()] == 1 else name) for name in kept}

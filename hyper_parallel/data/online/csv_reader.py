@@ -4,7 +4,7 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
@@ -67,6 +67,16 @@ class Grammar:
 _grammar = lru_cache(maxsize=None)(Grammar)
 
 
+def _below_title(candidates: list[tuple[list[str], Header]]) -> tuple[list[str], Header]:
+    """With no name to look for, a title is lines of one cell above two lines that have the same delimiter."""
+    for (names, header), (below, under) in pairwise(candidates):
+        if any(names[1:]):
+            if len(below) > 1 and under.delimiter == header.delimiter:
+                return names, header
+            break
+    return candidates[0]
+
+
 class CsvReader(TextReader):
     """A quoted cell may hold line ends, so no row can be found from the middle: a file is one block."""
 
@@ -103,6 +113,8 @@ class CsvReader(TextReader):
             return None
         # What stands above the first line that names a wanted column is a title.
         names, header = next((x for x in candidates if has_wanted(x[0], wanted)), candidates[0])
+        if wanted is None:
+            names, header = _below_title(candidates)
         above = next((other for other, found in candidates if found.line == header.line - 1), [])
         if len(above) == len(names) > 1 and sum(map(bool, above)) >= max(sum(map(bool, names)), 2):
             # Under a full row, this is a row of data that happens to hold the word.

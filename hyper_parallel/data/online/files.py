@@ -137,7 +137,9 @@ class RecordFiles:
                 raise RecordError(f"{data[FAULT_KEY]}.")
             record = dict(data)
         elif self.formats[file].name == "json":
-            record = parse_json(data, self.options.columns)
+            # A byte-order mark and a line end may lie outside the record.
+            is_whole_file = not self.formats[file].compression and len(data) + 5 >= self.files[file].size
+            record = parse_json(data, self.options.columns, is_whole_file)
         else:
             record = {"text": decode(data).rstrip("\r\n")}
         record[ONLINE_SOURCE_PATH_KEY] = self.files[file].path

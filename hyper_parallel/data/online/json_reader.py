@@ -18,6 +18,7 @@ MAX_DEPTH = 100
 _DECODER = json.JSONDecoder(strict=False)
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "results", "train")
+_CHAT_COLUMNS = ("messages", "conversations", "prompt", "instruction", "question")
 
 _GAP = re.compile(rb"[\s,]*+")
 _STRING_BODY = rb'[^"\\\n]*+(?:\\.[^"\\\n]*+)*+'
@@ -26,7 +27,7 @@ _TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"%s")*+' % _STRING_BODY)
 _IN_SCALAR = re.compile(rb'[^\s,"\[\]{}]*+')
 
 
-def parse_json(data: bytes, columns: tuple[str, ...] | None) -> dict[str, Any]:
+def parse_json(data: bytes, columns: tuple[str, ...] | None, is_whole_file: bool) -> dict[str, Any]:
     text = decode(data)
     try:
         record = _DECODER.decode(text)
@@ -44,8 +45,10 @@ def parse_json(data: bytes, columns: tuple[str, ...] | None) -> dict[str, Any]:
     nested = any(type(value) in (dict, list) for value in record.values())
     if nested and data.count(b"{") + data.count(b"[") > MAX_DEPTH:
         _check_depth(record)
+    if columns is None and is_whole_file:
+        _check_wrapper(record, _CHAT_COLUMNS)
     if columns is not None and columns[0] not in record:
-        if nested and not has_wanted(tuple(record), columns):
+        if nested:
             _check_wrapper(record, columns)
         names = match_columns(tuple(record), columns)
         record = {names.get(key, key): value for key, value in record.items()}
@@ -69,6 +72,8 @@ def _check_depth(record: dict[str, Any]) -> None:
 
 
 def _check_wrapper(record: dict[str, Any], columns: tuple[str, ...]) -> None:
+    if has_wanted(tuple(record), columns):
+        return
     for key, value in record.items():
         listed = isinstance(value, list) and value and isinstance(value[0], dict)
         if listed and (key in _WRAPPERS or has_wanted(tuple(value[0]), columns)):

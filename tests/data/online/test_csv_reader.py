@@ -98,6 +98,12 @@ def test_a_row_of_the_wrong_width_names_its_line(tmp_path):
 def test_options_settle_what_a_file_cannot_tell(tmp_path):
     path = save(tmp_path, "a.csv", 'Title\ntext:n\n"Hi" he said:1\n')
     options = {"columns": None, "csv_delimiter": ":", "csv_header_line": 2}
-    assert "data.csv_header_line" in read(path, csv_delimiter=":")[0]
+    assert "data.csv_header_line" in read(path, csv_delimiter=":", csv_header_line=1)[0]
     assert "data.csv_quotes=false" in texts(path, **options)[0]
     assert texts(path, csv_quotes=False, **options) == ['"Hi" he said']
+
+
+@pytest.mark.parametrize("title", ["", "Export\n", "Export;\n;\nby month\n\n"])
+def test_a_title_is_passed_over_with_a_warning_when_no_column_is_named(tmp_path, caplog, title):
+    assert read(save(tmp_path, "a.csv", title + "Question ;answer\na;b\n")) == [{"Question": "a", "answer": "b"}]
+    assert ("passed over" in caplog.text) == bool(title)

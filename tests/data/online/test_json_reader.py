@@ -93,3 +93,7 @@ def test_a_wrapper_object_is_named_as_the_cause(tmp_path, indent):
     path = save(tmp_path, "a.json", json.dumps({"version": 1, "docs": [{"text": "a"}] * 9}, indent=indent))
     assert "wraps a list of records under 'docs'" in texts(path)[0]
     assert "may wrap" in texts(path, max_record_bytes=50)[0]
+    assert "under 'data'" in read(save(tmp_path, "b.json", json.dumps({"data": [{"a": 1}]}, indent=indent)))[0]
+    assert read(save(tmp_path, "c.json", json.dumps({"messages": [{"a": 1}]}, indent=indent))) == [
+        {"messages": [{"a": 1}]}
+    ]

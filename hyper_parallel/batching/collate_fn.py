@@ -41,10 +41,10 @@ class RowCollator:
                 f"RowCollator needs one or more rows, each a dict with {', '.join(_REQUIRED)}. "
                 "If dataloader.pack_fn gives something else, set dataloader.collate_fn too."
             )
-        rows = [{name: np.asarray(value) for name, value in row.items()} for row in rows]
+        rows = [{name: self._arrays(name, value) for name, value in row.items()} for row in rows]
         lengths = np.array([row["packing_length"] for row in rows], np.int64)
         dummies = [
-            dummy
+            {name: self._arrays(name, value) for name, value in dummy.items()}
             for placeholder, dummy in self.layout.dummies.items()
             if not any((row["input_ids"] == placeholder).any() for row in rows)
         ]
@@ -65,8 +65,15 @@ class RowCollator:
                 for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
                     batch[name][..., number, :length] = row[name][..., :length] if name in row else absent_value(name)
             elif dim is not None:
-                batch[name] = join_media(name, parts, dim)
+                batch[name] = join_media(name, [array for part in parts for array in part], dim)
         return {name: torch.from_numpy(batch[name]) for name in dict.fromkeys([*_REQUIRED, *batch])}
+
+    def _arrays(self, name: str, value: Any) -> Any:
+        """One array, or a list of them for a media field."""
+        if self.field_dims.get(name, PER_TOKEN) == PER_TOKEN:
+            return np.asarray(value)
+        is_parts = isinstance(value, list) and all(isinstance(part, np.ndarray) for part in value)
+        return value if is_parts else [np.asarray(value)]
 
     def _segments(self, rows: Sequence[Mapping[str, Any]], lengths: np.ndarray, width: int) -> dict[str, np.ndarray]:
         ends = [np.zeros(1, np.int64)]

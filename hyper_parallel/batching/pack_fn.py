@@ -11,7 +11,6 @@ from hyper_parallel.batching.fields import (
     PER_TOKEN,
     FieldDims,
     absent_value,
-    join_media,
     resolve_dims,
     resolve_pad_id,
     token_field,
@@ -21,7 +20,7 @@ from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import DataError, check_integer
 from hyper_parallel.data.sample import NEVER_TARGETS, target_mask
 
-Row = dict[str, np.ndarray]
+Row = dict[str, Any]
 
 # Made here for the whole row, or folded into its labels and positions.
 _REBUILT = {"input_ids", "labels", "loss_mask", "attention_mask", "position_ids", "text_position_ids"}
@@ -32,6 +31,7 @@ class FieldPacker:
 
     A row holds `input_ids`, `labels`, `position_ids`, its own `cu_seq_lens` and `packing_length`, and each declared
     field that a sample gives. Samples over `seq_len` in all make a longer row. Strings and scalars are left out.
+    A media field is a list of its samples' arrays, so that large ones are copied once, by the collator.
     """
 
     def __init__(self, pad_id: int | None = None, field_dims: FieldDims | None = None, dataset: Any = None) -> None:
@@ -70,7 +70,7 @@ class FieldPacker:
                 for sample, span in zip(arrays, spans, strict=True):
                     row[name][..., span] = sample.get(name, absent_value(name))
             elif dim is not None:
-                row[name] = parts[0] if len(parts) == 1 else join_media(name, parts, dim)
+                row[name] = parts
         return row
 
     def _arrays(self, sample: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -1,7 +1,8 @@
 """What one image, video or sound becomes under a model's processor."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ _FRAME_SETTINGS = ("size", "min_pixels", "max_pixels", "image_mean", "image_std"
 _USUAL_PATCH_SIZE = 16
 _MEMO_SIZE = 16384
 
+Fields = dict[str, np.ndarray]
+
 
 class Expansion(NamedTuple):
     """The text that replaces a medium's token, how many placeholders that holds, and the patches behind them."""
@@ -31,11 +34,13 @@ class Expansion(NamedTuple):
 
 
 class MediaProcessor:
-    """A model's processor, one medium at a time. `tokens` has the token of each modality that it takes."""
+    """A model's processor, applied to media apart from their text. `tokens` has the token of each modality that it takes."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
         self.processor = processor = load_processor(tokenizer, options)
         self.tokenizer, self.name = processor.tokenizer, type(processor).__name__
+        if self.tokenizer.eos_token is None:
+            raise ConfigError("The tokenizer has no end-of-text token. Set +data.model_assets.tokenizer.eos_token=.")
         self.images = getattr(processor, "image_processor", None)
         self.sounds = getattr(processor, "audio_processor", None) or getattr(processor, "feature_extractor", None)
         self.is_grid = "image_grid_thw" in getattr(self.images, "model_input_names", ())
@@ -87,7 +92,7 @@ class MediaProcessor:
         if key not in self._expansions:
             if len(self._expansions) >= _MEMO_SIZE:
                 self._expansions.clear()
-            self._expansions[key] = self.process(modality, _blank(modality, shape))[0]
+            self._expansions[key] = self.process(modality, [_blank(modality, shape)])[0][0]
         return self._expansions[key]
 
     def _shape_class(self, modality: str, shape: Any) -> Hashable:
@@ -108,44 +113,69 @@ class MediaProcessor:
             seconds = samples / self.sounds.sampling_rate
             raise RecordError(f"its audio lasts {seconds:.1f} s, and {self.name} takes {most} s at most. Cut it.")
 
-    def process(self, modality: str, medium: Any) -> tuple[Expansion, dict[str, np.ndarray]]:
-        """An image, an iterable of frames or mono samples, to its expansion and its fields, each joined on axis 0."""
+    def process(self, modality: str, media: Sequence[Any]) -> tuple[list[Expansion], Fields]:
+        """Images, iterables of frames or mono sounds, to an expansion each and their fields, joined on axis 0."""
         with self._explained(modality):
-            if self.is_grid and modality == "video":
-                fields = video_patches(self.frames, medium)
-                return self._grid_expansion(modality, len(fields["pixel_values_videos"])), fields
-            if self.is_grid:
-                fields = dict(self.images(images=[medium], return_tensors="np"))
-                return self._grid_expansion(modality, len(fields["pixel_values"])), fields
-            if modality == "audio":
-                self._check_length(len(medium))
-                inputs = {"audio": [medium], "sampling_rate": self.sounds.sampling_rate}
-            else:
-                inputs = {"images": [[medium]]}
-            output = self.processor(
-                text=[self.tokens[modality]], add_special_tokens=False, return_tensors="pt", **inputs
+            if modality == "image":
+                # Together, since each call of a processor costs as much as a small image does.
+                return (
+                    self._grid_images(media) if self.is_grid else self._call("image", len(media), images=[list(media)])
+                )
+            results = [self._video(medium) if modality == "video" else self._sound(medium) for medium in media]
+            expansions, parts = zip(*results, strict=True)
+            fields = (
+                parts[0]
+                if len(parts) == 1
+                else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
             )
-        ids = output["input_ids"][0].tolist()
+            return [expansion for (expansion,) in expansions], fields
+
+    def _grid_images(self, images: Sequence[Any]) -> tuple[list[Expansion], Fields]:
+        fields = dict(self.images(images=list(images), return_tensors="np"))
+        return [self._grid_expansion("image", patches) for patches in fields["image_grid_thw"].prod(axis=1)], fields
+
+    def _video(self, frames: Iterable[Any]) -> tuple[list[Expansion], Fields]:
+        fields = video_patches(self.frames, frames)
+        return [self._grid_expansion("video", len(fields["pixel_values_videos"]))], fields
+
+    def _sound(self, samples: np.ndarray) -> tuple[list[Expansion], Fields]:
+        self._check_length(len(samples))
+        return self._call("audio", 1, audio=[samples], sampling_rate=self.sounds.sampling_rate)
+
+    def _call(self, modality: str, count: int, **media: Any) -> tuple[list[Expansion], Fields]:
+        """The processor's own output for a text of media tokens alone, parted by end-of-text."""
+        token, end = self.token_ids[modality], self.tokenizer.eos_token
+        text = end.join([self.tokens[modality]] * count)
+        output = self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
         if "token_type_ids" in output and output["token_type_ids"].any():
             raise self._unsupported("token_type_ids")
         text_fields = (*OMNI_CP_TOKEN_FIELDS, *self.tokenizer.model_input_names)
         fields = {
-            "audio_values" if name == self._audio_field else name: np.asarray(value.numpy())
+            "audio_values" if name == self._audio_field else name: value.numpy()
             for name, value in output.items()
             if name not in text_fields
         }
         if "pixel_attention_mask" in fields:
+            # As int64 the mask would be two thirds the size of the pixels.
+            fields["pixel_attention_mask"] = fields["pixel_attention_mask"].astype(bool)
             # Tiles come as [1, tiles, ...]. The model flattens both axes, so [tiles, 1, ...] joins with no padding.
             fields = {name: value.swapaxes(0, 1) for name, value in fields.items()}
+        groups = groupby(output["input_ids"][0].tolist(), self.tokenizer.eos_token_id.__eq__)
+        pieces = [list(ids) for is_end, ids in groups if not is_end]
+        counts = [ids.count(token) for ids in pieces]
+        if len(pieces) != count or not all(counts):
+            raise RecordError(f"its {modality} is too small or too short to give {self.name} a token.")
         side = getattr(self.processor, "patch_size", None) or _USUAL_PATCH_SIZE
         patches = fields["pixel_values"].size // (3 * side**2) if "pixel_values" in fields else 0
-        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return Expansion(text, ids.count(self.token_ids[modality]), patches), fields
+        texts = [self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in pieces]
+        return [
+            Expansion(text, own, patches * own // sum(counts)) for text, own in zip(texts, counts, strict=True)
+        ], fields
 
     def dummy(self, modality: str) -> Sample:
         """Few placeholders and their features, with no text around them."""
         shapes = {"image": (32, 32), "video": (1, 32, 32), "audio": getattr(self.sounds, "sampling_rate", 0) // 5}
-        expansion, fields = self.process(modality, _blank(modality, shapes[modality]))
+        (expansion,), fields = self.process(modality, [_blank(modality, shapes[modality])])
         tokens = expansion.tokens
         if "pixel_attention_mask" in fields:
             tokens //= len(fields["pixel_values"])

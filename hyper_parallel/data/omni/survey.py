@@ -50,7 +50,7 @@ def measure(sample: Sample) -> Measure:
     positions = np.shape(sample.get("position_ids"))
     return Measure(
         info._replace(encoder_cost=cost, patches=patches),
-        derive_seed(ids, info.target_spans, patches),
+        derive_seed(ids, info.target_spans),
         frozenset(modality for modality, count in counts.items() if count),
         positions[0] if len(positions) > 1 else 1,
     )

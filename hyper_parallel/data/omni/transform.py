@@ -91,18 +91,14 @@ class OmniTransform:
 
     def __call__(self, record: Mapping[str, Any]) -> list[Sample]:
         rendering, references = self._render(record)
-        expansions, sounds = [], 0
-        fields: dict[str, list[np.ndarray]] = {}
-        for reference in references:
-            medium = self._decode(reference)
-            sounds += len(medium) if reference.modality == "audio" else 0
-            expansion, own = self.processor.process(reference.modality, medium)
-            expansions.append(expansion)
-            for name, value in own.items():
-                fields.setdefault(name, []).append(value)
-        if any(len({part.shape[1:] for part in parts}) > 1 for parts in fields.values()):
-            raise RecordError(f"{self.processor.name} gives its media different shapes, which cannot be joined.")
-        media = {name: parts[0] if len(parts) == 1 else np.concatenate(parts) for name, parts in fields.items()}
+        found, media, sounds = {}, {}, 0
+        for modality in dict.fromkeys(reference.modality for reference in references):
+            decoded = [self._decode(reference) for reference in references if reference.modality == modality]
+            sounds += sum(map(len, decoded)) if modality == "audio" else 0
+            own, fields = self.processor.process(modality, decoded)
+            found[modality] = iter(own)
+            media |= fields
+        expansions = [next(found[reference.modality]) for reference in references]
         samples = self._samples(rendering, references, expansions, sounds)
         return [self.processor.with_positions(sample | media) for sample in samples]
 
@@ -142,8 +138,10 @@ class OmniTransform:
         for modality, token in self.processor.token_ids.items():
             here = ids == token
             wanted = [new.tokens for item, new in zip(references, expansions, strict=True) if item.modality == modality]
-            if np.count_nonzero(here) != sum(wanted) or not all(wanted):
-                raise RecordError(f"its {modality} is too small to give a token, or the tokenizer splits that token.")
+            if np.count_nonzero(here) != sum(wanted):
+                raise RecordError(
+                    f"the tokenizer does not keep its {modality} tokens whole, so features would not fit."
+                )
             ids[here], mask[here] = TYPE2INDEX["input"][modality], False
         if not mask[1:].any():
             return []

@@ -178,7 +178,7 @@ def test_a_header_gives_the_same_expansion_as_the_pixels(request, family, edge):
     def check(height, width):
         assert (
             processor.measure("image", (height, width))
-            == processor.process("image", Image.new("RGB", (width, height)))[0]
+            == processor.process("image", [Image.new("RGB", (width, height))])[0][0]
         )
 
     check()
@@ -207,7 +207,7 @@ def test_audio_on_a_tiny_audio_flamingo(tmp_path, build, cache_dir):
         build(path, tokenizer, processor_options={"max_audio_len": 2})
     measure = dataset.media_layout.processor
     for samples in (4799, 4641, 4800, 4801, 4960, 4961, 31999, 32000, 32001):
-        assert measure.measure("audio", samples) == measure.process("audio", np.ones(samples, np.float32))[0]
+        assert measure.measure("audio", samples) == measure.process("audio", [np.ones(samples, np.float32)])[0][0]
 
 
 @pytest.mark.parametrize(

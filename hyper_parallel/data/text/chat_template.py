@@ -91,6 +91,7 @@ class ChatTemplate:
 
     `tokenizer` may be a processor. `template` is Jinja source, or None for the tokenizer's or processor's own.
     `date` is what the template takes for today, and `options` are further variables of the template.
+    `source` is the template as a tokenizer's `chat_template` would hold it.
     """
 
     def __init__(
@@ -115,6 +116,7 @@ class ChatTemplate:
         named = given if isinstance(given, Mapping) else {"default": given}
         if not isinstance(named.get("default"), str):
             raise ConfigError(f"The chat template must be Jinja source, or hold one named default. Set {_OPTION}.")
+        self.source = given
         self._renderers = [
             _Renderer(self.tokenizer, _with_date(named[name], day), self.options)
             for name in ("default", "tool_use")

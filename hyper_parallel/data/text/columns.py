@@ -21,10 +21,10 @@ def list_columns(record: Mapping[str, Any]) -> str:
 
 
 def find_column(record: Mapping[str, Any], name: str) -> str | None:
-    """The column of that name, or else the one that differs from it only in case."""
+    """The column of that name, or else the one that differs from it only in case or outer spaces."""
     if name in record:
         return name
-    matches = [key for key in record if isinstance(key, str) and key.lower() == name.lower()]
+    matches = [key for key in record if isinstance(key, str) and key.strip().lower() == name.lower()]
     if len(matches) > 1:
         raise RecordError(f"its columns {' and '.join(matches)} could both be {name}. Name one of them exactly.")
     return matches[0] if matches else None

@@ -271,8 +271,8 @@ class TextConversationTransform(_Transform):
         if any(str(self.unrendered[kind]).rstrip("0") == "1" for kind in kinds):
             counts = ", ".join(f"{kind} in {count:,}" for kind, count in sorted(self.unrendered.items()))
             logger.warning(
-                f"The chat template leaves out data, which is not trained on (conversations so far: {counts}). "
-                f"{advice}."
+                f"The chat template leaves out data, which is not trained on "
+                f"(conversations so far in this process: {counts}). {advice}."
             )
 
     def _encode(self, renderings: list[Rendering]) -> list[list[Sample]]:

@@ -73,7 +73,7 @@ def test_a_python_tokenizer_serves_text_and_chat():
 @pytest.mark.parametrize(
     ("record", "key"),
     [
-        ({"TEXT": "yes", "id": 1}, None),
+        ({" TEXT": "yes", "id": 1}, None),
         ({"body": "yes", ONLINE_SOURCE_PATH_KEY: "a.jsonl"}, None),
         ({"text": "no", "Body": "yes"}, "body"),
         ({"Text": "no", "text": "yes"}, None),

@@ -1,0 +1,83 @@
+"""Fine-tune a chat model on packed conversations, and save a folder that from_pretrained loads.
+
+python examples/finetune_chat.py chats.jsonl outputs/tuned
+python examples/finetune_chat.py calls.jsonl outputs/tuned --template chatml packing.seq_len=8192
+
+On many ranks, with checkpoints, the same data trains with:
+python train.py data=chat data.path=chats.jsonl model=pretrained model.name=HuggingFaceTB/SmolLM2-135M-Instruct
+"""
+
+import argparse
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import hyper_parallel as hp
+from hyper_parallel.data.text import build_chat_template, build_tokenizer
+
+
+def loss_share(model, loader, batch):
+    """This micro-batch's part of the mean loss over its step's targets."""
+    model_inputs, loss_inputs = loader.get_batch(batch)
+    del loss_inputs["loss_mask"]
+    return model(**model_inputs, **loss_inputs).loss
+
+
+@torch.no_grad()
+def held_out_loss(model, loader):
+    model.eval()
+    total = targets = 0
+    for batch in loader:
+        if count := int((batch["labels"] != -100).sum()):
+            total += loss_share(model, loader, batch).item() * int(batch["num_items_in_batch"])
+            targets += count
+    model.train()
+    return total / targets
+
+
+def finetune(data, output, name, template, steps, lr, overrides):
+    cfg = hp.compose_config(
+        [
+            *("data=chat", f"data.path='{data}'", "data.split=[98,2,0]", f"tokenizer.name='{name}'"),
+            *([f"data.model_assets.chat_template='{template}'"] if template else []),
+            *("packing.seq_len=1024", "dataloader.global_batch_size=8", *overrides),
+        ]
+    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    with hp.build_dataloader(cfg) as loader, hp.build_dataloader(cfg, split="valid") as valid:
+        print(f"held-out loss before: {held_out_loss(model, valid):.4f}")
+        loss = 0.0
+        for number, batch in enumerate(loader, 1):
+            share = loss_share(model, loader, batch)
+            share.backward()
+            loss += share.item()
+            if number % loader.micro_batches_per_step == 0:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+                print(f"step {loader.step}  loss {loss:.4f}")
+                loss = 0.0
+                if loader.step == steps:
+                    break
+        print(f"held-out loss after:  {held_out_loss(model, valid):.4f}")
+
+    tokenizer = build_tokenizer(name)
+    if template:
+        # The model must be served with the template that it was trained on.
+        tokenizer.chat_template = build_chat_template(template, tokenizer).source
+    model.save_pretrained(output)
+    tokenizer.save_pretrained(output)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", help="a file, glob or folder of conversations")
+    parser.add_argument("output")
+    parser.add_argument("--model", dest="name", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--template", help="chatml, plain or a .jinja file; by default the model's own")
+    parser.add_argument("--steps", type=int, help="by default one epoch")
+    parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("overrides", nargs="*", help="such as data.train_on=last")
+    finetune(**vars(parser.parse_intermixed_args()))

@@ -45,9 +45,12 @@ class ObjectStore:
         return any(not _is_folder(details) for _, details in self._entry(url))
 
     def find(self, url: str) -> list[FileInfo]:
-        url = url.rstrip("/")
+        url = url if url.endswith("://") else url.rstrip("/")
+        is_glob = glob.has_magic(url) and protocol_of(url) not in WEB_PROTOCOLS
+        if is_glob and glob.has_magic(url.split("/")[2]):
+            raise DataError(f"{redact(url)} has a wildcard in its bucket or profile. List each one in the path.")
         entries = self._entry(url)
-        if not entries and glob.has_magic(url) and protocol_of(url) not in WEB_PROTOCOLS:
+        if not entries and is_glob:
             entries = self._matches(url)
         files = [entry for entry in self._with_all_below(entries) if not _is_folder(entry[1])]
         return sorted({_file_info(*entry) for entry in files})
@@ -89,6 +92,8 @@ class ObjectStore:
 
     def _fetch(self, file: FileInfo, start: int, stop: int) -> bytes:
         def whole(data: bytes) -> bytes:
+            if stop - start < len(data) == file.size:
+                raise DataError(f"The server of {redact(file.path)} ignores byte ranges. Name a copy of the file.")
             if len(data) != stop - start:
                 raise OSError(f"asked for {stop - start:,} bytes and got {len(data):,}")
             return data
@@ -148,8 +153,6 @@ class ObjectStore:
         """The same matches as a local glob, listing only the folders that it can reach."""
         parts = pattern.split("/")
         fixed = next(position for position, part in enumerate(parts) if glob.has_magic(part))
-        if fixed <= 2:
-            raise DataError(f"{redact(pattern)} has a wildcard in its bucket or profile. List each one in the path.")
         entries = self._entry("/".join(parts[:fixed]))
         for part in parts[fixed:]:
             if part == "**":

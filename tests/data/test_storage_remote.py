@@ -31,7 +31,17 @@ def one_object(store, protocol, **settings):
 
 @both
 def test_paths_folders_and_globs_find_what_they_find_on_a_disk(store, protocol, tmp_path):
-    for name in ("a.txt", "a[1].txt", "a1.txt", "é b+%20.txt", ".hidden", "sub/c.txt", "sub/deep/d.csv", "subway/e"):
+    for name in (
+        "a.txt",
+        "a[1].txt",
+        "a1.txt",
+        "é b+%20#.txt",
+        "a",
+        ".hidden",
+        "sub/c.txt",
+        "sub/deep/d.csv",
+        "subway/e",
+    ):
         (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
         (tmp_path / name).write_text(name)
     url, storage = store.upload(tmp_path, protocol), store.storage()
@@ -280,3 +290,13 @@ def test_a_forked_child_makes_its_own_client_and_the_parents_goes_on(store, prot
     child.join(60)
     assert child.exitcode == 0
     check()
+
+
+def test_a_server_that_ignores_ranges_and_a_wildcard_bucket_are_refused_at_once(store):
+    storage, file = one_object(store, "s3")
+    store.proxy.dropped_headers = ["range"]
+    with pytest.raises(DataError, match="ignores byte ranges"):
+        storage.read_ranges([(file, 5, 9)])
+    with pytest.raises(DataError, match="wildcard in its bucket"):
+        storage.find("s3://corp*/a")
+    assert len(store.proxy.requests) == 1

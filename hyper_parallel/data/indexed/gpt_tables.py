@@ -22,7 +22,7 @@ _APART_BELOW = 0.8
 class Epochs(NamedTuple):
     """`apart` is the first window of a last epoch that is shuffled on its own, or None."""
 
-    count: int
+    passes: int
     windows: int
     apart: int | None
 
@@ -69,9 +69,9 @@ def window_tables(lengths: np.ndarray, epochs: Epochs, seq_len: int, seed: int) 
     """order: the sequences as they are joined.  starts: where each window begins there.  shuffle: sample to window."""
     random = np.random.RandomState(seed)
     # Each sequence's length is shuffled along with its number, which saves looking them all up at random.
-    joined = np.empty((epochs.count, len(lengths), 2), np.int32)
-    joined[..., 0], joined[..., 1] = np.arange(len(lengths), dtype=np.int32), lengths
-    joined = joined.reshape(-1, 2)
+    by_epoch = np.empty((epochs.passes, len(lengths), 2), np.int32)
+    by_epoch[..., 0], by_epoch[..., 1] = np.arange(len(lengths), dtype=np.int32), lengths
+    joined = by_epoch.reshape(-1, 2)
     _shuffle(joined.view(np.int64).ravel(), None if epochs.apart is None else len(joined) - len(lengths), random)
     starts = np.empty((epochs.windows + 1, 2), index_dtype(len(joined)))
     find_starts(joined[:, 1], seq_len, starts)

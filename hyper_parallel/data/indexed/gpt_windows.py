@@ -75,7 +75,7 @@ class CorpusWindows:
         self.corpora, self.seq_len = [corpus], seq_len
         self._sequences = corpus.sequences
         self._epochs = epochs = plan_epochs(corpus.tokens, seq_len, num_samples)
-        _check_size(max(epochs.count * len(corpus.sequences), epochs.windows))
+        _check_size(max(epochs.passes * len(corpus.sequences), epochs.windows))
         self.fingerprint = fingerprint(corpus.fingerprint, seq_len, seed, epochs)
         self.tables = StoredTables(
             cache_dir, self.fingerprint, lambda: window_tables(corpus.lengths(), epochs, seq_len, seed)
@@ -114,6 +114,12 @@ class BlendedWindows:
     ) -> None:
         self.parts, self.seq_len = parts, parts[0].seq_len
         self.corpora = [corpus for part in parts for corpus in part.corpora]
+        vocabularies = {corpus.sequences.vocab_fingerprint: corpus.name for corpus in self.corpora}
+        if len(known := [name for vocabulary, name in vocabularies.items() if vocabulary]) > 1:
+            raise ConfigError(
+                f"data.path blends {known[0]} and {known[1]}, which were prepared with different vocabularies. "
+                "Prepare both with one tokenizer."
+            )
         limits = None if size is not None else [len(part) for part in parts]
         self._size = size = sum(map(len, parts)) if size is None else size
         _check_size(size)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import hyper_parallel as hp
 from hyper_parallel.batching.gpt_batch import fill_rows
+from hyper_parallel.data.demo import demo_indexed
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, StateError
 from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter, gpt_windows
 from hyper_parallel.data.indexed.gpt import build_gpt_dataset
@@ -50,7 +51,8 @@ def rows(batches):
 def test_the_order_is_pinned(build, corpus):
     assert windows(build(num_samples=500))[[0, 1, 2, -1], 0].tolist() == [762, 941, 1762, 1]
     blend = build(path=[1, corpus, 3, corpus], num_samples=500)
-    assert (windows(blend)[:4, 0].tolist(), blend.fingerprint()) == "PIN2"
+    assert windows(blend)[:4, 0].tolist() == [762, 1839, 941, 1762]
+    assert blend.fingerprint() == "79b7cd728b13f88a2c4d1d50"
 
 
 def test_one_epoch_holds_each_token_once_but_for_less_than_a_row(build, corpus):
@@ -58,7 +60,7 @@ def test_one_epoch_holds_each_token_once_but_for_less_than_a_row(build, corpus):
     tokens = windows(dataset)[:, :-1].ravel()
     assert 0 < stored - len(tokens) <= 16
     assert len(set(tokens[tokens != EOD])) == np.count_nonzero(tokens != EOD)
-    assert dataset[3]["input_ids"].tolist() + [dataset[3]["next_token"]] == windows(dataset)[3].tolist()
+    assert [*dataset[3]["input_ids"], dataset[3]["next_token"]] == windows(dataset)[3].tolist()
 
 
 def test_a_sample_names_the_document_that_it_begins_in(build, corpus):
@@ -138,11 +140,21 @@ def test_data_with_loss_masks_is_refused(build, tmp_path):
         build(path=tmp_path / "chat")
 
 
+def test_corpora_of_different_vocabularies_are_not_blended(build, cache_dir, tmp_path):
+    demo = demo_indexed(cache_dir)
+    manifest = shutil.copytree(demo, tmp_path / "other") / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"vocab_fingerprint": "another"}))
+    with pytest.raises(ConfigError, match="different vocabularies"):
+        build(path=[demo, tmp_path / "other"], seq_len=512)
+
+
 def test_the_yaml_repeats_the_builders_defaults_and_runs_on_demo_data(cache_dir):
     cfg = hp.compose_config(["data=gpt"])
     defaults = {name: each.default for name, each in inspect.signature(build_gpt_dataset).parameters.items()}
     shared = {"split_name", "seq_len", "seed", "storage", "cache_dir"}
     assert {name: cfg.data[name] for name in defaults.keys() - shared}.items() <= defaults.items()
+    by_split = hp.compose_config(["data=gpt", "+data.path={train:[0.3,a,0.7,b],valid:c}"]).data.path
+    assert by_split == {"train": [0.3, "a", 0.7, "b"], "valid": "c"}
     with hp.build_dataloader(
         hp.compose_config(["data=gpt", "data.eod_mask_loss=true", f"cache_dir={cache_dir}"])
     ) as it:

@@ -1,8 +1,8 @@
 defaults:
-  - hyper_parallel_schema@tokenizer: tokenizer
-  - hyper_parallel_schema@parallel: parallel
-  - hyper_parallel_schema@launcher: launcher
-  - hyper_parallel_schema@train: train
+  - hyper_parallel_tokenizer
+  - hyper_parallel_parallel
+  - hyper_parallel_launcher
+  - hyper_parallel_train
   - _self_
   - sampler: cyclic
   - packing: tight
@@ -12,6 +12,7 @@ defaults:
   - data: indexed
   - override hydra/help: hyper_parallel
   - override hydra/job_logging: quiet
+  - override hydra/callbacks: sweep_table
 
 seed: 1234
 cache_dir: ${hp.cache_dir:}  # $HYPER_PARALLEL_CACHE, or ~/.cache/hyper_parallel

@@ -137,7 +137,7 @@ class BlendDataset(Dataset):
     def fingerprint(self) -> str:
         return fingerprint({name: source.fingerprint() for name, source in self.opened.items()})
 
-    def largest_token_id(self, max_tokens: int) -> tuple[int, bool]:
+    def largest_token_id(self, max_tokens: int = 1 << 26) -> tuple[int, bool]:
         """Over the sources, and whether that is exact."""
         found = [
             (source.vocab_size - 1, True)

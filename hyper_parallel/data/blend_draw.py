@@ -1,6 +1,6 @@
 """Drawing one source's records into a window of a blend.
 
-A record is due when the source, at its share, reaches the record's middle: at `(units before it + half its own) / share`.
+A record is due when its source reaches the record's middle: at `(units before it + half its own) / share`.
 Only sums, products and quotients of floats are used, which round alike on every machine.
 """
 

@@ -8,7 +8,7 @@ from hyper_parallel.data.constants import PACKING_METADATA_FIELDS
 from hyper_parallel.data.errors import ConfigError
 
 
-def resolve_device(device: Any) -> torch.device:
+def parse_device(device: Any) -> torch.device:
     """`auto` is the current CUDA device once this process has used CUDA, and the CPU until then."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_initialized() else "cpu"
@@ -18,6 +18,11 @@ def resolve_device(device: Any) -> torch.device:
         raise ConfigError(f"dataloader.device={device} must be auto or a torch device, such as cuda:0.") from None
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ConfigError(f"dataloader.device={device}, but CUDA is not available.")
+    return device
+
+
+def resolve_device(device: Any) -> torch.device:
+    device = parse_device(device)
     # The current device belongs to a thread, so the prefetcher must be told which one is meant.
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
 

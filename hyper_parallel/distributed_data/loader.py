@@ -15,7 +15,7 @@ from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
 from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, WorkerOptions
-from hyper_parallel.distributed_data.device import Staged, pin, resolve_device, to_device
+from hyper_parallel.distributed_data.device import Staged, parse_device, pin, resolve_device, to_device
 from hyper_parallel.distributed_data.peers import Peers
 from hyper_parallel.distributed_data.pipeline import Delivery, DirectPipeline, ExchangePipeline
 from hyper_parallel.distributed_data.planner import Planner
@@ -26,6 +26,18 @@ from hyper_parallel.distributed_data.state import Cursor, State
 from hyper_parallel.distributed_data.stats import Stats
 from hyper_parallel.distributed_data.topology import Topology, find_topology
 from hyper_parallel.distributed_data.workers import JobFeed, JobRunner, run_jobs, stop_workers, unchanged
+
+
+def check_options(
+    drop_last: bool, use_background_prefetcher: bool, prefetch_batches: int, exchange_timeout: float, device: Any
+) -> None:
+    """Apart from the loader, so that a config can be checked before its data is prepared."""
+    check_bool("dataloader.drop_last", drop_last)
+    check_bool("dataloader.use_background_prefetcher", use_background_prefetcher)
+    check_integer("dataloader.prefetch_batches", prefetch_batches)
+    if not isinstance(exchange_timeout, int | float) or not exchange_timeout > 0:
+        raise ConfigError(f"dataloader.exchange_timeout={exchange_timeout} must be a positive number of seconds.")
+    parse_device(device)
 
 
 class PackingDataLoader(StatefulDataLoader):
@@ -67,11 +79,7 @@ class PackingDataLoader(StatefulDataLoader):
         options = WorkerOptions(
             num_workers, pin_memory, prefetch_factor, persistent_workers, in_order, dataloader_kwargs
         )
-        check_bool("dataloader.use_background_prefetcher", use_background_prefetcher)
-        check_integer("dataloader.prefetch_batches", prefetch_batches)
-        if not isinstance(exchange_timeout, int | float) or not exchange_timeout > 0:
-            raise ConfigError(f"dataloader.exchange_timeout={exchange_timeout} must be a positive number of seconds.")
-        resolve_device(device)
+        check_options(drop_last, use_background_prefetcher, prefetch_batches, exchange_timeout, device)
         planner, sampler = planner or Planner(), sampler or Sampler()
         constructor = constructor or PackingDataConstructor(seq_len=planner.seq_len)
         if getattr(constructor, "seq_len", planner.seq_len) != planner.seq_len:
@@ -285,6 +293,9 @@ class PackingDataLoader(StatefulDataLoader):
             stats.tokens += totals.tokens
             stats.padding += totals.padding
             stats.targets += totals.targets
+            stats.cost += totals.cost
+            stats.idle_cost += totals.idle_cost
+            stats.predicted_time += totals.predicted_time
             if totals.more is not None:
                 stats.add(totals.more)
 

@@ -37,8 +37,9 @@ class DirectPipeline:
 
     def _jobs(self, cursor: Cursor) -> Iterator[ReadJob]:
         try:
-            for self._block in self._share.schedule.blocks(cursor, self._reader.dataset):
-                for job, tickets in self._share.jobs(self._block, self._reader.dataset):
+            for block in self._share.schedule.blocks(cursor, self._reader.dataset):
+                self._block = block
+                for job, tickets in self._share.jobs(block, self._reader.dataset):
                     self._tickets.append(tickets)
                     yield job
         except Exception as error:

@@ -12,7 +12,7 @@ from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.metadata import Metadata, expand_ranges
 from hyper_parallel.data.windows import Window
 from hyper_parallel.distributed_data.cost import AttentionCost
-from hyper_parallel.distributed_data.packing import PACKING_VERSION, STRATEGIES, pack_lengths
+from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN, MAX_WEIGHT, PACKING_VERSION, STRATEGIES, pack_lengths
 from hyper_parallel.distributed_data.schema import Bins, sum_by_row
 from hyper_parallel.distributed_data.stats import Stats
 
@@ -92,7 +92,7 @@ class Planner:
         cost_model: Callable[..., np.ndarray] | None = None,
         keep_all: bool = False,
     ) -> None:
-        check_integer("packing.seq_len", seq_len)
+        check_integer("packing.seq_len", seq_len, most=MAX_SEQ_LEN)
         check_choice("packing.strategy", strategy, (*STRATEGIES, "concat"))
         check_choice("packing.balance", balance, BALANCE_MODES)
         if window is not None:
@@ -100,7 +100,7 @@ class Planner:
         if oversized is not None:
             check_choice("packing.oversized", oversized, OVERSIZED_POLICIES)
         if max_patches is not None:
-            check_integer("packing.max_patches", max_patches)
+            check_integer("packing.max_patches", max_patches, most=MAX_WEIGHT)
         self.seq_len, self.strategy, self.window, self.max_patches = int(seq_len), strategy, window, max_patches
         self.oversized = None if keep_all and oversized == "drop" else oversized
         self.balance = "step" if keep_all and balance == "window" else balance

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyper_parallel.data.errors import ConfigError, DataError, StateError, check_bool, check_integer
+from hyper_parallel.data.errors import ConfigError, DataError, StateError, check_integer
 from hyper_parallel.data.hashing import derive_seed, fingerprint
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.windows import Order, Position, Readers, Window, open_windows
@@ -92,7 +92,6 @@ class Schedule:
         drop_last: bool,
     ) -> None:
         check_batch_size(global_batch_size, micro_batch_size, dp_size)
-        check_bool("dataloader.drop_last", drop_last)
         self.sampler, self.planner, self.drop_last = sampler, planner, drop_last
         self.batch_size, self.micro_batch_size, self.dp_size = int(global_batch_size), int(micro_batch_size), dp_size
         self.micro_batches = self.batch_size // (dp_size * self.micro_batch_size)
@@ -120,6 +119,8 @@ class Schedule:
     def resume(self, saved: State) -> Cursor:
         cursor = saved.cursor
         saved.check(self.state(cursor))
+        if not cursor.window.keys() >= self.source.start(0, None).keys():
+            raise StateError("The loader state is damaged: its window is missing or wrong.")
         if cursor.grouping is not None and cursor.grouping.get("costs") != self._cost_fingerprint():
             raise StateError(
                 "The state's window was grouped by packing.balance=window under another cost model. "
@@ -199,7 +200,7 @@ class Schedule:
                 )
             raise DataError(
                 "The epoch has no sample to train on: each one is empty, has no target within packing.seq_len, "
-                "or is dropped by packing.oversized."
+                "or is dropped by packing.oversized. Raise packing.seq_len, or check the data with task=verify."
             )
         return Block(bins, size, cursor, marks, _by_step(counts, size, bins.rows // size), Bins.empty(), following)
 

@@ -1,7 +1,8 @@
 """The cursor, and the stored state that holds it."""
 
-import copy
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import StateError
@@ -9,13 +10,15 @@ from hyper_parallel.data.windows import Position
 
 STATE_FORMAT = "hyper_parallel.loader"
 STATE_VERSION = 1
+_NUMBERS = ("epoch", "step", "epoch_step", "bins", "checksum", "micro_batch")
+_NESTED = ("window", "grouping", "data", "settings", "layout")
 
 
 class Cursor(NamedTuple):
     """The start of the next step to finish, and how many of its micro-batches were delivered.
 
     step, epoch_step: the steps finished in all epochs, and in this one.
-    bins: how many of the window's bins were delivered. With none, the next two are None.
+    bins: how many of the window's bins were delivered. With none, the next two are unset.
     checksum: of the window's plan, to notice data that changed where its fingerprint does not look.
     grouping: the batch size, offset and cost model that `balance=window` ordered the window with.
     """
@@ -25,7 +28,7 @@ class Cursor(NamedTuple):
     epoch_step: int
     window: Position
     bins: int = 0
-    checksum: int | None = None
+    checksum: int = 0
     grouping: dict[str, Any] | None = None
     micro_batch: int = 0
 
@@ -39,16 +42,10 @@ class State(NamedTuple):
     layout: dict[str, Any] | None
 
     def to_dict(self) -> dict[str, Any]:
-        return copy.deepcopy(
-            {
-                "format": STATE_FORMAT,
-                "version": STATE_VERSION,
-                **self.cursor._asdict(),
-                "data": self.data,
-                "settings": self.settings,
-                "layout": self.layout if self.cursor.micro_batch else None,
-            }
-        )
+        """Flat, with the same keys always: torch.distributed.checkpoint loads only the keys that it is shown."""
+        values = {**self.cursor._asdict(), **self._asdict(), "layout": self.layout if self.cursor.micro_batch else None}
+        stored = {name: json.dumps(values[name]) if name in _NESTED else values[name] for name in _NUMBERS + _NESTED}
+        return {"format": STATE_FORMAT, "version": STATE_VERSION, **stored}
 
     @classmethod
     def from_dict(cls, saved: Any) -> "State":
@@ -59,11 +56,8 @@ class State(NamedTuple):
                 f"The loader state has format version {saved.get('version')}, and this release reads version "
                 f"{STATE_VERSION}. Upgrade hyper_parallel."
             )
-        saved = copy.deepcopy(dict(saved))
-        for name in (*Cursor._fields, *cls._fields[1:]):
-            if name not in saved or not _is_sound(name, saved[name]):
-                raise StateError(f"The loader state is damaged: its {name} is missing or wrong.")
-        return cls(Cursor(*(saved[name] for name in Cursor._fields)), saved["data"], saved["settings"], saved["layout"])
+        cursor = Cursor(*(_read(saved, name) for name in Cursor._fields))
+        return cls(cursor, _read(saved, "data"), _read(saved, "settings"), _read(saved, "layout"))
 
     def check(self, current: "State") -> None:
         """Refuse to resume under `current` unless that is exact, naming what changed."""
@@ -82,12 +76,14 @@ class State(NamedTuple):
             )
 
 
-def _is_sound(name: str, value: Any) -> bool:
-    if value is None:
-        return name in ("checksum", "grouping", "layout")
-    if name in ("window", "grouping", *State._fields):
-        return isinstance(value, dict)
-    return type(value) is int and value >= 0
+def _read(saved: Mapping[str, Any], name: str) -> Any:
+    with suppress(KeyError, TypeError, ValueError):
+        value = json.loads(saved[name]) if name in _NESTED else saved[name]
+        if name in _NUMBERS and type(value) is int and value >= 0:
+            return value
+        if name in _NESTED and (isinstance(value, dict) or (value is None and name in ("grouping", "layout"))):
+            return value
+    raise StateError(f"The loader state is damaged: its {name} is missing or wrong.")
 
 
 def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str:

@@ -13,6 +13,7 @@ class Stats:
     What is read, cut or dropped counts when its window's first row is delivered, so
     `tokens_read == tokens + dropped_tokens` holds at the end of each epoch.
     `dropped_tokens` includes `truncated_tokens`, skipped steps and what `drop_last` leaves out.
+    `cost`, `idle_cost` and `predicted_time` are in the cost model's units, summed over ranks.
     """
 
     steps: int = 0
@@ -20,6 +21,9 @@ class Stats:
     tokens: int = 0
     padding: int = 0
     targets: int = 0
+    cost: int = 0
+    idle_cost: int = 0
+    predicted_time: int = 0
     samples_read: int = 0
     tokens_read: int = 0
     split_samples: int = 0

@@ -1,6 +1,6 @@
 """The config's `_target_`s to a loader."""
 
-from dataclasses import fields
+import inspect
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from hyper_parallel.data.errors import EmptySplitError, check_choice
 from hyper_parallel.data.foreign import as_dataset
 from hyper_parallel.distributed_data.data_constructor import default_collate_fn, default_pack_fn
 from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
-from hyper_parallel.distributed_data.loader import PackingDataLoader
+from hyper_parallel.distributed_data.loader import PackingDataLoader, check_options
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.schedule import check_batch_size
 from hyper_parallel.distributed_data.topology import Topology, find_topology
@@ -22,6 +22,8 @@ from hyper_parallel.trainer.config.schema import ParallelConfig, read_section
 from hyper_parallel.trainer.config.target import Target, plain, plain_section
 
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
+_LOADER_DEFAULTS = {name: each.default for name, each in inspect.signature(PackingDataLoader).parameters.items()}
+_LOADER_DEFAULTS["dp_size"] = 1
 _IN_ORDER = {"sampler_type": "single", "data_rearrange_map": None, "data_sharding": False}
 
 
@@ -48,7 +50,9 @@ class LoaderParts:
             if (node := loader.pop(name, None)) is not None
         }
         self.loader = DataLoaderConfig.from_config(loader)
-        WorkerOptions(**{each.name: loader[each.name] for each in fields(WorkerOptions) if each.name in loader})
+        for check in (WorkerOptions, check_options, check_batch_size):
+            names = inspect.signature(check).parameters
+            check(**{name: loader.get(name, default) for name, default in _LOADER_DEFAULTS.items() if name in names})
 
         packing = plain_section(cfg.packing, "packing")
         costs = packing.pop("cost_model", None)

@@ -5,6 +5,7 @@ from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, check_integer, suggest
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.storage_secrets import check_no_credentials
 from hyper_parallel.trainer.config.schema import SECTIONS, read_section
 from hyper_parallel.trainer.config.target import Target, plain
 
@@ -24,9 +25,10 @@ def import_plugins(cfg: Any) -> None:
 
 
 def check_config(cfg: Any) -> None:
-    """Raise `ConfigError` for a wrong key or value. An unknown top-level key may be the user's own, so it only warns."""
+    """Raise `ConfigError` for a wrong key or value. An unknown top-level key may be the user's, so it only warns."""
     from hyper_parallel.trainer.build import LoaderParts
 
+    check_no_credentials({key: plain(cfg[key], key) for key in ("storage", "data", "dataloader", "task") if key in cfg})
     known = (*_VALUES, *_TARGETS, *SECTIONS)
     for key in cfg:
         if key not in known:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.utils import setup_globals
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
@@ -33,7 +34,7 @@ def register() -> None:
     OmegaConf.register_new_resolver("hp.builder", _builder, replace=True)
     OmegaConf.register_new_resolver("hp.cache_dir", default_cache_dir, replace=True)
     for name, schema in SECTIONS.items():
-        ConfigStore.instance().store(name, schema, group="hyper_parallel_schema", package=name)
+        ConfigStore.instance().store(f"hyper_parallel_{name}", schema, package=name)
 
 
 def compose_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
@@ -44,7 +45,7 @@ def compose_config(overrides: Sequence[str] = (), config_dir: str | Path | None 
     setup_globals()
     search_path = create_config_search_path(f"file://{CONF_DIR}")
     if config_dir is not None:
-        search_path.append("config_dir", f"file://{Path(config_dir).resolve()}")
+        search_path.prepend("config_dir", f"file://{Path(config_dir).resolve()}", SearchPathQuery(provider="schema"))
     # Hydra's public compose works through global state, which belongs to the caller's own application.
     try:
         cfg = ConfigLoaderImpl(search_path).load_configuration("config", list(overrides), RunMode.RUN, from_shell=False)
@@ -59,6 +60,11 @@ def compose_config(overrides: Sequence[str] = (), config_dir: str | Path | None 
 def explain(error: HydraException) -> ConfigError:
     """Hydra's refusal, with its cause."""
     lines = [str(error).split("\nConfig search path")[0].strip()]
-    if error.__cause__ is not None:
+    if isinstance(error, OverrideParseException):
+        lines = [
+            f"{error.override} cannot be read. If its value holds =, ~, spaces or non-ASCII letters, quote it twice:"
+        ]
+        lines.append("""data.path='"corpus/lang=français"'""")
+    elif error.__cause__ is not None:
         lines.append(str(error.__cause__).splitlines()[0])
     return ConfigError("\n".join(lines))

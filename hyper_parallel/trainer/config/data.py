@@ -111,7 +111,8 @@ class DataLoaderConfig:
         values = plain_section(node, key)
         reserved = {each.name: values.pop(each.name) for each in fields(cls)[1:] if each.name in values}
         for name in ("collate_fn", "get_batch"):
-            reserved[name] = _optional_target(reserved.get(name), f"{key}.{name}")
+            node = reserved.get(name)
+            reserved[name] = None if node is None else Target.from_config(node, f"{key}.{name}", _shipped_loaders)
         return cls(Target.from_config(values, key, shipped=_shipped_loaders), **reserved)
 
     def build(self, **runtime: Any) -> Any:
@@ -164,7 +165,8 @@ def _shipped_builders() -> Iterator[Function]:
 
 
 def _shipped_loaders() -> list[Function]:
-    return [Target("hyper_parallel.distributed_data.loader.PackingDataLoader").callable]
+    names = ("distributed_data.loader.PackingDataLoader", "batching.get_batch.GetBatch")
+    return [Target(f"hyper_parallel.{name}").callable for name in names]
 
 
 def _fields_to_dict(config: Any) -> dict[str, Any]:

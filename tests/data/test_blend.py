@@ -1,0 +1,212 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hyper_parallel.data.blend import BlendDataset
+from hyper_parallel.data.dummy import DummyDataset
+from hyper_parallel.data.errors import ConfigError, StateError
+from hyper_parallel.data.online.files import RecordFiles
+from hyper_parallel.data.online.stream import StreamDataset
+from tests.corpus import Measured, Unmeasured, join_ranks, make_loader, run_job, some_lengths, take_steps, tokens_of
+from tests.ranks import run_ranks
+
+# A token's id tells its source.
+SPAN = 10**7
+SIZES = {"a": 60, "b": 25, "c": 40}
+
+
+def source(name, kind=Measured):
+    return kind(some_lengths(SIZES[name], seed=ord(name)), first=SPAN * "abc".index(name))
+
+
+def blend(weights, kind=Measured, **options):
+    return lambda: BlendDataset(
+        {name: source(name, kind if name == "b" else Measured) for name in weights}, weights, **options
+    )
+
+
+def all_tokens(*names):
+    return [token for name in names for token in range(*source(name).edges[[0, -1]])]
+
+
+def stream_of(path, lengths, first=SPAN):
+    dataset = Unmeasured(lengths, first)
+    path.write_text(
+        "".join(json.dumps({"input_ids": dataset[n]["input_ids"].tolist()}) + "\n" for n in range(len(dataset)))
+    )
+    return path
+
+
+def open_stream(path):
+    return StreamDataset(RecordFiles(str(path), block_bytes=2048), None)
+
+
+def windows(dataset, count, **options):
+    source_of_windows = make_loader(dataset, **options).schedule.source
+    position = source_of_windows.start(0, None)
+    for _ in range(count):
+        window = source_of_windows.window(0, position, None)
+        position = window.after
+        yield window
+
+
+@pytest.mark.parametrize("unit", ["tokens", "samples"])
+def test_shares_hold_in_every_window_when_documents_differ_fifty_fold(unit):
+    short, long = (DummyDataset(num_samples=10**7, min_length=1, max_length=length) for length in (40, 2000))
+    dataset = BlendDataset({"long": long, "short": short}, {"long": 1, "short": 3}, weight_unit=unit)
+    for window in windows(dataset, 5, window=8192, seq_len=2048):
+        units = window.metadata.tokens if unit == "tokens" else np.ones(8192)
+        assert len(window.indices) == 8192
+        assert units[window.indices < 2**40].sum() / units.sum() == pytest.approx(0.25, abs=0.01)
+
+
+def test_tokens_that_truncation_discards_do_not_count_toward_a_share():
+    dataset = BlendDataset({"a": Measured([8] * 500), "b": Measured([160] * 500, first=SPAN)})
+    tokens = np.array(tokens_of(take_steps(make_loader(dataset, oversized="truncate"))))
+    assert (tokens < SPAN).mean() == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("long_is_streamed", [False, True])
+def test_a_stream_gets_its_share_over_the_run(tmp_path, long_is_streamed):
+    lengths = [some_lengths(6000, 8), some_lengths(400, 400)]
+    stream = open_stream(stream_of(tmp_path / "b.jsonl", lengths[long_is_streamed]))
+    dataset = BlendDataset({"a": Measured(lengths[not long_is_streamed]), "b": stream}, {"a": 1, "b": 1})
+    loader = make_loader(dataset, window=1024, seq_len=512)
+    tokens = np.array(tokens_of(take_steps(loader)))
+    assert (tokens < SPAN).mean() == pytest.approx(0.5, abs=0.01)
+    assert loader.stats.to_dict()["sources"]["a"]["tokens"] == (tokens < SPAN).sum()
+
+
+def test_a_tiny_weight_gets_its_share_in_the_long_run():
+    sources = {name: DummyDataset(num_samples=10**6) for name in "ab"}
+    dataset = BlendDataset(sources, {"a": 9999, "b": 1}, weight_unit="samples")
+    assert sum(int((window.indices >= 2**40).sum()) for window in windows(dataset, 200, window=500)) in (9, 10, 11)
+
+
+def test_a_source_at_zero_weight_is_never_opened():
+    def explode():
+        raise AssertionError("opened")
+
+    dataset = BlendDataset({"a": source("a"), "b": explode}, {"a": 1, "b": 0})
+    assert tokens_of(run_job(lambda: dataset)[0]) == all_tokens("a")
+
+
+@given(
+    st.sampled_from([Measured, Unmeasured]), st.sampled_from([1, 7, 50, None]), st.sampled_from(["tokens", "samples"])
+)
+def test_each_stopping_strategy_ends_the_epoch_where_it_says(kind, window, unit):
+    def counts(strategy):
+        steps, _ = run_job(blend({"a": 1, "b": 1}, kind, stopping_strategy=strategy, weight_unit=unit), window=window)
+        seen = Counter(tokens_of(steps))
+        return [{seen[token] for token in all_tokens(name)} for name in "ab"]
+
+    assert counts("first_exhausted") == [{0, 1}, {1}]
+    assert counts("all_exhausted") == [{1}, {2, 3}]
+    assert counts("all_exhausted_without_replacement") == [{1}, {1}]
+
+
+def test_the_summary_tells_how_often_each_source_was_passed_over():
+    loader = make_loader(blend({"a": 1, "b": 1}, stopping_strategy="all_exhausted", weight_unit="samples")())
+    take_steps(loader)
+    sources = loader.stats.to_dict()["sources"]
+    assert sources["a"]["passes"] == 1 and sources["b"]["passes"] == pytest.approx(60 / 25, abs=0.05)
+    assert sources["b"]["share"] == pytest.approx(0.5, abs=0.01)
+
+
+@given(
+    st.sampled_from([Measured, Unmeasured]),
+    st.sampled_from(["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"]),
+    st.integers(1, 6),
+    st.sampled_from([5, 32]),
+)
+def test_a_blend_keeps_the_law_and_resumes_whatever_the_order_of_its_sources(kind, strategy, stop, window):
+    forward, backward = (
+        blend(weights, kind, stopping_strategy=strategy) for weights in ({"a": 2, "b": 1}, {"b": 1, "a": 2})
+    )
+    head, state = run_job(forward, 2, most=stop, window=window)
+    assert head + run_job(backward, 4, state, window=window)[0] == run_job(forward, window=window)[0]
+
+
+@given(st.sampled_from([Measured, Unmeasured]), st.integers(1, 5), st.integers(1, 5))
+def test_weights_and_sources_can_change_on_resume_with_nothing_lost_or_repeated(kind, first, second):
+    options = {"stopping_strategy": "all_exhausted_without_replacement"}
+    steps, state = run_job(blend({"b": 1, "c": 1}, kind, **options), most=first, window=12)
+    more, state = run_job(blend({"a": 5, "b": 0, "c": 1}, kind, **options), 2, state, second, window=12)
+    rest, _ = run_job(blend({"a": 1, "b": 3, "c": 1}, kind, **options), 1, state, window=12)
+    assert tokens_of(steps + more + rest) == all_tokens("a", "b", "c")
+
+
+def test_a_retired_source_finishes_its_window_and_may_then_be_removed():
+    _, state = run_job(blend({"a": 1, "b": 1}), most=1, window=20)
+    with pytest.raises(StateError, match="data.sources.b was removed.*weight=0"):
+        run_job(blend({"a": 1}), state=state, window=20)
+    steps, state = run_job(blend({"a": 1, "b": 0}), state=state, most=3, window=20)
+    assert max(tokens_of(steps[:1])) >= SPAN
+    assert max(tokens_of(run_job(blend({"a": 1}), state=state, window=20)[0])) < SPAN
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_other_data_under_the_same_name_is_refused(weight):
+    _, state = run_job(blend({"a": 1, "b": 1}), most=1)
+    with pytest.raises(StateError, match="other data.*data.sources.b"):
+        run_job(lambda: BlendDataset({"a": source("a"), "b": source("c")}, {"a": 1, "b": weight}), state=state)
+
+
+def test_weights_follow_their_schedule_across_epochs():
+    sources = {"a": Measured([10] * 100), "b": Measured([10] * 100, first=SPAN)}
+    loader = make_loader(BlendDataset(sources, {"a": [[0, 1], [4000, 0]], "b": [[0, 0], [4000, 1]]}), window=10)
+    shares = [(np.array(tokens_of(take_steps(loader))) >= SPAN).mean() for _ in range(4)]
+    assert shares == sorted(shares) and shares[0] < 0.2 and shares[3] == 1
+
+
+def test_local_weighted_gives_each_rank_its_own_shard_of_each_source():
+    make = blend(
+        {"a": 1, "b": 1}, blend_strategy="local_weighted", stopping_strategy="all_exhausted_without_replacement"
+    )
+    steps = take_steps(make_loader(make(), window=16, dp_rank=1, dp_size=2))
+    own = [token for name in "ab" for token in range(*source(name).edges[[SIZES[name] // 2, -1]])]
+    assert tokens_of(steps) == own
+    head, state = run_job(make, 2, most=3, window=16)
+    assert tokens_of(head + run_job(make, 2, state, window=16)[0]) == all_tokens("a", "b")
+    with pytest.raises(StateError, match="own shards was 2 and is 1"):
+        run_job(make, 1, state, window=16)
+
+
+def _mixed(path, strategy):
+    return BlendDataset({"a": source("a"), "b": open_stream(path)}, {"a": 1, "b": 2}, **strategy)
+
+
+def _train(path, strategy, state, most, workers):
+    with make_loader(_mixed(path, strategy), window=24, global_batch_size=6, num_workers=workers) as loader:
+        if state:
+            loader.load_state_dict(state)
+        return take_steps(loader, most), loader.state_dict()
+
+
+def test_a_blend_with_a_stream_saved_on_two_ranks_resumes_on_one_and_on_three(tmp_path):
+    path, strategy = stream_of(tmp_path / "b.jsonl", some_lengths(70)), {"stopping_strategy": "all_exhausted"}
+    expected = join_ranks([_train(path, strategy, None, None, 0)[0]])
+    head, states = zip(*run_ranks(2, _train, path, strategy, None, 7, 1), strict=True)
+    tail, _ = zip(*run_ranks(3, _train, path, strategy, states[0], None, 0), strict=True)
+    assert join_ranks(head) + join_ranks(tail) == expected
+    assert join_ranks([_train(path, strategy, states[1], None, 2)[0]]) == expected[7:]
+
+
+@pytest.mark.parametrize("records", [3, 70])
+def test_local_weighted_shards_a_stream_too(tmp_path, records):
+    lengths = some_lengths(records)
+    strategy = {"blend_strategy": "local_weighted", "stopping_strategy": "all_exhausted_without_replacement"}
+    steps, _ = zip(
+        *run_ranks(2, _train, stream_of(tmp_path / "b.jsonl", lengths), strategy, None, None, 0), strict=True
+    )
+    assert tokens_of(join_ranks(steps)) == all_tokens("a") + list(range(SPAN, SPAN + sum(lengths)))
+
+
+@pytest.mark.parametrize("weight", [-1, "3", None, True, float("inf"), [], [[5, 1], [0, 1]], [[0, 1, 2]]])
+def test_a_wrong_weight_is_refused(weight):
+    with pytest.raises(ConfigError, match="data.sources.a.weight"):
+        BlendDataset({"a": source("a")}, {"a": weight})

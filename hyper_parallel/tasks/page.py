@@ -44,7 +44,7 @@ def _markup(part: Content) -> str:
     return escape(printable(str(part))) if isinstance(part, str) or not isinstance(part, Iterable) else join(*part)
 
 
-def tag(name: str, *children: Content, **attributes: object) -> Html:
+def tag(name: str, /, *children: Content, **attributes: object) -> Html:
     """An element. Write `class_` for `class`; an attribute that is None is left out. Names must be your own."""
     given = "".join(
         f' {key.rstrip("_")}="{escape(printable(str(value)))}"'

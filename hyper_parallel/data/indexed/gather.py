@@ -66,8 +66,8 @@ def find_sequences(
         after = _int64(memory, at + 8 * min(document + 2, pair.documents))
         if not 0 <= before <= low <= high <= after <= pair.sequences:
             return i
-        if low == high:
-            # A zeroed stretch looks like empty documents to its neighbours, so look further back.
+        if low == high or low == before:
+            # A zeroed stretch looks like empty documents and then a long one, so look further back.
             step = 2
             while step <= document:
                 if _int64(memory, at + 8 * (document - step)) > low:

@@ -58,8 +58,10 @@ def find_pairs(path: Any, storage: Storage) -> list[Pair]:
 def _pairs_of(entry: str, storage: Storage, folders: dict[str, tuple[Manifest, dict[str, Shard]]]) -> list[Pair]:
     stem = entry[:-4] if entry.endswith((".bin", ".idx")) else entry
     found = [] if entry.endswith(("/", "**")) else [file for end in _ENDINGS for file in storage.find(stem + end)]
-    whole_folders = not found
-    found = found or storage.find(entry)
+    named = {file.path for file in found}
+    # A prefix wins over a folder of its name, but a wildcard means both.
+    if not found or (stem == entry and any(mark in entry for mark in "*?[")):
+        found += storage.find(entry)
     files = {file.path: file for file in found}
     prefixes = sorted({path[:-4] for path in files if path.endswith((".bin", ".idx"))})
     if not prefixes and found:
@@ -70,7 +72,7 @@ def _pairs_of(entry: str, storage: Storage, folders: dict[str, tuple[Manifest, d
     if not prefixes:
         raise DataError(f"data.path={entry} matches nothing: there is no {stem}.idx, and no folder of pairs there.")
 
-    pairs, prepared = [], set()
+    pairs, whole_folders = [], set()
     for prefix in prefixes:
         folder, _, name = prefix.rpartition("/")
         manifest = shard = None
@@ -81,14 +83,15 @@ def _pairs_of(entry: str, storage: Storage, folders: dict[str, tuple[Manifest, d
             manifest, shard = folders[folder][0], folders[folder][1].get(name)
             if shard is None:
                 raise DataError(f"{prefix} is not in the manifest of its folder. Move it out of there.")
-            prepared.add(folder)
+            if f"{prefix}.idx" not in named:
+                whole_folders.add(folder)
         for ending in _ENDINGS if shard and shard.masked else _ENDINGS[:2]:
             if prefix + ending not in files:
                 raise DataError(f"{prefix}{ending} is missing, and the rest of its pair is there. Copy it too.")
         mask = files.get(f"{prefix}.mask") if shard is None or shard.masked else None
         pairs.append(Pair(files[f"{prefix}.idx"], files[f"{prefix}.bin"], mask, manifest, shard))
     # A prefix or a glob may pick some shards of a folder, but the folder's own name means all of them.
-    for folder in sorted(prepared) if whole_folders else ():
+    for folder in sorted(whole_folders):
         for name in folders[folder][1]:
             if f"{folder}/{name}.idx" not in files:
                 raise DataError(f"{folder}/{name}.idx is missing, though the manifest lists it. Copy the whole folder.")

@@ -30,6 +30,8 @@ _STOPPED = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SI
 
 
 def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
+    # Read when torch is imported. Threads that spin make CPU training 20 times slower once the cores are shared.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     exit_codes = []
 
     @hydra.main(config_path=config_path, config_name="config", version_base="1.3")
@@ -46,17 +48,20 @@ def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
     environment = {"HYDRA_FULL_ERROR": "1"}
     if os.environ.get("HYDRA_FULL_ERROR") == "1":
         environment[failure.TRACEBACK_VARIABLE] = "1"
-    try:
-        # The default folder is named by this time, so Hydra makes the same one on each rank and after a restart.
-        environment["HYPER_PARALLEL_STARTED"] = share_text("started", f"{datetime.now():%Y-%m-%d/%H-%M-%S-%f}")
-        with env_override(environment):
-            job()
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    except Exception as error:
-        # Jobs report their own errors. What is left comes from flags, config files and making the output folder.
-        failure.report(error, (*failure.CONFIG_ERRORS, OSError, ValueError))
-        sys.exit(1)
+    # Hydra's parser refuses this flag between two overrides.
+    sys.argv[1:] = sorted(sys.argv[1:], key=lambda argument: argument not in ("-m", "--multirun"))
+    with env_override(environment):
+        try:
+            # The default folder is named by this time, so Hydra makes the same one on each rank and after a restart.
+            started = share_text("started", f"{datetime.now():%Y-%m-%d/%H-%M-%S-%f}")
+            with env_override({"HYPER_PARALLEL_STARTED": started}):
+                job()
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except Exception as error:
+            # Jobs report their own errors. What is left comes from flags, config files and making the output folder.
+            failure.report(error, (*failure.CONFIG_ERRORS, OSError, ValueError))
+            sys.exit(1)
     if any(exit_codes):
         sys.exit(max(exit_codes))
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 import yaml
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
 from hyper_parallel.data.errors import UserError, suggest
@@ -34,6 +34,9 @@ def describe(error: BaseException, mistakes: tuple[type[BaseException], ...] = C
     text, cause = str(error).strip(), error.__cause__
     if isinstance(error, OverrideParseException):
         text += "\nQuote a value that holds =, ~, a comma or non-ASCII letters twice: \"data.path='a=b.jsonl'\"."
+    elif isinstance(error, MissingConfigException):
+        text = " ".join(text.partition("Config search path")[0].replace("\n\n", ". ").split())
+        text += "." + suggest(str(error.missing_cfg_file).rpartition("/")[2], error.options or ())
     elif isinstance(error, HydraException) and isinstance(cause, OmegaConfBaseException):
         if isinstance(cause, KeyError | AttributeError):
             section = cause.parent_node

@@ -1,0 +1,180 @@
+"""Each example, stopped on two ranks and resumed on two and on one, must end with the weights of a simple loop."""
+
+import itertools
+import os
+import shutil
+import sys
+from importlib import import_module
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import hyper_parallel as hp
+from hyper_parallel.distributed_data.loader import PackingDataLoader
+from hyper_parallel.tasks.cli import run_job
+from hyper_parallel.trainer.feed import over_epochs
+from hyper_parallel.trainer.loss import loss_share, validation_loss
+from hyper_parallel.trainer.models import build_tiny_model
+from tests.ranks import run_ranks
+from tests.runs import ROOT, SMALL
+
+STOP, END = 5, 10
+MOMENTUM = {"plain_pytorch": 0.9, "transformers_trainer": 0.0, "lightning_trainer": 0.9}
+
+
+def weights(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
+
+
+def simple_loop(momentum):
+    """Plain SGD, which shows a wrong scale, on whole steps."""
+    with hp.build_dataloader(hp.compose_config([*SMALL, "dataloader.micro_batch_size=6"])) as loader:
+        model = build_tiny_model(dataset=loader.source)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=momentum)
+        for batch in itertools.islice(over_epochs(loader), END):
+            loss_share(model, *loader.get_batch(batch)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert loader.epoch == 1
+    return weights(model)
+
+
+def run_example(name, folder, steps):
+    """Its weights, and how many micro-batches the loader delivered."""
+    delivered, iterate = [], PackingDataLoader.__iter__
+
+    def counting(self):
+        for batch in iterate(self):
+            delivered.append(1)
+            yield batch
+
+    options = {"devices": dist.get_world_size() if dist.is_initialized() else 1} if "lightning" in name else {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PackingDataLoader, "__iter__", counting)
+        model = import_module(f"examples.{name}").train(str(folder), steps, SMALL, **options)
+    return weights(model), len(delivered)
+
+
+def stop_and_resume(folder):
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, GROUP_RANK="0")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", TORCHELASTIC_RUN_ID="test")
+    results = {}
+    for name in MOMENTUM:
+        run_example(name, folder / name, STOP)
+        dist.barrier()
+        if rank == "0":
+            shutil.copytree(folder / name, folder / f"{name}-stopped")
+        dist.barrier()
+        results[name] = run_example(name, folder / name, END)
+    return results
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("examples")
+    return folder, run_ranks(2, stop_and_resume, folder, timeout=400)
+
+
+@pytest.fixture
+def own_environment():
+    """Lightning and Accelerate set variables."""
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        yield
+
+
+@pytest.mark.parametrize("name", MOMENTUM)
+def test_an_example_resumes_on_two_ranks_with_no_replay_and_the_right_scale(two_ranks, name):
+    for results in two_ranks[1]:
+        found, delivered = results[name]
+        np.testing.assert_allclose(found, simple_loop(MOMENTUM[name]), atol=1e-5)
+        assert delivered == (END - STOP) * 3
+
+
+@pytest.mark.parametrize("name", MOMENTUM)
+def test_an_example_resumes_on_another_number_of_ranks(two_ranks, name, own_environment):
+    if name == "plain_pytorch":
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        found, delivered = run_example(name, two_ranks[0] / f"{name}-stopped", END)
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    np.testing.assert_allclose(found, simple_loop(MOMENTUM[name]), atol=1e-5)
+    assert delivered == (END - STOP) * 6
+
+
+def test_the_transformers_trainer_takes_its_steps_from_the_loader_and_evaluates(tmp_path, own_environment):
+    from transformers import TrainingArguments
+
+    from hyper_parallel.trainer.transformers_adapter import PackedTrainer
+
+    cfg = hp.compose_config([*SMALL, "data.split=[1,1,0]"])
+    args = TrainingArguments(tmp_path, num_train_epochs=1, use_cpu=True, eval_strategy="steps", eval_steps=2)
+    with hp.build_dataloader(cfg) as loader, hp.build_dataloader(cfg, "valid") as valid:
+        model = build_tiny_model(dataset=loader.source)
+        trainer = PackedTrainer(model, args, loader=loader, valid_loader=valid)
+        trainer.train()
+        assert (loader.epoch, loader.step) == (1, trainer.state.global_step)
+        assert any("eval_loss" in line for line in trainer.state.log_history)
+        expected = validation_loss(valid, lambda *inputs: loss_share(model, *inputs))
+        assert trainer.evaluate() == pytest.approx({"eval_loss": expected, "epoch": 1})
+
+
+def test_a_lightning_checkpoint_from_inside_a_step_gives_that_step_again(tmp_path, own_environment):
+    import lightning
+
+    from examples.lightning_trainer import LanguageModel
+    from hyper_parallel.trainer.lightning_adapter import PackedDataModule
+
+    class SaveInside(LanguageModel):
+        validated = 0
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 14:
+                self.trainer.save_checkpoint(tmp_path / "last.ckpt")
+
+        def validation_step(self, batch):
+            self.validated += int((batch[1]["shift_labels"] != -100).sum())
+
+    def fit(module, overrides, **options):
+        trainer = lightning.Trainer(max_steps=3, logger=False, enable_checkpointing=False, **options)
+        trainer.fit(module, datamodule=PackedDataModule(hp.compose_config([*SMALL, *overrides])))
+        return trainer.datamodule
+
+    module = SaveInside()
+    data = fit(module, ["data.split=[9,1,0]"], val_check_interval=12, num_sanity_val_steps=0)
+    assert module.validated == data.valid_loader.stats.targets > 0
+    fit(SaveInside(), [], limit_val_batches=0)
+    found, delivered = run_example("lightning_trainer", tmp_path, END)
+    np.testing.assert_allclose(found, simple_loop(0.9), atol=1e-5)
+    assert delivered == (END - 2) * 6
+
+
+def use_fasta(folder):
+    sys.path.insert(0, str(ROOT / "examples/fasta"))
+    overrides = ["data=fasta", f"data.path={folder}/genes.fa", "packing.seq_len=8", "dataloader.global_batch_size=2"]
+    overrides += ["model=none", "model._target_=tests.runs.Bigram"]
+
+    def compose(*more):
+        return hp.compose_config([*overrides, *more], config_dir=ROOT / "examples/fasta/conf")
+
+    tokens = [run_job(compose(end), folder / "run")["tokens"] for end in ("train.max_steps=1", "train.epochs=1")]
+    with hp.build_dataloader(compose()) as loader:
+        pairs = {
+            pair
+            for batch in loader
+            for pair in zip(*(batch[key][0].tolist() for key in ("input_ids", "labels")), strict=True)
+        }
+    return tokens, pairs
+
+
+def test_a_format_from_outside_trains_with_its_own_pack_fn_and_resumes(tmp_path):
+    (tmp_path / "genes.fa").write_text(">one\nACGTAC\nGTNACG\n>two\nttgca\n" * 2)
+    (tokens, pairs), (_, more) = run_ranks(2, use_fasta, tmp_path)
+    assert sum(tokens) == 34 and min(tokens) > 0
+    assert {pair for pair in pairs | more if pair[1] != -100} >= {(1, 4), (2, 3), (3, 2), (4, 1)}
+    assert all(label in (-100, 5 - base) or base == label == 5 for base, label in pairs | more)

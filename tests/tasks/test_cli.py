@@ -1,0 +1,136 @@
+import json
+import logging
+import os
+import signal
+import sys
+
+import pytest
+
+from hyper_parallel.data.logger import logger
+from hyper_parallel.tasks.cli import main
+from hyper_parallel.trainer.checkpoint import list_checkpoints
+from hyper_parallel.trainer.run_folder import run_folder, single_process
+from tests.runs import BIGRAM, ROOT, SMALL, command, is_gone, read_metrics, train, wait_until
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs the command line in this process, and gives its exit code and output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
+    for each in (logger, logging.getLogger()):
+        for name in ("level", "propagate"):
+            monkeypatch.setattr(each, name, getattr(each, name))
+        monkeypatch.setattr(each, "handlers", [])
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
+        code = 0
+        try:
+            main(str(ROOT / "conf"))
+        except SystemExit as exit:
+            code = exit.code
+        output = "".join(capsys.readouterr())
+        return (1, output + code) if isinstance(code, str) else (code, output)
+
+    return run
+
+
+@single_process
+def own_task(args, exit_code=0):
+    return {"seed": args.seed, "folder": str(run_folder()), "process": os.getpid(), "exit_code": exit_code}
+
+
+def faulty_task():
+    return {}["a fault"]
+
+
+def test_help_lists_examples_groups_and_options(cli):
+    code, output = cli("--help")
+    assert code == 0
+    assert all(words in output for words in ("launcher.nproc=2", "model: none, pretrained, tiny", "max_steps: null"))
+
+
+def test_a_task_of_ones_own_gets_the_config_and_the_folder_and_sets_the_exit_code(cli, tmp_path):
+    task = "task._target_=tests.tasks.test_cli.own_task"
+    assert cli(task, "+task.exit_code=3", "seed=5", "launcher.nproc=2")[0] == 3
+    (path,) = tmp_path.glob("outputs/*/*/summary.json")
+    expected = {"seed": 5, "folder": str(path.parent), "process": os.getpid(), "exit_code": 3}
+    assert json.loads(path.read_text()) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["train.max_step=1"], "Did you mean max_steps?"),
+        (["data.pth=a"], "Did you mean path?"),
+        (["+train.max_step=1"], "Did you mean max_steps?"),
+        (["train.max_steps=many"], "train.max_steps"),
+        (["data=indexd"], "Did you mean indexed?"),
+        (["data.path=a=b"], "Quote a value"),
+        (["data.path=nowhere"], "nowhere"),
+        (["seed=${nowhere}"], "nowhere"),
+        (["hydra.run.dir=${nowhere}"], "nowhere"),
+        (["launcher.nproc=0"], "launcher.nproc=0"),
+        (["model._target_=no.such"], "model._target_=no.such"),
+        (["seed=1,2"], "--multirun"),
+        (["-m", "train.max_step=1,2"], "Did you mean max_steps?"),
+        (["--config-dir", "nowhere"], "nowhere"),
+    ],
+)
+def test_a_mistake_ends_in_a_few_lines(cli, arguments, words):
+    code, output = cli(*arguments)
+    assert code == 1 and words in output
+    assert "Traceback" not in output and len(output.splitlines()) <= 8, output
+
+
+def test_a_fault_keeps_its_traceback_and_a_mistake_shows_one_on_request(cli, monkeypatch):
+    code, output = cli("task._target_=tests.tasks.test_cli.faulty_task")
+    assert code == 1 and "Traceback" in output and "a fault" in output
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    assert "Traceback" in cli("launcher.nproc=0")[1]
+    assert "Traceback" in cli("train.max_step=1")[1]
+
+
+@pytest.mark.parametrize("flags", [[], ["-m"]])
+def test_a_credential_is_refused_before_it_is_printed_or_saved(cli, tmp_path, flags):
+    code, output = cli(*flags, "+storage.options.secret=opensesame")
+    assert code == 1 and "storage.options.secret" in output and "opensesame" not in output
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_sweep_starts_ranks_for_each_job_and_goes_on_after_one_rank_fails(tmp_path):
+    sweep = ["-m", "launcher.nproc=2", "+model.failing_rank=1,null", "train.max_steps=3", "hydra.sweep.dir=sweep"]
+    with command(tmp_path, *SMALL, *BIGRAM, *sweep) as process:
+        output = process.communicate(timeout=240)[0]
+    assert process.returncode == 1 and output.count("Error: row 17 of a.jsonl") == 1, output
+    assert "Traceback" not in output, output
+    assert [path.parent.name for path in tmp_path.glob("sweep/*/summary.json")] == ["1"]
+    assert json.loads((tmp_path / "sweep/1/summary.json").read_text())["ranks"] == 2
+
+
+def test_sigterm_to_the_whole_process_group_saves_on_all_ranks_with_loader_workers(tmp_path):
+    options = ["launcher.nproc=2", "dataloader.num_workers=1", "train.max_steps=1000000", "train.save_every=null"]
+    with command(tmp_path, *SMALL, *BIGRAM, *options, "data.num_samples=1000000", "hydra.run.dir=run") as process:
+        wait_until(lambda: read_metrics(tmp_path / "run"), process)
+        family = process.children(recursive=True)
+        os.killpg(process.pid, signal.SIGTERM)
+        output = process.communicate(timeout=240)[0]
+        wait_until(lambda: all(map(is_gone, family)), seconds=60)
+    assert process.returncode == 143 and "train.resume=" in output and "Traceback" not in output, output
+    step = read_metrics(tmp_path / "run", "step")[-1]
+    assert [path.name for path in list_checkpoints(tmp_path / "run")] == [f"step-{step:08}"]
+    assert json.loads((tmp_path / "run/summary.json").read_text())["step"] == step
+
+
+def test_under_torchrun_a_killed_rank_is_restarted_and_the_run_resumes_in_its_one_folder(tmp_path):
+    options = [*BIGRAM, "train.max_steps=150", "train.save_every=5"]
+    with command(tmp_path, *SMALL, *options, torchrun=["--nproc-per-node=2", "--max-restarts=1"]) as process:
+        wait_until(lambda: list(tmp_path.glob("outputs/*/*/checkpoints/step-*")), process)
+        process.children()[-1].kill()
+        output = process.communicate(timeout=240)[0]
+    assert process.returncode == 0 and "Resuming after step" in output, output
+    (folder,) = tmp_path.glob("outputs/*/*")
+    train(tmp_path / "unbroken", *options)
+    assert read_metrics(folder, "row_hash") == read_metrics(tmp_path / "unbroken", "row_hash")
+    assert read_metrics(folder, "loss") == pytest.approx(read_metrics(tmp_path / "unbroken", "loss"), abs=1e-4)

@@ -1,0 +1,15 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.runs import ROOT
+
+
+@pytest.mark.parametrize(
+    ("script", "words"), [("fault_drill.py", "steps with other rows"), ("soak.py", "1,200 shards")]
+)
+def test_the_short_drill_passes(script, words):
+    command = [sys.executable, str(ROOT / "benchmarks" / script), "--quick"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0 and words in result.stdout, result.stdout + result.stderr

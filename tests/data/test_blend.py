@@ -142,7 +142,7 @@ def test_weights_and_sources_can_change_on_resume_with_nothing_lost_or_repeated(
 
 def test_a_retired_source_finishes_its_window_and_may_then_be_removed():
     _, state = run_job(blend({"a": 1, "b": 1}), most=1, window=20)
-    with pytest.raises(StateError, match="data.sources.b was removed.*weight=0"):
+    with pytest.raises(StateError, match=r"data.sources.b was removed.*weight=0"):
         run_job(blend({"a": 1}), state=state, window=20)
     steps, state = run_job(blend({"a": 1, "b": 0}), state=state, most=3, window=20)
     assert max(tokens_of(steps[:1])) >= SPAN
@@ -152,7 +152,7 @@ def test_a_retired_source_finishes_its_window_and_may_then_be_removed():
 @pytest.mark.parametrize("weight", [0, 1])
 def test_other_data_under_the_same_name_is_refused(weight):
     _, state = run_job(blend({"a": 1, "b": 1}), most=1)
-    with pytest.raises(StateError, match="other data.*data.sources.b"):
+    with pytest.raises(StateError, match=r"other data.*data.sources.b"):
         run_job(lambda: BlendDataset({"a": source("a"), "b": source("c")}, {"a": 1, "b": weight}), state=state)
 
 
@@ -208,5 +208,5 @@ def test_local_weighted_shards_a_stream_too(tmp_path, records):
 
 @pytest.mark.parametrize("weight", [-1, "3", None, True, float("inf"), [], [[5, 1], [0, 1]], [[0, 1, 2]]])
 def test_a_wrong_weight_is_refused(weight):
-    with pytest.raises(ConfigError, match="data.sources.a.weight"):
+    with pytest.raises(ConfigError, match=r"data.sources.a.weight"):
         BlendDataset({"a": source("a")}, {"a": weight})

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -16,7 +18,7 @@ def plan(lengths, samples=None, columns=None, **options):
     window = Window(np.arange(len(lengths)), metadata, {}, {}, True)
     bins, stats = Planner(**{"seq_len": 10, **options}).plan(window, samples or DummyDataset())
     pieces = list(zip(bins.indices.tolist(), bins.starts.tolist(), bins.stops.tolist(), strict=True))
-    return [pieces[first:stop] for first, stop in zip(bins.row_starts, bins.row_starts[1:], strict=False)], bins, stats
+    return [pieces[first:stop] for first, stop in pairwise(bins.row_starts)], bins, stats
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 4)), max_size=30))
@@ -25,7 +27,7 @@ def test_rows_come_in_the_order_of_their_longest_piece(pieces):
     rows = [[piece for piece in range(len(pieces)) if row_of[piece] == row] for row in set(row_of)]
     rows.sort(key=lambda row: max(row, key=lambda piece: lengths[piece]))
     order, starts = _gather_rows(row_of, lengths, 6)
-    assert [order[first:stop].tolist() for first, stop in zip(starts, starts[1:], strict=False)] == rows
+    assert [order[first:stop].tolist() for first, stop in pairwise(starts)] == rows
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_a_state_from_inside_a_step_resumes_on_the_same_layout_only(packing, kin
     second.load_state_dict(first.state_dict())
     assert head + [rows_of(batch) for batch in second] == expected
     if stop % 4:
-        with pytest.raises(StateError, match="inside a step.*ranks was 2 and is 1"):
+        with pytest.raises(StateError, match=r"inside a step.*ranks was 2 and is 1"):
             make_loader(kind(LENGTHS), **packing).load_state_dict(first.state_dict())
 
 

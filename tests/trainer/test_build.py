@@ -86,8 +86,8 @@ def test_the_yaml_repeats_the_defaults_of_the_code(choice):
     targets = [target] + [
         Target(cfg[key]._target_) for key in ("packing", "dataloader", "storage") if choice == "data=dummy"
     ]
-    for target, values in zip(targets, [target.arguments, cfg.packing, cfg.dataloader, cfg.storage], strict=False):
-        for name, parameter in inspect.signature(target.callable).parameters.items():
+    for each, values in zip(targets, [target.arguments, cfg.packing, cfg.dataloader, cfg.storage], strict=False):
+        for name, parameter in inspect.signature(each.callable).parameters.items():
             # The prefetcher is on in the shipped config, and a class that is used alone starts no thread unasked.
             if (
                 name in values

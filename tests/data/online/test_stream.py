@@ -73,7 +73,7 @@ def test_splits_are_disjoint_complete_and_independent_of_the_seed(corpora):
 
 
 def test_a_bad_record_names_its_line(corpora):
-    with pytest.raises(RecordError, match="line 11 of .*bad.jsonl.*on_error=skip"):
+    with pytest.raises(RecordError, match=r"line 11 of .*bad.jsonl.*on_error=skip"):
         run_job(stream(corpora / "bad.jsonl"), sampler_type="single")
     with pytest.raises(RecordError, match="max_skipped=3"):
         run_job(stream(corpora / "bad.jsonl", on_error="skip", max_skipped=3), window=10)

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: run test lint bench
+run: .venv/.core
+	$(BIN)/python train.py data=indexed $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.bench
+	for name in loader resume planning packing balance prepare chat stream blend gpt storage omni context_parallel; do \
+		echo "== $$name"; $(BIN)/python benchmarks/$$name.py $(ARGS) || exit 1; \
+	done
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable '.[dev]'
+	touch $@ .venv/.core
+
+.venv/.bench: .venv/.dev
+	$(PIP) --editable '.[dev,bench]'
+	touch $@

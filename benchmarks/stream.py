@@ -1,0 +1,130 @@
+"""data=stream against bare `encode_batch_fast` and `datasets` streaming, and what it costs as the corpus grows.
+
+`datasets` shuffles and tokenises but packs nothing. Imports and loading the tokenizer are left out on every side.
+"""
+
+import argparse
+import tempfile
+import time
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import pyarrow.json
+import pyarrow.parquet
+import torch
+from prepare import bare, write_corpus
+from resume import alone, measure
+
+import hyper_parallel as hp
+from hyper_parallel.data.demo import demo_text, demo_tokenizer
+from hyper_parallel.data.storage import default_cache_dir
+from hyper_parallel.data.text import build_tokenizer
+
+SHARDS = 4
+
+
+def open_stream(path, tokenizer, workers=0):
+    overrides = ["data=stream", f"data.path={path}", f"tokenizer.name={tokenizer}", f"dataloader.num_workers={workers}"]
+    return hp.build_dataloader(hp.compose_config([*overrides, "packing.seq_len=4096", "dataloader.micro_batch_size=8"]))
+
+
+def bare_tokenizer(folder, tokenizer, _):
+    results = [bare(build_tokenizer(tokenizer), path, None) for path in sorted(folder.iterdir())]
+    return tuple(map(sum, zip(*results, strict=True)))
+
+
+def ours(folder, tokenizer, workers):
+    loader = open_stream(folder, tokenizer, workers)
+    started = time.perf_counter()
+    return sum(int(batch["packing_length"].sum()) for batch in loader), time.perf_counter() - started
+
+
+def datasets_streaming(folder, tokenizer, workers):
+    import datasets
+
+    encode = partial(build_tokenizer(tokenizer), add_special_tokens=False, return_attention_mask=False, verbose=False)
+    rows = datasets.load_dataset("json", data_files=sorted(map(str, folder.iterdir())), split="train", streaming=True)
+    rows = rows.shuffle(seed=0, buffer_size=4096).map(encode, input_columns="text", remove_columns="text", batched=True)
+    started = time.perf_counter()
+    loader = torch.utils.data.DataLoader(rows, 64, num_workers=workers, collate_fn=join_rows)
+    return sum(len(ids) + count for ids, count in loader), time.perf_counter() - started
+
+
+def join_rows(rows):
+    return torch.tensor([token for row in rows for token in row["input_ids"]]), len(rows)
+
+
+def first_batches(loader, state):
+    if state:
+        loader.load_state_dict(state)
+    batches = iter(loader)
+    return next(batches), batches
+
+
+def start_cost(small, path, tokenizer, state):
+    """The dataset is opened beforehand, with the tokenizer; finding its blocks and fingerprint is timed."""
+    return measure(
+        partial(list, open_stream(small, tokenizer)), partial(first_batches, open_stream(path, tokenizer), state)
+    )
+
+
+def late_state(path, tokenizer):
+    """A state from 90% of the corpus, and the peak memory of reading that far."""
+    with open_stream(path, tokenizer) as loader:
+        states = []
+
+        def read():
+            for _ in islice(loader, 0, None, 3):
+                states.append(loader.state_dict())
+
+        _, memory = measure(partial(next, iter(open_stream(path, tokenizer))), read)
+    return states[len(states) * 9 // 10], memory
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a quarter of the size")
+    parser.add_argument("--text", help="a JSONL file with a text column, repeated to size; by default the demo text")
+    parser.add_argument("--tokenizer", help="by default the demo's")
+    parser.add_argument("--growth", action="store_true", help="time to start and to resume, and memory, at 1x and 10x")
+    options = parser.parse_args()
+    text, tokenizer = (
+        options.text or demo_text(default_cache_dir()),
+        options.tokenizer or demo_tokenizer(default_cache_dir()),
+    )
+    with tempfile.TemporaryDirectory() as name:
+        (growth if options.growth else throughput)(Path(name), text, tokenizer, 0.25 if options.quick else 1)
+
+
+def throughput(folder, text, tokenizer, scale):
+    for shard in range(SHARDS):
+        write_corpus(folder / f"{shard}.jsonl", text, 60 * scale / SHARDS)
+    runs = {"encode_batch_fast": (bare_tokenizer, 0)}
+    for workers in (0, 2):
+        runs |= {
+            f"data=stream, {workers} workers": (ours, workers),
+            f"datasets, {workers} workers": (datasets_streaming, workers),
+        }
+    print(f"{60 * scale:g} MB; targets: at least 70% of the bare tokenizer, and ahead of datasets")
+    rates = []
+    for name, (function, workers) in runs.items():
+        tokens, seconds = alone(function, folder, tokenizer, workers)
+        rates.append(tokens / seconds)
+        print(f"{name:<26}{rates[-1] / 1e6:6.2f}M tokens/s{rates[-1] / rates[0]:6.0%}{tokens:14,} tokens")
+
+
+def growth(folder, text, tokenizer, scale):
+    small = write_corpus(folder / "small.jsonl", text, 0.2)
+    print(f"{'':<22}{'first batch':>12}{'resume at 90%':>15}{'peak memory':>13}")
+    for megabytes in (30 * scale, 300 * scale):
+        lines = write_corpus(folder / "corpus.jsonl", text, megabytes)
+        pyarrow.parquet.write_table(pyarrow.json.read_json(lines), folder / "corpus.parquet", row_group_size=1000)
+        for path in (lines, folder / "corpus.parquet"):
+            state, memory = alone(late_state, path, tokenizer)
+            first, resumed = (alone(start_cost, small, path, tokenizer, each)[0] for each in (None, state))
+            print(f"{path.suffix:<10}{megabytes:>8g} MB {first:10.2f} s{resumed:13.2f} s{memory / 1e6:10.0f} MB")
+
+
+if __name__ == "__main__":
+    main()

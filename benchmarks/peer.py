@@ -15,7 +15,7 @@ FLAGS = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss")
 
 
 def write_corpus(prefix, documents, with_tokens, mu=6.0, sigma=1.1):
-    """Log-normal lengths in uint16. Without tokens the .bin is a hole, which reads as zeros. Returns the token count."""
+    """Log-normal lengths in uint16. Without tokens the .bin is a hole, which reads as zeros. Gives its tokens."""
     random = np.random.default_rng(documents)
     lengths = (random.lognormal(mu, sigma, documents) + 2).astype("<i4")
     ends = np.cumsum(lengths, dtype="<i8")

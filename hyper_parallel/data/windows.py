@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -174,7 +175,11 @@ class SamplerWindows:
         return None
 
     def fingerprints(self) -> dict[str, str]:
-        return {"data": self.dataset.fingerprint()}
+        return {"data": self._fingerprint}
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return self.dataset.fingerprint()
 
     def resume(self, position: Position, fingerprints: Mapping[str, str]) -> None:
         """Any position of the same data will do."""

@@ -6,6 +6,7 @@ One rank reads a lane, but which one has no bearing on the order.
 
 import hashlib
 from collections.abc import Callable, Generator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -201,7 +202,11 @@ class StreamWindows:
         return None
 
     def fingerprints(self) -> dict[str, str]:
-        return {"data": self.stream.fingerprint()}
+        return {"data": self._fingerprint}
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return self.stream.fingerprint()
 
     def resume(self, position: Position, fingerprints: Mapping[str, str]) -> None:
         """Any position of the same data will do."""

@@ -1,20 +1,25 @@
+# @package _global_
 # Conversations: messages, ShareGPT, instruction/input/output or prompt/completion.
-type: null
-_target_: ${hp.builder:${.type},chat}
-path: null    # a file, glob, folder, URL or list; or {train: ..., valid: ...}. Unset: demo data
-source: null  # in place of path: the _target_ of a map-style dataset, such as datasets.load_dataset
-split: null   # train, valid and test weights, such as [969,30,1]
-cache: true   # tokenise once into cache_dir; false transforms records as they are read
+data:
+  type: null
+  _target_: ${hp.builder:${.type},chat}
+  path: null    # a file, glob, folder, URL or list; or {train: ..., valid: ...}. Unset: demo data
+  source: null  # in place of path: the _target_ of a map-style dataset, such as datasets.load_dataset
+  split: null   # train, valid and test weights, such as [969,30,1]
+  cache: true   # tokenise once into cache_dir; false transforms records as they are read
 
-train_on: assistant          # assistant, last or all
-keys: null                   # columns with unusual names, such as +data.keys.prompt=query
-on_unrendered: warn          # or error, where the chat template leaves data out
-template_date: "2025-01-01"  # today's date, for templates that print it
-template_options: null       # more variables for the template
+  train_on: assistant          # assistant, last or all
+  keys: null                   # columns with unusual names, such as +data.keys.prompt=query
+  on_unrendered: warn          # or error, where the chat template leaves data out
+  template_date: "2025-01-01"  # today's date, for templates that print it
+  template_options: null       # more variables for the template
 
-on_error: raise             # skip passes over bad records,
-max_skipped: 1000           # up to this many
-max_record_bytes: 67108864  # a larger record is a bad one
-csv_delimiter: null         # unset: taken from the file
-csv_header_line: null       # unset: taken from the file
-csv_quotes: true            # false reads " as ordinary text
+  on_error: raise             # skip passes over bad records,
+  max_skipped: 1000           # up to this many
+  max_record_bytes: 67108864  # a larger record is a bad one
+  csv_delimiter: null         # unset: taken from the file
+  csv_header_line: null       # unset: taken from the file
+  csv_quotes: true            # false reads " as ordinary text
+
+packing:
+  seq_len: 2048  # a tool schema or a long prompt alone can fill a shorter row

@@ -250,6 +250,12 @@ class Preparation:
             "{records:,} records: {tokens:,} tokens, {targets:,} targets; "
             "{dropped:,} dropped as empty or without a target.".format(**totals)
         )
+        if unrendered := sum((Counter(shard.unrendered) for shard in manifest.shards), Counter[str]()):
+            logger.warning(
+                "The chat template left out data, which is not trained on (conversations: %s). To keep all of it, "
+                "set data.model_assets.chat_template to another template, such as chatml.",
+                ", ".join(f"{kind} in {count:,}" for kind, count in sorted(unrendered.items())),
+            )
         if totals["skipped"]:
             logger.warning("Skipped %d bad records, such as:\n  %s", totals["skipped"], "\n  ".join(manifest.errors))
 

@@ -1,5 +1,6 @@
 """Records to the arrays that a shard stores."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ class Documents(NamedTuple):
 
     counts: each record's documents.  dropped: records that gave no token.
     errors: the position of each bad record, and its error, which is a `RecordError` where it may be skipped.
+    unrendered: how much the transform's counter of that name grew.
     """
 
     tokens: np.ndarray
@@ -28,11 +30,13 @@ class Documents(NamedTuple):
     counts: np.ndarray
     dropped: int
     errors: list[tuple[int, DataError]]
+    unrendered: Counter[str]
 
 
 def make_documents(transform: Any, records: Sequence[Any]) -> Documents:
     documents: list[tuple[np.ndarray, np.ndarray | None]] = []
     counts, errors, dropped = [], [], 0
+    before = Counter(getattr(transform, "unrendered", {}))
     for position, outcome in enumerate(transform_records(transform, records)):
         try:
             if isinstance(outcome, RecordError):
@@ -54,7 +58,8 @@ def make_documents(transform: Any, records: Sequence[Any]) -> Documents:
         errors.append((position, _unstorable(f"holds the negative id {tokens.min()}")))
     tokens = tokens.astype(smallest_dtype(tokens.max(initial=0)))
     mask = None if masks is None else np.concatenate(masks)
-    return Documents(tokens, lengths, mask, masked, np.array(counts), dropped, errors)
+    unrendered = Counter(getattr(transform, "unrendered", {})) - before
+    return Documents(tokens, lengths, mask, masked, np.array(counts), dropped, errors, unrendered)
 
 
 def _unstorable(fault: str) -> DataError:

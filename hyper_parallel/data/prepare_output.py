@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -121,6 +122,7 @@ class ShardWriter:
         self._pair = IndexedWriter(self._stage / name, smallest_dtype((vocab_size or 1) - 1))
         self._runs: list[list[int]] = []
         self._records = self._dropped = self._skipped = self._largest_id = 0
+        self._unrendered: Counter[str] = Counter()
         self.errors: list[str] = []
 
     def add(self, raws: list[RawRecord], documents: Documents) -> None:
@@ -135,13 +137,14 @@ class ShardWriter:
             self._runs[-1][2] += 1
         self._records += len(raws)
         self._dropped += documents.dropped
+        self._unrendered += documents.unrendered
         self._skipped += len(documents.errors)
 
     def finish(self, following: Cursor | None) -> None:
         pair = self._pair
         pair.close()
         counts = self._records, pair.documents, pair.tokens, pair.targets, self._dropped, self._skipped
-        shard = Shard(self._name, *counts, pair.masked, self._runs)
+        shard = Shard(self._name, *counts, pair.masked, self._runs, dict(sorted(self._unrendered.items())))
         self._output.publish(self._stage, Receipt(shard, self._largest_id, self.errors, following))
         self.discard()
 

@@ -1,6 +1,7 @@
 """An ordered map over worker processes that holds a bounded number of items."""
 
 import gc
+import logging
 import multiprocessing
 import os
 import signal
@@ -14,6 +15,7 @@ from itertools import islice
 from typing import Any
 
 from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.logger import logger
 
 _AHEAD = 4
 _function: Callable[[Any], Any]
@@ -74,6 +76,8 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
     _function = function
     # Otherwise each collection walks, and so copies, every object of the parent.
     gc.freeze()
+    # Every worker would repeat the warnings of the first item; the parent reports the totals.
+    logger.setLevel(logging.ERROR)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()

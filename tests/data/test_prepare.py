@@ -66,7 +66,7 @@ def test_the_size_of_shards_changes_neither_fingerprint_nor_origins(corpus, tmp_
     assert [[dataset.origin(index) for index in range(60)] for dataset in datasets] == [expected, expected]
 
 
-def test_dropped_skipped_masked_and_multiplied_records_are_stored_and_counted(tmp_path, caplog):
+def test_dropped_skipped_masked_and_multiplied_records_are_stored_and_counted(tmp_path):
     path = write_records(tmp_path / "a.jsonl", ["1 2", "", "3 | 4 -5 6 | 300", "bad", "-7 70000"])
     manifest = prepare(path, tmp_path / "out", Words(), max_skipped=1)
     dataset = IndexedDataset(tmp_path / "out")

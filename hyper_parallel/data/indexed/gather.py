@@ -66,7 +66,7 @@ def find_sequences(
         after = _int64(memory, at + 8 * min(document + 2, pair.documents))
         if not 0 <= before <= low <= high <= after <= pair.sequences:
             return i
-        if low == high or low == before:
+        if low in (high, before):
             # A zeroed stretch looks like empty documents and then a long one, so look further back.
             step = 2
             while step <= document:

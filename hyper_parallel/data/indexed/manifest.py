@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hyper_parallel.data.errors import DataError
@@ -30,6 +30,7 @@ class Shard:
 
     masked: whether it has a .mask file.
     runs: [source file, first record, count] for each stretch of its records, in order.
+    unrendered: by kind of data, the conversations in which the chat template left it out.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Shard:
     skipped: int
     masked: bool
     runs: list[list[int]]
+    unrendered: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -78,23 +78,20 @@ class MappedPairs:
     def locate(self, items: np.ndarray) -> Places:
         """Where the items lie, with each one's index entries checked. Takes over `items`, as `number` does."""
         files = self.number(items)
-        lengths = np.empty(len(items), np.int64)
-        lows, highs, targets = np.empty((3, len(items)), np.int64)
+        lows, highs, *found = np.empty((5, len(items)), np.int64)
         if self._unit == "document":
             damaged = gather.find_sequences(self._memory, self._layout, files, items, lows, highs)
         else:
             damaged, lows[:], highs[:] = -1, items, items + 1
-        # The positions replace the sequence numbers: a window's arrays are big enough for their count to matter.
-        places = Places(files, items, lows, lengths, targets)
         if damaged < 0:
-            damaged = gather.find_tokens(self._memory, self._layout, files, lows, highs, lows, lengths, targets)
+            damaged = gather.find_tokens(self._memory, self._layout, files, lows, highs, *found)
         if damaged >= 0:
             pair = self._pairs[files[damaged]]
             raise DataError(
                 f"{pair.idx.path}{' or its .mask' if pair.mask else ''} is damaged at {self._unit} "
                 f"{items[damaged] + 1}: its entries disagree with their neighbours or point outside the .bin. {MEND}"
             )
-        return places
+        return Places(files, items, *found)
 
     def tokens(self, places: Places, starts: np.ndarray, counts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """The spans end to end, as integers that are known not to be negative."""

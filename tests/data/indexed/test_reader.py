@@ -345,3 +345,13 @@ def test_the_real_pair_opens(shared_data):
     assert (len(dataset), lengths.sum(), lengths.min(), lengths.max()) == (1000, 1_361_845, 193, 21_809)
     assert set(dataset.read_tokens(np.arange(1000), lengths - 1, lengths).tokens) == {4999}
     assert (dataset.vocab_size, dataset.largest_token_id()) == (None, (4999, True))
+
+
+def test_a_whole_window_of_metadata_equals_what_was_written(tmp_path):
+    lengths = np.arange(20_000) % 7
+    masked = lengths % 2 == 1
+    with IndexedWriter(tmp_path / "a", "uint16") as writer:
+        writer.add_documents(np.ones(lengths.sum()), lengths, mask=np.ones(lengths.sum()), masked=masked)
+    order = np.random.default_rng(0).permutation(20_000)
+    metadata = IndexedDataset(tmp_path / "a").metadata(order)
+    assert np.array_equal(metadata.tokens, lengths[order]) and np.array_equal(metadata.masked, masked[order])

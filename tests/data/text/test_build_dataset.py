@@ -9,6 +9,7 @@ import hyper_parallel as hp
 from hyper_parallel.data.demo import demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, RecordError
 from hyper_parallel.data.indexed import IndexedDataset
+from hyper_parallel.data.logger import logger
 from hyper_parallel.data.online.mapping import TransformedDataset
 from hyper_parallel.data.registry import build_dataset
 from hyper_parallel.data.text import PlaintextTransform, build_tokenizer
@@ -193,3 +194,14 @@ def test_a_dataset_of_the_datasets_library_is_a_source_from_the_command_line(tmp
     from_source = batches(*common, *source)
     assert entries(tmp_path) == 1
     assert from_source == batches(*common, f"data.path={write_records(tmp_path / 'a.jsonl', TEXTS)}")
+
+
+def test_what_the_template_left_out_is_reported_again_from_the_cache(build, tmp_path, tokenizer, monkeypatch):
+    messages = [{"role": "user", "content": "Weather?"}, {"role": "assistant", "content": "Rain."}]
+    tools = [{"type": "function", "function": {"name": "forecast", "description": "Weather.", "parameters": {}}}]
+    (tmp_path / "a.jsonl").write_text((json.dumps({"messages": messages, "tools": tools}) + "\n") * 3)
+    build("chat", path=tmp_path / "a.jsonl", tokenizer=tokenizer)
+    warnings = []
+    monkeypatch.setattr(logger, "warning", lambda text, *values: warnings.append(text % values))
+    build("chat", path=tmp_path / "a.jsonl", tokenizer=tokenizer)
+    assert len(warnings) == 1 and "tools in 3" in warnings[0]

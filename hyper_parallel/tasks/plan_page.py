@@ -48,8 +48,7 @@ def write_plan_page(path: Path, summary: dict[str, Any], forecast: Forecast) -> 
             _chart(partial(_draw_lengths, forecast.lengths, summary["seq_len"]), "A histogram of sample lengths"),
             _rows(forecast.shown, summary),
             tag("h2", "Cost by rank"),
-            _quiet("Each step's ranks from slowest to fastest, averaged over the steps. All wait for the slowest."),
-            _chart(partial(_draw_costs, forecast.ladders, summary), "Cost by rank, without and with balancing"),
+            _costs(forecast.ladders, summary),
         ]
     write_page(path, "What this run will do", body, style=_STYLE)
 
@@ -60,6 +59,15 @@ def _quiet(*text: Content) -> Html:
 
 def _chart(draw: Any, description: str) -> Html:
     return image(render(draw, 10, 2.9, "svg"), "image/svg+xml", description)
+
+
+def _costs(ladders: np.ndarray, summary: dict[str, Any]) -> Content:
+    if summary["dp_size"] == 1:
+        return _quiet("One rank takes all of every step. Set task.dp_size to see how evenly more would share it.")
+    return [
+        _quiet("Each step's ranks from slowest to fastest, averaged over the steps. All wait for the slowest."),
+        _chart(partial(_draw_costs, ladders, summary), "Cost by rank, without and with balancing"),
+    ]
 
 
 def _colour(number: int) -> str:

@@ -19,12 +19,18 @@ def plan(folder, *overrides, base=SMALL):
 def test_a_plan_prints_and_saves_the_counts_that_training_then_reports(tmp_path, capsys):
     summary = plan(tmp_path / "plan", QUIET, "packing.seq_len=24")
     assert f"{summary['tokens']:,}" in capsys.readouterr().out
-    assert 0 < summary["empty_rows"] < 6 and "Empty rows" in summary["notes"][0]
     assert json.loads((tmp_path / "plan" / "summary.json").read_text()) == summary
     trained = train(tmp_path / "train", "model=none", "train.epochs=1", "packing.seq_len=24")
     shared = summary.keys() & trained.keys()
     assert {"steps", "padding", "split_tokens", "predicted_time"} <= shared
     assert {name: summary[name] for name in shared} == {name: trained[name] for name in shared}
+
+
+def test_the_rows_that_fill_the_last_step_are_counted_and_explained(tmp_path):
+    summary = plan(tmp_path, "packing=none", "dataloader.global_batch_size=50")
+    assert (summary["steps"], summary["empty_rows"]) == (2, 30)
+    assert summary["notes"][0] in Parsed((tmp_path / "plan.html").read_text(encoding="utf-8")).text
+    assert "30 of them" in summary["notes"][0]
 
 
 def test_the_ranks_are_by_default_those_that_the_command_would_train_on(tmp_path):

@@ -11,6 +11,9 @@ max_frames: 32  # spread over a video that would give more
 max_pixels: 64000000  # a larger image or frame is a bad record
 max_seconds: 3600.0  # so is a longer video or sound
 max_record_bytes: 67108864
+csv_delimiter: null
+csv_header_line: null
+csv_quotes: true
 allow_urls: false  # URL prefixes that records may name outside their own store, or true for any
 patch_cost: 0.25  # the encoder's work on a patch, in tokens' worth
 second_cost: 12.0  # and on a second of audio

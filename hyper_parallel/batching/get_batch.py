@@ -93,6 +93,13 @@ class GetBatch:
 
     def _replace_placeholders(self, fields: Inputs) -> None:
         given = fields["input_ids"]
+        if given.is_cpu and not self.media_token_ids:
+            # NumPy is several times faster than torch on small int64 arrays, and most batches need no change.
+            if (lowest := int(given.numpy().min())) < PAD_TOKEN_ID:
+                raise _unmapped(lowest)
+            if lowest < 0:
+                fields["input_ids"] = torch.from_numpy(given.numpy().clip(min=0))
+            return
         ids = given.masked_fill(given == PAD_TOKEN_ID, 0)
         if self.media_token_ids:
             kinds = fields.get("mm_token_type_ids", torch.zeros_like(given))
@@ -105,7 +112,7 @@ class GetBatch:
                     fields["labels"] = fields["labels"].masked_fill(fields["labels"] == placeholder, token)
             fields["mm_token_type_ids"] = kinds
         # Looking would make a text run wait for its device, whose embedding refuses a negative id anyway.
-        if (self.media_token_ids or ids.is_cpu) and (lowest := int(ids.min())) < 0:
+        if self.media_token_ids and (lowest := int(ids.min())) < 0:
             raise _unmapped(lowest)
         fields["input_ids"] = ids
 
@@ -134,10 +141,13 @@ class GetBatch:
 def _shift(fields: Inputs) -> None:
     if "loss_mask" in fields:
         fields["labels"] = fields["labels"].masked_fill(fields["loss_mask"] == 0, IGNORE_INDEX)
-    fields["shift_labels"] = shifted = pad(fields["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)
-    if "next_token" in fields:
-        shifted[:, -1] = fields["next_token"]
-    fields["loss_mask"] = shifted != IGNORE_INDEX
+    labels, last = fields["labels"], fields.get("next_token", IGNORE_INDEX)
+    shifted = labels.new_empty(labels.shape)
+    # Through NumPy views on the CPU, for speed.
+    source, target = (labels.numpy(), shifted.numpy()) if labels.is_cpu else (labels, shifted)
+    target[:, :-1] = source[:, 1:]
+    target[:, -1] = last.numpy() if labels.is_cpu and torch.is_tensor(last) else last
+    fields["shift_labels"], fields["loss_mask"] = shifted, torch.as_tensor(target != IGNORE_INDEX, device=labels.device)
     if "stream_loss_mask" in fields:
         fields["stream_loss_mask"] = pad(fields["stream_loss_mask"][..., 1:], (0, 1))
 

@@ -50,7 +50,8 @@ def _qwen2_vl(processor: Any, text: dict[str, Any], sizes: dict[str, int]) -> tu
     pairs = hidden_size // heads // 2
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [pairs - 2 * (pairs // 3), *[pairs // 3] * 2]}
     vision = {
-        "depth": sizes["num_hidden_layers"],
+        "depth": 1,
+        "mlp_ratio": 2,
         "embed_dim": hidden_size,
         "hidden_size": hidden_size,
         "num_heads": heads,

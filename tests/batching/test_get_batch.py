@@ -27,6 +27,13 @@ def test_labels_are_shifted_once_and_the_batch_is_left_alone():
     torch.testing.assert_close(batch, before)
 
 
+def test_a_batch_on_another_device_stays_there():
+    batch = batch_of([[{"input_ids": [5, 6, 7]}]], 4) | {"next_token": torch.tensor([3])}
+    moved = {name: value if name == "cu_seq_lens" else value.to("meta") for name, value in batch.items()}
+    inputs = dict.__or__(*GetBatch(flatten=True, cp_size=2, cp_layout="per_document")(moved))
+    assert {value.device.type for value in inputs.values() if torch.is_tensor(value)} == {"meta"}
+
+
 def test_next_token_ends_each_row_even_when_flattened():
     batch = batch_of([[{"input_ids": [1, 2]}], [{"input_ids": [4, 5]}]], 2) | {"next_token": torch.tensor([3, 6])}
     model_inputs, loss_inputs = GetBatch(flatten=True)(batch)
@@ -44,6 +51,8 @@ def test_placeholders_become_the_models_ids_and_only_output_ones_are_targets():
     assert model_inputs["mm_token_type_ids"].tolist() == [[0, 1, 2, 3, 0, 0, 0]]
     assert loss_inputs["labels"].tolist() == [[-100, -100, -100, -100, 53, 2, -100]]
     torch.testing.assert_close(batch, before)
+    with pytest.raises(ConfigError, match=r"input_token_ids\.audio"):
+        GetBatch()(batch)
     with pytest.raises(ConfigError, match=r"output_token_ids\.image"):
         GetBatch(media_token_ids={-200: 50, -300: 51, -400: 52})(batch)
 

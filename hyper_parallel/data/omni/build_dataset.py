@@ -29,6 +29,9 @@ def build_omni_dataset(
     max_pixels: int = 64_000_000,
     max_seconds: float = 3600.0,
     max_record_bytes: int = 64 << 20,
+    csv_delimiter: str | None = None,
+    csv_header_line: int | None = None,
+    csv_quotes: bool = True,
     allow_urls: Sequence[str] | bool = False,
     patch_cost: float = 0.25,
     second_cost: float = 12.0,
@@ -48,6 +51,7 @@ def build_omni_dataset(
     """Conversations with images, video and audio, for the processor that is stored beside `tokenizer`."""
     if find_spec("PIL") is None or find_spec("av") is None:
         raise ConfigError("data=omni needs Pillow and PyAV. Run: pip install 'hyper-parallel[omni]'")
+    from hyper_parallel.data.indexed.manifest import vocab_fingerprint
     from hyper_parallel.data.omni.dataset import OmniDataset
     from hyper_parallel.data.omni.decoder import MediaDecoder
     from hyper_parallel.data.omni.demo import demo_media, demo_processor
@@ -97,8 +101,15 @@ def build_omni_dataset(
     inputs = (processor.token_ids if processor else {}) | _token_ids("input", input_token_ids, tokenizer)
     outputs = _token_ids("output", output_token_ids, tokenizer)
 
-    columns = getattr(transform, "columns", None)
-    files = RecordFiles(path, storage=storage, columns=columns, max_record_bytes=max_record_bytes)
+    files = RecordFiles(
+        path,
+        storage=storage,
+        columns=getattr(transform, "columns", None),
+        max_record_bytes=max_record_bytes,
+        csv_delimiter=csv_delimiter,
+        csv_header_line=csv_header_line,
+        csv_quotes=csv_quotes,
+    )
     survey = Survey(IndexedRecords(files, cache_dir), transform, cache_dir, limit=limit, workers=measure_workers)
     layout = processor.layout() if processor and not hasattr(transform, "media_layout") else layout_of(transform)
     layout = replace(layout, position_axes=max(layout.position_axes, survey.position_axes))
@@ -112,6 +123,10 @@ def build_omni_dataset(
     if tokenizer is not None:
         dataset.vocab_size = max([len(tokenizer), *(token + 1 for token in dataset.media_token_ids.values())])
         dataset.tokenizer_name = tokenizer.name_or_path
+        if hasattr(tokenizer, "backend_tokenizer"):
+            dataset.vocab_fingerprint = vocab_fingerprint(
+                tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
+            )
         # A model would look for features behind padding that has a placeholder's id.
         dataset.pad_id = None if tokenizer.pad_token_id in inputs.values() else tokenizer.pad_token_id
     return dataset

@@ -2,10 +2,10 @@
 
 import io
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any, BinaryIO, NamedTuple
 
 import av
@@ -19,8 +19,8 @@ from hyper_parallel.data.storage import Storage
 # Pillow hands EPS to another program, and FFmpeg's playlist formats open further files and URLs.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,mpeg,flv,asf,gif,wav,flac,mp3,ogg,aac,aiff"
-# Their headers may hold only a guess from the bit rate.
-_UNTIMED_CONTAINERS = ("mp3", "aac")
+# Their headers may hold only a guess from the bit rate, so all their packets are read.
+_UNTIMED = ("mp3", "aac")
 _EXIF_TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -124,7 +124,7 @@ class MediaDecoder:
     def _file(self, reference: Reference, whole: bool) -> Iterator[BinaryIO]:
         source = reference.source
         try:
-            if whole and isinstance(source, str) and self.storage.is_ranged(source):
+            if isinstance(source, str) and self.storage.is_ranged(source) and (whole or source.endswith(_UNTIMED)):
                 is_small = reference.modality != "video" or self.storage.info(source).size <= _WHOLE_VIDEO_BYTES
                 source = self.storage.read_bytes(source) if is_small else source
             with io.BytesIO(source) if isinstance(source, bytes) else self.storage.open(source) as file:
@@ -174,8 +174,12 @@ class MediaDecoder:
             yield container, stream, seconds
 
     def _seconds(self, container: Any, stream: Any) -> float:
-        if stream.duration and container.format.name not in _UNTIMED_CONTAINERS:
+        if stream.duration and container.format.name not in _UNTIMED:
             return float(stream.duration * stream.time_base)
+        if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.\d+)", stream.metadata.get("DURATION", "")):
+            # Matroska keeps a stream's end there.
+            hours, minutes, seconds = map(float, tag.groups())
+            return 3600 * hours + 60 * minutes + seconds - float((stream.start_time or 0) * stream.time_base)
         # Packets are counted, not decoded. The container's own duration is that of its longest stream.
         start, end = stream.start_time or 0, 0
         for packet in container.demux(stream):
@@ -188,7 +192,12 @@ class MediaDecoder:
 
 
 def check_number(option: str, value: Any, zero: bool = False) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value < math.inf or not (value or zero):
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not 0 <= value < math.inf
+        or not (value or zero)
+    ):
         raise ConfigError(f"{option}={value!r} must be a number {'of at least' if zero else 'above'} 0.")
 
 

@@ -34,19 +34,19 @@ class Expansion(NamedTuple):
 
 
 class MediaProcessor:
-    """A model's processor, applied to media apart from their text. `tokens` has the token of each modality that it takes."""
+    """A model's processor, applied to media apart from their text. `tokens` has a token for each modality it takes."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
         self.processor = processor = load_processor(tokenizer, options)
         self.tokenizer, self.name = processor.tokenizer, type(processor).__name__
         if self.tokenizer.eos_token is None:
             raise ConfigError("The tokenizer has no end-of-text token. Set +data.model_assets.tokenizer.eos_token=.")
-        self.images = getattr(processor, "image_processor", None)
-        self.sounds = getattr(processor, "audio_processor", None) or getattr(processor, "feature_extractor", None)
+        self.images: Any = getattr(processor, "image_processor", None)
+        self.sounds: Any = getattr(processor, "audio_processor", None) or getattr(processor, "feature_extractor", None)
         self.is_grid = "image_grid_thw" in getattr(self.images, "model_input_names", ())
         if self.is_grid and self.name not in _GRID_PROCESSORS:
             raise self._unsupported("position ids")
-        self.frames = self._frame_processor(options or {}) if self.name == _GRID_PROCESSORS[0] else None
+        self.frames: Any = self._frame_processor(options or {}) if self.name == _GRID_PROCESSORS[0] else None
         parts = {"image": self.images, "video": self.frames, "audio": self.sounds}
         self.tokens = {
             modality: str(token)

@@ -47,7 +47,7 @@ def measure(sample: Sample) -> Measure:
     ids = np.asarray(sample["input_ids"], np.int64)
     counts = {modality: np.count_nonzero(ids == index) for modality, index in TYPE2INDEX["input"].items()}
     cost, patches = (int(sample.get(name, sum(counts.values()))) for name in ("encoder_cost", "patches"))
-    positions = np.shape(sample.get("position_ids"))
+    positions = np.asarray(sample.get("position_ids")).shape
     return Measure(
         info._replace(encoder_cost=cost, patches=patches),
         derive_seed(ids, info.target_spans),

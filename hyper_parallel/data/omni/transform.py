@@ -91,7 +91,8 @@ class OmniTransform:
 
     def __call__(self, record: Mapping[str, Any]) -> list[Sample]:
         rendering, references = self._render(record)
-        found, media, sounds = {}, {}, 0
+        found, sounds = {}, 0
+        media: Sample = {}
         for modality in dict.fromkeys(reference.modality for reference in references):
             decoded = [self._decode(reference) for reference in references if reference.modality == modality]
             sounds += sum(map(len, decoded)) if modality == "audio" else 0

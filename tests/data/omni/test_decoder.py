@@ -137,6 +137,10 @@ def test_long_cut_and_wrong_files_are_refused(tmp_path):
         MediaDecoder().audio_shape(video._replace(modality="audio"), 16000)
     with pytest.raises(RecordError, match="cannot be decoded"):
         MediaDecoder().video_shape(Reference("video", b"not a video"))
+    write_video(tmp_path / "a.mkv", [noise(64, 64, seed) for seed in range(20)], 2)
+    data = (tmp_path / "a.mkv").read_bytes()
+    with pytest.raises(RecordError, match="before its header says"):
+        list(MediaDecoder().frames(Reference("video", data[: len(data) // 2])))
     write_tone(tmp_path / "a.wav", 440, 3.0, 48000, gains=(0.5, 0.5))
     transcode(tmp_path / "a.wav", tmp_path / "a.flac", "flac")
     data = (tmp_path / "a.flac").read_bytes()

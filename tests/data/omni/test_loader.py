@@ -10,12 +10,15 @@ import torch
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import RecordError
+from hyper_parallel.data.omni import demo
 from hyper_parallel.data.omni.demo import demo_processor
+from hyper_parallel.tasks.cli import run_job
 from hyper_parallel.trainer.loss import loss_share
 from hyper_parallel.trainer.models import build_tiny_model
 from tests.data.omni.media import chat, noise, write_album, write_records
 from tests.object_store import store as store
 from tests.ranks import run_ranks
+from tests.runs import read_metrics
 
 
 @pytest.fixture
@@ -145,6 +148,46 @@ def test_the_examples_train(cache_dir, kind, fields):
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < losses[0] - 1
+
+
+def test_the_demo_trains_with_a_falling_loss(tmp_path, cache_dir, monkeypatch):
+    # Fewer records, and so a cache of its own, but the tokenizer that the other tests have built.
+    monkeypatch.setattr(demo, "_RECORDS", 64)
+    monkeypatch.setattr(demo, "demo_tokenizer", lambda _, made=demo.demo_tokenizer: made(cache_dir))
+    sizes = ["packing.seq_len=160", "dataloader.global_batch_size=2", "train.max_steps=8"]
+    run_job(hp.compose_config(["data=omni", f"cache_dir={tmp_path}/cache", *sizes]), tmp_path / "run")
+    losses = read_metrics(tmp_path / "run", "loss")
+    assert losses[-1] < losses[0] - 1
+
+
+def test_a_runs_summary_counts_skipped_and_lost_media(album, tmp_path, tmp_path_factory):
+    (tmp_path / "0-0.png").unlink()
+    (tmp_path / "5-1.png").write_bytes((tmp_path / "5-1.png").read_bytes()[:300])
+    overrides = [*album, f"data.path={tmp_path}", "data.on_error=skip", "model=none", "train.epochs=1"]
+    summary = run_job(hp.compose_config(overrides), tmp_path_factory.mktemp("run"))
+    assert (summary["skipped_records"], summary["lost_samples"]) == (1, 1)
+
+
+class Painter:
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+
+    def __call__(self, record):
+        prompt = self.tokenizer.encode(record["messages"][1]["content"])
+        return [{"input_ids": [*prompt, -201, -201], "canvas": np.ones((1, 5))}]
+
+
+def test_a_transform_its_fields_and_its_output_ids_come_from_the_config(album, cache_dir):
+    overrides = [
+        f"tokenizer.name={demo_processor(cache_dir)}",
+        f"+data.data_transform={{_target_:{__name__}.Painter}}",
+        "+data.output_token_ids.image=3000",
+        "+dataloader.pack_fn.field_dims.canvas=0",
+    ]
+    loader = open_loader([*album, *overrides])
+    inputs = [dict.__or__(*loader.get_batch(batch)) for batch in loader]
+    assert sum((each["shift_labels"] == 3000).sum() for each in inputs) == 64
+    assert sum(len(each.get("canvas", ())) for each in inputs) == 32
 
 
 def read_on_a_mesh(overrides, meshes):

@@ -142,7 +142,7 @@ def drill(folder, kills, seed, model):
         who = kill_once(broken, ranks, moment, chance)
         cut = ", inside a checkpoint" if (broken.folder / "checkpoints" / ".partial").exists() else ""
         print(
-            f"kill {number + 1:2}: {ranks} ranks, at a {moment}, {who}, after step {len(broken.metrics())}{cut}",
+            f"kill {number + 1:2}: nproc={ranks}, at a {moment}, {who}, after step {len(broken.metrics())}{cut}",
             flush=True,
         )
         ranks = chance.choice((1, 2, 3))

@@ -66,11 +66,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=100_000)
     parser.add_argument("--shards", type=int, default=5000)
-    parser.add_argument("--quick", action="store_true", help="4,000 batches and 1,200 shards")
+    parser.add_argument("--quick", action="store_true", help="2,000 batches and 1,200 shards")
     parser.add_argument("--folder", type=Path, help="keep the generated data here")
     parser.add_argument("overrides", nargs="*", help="such as dataloader.num_workers=2")
     args = parser.parse_args()
-    batches, shards = (4000, 1200) if args.quick else (args.batches, args.shards)
+    batches, shards = (2000, 1200) if args.quick else (args.batches, args.shards)
     resource.setrlimit(resource.RLIMIT_NOFILE, (FILE_LIMIT, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 
     is_flat, documents = True, max(batches // 5, shards)

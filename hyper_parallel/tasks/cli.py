@@ -97,14 +97,18 @@ def _run_reporting(cfg: DictConfig) -> Summary:
     try:
         enable_logging()
         checks.check_config(cfg)
-        hydra_config = HydraConfig.get()
+        hydra_config: Any = HydraConfig.get()
         folder = share_text(f"folder/{hydra_config.job.get('num', 0)}", hydra_config.runtime.output_dir)
         nproc, ranks = cfg.launcher.nproc, launched_ranks()
         if ranks is None and nproc > 1 and not _is_single_process(_task(cfg)):
             return _run_on_ranks(cfg, nproc)
         if ranks is not None and nproc not in (1, ranks):
             raise ConfigError(f"launcher.nproc={nproc}, but torchrun has started {ranks} ranks. Leave it out.")
-        return run_job(cfg, folder)
+        summary = run_job(cfg, folder)
+        if summary.get("exit_code") in _STOPPED:
+            # Wait for rank 0's summary: once one rank has exited with an error code, the launcher ends the others.
+            share_text("stopped", "")
+        return summary
     except Exception as error:
         failure.report(error)
         if launched_ranks() is not None:
@@ -115,17 +119,20 @@ def _run_reporting(cfg: DictConfig) -> Summary:
 def _run_on_ranks(cfg: DictConfig, nproc: int) -> Summary:
     from hyper_parallel.trainer.launcher import RanksFailed, launch
 
-    preload = [__name__, "hyper_parallel.trainer.build"]
-    if cfg.task._target_.endswith(".train.run") and cfg.model._target_.startswith(
-        "hyper_parallel.trainer.models.build"
-    ):
-        preload.append("transformers.modeling_utils")
     try:
-        return launch(nproc, _run_rank, cfg, HydraConfig.instance().cfg, preload=preload)
+        return launch(nproc, _run_rank, cfg, HydraConfig.instance().cfg, preload=_slow_imports(cfg))
     except RanksFailed as error:
         if str(error):
             print(f"Error: {error}", file=sys.stderr)
         return {"exit_code": error.exit_code}
+
+
+def _slow_imports(cfg: DictConfig) -> list[str]:
+    modules, model = [__name__, "hyper_parallel.trainer.build"], cfg.model._target_
+    if cfg.task._target_ == "hyper_parallel.tasks.train.run" and not model.endswith(".no_model"):
+        # Any optimizer imports torch._dynamo.
+        modules.append("transformers.modeling_utils" if model.startswith("hyper_parallel.") else "torch._dynamo")
+    return modules
 
 
 def _run_rank(cfg: DictConfig, hydra_config: DictConfig) -> Summary:

@@ -120,7 +120,6 @@ def _replicate(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:
     return DistributedDataParallel(
         model,
         device_ids=[device] if device.type == "cuda" else None,
-        broadcast_buffers=False,
         # A rank's rows may hold no media, which leaves an encoder out of its backward pass.
         find_unused_parameters=bool(getattr(getattr(model, "config", None), "sub_configs", None)),
     )

@@ -61,7 +61,7 @@ def find_vocab_size(dataset: Any, args: Any = None) -> int:
     if getattr(dataset, "vocab_size", None):
         return dataset.vocab_size
     if args is not None and args.tokenizer.name:
-        from hyper_parallel.data.text import build_tokenizer
+        from hyper_parallel.data.text.build_tokenizer import build_tokenizer
 
         return len(build_tokenizer(args.tokenizer.name, trust_remote_code=args.tokenizer.trust_remote_code))
     if not hasattr(dataset, "largest_token_id"):

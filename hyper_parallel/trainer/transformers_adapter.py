@@ -69,7 +69,7 @@ class PackedTrainer(Trainer):
         loss = validation_loss(self.eval_dataset.loader if eval_dataset is None else eval_dataset, share)
         metrics = {f"{metric_key_prefix}_loss": math.nan if loss is None else loss}
         self.log(metrics)
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
 

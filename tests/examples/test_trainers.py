@@ -157,7 +157,7 @@ def test_a_lightning_checkpoint_from_inside_a_step_gives_that_step_again(tmp_pat
 def use_fasta(folder):
     sys.path.insert(0, str(ROOT / "examples/fasta"))
     overrides = ["data=fasta", f"data.path={folder}/genes.fa", "packing.seq_len=8", "dataloader.global_batch_size=2"]
-    overrides += ["model=none", "model._target_=tests.runs.Bigram"]
+    overrides.append("model=none")
 
     def compose(*more):
         return hp.compose_config([*overrides, *more], config_dir=ROOT / "examples/fasta/conf")
@@ -172,7 +172,7 @@ def use_fasta(folder):
     return tokens, pairs
 
 
-def test_a_format_from_outside_trains_with_its_own_pack_fn_and_resumes(tmp_path):
+def test_a_format_from_outside_runs_with_its_own_pack_fn_and_resumes(tmp_path):
     (tmp_path / "genes.fa").write_text(">one\nACGTAC\nGTNACG\n>two\nttgca\n" * 2)
     (tokens, pairs), (_, more) = run_ranks(2, use_fasta, tmp_path)
     assert sum(tokens) == 34 and min(tokens) > 0

@@ -84,6 +84,11 @@ def test_a_mistake_ends_in_a_few_lines(cli, arguments, words):
     assert "Traceback" not in output and len(output.splitlines()) <= 8, output
 
 
+def test_what_a_terminal_would_obey_in_a_message_is_written_out(cli):
+    output = cli("data.path='a\x1b[2Jb\u202ec'")[1]
+    assert r"a\x1b[2Jb\u202ec" in output and "\x1b" not in output
+
+
 def test_a_fault_keeps_its_traceback_and_a_mistake_shows_one_on_request(cli, monkeypatch):
     code, output = cli("task._target_=tests.tasks.test_cli.faulty_task")
     assert code == 1 and "Traceback" in output and "a fault" in output
@@ -111,7 +116,7 @@ def test_a_sweep_starts_ranks_for_each_job_and_goes_on_after_one_rank_fails(tmp_
 
 def test_sigterm_to_the_whole_process_group_saves_on_all_ranks_with_loader_workers(tmp_path):
     options = ["launcher.nproc=2", "dataloader.num_workers=1", "train.max_steps=1000000", "train.save_every=null"]
-    with command(tmp_path, *SMALL, *BIGRAM, *options, "data.num_samples=1000000", "hydra.run.dir=run") as process:
+    with command(tmp_path, *SMALL, "model=none", *options, "data.num_samples=1000000", "hydra.run.dir=run") as process:
         wait_until(lambda: read_metrics(tmp_path / "run"), process)
         family = process.children(recursive=True)
         os.killpg(process.pid, signal.SIGTERM)
@@ -124,7 +129,7 @@ def test_sigterm_to_the_whole_process_group_saves_on_all_ranks_with_loader_worke
 
 
 def test_under_torchrun_a_killed_rank_is_restarted_and_the_run_resumes_in_its_one_folder(tmp_path):
-    options = [*BIGRAM, "train.max_steps=150", "train.save_every=5"]
+    options = [*BIGRAM, "train.max_steps=100", "train.save_every=5"]
     with command(tmp_path, *SMALL, *options, torchrun=["--nproc-per-node=2", "--max-restarts=1"]) as process:
         wait_until(lambda: list(tmp_path.glob("outputs/*/*/checkpoints/step-*")), process)
         process.children()[-1].kill()

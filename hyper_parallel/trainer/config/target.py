@@ -191,7 +191,7 @@ def _copy(value: Any) -> Any:
 
 def _parameters(function: Function) -> tuple[dict[str, inspect.Parameter], bool]:
     """The named parameters, and whether it takes any others. A subclass's `**kwargs` lead to its base's parameters."""
-    bases = function.__mro__[1:-1] if inspect.isclass(function) else ()
+    bases: tuple[Any, ...] = function.__mro__[1:-1] if inspect.isclass(function) else ()
     named: dict[str, inspect.Parameter] = {}
     for layer in (function, *(base for base in bases if "__init__" in vars(base))):
         try:

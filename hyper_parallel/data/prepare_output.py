@@ -103,6 +103,8 @@ class Output:
                 self.storage.put(staged, path)
             else:
                 staged.replace(path)
+        # Before the receipt, because nothing looks at a finished shard's leftovers again.
+        shutil.rmtree(stage, ignore_errors=True)
         self.write_json(f".receipts/{receipt.shard.name}.{self._plan}", asdict(receipt))
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
@@ -146,7 +148,6 @@ class ShardWriter:
         counts = self._records, pair.documents, pair.tokens, pair.targets, self._dropped, self._skipped
         shard = Shard(self._name, *counts, pair.masked, self._runs, dict(sorted(self._unrendered.items())))
         self._output.publish(self._stage, Receipt(shard, self._largest_id, self.errors, following))
-        self.discard()
 
     def discard(self) -> None:
         self._pair.discard()

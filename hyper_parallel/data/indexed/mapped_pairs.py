@@ -78,7 +78,7 @@ class MappedPairs:
     def locate(self, items: np.ndarray) -> Places:
         """Where the items lie, with each one's index entries checked. Takes over `items`, as `number` does."""
         files = self.number(items)
-        lows, highs, *found = np.empty((5, len(items)), np.int64)
+        lows, highs, *found = (np.empty(len(items), np.int64) for _ in range(5))
         if self._unit == "document":
             damaged = gather.find_sequences(self._memory, self._layout, files, items, lows, highs)
         else:

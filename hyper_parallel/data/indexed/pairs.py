@@ -41,7 +41,7 @@ def find_pairs(path: Any, storage: Storage) -> list[Pair]:
         )
     folders: dict[str, tuple[Manifest, dict[str, Shard]]] = {}
     pairs: dict[str, Pair] = {}
-    for entry in map(os.fspath, entries):
+    for entry in map(str, entries):
         for pair in _pairs_of(entry, storage, folders):
             identity = pair.bin.path if is_remote(pair.bin.path) else os.path.realpath(pair.bin.path)
             if identity in pairs:

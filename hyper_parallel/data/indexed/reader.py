@@ -18,7 +18,7 @@ from hyper_parallel.data.sample import Sample
 from hyper_parallel.data.splits import SplitWeights, split_range, split_shares
 from hyper_parallel.data.storage import Storage
 
-_PIECE_ITEMS = 1 << 13
+_SCAN_ITEMS = 1 << 16
 
 
 class LargestToken(NamedTuple):
@@ -129,15 +129,8 @@ class IndexedDataset(MeasuredDataset):
         return TokenSpans(self._open.tokens(*spans), offsets, self._open.mask(*spans))
 
     def metadata(self, indices: np.ndarray) -> Metadata:
-        tokens, masked = np.empty(len(indices), np.int64), np.empty(len(indices), bool) if self.masked else None
-        # In pieces, because touching a window's worth of fresh scratch memory takes longer than the look-ups.
-        for start in range(0, len(indices), _PIECE_ITEMS):
-            piece = slice(start, start + _PIECE_ITEMS)
-            places = self._open.locate(self._items(indices[piece]))
-            tokens[piece] = places.lengths
-            if masked is not None:
-                masked[piece] = places.targets != NO_MASK
-        return Metadata(tokens, masked)
+        places = self._open.locate(self._items(indices))
+        return Metadata(places.lengths, places.targets != NO_MASK if self.masked else None)
 
     def read_tokens(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> TokenSpans:
         """The spans end to end, in a new array of the files' integer dtype (int64 for floats)."""
@@ -205,5 +198,5 @@ class IndexedDataset(MeasuredDataset):
                 )
 
     def _all_items(self) -> Iterator[np.ndarray]:
-        for start in range(0, self._open.count, _PIECE_ITEMS):
-            yield np.arange(start, min(start + _PIECE_ITEMS, self._open.count))
+        for start in range(0, self._open.count, _SCAN_ITEMS):
+            yield np.arange(start, min(start + _SCAN_ITEMS, self._open.count))

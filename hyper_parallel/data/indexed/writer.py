@@ -78,7 +78,7 @@ class IndexedWriter:
 
     def widen(self, largest_id: int) -> None:
         """Change to a wider integer dtype if `largest_id` needs one, rewriting the tokens so far."""
-        if self.dtype.kind == "f" or largest_id <= np.iinfo(self.dtype).max:
+        if self.dtype.kind == "f" or largest_id <= np.iinfo(self.dtype.name).max:
             return
         dtype = smallest_dtype(largest_id)
         wider = self._open(dtype.name)

@@ -47,10 +47,15 @@ def build_tokenizer(name: str | Path | None = None, trust_remote_code: bool = Fa
     return tokenizer
 
 
+def _without_unset(values: dict[str, Any]) -> dict[str, Any]:
+    """A new release of `tokenizers` may write new fields that are off, which must not refuse a stream's state."""
+    return {name: value for name, value in values.items() if value is not None and value is not False}
+
+
 def tokenizer_fingerprint(tokenizer: Any) -> str:
     """A digest of what decides the ids. The name, the folder, and saved truncation and padding are left out."""
     if hasattr(tokenizer, "backend_tokenizer"):
-        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+        rules = json.loads(tokenizer.backend_tokenizer.to_str(), object_hook=_without_unset)
         for key in ("truncation", "padding", "decoder"):
             rules.pop(key, None)
     else:

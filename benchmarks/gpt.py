@@ -67,10 +67,11 @@ def best_seconds(actions, repeats):
     return times.min(axis=0)
 
 
-def compare_delivery(prefix, samples, rows, flags, folder, repeats):
+def compare_delivery(prefix, samples, rows, flags, thread, folder, repeats):
     overrides = ["data=gpt", f"data.path={prefix}", f"packing.seq_len={SEQ_LEN}", f"cache_dir={folder}"]
     overrides += [f"data.{name}={flags}" for name in FLAGS] + [f"data.eod_id={EOD}", "dataloader.device=cpu"]
     overrides += ["dataloader.global_batch_size=64", f"dataloader.micro_batch_size={rows}"]
+    overrides += [f"dataloader.use_background_prefetcher={thread}"]
     count = samples // 64 * 64 // rows
     theirs = torch.utils.data.DataLoader(megatron_dataset([prefix], None, folder, flags), rows)
     with hp.build_dataloader(hp.compose_config(overrides)) as ours:
@@ -115,12 +116,12 @@ def main():
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         # Megatron asks for its rank before it stores a blend's tables.
         torch.distributed.init_process_group("fake", rank=0, world_size=1, store=torch.distributed.HashStore())
-        small, samples = write_corpus(f"{folder}/small", 50_000 // scale, with_tokens=True)
+        small, samples = write_corpus(f"{folder}/small", 30_000 // scale, with_tokens=True)
         print(f"Million tokens/s over {samples:,} samples of {SEQ_LEN}, one process. Target: 4x or more.")
         print(f"{'':34}{'GPTDataset':>11}{'data=gpt':>10}{'ratio':>8}{'with get_batch':>16}{'ratio':>8}")
-        for rows, flags in ((8, False), (8, True), (1, False)):
-            theirs, ours, whole = compare_delivery(small, samples, rows, flags, folder, repeats) / 1e6
-            name = f"micro-batch of {rows}{', all three flags' * flags}"
+        for rows, flags, thread in ((8, False, True), (8, True, True), (1, False, True), (1, False, False)):
+            theirs, ours, whole = compare_delivery(small, samples, rows, flags, thread, folder, repeats) / 1e6
+            name = f"micro-batch of {rows}{', all three flags' * flags}{', no thread' * (not thread)}"
             print(f"{name:34}{theirs:11.1f}{ours:10.1f}{ours / theirs:7.1f}x{whole:16.1f}{whole / theirs:7.1f}x")
 
         large, one_epoch = write_corpus(f"{folder}/large", 10_000_000 // scale, with_tokens=False)

@@ -66,9 +66,9 @@ def measure(data, prefix, reads, cache, pipe):
         batches = (int(batch["packing_length"].sum()) for batch in loader)
         early = sum(islice(batches, SAMPLES_A_READ))  # loads compiled code and opens connections
         opening = ranges_since()
-        start = time.perf_counter()
+        start, cpu_start = time.perf_counter(), time.process_time()
         tokens = sum(islice(batches, reads * SAMPLES_A_READ))
-        seconds = time.perf_counter() - start
+        seconds, cpu = time.perf_counter() - start, time.process_time() - cpu_start
     ranges = ranges_since()
     fetched = sum(stop - start for start, stop in opening + ranges) / (2 * (early + tokens))
 
@@ -79,7 +79,7 @@ def measure(data, prefix, reads, cache, pipe):
     for first, stop in ranges[:60]:
         system.cat_file(path, start=first, end=stop)
     in_turn = (time.perf_counter() - start) * len(ranges) / len(ranges[:60])
-    return fetched, len(ranges) / tokens * 1e6, tokens / in_turn, tokens / seconds
+    return fetched, len(ranges) / tokens * 1e6, cpu / len(ranges) * 1e3, tokens / in_turn, tokens / seconds
 
 
 def main():
@@ -88,7 +88,7 @@ def main():
     parser.add_argument("--delay", type=float, default=0.03, help="seconds added to each request")
     parser.add_argument("--moto-ranges", action="store_true", help="let moto serve the ranges too")
     arguments = parser.parse_args()
-    documents, reads = (4000, 2) if arguments.quick else (50_000, 8)
+    documents, reads = (4000, 2) if arguments.quick else (50_000, 4)
     with tempfile.TemporaryDirectory() as folder:
         random = np.random.default_rng(0)
         lengths = (random.lognormal(6.5, 0.9, documents) + 2).astype(np.int64)
@@ -107,12 +107,14 @@ def main():
 
         print(f"{2 * lengths.sum() / 1e6:.0f} MB of tokens, {arguments.delay * 1000:g} ms added to each request.")
         print("Targets: fetched/used 1.5 or less; 10x or more the tokens/s of one range after another.")
-        print(f"{'':20}{'fetched/used':>13}{'GETs/M tokens':>15}{'in turn':>10}{'range mode':>12}{'ratio':>8}")
+        costs = f"{'fetched/used':>13}{'GETs/M tokens':>15}{'CPU ms/GET':>12}"
+        print(f"{'':20}{costs}{'in turn':>10}{'range mode':>12}{'ratio':>8}")
         for protocol, prefix in prefixes.items():
             for data in ("indexed", "gpt"):
-                fetched, gets, in_turn, ours = measure(data, prefix, reads, f"{folder}/cache", pipe)
+                fetched, gets, cpu, in_turn, ours = measure(data, prefix, reads, f"{folder}/cache", pipe)
                 name = f"{protocol}:// data={data}"
-                print(f"{name:20}{fetched:13.2f}{gets:15.0f}{in_turn:10,.0f}{ours:12,.0f}{ours / in_turn:7.1f}x")
+                costs = f"{fetched:13.2f}{gets:15.0f}{cpu:12.1f}"
+                print(f"{name:20}{costs}{in_turn:10,.0f}{ours:12,.0f}{ours / in_turn:7.1f}x")
         pipe.send(False)
         server.join()
 

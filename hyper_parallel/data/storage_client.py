@@ -98,6 +98,8 @@ class Client:
         options |= sections.get(protocol, {})
         if protocol in S3_PROTOCOLS:
             defaults = {"max_pool_connections": self.concurrency, "retries": {"mode": "standard"}}
+            # botocore would work out its own name twice for each request, and CPU is what limits small reads.
+            defaults["user_agent"] = "hyper-parallel"
             options["config_kwargs"] = defaults | dict(options.get("config_kwargs") or {})
         # A remembered listing would hide a change.
         return options | {"use_listings_cache": False}

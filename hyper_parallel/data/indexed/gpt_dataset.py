@@ -116,7 +116,12 @@ class GPTDataset(MeasuredDataset):
             )
 
     def origin(self, index: int) -> Origin:
-        return self._source.origin(index)
+        """The sequence that the sample begins in."""
+        return self.documents(index)[0][0]
+
+    def documents(self, index: int) -> list[tuple[Origin, int, int]]:
+        """Each sequence in a sample, with its start and stop among the sample's `seq_len` + 1 tokens."""
+        return self._source.documents(index)
 
     def fingerprint(self) -> str:
         flags = [self.reset_position_ids, self.reset_attention_mask, self.eod_mask_loss]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 
@@ -86,6 +87,10 @@ class CorpusWindows:
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         """[samples, seq_len + 1], in the files' own integer dtype."""
+        return self._sequences.read_tokens(*self._pieces(indices)).tokens.reshape(-1, self.seq_len + 1)
+
+    def _pieces(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The sequences that the windows are cut from, in order, and the start and stop in each."""
         windows = self.tables["shuffle"][indices].astype(np.int64)
         first, offset = self.tables["starts"][windows].astype(np.int64).T
         last, last_offset = self.tables["starts"][windows + 1].astype(np.int64).T
@@ -98,12 +103,13 @@ class CorpusWindows:
         widths = np.add.reduceat(stops - starts, ends - counts)
         if (widths != self.seq_len + 1).any() or (stops > lengths).any() or (starts > stops).any():
             raise self.tables.stale(f"they do not match the lengths in {self.corpora[0].name}")
-        return self._sequences.read_tokens(sequences, starts, stops).tokens.reshape(-1, self.seq_len + 1)
+        return sequences, starts, stops
 
-    def origin(self, index: int) -> Origin:
-        """The sequence that the window begins in."""
-        position = self.tables["starts"][self.tables["shuffle"][index], 0]
-        return self._sequences.origin(int(self.tables["order"][position]))
+    def documents(self, index: int) -> list[tuple[Origin, int, int]]:
+        sequences, starts, stops = self._pieces(np.array([index]))
+        edges = pairwise([0, *np.cumsum(stops - starts).tolist()])
+        spans = zip(sequences.tolist(), edges, strict=True)
+        return [(self._sequences.origin(sequence), start, stop) for sequence, (start, stop) in spans if stop > start]
 
 
 class BlendedWindows:
@@ -153,8 +159,8 @@ class BlendedWindows:
             windows[sources == source] = piece
         return windows
 
-    def origin(self, index: int) -> Origin:
-        return self.parts[self.tables["sources"][index]].origin(int(self.tables["samples"][index]))
+    def documents(self, index: int) -> list[tuple[Origin, int, int]]:
+        return self.parts[self.tables["sources"][index]].documents(int(self.tables["samples"][index]))
 
 
 def _check_size(entries: int) -> None:

@@ -63,10 +63,14 @@ def test_one_epoch_holds_each_token_once_but_for_less_than_a_row(build, corpus):
     assert [*dataset[3]["input_ids"], dataset[3]["next_token"]] == windows(dataset)[3].tolist()
 
 
-def test_a_sample_names_the_document_that_it_begins_in(build, corpus):
+def test_a_sample_names_the_documents_that_it_is_cut_from(build, corpus):
     dataset, documents = build(path=[1, corpus, 2, corpus], split=[1, 1], split_name="valid"), IndexedDataset(corpus)
-    for index in range(20):
-        assert dataset[index]["input_ids"][0] in documents[dataset.origin(index).record - 1]["input_ids"]
+    for index, window in enumerate(windows(dataset)[:40]):
+        pieces = dataset.documents(index)
+        assert [0, *(stop for _, _, stop in pieces)] == [*(start for _, start, _ in pieces), 17]
+        assert dataset.origin(index) == pieces[0][0]
+        for origin, start, stop in pieces:
+            assert set(window[start:stop]) <= set(documents[origin.record - 1]["input_ids"])
 
 
 def test_a_folder_of_pairs_reads_as_their_merged_file(build, tmp_path):

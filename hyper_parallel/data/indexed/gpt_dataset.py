@@ -120,7 +120,7 @@ class GPTDataset(MeasuredDataset):
         return self.documents(index)[0][0]
 
     def documents(self, index: int) -> list[tuple[Origin, int, int]]:
-        """Each sequence in a sample, with its start and stop among the sample's `seq_len` + 1 tokens."""
+        """The sequences that a sample's `seq_len` + 1 tokens are cut from, each with the start and stop in it."""
         return self._source.documents(index)
 
     def fingerprint(self) -> str:

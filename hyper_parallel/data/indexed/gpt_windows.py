@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 
 import numpy as np
 
@@ -107,9 +106,8 @@ class CorpusWindows:
 
     def documents(self, index: int) -> list[tuple[Origin, int, int]]:
         sequences, starts, stops = self._pieces(np.array([index]))
-        edges = pairwise([0, *np.cumsum(stops - starts).tolist()])
-        spans = zip(sequences.tolist(), edges, strict=True)
-        return [(self._sequences.origin(sequence), start, stop) for sequence, (start, stop) in spans if stop > start]
+        spans = zip(sequences.tolist(), starts.tolist(), stops.tolist(), strict=True)
+        return [(self._sequences.origin(sequence), start, stop) for sequence, start, stop in spans if stop > start]
 
 
 class BlendedWindows:

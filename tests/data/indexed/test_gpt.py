@@ -67,10 +67,9 @@ def test_a_sample_names_the_documents_that_it_is_cut_from(build, corpus):
     dataset, documents = build(path=[1, corpus, 2, corpus], split=[1, 1], split_name="valid"), IndexedDataset(corpus)
     for index, window in enumerate(windows(dataset)[:40]):
         pieces = dataset.documents(index)
-        assert [0, *(stop for _, _, stop in pieces)] == [*(start for _, start, _ in pieces), 17]
         assert dataset.origin(index) == pieces[0][0]
-        for origin, start, stop in pieces:
-            assert set(window[start:stop]) <= set(documents[origin.record - 1]["input_ids"])
+        cut = [documents[origin.record - 1]["input_ids"][start:stop] for origin, start, stop in pieces]
+        assert np.concatenate(cut).tolist() == list(window)
 
 
 def test_a_folder_of_pairs_reads_as_their_merged_file(build, tmp_path):

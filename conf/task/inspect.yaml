@@ -1,0 +1,7 @@
+# What does a rank train on at a step? Shows its rows in the terminal and in inspect.html, in one process.
+_target_: hyper_parallel.tasks.inspect.run
+step: 1           # from 1 over all epochs, as in metrics.jsonl
+dp_rank: 0
+dp_size: null     # data-parallel ranks. Unset: those of task.run, or as many as this command would train on
+run: null         # a past run's folder, whose settings are used under this command's overrides
+trust_run: false  # let that run's config import code that is not part of this package

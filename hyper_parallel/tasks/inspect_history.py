@@ -1,0 +1,96 @@
+"""What a past run has recorded: where a replay may start, and what it must agree with."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hyper_parallel.data.errors import ConfigError, StateError
+from hyper_parallel.distributed_data.schedule import Block, Schedule
+from hyper_parallel.distributed_data.state import Cursor, State
+from hyper_parallel.trainer.checkpoint import FOLDER, MANIFEST, Checkpoint, list_checkpoints
+
+
+class Mismatch(StateError):
+    """The replay is not what the run did."""
+
+
+class History:
+    """A run as far as `step` is concerned. Its config holds only the settings of its last start.
+
+    logged: that step's line of metrics.jsonl.  before, after: the nearest checkpoints that do and do not precede it.
+    ranks: the processes of its last start, if it ended in good order.  compared: the steps that `check` has seen.
+    """
+
+    def __init__(self, folder: Path, step: int, resume: str | None) -> None:
+        self.step, self.compared = step, 0
+        self.logged: dict[str, Any] | None = None
+        self._tokens: dict[int, int] = {}
+        first = self._read_metrics(folder / "metrics.jsonl")
+        if resume is not None and first is not None and step < first:
+            raise ConfigError(
+                f"{folder} begins at step {first:,}: it resumed {resume}, whose settings may have been others. "
+                f"For step {step:,}, give task.run that run's folder."
+            )
+        checkpoints = _readable(list_checkpoints(folder))
+        if resume is not None and first is not None:
+            path = Path(resume)
+            paths = (
+                [path] if (path / MANIFEST).exists() else list_checkpoints(path.parent if path.name == FOLDER else path)
+            )
+            # The earlier run may have gone on by itself since.
+            checkpoints = [each for each in _readable(paths) if each.step < first] + checkpoints
+        self.before = next((each for each in reversed(checkpoints) if each.step < step), None)
+        self.after = next((each for each in checkpoints if each.step >= step), None)
+        self.ranks: int | None = None
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            self.ranks = int(json.loads((folder / "summary.json").read_bytes())["ranks"])
+
+    def _read_metrics(self, path: Path) -> int | None:
+        """Returns the first logged step. A killed run may leave half a line at the end."""
+        with suppress(FileNotFoundError), path.open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError, LookupError, TypeError):
+                    metrics = json.loads(line)
+                    self._tokens[int(metrics["step"])] = metrics["tokens"]
+                    if metrics["step"] >= self.step:
+                        self.logged = metrics if metrics["step"] == self.step else None
+                        break
+        return min(self._tokens, default=None)
+
+    def start(self, schedule: Schedule) -> Cursor:
+        """The checkpoint before the step, or the beginning. Either way, the data must be what the run had."""
+        try:
+            if self.before is not None:
+                return schedule.resume(State.from_dict(self.before.loader))
+            if self.after is not None:
+                State.from_dict(self.after.loader).check(schedule.state(schedule.start()))
+        except StateError as error:
+            raise Mismatch(f"Its checkpoint does not fit: {error}") from error
+        return schedule.start()
+
+    def check(self, block: Block) -> None:
+        """Compare each step's tokens, up to the wanted one, with those that were logged."""
+        counts = block.bins.tokens.reshape(block.steps, block.batch_size).sum(axis=1).tolist()
+        for step, tokens in zip(range(block.start.step + 1, self.step + 1), counts, strict=False):
+            if step in self._tokens:
+                self.compared += 1
+                if self._tokens[step] != tokens:
+                    raise Mismatch(
+                        f"It logged {self._tokens[step]:,} tokens at step {step:,}, and these settings give {tokens:,}."
+                    )
+
+    def arrives(self, block: Block) -> bool:
+        """Whether the replay stands where the next checkpoint does. The block must hold that checkpoint's step."""
+        assert self.after is not None
+        cursor = block.cursor(self.after.step - block.start.step)
+        return json.loads(json.dumps(cursor)) == list(State.from_dict(self.after.loader).cursor)
+
+
+def _readable(paths: list[Path]) -> list[Checkpoint]:
+    """A damaged checkpoint only costs a longer replay, which is checked like any other."""
+    found = []
+    for path in paths:
+        with suppress(StateError):
+            found.append(Checkpoint.read(path))
+    return found

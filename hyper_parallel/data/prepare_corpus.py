@@ -10,7 +10,7 @@ from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.demo import demo_chat, demo_text, demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice
 from hyper_parallel.data.indexed import IndexedDataset
-from hyper_parallel.data.indexed.manifest import vocab_fingerprint
+from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.online.files import RecordFiles, split_paths
 from hyper_parallel.data.online.mapping import TransformedDataset, skip_limit
@@ -99,15 +99,11 @@ class Corpus:
         if tokenizer is None:
             return {}
         name = tokenizer.name_or_path or None
-        if hasattr(tokenizer, "backend_tokenizer"):
-            base = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
-        else:
-            base = {token: number for token, number in tokenizer.get_vocab().items() if number < tokenizer.vocab_size}
         return {
             "vocab_size": len(tokenizer),
             "pad_id": tokenizer.pad_token_id,
             "tokenizer_name": os.path.abspath(name) if name and os.path.isdir(name) else name,
-            "vocab_fingerprint": vocab_fingerprint(base),
+            "vocab_fingerprint": vocab_fingerprint_of(tokenizer),
         }
 
     def _described(self, dataset: Dataset) -> Dataset:

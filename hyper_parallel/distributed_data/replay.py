@@ -19,7 +19,7 @@ from hyper_parallel.distributed_data.workers import run_jobs
 class Piece(NamedTuple):
     """Tokens `start` to `stop` of a sample. `sample` is None where it failed after planning and became padding."""
 
-    index: int
+    dataset_index: int
     start: int
     stop: int
     origin: Origin

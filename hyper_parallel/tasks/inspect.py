@@ -40,7 +40,9 @@ def run(
 ) -> dict[str, Any]:
     check_integer("task.step", step, most=MAX_STEP)
     check_bool("task.trust_run", trust_run)
-    cfg, changed, history, notes = args, [], None, []
+    cfg, history = args, None
+    changed: list[str] = []
+    notes: list[str] = []
     if run is not None:
         folder = Path(str(run)).expanduser()
         if folder.resolve() == run_folder().resolve():
@@ -51,7 +53,7 @@ def run(
         history = History(folder, step, cfg.train.get("resume"))
     parts = LoaderParts(cfg)
     if dp_size is None:
-        dp_size = _dp_size(parts, history and history.ranks if "launcher.nproc" not in changed else None)
+        dp_size = _dp_size(parts, history.ranks if history and "launcher.nproc" not in changed else None)
         if history is not None and history.ranks is None and cfg.launcher.nproc == 1:
             notes.append("The run has not recorded its ranks, so one is assumed. task.dp_size sets their number.")
     check_integer("task.dp_size", dp_size)
@@ -61,8 +63,9 @@ def run(
 
     with parts.dataloader(Topology(dp_rank, dp_size)) as loader:
         replay = Replay(loader)
+        evidence: list[str] = []
         if history is None:
-            found, evidence = _find(replay, loader.cursor, step, None)[0], []
+            found = _find(replay, loader.cursor, step, None)[0]
         else:
             found, evidence = _find_in_run(replay, history, changed, notes)
         if loader.schedule.source.exchanges:
@@ -149,5 +152,7 @@ def _find_in_run(replay: Replay, history: History, changed: list[str], notes: li
     if changed:
         notes.append(f"Your overrides replace the run's {', '.join(changed)}.")
     if schedule.dp_size > 1:
-        evidence.append("If the run had other ranks at this step, it dealt the step's rows otherwise.")
+        evidence.append(
+            f"Rows are dealt to {schedule.dp_size} ranks. If the run had another number then, this rank got others."
+        )
     return found, evidence

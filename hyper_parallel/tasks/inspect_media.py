@@ -24,11 +24,10 @@ class Medium(NamedTuple):
 
 def media_of(dataset: Any, index: int) -> list[Medium]:
     """A user's own transform does not tell where its media are, so it gives none."""
-    survey = dataset.survey
-    transform = survey.transform
+    transform = dataset.survey.transform
     if not isinstance(transform, OmniTransform):
         return []
-    record = survey.records[int(survey.record_of[dataset._rows[index]])]
+    record = dataset.record(index)
     _, references = transform.locator.extract(record, read_conversation(record, transform.keys))
     return [_describe(reference, transform.decoder) for reference in references]
 

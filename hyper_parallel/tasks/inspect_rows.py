@@ -10,13 +10,14 @@ import numpy as np
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
 from hyper_parallel.data.omni.dataset import OmniDataset
 from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.data.sample import target_mask
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer
 from hyper_parallel.distributed_data.replay import Piece, RankStep
 from hyper_parallel.tasks.inspect_text import Stretch, decode_stretches
-from hyper_parallel.tasks.vocabulary import configured_tokenizer, fingerprint_of
+from hyper_parallel.tasks.tokenizer import configured_tokenizer
 from hyper_parallel.trainer.build import LoaderParts
 
 
@@ -81,7 +82,8 @@ class RowViewer:
         rows, size = [], self._loader.micro_batch_size
         for number, pieces in enumerate(step.rows):
             batch, place = step.batches[number // size], number % size
-            samples, tokens = [], 0
+            samples: list[ShownSample] = []
+            tokens = 0
             for piece in pieces:
                 samples += self._samples(piece, *self._tokens(piece, batch, place, tokens))
                 tokens += 0 if piece.sample is None else piece.stop - piece.start
@@ -114,7 +116,9 @@ class RowViewer:
     def _samples(self, piece: Piece, ids: np.ndarray, targets: np.ndarray) -> Iterator[ShownSample]:
         source, first = self._source(piece.origin.source), 0
         # A sample of data=gpt is a window over several documents.
-        documents = source.documents(piece.index) if hasattr(source, "documents") else [(piece.origin, *piece[1:3])]
+        documents = (
+            source.documents(piece.dataset_index) if hasattr(source, "documents") else [(piece.origin, *piece[1:3])]
+        )
         for origin, start, stop in documents:
             span = slice(first, first + stop - start)
             stretches = decode_stretches(ids[span], targets[span], self._tokenizer(piece.origin.source))
@@ -122,7 +126,7 @@ class RowViewer:
             if isinstance(source, OmniDataset) and not start:
                 from hyper_parallel.tasks.inspect_media import media_of
 
-                shown.media = media_of(source, piece.index % MAX_SAMPLES)
+                shown.media = media_of(source, piece.dataset_index % MAX_SAMPLES)
             first = span.stop
             yield shown
 
@@ -134,7 +138,7 @@ class RowViewer:
             return getattr(source.survey.transform.processor, "tokenizer", tokenizer)
         of = f" of source {name}" if name else ""
         if tokenizer is not None:
-            if source.vocab_fingerprint not in (None, fingerprint_of(tokenizer)):
+            if source.vocab_fingerprint not in (None, vocab_fingerprint_of(tokenizer)):
                 self.notes[
                     f"The data{of} was prepared with {source.tokenizer_name}, whose vocabulary is not that of "
                     "tokenizer.name. The text below is what tokenizer.name makes of its ids."

@@ -50,9 +50,9 @@ def _print_sample(console: Console, sample: ShownSample) -> None:
     stretches = sample.stretches
     if len(stretches) > _MAX_STRETCHES:
         half = _MAX_STRETCHES // 2
-        left = stretches[half:-half]
-        label = f"{sum(len(each.text) for each in left):,} characters"
-        label += ", with targets" * any(each.is_target for each in left)
+        middle = stretches[half:-half]
+        label = f"{sum(len(each.text) for each in middle):,} characters"
+        label += ", with targets" * any(each.is_target for each in middle)
         stretches = [*stretches[:half], Stretch(label, False, True), *stretches[-half:]]
     room = _room([len(one_line(stretch.text)) for stretch in stretches])
     text = Text.assemble(*(part for stretch in stretches for part in _marked(stretch, room)))

@@ -7,15 +7,16 @@ from rich.console import Console
 from rich.text import Text
 
 from hyper_parallel.data.errors import ConfigError, DataError, check_integer
+from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader
 from hyper_parallel.tasks.inspect_rows import plural
 from hyper_parallel.tasks.inspect_terminal import one_line
 from hyper_parallel.tasks.ticker import Ticker
+from hyper_parallel.tasks.tokenizer import configured_tokenizer
 from hyper_parallel.tasks.verify_findings import Findings
 from hyper_parallel.tasks.verify_pairs import Vocabularies
 from hyper_parallel.tasks.verify_samples import SampleChecks
 from hyper_parallel.tasks.verify_source import scan_source
-from hyper_parallel.tasks.vocabulary import configured_tokenizer, fingerprint_of
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.config.data import DatasetConfig
 from hyper_parallel.trainer.run_folder import run_folder, single_process
@@ -70,7 +71,7 @@ def _check_source(
         findings.add("unreadable", 1, [error])
     found = list(vocabularies.items())
     if tokenizer is not None:
-        found.insert(0, (fingerprint_of(tokenizer), f"tokenizer.name is {tokenizer.name_or_path}"))
+        found.insert(0, (vocab_fingerprint_of(tokenizer), f"tokenizer.name is {tokenizer.name_or_path}"))
     if found:
         earlier.append(found[0])
         for (key, one), (other_key, other) in [(found[0], earlier[0]), *((each, found[0]) for each in found[1:])]:

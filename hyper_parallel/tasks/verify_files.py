@@ -19,17 +19,18 @@ def scan_files(
     checks: SampleChecks, entries: Sequence[Any], transform: Any, options: Mapping[str, Any], records_a_chunk: int
 ) -> None:
     """`options` are the builder's; those that `RecordFiles` names go to it."""
-    sizes = {}
+    sizes: dict[str, int] = {}
     for entry in entries:
         try:
             sizes |= {file.path: file.size for file in find_files(entry, options["storage"])}
         except DataError as error:
             checks.findings.add("unreadable", 1, [error])
     reading = {name: options[name] for name in inspect.signature(RecordFiles).parameters if name in options}
+    del reading["path"]
     done, total = 0, max(sum(sizes.values()), 1)
     for path, size in sizes.items():
         try:
-            files = RecordFiles(**reading | {"path": path, "columns": getattr(transform, "columns", None)})
+            files = RecordFiles(path, columns=getattr(transform, "columns", None), **reading)
             source, read = FileInput(files), 0
             block_sizes = source.block_sizes()
         except UserError as error:
@@ -41,6 +42,8 @@ def scan_files(
                 checks.show((done + read) / total)
             read += block_size
         done += size
+    for kind, count in getattr(transform, "unrendered", {}).items():
+        checks.findings.add("unrendered", count, [], error=False, detail=kind)
 
 
 def _load(source: FileInput, transform: Any, raws: Sequence[Any]) -> Any:

@@ -18,6 +18,7 @@ TITLES = {
     "too_long": "Samples too long for a row",
     "no_target": "Samples with no target, which are not trained on",
     "no_target_kept": "Samples with no target left after truncation at packing.seq_len",
+    "unrendered": "Conversations with data that the chat template leaves out",
     "skipped_at_prepare": "Bad records that task=prepare skipped",
 }
 _EXAMPLE_CHARACTERS = 600

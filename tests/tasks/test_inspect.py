@@ -41,6 +41,7 @@ CASES = {
     "masks": ["data=chat", "data.path={folder}/masked.jsonl"],
     "exchange": ["data=chat", "data.path={folder}/masked.jsonl", "data.cache=false", "packing.oversized=split"],
     "stream": ["data=stream", "data.kind=identity", "data.path={folder}/masked.jsonl"],
+    "workers": ["data=stream", "data.kind=identity", "data.path={folder}/masked.jsonl", "dataloader.num_workers=1"],
     "blend": ["data=blend", "+data.sources.a={{" + PLAIN + "}}", "+data.sources.b={{" + RAW + "}}"],
     "gpt": GPT,
 }
@@ -112,7 +113,7 @@ def test_each_step_of_two_epochs_is_what_the_ranks_loader_delivers(folder, cache
             first = FIRSTS[sample.origin.record - 1]
             assert sample.ids.tolist() == list(range(first + sample.start, first + sample.stop))[: len(sample.ids)]
             assert sample.origin.source in (("a", "b") if case == "blend" else (None,))
-            is_raw = case in ("masks", "exchange", "stream")
+            is_raw = case in ("masks", "exchange", "stream", "workers")
             assert sample.origin.file.endswith("masked.jsonl" if is_raw or sample.origin.source == "b" else "plain.bin")
     if case == "direct":
         assert any(not row.samples for row in rows)
@@ -276,6 +277,8 @@ def test_a_run_resumed_into_a_new_folder_with_other_weights_is_exact(tmp_path, i
     run_job(compose([*blend(9), "train.max_steps=9", f"train.resume={tmp_path}/first"]), tmp_path / "second")
     summary = inspect(f"task.run={tmp_path}/second", "task.step=8")
     assert "first/checkpoints" in summary["facts"][1] and "arrives exactly" in summary["facts"][-1]
+    other = inspect(f"task.run={tmp_path}/second", "task.step=8", "data=blend", "+data.sources.b={type:dummy,weight:1}")
+    assert "NOT" in other["notes"][0] and other["rows"] != summary["rows"]
     with pytest.raises(ConfigError, match="begins at step 4"):
         inspect(f"task.run={tmp_path}/second", "task.step=2")
     shutil.rmtree(tmp_path / "first")

@@ -214,3 +214,11 @@ def test_a_fault_in_a_users_transform_is_traced_to_its_record(tmp_path, verify, 
     summary = verify("data=text", f"data.path={path}", "data.data_transform={_target_:own_transform.fragile}")
     assert counts(summary) == [("error", "bad_record", 1), ("error", "transform", 1)] and summary["samples"] == 2
     assert summary["findings"][1]["examples"] == [f"line 2 of {path}: KeyError: 'ids'"]
+
+
+def test_data_that_the_template_leaves_out_is_a_warning(tmp_path, verify, tokenizer):
+    (tmp_path / "plain.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}")
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
+    path = write_records(tmp_path / "c.jsonl", [chat("Hi", "Hello", tools=tools), chat("Hi", "Hello")])
+    template = f"data.model_assets.chat_template={tmp_path}/plain.jinja"
+    assert counts(verify("data=chat", f"data.path={path}", tokenizer, template)) == [("warning", "unrendered", 1)]

@@ -24,6 +24,14 @@ def vocab_fingerprint(vocabulary: Mapping[str, int]) -> str:
     return fingerprint(dict(vocabulary))
 
 
+def vocab_fingerprint_of(tokenizer: Any) -> str:
+    """For a transformers tokenizer."""
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return vocab_fingerprint(tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False))
+    base = {token: number for token, number in tokenizer.get_vocab().items() if number < tokenizer.vocab_size}
+    return vocab_fingerprint(base)
+
+
 @dataclass(frozen=True)
 class Shard:
     """One pair of a prepared folder. A dropped or skipped record is an empty document in it.

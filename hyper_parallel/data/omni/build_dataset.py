@@ -51,7 +51,7 @@ def build_omni_dataset(
     """Conversations with images, video and audio, for the processor that is stored beside `tokenizer`."""
     if find_spec("PIL") is None or find_spec("av") is None:
         raise ConfigError("data=omni needs Pillow and PyAV. Run: pip install 'hyper-parallel[omni]'")
-    from hyper_parallel.data.indexed.manifest import vocab_fingerprint
+    from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
     from hyper_parallel.data.omni.dataset import OmniDataset
     from hyper_parallel.data.omni.decoder import MediaDecoder
     from hyper_parallel.data.omni.demo import demo_media, demo_processor
@@ -124,9 +124,7 @@ def build_omni_dataset(
         dataset.vocab_size = max([len(tokenizer), *(token + 1 for token in dataset.media_token_ids.values())])
         dataset.tokenizer_name = tokenizer.name_or_path
         if hasattr(tokenizer, "backend_tokenizer"):
-            dataset.vocab_fingerprint = vocab_fingerprint(
-                tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
-            )
+            dataset.vocab_fingerprint = vocab_fingerprint_of(tokenizer)
         # A model would look for features behind padding that has a placeholder's id.
         dataset.pad_id = None if tokenizer.pad_token_id in inputs.values() else tokenizer.pad_token_id
     return dataset

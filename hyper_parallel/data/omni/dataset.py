@@ -1,6 +1,7 @@
 """Records with media: planned from their measures, decoded when they are read."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,10 @@ class OmniDataset(MeasuredDataset):
 
     def origin(self, index: int) -> Origin:
         return self.survey.records.origin(int(self.survey.record_of[self._rows[index]]))
+
+    def record(self, index: int) -> dict[str, Any]:
+        """What a sample is made from."""
+        return self.survey.records[int(self.survey.record_of[self._rows[index]])]
 
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Sample | None]:
         survey, rows = self.survey, indices + self._rows.start

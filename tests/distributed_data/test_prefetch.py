@@ -13,7 +13,7 @@ def test_the_queue_is_refilled_while_the_caller_is_away_and_never_overfilled(dep
     taken = []
     for burst in (0, 1, 9, 2):
         taken += [next(prefetcher) for _ in range(burst)]
-        wait_until(lambda: len(made) >= len(taken) + depth, seconds=20)
+        wait_until(lambda taken=taken: len(made) >= len(taken) + depth, seconds=20)
         time.sleep(0.01)
         assert len(made) == len(taken) + depth
     prefetcher.stop()

@@ -35,6 +35,12 @@ def map_files(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int]]:
             _map_at(memory.ctypes.data + start, path, size)
         except OSError as error:
             raise DataError(f"Cannot map {path}: {error.strerror}.") from error
+    # A miss reads up to megabytes around itself, which warms a corpus that fits in memory. In one that does not,
+    # a shuffle evicts all that unread, so there each miss reads one page.
+    if end > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
+        for (path, size), start in zip(files, starts, strict=True):
+            if size and path.endswith(".bin"):
+                region.madvise(mmap.MADV_RANDOM, start, size)
     return memory, starts
 
 

@@ -17,10 +17,6 @@ Function = Callable[..., Any]
 
 # Hydra's own keys. `_convert_` changes nothing here, as configured values always arrive as plain Python.
 _SPECIAL_KEYS = ("_args_", "_convert_", "_partial_", "_recursive_")
-# Hydra 1.4 warns of each target that no whitelist names. We vouch for our own, and leave the rest to its policy.
-_OWN_TARGETS: dict[str, Any] = {}
-if "_execution_whitelist_" in inspect.signature(instantiate).parameters:
-    _OWN_TARGETS["_execution_whitelist_"] = "hyper_parallel.*"
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -113,8 +109,7 @@ class Target(Generic[T]):
         if not isinstance(self._target, str):
             raise ConfigError(f"{option} must be the dotted name of a class or a function, not {self._target!r}.")
         try:
-            trusted = _OWN_TARGETS if self._target.startswith("hyper_parallel.") else {}
-            return instantiate({"_target_": self._target, "_partial_": True}, **trusted)
+            return instantiate({"_target_": self._target, "_partial_": True})
         except InstantiationException as error:
             *_, cause = _causes(error)
             if isinstance(cause, UserError):

@@ -33,6 +33,7 @@ _SHARD_BYTES = 64 << 20
 _MOST_UNITS = 1024
 _CHUNK_BYTES = 256 << 10
 _NAMED_ERRORS = 5
+_IF_A_WORKER_DIES = "Run again to go on from the finished shards; task=prepare can use fewer, with task.workers."
 
 
 class Chunk(NamedTuple):
@@ -169,7 +170,8 @@ class Preparation:
         try:
             with (
                 closing(Progress(total)) as progress,
-                closing(ordered_map(self._documents, chunks, workers)) as results,
+                # Quiet, because every worker would repeat the first chunk's warnings; `_report` gives the totals.
+                closing(ordered_map(self._documents, chunks, workers, _IF_A_WORKER_DIES, quiet=True)) as results,
             ):
                 for chunk, documents in results:
                     shard = shard or ShardWriter(output, chunk.shard, self.vocab_size)

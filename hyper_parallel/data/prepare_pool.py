@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -26,11 +27,12 @@ def core_count() -> int:
 
 
 def ordered_map(
-    function: Callable[[Any], Any], items: Iterable[Any], workers: int
+    function: Callable[[Any], Any], items: Iterable[Any], workers: int, advice: str, *, quiet: bool = False
 ) -> Generator[tuple[Any, Any], None, None]:
     """Each item with `function(item)`, in order. Closing the generator ends the workers.
 
     Workers are forked, so `function` is never pickled and nothing is imported again.
+    advice: what a user can do if a worker dies.  quiet: workers log only errors.
     """
     items = iter(items)
     if multiprocessing.current_process().daemon:  # such as a DataLoader's worker, which may have no children
@@ -39,7 +41,7 @@ def ordered_map(
         # The first item runs here: a small input needs no workers, and they inherit whatever it set up.
         for item in islice(items, 1 if workers > 1 else None):
             yield item, function(item)
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function, quiet))
         pending: deque[tuple[Any, Future[Any]]] = deque()
         try:
             while True:
@@ -50,10 +52,7 @@ def ordered_map(
                 item, future = pending.popleft()
                 yield item, future.result()
         except BrokenProcessPool as error:
-            raise DataError(
-                "A worker process died, perhaps for want of memory. Run again to go on from the finished shards; "
-                "task=prepare can use fewer, with task.workers."
-            ) from error
+            raise DataError(f"A worker process died, perhaps for want of memory. {advice}") from error
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -71,13 +70,16 @@ def _tokenizers_on_one_thread() -> Iterator[None]:
             os.environ["TOKENIZERS_PARALLELISM"] = before
 
 
-def _start_worker(function: Callable[[Any], Any]) -> None:
+def _start_worker(function: Callable[[Any], Any], quiet: bool) -> None:
     global _function
     _function = function
     # Otherwise each collection walks, and so copies, every object of the parent.
     gc.freeze()
-    # Every worker would repeat the warnings of the first item; the parent reports the totals.
-    logger.setLevel(logging.ERROR)
+    if quiet:
+        logger.setLevel(logging.ERROR)
+    # Torch's threads do not survive a fork either.
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()

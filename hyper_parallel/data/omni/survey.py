@@ -1,10 +1,9 @@
 """The measuring pass: what the planner needs of every record, kept in the cache."""
 
 import json
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import SampleInfo, SampleTable, measure_sample
 from hyper_parallel.data.online.mapping import transform_records
 from hyper_parallel.data.online.record_index import IndexedRecords
+from hyper_parallel.data.prepare_pool import core_count, ordered_map
 from hyper_parallel.data.sample import Sample
 
 SURVEY_VERSION = 1
@@ -85,21 +85,6 @@ def _measure_records(
     return results
 
 
-_job: list[Any] = []
-
-
-def _start_worker(*job: Any) -> None:
-    import torch
-
-    torch.set_num_threads(1)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    _job[:] = job
-
-
-def _measure_in_worker(indices: range) -> list[list[Measure] | str]:
-    return _measure_records(_job[0], _job[1], indices)
-
-
 class Survey:
     """`table` has a row a sample; `places` its record and its digest; `errors` the bad records and their causes.
 
@@ -111,7 +96,7 @@ class Survey:
         self, records: IndexedRecords, transform: Transform, cache_dir: str, *, limit: int, workers: int | None
     ) -> None:
         self.records, self.transform, self.limit = records, transform, limit
-        self.workers = workers or min(os.cpu_count() or 1, 32)
+        self.workers = workers or min(core_count(), 32)
         self._built = False
         # The paths too: the same records in another folder name other media.
         paths = [file.path for file in records.files.files]
@@ -172,17 +157,12 @@ class Survey:
                     changes[index] = now
         return changes
 
-    def _chunks(self) -> Any:
+    def _chunks(self) -> Generator[tuple[range, list[list[Measure] | str]], None, None]:
         count = len(self.records)
         chunks = [range(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK)]
-        if self.workers == 1 or len(chunks) <= _FEW_CHUNKS:
-            yield from (_measure_records(self.records, self.transform, chunk) for chunk in chunks)
-            return
-        pool = ProcessPoolExecutor(self.workers, initializer=_start_worker, initargs=(self.records, self.transform))
-        try:
-            yield from pool.map(_measure_in_worker, chunks)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        workers = 1 if len(chunks) <= _FEW_CHUNKS else self.workers
+        measure_chunk = partial(_measure_records, self.records, self.transform)
+        return ordered_map(measure_chunk, chunks, workers, "Lower data.measure_workers.")
 
     def _build(self, folder: Path) -> None:
         logger.info("Measuring %s records, once; the result is kept in the cache", f"{len(self.records):,}")
@@ -190,7 +170,7 @@ class Survey:
         errors: dict[int, str] = {}
         modalities: set[str] = set()
         with closing(self._chunks()) as chunks:
-            for results in chunks:
+            for _, results in chunks:
                 found = []
                 for result in results:
                     if isinstance(result, str):

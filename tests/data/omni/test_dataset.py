@@ -1,4 +1,5 @@
 import inspect
+import os
 import pickle
 import shutil
 import subprocess
@@ -110,6 +111,15 @@ def test_measuring_in_processes_gives_the_same_table_wherever_the_data_lies(tmp_
     monkeypatch.setattr(survey, "_CHUNK", 2)
     together = build(str(tmp_path / "there" / "album.jsonl"), measure_workers=2)
     assert together.survey.folder != alone.survey.folder and together.fingerprint() == alone.fingerprint()
+
+
+def test_a_measuring_process_that_dies_is_an_error_that_names_the_option(tmp_path, build, monkeypatch):
+    def die_in_a_worker(record, parent=os.getpid()):  # noqa: B008
+        return {"input_ids": [1, 2]} if os.getpid() == parent else os._exit(1)
+
+    monkeypatch.setattr(survey, "_CHUNK", 2)
+    with pytest.raises(DataError, match=r"worker process died.*data\.measure_workers"):
+        build(write_album(tmp_path, 20), None, data_transform=die_in_a_worker, measure_workers=2)
 
 
 def test_settings_that_change_tokens_are_measured_anew(tmp_path, build):

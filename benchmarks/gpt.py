@@ -2,69 +2,18 @@
 
 import argparse
 import tempfile
-import time
-import warnings
 from functools import partial
 from itertools import islice
-from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
 import torch
+from peer import EOD, FLAGS, SEQ_LEN, best_seconds, megatron_dataset, write_corpus
 
 import hyper_parallel as hp
-from hyper_parallel.data.constants import INDEX_HEADER, INDEX_VERSION
 from hyper_parallel.data.indexed.gpt import build_gpt_dataset
-from hyper_parallel.data.indexed.index_file import INDEX_PREAMBLE
-
-with warnings.catch_warnings(action="ignore"):
-    from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
-    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
-    from megatron.core.datasets.utils import get_blend_from_list
-
-SEQ_LEN, EOD = 4096, 50_256
-FLAGS = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss")
 
 
-def write_corpus(prefix, documents, with_tokens):
-    """Lengths like those of web text. Without tokens the .bin is a hole, which will do for building an index."""
-    random = np.random.default_rng(documents)
-    lengths = (random.lognormal(6.5, 0.9, documents) + 2).astype("<i4")
-    ends = np.cumsum(lengths, dtype="<i8")
-    preamble = INDEX_PREAMBLE.pack(INDEX_HEADER, INDEX_VERSION, 8, documents, documents + 1)
-    arrays = lengths, 2 * (ends - lengths), np.arange(documents + 1, dtype="<i8")
-    Path(f"{prefix}.idx").write_bytes(preamble + b"".join(array.tobytes() for array in arrays))
-    with open(f"{prefix}.bin", "wb") as file:
-        file.truncate(2 * ends[-1])
-        if with_tokens:
-            tokens = random.integers(0, EOD, ends[-1], np.uint16)
-            tokens[ends - 1] = EOD
-            tokens.tofile(file)
-    return str(prefix), int(ends[-1]) // SEQ_LEN
-
-
-def megatron_dataset(path, num_samples, cache, flags=False):
-    config = GPTDatasetConfig(
-        random_seed=1234,
-        sequence_length=SEQ_LEN,
-        blend=get_blend_from_list([str(item) for item in path]),
-        split="1",
-        path_to_cache=cache,
-        tokenizer=SimpleNamespace(eod=EOD, vocab_size=EOD + 1, unique_identifiers={}),
-        create_attention_mask=False,  # its fastest setting
-        **dict.fromkeys(FLAGS, flags),
-    )
-    return BlendedMegatronDatasetBuilder(GPTDataset, [num_samples, 0, 0], lambda: True, config).build()[0]
-
-
-def best_seconds(actions, repeats):
-    """Each action's best time. They take turns, so that a busy moment does not fall on one alone."""
-    times = np.zeros((repeats, len(actions)))
-    for repeat, number in np.ndindex(times.shape):
-        start = time.perf_counter()
-        actions[number]()
-        times[repeat, number] = time.perf_counter() - start
-    return times.min(axis=0)
+def write_samples(prefix, documents, with_tokens):
+    return prefix, write_corpus(prefix, documents, with_tokens, mu=6.5, sigma=0.9) // SEQ_LEN
 
 
 def compare_delivery(prefix, samples, rows, flags, thread, folder, repeats):
@@ -116,7 +65,7 @@ def main():
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         # Megatron asks for its rank before it stores a blend's tables.
         torch.distributed.init_process_group("fake", rank=0, world_size=1, store=torch.distributed.HashStore())
-        small, samples = write_corpus(f"{folder}/small", 30_000 // scale, with_tokens=True)
+        small, samples = write_samples(f"{folder}/small", 30_000 // scale, with_tokens=True)
         print(f"Million tokens/s over {samples:,} samples of {SEQ_LEN}, one process. Target: 4x or more.")
         print(f"{'':34}{'GPTDataset':>11}{'data=gpt':>10}{'ratio':>8}{'with get_batch':>16}{'ratio':>8}")
         for rows, flags, thread in ((8, False, True), (8, True, True), (1, False, True), (1, False, False)):
@@ -124,8 +73,8 @@ def main():
             name = f"micro-batch of {rows}{', all three flags' * flags}{', no thread' * (not thread)}"
             print(f"{name:34}{theirs:11.1f}{ours:10.1f}{ours / theirs:7.1f}x{whole:16.1f}{whole / theirs:7.1f}x")
 
-        large, one_epoch = write_corpus(f"{folder}/large", 10_000_000 // scale, with_tokens=False)
-        other, _ = write_corpus(f"{folder}/other", 2_000_000 // scale, with_tokens=False)
+        large, one_epoch = write_samples(f"{folder}/large", 10_000_000 // scale, with_tokens=False)
+        other, _ = write_samples(f"{folder}/other", 2_000_000 // scale, with_tokens=False)
         build_gpt_dataset(path=[1, small, 1, small], seq_len=SEQ_LEN, cache_dir=folder)
         print("\nSeconds to build and store the index, with compiled code loaded on both sides. Target: 1.2x or less.")
         print(f"{'':34}{'GPTDataset':>11}{'data=gpt':>10}{'ratio':>8}")

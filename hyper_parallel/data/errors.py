@@ -1,5 +1,6 @@
 """Mistakes that a user can mend. The command line prints them without a traceback."""
 
+import math
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral
@@ -47,6 +48,13 @@ def check_integer(option: str, value: Any, least: int = 1, most: int | None = No
         raise ConfigError(f"{option}={value!r} must be an integer of at least {least}.")
     if most is not None and int(value) > most:
         raise ConfigError(f"{option}={value} is over the limit of {most:,}.")
+
+
+def check_number(option: str, value: Any, zero: bool = False) -> None:
+    """A finite number above 0, or with `zero` also 0."""
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not is_number or not 0 <= value < math.inf or not (value or zero):
+        raise ConfigError(f"{option}={value!r} must be a number {'of at least' if zero else 'above'} 0.")
 
 
 def check_bool(option: str, value: Any) -> None:

@@ -13,7 +13,7 @@ from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.online.files import RecordFiles, split_paths
-from hyper_parallel.data.online.mapping import TransformedDataset, skip_limit
+from hyper_parallel.data.online.mapping import TransformedDataset, check_transform, skip_limit
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.prepare import Preparation
@@ -73,8 +73,7 @@ class Corpus:
         if data_transform is None:
             kind = "identity" if tokenizer is None and self._is_tokenised() else kind
             data_transform = build_text_transform(kind, tokenizer=tokenizer, chat_template=chat_template, **options)
-        elif not callable(data_transform):
-            raise ConfigError(f"data.data_transform must be callable, and is a {type(data_transform).__name__}.")
+        check_transform(data_transform)
         self.transform = data_transform
 
     def _is_tokenised(self) -> bool:

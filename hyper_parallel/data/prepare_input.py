@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.online.files import RawRecord, RecordFiles
 from hyper_parallel.data.online.mapping import TransformedDataset
 
@@ -42,13 +41,7 @@ class FileInput:
 
     def parse(self, raws: Sequence[RawRecord]) -> list[Any]:
         """The records, with a `RecordError` in place of a bad one."""
-        records: list[Any] = []
-        for raw in raws:
-            try:
-                records.append(self._files.parse(raw))
-            except RecordError as error:
-                records.append(error)
-        return records
+        return self._files.parse_each(raws)
 
     def where(self, raw: RawRecord) -> str:
         return self._files.where(raw)

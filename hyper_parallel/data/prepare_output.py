@@ -1,7 +1,6 @@
 """A prepared folder while it is written: shards, a receipt for each finished one, and at last the manifest."""
 
 import json
-import os
 import shutil
 import tempfile
 from collections import Counter
@@ -16,7 +15,7 @@ from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, SHARD_NAME, Mani
 from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare_documents import Documents
-from hyper_parallel.data.storage import Storage, is_remote
+from hyper_parallel.data.storage import Storage, full_name, is_remote
 
 # A block's number, and an offset in it.
 Cursor = tuple[int, int]
@@ -39,10 +38,7 @@ class Output:
     """A local folder or a URL. `plan` stands for the data, the transform and where shards are cut."""
 
     def __init__(self, path: str, plan: str, storage: Storage) -> None:
-        self.remote = is_remote(path)
-        self.path = (
-            path.rstrip("/") if self.remote else os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
-        )
+        self.remote, self.path = is_remote(path), full_name(path)
         self._plan, self.storage = plan, storage
         self.local = Path(storage.cache_dir, "uploads") if self.remote else Path(self.path)
 

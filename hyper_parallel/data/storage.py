@@ -2,7 +2,6 @@
 
 import glob
 import io
-import math
 import os
 import re
 import shutil
@@ -16,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from hyper_parallel.data.cache import cached_folder
-from hyper_parallel.data.errors import ConfigError, DataError, check_choice, check_integer
+from hyper_parallel.data.errors import ConfigError, DataError, check_choice, check_integer, check_number
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.storage_ranges import RangedFile
 from hyper_parallel.data.storage_secrets import check_options, check_urls, redact
@@ -59,6 +58,11 @@ def _name(file: File) -> str:
 
 def _absolute(file: File) -> str:
     return os.path.abspath(os.path.expanduser(_name(file).removeprefix("file://")))
+
+
+def full_name(path: Location) -> str:
+    """As `FileInfo.path` spells it: an absolute path, or a URL with no slash at its end."""
+    return _name(path).rstrip("/") if is_remote(path) else _absolute(path)
 
 
 @contextmanager
@@ -105,8 +109,7 @@ class Storage:
         check_choice("storage.mode", mode, MODES)
         check_integer("storage.concurrency", concurrency, most=1024)
         check_integer("storage.retries", retries, least=0, most=1000)
-        if isinstance(backoff, bool) or not isinstance(backoff, int | float) or not 0 <= backoff < math.inf:
-            raise ConfigError(f"storage.backoff={backoff!r} must be a number of seconds, 0 or more.")
+        check_number("storage.backoff", backoff, zero=True)
         self.options = dict(options or {})
         self.mode, self.concurrency, self.retries, self.backoff = mode, concurrency, retries, backoff
         if cache_dir and is_remote(cache_dir):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.asyn import sync
 
+from hyper_parallel.data.constants import MSC_PREFIX, S3_PREFIX
 from hyper_parallel.data.errors import ConfigError, DataError, UserError, suggest
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.storage import changed
@@ -17,9 +18,9 @@ from hyper_parallel.data.storage_secrets import redact
 
 T = TypeVar("T")
 
-S3_PROTOCOLS = ("s3", "s3a")
+S3_PROTOCOLS = (S3_PREFIX.removesuffix("://"), "s3a")
 WEB_PROTOCOLS = ("http", "https")
-_EXTRAS = {"s3": "s3", "s3a": "s3", "msc": "msc"}
+_EXTRAS = dict.fromkeys(S3_PROTOCOLS, "s3") | {MSC_PREFIX.removesuffix("://"): "msc"}
 _VERSION_FIELDS = ("ETag", "etag", "blob_id", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
 _MAX_WAIT_SECONDS = 30
 

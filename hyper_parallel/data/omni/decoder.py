@@ -1,7 +1,6 @@
 """Headers and pixels of images and video, and samples of audio, by Pillow and PyAV."""
 
 import io
-import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import av
 import numpy as np
 from PIL import ExifTags, Image
 
-from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer, check_number
 from hyper_parallel.data.omni.references import Reference
 from hyper_parallel.data.storage import Storage
 
@@ -189,16 +188,6 @@ class MediaDecoder:
                 break
         container.seek(0, stream=stream)
         return float((end - start) * stream.time_base)
-
-
-def check_number(option: str, value: Any, zero: bool = False) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not 0 <= value < math.inf
-        or not (value or zero)
-    ):
-        raise ConfigError(f"{option}={value!r} must be a number {'of at least' if zero else 'above'} 0.")
 
 
 def _frames_at(container: Any, stream: Any, times: np.ndarray) -> Iterator[Any]:

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from hyper_parallel.data.constants import MODALITY, ONLINE_SOURCE_PATH_KEY
+from hyper_parallel.data.constants import MODALITY, ONLINE_SOURCE_PATH_KEY, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, RecordError
 from hyper_parallel.data.storage import is_remote
 from hyper_parallel.data.storage_secrets import redact
 from hyper_parallel.data.text.columns import first_value
 from hyper_parallel.data.text.conversation import Conversation
 
-MODALITIES = ("image", "video", "audio")
+MODALITIES = tuple(TYPE2INDEX["input"])
 _MARKER = re.compile(f"<({'|'.join(MODALITIES)})>")
 
 

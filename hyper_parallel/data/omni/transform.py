@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX, TYPE2INDEX
-from hyper_parallel.data.errors import RecordError
+from hyper_parallel.data.errors import RecordError, check_number
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.omni.decoder import MediaDecoder, check_number
+from hyper_parallel.data.omni.decoder import MediaDecoder
 from hyper_parallel.data.omni.processor import Expansion, MediaProcessor
 from hyper_parallel.data.omni.references import MediaLocator, Reference
 from hyper_parallel.data.sample import Sample

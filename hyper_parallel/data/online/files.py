@@ -1,6 +1,6 @@
 """A set of raw files, addressed by blocks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import cached_property, lru_cache
@@ -144,6 +144,16 @@ class RecordFiles:
             record = {"text": decode(data).rstrip("\r\n")}
         record[ONLINE_SOURCE_PATH_KEY] = self.files[file].path
         return record
+
+    def parse_each(self, raws: Iterable[Sequence[Any]]) -> list[Any]:
+        """The records, with its `RecordError` in place of a bad one."""
+        records: list[Any] = []
+        for raw in raws:
+            try:
+                records.append(self.parse(raw))
+            except RecordError as error:
+                records.append(error)
+        return records
 
     def origin(self, raw: Sequence[Any]) -> Origin:
         """The file, and the line, element or row from 1. It may have to count them up to the record."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.data.constants import ONLINE_FILE_FORMATS
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.storage import FileInfo, Storage, is_remote
+from hyper_parallel.data.storage import FileInfo, Storage, full_name
 
 FILE_FORMATS = ONLINE_FILE_FORMATS | {".ndjson": "json", ".tsv": "csv", ".txt": "text", ".feather": "arrow"}
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
@@ -73,7 +73,7 @@ def _find(path: str, storage: Storage) -> list[FileInfo]:
     found = storage.find(path)
     if not found:
         raise DataError(f"data.path={path} matches no file.")
-    root = path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
+    root = full_name(path)
     if found[0].path == root:
         if file_format(root) is None:
             raise ConfigError(f"data.path={path} is not in a format that can be read. {_KNOWN}")

@@ -19,6 +19,11 @@ def skip_limit(on_error: str, max_skipped: int) -> int:
     return max_skipped if on_error == "skip" else 0
 
 
+def check_transform(transform: Any) -> None:
+    if transform is not None and not callable(transform):
+        raise ConfigError(f"data.data_transform must be callable, and is a {type(transform).__name__}.")
+
+
 def transform_records(transform: Callable[[Any], Any] | None, records: Sequence[Any]) -> list[list[Any] | RecordError]:
     """Each record's samples, or its `RecordError`. One given in place of a record passes through.
 
@@ -81,8 +86,7 @@ class TransformedDataset(RecordDataset):
             raise ConfigError(
                 f"A {type(records).__name__} is not a map-style dataset: it needs __len__ and __getitem__."
             )
-        if transform is not None and not callable(transform):
-            raise ConfigError(f"data.data_transform must be callable, and is a {type(transform).__name__}.")
+        check_transform(transform)
         if len(records) == 0:
             raise DataError("The data holds no records. Check data.path.")
         self.records, self.transform = records, transform
@@ -101,7 +105,7 @@ class TransformedDataset(RecordDataset):
         """The records before the transform, with a `RecordError` (the cause only) in place of a bad one."""
         indices = [self._range[item] for item in items]
         if isinstance(self.records, IndexedRecords):
-            return [_attempt(self.records.files.parse, raw) for raw in self.records.read(indices)]
+            return self.records.files.parse_each(self.records.read(indices))
         return [_attempt(self._record, index) for index in indices]
 
     def load(self, items: Sequence[int]) -> list[list[Any] | Exception]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hyper_parallel.data.constants import ROLE_SUPPORTED
+from hyper_parallel.data.constants import MODALITY, ROLE_SUPPORTED
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, suggest
 from hyper_parallel.data.text.columns import check_record, find_column, first_value, list_columns
 
@@ -39,7 +39,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _LOSS_KEYS = ("weight", "loss", "train", "loss_mask")
 _PART_TYPES = {"input_text": "text", "output_text": "text", "image_url": "image", "video_url": "video"} | {
     "audio_url": "audio",
-    **{kind: kind for kind in ("text", "image", "video", "audio")},
+    **{kind: kind for kind in ("text", *MODALITY)},
 }
 
 
@@ -69,12 +69,6 @@ def check_keys(keys: Mapping[str, str] | None) -> dict[str, str]:
         if not isinstance(name, str) or not name:
             raise ConfigError(f"data.keys.{field}={name!r} must be a column's name.")
     return given
-
-
-def conversation_columns(keys: Mapping[str, str]) -> list[str]:
-    """Every column that `read_conversation` may look at."""
-    fields = [field for field in USUAL_KEYS if field not in ("role", "content")]
-    return list(dict.fromkeys(name for field in fields for name in _names(keys, field)))
 
 
 def read_conversation(record: Mapping[str, Any], keys: Mapping[str, str] | None = None) -> Conversation:

@@ -4,6 +4,7 @@ from typing import Any
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.distributed_data.cost import attention_ratio
+from hyper_parallel.trainer.models import load_model_config
 
 
 def model_attention_ratio(cfg: Any) -> int:
@@ -13,13 +14,7 @@ def model_attention_ratio(cfg: Any) -> int:
         raise ConfigError(
             "packing.attention_ratio=auto needs model=pretrained and model.name. Otherwise give a number."
         )
-    from transformers import AutoConfig
-
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=cfg.model.get("trust_remote_code", False))
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"model.name={name} cannot be loaded: {str(error).splitlines()[0]}") from error
-    config = config.get_text_config()
+    config = load_model_config(name, cfg.model.get("trust_remote_code", False)).get_text_config()
     width = getattr(config, "intermediate_size", None)
     # A mixture of experts spends its time on the experts that a token is sent to.
     if active := getattr(config, "num_experts_per_tok", None):

@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from hyper_parallel.data.constants import IGNORE_INDEX
+from hyper_parallel.trainer.positions import fit_positions
 from hyper_parallel.trainer.ranks import add_up
 
 
@@ -16,7 +17,7 @@ def loss_share(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping
 
     It is taken from the logits, because some models' own loss ignores `shift_labels` or `num_items_in_batch`.
     """
-    output = model(**model_inputs)
+    output = model(**fit_positions(model, model_inputs))
     logits = output if isinstance(output, torch.Tensor) else output.logits
     targets = loss_inputs["shift_labels"].flatten()
     total = cross_entropy(logits.flatten(0, -2).float(), targets, ignore_index=IGNORE_INDEX, reduction="sum")

@@ -1,11 +1,14 @@
 """The builders behind `model=`. Each gets those of `dataset`, `args`, `seq_len` and `seed` that it names."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from hyper_parallel.data.errors import ConfigError, check_integer
 from hyper_parallel.data.logger import logger
+from hyper_parallel.trainer.positions import fit_positions, position_axes
 
 MAX_TINY_VOCABULARY = 2**21
 
@@ -83,11 +86,9 @@ def build_pretrained_model(
     """A causal language model, or one that also reads images or audio, with float32 weights."""
     if not name:
         raise ConfigError("model=pretrained needs model.name: a hub name or a folder.")
-    import transformers
-
+    config = load_model_config(name, trust_remote_code)
     torch.manual_seed(seed % 2**64)
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    with _loading(name):
         model = _auto_class(config).from_pretrained(
             name,
             dtype=torch.float32,
@@ -95,14 +96,30 @@ def build_pretrained_model(
             trust_remote_code=trust_remote_code,
             use_safetensors=True,
         )
-    except (OSError, ValueError, ImportError) as error:
-        cause = str(error).strip().splitlines()[0][:400]
-        raise ConfigError(f"model.name={name} cannot be loaded: {cause}") from error
-    if not needs_flat_rows(attn_implementation) and not config.sub_configs and _mixes_samples(model):
+    # A model with encoders may refuse a probe of text alone; those with multi-axis positions are known to take one.
+    takes_probe = not config.sub_configs or position_axes(model) > 1
+    if not needs_flat_rows(attn_implementation) and takes_probe and _mixes_samples(model):
         logger.warning(
             f"{name} lets packed samples see each other, whatever their position_ids. packing=none avoids that."
         )
     return model
+
+
+def load_model_config(name: str, trust_remote_code: bool = False) -> Any:
+    """The config file of `model.name`. No weights are read."""
+    from transformers import AutoConfig
+
+    with _loading(name):
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0][:400]
+        raise ConfigError(f"model.name={name} cannot be loaded: {cause}") from error
 
 
 def needs_flat_rows(attn_implementation: str | None) -> bool:
@@ -125,5 +142,6 @@ def _auto_class(config: Any) -> Any:
 def _mixes_samples(model: Any) -> bool:
     """Whether a row's second sample changes with its first, as in recurrent models and those without positions."""
     rows = torch.tensor([[3, 4, 7, 8], [5, 6, 7, 8]])
-    logits = model(input_ids=rows, position_ids=torch.tensor([[0, 1, 0, 1]] * 2), use_cache=False).logits[:, 2:]
+    inputs = {"input_ids": rows, "position_ids": torch.tensor([[0, 1, 0, 1]] * 2), "use_cache": False}
+    logits = model(**fit_positions(model, inputs)).logits[:, 2:]
     return not torch.allclose(logits[0], logits[1], rtol=1e-4, atol=1e-4)

@@ -6,11 +6,12 @@ import transformers
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.omni.layout import MediaLayout
 from hyper_parallel.trainer import models
 from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.model_limits import ModelLimits
 from hyper_parallel.trainer.models import build_pretrained_model, build_tiny_model, find_vocab_size
-from tests.runs import train
+from tests.runs import SMALL, train
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +71,23 @@ def test_a_model_that_ignores_position_ids_is_found_out():
     bloom = transformers.BloomConfig(vocab_size=16, hidden_size=16, n_layer=1, n_head=2, initializer_range=0.5)
     assert models._mixes_samples(transformers.BloomForCausalLM(bloom).eval())
     assert not models._mixes_samples(build_tiny_model(vocab_size=16).eval())
+
+
+def test_a_model_with_multi_axis_positions_keeps_packed_text_samples_apart(tmp_path):
+    images = SimpleNamespace(patch_size=2, temporal_patch_size=2, merge_size=2)
+    processor = SimpleNamespace(name="Qwen2VLProcessor", images=images, token_ids={})
+    model = build_tiny_model(dataset=SimpleNamespace(media_layout=MediaLayout(processor=processor)), vocab_size=64)
+    model.save_pretrained(tmp_path / "model")
+    assert not models._mixes_samples(model.eval())
+
+    options = ["model=pretrained", f"model.name={tmp_path / 'model'}", "train.max_steps=1"]
+    with hp.build_dataloader(hp.compose_config([*SMALL, "dataloader.micro_batch_size=6"])) as loader:
+        batch = next(iter(loader))
+    segments = [batch[key].flatten().split(batch["cu_seq_lens"].diff().tolist()) for key in ("input_ids", "labels")]
+    samples = [ids for ids, labels in zip(*segments, strict=True) if (labels != -100).any()]
+    logits = torch.cat([model(ids[None]).logits[0, :-1] for ids in samples])
+    alone = torch.nn.functional.cross_entropy(logits, torch.cat([ids[1:] for ids in samples]))
+    assert train(tmp_path / "run", *options)["loss"] == pytest.approx(alone.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize(

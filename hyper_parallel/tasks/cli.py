@@ -86,10 +86,25 @@ def run_job(cfg: DictConfig, folder: str | Path) -> Summary:
         if global_rank() != 0:
             return {} if _is_single_process(task) else task.build(args=cfg) or {}
         _write(folder / "config.yaml", OmegaConf.to_yaml(plain(cfg, "")))
-        (folder / "summary.json").unlink(missing_ok=True)
+        path = folder / "summary.json"
+        earlier = _read_summary(path)
+        path.unlink(missing_ok=True)
         summary = task.build(args=cfg) or {}
-        _write(folder / "summary.json", json.dumps(summary, indent=2, default=str) + "\n")
+        kept = earlier if _adds_nothing(summary, earlier) else summary
+        _write(path, json.dumps(kept, indent=2, default=str) + "\n")
         return summary
+
+
+def _read_summary(path: Path) -> Summary:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes()))
+    return {}
+
+
+def _adds_nothing(summary: Summary, earlier: Summary) -> bool:
+    """Whether a finished run was started again, as a job queue may do, and trained no further step."""
+    has_finished = earlier.get("steps") and "step" in earlier and "exit_code" not in earlier
+    return bool(has_finished) and (summary.get("steps"), summary.get("step")) == (0, earlier["step"])
 
 
 def _run_reporting(cfg: DictConfig) -> Summary:

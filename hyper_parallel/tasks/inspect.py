@@ -14,14 +14,15 @@ from hyper_parallel.distributed_data.replay import RankStep, Replay
 from hyper_parallel.distributed_data.schedule import Block
 from hyper_parallel.distributed_data.state import Cursor
 from hyper_parallel.distributed_data.topology import Topology
+from hyper_parallel.tasks.dp_size import training_dp_size
 from hyper_parallel.tasks.inspect_history import History, Mismatch
 from hyper_parallel.tasks.inspect_page import write_step_page
-from hyper_parallel.tasks.inspect_rows import RowViewer, plural
+from hyper_parallel.tasks.inspect_rows import RowViewer
 from hyper_parallel.tasks.inspect_settings import run_settings
 from hyper_parallel.tasks.inspect_terminal import one_line, print_step
 from hyper_parallel.tasks.ticker import Ticker
+from hyper_parallel.tasks.wording import plural
 from hyper_parallel.trainer.build import LoaderParts
-from hyper_parallel.trainer.ranks import launched_ranks
 from hyper_parallel.trainer.run_folder import run_folder, single_process
 
 MAX_STEP = 10**9
@@ -53,9 +54,7 @@ def run(
         history = History(folder, step, cfg.train.get("resume"))
     parts = LoaderParts(cfg)
     if dp_size is None:
-        dp_size = _dp_size(parts, history.ranks if history and "launcher.nproc" not in changed else None)
-        if history is not None and history.ranks is None and cfg.launcher.nproc == 1:
-            notes.append("The run has not recorded its ranks, so one is assumed. task.dp_size sets their number.")
+        dp_size = _dp_size(cfg, history, changed, notes)
     check_integer("task.dp_size", dp_size)
     check_integer("task.dp_rank", dp_rank, least=0)
     if dp_rank >= dp_size:
@@ -91,9 +90,15 @@ def run(
     return {**place, **totals, "rows": [row.to_dict() for row in rows]}
 
 
-def _dp_size(parts: LoaderParts, ranks: int | None) -> int:
-    ranks = ranks or launched_ranks() or parts.cfg.launcher.nproc
-    return max(ranks // (parts.parallel.tp * parts.parallel.cp * parts.parallel.pp), 1)
+def _dp_size(cfg: DictConfig, history: History | None, changed: list[str], notes: list[str]) -> int:
+    """What the run logged at this step, or else what follows from its last start and the overrides."""
+    if history is None or "launcher.nproc" in changed:
+        return training_dp_size(cfg)
+    if history.dp_size is not None and not any(key.startswith("parallel.") for key in changed):
+        return history.dp_size
+    if history.ranks is None and cfg.launcher.nproc == 1:
+        notes.append("The run has not recorded its ranks, so one is assumed. task.dp_size sets their number.")
+    return training_dp_size(cfg, history.ranks)
 
 
 def _find(replay: Replay, start: Cursor, step: int, history: History | None) -> tuple[RankStep, Iterator[Block]]:
@@ -151,7 +156,9 @@ def _find_in_run(replay: Replay, history: History, changed: list[str], notes: li
         notes.append("If the run was resumed with other blend weights, token counts alone may not show it.")
     if changed:
         notes.append(f"Your overrides replace the run's {', '.join(changed)}.")
-    if schedule.dp_size > 1:
+    if history.dp_size is not None and history.dp_size != schedule.dp_size:
+        notes.append(f"The run had {plural(history.dp_size, 'rank')} at this step, so its ranks got other rows.")
+    elif history.dp_size is None and schedule.dp_size > 1:
         evidence.append(
             f"Rows are dealt to {schedule.dp_size} ranks. If the run had another number then, this rank got others."
         )

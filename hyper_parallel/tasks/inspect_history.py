@@ -8,7 +8,7 @@ from typing import Any
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.distributed_data.schedule import Block, Schedule
 from hyper_parallel.distributed_data.state import Cursor, State
-from hyper_parallel.trainer.checkpoint import FOLDER, MANIFEST, Checkpoint, list_checkpoints
+from hyper_parallel.trainer.checkpoint import Checkpoint, list_checkpoints, named_checkpoints
 
 
 class Mismatch(StateError):
@@ -19,6 +19,7 @@ class History:
     """A run as far as `step` is concerned. Its config holds only the settings of its last start.
 
     logged: that step's line of metrics.jsonl.  before, after: the nearest checkpoints that do and do not precede it.
+    dp_size: the data-parallel ranks at that step, if it is logged.
     ranks: the processes of its last start, if it ended in good order.  compared: the steps that `check` has seen.
     """
 
@@ -34,14 +35,13 @@ class History:
             )
         checkpoints = _readable(list_checkpoints(folder))
         if resume is not None and first is not None:
-            path = Path(resume)
-            paths = (
-                [path] if (path / MANIFEST).exists() else list_checkpoints(path.parent if path.name == FOLDER else path)
-            )
             # The earlier run may have gone on by itself since.
-            checkpoints = [each for each in _readable(paths) if each.step < first] + checkpoints
+            checkpoints = [
+                each for each in _readable(named_checkpoints(Path(resume))) if each.step < first
+            ] + checkpoints
         self.before = next((each for each in reversed(checkpoints) if each.step < step), None)
         self.after = next((each for each in checkpoints if each.step >= step), None)
+        self.dp_size: int | None = (self.logged or {}).get("dp_size")
         self.ranks: int | None = None
         with suppress(OSError, ValueError, LookupError, TypeError):
             self.ranks = int(json.loads((folder / "summary.json").read_bytes())["ranks"])

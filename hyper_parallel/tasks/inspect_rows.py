@@ -16,8 +16,9 @@ from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.data.sample import target_mask
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer
 from hyper_parallel.distributed_data.replay import Piece, RankStep
+from hyper_parallel.tasks.data_section import configured_tokenizer
 from hyper_parallel.tasks.inspect_text import Stretch, decode_stretches
-from hyper_parallel.tasks.tokenizer import configured_tokenizer
+from hyper_parallel.tasks.wording import plural
 from hyper_parallel.trainer.build import LoaderParts
 
 
@@ -64,10 +65,6 @@ class ShownRow:
 
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "samples": [sample.to_dict() for sample in self.samples]}
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 class RowViewer:

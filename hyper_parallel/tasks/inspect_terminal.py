@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from hyper_parallel.tasks.inspect_rows import ShownRow, ShownSample, plural
+from hyper_parallel.tasks.inspect_rows import ShownRow, ShownSample
 from hyper_parallel.tasks.inspect_text import Stretch
+from hyper_parallel.tasks.wording import plural
 from hyper_parallel.trainer.failure import printable
 
 MAX_ROWS, MAX_SAMPLES, MAX_CHARACTERS, _MAX_STRETCHES, _MAX_MEDIA = 8, 4, 480, 12, 4

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.data.constants import TYPE2INDEX
+from hyper_parallel.tasks.wording import plural
 
 _MEDIA = {
     index: modality if side == "input" else f"{modality} to generate"
@@ -34,7 +35,7 @@ def decode_stretches(ids: np.ndarray, targets: np.ndarray, tokenizer: Any) -> li
         if textless[start]:
             for low, high in _runs(marks):
                 name, count = _MEDIA.get(own[0], f"unknown id {own[0]}"), high - low
-                stretches.append(Stretch(f"{name}, {count:,} token{'s' * (count > 1)}", bool(marks[low]), True))
+                stretches.append(Stretch(f"{name}, {plural(count, 'token')}", bool(marks[low]), True))
         elif tokenizer is None:
             for low, high in _runs(marks):
                 stretches.append(Stretch(" " * (low > 0) + " ".join(map(str, own[low:high])), bool(marks[low])))

@@ -7,14 +7,14 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from rich.console import Console
 
-from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
+from hyper_parallel.data.errors import check_bool, check_integer
 from hyper_parallel.tasks.chart import INSTALL_HINT, can_draw
+from hyper_parallel.tasks.dp_size import training_dp_size
 from hyper_parallel.tasks.plan_forecast import Forecast
 from hyper_parallel.tasks.plan_page import write_plan_page
 from hyper_parallel.tasks.plan_table import one_line, print_plan
 from hyper_parallel.trainer.build import build_dataloader
 from hyper_parallel.trainer.failure import printable
-from hyper_parallel.trainer.ranks import launched_ranks
 from hyper_parallel.trainer.run_folder import run_folder, single_process
 
 # Data without lengths must be tokenised to be planned, so by default only about this many samples are.
@@ -26,7 +26,7 @@ _NOTABLE_SHARE = 0.02
 def run(
     args: DictConfig, dp_size: int | None = None, max_steps: int | None = None, report: bool = True
 ) -> dict[str, Any]:
-    dp_size = _own_dp_size(args) if dp_size is None else dp_size
+    dp_size = training_dp_size(args) if dp_size is None else dp_size
     check_integer("task.dp_size", dp_size)
     if max_steps is not None:
         check_integer("task.max_steps", max_steps)
@@ -55,17 +55,6 @@ def run(
     if report:
         print(f"Page     {printable(str(page)) if can_draw() else INSTALL_HINT}", flush=True)
     return summary
-
-
-def _own_dp_size(args: DictConfig) -> int:
-    """The data-parallel ranks that the same command has with task=train."""
-    ranks = launched_ranks() or args.launcher.nproc
-    replica = args.parallel.tp * args.parallel.cp * args.parallel.pp
-    if ranks > 1 and ranks % replica:
-        raise ConfigError(
-            f"parallel.tp x parallel.cp x parallel.pp = {replica} does not divide {ranks} ranks. Set task.dp_size."
-        )
-    return max(ranks // replica, 1)
 
 
 def _notes(summary: dict[str, Any], forecast: Forecast) -> list[str]:

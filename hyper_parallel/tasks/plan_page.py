@@ -12,7 +12,7 @@ from hyper_parallel.tasks.chart import GREY, render
 from hyper_parallel.tasks.page import COLOURS, Content, Html, image, table, tag, write_page
 from hyper_parallel.tasks.plan_forecast import Forecast, LengthHistogram, ShownRows
 from hyper_parallel.tasks.plan_table import SOURCE_HEADER, figure_rows, heading, source_rows
-from hyper_parallel.tasks.shares import percent
+from hyper_parallel.tasks.wording import percent
 
 _SAMPLES_DRAWN = 200  # in a row; the rest are one bar
 _STYLE = """

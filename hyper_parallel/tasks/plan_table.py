@@ -7,27 +7,23 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hyper_parallel.tasks.shares import percent
+from hyper_parallel.tasks.wording import percent, plural
 from hyper_parallel.trainer.failure import printable
 
 SOURCE_HEADER = ("Source", "Samples", "Tokens", "Of samples", "Of tokens", "Passes")
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def heading(summary: dict[str, Any]) -> str:
     ranks, rows = summary["dp_size"], summary["global_batch_size"] // summary["dp_size"]
     return (
-        f"{counted(ranks, 'rank')} x {counted(rows, 'row')} x {summary['seq_len']:,} tokens a step; "
+        f"{plural(ranks, 'rank')} x {plural(rows, 'row')} x {summary['seq_len']:,} tokens a step; "
         f"packing={summary['packing']}, balance={summary['balance']}"
     )
 
 
 def one_line(summary: dict[str, Any]) -> str:
     extent = "" if summary["whole_epoch"] else " (part of the epoch)"
-    return f"{counted(summary['steps'], 'step')}{extent}, score {summary['score']:.3f}"
+    return f"{plural(summary['steps'], 'step')}{extent}, score {summary['score']:.3f}"
 
 
 def figure_rows(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
@@ -41,16 +37,16 @@ def figure_rows(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
         return f"{share} of those read"
 
     def samples(kind: str) -> str:
-        return counted(summary[f"{kind}_samples"], "sample")
+        return plural(summary[f"{kind}_samples"], "sample")
 
     targets = "" if summary["targets"] is None else f"{summary['targets']:,} are targets"
     rows = [
         count(
             "Steps in the epoch" if summary["whole_epoch"] else "Steps planned",
             "steps",
-            counted(summary["rows"], "row"),
+            plural(summary["rows"], "row"),
         ),
-        count("Tokens read", "tokens_read", f"in {counted(summary['samples_read'], 'sample')}"),
+        count("Tokens read", "tokens_read", f"in {plural(summary['samples_read'], 'sample')}"),
         count("Tokens delivered", "tokens", targets),
         count("Padding", "padding", f"{percent(summary['padding_share'])} of all positions"),
         count("Split tokens", "split_tokens", f"{of_read('split')}, in {samples('split')}"),

@@ -1,12 +1,9 @@
 """task=prepare: raw files to indexed shards."""
 
-import inspect
 import os
 import shlex
 import time
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import wraps
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError
@@ -14,8 +11,9 @@ from hyper_parallel.data.logger import logger
 from hyper_parallel.data.prepare_corpus import Corpus
 from hyper_parallel.data.prepare_pool import core_count
 from hyper_parallel.data.registry import DATASET_REGISTRY
+from hyper_parallel.tasks.data_section import builder_arguments
+from hyper_parallel.tasks.wording import plural
 from hyper_parallel.trainer.build import LoaderParts
-from hyper_parallel.trainer.config.target import Target
 
 
 def run(
@@ -41,7 +39,7 @@ def run(
     totals = manifest.totals()
     print(
         f"Prepared {totals['records']:,} records ({totals['dropped']:,} dropped, {totals['skipped']:,} skipped): "
-        f"{totals['tokens']:,} tokens in {len(manifest.shards):,} shard{'s' * (len(manifest.shards) > 1)}.\n"
+        f"{totals['tokens']:,} tokens in {plural(len(manifest.shards), 'shard')}.\n"
         f"Train on them with: data=indexed {shlex.quote(f'data.path={output}')}"
     )
     return summary | {"shards": len(manifest.shards), **totals}
@@ -62,14 +60,4 @@ def _corpus(args: Any) -> Corpus:
         )
     if config.target.arguments.get("split") is not None:
         logger.warning("task=prepare stores every record. Give data.split again when you train on the result.")
-
-    # It wears the builder's signature, so that the tokenizer and the rest are built for it in the same way.
-    @wraps(builder)
-    def describe(**options: Any) -> Corpus:
-        arguments = inspect.signature(builder).bind(**options)
-        arguments.apply_defaults()
-        return Corpus(kind=kind, **arguments.arguments)
-
-    target = Target.from_config(config.target.to_dict() | {"_target_": describe}, "data")
-    runtime = {"args": args, "base": None, "seed": args.seed, "seq_len": parts.seq_len, "split": None}
-    return replace(config, target=target).build(**runtime, cache_dir=parts.cache_dir, storage=parts.storage)
+    return Corpus(kind=kind, **builder_arguments(parts, config) | {"split": None})

@@ -17,12 +17,3 @@ def shares_of(counts: Mapping[str, Any]) -> dict[str, float]:
         "cut_share": share(counts["split_samples"] + counts["truncated_samples"], counts["samples_read"]),
         "dropped_share": share(counts["dropped_tokens"], counts["tokens_read"]),
     }
-
-
-def percent(share: float) -> str:
-    """Short, and "0%" only for nothing at all."""
-    if share in (0, 1):
-        return f"{share:.0%}"
-    if share < 0.0001:
-        return "<0.01%"
-    return f"{share:.2%}" if share < 0.01 else f"{share:.1%}"

@@ -15,9 +15,9 @@ from rich.text import Text
 
 from hyper_parallel.data.logger import global_rank
 from hyper_parallel.tasks.chart import INSTALL_HINT, can_draw
-from hyper_parallel.tasks.shares import percent
 from hyper_parallel.tasks.sweep_chart import write_sweep_chart
 from hyper_parallel.tasks.sweep_ranking import Job, Ranking, gentlest
+from hyper_parallel.tasks.wording import percent
 from hyper_parallel.trainer.failure import printable
 
 _SHARES = {"Padding": "padding_share", "Idle": "idle_share", "Cut": "cut_share", "Dropped": "dropped_share"}

@@ -7,8 +7,8 @@ from typing import Any
 
 from hyper_parallel.tasks.chart import render
 from hyper_parallel.tasks.page import COLOURS
-from hyper_parallel.tasks.shares import percent
 from hyper_parallel.tasks.sweep_ranking import Job, Ranking, gentlest
+from hyper_parallel.tasks.wording import percent
 from hyper_parallel.trainer.failure import printable
 
 _MOST_BARS = 60

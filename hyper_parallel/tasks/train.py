@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, StateError
 from hyper_parallel.data.logger import global_rank, logger
+from hyper_parallel.tasks.shares import shares_of
 from hyper_parallel.trainer.build import build_dataloader
 from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint
 from hyper_parallel.trainer.config.target import Target, plain
@@ -81,7 +82,7 @@ def _read_config(args: DictConfig) -> TrainConfig:
 
 
 def _is_demo(data: dict[str, Any]) -> bool:
-    named = any(value for name, value in data.items() if name.endswith(("path", "sources")))
+    named = any(value for name, value in data.items() if name.endswith(("path", "source", "sources")))
     return not named and str(data.get("_target_")).startswith("hyper_parallel.")
 
 
@@ -138,7 +139,7 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest) -> di
         for metrics in loop.steps():
             trained, elapsed, step_tokens = loader.step, time.perf_counter() - started, loader.stats.tokens - tokens
             seconds, tokens = seconds + elapsed, tokens + step_tokens
-            metrics |= {"tokens": step_tokens, "tokens_per_second": step_tokens / elapsed}
+            metrics |= {"tokens": step_tokens, "tokens_per_second": step_tokens / elapsed, "dp_size": loader.dp_size}
             summary["loss"] = metrics.get("loss")
             summary["first_loss"] = summary["loss"] if summary["first_loss"] is None else summary["first_loss"]
             signalled = 0 if loop.finished else stop.agree()
@@ -193,7 +194,7 @@ def _count_data(loop: Loop, seconds: float) -> dict[str, Any]:
         "lost_samples": int(lost_samples) // copies,
         "lost_tokens": int(lost_tokens) // copies,
         "skipped_records": counts.get("skipped_records", 0) + loader.source.skipped_records,
-        "padding_share": counts["padding"] / max(counts["padding"] + counts["tokens"], 1),
+        "padding_share": shares_of(counts)["padding_share"],
         "seconds": seconds,
         "tokens_per_second": counts["tokens"] / seconds if seconds else 0.0,
         "data_wait_share": min(waited / spent, 1.0) if spent else 0.0,

@@ -9,16 +9,17 @@ from rich.text import Text
 from hyper_parallel.data.errors import ConfigError, DataError, check_integer
 from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader
-from hyper_parallel.tasks.inspect_rows import plural
+from hyper_parallel.tasks.data_section import configured_tokenizer
 from hyper_parallel.tasks.inspect_terminal import one_line
 from hyper_parallel.tasks.ticker import Ticker
-from hyper_parallel.tasks.tokenizer import configured_tokenizer
 from hyper_parallel.tasks.verify_findings import Findings
 from hyper_parallel.tasks.verify_pairs import Vocabularies
 from hyper_parallel.tasks.verify_samples import SampleChecks
 from hyper_parallel.tasks.verify_source import scan_source
+from hyper_parallel.tasks.wording import plural
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.config.data import DatasetConfig
+from hyper_parallel.trainer.models import load_model_config
 from hyper_parallel.trainer.run_folder import run_folder, single_process
 
 MAX_EXAMPLES = 10_000
@@ -90,12 +91,7 @@ def _model_vocab_size(args: DictConfig) -> int | None:
         return model["vocab_size"]
     if model.get("name") is None:
         return None
-    from transformers import AutoConfig
-
-    try:
-        config = AutoConfig.from_pretrained(model["name"], trust_remote_code=model.get("trust_remote_code", False))
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"model.name={model['name']} cannot be loaded: {str(error).splitlines()[0]}") from error
+    config = load_model_config(model["name"], model.get("trust_remote_code", False))
     return getattr(config.get_text_config(), "vocab_size", None)
 
 

@@ -1,11 +1,9 @@
 """One source of data, read whole in the way that suits its builder."""
 
 import copy
-import inspect
 from collections.abc import Mapping
 from contextlib import closing, suppress
-from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,12 +16,12 @@ from hyper_parallel.data.indexed.gpt import parse_blend
 from hyper_parallel.data.online.mapping import TransformedDataset, skip_limit
 from hyper_parallel.data.prepare_corpus import Corpus
 from hyper_parallel.data.registry import DATASET_REGISTRY
+from hyper_parallel.tasks.data_section import builder_arguments
 from hyper_parallel.tasks.verify_files import RECORDS_A_CHUNK, scan_files
 from hyper_parallel.tasks.verify_pairs import PairScan, Vocabularies
 from hyper_parallel.tasks.verify_samples import SampleChecks
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.config.data import DatasetConfig
-from hyper_parallel.trainer.config.target import Target
 
 _BUILT_IN = ("indexed", "gpt", "text", "chat", "stream", "omni")
 _MEASURED_A_CHUNK = 64
@@ -34,7 +32,8 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
     if kind is None or (config.data_transform is not None and not config.target.accepts("data_transform")):
         _scan_splits(checks, parts, config)
         return
-    options = _arguments(parts, config)
+    # Calling the builder would use the cache, and stop at the first fault.
+    options = builder_arguments(parts, config)
     paths = [options["path"]]
     if isinstance(options["path"], Mapping):
         paths = [path for path in options["path"].values() if path is not None]
@@ -44,9 +43,15 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
         PairScan(checks, parts.storage, vocabularies, kind == "gpt").run(_entries(paths))
         return
     if kind == "omni":
-        transform, demo = _omni_transform(options, checks)
+        from hyper_parallel.data.omni.choice import choose_transform, demo_path
+
+        transform, processor = choose_transform(options)
+        if processor is not None:
+            # A processor may add tokens.
+            checks.limits["the tokenizer"] = len(processor.tokenizer)
+        paths = [demo_path(parts.cache_dir, processor) if path is None else path for path in paths]
         # One record at a time, since decoded media are large.
-        scan_files(checks, _entries([demo() if path is None else path for path in paths]), transform, options, 1)
+        scan_files(checks, _entries(paths), transform, options, 1)
     else:
         whole = {name: value for name, value in options.items() if name != "interleave"}
         corpus = Corpus(**{"kind": kind, **whole, "path": paths[0], "split": None})
@@ -60,45 +65,6 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
 
 def _entries(paths: list[Any]) -> list[Any]:
     return [entry for path in paths for entry in (path if isinstance(path, list) else [path])]
-
-
-def _arguments(parts: LoaderParts, config: DatasetConfig) -> dict[str, Any]:
-    """All that the builder would be called with. Calling it would use the cache, and stop at the first fault."""
-    builder = config.target.callable
-
-    @wraps(builder)
-    def describe(**options: Any) -> dict[str, Any]:
-        arguments = inspect.signature(builder).bind(**options)
-        arguments.apply_defaults()
-        return arguments.arguments
-
-    target = Target.from_config(config.target.to_dict() | {"_target_": describe}, "data")
-    runtime = {"args": parts.cfg, "base": None, "seed": parts.cfg.seed, "seq_len": parts.seq_len}
-    return replace(config, target=target).build(**runtime, cache_dir=parts.cache_dir, storage=parts.storage)
-
-
-def _omni_transform(options: Mapping[str, Any], checks: SampleChecks) -> tuple[Any, Any]:
-    """The transform that decodes every medium, and a function that gives the demo's path."""
-    from hyper_parallel.data.omni.decoder import MediaDecoder
-    from hyper_parallel.data.omni.demo import demo_media, demo_processor
-    from hyper_parallel.data.omni.processor import MediaProcessor
-    from hyper_parallel.data.omni.references import MediaLocator
-    from hyper_parallel.data.omni.transform import OmniTransform
-    from hyper_parallel.data.text.build_tokenizer import build_tokenizer
-
-    def own(kind: Any) -> dict[str, Any]:
-        return {name: options[name] for name in inspect.signature(kind).parameters if name in options}
-
-    cache_dir, tokenizer = options["cache_dir"], options["tokenizer"]
-    if options["data_transform"] is not None:
-        return options["data_transform"], partial(demo_media, cache_dir, ["image"])
-    tokenizer = build_tokenizer(demo_processor(cache_dir)) if tokenizer is None else tokenizer
-    processor = MediaProcessor(tokenizer, options["processor_options"])
-    # A processor may add tokens.
-    checks.limits["the tokenizer"] = len(processor.tokenizer)
-    readers = {"decoder": MediaDecoder(**own(MediaDecoder)), "locator": MediaLocator(**own(MediaLocator))}
-    transform = OmniTransform(processor, **readers, **own(OmniTransform))  # type: ignore[arg-type]
-    return transform, partial(demo_media, cache_dir, list(processor.tokens))
 
 
 def _scan_splits(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig) -> None:

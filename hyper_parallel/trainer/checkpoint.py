@@ -79,6 +79,11 @@ def list_checkpoints(run: Path) -> list[Path]:
     return [path for _, path in sorted(found)]
 
 
+def named_checkpoints(path: Path) -> list[Path]:
+    """Those that `train.resume` may mean by a checkpoint, a run's folder or its folder of checkpoints."""
+    return [path] if (path / MANIFEST).exists() else list_checkpoints(path.parent if path.name == FOLDER else path)
+
+
 def choose_checkpoint(run: Path, resume: str | None) -> Checkpoint | None:
     """Where the run in this folder starts. The same command in the same folder continues its own work."""
     own = list_checkpoints(run)
@@ -87,7 +92,7 @@ def choose_checkpoint(run: Path, resume: str | None) -> Checkpoint | None:
     path = Path(resume)
     if own and (latest := Checkpoint.read(own[-1])).resumed_from == resume:
         return latest
-    found = [path] if (path / MANIFEST).exists() else list_checkpoints(path.parent if path.name == FOLDER else path)
+    found = named_checkpoints(path)
     if not found:
         problem = "holds no checkpoint" if path.exists() else "does not exist"
         raise StateError(f"train.resume={resume} {problem}. Give a run's folder, or one of its {FOLDER}/step-N.")

@@ -302,7 +302,16 @@ def edited(run, tmp_path, **changes):
 def test_the_runs_ranks_are_the_default(resumed, tmp_path, inspect):
     copy = edited(resumed, tmp_path, **{"parallel.tp": 2})
     (copy / "summary.json").write_text(json.dumps({"ranks": 4}))
-    assert inspect(f"task.run={copy}", "task.step=6", "task.dp_rank=1")["dp_size"] == 2
+    assert inspect(f"task.run={copy}", "task.step=13", "task.dp_rank=1")["dp_size"] == 2
+
+
+def test_a_logged_step_has_the_ranks_that_trained_it_whatever_the_last_start_had(resumed, tmp_path, inspect):
+    copy = edited(resumed, tmp_path)
+    lines = [line | {"dp_size": 4} if line["step"] == 6 else line for line in read_metrics(copy)]
+    (copy / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (copy / "summary.json").write_text(json.dumps({"ranks": 2}))
+    assert [inspect(f"task.run={copy}", f"task.step={step}")["dp_size"] for step in (5, 6)] == [1, 4]
+    assert "had 4 ranks" in " ".join(inspect(f"task.run={copy}", "task.step=6", "task.dp_size=2")["notes"])
 
 
 @pytest.mark.parametrize(

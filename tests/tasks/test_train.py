@@ -58,6 +58,7 @@ def test_two_ranks_match_one_in_loss_and_gradients_and_so_does_a_run_killed_on_t
         family = process.children(recursive=True)
         process.kill()
         wait_until(lambda: all(map(is_gone, family)), seconds=60)
+    assert set(read_metrics(two, "dp_size")) == {2}
     for name in ("loss", "grad_norm"):
         assert read_metrics(two, name)[:STEPS] == pytest.approx(read_metrics(one_rank, name), abs=1e-4)
     torch.testing.assert_close(first_gradients(two), first_gradients(one_rank), atol=1e-6, rtol=1e-4)
@@ -112,7 +113,9 @@ def test_a_run_started_again_in_its_folder_goes_on_exactly_with_dropout_and_a_sc
     for name in ("step", "loss", "lr", "row_hash"):
         assert read_metrics(tmp_path / "run", name) == read_metrics(tmp_path / "unbroken", name)
     assert [path.name[-2:] for path in list_checkpoints(tmp_path / "run")] == ["08", "10", "12"]
+    finished = (tmp_path / "run" / "summary.json").read_text()
     assert train(tmp_path / "run", *options, "train.max_steps=12")["steps"] == 0
+    assert (tmp_path / "run" / "summary.json").read_text() == finished
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -144,6 +147,15 @@ def test_by_default_only_demo_data_is_cut_short(tmp_path, shared_data):
     path = shared_data / "megatron" / "meg-gpt2-openwebtext_text_document"
     summary = run_job(hp.compose_config([f"data.path={path}", "model=none"]), tmp_path / "real")
     assert summary["tokens"] == 1_361_845 and summary["step"] > train_task.DEMO_STEPS
+
+
+def tokenised_records():
+    return [{"input_ids": list(range(32))}] * 50
+
+
+def test_a_dataset_given_as_data_source_is_not_taken_for_demo_data(tmp_path):
+    source = ["data=text", f"+data.source._target_={__name__}.tokenised_records", "packing.seq_len=32"]
+    assert run_job(hp.compose_config([*source, "dataloader.global_batch_size=1", "model=none"]), tmp_path)["step"] == 50
 
 
 def test_skipped_steps_are_left_out_and_the_others_stay(tmp_path):

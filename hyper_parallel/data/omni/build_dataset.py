@@ -9,6 +9,7 @@ from hyper_parallel.data.constants import TYPE2INDEX
 from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
 from hyper_parallel.data.omni.layout import MediaLayout, layout_of
+from hyper_parallel.data.online.options import MAX_RECORD_BYTES
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
@@ -28,7 +29,7 @@ def build_omni_dataset(
     max_frames: int = 32,
     max_pixels: int = 64_000_000,
     max_seconds: float = 3600.0,
-    max_record_bytes: int = 64 << 20,
+    max_record_bytes: int = MAX_RECORD_BYTES,
     csv_delimiter: str | None = None,
     csv_header_line: int | None = None,
     csv_quotes: bool = True,
@@ -49,54 +50,28 @@ def build_omni_dataset(
     data_transform: Any = None,
 ) -> MeasuredDataset:
     """Conversations with images, video and audio, for the processor that is stored beside `tokenizer`."""
+    options = dict(locals())
     if find_spec("PIL") is None or find_spec("av") is None:
         raise ConfigError("data=omni needs Pillow and PyAV. Run: pip install 'hyper-parallel[omni]'")
     from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
+    from hyper_parallel.data.omni.choice import choose_transform, demo_path
     from hyper_parallel.data.omni.dataset import OmniDataset
-    from hyper_parallel.data.omni.decoder import MediaDecoder
-    from hyper_parallel.data.omni.demo import demo_media, demo_processor
-    from hyper_parallel.data.omni.loading import processor_class
-    from hyper_parallel.data.omni.processor import MediaProcessor
-    from hyper_parallel.data.omni.references import MediaLocator
     from hyper_parallel.data.omni.survey import Survey
-    from hyper_parallel.data.omni.transform import OmniTransform
     from hyper_parallel.data.online.files import RecordFiles, split_paths
     from hyper_parallel.data.online.mapping import skip_limit
     from hyper_parallel.data.online.record_index import IndexedRecords
-    from hyper_parallel.data.text.build_tokenizer import build_tokenizer
 
     check_bool("data.dummy_media", dummy_media)
     if measure_workers is not None:
         check_integer("data.measure_workers", measure_workers)
-    if not isinstance(processor_options, Mapping | None):
-        raise ConfigError(f"data.processor_options={processor_options!r} must be a mapping of settings.")
-    if data_transform is not None and not callable(data_transform):
-        raise ConfigError(f"data.data_transform must be callable, and is a {type(data_transform).__name__}.")
     limit = skip_limit(on_error, max_skipped)
     cache_dir = str(cache_dir or default_cache_dir())
     storage = storage or Storage(cache_dir=cache_dir)
-    decoder, locator = MediaDecoder(storage, fps, max_frames, max_pixels, max_seconds), MediaLocator(allow_urls)
     path, split, split_name = split_paths(path, split, split_name)
     split_shares(split, split_name)
 
-    processor, transform = None, data_transform
-    if transform is None:
-        tokenizer = build_tokenizer(demo_processor(cache_dir)) if tokenizer is None else tokenizer
-        processor = MediaProcessor(tokenizer, processor_options)
-        transform = OmniTransform(
-            processor,
-            chat_template,
-            decoder=decoder,
-            locator=locator,
-            train_on=train_on,
-            keys=keys,
-            patch_cost=patch_cost,
-            second_cost=second_cost,
-        )
-    elif tokenizer is not None and not input_token_ids and processor_class(tokenizer.name_or_path) is not None:
-        processor = MediaProcessor(tokenizer, processor_options)
-    if path is None:
-        path = demo_media(cache_dir, list(processor.tokens) if processor else ["image"])
+    transform, processor = choose_transform(options | {"cache_dir": cache_dir, "storage": storage})
+    path = demo_path(cache_dir, processor) if path is None else path
     tokenizer = processor.tokenizer if processor else tokenizer
     inputs = (processor.token_ids if processor else {}) | _token_ids("input", input_token_ids, tokenizer)
     outputs = _token_ids("output", output_token_ids, tokenizer)
@@ -123,8 +98,7 @@ def build_omni_dataset(
     if tokenizer is not None:
         dataset.vocab_size = max([len(tokenizer), *(token + 1 for token in dataset.media_token_ids.values())])
         dataset.tokenizer_name = tokenizer.name_or_path
-        if hasattr(tokenizer, "backend_tokenizer"):
-            dataset.vocab_fingerprint = vocab_fingerprint_of(tokenizer)
+        dataset.vocab_fingerprint = vocab_fingerprint_of(tokenizer)
         # A model would look for features behind padding that has a placeholder's id.
         dataset.pad_id = None if tokenizer.pad_token_id in inputs.values() else tokenizer.pad_token_id
     return dataset

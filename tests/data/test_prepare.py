@@ -17,9 +17,9 @@ from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.prepare import Preparation
 from hyper_parallel.data.prepare_input import FileInput
-from tests.corpora import Words, numbered_texts, prepare, texts_of, write_records
 from tests.object_store import store as store
 from tests.runs import is_gone, wait_until
+from tests.word_records import Words, numbered_texts, prepare, texts_of, write_records
 
 TEXTS = numbered_texts(60)
 

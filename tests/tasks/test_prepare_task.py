@@ -6,8 +6,8 @@ from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.tasks.cli import run_job
 from hyper_parallel.trainer.build import build_data
-from tests.corpora import numbered_texts, texts_of, write_records
 from tests.runs import command
+from tests.word_records import numbered_texts, texts_of, write_records
 
 
 def test_prepared_chat_is_the_dataset_that_data_chat_gives(tmp_path, cache_dir):
@@ -38,7 +38,7 @@ def test_torchrun_ranks_prepare_one_dataset(tmp_path):
     texts = numbered_texts(200)
     write_records(tmp_path / "a.jsonl.gz", texts)
     arguments = ["task=prepare", "data=text", "data.path=a.jsonl.gz", "task.output=out", "task.shard_bytes=2000"]
-    arguments += ["+data.data_transform._target_=tests.corpora.Words", "cache_dir=cache"]
+    arguments += ["+data.data_transform._target_=tests.word_records.Words", "cache_dir=cache"]
     with command(tmp_path, *arguments, torchrun=["--nproc-per-node=2"]) as process:
         printed = process.communicate(timeout=240)[0]
         assert process.returncode == 0, printed

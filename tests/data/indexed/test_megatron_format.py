@@ -4,7 +4,7 @@ import torch
 
 from hyper_parallel.data.constants import INDEX_DTYPE_CODES
 from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter
-from tests.corpora import Words, prepare, write_records
+from tests.word_records import Words, prepare, write_records
 
 DOCUMENTS = [([1, 2, 3], [2, 1], [0, 1]), ([], [], []), ([4], [0, 1], [1, 1]), ([5, 127], [2], [0])]
 

@@ -13,7 +13,7 @@ from hyper_parallel.data.logger import logger
 from hyper_parallel.data.online.mapping import TransformedDataset
 from hyper_parallel.data.registry import build_dataset
 from hyper_parallel.data.text import PlaintextTransform, build_tokenizer
-from tests.corpora import Words, numbered_texts, texts_of, write_records
+from tests.word_records import Words, numbered_texts, texts_of, write_records
 
 TEXTS = numbered_texts(40)
 SHARED_FILES = {

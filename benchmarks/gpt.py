@@ -64,7 +64,7 @@ def main():
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         # Megatron asks for its rank before it stores a blend's tables.
-        torch.distributed.init_process_group("fake", rank=0, world_size=1, store=torch.distributed.HashStore())
+        torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
         small, samples = write_samples(f"{folder}/small", 30_000 // scale, with_tokens=True)
         print(f"Million tokens/s over {samples:,} samples of {SEQ_LEN}, one process. Target: 4x or more.")
         print(f"{'':34}{'GPTDataset':>11}{'data=gpt':>10}{'ratio':>8}{'with get_batch':>16}{'ratio':>8}")

@@ -19,7 +19,6 @@ class History:
     """A run as far as `step` is concerned. Its config holds only the settings of its last start.
 
     logged: that step's line of metrics.jsonl.  before, after: the nearest checkpoints that do and do not precede it.
-    dp_size: the data-parallel ranks at that step, if it is logged.
     ranks: the processes of its last start, if it ended in good order.  compared: the steps that `check` has seen.
     """
 
@@ -41,10 +40,14 @@ class History:
             ] + checkpoints
         self.before = next((each for each in reversed(checkpoints) if each.step < step), None)
         self.after = next((each for each in checkpoints if each.step >= step), None)
-        self.dp_size: int | None = (self.logged or {}).get("dp_size")
         self.ranks: int | None = None
         with suppress(OSError, ValueError, LookupError, TypeError):
             self.ranks = int(json.loads((folder / "summary.json").read_bytes())["ranks"])
+
+    @property
+    def dp_size(self) -> int | None:
+        """The data-parallel ranks at that step, if it is logged."""
+        return None if self.logged is None else self.logged.get("dp_size")
 
     def _read_metrics(self, path: Path) -> int | None:
         """Returns the first logged step. A killed run may leave half a line at the end."""

@@ -60,4 +60,6 @@ def _corpus(args: Any) -> Corpus:
         )
     if config.target.arguments.get("split") is not None:
         logger.warning("task=prepare stores every record. Give data.split again when you train on the result.")
-    return Corpus(kind=kind, **builder_arguments(parts, config) | {"split": None})
+    options = builder_arguments(parts, config)
+    options["split"] = None
+    return Corpus(kind=kind, **options)

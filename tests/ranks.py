@@ -30,7 +30,9 @@ def run_ranks(size, function, *args, timeout=180, may_die=()):
         pipes, processes, results = [], [], []
         for rank in range(size):
             ours, theirs = _CONTEXT.Pipe()
-            processes.append(_CONTEXT.Process(target=_run_rank, args=(function, args, rank, size, f"{folder}/s", theirs)))
+            processes.append(
+                _CONTEXT.Process(target=_run_rank, args=(function, args, rank, size, f"{folder}/s", theirs))
+            )
             processes[-1].start()
             theirs.close()
             pipes.append(ours)

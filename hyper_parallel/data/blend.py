@@ -1,7 +1,6 @@
 """`data=blend`: named sources of any type, read as one dataset."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Real
@@ -27,18 +26,22 @@ WEIGHT_UNITS = ("tokens", "samples")
 Weight = float | Sequence[Sequence[float]]
 
 
+def _is_in_range(number: Any) -> bool:
+    """Far enough from a float's limits that no share rounds to 0 and no sum overflows."""
+    if isinstance(number, bool) or not isinstance(number, Real):
+        return False
+    return number == 0 or 1e-30 <= float(number) <= 1e30
+
+
 def _read_weight(name: str, weight: Any) -> list[list[float]]:
-    points = [[0, weight]] if isinstance(weight, Real) else weight
+    points: Any = [[0, weight]] if isinstance(weight, Real) else weight
     try:
         numbers = [number for tokens, value in points for number in (tokens, value)]
-        sound = all(
-            isinstance(each, Real) and not isinstance(each, bool) and 0 <= float(each) < math.inf for each in numbers
-        )
     except (TypeError, ValueError):
-        numbers, sound = [], False
-    if not sound or not numbers or numbers[::2] != sorted(numbers[::2]):
+        numbers = []
+    if not numbers or not all(map(_is_in_range, numbers)) or numbers[::2] != sorted(numbers[::2]):
         raise ConfigError(
-            f"data.sources.{name}.weight={weight} must be a number of at least 0, or a schedule of "
+            f"data.sources.{name}.weight={weight} must be 0, a number from 1e-30 to 1e30, or a schedule of "
             "[tokens, weight] points in rising order, such as [[0,3],[1e9,1]]."
         )
     return [[float(tokens), float(value)] for tokens, value in points]
@@ -66,7 +69,7 @@ class BlendDataset(Dataset):
         weights = dict.fromkeys(sources, 1.0) if weights is None else weights
         if weights.keys() != sources.keys() or not all(isinstance(name, str) for name in sources):
             raise ConfigError("Each of data.sources needs a name that is text, and a weight under that name.")
-        self.weight_unit, self.stopping_strategy = weight_unit, stopping_strategy
+        self.weight_unit, self.stopping_strategy, self.optional = weight_unit, stopping_strategy, optional
         self.sharded = blend_strategy == "local_weighted"
         self.source_names = sorted(sources)
         self.weights = {name: _read_weight(name, weights[name]) for name in self.source_names}
@@ -202,8 +205,8 @@ class BlendDataset(Dataset):
         units = tokens if self.weight_unit == "tokens" else samples
         described = {}
         for slot, name in enumerate(self.source_names):
-            source = self.opened.get(name)
-            size = len(source) if hasattr(source, "__len__") else self.stream_sizes.get(name)  # type: ignore[arg-type]
+            source: Any = self.opened.get(name)
+            size = len(source) if hasattr(source, "__len__") else self.stream_sizes.get(name)
             described[name] = {
                 "samples": samples[slot],
                 "tokens": tokens[slot],

@@ -102,10 +102,13 @@ class SourceDraw:
         """Draw up to `count` records, and return how many there were."""
         before = self.records
         if self.shard is not None:
-            taken = take_indices(self.dataset, self.slot, self._indices(count), self.setting.readers)
-            if isinstance(self.dataset, MeasuredDataset):
-                taken = taken._replace(indices=taken.indices | self.slot << INDEX_BITS)
-            self._add(taken, len(self.shard) - before if before + taken.count >= len(self.shard) else None)
+            # The first pass is taken apart from later ones, because only its bad records count toward the limit.
+            first_pass = 0 if self.spent else min(count, len(self.shard) - before)
+            for part in filter(None, (first_pass, self._available(count) - first_pass)):
+                taken = take_indices(self.dataset, self.slot, self._indices(part), self.setting.readers)
+                if isinstance(self.dataset, MeasuredDataset):
+                    taken = taken._replace(indices=taken.indices | self.slot << INDEX_BITS)
+                self._add(taken, self.records + part == len(self.shard))
         while self.shard is None and self.live and self.records < before + count:
             self._take_from_stream(before + count - self.records)
         return self.records - before
@@ -118,25 +121,21 @@ class SourceDraw:
             start, count, self.setting.readers, sampler, epoch, name, self.slot, shard
         )
         ended = not any(self.stream["lanes"])
-        self._add(taken, taken.count if ended else None)
+        self._add(taken, ended)
         if ended:
             self.passes, self.stream = self.passes + 1, None
 
-    def _add(self, taken: Taken, last_of_pass: int | None) -> None:
-        """`last_of_pass` is how many of the records complete a pass, if they do."""
-        units = np.ones(taken.count, np.int64)
+    def _add(self, taken: Taken, ends_pass: bool) -> None:
+        units = np.ones(taken.size, np.int64)
         if self.setting.by_tokens:
-            kept = np.bincount(taken.records, self.setting.order.kept_tokens(taken.metadata), taken.count)
+            kept = np.bincount(taken.records, self.setting.order.kept_tokens(taken.metadata), taken.size)
             units = np.maximum(kept.astype(np.int64), 1)
         due = self._due(units)
         self.drawn.append((taken, due[taken.records]))
-        self.records, self.units = self.records + taken.count, self.units + int(units.sum())
+        self.records, self.units = self.records + taken.size, self.units + int(units.sum())
         self.lead += int(units.sum())
-        # The limit is for one pass: a source that starts again meets the same bad records again.
         if not self.spent:
-            errors = taken.errors
-            self.skipped = count_skipped(self.dataset, self.skipped, errors, self.setting.readers)
-        if last_of_pass is not None and not self.spent:
-            self.spent = True
-            if self.records:
-                self.ran_out_at = float(due[last_of_pass - 1]) if last_of_pass else self.lead / self.share
+            self.skipped = count_skipped(self.dataset, self.skipped, taken.errors, self.setting.readers)
+            self.spent = ends_pass
+            if ends_pass and self.records:
+                self.ran_out_at = float(due[-1]) if taken.size else self.lead / self.share

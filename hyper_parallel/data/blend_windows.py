@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hyper_parallel.data.blend_draw import Setting, SourceDraw
-from hyper_parallel.data.errors import ConfigError, StateError
+from hyper_parallel.data.errors import ConfigError, DataError, StateError
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.windows import Order, Position, Readers, Taken, Window
 
@@ -83,13 +83,16 @@ class BlendWindows:
             if end is not None and draws:
                 after["ended"].append(part)
             for draw in draws:
+                if draw.spent and not draw.records and self.parts == 1 and not blend.optional:
+                    raise DataError(
+                        f"data.sources.{draw.name} has no record to train on. Check its path and split, "
+                        "or set its weight to 0."
+                    )
                 if draw.passes and self.parts == 1:
                     blend.stream_sizes[draw.name] = (draw.records - (draw.stream or {"at": 0})["at"]) // draw.passes
 
         bounds = np.cumsum([0, *(len(indices) for indices, _ in parts)])
-        metadata = Metadata.merge(
-            bounds[-1], [(np.arange(*bounds[n : n + 2]), part[1]) for n, part in enumerate(parts)]
-        )
+        metadata = Metadata.concatenate([metadata for _, metadata in parts])
         after["tokens"] += int(self.order.kept_tokens(metadata).sum())
         here = {**position, "weights": weights, "size": size}
         indices, last = np.concatenate([indices for indices, _ in parts]), len(after["ended"]) == self.parts
@@ -169,9 +172,9 @@ def _apportion(draws: list[SourceDraw], count: int, guessing: bool) -> list[int]
             previews[number] = draws[number].preview(int(looks[number]))
     for number, draw in enumerate(draws):
         # A guess from few records is trusted for as many more, so a source of long documents cannot run far ahead.
-        beyond = np.flatnonzero(owners == number)[max(draw.records, _FIRST_GUESSES) :] if draw.guesses else ()
-        if guessing and len(beyond):
-            owners = owners[: beyond[0]]
+        if guessing and draw.guesses:
+            beyond = np.flatnonzero(owners == number)[max(draw.records, _FIRST_GUESSES) :]
+            owners = owners[: beyond[0]] if len(beyond) else owners
     return np.bincount(owners, minlength=len(draws)).tolist()
 
 
@@ -180,10 +183,7 @@ def _merge(drawn: list[tuple[Taken, np.ndarray]], end: float | None) -> tuple[np
     due = np.concatenate([np.empty(0), *(times for _, times in drawn)])
     order = np.argsort(due, kind="stable")
     order = order if end is None else order[due[order] <= end]
-    bounds = np.cumsum([0, *(len(times) for _, times in drawn)])
-    metadata = Metadata.merge(
-        len(due), [(np.arange(*bounds[n : n + 2]), part[0].metadata) for n, part in enumerate(drawn)]
-    )
+    metadata = Metadata.concatenate([taken.metadata for taken, _ in drawn])
     indices = np.concatenate([np.empty(0, np.int64), *(taken.indices for taken, _ in drawn)])
     return indices[order], metadata.select(order)
 

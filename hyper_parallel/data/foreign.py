@@ -1,5 +1,6 @@
 """Users' own map-style datasets, given the interface that the loader reads."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,12 @@ def as_dataset(dataset: Any) -> Dataset:
     """One with a `lengths` array takes the direct route, and any other the exchange route."""
     if isinstance(dataset, Dataset):
         return dataset
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, Mapping | str):
+    if isinstance(dataset, Mapping):
+        raise ConfigError(
+            f"The dataset is a dict of {', '.join(map(str, list(dataset)[:8]))}, not a list of samples. "
+            "Choose one, as datasets.load_dataset does with split=train."
+        )
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, str):
         raise ConfigError(
             f"The dataset is a {type(dataset).__name__}, but it must have a length and be indexed by position. "
             "For files too large to index, use data=stream."
@@ -28,11 +34,25 @@ def as_dataset(dataset: Any) -> Dataset:
     return DatasetWithLengths(dataset) if hasattr(dataset, "lengths") else DatasetWithoutLengths(dataset)
 
 
-def _own_fingerprint(dataset: Any) -> Any:
-    own = getattr(dataset, "fingerprint", None)
+class OneAtATime:
+    """A user's dataset may share one open file, and `state_dict` reads it while the loader's threads do."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self._lock = dataset, threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.dataset,)
+
+    def __getitem__(self, index: int) -> Any:
+        with self._lock:
+            return self.dataset[index]
+
+
+def _own_fingerprint(items: OneAtATime) -> Any:
+    own = getattr(items.dataset, "fingerprint", None)
     if own is not None:
         return own() if callable(own) else own
-    return [stable_content(dataset[int(index)]) for index in spread(len(dataset), _FINGERPRINTED_SAMPLES)]
+    return [stable_content(items[int(index)]) for index in spread(len(items.dataset), _FINGERPRINTED_SAMPLES)]
 
 
 def _adopt(wrapper: Dataset, dataset: Any) -> None:
@@ -44,7 +64,7 @@ class DatasetWithLengths(MeasuredDataset):
     """Masks are not among the lengths, so where samples have them, a step's samples are read to count its targets."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+        self.dataset, self._items = dataset, OneAtATime(dataset)
         self.lengths = np.asarray(dataset.lengths() if callable(dataset.lengths) else dataset.lengths)
         if self.lengths.shape != (len(dataset),) or self.lengths.dtype.kind not in "iu":
             raise DataError(f"The dataset's lengths must be one integer for each of its {len(dataset)} samples.")
@@ -61,7 +81,7 @@ class DatasetWithLengths(MeasuredDataset):
 
     def metadata(self, indices: np.ndarray) -> Metadata:
         masked = np.ones(len(indices), bool) if self.counts_by_reading else None
-        return Metadata(self.lengths[indices].astype(np.int64), masked)
+        return Metadata(self.lengths[indices].astype(np.int64), masked, uncounted=masked)
 
     def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         if not self.counts_by_reading:
@@ -70,7 +90,7 @@ class DatasetWithLengths(MeasuredDataset):
         return table.count_targets(np.arange(len(indices)), starts, stops)
 
     def _sample(self, index: int) -> Any:
-        sample = self.dataset[index]
+        sample = self._items[index]
         if isinstance(sample, Mapping) and "input_ids" in sample and len(sample["input_ids"]) != self.lengths[index]:
             raise DataError(
                 f"Sample {index} has {len(sample['input_ids'])} tokens, but the dataset's lengths say "
@@ -90,14 +110,14 @@ class DatasetWithLengths(MeasuredDataset):
         ]
 
     def fingerprint(self) -> str:
-        return fingerprint(len(self), self.lengths[spread(len(self), 4096)].tolist(), _own_fingerprint(self.dataset))
+        return fingerprint(len(self), self.lengths[spread(len(self), 4096)].tolist(), _own_fingerprint(self._items))
 
 
 class DatasetWithoutLengths(RecordDataset):
     """Each item is one sample, or None for none."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+        self.dataset, self._items = dataset, OneAtATime(dataset)
         _adopt(self, dataset)
 
     def __len__(self) -> int:
@@ -107,7 +127,7 @@ class DatasetWithoutLengths(RecordDataset):
         loaded: list[list[Any] | Exception] = []
         for index in items:
             try:
-                sample = self.dataset[index]
+                sample = self._items[index]
                 loaded.append([] if sample is None else [sample])
             except RecordError as error:
                 loaded.append(RecordError(f"{self.origin(index)}: {error}"))
@@ -117,4 +137,4 @@ class DatasetWithoutLengths(RecordDataset):
         return Origin(None, item + 1)
 
     def fingerprint(self) -> str:
-        return fingerprint(len(self), _own_fingerprint(self.dataset))
+        return fingerprint(len(self), _own_fingerprint(self._items))

@@ -22,6 +22,7 @@ class Metadata:
     encoder_cost: the work of encoding its media, in tokens' worth.
     patches: what `packing.max_patches` caps in a row.
     uncut: how many leading tokens must stay together: the end of its last media span.
+    uncounted: whether its targets are known only by reading it, so that it is packed even if it has none.
     """
 
     tokens: np.ndarray
@@ -29,9 +30,16 @@ class Metadata:
     encoder_cost: np.ndarray | None = None
     patches: np.ndarray | None = None
     uncut: np.ndarray | None = None
+    uncounted: np.ndarray | None = None
 
     @classmethod
-    def merge(cls, count: int, parts: Sequence[tuple[np.ndarray, "Metadata"]]) -> "Metadata":
+    def concatenate(cls, parts: Sequence["Metadata"]) -> "Metadata":
+        stops = np.cumsum([len(part.tokens) for part in parts], dtype=np.int64).tolist()
+        filled = [(slice(stop - len(part.tokens), stop), part) for stop, part in zip(stops, parts, strict=True)]
+        return cls.merge(max(stops, default=0), filled)
+
+    @classmethod
+    def merge(cls, count: int, parts: Sequence[tuple[np.ndarray | slice, "Metadata"]]) -> "Metadata":
         """Metadata of `count` samples, from parts that each say which positions they fill."""
         columns = {"tokens": np.zeros(count, np.int64)}
         for positions, part in parts:

@@ -31,7 +31,7 @@ def _feistel(positions: np.ndarray, size: int, low_bits: int, high_bits: int, ke
             value = (np.int64(high) << low_bits) | np.int64(low)
             out[pending[entry]] = value
             pending[left] = pending[entry]
-            left += value >= size
+            left += int(value >= size)
         count = left
     return out
 

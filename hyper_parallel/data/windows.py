@@ -23,12 +23,12 @@ Position = dict[str, Any]
 
 
 class Taken(NamedTuple):
-    """The samples of `count` records. `records` gives each sample's record, from 0 and in order."""
+    """The samples of `size` records. `records` gives each sample's record, from 0 and in order."""
 
     indices: np.ndarray
     metadata: Metadata
     records: np.ndarray
-    count: int
+    size: int
     errors: Sequence[str] = ()
 
 

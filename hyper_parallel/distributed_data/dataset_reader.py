@@ -1,7 +1,7 @@
 """Reading: jobs to micro-batches and records to samples, in this process or in workers."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -141,7 +141,7 @@ class DatasetReader:
                 built = Built(self.constructor.construct(plan, TokenPayloads(plan, spans)))
             else:
                 built = self._construct(plan, read[first:stop])
-            if isinstance(built.batch, dict):
+            if isinstance(built.batch, MutableMapping):
                 built.batch["num_items_in_batch"] = torch.from_numpy(np.array(num_items, np.int64))
             yield built
 
@@ -162,7 +162,7 @@ class DatasetReader:
         for item, loaded in zip(job.items, source.load(job.items), strict=True):
             if not isinstance(loaded, Exception):
                 try:
-                    infos += [self._measure(sample) for sample in loaded]
+                    infos += [self.measure(sample) for sample in loaded]
                 except RecordError as error:
                     loaded = RecordError(f"{source.origin(item)}: {error}")
             if isinstance(loaded, Exception):
@@ -172,7 +172,8 @@ class DatasetReader:
             counts.append(len(loaded))
         return Loaded(samples, SampleTable.of(infos), counts, errors)
 
-    def _measure(self, sample: Any) -> SampleInfo:
+    def measure(self, sample: Any) -> SampleInfo:
+        """What the planner is told of a sample."""
         info = self.metadata_fn(sample)
         if isinstance(info, Integral):
             # A bare length says nothing of a mask, and the step's targets must still be counted.

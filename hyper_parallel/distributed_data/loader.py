@@ -1,7 +1,8 @@
 """The loader: it owns the cursor, which moves only when a micro-batch is delivered."""
 
+import atexit
+import threading
 import warnings
-import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
 from hyper_parallel.data.foreign import as_dataset
 from hyper_parallel.data.hashing import derive_seed
+from hyper_parallel.data.logger import logger
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
 from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, WorkerOptions
@@ -106,6 +108,8 @@ class PackingDataLoader(StatefulDataLoader):
             dp_size=ranks.dp_size,
             drop_last=drop_last or (not restart and getattr(self.source, "drop_last", False)),
         )
+        if metadata_fn is not None and not self.schedule.source.exchanges:
+            logger.warning("dataloader.metadata_fn has no effect, because the dataset gives its own lengths.")
         self.global_batch_size, self.micro_batch_size = self.schedule.batch_size, self.schedule.micro_batch_size
         self.micro_batches_per_step = self.schedule.micro_batches
         self.reader = DatasetReader(
@@ -237,7 +241,7 @@ class PackingDataLoader(StatefulDataLoader):
         prefetcher = Prefetcher(deliveries, self.prefetch_batches) if self.use_background_prefetcher else None
         self._stop = stop = partial(_stop, pipeline, prefetcher)
         # Threads that are still at work when the interpreter exits would be cut off inside compiled code.
-        at_exit = weakref.finalize(self, stop, None)
+        atexit.register(self._end_iteration)
         block, failure = None, None
         try:
             for built, ticket, self._staged in prefetcher or deliveries:
@@ -258,8 +262,9 @@ class PackingDataLoader(StatefulDataLoader):
             failure = error
             raise
         finally:
-            at_exit.detach()
-            if self._stop is stop:
+            # The garbage collector may get here in one of the threads that are to be joined. They are then left
+            # for the next iteration, `close` or the exit to end.
+            if self._stop is stop and not threading.current_thread().name.startswith("hyper_parallel-"):
                 self._end_iteration(failure)
 
     def _open_pipeline(self, share: Share) -> DirectPipeline | ExchangePipeline:
@@ -306,6 +311,7 @@ class PackingDataLoader(StatefulDataLoader):
     def _end_iteration(self, failure: BaseException | None = None) -> None:
         stop, self._stop = self._stop, None
         if stop is not None:
+            atexit.unregister(self._end_iteration)
             stop(failure)
             if failure is not None or not self.persistent_workers:
                 stop_workers(self)

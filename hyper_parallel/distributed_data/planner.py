@@ -128,9 +128,8 @@ class Planner:
         fate = self._fates(metadata)
         self._refuse(window, fate, samples)
         pieces = self._cut(metadata.tokens, fate)
-        if metadata.masked is not None and not (self.keep_all or samples.counts_by_reading):
-            targets = samples.count_targets(window.indices[pieces.sample], pieces.starts, pieces.stops)
-            pieces = pieces.select((targets > 0) | ~metadata.masked[pieces.sample])
+        if metadata.masked is not None and not self.keep_all:
+            pieces = _with_targets(pieces, window, metadata.masked, samples)
         if window.parts is None:
             bins, pieces = self._pack(pieces, window, samples)
         else:
@@ -248,6 +247,17 @@ class Planner:
             dropped_tokens=read - int(bins.tokens.sum()),
             skipped_records=window.skipped,
         )
+
+
+def _with_targets(pieces: _Pieces, window: Window, masked: np.ndarray, samples: Samples) -> _Pieces:
+    """Without those known to have no target. Each sample decides for itself, so a blend's other sources have no say."""
+    uncounted = window.metadata.uncounted
+    asked = (masked if uncounted is None else masked & ~uncounted)[pieces.sample]
+    kept = ~asked
+    if asked.any():
+        sample, starts, stops, _ = pieces.select(asked)
+        kept[asked] = samples.count_targets(window.indices[sample], starts, stops) > 0
+    return pieces.select(kept)
 
 
 def _interleave(parts: list[Bins]) -> Bins:

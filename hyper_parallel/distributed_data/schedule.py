@@ -100,7 +100,7 @@ class Schedule:
         self.balance = "none" if self.sharded else planner.balance
 
     def start(self, epoch: int = 0, previous: Cursor | None = None) -> Cursor:
-        position = self.source.start(epoch, previous and previous.window)  # type: ignore[arg-type]
+        position = self.source.start(epoch, previous.window if previous else None)
         return Cursor(epoch, previous.step if previous else 0, 0, position)
 
     def state(self, cursor: Cursor) -> State:
@@ -167,8 +167,8 @@ class Schedule:
         checksum = zlib.crc32(bins.stops.astype("<i8").data, zlib.crc32(bins.row_starts.astype("<i8").data))
         grouping = resumed.grouping if resumed else None
         if self.balance == "window" and not resumed:
-            grouping = {"batch_size": self.batch_size, "offset": row % self.batch_size}
-            grouping["costs"] = self._cost_fingerprint()  # type: ignore[assignment]
+            costs = self._cost_fingerprint()
+            grouping = {"batch_size": self.batch_size, "offset": row % self.batch_size, "costs": costs}
         if grouping is not None and bins.rows:
             key = derive_seed(self.sampler.seed, "steps", cursor.epoch, checksum)
             bins = bins.take(group_rows(bins.costs, grouping["batch_size"], grouping["offset"], key))

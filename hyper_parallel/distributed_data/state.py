@@ -67,7 +67,7 @@ class State(NamedTuple):
             if self.data[name] != current.data[name]:
                 raise StateError(
                     f"The state was saved with other data: the fingerprint of {name} was {self.data[name]} and is "
-                    f"{current.data[name]}. Check its path, split, tokenizer and transform."
+                    f"{current.data[name]}. Check its path, split, tokenizer, transform and other options."
                 )
         if self.cursor.micro_batch and (changes := _changes(self.layout or {}, current.layout or {})):
             raise StateError(

@@ -1,11 +1,15 @@
 """Jobs through a StatefulDataLoader's worker processes."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from hyper_parallel.data.errors import UserError
@@ -15,22 +19,15 @@ from hyper_parallel.distributed_data.dataset_reader import DatasetReader, LoadJo
 _COPIED_BYTES = 1 << 20
 
 
-class _Copied(NamedTuple):
-    array: np.ndarray
+def _reduce(tensor: torch.Tensor, shared_from: float) -> Any:
+    if tensor.layout != torch.strided or tensor.nbytes >= shared_from:
+        return reduce_tensor(tensor)
+    data = tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy(force=True)
+    return _rebuild, (data, tensor.dtype, tuple(tensor.shape))
 
 
-def _shrink(value: Any) -> Any:
-    if type(value) is torch.Tensor and value.nbytes < _COPIED_BYTES and value.dtype != torch.bfloat16:
-        return _Copied(value.numpy(force=True))
-    return value
-
-
-def _restore(value: Any) -> Any:
-    return torch.from_numpy(value.array) if type(value) is _Copied else value
-
-
-def _convert(batch: Any, function: Any) -> Any:
-    return {key: function(value) for key, value in batch.items()} if type(batch) is dict else batch
+def _rebuild(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(data).view(dtype).reshape(shape) if len(data) else torch.empty(shape, dtype=dtype)
 
 
 class JobRunner:
@@ -42,10 +39,12 @@ class JobRunner:
     def __getitem__(self, job: ReadJob | LoadJob) -> Any:
         # Workers already fill the cores, and a tokenizer's thread pool does not survive a fork.
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        # For this worker's results, wherever a tensor lies in them. A window's samples all live at once, so none of
+        # theirs is shared.
+        shared_from = math.inf if isinstance(job, LoadJob) else _COPIED_BYTES
+        ForkingPickler.register(torch.Tensor, partial(_reduce, shared_from=shared_from))
         try:
-            if isinstance(job, LoadJob):
-                return self.reader.load(job)
-            return [built._replace(batch=_convert(built.batch, _shrink)) for built in self.reader.build(job)]
+            return self.reader.load(job) if isinstance(job, LoadJob) else list(self.reader.build(job))
         except UserError as error:
             # Raised here, the DataLoader would bury the message in a traceback.
             return error
@@ -80,8 +79,6 @@ def run_jobs(loader: StatefulDataLoader, jobs: Iterable[Any]) -> Iterator[Any]:
 def _unwrap(result: Any) -> Any:
     if isinstance(result, UserError):
         raise result
-    if isinstance(result, list):
-        return [built._replace(batch=_convert(built.batch, _restore)) for built in result]
     return result
 
 

@@ -30,7 +30,7 @@ def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
     check_integer("task.examples", examples, least=0, most=MAX_EXAMPLES)
     parts, model_size = LoaderParts(args), _model_vocab_size(args)
     metadata_fn = parts.slots["metadata_fn"].build_callback(args=args) if "metadata_fn" in parts.slots else None
-    measure = DatasetReader(None, None, seq_len=parts.seq_len, micro_batch_size=1, metadata_fn=metadata_fn)._measure
+    measure = DatasetReader(None, None, seq_len=parts.seq_len, micro_batch_size=1, metadata_fn=metadata_fn).measure
     sources: dict[Any, DatasetConfig] = parts.sources or {None: parts.data}
     checked: list[SampleChecks] = []
     earlier: list[tuple[str, str]] = []

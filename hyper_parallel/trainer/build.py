@@ -8,8 +8,9 @@ from typing import Any
 from hyper_parallel.batching.context_parallel import CP_LAYOUTS
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
-from hyper_parallel.data.errors import EmptySplitError, check_choice
+from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
 from hyper_parallel.data.foreign import as_dataset
+from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.data_constructor import default_collate_fn, default_pack_fn
 from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
 from hyper_parallel.distributed_data.loader import PackingDataLoader, check_options
@@ -24,7 +25,6 @@ from hyper_parallel.trainer.config.target import Target, plain, plain_section
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
 _LOADER_DEFAULTS = {name: each.default for name, each in inspect.signature(PackingDataLoader).parameters.items()}
 _LOADER_DEFAULTS["dp_size"] = 1
-_IN_ORDER = {"sampler_type": "single", "data_rearrange_map": None, "data_sharding": False}
 
 
 class LoaderParts:
@@ -34,6 +34,8 @@ class LoaderParts:
         check_choice("split", split, ONLINE_SPLIT_NAMES)
         import_plugins(cfg)
         self.cfg, self.split, self.base = cfg, split, base
+        if not isinstance(cfg.cache_dir, str | Path):
+            raise ConfigError(f"cache_dir={cfg.cache_dir} must be the path of a folder.")
         self.cache_dir = str(Path(cfg.cache_dir).expanduser())
         self.parallel = read_section(ParallelConfig, cfg.parallel, "parallel")
         check_choice("parallel.cp_layout", self.parallel.cp_layout, CP_LAYOUTS)
@@ -47,7 +49,7 @@ class LoaderParts:
         self.slots = {
             name: Target.from_config(node, f"dataloader.{name}", shipped=tuple)
             for name in ("sampler", "constructor", "pack_fn", "metadata_fn")
-            if (node := loader.pop(name, None)) is not None
+            if (node := loader.pop(name, None)) is not None or name in ("sampler", "constructor")
         }
         self.loader = DataLoaderConfig.from_config(loader)
         for check in (WorkerOptions, check_options, check_batch_size):
@@ -73,7 +75,9 @@ class LoaderParts:
         return self.packing.build(cost_model=cost_model, attention_ratio=ratio, keep_all=self.split != "train")
 
     def sampler(self) -> Any:
-        order = {name: getattr(self.loader, name) for name in _SAMPLER_FIELDS} if self.split == "train" else _IN_ORDER
+        if self.split != "train":  # a user's own sampler may repeat samples or leave some out
+            return Sampler("single", self.cfg.seed)
+        order = {name: getattr(self.loader, name) for name in _SAMPLER_FIELDS}
         return self.slots["sampler"].build(seed=self.cfg.seed, storage=self.storage, **order)
 
     def dataset(self) -> Dataset:
@@ -136,6 +140,8 @@ def _blend_sources(data: dict[str, Any]) -> dict[str, Any]:
     head = {key: data.get(key) for key in ("type", "_target_")}
     if "sources" not in data or not DatasetConfig.from_config(head).target.accepts("openers"):
         return {}
+    if data.get("data_transform") is not None:
+        raise ConfigError("A blend takes no data.data_transform. Set +data.sources.NAME.data_transform for a source.")
     return plain_section(data["sources"] or {}, "data.sources")
 
 
@@ -144,8 +150,9 @@ def _source(name: str, node: Any, blend: dict[str, Any]) -> DatasetConfig:
     key = f"data.sources.{name}"
     values = plain_section(node, key)
     values.pop("weight", None)
-    own = values.get("model_assets") or {}
-    values["model_assets"] = own if "_target_" in own else {**(blend.get("model_assets") or {}), **own}
+    own = plain_section(values.get("model_assets") or {}, f"{key}.model_assets")
+    shared = plain_section(blend.get("model_assets") or {}, "data.model_assets")
+    values["model_assets"] = own if "_target_" in own else {**shared, **own}
     source = DatasetConfig.from_config(values, key)
     if values.get("split") is None and blend.get("split") is not None and source.target.accepts("split"):
         return DatasetConfig.from_config({**values, "split": blend["split"]}, key)
@@ -168,7 +175,10 @@ def _with_transform(config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
     from hyper_parallel.data.online.mapping import TransformedDataset
 
     def wrap(data_transform: Any) -> Dataset:
-        return TransformedDataset(config.target.build(**runtime), data_transform)
+        records = DatasetConfig(config.target, config.model_assets).build(**runtime)
+        if hasattr(records, "check_loader"):
+            raise ConfigError("data=gpt gives finished rows, so it takes no data.data_transform. Unset it.")
+        return TransformedDataset(records, data_transform)
 
     return DatasetConfig(Target(wrap), config.model_assets, config.data_transform).build(**runtime)
 

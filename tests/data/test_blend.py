@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.dummy import DummyDataset
-from hyper_parallel.data.errors import ConfigError, StateError
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError, StateError
 from hyper_parallel.data.online.files import RecordFiles
+from hyper_parallel.data.online.mapping import TransformedDataset
 from hyper_parallel.data.online.stream import StreamDataset
 from tests.corpus import Measured, Unmeasured, join_ranks, make_loader, run_job, some_lengths, take_steps, tokens_of
 from tests.ranks import run_ranks
@@ -210,3 +211,36 @@ def test_local_weighted_shards_a_stream_too(tmp_path, records):
 def test_a_wrong_weight_is_refused(weight):
     with pytest.raises(ConfigError, match=r"data.sources.a.weight"):
         BlendDataset({"a": source("a")}, {"a": weight})
+
+
+@pytest.mark.parametrize("weight", [1e308, 1e-300, float("nan")])
+def test_a_weight_near_the_limits_of_a_float_is_refused(weight):
+    with pytest.raises(ConfigError, match="from 1e-30 to 1e30"):
+        BlendDataset({"a": source("a")}, {"a": weight})
+
+
+def test_a_small_source_counts_a_bad_record_once_however_often_it_repeats():
+    def fail_on_first(record):
+        if record["input_ids"][0] == SPAN:
+            raise RecordError("it is bad")
+        return record
+
+    small = TransformedDataset(Unmeasured([4] * 3, SPAN), fail_on_first, on_error="skip", max_skipped=1)
+    dataset = BlendDataset({"a": source("a"), "b": small}, weight_unit="samples", stopping_strategy="all_exhausted")
+    assert Counter(tokens_of(take_steps(make_loader(dataset))))[SPAN + 4] >= 19
+
+
+def test_a_stream_with_no_record_is_refused_for_training(tmp_path):
+    empty = StreamDataset(RecordFiles(str(stream_of(tmp_path / "b.jsonl", [3]))), None, split=[1e-9, 1])
+    with pytest.raises(DataError, match=r"data.sources.b has no record"):
+        take_steps(make_loader(BlendDataset({"a": source("a"), "b": empty})))
+
+
+def test_a_source_that_changes_the_route_leaves_the_current_window_as_it_was():
+    def make(weight):
+        # Truncation leaves the long samples no target.
+        sources = {"a": Measured([6, 40] * 30, masked=True), "b": lambda: source("b", Unmeasured)}
+        return lambda: BlendDataset(sources, {"a": 1, "b": weight})
+
+    head, state = run_job(make(0), most=1)
+    assert head + run_job(make(1), state=state)[0] == run_job(make(0))[0]

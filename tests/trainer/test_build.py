@@ -233,3 +233,40 @@ def test_a_loader_over_indexed_files_imports_no_transformers_and_installs_no_han
         "print('transformers' in sys.modules, logging.getLogger('hyper_parallel.data').handlers)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False []\n"
+
+
+def test_a_valid_loader_is_in_order_under_a_users_sampler():
+    options = ["data=dummy", "data.split=[99,1]"]
+    own = build(*options, f"dataloader.sampler._target_={HERE}.Backward", split="valid")
+    assert take_steps(own) == take_steps(build(*options, split="valid"))
+
+
+def words_for(tokenizer):
+    return [tokenizer]
+
+
+def test_a_builder_gets_its_tokenizer_beside_a_transform_that_it_does_not_take():
+    loader = build(
+        f"data._target_={HERE}.words_for",
+        f"+data.data_transform._target_={HERE}.spell",
+        "~data.model_assets.tokenizer",
+        "+data.model_assets.tokenizer={_target_:builtins.str,_args_:[ab]}",
+    )
+    assert rows_of(next(iter(loader))) == [(97, 98)]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["cache_dir=null"], "cache_dir=None must be"),
+        (["plugins=[./mine.py]"], "names of modules"),
+        (["data.type=[1]"], "dummy"),
+        (["dataloader.sampler=null"], "dataloader.sampler=None must be a section"),
+        (["dataloader.constructor=null"], "dataloader.constructor=None must be a section"),
+        (["data=blend", "+data.sources.a={type:dummy,model_assets:x}"], "data.sources.a.model_assets"),
+        (["data=blend", f"+data.data_transform._target_={HERE}.spell"], "data.sources.NAME.data_transform"),
+    ],
+)
+def test_a_value_of_the_wrong_shape_is_refused_by_name(overrides, message):
+    with pytest.raises(ValueError, match=message):
+        hp.compose_config(overrides)

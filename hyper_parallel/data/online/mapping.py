@@ -5,6 +5,7 @@ from typing import Any
 
 from hyper_parallel.data.dataset import Origin, RecordDataset
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_choice, check_integer
+from hyper_parallel.data.foreign import OneAtATime
 from hyper_parallel.data.hashing import fingerprint, spread, stable_content, transform_fingerprint
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.splits import SplitWeights, split_range
@@ -90,6 +91,7 @@ class TransformedDataset(RecordDataset):
         if len(records) == 0:
             raise DataError("The data holds no records. Check data.path.")
         self.records, self.transform = records, transform
+        self._items = OneAtATime(records)
         self._range = split_range(split, split_name, len(records))
         # `datasets` keeps rows in Arrow structs, which give each nested dict the keys of all the others, as nulls.
         self._from_arrow = type(records).__module__.startswith("datasets.")
@@ -98,7 +100,7 @@ class TransformedDataset(RecordDataset):
         return len(self._range)
 
     def _record(self, index: int) -> Any:
-        record = self.records[index]
+        record = self._items[index]
         return {key: _without_nulls(value) for key, value in record.items()} if self._from_arrow else record
 
     def read_records(self, items: Sequence[int]) -> list[Any]:

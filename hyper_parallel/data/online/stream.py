@@ -29,6 +29,8 @@ class _Lane:
 
     def __init__(self, records: Generator[tuple[Any, list[int]], None, None], epoch: int, name: str) -> None:
         self.records, self.order = records, (epoch, name)
+        self.next: Any
+        self.place: Place
         self.next, self.place = next(records, (None, None))
 
     def take(self, count: int) -> list[Any]:
@@ -135,7 +137,8 @@ class StreamDataset(RecordDataset):
     ) -> tuple[Taken, Position]:
         """The next `count` records, or all that are left, and the position after them. Collective."""
         places: list[Place] = list(position["lanes"])
-        turn, total, mine = position["turn"], 0, []
+        mine: list[tuple[int, Any]] = []
+        turn, total = position["turn"], 0
         while total < count and any(places):
             live = [lane % len(places) for lane in range(turn, turn + len(places)) if places[lane % len(places)]]
             each, extra = divmod(count - total, len(live))

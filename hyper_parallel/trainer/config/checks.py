@@ -15,7 +15,9 @@ _TARGETS = ("data", "dataloader", "packing", "storage", "model", "task")
 
 def import_plugins(cfg: Any) -> None:
     plugins = plain(cfg.plugins, "plugins")
-    for name in [plugins] if isinstance(plugins, str) else plugins or ():
+    for name in plugins if isinstance(plugins, list) else [] if plugins is None else [plugins]:
+        if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+            raise ConfigError(f"plugins names {name}, but it takes names of modules, such as [my_package.formats].")
         try:
             import_module(name)
         except ImportError as error:

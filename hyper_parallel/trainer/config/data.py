@@ -141,7 +141,7 @@ def _choose_builder(kind: str | None, target: Any, key: str) -> Any:
         if target is None:
             raise ConfigError(f"Set {key}.type to one of {', '.join(DATASET_REGISTRY)}, or {key}._target_.")
         return target
-    builder = DATASET_REGISTRY.get(kind)
+    builder = DATASET_REGISTRY.get(str(kind))
     if target not in (None, dotted_name(builder)):
         if Target.from_config({"_target_": target}, key).callable is not builder:
             raise ConfigError(

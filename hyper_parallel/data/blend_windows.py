@@ -36,6 +36,8 @@ class BlendWindows:
 
     def __init__(self, blend: "BlendDataset", order: Order) -> None:
         self.blend, self.order = blend, order
+        # Batches are built for the media of the sources that are open now.
+        self._media = blend.media_token_ids
         self.parts = order.dp_size if blend.sharded else 1
         self._fingerprints: dict[str, str] = {}
         # Those of sources that are retired or removed, in case they come back.
@@ -148,6 +150,11 @@ class BlendWindows:
                 )
             if self.blend.open(name).fingerprint() != fingerprints.get(_key(name)):
                 raise StateError(f"The state was saved with other data in data.sources.{name}. Check its path.")
+            if self.blend.media_token_ids != self._media:
+                raise StateError(
+                    f"The state's current window still holds media of data.sources.{name}, which no other source has. "
+                    "Retire it with a tiny weight, such as 1e-30, and not with 0."
+                )
         self._remembered = dict(fingerprints)
 
 

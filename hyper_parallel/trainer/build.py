@@ -183,10 +183,6 @@ def _with_transform(config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
     return DatasetConfig(Target(wrap), config.model_assets, config.data_transform).build(**runtime)
 
 
-def build_storage(cfg: Any) -> Any:
-    return LoaderParts(cfg).storage
-
-
 def build_data(cfg: Any, split: str = "train", base: Any = None) -> Dataset:
     """The dataset alone."""
     return LoaderParts(cfg, split, base).dataset()

@@ -244,3 +244,18 @@ def test_a_source_that_changes_the_route_leaves_the_current_window_as_it_was():
 
     head, state = run_job(make(0), most=1)
     assert head + run_job(make(1), state=state)[0] == run_job(make(0))[0]
+
+
+def test_the_only_source_of_media_cannot_be_retired_unopened_inside_its_window():
+    def with_media():
+        dataset = source("b")
+        dataset.media_token_ids = {-200: 5}
+        return dataset
+
+    def make(weight):
+        return lambda: BlendDataset({"a": source("a"), "b": with_media}, {"a": 1, "b": weight})
+
+    _, state = run_job(make(1), most=1, window=20)
+    with pytest.raises(StateError, match="tiny weight"):
+        run_job(make(0), state=state, window=20)
+    assert max(tokens_of(run_job(make(1e-30), state=state, window=20)[0][-2:])) < SPAN

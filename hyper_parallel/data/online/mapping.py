@@ -43,6 +43,16 @@ def transform_records(transform: Callable[[Any], Any] | None, records: Sequence[
     return [record if isinstance(record, RecordError) else _as_samples(next(remaining)) for record in records]
 
 
+def load_records(
+    transform: Callable[[Any], Any] | None, records: Sequence[Any], items: Sequence[Any], where: Callable[[Any], str]
+) -> list[list[Any] | Exception]:
+    """`transform_records`, with the place of its item put before each error."""
+    return [
+        RecordError(f"{where(item)}: {result}") if isinstance(result, RecordError) else result
+        for item, result in zip(items, transform_records(transform, records), strict=True)
+    ]
+
+
 def _attempt(function: Callable[[Any], Any], argument: Any) -> Any:
     try:
         return function(argument)
@@ -111,11 +121,7 @@ class TransformedDataset(RecordDataset):
         return [_attempt(self._record, index) for index in indices]
 
     def load(self, items: Sequence[int]) -> list[list[Any] | Exception]:
-        results = transform_records(self.transform, self.read_records(items))
-        return [
-            RecordError(f"{self.where(item)}: {result}") if isinstance(result, RecordError) else result
-            for item, result in zip(items, results, strict=True)
-        ]
+        return load_records(self.transform, self.read_records(items), items, self.where)
 
     def origin(self, item: int) -> Origin:
         index = self._range[item]

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.dataset import Origin, RecordDataset
-from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError, check_integer
+from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_integer
 from hyper_parallel.data.hashing import derive_seed, fingerprint, shuffled_order, transform_fingerprint
 from hyper_parallel.data.online.files import RecordFiles
-from hyper_parallel.data.online.mapping import skip_limit, transform_records
+from hyper_parallel.data.online.mapping import load_records, skip_limit
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.splits import SplitWeights, split_shares
 from hyper_parallel.data.windows import Order, Position, Readers, Taken, Window, count_skipped, shard_range
@@ -76,17 +76,7 @@ class StreamDataset(RecordDataset):
         )
 
     def load(self, items: Sequence[Any]) -> list[list[Any] | Exception]:
-        results = transform_records(self.transform, list(map(self._parse, items)))
-        return [
-            RecordError(f"{self.files.where(item)}: {result}") if isinstance(result, RecordError) else result
-            for item, result in zip(items, results, strict=True)
-        ]
-
-    def _parse(self, item: Any) -> Any:
-        try:
-            return self.files.parse(item)
-        except RecordError as error:
-            return error
+        return load_records(self.transform, self.files.parse_each(items), items, self.files.where)
 
     def origin(self, item: Any) -> Origin:
         return self.files.origin(item)

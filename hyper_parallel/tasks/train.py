@@ -26,7 +26,7 @@ from hyper_parallel.trainer.ranks import add_up, check_agreement, from_rank_zero
 from hyper_parallel.trainer.run_folder import run_folder
 from hyper_parallel.trainer.stop import StopRequest
 
-DEMO_STEPS = 40
+DEMO_STEPS = 25
 # Counting an epoch's steps plans all of it, which is too slow for a progress bar on a larger dataset.
 MAX_SAMPLES_TO_COUNT = 2_000_000
 

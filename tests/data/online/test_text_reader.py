@@ -58,7 +58,7 @@ def test_a_truncated_archive_is_an_error_and_not_a_bad_record(tmp_path, ending, 
     [
         ("text\nabc\n".encode("utf-16"), "Save it as UTF-8"),
         ("text\nabc\n".encode("utf-16-le"), "Save it as UTF-8"),
-        (gzip.compress(b"text"), "Add .gz"),
+        (gzip.compress(b"text", mtime=0), "Add .gz"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )

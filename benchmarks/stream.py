@@ -84,7 +84,7 @@ def late_state(path, tokenizer):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a quarter of the size")
+    parser.add_argument("--quick", action="store_true", help="throughput on a quarter of the size")
     parser.add_argument("--text", help="a JSONL file with a text column, repeated to size; by default the demo text")
     parser.add_argument("--tokenizer", help="by default the demo's")
     parser.add_argument("--growth", action="store_true", help="time to start and to resume, and memory, at 1x and 10x")
@@ -94,7 +94,10 @@ def main():
         options.tokenizer or demo_tokenizer(default_cache_dir()),
     )
     with tempfile.TemporaryDirectory() as name:
-        (growth if options.growth else throughput)(Path(name), text, tokenizer, 0.25 if options.quick else 1)
+        if options.growth:
+            growth(Path(name), text, tokenizer)
+        else:
+            throughput(Path(name), text, tokenizer, 0.25 if options.quick else 1)
 
 
 def throughput(folder, text, tokenizer, scale):
@@ -114,10 +117,11 @@ def throughput(folder, text, tokenizer, scale):
         print(f"{name:<26}{rates[-1] / 1e6:6.2f}M tokens/s{rates[-1] / rates[0]:6.0%}{tokens:14,} tokens")
 
 
-def growth(folder, text, tokenizer, scale):
+def growth(folder, text, tokenizer):
+    """The smaller corpus holds two windows, since one window trains while the next is read."""
     small = write_corpus(folder / "small.jsonl", text, 0.2)
     print(f"{'':<22}{'first batch':>12}{'resume at 90%':>15}{'peak memory':>13}")
-    for megabytes in (30 * scale, 300 * scale):
+    for megabytes in (20, 200):
         lines = write_corpus(folder / "corpus.jsonl", text, megabytes)
         pyarrow.parquet.write_table(pyarrow.json.read_json(lines), folder / "corpus.parquet", row_group_size=1000)
         for path in (lines, folder / "corpus.parquet"):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from hyper_parallel.data.errors import check_integer
+from hyper_parallel.distributed_data.schema import sum_by_row
 
 
 class AttentionCost:
@@ -18,7 +19,7 @@ class AttentionCost:
         """Row r holds the samples `row_starts[r]:row_starts[r + 1]`; `encoder_cost` has one entry a sample."""
         lengths = np.asarray(lengths, dtype=np.int64)
         linear = lengths if encoder_cost is None else lengths + np.asarray(encoder_cost, dtype=np.int64)
-        return _row_sums(linear, row_starts) + _row_sums(lengths * lengths, row_starts) // self.attention_ratio
+        return sum_by_row(linear, row_starts) + sum_by_row(lengths * lengths, row_starts) // self.attention_ratio
 
 
 def attention_ratio(
@@ -58,10 +59,3 @@ def attention_ratio(
     # Fused attention does more than this count, as it recomputes its scores going backward. 5/6 takes the classic
     # layer's 12 * hidden_size to the 10 * hidden_size that was measured.
     return max(5 * weights // (6 * query_channels), 1)
-
-
-def _row_sums(values: np.ndarray, row_starts: np.ndarray) -> np.ndarray:
-    # The running total may wrap around; the differences are exact all the same.
-    totals = np.zeros(len(values) + 1, np.int64)
-    np.cumsum(values, out=totals[1:])
-    return np.diff(totals[row_starts])

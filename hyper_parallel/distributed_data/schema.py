@@ -76,6 +76,7 @@ class Bins(NamedTuple):
 
 
 def sum_by_row(values: np.ndarray, row_starts: np.ndarray) -> np.ndarray:
+    # The running total may wrap around; the differences are exact all the same.
     totals = np.zeros(len(values) + 1, np.int64)
     np.cumsum(values, out=totals[1:])
     return np.diff(totals[row_starts])

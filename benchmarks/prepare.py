@@ -20,8 +20,8 @@ import psutil
 from hyper_parallel.data.demo import demo_text, demo_tokenizer
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.prepare import Preparation
-from hyper_parallel.data.prepare_input import FileInput
-from hyper_parallel.data.prepare_pool import core_count
+from hyper_parallel.data.prepare.inputs import FileInput
+from hyper_parallel.data.prepare.pool import core_count
 from hyper_parallel.data.text import build_text_transform, build_tokenizer
 
 BATCH = 1000

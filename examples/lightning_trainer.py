@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import hyper_parallel as hp
-from hyper_parallel.trainer.lightning_adapter import PackedDataModule
+from hyper_parallel.trainer.adapters.lightning import PackedDataModule
 from hyper_parallel.trainer.models import build_tiny_model
 
 

@@ -12,8 +12,8 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 import hyper_parallel as hp
+from hyper_parallel.trainer.adapters.transformers import PackedTrainer
 from hyper_parallel.trainer.models import build_tiny_model
-from hyper_parallel.trainer.transformers_adapter import PackedTrainer
 
 
 def train(folder, steps, overrides=()):

@@ -1,7 +1,10 @@
 """Packed, balanced, exactly resumable training batches."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from hyper_parallel.aliases import AliasFinder
 
 if TYPE_CHECKING:
     from hyper_parallel.distributed_data.packing import pack_lengths
@@ -16,6 +19,8 @@ _EXPORTS = {
     "compose_config": "hyper_parallel.trainer.config.composition",
     "pack_lengths": "hyper_parallel.distributed_data.packing",
 }
+
+sys.meta_path.insert(0, AliasFinder())
 
 
 def __getattr__(name: str) -> Any:

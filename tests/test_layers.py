@@ -1,28 +1,54 @@
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import hyper_parallel
+from hyper_parallel.aliases import MOVED
 
-LAYERS = ["data", "distributed_data", "batching", "trainer", "tasks"]
+LAYERS = ["data", "distributed_data", "batching", "modeling", "trainer", "tasks"]
 PACKAGE = Path(hyper_parallel.__file__).parent
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for layer in LAYERS
+    for path in (PACKAGE / layer).rglob("*.py")
+}
 
 
-def imports():
-    for layer in LAYERS:
-        for path in (PACKAGE / layer).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Import):
-                    yield from ((layer, path.name, alias.name.split(".")) for alias in node.names)
-                elif isinstance(node, ast.ImportFrom):
-                    assert not node.level, f"{path} has a relative import"
-                    yield from ((layer, path.name, [*node.module.split("."), alias.name]) for alias in node.names)
+def imported_by(path):
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            for alias in node.names:
+                yield inner if (inner := f"{node.module}.{alias.name}") in MODULES else node.module
+
+
+IMPORTS = {module: set(imported_by(path)) for module, path in MODULES.items()}
+
+
+def layer_of(module):
+    return module.split(".")[1]
 
 
 def test_imports_point_one_way():
-    allowed = {layer: LAYERS[: number + 1] for number, layer in enumerate(LAYERS)}
-    ours = [(layer, file, name) for layer, file, name in imports() if name[0] == "hyper_parallel"]
-    assert [(file, name) for layer, file, name in ours if name[1:2] and name[1] not in allowed[layer]] == []
+    pairs = [(module, name) for module, names in IMPORTS.items() for name in names & MODULES.keys()]
+    assert [pair for pair in pairs if LAYERS.index(layer_of(pair[0])) < LAYERS.index(layer_of(pair[1]))] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    order = TopologicalSorter({module: names & MODULES.keys() for module, names in IMPORTS.items()}).static_order()
+    assert set(order) == MODULES.keys()
+
+
+def test_the_package_itself_uses_no_old_path():
+    old = {f"hyper_parallel.{path}" for path in MOVED}
+    assert {module: names & old for module, names in IMPORTS.items() if names & old} == {}
 
 
 def test_only_the_trainer_and_the_tasks_import_hydra():
-    assert {layer for layer, _, name in imports() if name[0] in ("hydra", "omegaconf")} == {"trainer", "tasks"}
+    users = [
+        module for module, names in IMPORTS.items() if {name.split(".")[0] for name in names} & {"hydra", "omegaconf"}
+    ]
+    assert set(map(layer_of, users)) == {"trainer", "tasks"}

@@ -8,7 +8,7 @@ import numpy as np
 from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.prepare import Preparation
-from hyper_parallel.data.prepare_input import FileInput
+from hyper_parallel.data.prepare.inputs import FileInput
 
 
 class Words:

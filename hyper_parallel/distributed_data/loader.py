@@ -11,23 +11,23 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
-from hyper_parallel.data.foreign import as_dataset
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
 from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, WorkerOptions
-from hyper_parallel.distributed_data.device import Staged, parse_device, pin, resolve_device, to_device
-from hyper_parallel.distributed_data.peers import Peers
-from hyper_parallel.distributed_data.pipeline import Delivery, DirectPipeline, ExchangePipeline
+from hyper_parallel.distributed_data.delivery.device import Staged, parse_device, pin, resolve_device, to_device
+from hyper_parallel.distributed_data.delivery.pipeline import Delivery, DirectPipeline, ExchangePipeline
+from hyper_parallel.distributed_data.delivery.prefetch import Prefetcher
+from hyper_parallel.distributed_data.delivery.workers import JobFeed, JobRunner, run_jobs, stop_workers, unchanged
+from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.planner import Planner
-from hyper_parallel.distributed_data.prefetch import Prefetcher
 from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.share import Share, Ticket
 from hyper_parallel.distributed_data.state import Cursor, State
 from hyper_parallel.distributed_data.stats import Stats
 from hyper_parallel.distributed_data.topology import Topology, find_topology
-from hyper_parallel.distributed_data.workers import JobFeed, JobRunner, run_jobs, stop_workers, unchanged
 
 
 def check_options(

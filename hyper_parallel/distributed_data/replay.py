@@ -8,12 +8,12 @@ import numpy as np
 
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.distributed_data.dataset_reader import ReadJob
+from hyper_parallel.distributed_data.delivery.workers import run_jobs
 from hyper_parallel.distributed_data.exchange import Exchange
+from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.loader import PackingDataLoader
-from hyper_parallel.distributed_data.peers import Peers
 from hyper_parallel.distributed_data.schedule import Block
 from hyper_parallel.distributed_data.state import Cursor
-from hyper_parallel.distributed_data.workers import run_jobs
 
 
 class Piece(NamedTuple):

@@ -17,11 +17,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.logger import enable_logging, global_rank
-from hyper_parallel.data.storage_secrets import check_no_credentials
-from hyper_parallel.trainer import failure
+from hyper_parallel.data.storage.secrets import check_no_credentials
 from hyper_parallel.trainer.config import checks, composition
 from hyper_parallel.trainer.config.target import Target, plain
-from hyper_parallel.trainer.ranks import launched_ranks, share_text
+from hyper_parallel.trainer.launch import failure
+from hyper_parallel.trainer.launch.ranks import launched_ranks, share_text
 from hyper_parallel.trainer.run_folder import use_run_folder
 
 Summary = dict[str, Any]
@@ -132,7 +132,7 @@ def _run_reporting(cfg: DictConfig) -> Summary:
 
 
 def _run_on_ranks(cfg: DictConfig, nproc: int) -> Summary:
-    from hyper_parallel.trainer.launcher import RanksFailed, launch
+    from hyper_parallel.trainer.launch.launcher import RanksFailed, launch
 
     try:
         return launch(nproc, _run_rank, cfg, HydraConfig.instance().cfg, preload=_slow_imports(cfg))

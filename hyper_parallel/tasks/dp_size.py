@@ -3,7 +3,7 @@
 from omegaconf import DictConfig
 
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.trainer.ranks import launched_ranks
+from hyper_parallel.trainer.launch.ranks import launched_ranks
 
 
 def training_dp_size(args: DictConfig, ranks: int | None = None) -> int:

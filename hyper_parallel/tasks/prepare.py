@@ -8,11 +8,11 @@ from typing import Any
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.prepare_corpus import Corpus
-from hyper_parallel.data.prepare_pool import core_count
+from hyper_parallel.data.prepare.pool import core_count
 from hyper_parallel.data.registry import DATASET_REGISTRY
+from hyper_parallel.data.text.corpus import Corpus
 from hyper_parallel.tasks.data_section import builder_arguments
-from hyper_parallel.tasks.wording import plural
+from hyper_parallel.tasks.report.wording import plural
 from hyper_parallel.trainer.build import LoaderParts
 
 

@@ -5,7 +5,7 @@ import sys
 import time
 
 from hyper_parallel.data.logger import logger
-from hyper_parallel.trainer.failure import printable
+from hyper_parallel.trainer.launch.failure import printable
 
 _LIVE_SECONDS, _LOG_SECONDS = 0.2, 10.0
 

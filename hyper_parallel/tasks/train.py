@@ -12,19 +12,19 @@ from omegaconf import DictConfig
 
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, StateError
 from hyper_parallel.data.logger import global_rank, logger
-from hyper_parallel.tasks.shares import shares_of
+from hyper_parallel.distributed_data.stats import shares_of
+from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.trainer.build import build_dataloader
 from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint
 from hyper_parallel.trainer.config.target import Target, plain
 from hyper_parallel.trainer.config.train import TrainConfig
+from hyper_parallel.trainer.launch.ranks import add_up, check_agreement, from_rank_zero, join_process_group, world_size
+from hyper_parallel.trainer.launch.stop import StopRequest
 from hyper_parallel.trainer.loop import Loop
 from hyper_parallel.trainer.metrics import MetricsFile
-from hyper_parallel.trainer.model_limits import ModelLimits
 from hyper_parallel.trainer.models import needs_flat_rows, no_model
 from hyper_parallel.trainer.progress import StepDisplay, print_summary
-from hyper_parallel.trainer.ranks import add_up, check_agreement, from_rank_zero, join_process_group, world_size
 from hyper_parallel.trainer.run_folder import run_folder
-from hyper_parallel.trainer.stop import StopRequest
 
 DEMO_STEPS = 25
 # Counting an epoch's steps plans all of it, which is too slow for a progress bar on a larger dataset.

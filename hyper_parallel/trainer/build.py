@@ -9,7 +9,7 @@ from hyper_parallel.batching.context_parallel import CP_LAYOUTS
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
-from hyper_parallel.data.foreign import as_dataset
+from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.data_constructor import default_collate_fn, default_pack_fn
 from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
@@ -17,8 +17,8 @@ from hyper_parallel.distributed_data.loader import PackingDataLoader, check_opti
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.schedule import check_batch_size
 from hyper_parallel.distributed_data.topology import Topology, find_topology
-from hyper_parallel.trainer.config.checks import import_plugins
 from hyper_parallel.trainer.config.data import DataLoaderConfig, DatasetConfig
+from hyper_parallel.trainer.config.plugins import import_plugins
 from hyper_parallel.trainer.config.schema import ParallelConfig, read_section
 from hyper_parallel.trainer.config.target import Target, plain, plain_section
 
@@ -68,7 +68,7 @@ class LoaderParts:
     def planner(self) -> Any:
         ratio = self.cfg.packing.attention_ratio
         if ratio == "auto":
-            from hyper_parallel.trainer.attention_ratio import model_attention_ratio
+            from hyper_parallel.trainer.models.attention_ratio import model_attention_ratio
 
             ratio = model_attention_ratio(self.cfg)
         cost_model = self.cost_model and self.cost_model.build_callback(attention_ratio=ratio)

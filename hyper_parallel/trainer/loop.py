@@ -13,11 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hyper_parallel.data.errors import UserError
 from hyper_parallel.data.hashing import derive_seed
+from hyper_parallel.modeling.limits import ModelLimits
+from hyper_parallel.modeling.loss import loss_share
 from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.feed import over_epochs
-from hyper_parallel.trainer.loss import loss_share, validation_loss
-from hyper_parallel.trainer.model_limits import ModelLimits
-from hyper_parallel.trainer.ranks import add_up, world_size
+from hyper_parallel.trainer.launch.ranks import add_up, world_size
+from hyper_parallel.trainer.validation import validation_loss
 
 Metrics = dict[str, Any]
 

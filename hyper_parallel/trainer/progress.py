@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from hyper_parallel.trainer.failure import printable
+from hyper_parallel.trainer.launch.failure import printable
 
 SECONDS_BETWEEN_LINES = 2
 

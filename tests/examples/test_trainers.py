@@ -14,10 +14,11 @@ import torch.distributed as dist
 
 import hyper_parallel as hp
 from hyper_parallel.distributed_data.loader import PackingDataLoader
+from hyper_parallel.modeling.loss import loss_share
 from hyper_parallel.tasks.cli import run_job
 from hyper_parallel.trainer.feed import over_epochs
-from hyper_parallel.trainer.loss import loss_share, validation_loss
 from hyper_parallel.trainer.models import build_tiny_model
+from hyper_parallel.trainer.validation import validation_loss
 from tests.ranks import run_ranks
 from tests.runs import ROOT, SMALL
 
@@ -110,7 +111,7 @@ def test_an_example_resumes_on_another_number_of_ranks(two_ranks, name, own_envi
 def test_the_transformers_trainer_takes_its_steps_from_the_loader_and_evaluates(tmp_path, own_environment):
     from transformers import TrainingArguments
 
-    from hyper_parallel.trainer.transformers_adapter import PackedTrainer
+    from hyper_parallel.trainer.adapters.transformers import PackedTrainer
 
     cfg = hp.compose_config([*SMALL, "data.split=[1,1,0]"])
     args = TrainingArguments(tmp_path, num_train_epochs=1, use_cpu=True, eval_strategy="steps", eval_steps=2)
@@ -128,7 +129,7 @@ def test_a_lightning_checkpoint_from_inside_a_step_gives_that_step_again(tmp_pat
     import lightning
 
     from examples.lightning_trainer import LanguageModel
-    from hyper_parallel.trainer.lightning_adapter import PackedDataModule
+    from hyper_parallel.trainer.adapters.lightning import PackedDataModule
 
     class SaveInside(LanguageModel):
         validated = 0

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hyper_parallel.data.indexed.mask_file import NO_MASK
+from hyper_parallel.data.indexed.formats.mask import NO_MASK
 from hyper_parallel.data.kernel import kernel
 
 ABSENT = -1

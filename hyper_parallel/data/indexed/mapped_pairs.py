@@ -8,8 +8,8 @@ import numpy as np
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.indexed import gather
 from hyper_parallel.data.indexed.file_map import map_files
-from hyper_parallel.data.indexed.index_file import INDEX_PREAMBLE, MEND, IndexFile
-from hyper_parallel.data.indexed.mask_file import NO_MASK, mask_layout
+from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE, MEND, IndexFile
+from hyper_parallel.data.indexed.formats.mask import NO_MASK, mask_layout
 from hyper_parallel.data.indexed.pairs import Pair
 from hyper_parallel.data.storage import Storage
 

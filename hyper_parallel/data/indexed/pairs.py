@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.indexed.manifest import SHARD_NAME, Manifest, Shard
-from hyper_parallel.data.storage import FileInfo, Storage, is_remote
+from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.storage.file_info import FileInfo, is_remote
 
 # A pair takes up to three mappings, of the 65,530 that Linux allows a process by default.
 MAX_PAIRS = 20_000

@@ -9,9 +9,9 @@ from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.dataset import MeasuredDataset, Origin, TokenSpans
 from hyper_parallel.data.errors import DataError, check_choice
 from hyper_parallel.data.hashing import fingerprint, spread
-from hyper_parallel.data.indexed.index_file import MEND, IndexFile
+from hyper_parallel.data.indexed.formats.idx import MEND, IndexFile
+from hyper_parallel.data.indexed.formats.mask import NO_MASK
 from hyper_parallel.data.indexed.mapped_pairs import MappedPairs, Places
-from hyper_parallel.data.indexed.mask_file import NO_MASK
 from hyper_parallel.data.indexed.pairs import find_pairs
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.sample import Sample

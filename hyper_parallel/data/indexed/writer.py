@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hyper_parallel.data.constants import INDEX_DTYPE_CODES, INDEX_HEADER, INDEX_VERSION
 from hyper_parallel.data.errors import DataError, check_choice
-from hyper_parallel.data.indexed.index_file import INDEX_PREAMBLE
-from hyper_parallel.data.indexed.mask_file import MASK_HEADER, MASK_PREAMBLE, MASK_VERSION, NO_MASK
+from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE
+from hyper_parallel.data.indexed.formats.mask import MASK_HEADER, MASK_PREAMBLE, MASK_VERSION, NO_MASK
 
 MAX_SEQUENCE_TOKENS = 2**31 - 1
 _CODES = {name: code for code, name in INDEX_DTYPE_CODES.items()}

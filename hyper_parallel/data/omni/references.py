@@ -11,8 +11,8 @@ from urllib.parse import unquote
 
 from hyper_parallel.data.constants import MODALITY, ONLINE_SOURCE_PATH_KEY, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, RecordError
-from hyper_parallel.data.storage import is_remote
-from hyper_parallel.data.storage_secrets import redact
+from hyper_parallel.data.storage.file_info import is_remote
+from hyper_parallel.data.storage.secrets import redact
 from hyper_parallel.data.text.columns import first_value
 from hyper_parallel.data.text.conversation import Conversation
 

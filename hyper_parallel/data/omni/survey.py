@@ -17,7 +17,7 @@ from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import SampleInfo, SampleTable, measure_sample
 from hyper_parallel.data.online.mapping import transform_records
 from hyper_parallel.data.online.record_index import IndexedRecords
-from hyper_parallel.data.prepare_pool import core_count, ordered_map
+from hyper_parallel.data.prepare.pool import core_count, ordered_map
 from hyper_parallel.data.sample import Sample
 
 SURVEY_VERSION = 1

@@ -11,16 +11,17 @@ from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError, check_choice, suggest
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.online.block import FAULT_KEY, Block, BlockList, Cuts, RawRecord
-from hyper_parallel.data.online.csv_reader import CsvReader
-from hyper_parallel.data.online.json_reader import JsonReader, parse_json
+from hyper_parallel.data.online.formats.csv import CsvReader
+from hyper_parallel.data.online.formats.json import JsonReader, parse_json
+from hyper_parallel.data.online.formats.text import TextReader, decode
 from hyper_parallel.data.online.listing import FileFormat, file_format, find_files
 from hyper_parallel.data.online.options import BLOCK_BYTES, MAX_RECORD_BYTES, ReadOptions
-from hyper_parallel.data.online.text_reader import TextReader, decode
 from hyper_parallel.data.splits import SplitWeights
-from hyper_parallel.data.storage import Storage, is_remote
+from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.storage.file_info import is_remote
 
 if TYPE_CHECKING:
-    from hyper_parallel.data.online.table_reader import ArrowReader, ParquetReader
+    from hyper_parallel.data.online.formats.table import ArrowReader, ParquetReader
 
 __all__ = ["BLOCK_BYTES", "MAX_RECORD_BYTES", "Block", "RawRecord", "RecordFiles", "split_paths"]
 
@@ -90,7 +91,7 @@ class RecordFiles:
         form = self.formats[file]
         arguments = (self.files[file], form, self.storage, self.options)
         if form.name in ("parquet", "arrow"):
-            from hyper_parallel.data.online.table_reader import ArrowReader, ParquetReader
+            from hyper_parallel.data.online.formats.table import ArrowReader, ParquetReader
 
             return ParquetReader(*arguments) if form.name == "parquet" else ArrowReader(*arguments)
         return {"json": JsonReader, "csv": CsvReader, "text": TextReader}[form.name](*arguments)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from hyper_parallel.data.constants import ONLINE_FILE_FORMATS
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.storage import FileInfo, Storage, full_name
+from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.storage.file_info import FileInfo, full_name
 
 FILE_FORMATS = ONLINE_FILE_FORMATS | {".ndjson": "json", ".tsv": "csv", ".txt": "text", ".feather": "arrow"}
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}

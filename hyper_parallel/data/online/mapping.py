@@ -5,8 +5,8 @@ from typing import Any
 
 from hyper_parallel.data.dataset import Origin, RecordDataset
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_choice, check_integer
-from hyper_parallel.data.foreign import OneAtATime
 from hyper_parallel.data.hashing import fingerprint, spread, stable_content, transform_fingerprint
+from hyper_parallel.data.map_style import OneAtATime
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.splits import SplitWeights, split_range
 

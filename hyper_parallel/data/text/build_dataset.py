@@ -7,11 +7,11 @@ from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.demo import demo_indexed
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.online.options import MAX_RECORD_BYTES
-from hyper_parallel.data.prepare_corpus import Corpus
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage, default_cache_dir
 from hyper_parallel.data.text.chat_template import TEMPLATE_DATE
+from hyper_parallel.data.text.corpus import Corpus
 
 
 @DATASET_REGISTRY.register("indexed")

@@ -13,12 +13,12 @@ import numpy as np
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, suggest
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.text.built_in_templates import BUILT_IN_TEMPLATES
 from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation
-from hyper_parallel.data.text.dialect import Dialect
 from hyper_parallel.data.text.encoder import Encoder, Span, check_unicode
-from hyper_parallel.data.text.marks import REASONING, MarkedMessages, tag_pattern
-from hyper_parallel.data.text.turn_layout import ADVICE, TurnLayout
+from hyper_parallel.data.text.templates.built_in import BUILT_IN_TEMPLATES
+from hyper_parallel.data.text.templates.dialect import Dialect
+from hyper_parallel.data.text.templates.marks import REASONING, MarkedMessages, tag_pattern
+from hyper_parallel.data.text.templates.turn_layout import ADVICE, TurnLayout
 
 # What a template that prints today's date is told, so that the same record gives the same tokens on any day.
 TEMPLATE_DATE = "2025-01-01"

@@ -1,29 +1,15 @@
 """Every check that needs no data, so that a mistake fails before any work starts."""
 
-from importlib import import_module
 from typing import Any
 
-from hyper_parallel.data.errors import ConfigError, check_integer, suggest
+from hyper_parallel.data.errors import check_integer, suggest
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.storage_secrets import check_no_credentials
+from hyper_parallel.data.storage.secrets import check_no_credentials
 from hyper_parallel.trainer.config.schema import SECTIONS, read_section
 from hyper_parallel.trainer.config.target import Target, plain
 
 _VALUES = ("seed", "cache_dir", "plugins")
 _TARGETS = ("data", "dataloader", "packing", "storage", "model", "task")
-
-
-def import_plugins(cfg: Any) -> None:
-    plugins = plain(cfg.plugins, "plugins")
-    for name in plugins if isinstance(plugins, list) else [] if plugins is None else [plugins]:
-        if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
-            raise ConfigError(f"plugins names {name}, but it takes names of modules, such as [my_package.formats].")
-        try:
-            import_module(name)
-        except ImportError as error:
-            raise ConfigError(
-                f"plugins names {name}, which cannot be imported: {error}. Install it, or put it on PYTHONPATH."
-            ) from error
 
 
 def check_config(cfg: Any) -> None:

@@ -12,8 +12,8 @@ import hyper_parallel as hp
 from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.omni import demo
 from hyper_parallel.data.omni.demo import demo_processor
+from hyper_parallel.modeling.loss import loss_share
 from hyper_parallel.tasks.cli import run_job
-from hyper_parallel.trainer.loss import loss_share
 from hyper_parallel.trainer.models import build_tiny_model
 from tests.data.omni.media import chat, noise, write_album, write_records
 from tests.object_store import store as store

@@ -1,0 +1,74 @@
+"""`data=blend`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from hyper_parallel.data.blend.dataset import BlendDataset, read_weight
+from hyper_parallel.data.blend.windows import BlendWindows as BlendWindows
+from hyper_parallel.data.constants import ONLINE_BLEND_STRATEGIES as ONLINE_BLEND_STRATEGIES
+from hyper_parallel.data.constants import ONLINE_STOPPING_STRATEGIES as ONLINE_STOPPING_STRATEGIES
+from hyper_parallel.data.dataset import Dataset as Dataset
+from hyper_parallel.data.dataset import MeasuredDataset as MeasuredDataset
+from hyper_parallel.data.dataset import Origin as Origin
+from hyper_parallel.data.dataset import TokenSpans as TokenSpans
+from hyper_parallel.data.errors import ConfigError, EmptySplitError
+from hyper_parallel.data.errors import check_choice as check_choice
+from hyper_parallel.data.hashing import fingerprint as fingerprint
+from hyper_parallel.data.map_style import as_dataset as as_dataset
+from hyper_parallel.data.omni.layout import merge_layouts as merge_layouts
+from hyper_parallel.data.permutation import MAX_SAMPLES as MAX_SAMPLES
+from hyper_parallel.data.registry import DATASET_REGISTRY
+from hyper_parallel.data.splits import SplitWeights
+from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.windows import Order as Order
+from hyper_parallel.data.windows import source_slots as source_slots
+
+
+def _open_by_type(name: str, options: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
+    own = {key: value for key, value in options.items() if key not in ("type", "weight")}
+    if "type" not in options:
+        raise ConfigError(f"data.sources.{name} needs a type: one of {', '.join(DATASET_REGISTRY)}.")
+    builder = DATASET_REGISTRY.get(options["type"])
+    named = inspect.signature(builder).parameters
+    if shared["split_name"] != "train" and "split_name" not in named:
+        raise EmptySplitError(f"It has no {shared['split_name']} split.")
+    return builder(**{**{key: value for key, value in shared.items() if key in named and value is not None}, **own})
+
+
+@DATASET_REGISTRY.register("blend")
+def build_blend_dataset(
+    *,
+    sources: Mapping[str, Mapping[str, Any]] | None = None,
+    weight_unit: str = "tokens",
+    blend_strategy: str = "global_interleave",
+    stopping_strategy: str = "first_exhausted",
+    split: SplitWeights = None,
+    split_name: str = "train",
+    storage: Storage | None = None,
+    cache_dir: str | None = None,
+    openers: Mapping[str, Callable[[], Any]] | None = None,
+    source_options: Mapping[str, Any] | None = None,
+) -> BlendDataset:
+    """Each source is `{type, weight, ...that type's options}`; with none, the demo text and chat are blended.
+
+    `source_options`, such as a tokenizer, go to each source that takes them. `openers` replace the registry.
+    An evaluation split gives each sample of each source once, whatever the strategies.
+    """
+    sources = sources or {"text": {"type": "indexed", "weight": 3}, "chat": {"type": "chat", "weight": 1}}
+    shared = {"split": split, "split_name": split_name, "storage": storage, "cache_dir": cache_dir}
+    shared |= source_options or {}
+    opened = {name: partial(_open_by_type, name, options, shared) for name, options in sources.items()}
+    weights = {name: options.get("weight", 1) for name, options in sources.items()}
+    if split_name != "train":
+        weights = {name: max(value for _, value in read_weight(name, weight)) for name, weight in weights.items()}
+        blend_strategy, stopping_strategy = "global_interleave", "all_exhausted_without_replacement"
+    return BlendDataset(
+        {**opened, **(openers or {})},
+        weights,
+        weight_unit=weight_unit,
+        blend_strategy=blend_strategy,
+        stopping_strategy=stopping_strategy,
+        optional=split_name != "train",
+    )

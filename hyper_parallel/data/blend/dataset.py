@@ -1,0 +1,217 @@
+"""Named sources of any type, read as one dataset."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.data.blend.windows import BlendWindows
+from hyper_parallel.data.constants import ONLINE_BLEND_STRATEGIES, ONLINE_STOPPING_STRATEGIES
+from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, TokenSpans
+from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.map_style import as_dataset
+from hyper_parallel.data.omni.layout import merge_layouts
+from hyper_parallel.data.permutation import MAX_SAMPLES
+from hyper_parallel.data.windows import Order, source_slots
+
+WEIGHT_UNITS = ("tokens", "samples")
+
+
+# A number, or [[tokens, weight], ...]: straight lines between those points, and level before and after them.
+Weight = float | Sequence[Sequence[float]]
+
+
+def _is_in_range(number: Any) -> bool:
+    """Far enough from a float's limits that no share rounds to 0 and no sum overflows."""
+    if isinstance(number, bool) or not isinstance(number, Real):
+        return False
+    return number == 0 or 1e-30 <= float(number) <= 1e30
+
+
+def read_weight(name: str, weight: Any) -> list[list[float]]:
+    points: Any = [[0, weight]] if isinstance(weight, Real) else weight
+    try:
+        numbers = [number for tokens, value in points for number in (tokens, value)]
+    except (TypeError, ValueError):
+        numbers = []
+    if not numbers or not all(map(_is_in_range, numbers)) or numbers[::2] != sorted(numbers[::2]):
+        raise ConfigError(
+            f"data.sources.{name}.weight={weight} must be 0, a number from 1e-30 to 1e30, or a schedule of "
+            "[tokens, weight] points in rising order, such as [[0,3],[1e9,1]]."
+        )
+    return [[float(tokens), float(value)] for tokens, value in points]
+
+
+class BlendDataset(Dataset):
+    """`sources` maps each name to a dataset, or to a function that opens it when it is first needed.
+
+    Sources are ordered by name. With `optional`, one that raises `EmptySplitError` is left out.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Any],
+        weights: Mapping[str, Weight] | None = None,
+        *,
+        weight_unit: str = "tokens",
+        blend_strategy: str = "global_interleave",
+        stopping_strategy: str = "first_exhausted",
+        optional: bool = False,
+    ) -> None:
+        check_choice("data.weight_unit", weight_unit, WEIGHT_UNITS)
+        check_choice("data.blend_strategy", blend_strategy, ONLINE_BLEND_STRATEGIES)
+        check_choice("data.stopping_strategy", stopping_strategy, ONLINE_STOPPING_STRATEGIES)
+        weights = dict.fromkeys(sources, 1.0) if weights is None else weights
+        if weights.keys() != sources.keys() or not all(isinstance(name, str) for name in sources):
+            raise ConfigError("Each of data.sources needs a name that is text, and a weight under that name.")
+        self.weight_unit, self.stopping_strategy, self.optional = weight_unit, stopping_strategy, optional
+        self.sharded = blend_strategy == "local_weighted"
+        self.source_names = sorted(sources)
+        self.weights = {name: read_weight(name, weights[name]) for name in self.source_names}
+        self.opened: dict[str, Any] = {}
+        # The records in a pass over each stream, once one has been completed.
+        self.stream_sizes: dict[str, int] = {}
+        self._unopened = dict(sources)
+        wanted = [name for name, points in self.weights.items() if any(value for _, value in points)]
+        if not wanted:
+            raise ConfigError("Every source of the blend has weight 0. Give one of data.sources a weight.")
+        for name in wanted:
+            try:
+                self.open(name)
+            except EmptySplitError:
+                if not optional:
+                    raise
+                self.weights[name] = [[0.0, 0.0]]
+        if not self.opened:
+            raise EmptySplitError("No source of the blend has this split. Set data.split, or a source's own split.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_unopened": {}}
+
+    def open(self, name: str) -> Any:
+        if name not in self.opened:
+            given = self._unopened[name]
+            try:
+                source = as_dataset(given if hasattr(given, "__getitem__") or not callable(given) else given())
+            except ConfigError as error:
+                raise type(error)(f"In data.sources.{name}: {error}") from error
+            if hasattr(source, "source_names") or hasattr(source, "check_loader"):
+                raise ConfigError(
+                    f"data.sources.{name} has an order of its own, so it cannot be a source. List a blend's sources "
+                    "in this blend; data=gpt blends by data.path=[0.3,a,0.7,b]."
+                )
+            self.opened[name] = source
+            self._describe_sources()
+        return self.opened[name]
+
+    def _describe_sources(self) -> None:
+        def known(attribute: str) -> list[Any]:
+            values = (getattr(self.opened[name], attribute, None) for name in sorted(self.opened))
+            return [value for value in values if value is not None]
+
+        sizes = known("vocab_size")
+        self.vocab_size = max(sizes) if len(sizes) == len(self.opened) else None
+        self.pad_id = next(iter(known("pad_id")), None)
+        self.tokenizer_name = next(iter(known("tokenizer_name")), None)
+        self.media_token_ids = {key: value for ids in known("media_token_ids") for key, value in ids.items()} or None
+        self.media_layout = merge_layouts(known("media_layout"))
+        self.skipped_records = sum(known("skipped_records"))
+        self.tokens_per_read = min(known("tokens_per_read"), default=0)
+        self.counts_by_reading = any(known("counts_by_reading"))
+        if len(set(known("vocab_fingerprint"))) > 1:
+            names = {getattr(source, "vocab_fingerprint", None): name for name, source in self.opened.items()}
+            first, second, *_ = (name for key, name in names.items() if key is not None)
+            raise ConfigError(
+                f"data.sources.{first} and data.sources.{second} use different tokenizers, so the same id would mean "
+                "two things. Prepare both with the same tokenizer.name."
+            )
+
+    def source(self, slot: int) -> Any:
+        return self.opened[self.source_names[slot]]
+
+    def windows(self, order: Order) -> BlendWindows:
+        return BlendWindows(self, order)
+
+    def fingerprint(self) -> str:
+        return fingerprint({name: source.fingerprint() for name, source in self.opened.items()})
+
+    def largest_token_id(self, max_tokens: int = 1 << 26) -> tuple[int, bool]:
+        """Over the sources, and whether that is exact."""
+        found = [
+            (source.vocab_size - 1, True)
+            if source.vocab_size
+            else getattr(source, "largest_token_id", lambda _: (0, False))(max_tokens // len(self.opened))
+            for source in self.opened.values()
+        ]
+        return max(largest for largest, _ in found), all(exact for _, exact in found)
+
+    def close(self) -> None:
+        for source in self.opened.values():
+            source.close()
+
+    def _by_source(self, indices: np.ndarray, *columns: np.ndarray) -> Iterator[tuple[Any, np.ndarray, list[Any]]]:
+        """Each source, which of the samples are its own, and their indices and columns."""
+        slots = source_slots(indices)
+        order = np.argsort(slots, kind="stable")
+        for own in np.split(order, np.flatnonzero(np.diff(slots[order])) + 1) if len(order) else ():
+            yield self.source(slots[own[0]]), own, [indices[own] % MAX_SAMPLES, *(column[own] for column in columns)]
+
+    def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        targets = np.empty(len(indices), np.int64)
+        for source, own, spans in self._by_source(indices, starts, stops):
+            targets[own] = source.count_targets(*spans)
+        return targets
+
+    def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[Any]:
+        samples: list[Any] = [None] * len(indices)
+        for source, own, spans in self._by_source(indices, starts, stops):
+            for position, sample in zip(own.tolist(), source.read(*spans), strict=True):
+                samples[position] = sample
+        return samples
+
+    @property
+    def read_tokens(self) -> Callable[..., TokenSpans]:
+        if not all(hasattr(source, "read_tokens") for source in self.opened.values()):
+            raise AttributeError("read_tokens")
+        return self._read_tokens
+
+    def _read_tokens(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> TokenSpans:
+        parts = [(own, source.read_tokens(*spans)) for source, own, spans in self._by_source(indices, starts, stops)]
+        offsets = np.concatenate([[0], np.cumsum(stops - starts)])
+        tokens = np.empty(offsets[-1], np.result_type(*(part.tokens.dtype for _, part in parts)))
+        mask = np.ones(offsets[-1], bool) if any(part.mask is not None for _, part in parts) else None
+        for own, part in parts:
+            edges = part.offsets.tolist()
+            for to, end, start, stop in zip(
+                offsets[own].tolist(), offsets[own + 1].tolist(), edges, edges[1:], strict=False
+            ):
+                tokens[to:end] = part.tokens[start:stop]
+                if mask is not None and part.mask is not None:
+                    mask[to:end] = part.mask[start:stop]
+        return TokenSpans(tokens, offsets, mask)
+
+    def origin(self, index: int) -> Origin:
+        slot, own = divmod(index, MAX_SAMPLES)
+        return self.source(slot).origin(own)._replace(source=self.source_names[slot])
+
+    def describe(self, delivered: np.ndarray | int) -> dict[str, dict[str, Any]]:
+        """From samples and tokens as [2, sources]. `passes` is None for a stream whose end has not been seen."""
+        samples, tokens = np.broadcast_to(delivered, (2, len(self.source_names))).tolist()
+        units = tokens if self.weight_unit == "tokens" else samples
+        described = {}
+        for slot, name in enumerate(self.source_names):
+            source: Any = self.opened.get(name)
+            size = len(source) if hasattr(source, "__len__") else self.stream_sizes.get(name)
+            described[name] = {
+                "samples": samples[slot],
+                "tokens": tokens[slot],
+                "share": units[slot] / max(sum(units), 1),
+                "passes": samples[slot] / size if size else None if samples[slot] else 0.0,
+            }
+        return described
+
+    @property
+    def exchanges(self) -> bool:
+        return not all(isinstance(source, MeasuredDataset) for source in self.opened.values())

@@ -1,0 +1,1 @@
+"""The files of an indexed corpus, a module for each ending."""

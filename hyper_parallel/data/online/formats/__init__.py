@@ -1,0 +1,1 @@
+"""The readers of raw files, chosen by ending."""

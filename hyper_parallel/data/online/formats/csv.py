@@ -1,0 +1,217 @@
+"""CSV and TSV files. Every cell is text."""
+
+import re
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError
+from hyper_parallel.data.online.block import FAULT_KEY, Cuts, whole_file
+from hyper_parallel.data.online.columns import has_wanted, select_columns
+from hyper_parallel.data.online.formats.text import LINE_ENDS, Scanned, TextReader, decode, split_lines
+from hyper_parallel.data.online.listing import warn_once
+
+_DELIMITERS = ",;\t|"
+# How many lines down a header is looked for, and how long it may be.
+_HEADER_LINES = 20
+_HEADER_BYTES = 1 << 20
+_QUOTED = rb'[^"]*+(?:""[^"]*+)*+'
+_LINE_END = re.compile(rb"\r\n?")
+_QUOTE_ADVICE = 'Double the quotes inside a quoted cell, or set data.csv_quotes=false if " is ordinary text here'
+
+
+class Header(NamedTuple):
+    """`columns` holds the position and the name of each cell that is kept; rows begin at byte `end`."""
+
+    delimiter: bytes
+    cells: list[bytes]
+    columns: list[tuple[int, str]]
+    line: int
+    end: int
+    # A space after each delimiter belongs to the layout, and not to the text.
+    is_spaced: bool = False
+
+
+class Grammar:
+    """RFC 4180 for one delimiter. The csv module has a process-wide cell limit, and cannot go on after a bad row."""
+
+    def __init__(self, delimiter: bytes, quotes: bool) -> None:
+        self.delimiter, self.quotes = delimiter, quotes
+        mark = re.escape(delimiter)
+        pad = b"" if delimiter == b" " else b" *+"
+        plain = rb'(?!%s")[^%s\r\n]*+' % (pad, mark)
+        cell = rb'(?:%s"%s"%s|%s)' % (pad, _QUOTED, pad, plain)
+        # A line is matched as if a delimiter came before it. Group 1 is set if it ends inside a quoted cell.
+        rest = rb'(?:%s%s)*+(?:%s%s(")%s|[\r\n]*+)' % (mark, cell, mark, pad, _QUOTED)
+        self._line = re.compile(rest)
+        self._next_line = re.compile(rb'%s(?:"%s%s|())' % (_QUOTED, pad, rest))
+        self._cell = re.compile(rb'%s(?:%s"(%s)"%s|(%s))' % (mark, pad, _QUOTED, pad, plain))
+
+    def stays_open(self, line: bytes, is_open: bool) -> bool | None:
+        """Whether a quoted cell is open after this line, given whether one was before it; None for a stray quote."""
+        if not self.quotes or b'"' not in line:
+            return is_open
+        match = self._next_line.fullmatch(line) if is_open else self._line.fullmatch(self.delimiter + line)
+        return None if match is None else match.lastindex is not None
+
+    def cells(self, row: bytes) -> list[bytes]:
+        if not self.quotes or b'"' not in row:
+            return row.rstrip(b"\r\n").split(self.delimiter)
+        found = self._cell.findall(self.delimiter + row)
+        # A file saved with other line ends has them inside its cells too.
+        return [plain or _LINE_END.sub(b"\n", quoted.replace(b'""', b'"')) for quoted, plain in found]
+
+
+_grammar = lru_cache(maxsize=None)(Grammar)
+
+
+def _below_title(candidates: list[tuple[list[str], Header]]) -> tuple[list[str], Header]:
+    """With no name to look for, a title is lines of one cell above two lines that have the same delimiter."""
+    for (names, header), (below, under) in pairwise(candidates):
+        if any(names[1:]):
+            if len(below) > 1 and under.delimiter == header.delimiter:
+                return names, header
+            break
+    return candidates[0]
+
+
+class CsvReader(TextReader):
+    """A quoted cell may hold line ends, so no row can be found from the middle: a file is one block."""
+
+    def check(self) -> None:
+        _ = self.header
+
+    def cuts(self) -> Cuts:
+        return super().cuts() if self.form.compression else whole_file(self.file.size)
+
+    @cached_property
+    def header(self) -> Header | None:
+        """None for a file that is blank."""
+        self.head()
+        path, wanted, chosen = self.file.path, self.options.columns, self.options.csv_header_line
+        marks = self.options.csv_delimiter or ("\t" if self.form.ending == ".tsv" else "") + _DELIMITERS
+        candidates: list[tuple[list[str], Header]] = []
+        end = 0
+        with self.open() as stream:
+            for number, line in enumerate(split_lines(stream, _HEADER_BYTES), 1):
+                end += len(line)
+                if len(line) > _HEADER_BYTES and not candidates:
+                    raise DataError(f"line {number} of {path} is too long for a header: over {_HEADER_BYTES} bytes.")
+                if len(line) > _HEADER_BYTES or len(candidates) == (1 if chosen else _HEADER_LINES):
+                    break
+                line = line.removeprefix(BOM_UTF8)
+                if told := re.fullmatch(rb'"?sep=([\t -~])"?\s*', line):
+                    marks = self.options.csv_delimiter or told[1].decode()
+                elif number >= (chosen or 1) and line.strip(b'" \r\n' + marks.encode()):
+                    names, cells, delimiter = self._split_header(line, marks)
+                    candidates.append((names, Header(delimiter, cells, [], number, end)))
+        if not candidates:
+            if chosen:
+                raise ConfigError(f"data.csv_header_line={chosen} is past the last line of {path}.")
+            return None
+        # What stands above the first line that names a wanted column is a title.
+        names, header = next((x for x in candidates if has_wanted(x[0], wanted)), candidates[0])
+        if wanted is None:
+            names, header = _below_title(candidates)
+        above = next((other for other, found in candidates if found.line == header.line - 1), [])
+        if len(above) == len(names) > 1 and sum(map(bool, above)) >= max(sum(map(bool, names)), 2):
+            # Under a full row, this is a row of data that happens to hold the word.
+            names, header = candidates[0]
+        try:
+            columns = select_columns(names, wanted, path)
+        except ConfigError as error:
+            raise ConfigError(f"{error} Line {header.line} was read as the header (data.csv_header_line).") from None
+        if header.line > candidates[0][1].line:
+            warn_once(f"{path}: line {header.line} is read as the header, and what is above it is passed over.")
+        spaces = [cell.startswith(b" ") for cell in header.cells]
+        positions = [(names.index(name), new) for name, new in columns.items()]
+        return header._replace(columns=positions, is_spaced=not spaces[0] and all(spaces[1:]))
+
+    def _split_header(self, line: bytes, marks: str) -> tuple[list[str], list[bytes], bytes]:
+        """By the delimiter that gives a wanted column, and then the most columns."""
+        wanted = self.options.columns
+        splits = []
+        for mark in marks:
+            cells = _grammar(mark.encode(), self.options.csv_quotes).cells(line)
+            splits.append(([cell.decode(errors="backslashreplace").strip() for cell in cells], cells, mark.encode()))
+        return max(splits, key=lambda split: (has_wanted(split[0], wanted), len(split[0])))
+
+    def scan(self, start: int, stop: float, number: int) -> Iterator[Scanned]:
+        header = self.header
+        if header is None:
+            return
+        grammar, limit = _grammar(header.delimiter, self.options.csv_quotes), self.options.max_record_bytes
+        with self.open(start) as stream:
+            source = split_lines(stream, max(limit, _HEADER_BYTES))
+            again: Iterator[bytes] = iter(())
+            while line := next(again, b"") or next(source, b""):
+                if start < header.end:
+                    start, number = start + len(line), number + 1
+                    continue
+                lines, size, is_open = [line], len(line), grammar.stays_open(line, False)
+                while is_open and size <= limit and (line := next(again, b"") or next(source, b"")):
+                    lines.append(line)
+                    size += len(line)
+                    is_open = grammar.stays_open(line, True)
+                count = len(lines)
+                data: Any
+                if size > limit:
+                    size, count = self._pass_oversized(chain(lines, again, source), grammar, number)
+                    data = self.options.oversized(f"it runs to line {number + count - 1}, and" if count > 1 else "it")
+                    if count < len(lines):
+                        again = iter([*lines[count:], *again])
+                elif is_open is False:
+                    data = self._record(grammar.cells(b"".join(lines)), header)
+                else:
+                    # Only the first line is given up. The rest are read again as rows, so that none is swallowed.
+                    again, size, count = iter([*lines[1:], *again]), len(lines[0]), 1
+                    data = {FAULT_KEY: f"a quoted cell is not closed, or has text after its end. {_QUOTE_ADVICE}"}
+                if data is not None:
+                    yield data, start, start + size, number
+                start, number = start + size, number + count
+
+    def _pass_oversized(self, pieces: Iterator[bytes], grammar: Grammar, number: int) -> tuple[int, int]:
+        """The bytes and lines of a row that is too large to hold."""
+        size, count, is_open = 0, 0, False
+        whole = True
+        for piece in pieces:
+            size += len(piece)
+            ends = piece.endswith(LINE_ENDS)
+            if whole and ends and len(piece) <= _HEADER_BYTES:
+                state = grammar.stays_open(piece, is_open)
+            else:
+                state = is_open != (grammar.quotes and piece.count(b'"') % 2 == 1)
+            if state is None:
+                is_open = count > 0
+                count += 1
+                break
+            is_open, whole, count = state, ends, count + ends
+            if ends and not is_open:
+                break
+        if is_open:
+            raise DataError(
+                f"line {number} of {self.file.path} opens a quoted cell that is not closed, and its row is over "
+                f"data.max_record_bytes={self.options.max_record_bytes}. {_QUOTE_ADVICE}."
+            )
+        return size, max(count, 1)
+
+    def _record(self, cells: list[bytes], header: Header) -> dict[str, Any] | None:
+        """None for an empty row, and for the header again, as joining files leaves it."""
+        width = len(header.cells)
+        if not any(map(bytes.strip, cells)):
+            return None
+        if width > 1 and cells[1:] == header.cells[1:] and cells[0].removeprefix(BOM_UTF8) == header.cells[0]:
+            return None
+        if len(cells) < width or any(map(bytes.strip, cells[width:])):
+            return {
+                FAULT_KEY: f"it has {len(cells)} cells, and the header on line {header.line} has {width}. Quote "
+                f"cells that hold {header.delimiter.decode()!r}, or set data.csv_delimiter or data.csv_header_line"
+            }
+        if header.is_spaced:
+            cells[1:] = [cell.removeprefix(b" ") for cell in cells[1:]]
+        try:
+            return {name: decode(cells[position]) for position, name in header.columns}
+        except RecordError as error:
+            return {FAULT_KEY: str(error).removesuffix(".")}

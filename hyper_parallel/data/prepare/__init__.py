@@ -1,0 +1,284 @@
+"""Records to a folder of indexed shards: the one path behind task=prepare and the cache.
+
+The input's blocks are grouped into units, which can be read apart. A unit gives one shard, or several where it turns
+out larger than its stored size, as a compressed file does. The cuts depend on the data alone, so ranks need not talk.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hyper_parallel.data.cache import cached_folder, disk_errors
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, MANIFEST_VERSION, Manifest, shard_name
+from hyper_parallel.data.logger import logger
+from hyper_parallel.data.online.files import RawRecord
+from hyper_parallel.data.prepare.documents import Documents, make_documents
+from hyper_parallel.data.prepare.inputs import Input
+from hyper_parallel.data.prepare.output import Cursor, Output, Receipt, ShardWriter
+from hyper_parallel.data.prepare.pool import core_count, ordered_map
+from hyper_parallel.data.progress import Progress
+from hyper_parallel.data.storage import Storage
+
+# Raise it when the same records would be stored differently or cut elsewhere, so that old work is not reused.
+PREPARE_VERSION = 1
+_SHARD_BYTES = 64 << 20
+# Larger inputs get larger shards, which keeps well under the reader's limit on pairs even for compressed text.
+_MOST_UNITS = 1024
+_CHUNK_BYTES = 256 << 10
+_NAMED_ERRORS = 5
+_IF_A_WORKER_DIES = "Run again to go on from the finished shards; task=prepare can use fewer, with task.workers."
+
+
+class Chunk(NamedTuple):
+    """What a worker takes at a time. The last of a shard has `ends`, and says where the next one begins."""
+
+    shard: str
+    raws: list[RawRecord]
+    done: int
+    ends: bool = False
+    following: Cursor | None = None
+
+
+def transform_key(transform: Any) -> list[Any]:
+    """What stands for a transform in a key. One that cannot vouch for its own behaviour is refused."""
+    method, kind = getattr(transform, "fingerprint", None), type(transform)
+    ours = [str(getattr(each, "__module__", "")).startswith("hyper_parallel.") for each in (kind, method)]
+    if not callable(method) or ours == [False, True]:
+        raise ConfigError(
+            "data.data_transform has no fingerprint() of its own, so stored tokens could outlive a change to it. "
+            "Give it one that returns a string which changes with its behaviour, or set data.cache=false."
+        )
+    return [kind.__qualname__, method()]
+
+
+class Preparation:
+    """An input and a transform. `assets` are JSON values for whatever else decides the tokens.
+
+    max_skipped: how many bad records may become empty documents. It is no part of `key`.
+    """
+
+    def __init__(
+        self,
+        source: Input,
+        transform: Any,
+        *,
+        assets: Any = None,
+        storage: Storage | None = None,
+        max_skipped: int = 0,
+        vocab_size: int | None = None,
+        pad_id: int | None = None,
+        tokenizer_name: str | None = None,
+        vocab_fingerprint: str | None = None,
+    ) -> None:
+        self.source, self.transform, self.max_skipped = source, transform, max_skipped
+        self.vocab_size, self.pad_id, self.tokenizer_name = vocab_size, pad_id, tokenizer_name
+        self.vocab_fingerprint = vocab_fingerprint
+        self.storage = storage or Storage()
+        self.key = fingerprint(PREPARE_VERSION, MANIFEST_VERSION, source.key(), transform_key(transform), assets)
+
+    def cached(self, cache_dir: str | Path) -> Path:
+        """The prepared folder in the cache, which one process builds while the others wait."""
+
+        def build(folder: Path) -> None:
+            logger.info("Tokenising into %s, once.", folder.with_name(self.key))
+            self._write(str(folder), None, core_count(), 0, 1)
+
+        folder = cached_folder(cache_dir, "prepared", self.key, build, resume=True)
+        self._report(Manifest.read(str(folder), self.storage))
+        return folder
+
+    def write(
+        self, output: str, *, shard_bytes: int | None = None, workers: int | None = None, rank: int = 0, ranks: int = 1
+    ) -> Manifest | None:
+        """Write this rank's unfinished shards. The rank that then finds all of them writes and returns the manifest."""
+        for name, value in (("task.shard_bytes", shard_bytes), ("task.workers", workers)):
+            check_integer(name, 1 if value is None else value)
+        check_integer("RANK", rank, least=0, most=ranks - 1)
+        local = Output(output, "", self.storage)
+        with disk_errors(local.local, "cache_dir" if local.remote else "task.output"):
+            manifest = self._write(output, shard_bytes, workers or core_count(), rank, ranks)
+        if manifest is not None:
+            self._report(manifest)
+        return manifest
+
+    def _write(self, path: str, shard_bytes: int | None, workers: int, rank: int, ranks: int) -> Manifest | None:
+        sizes = self.source.block_sizes()
+        shard_bytes = shard_bytes or max(_SHARD_BYTES, sum(sizes) // _MOST_UNITS)
+        output = Output(path, fingerprint(self.key, shard_bytes), self.storage)
+        if (manifest := output.finished(self.key)) is not None:
+            return manifest
+        units = _group_blocks(sizes, shard_bytes)
+        # With more ranks than units, several read the same unit, and take its shards in turn.
+        teams = min(ranks, len(units))
+        turn, team_size = rank // teams, len(range(rank % teams, ranks, teams))
+        skipped, work = 0, []
+        for unit in range(rank % teams, len(units), teams):
+            receipts = _receipts(output, unit)
+            skipped += sum(receipt.shard.skipped for receipt in receipts)
+            cursor = receipts[-1].next if receipts else (units[unit].start, 0)
+            if cursor is not None:
+                work.append((unit, len(receipts), cursor))
+
+        # Ranks that took a unit's shards in turn may have finished some that follow a missing one.
+        is_finished = cache(lambda name: output.receipt(name) is not None)
+
+        def chunks() -> Iterator[Chunk]:
+            done = 0
+            for unit, first_part, (first_block, offset) in work:
+                for part, raws, block, ends, following in self._cut(first_block, offset, units[unit].stop, shard_bytes):
+                    name = shard_name(unit, first_part + part)
+                    if (first_part + part) % team_size == turn and not is_finished(name):
+                        yield Chunk(name, raws, done + sum(sizes[first_block:block]), ends, following)
+                done += sum(sizes[first_block : units[unit].stop])
+
+        total = sum(sum(sizes[block : units[unit].stop]) for unit, _, (block, _) in work)
+        self._fill(output, chunks(), workers, total, skipped)
+        return self._finish(output, len(units))
+
+    def _cut(
+        self, first: int, offset: int, stop: int, shard_bytes: int
+    ) -> Iterator[tuple[int, list[RawRecord], int, bool, Cursor | None]]:
+        """A unit's records in chunks: the shard's number, the records, the block, and `ends` and `following`."""
+        raws: list[RawRecord] = []
+        part = in_shard = in_chunk = 0
+        cursor = first, offset
+        for block in range(first, stop):
+            for raw, size, after in self.source.read(block, offset if block == first else 0):
+                # Cutting only when another record has come means that no shard is empty.
+                if in_shard >= shard_bytes:
+                    yield part, raws, block, True, cursor
+                    raws, part, in_shard, in_chunk = [], part + 1, 0, 0
+                elif in_chunk >= _CHUNK_BYTES:
+                    yield part, raws, block, False, None
+                    raws, in_chunk = [], 0
+                raws.append(raw)
+                in_shard, in_chunk, cursor = in_shard + size, in_chunk + size, (block, after)
+        yield part, raws, stop, True, None
+
+    def _documents(self, chunk: Chunk) -> Documents | None:
+        return make_documents(self.transform, self.source.parse(chunk.raws)) if chunk.raws else None
+
+    def _fill(self, output: Output, chunks: Iterator[Chunk], workers: int, total: int, skipped: int) -> None:
+        shard, named = None, 0
+        try:
+            with (
+                closing(Progress(total)) as progress,
+                # Quiet, because every worker would repeat the first chunk's warnings; `_report` gives the totals.
+                closing(ordered_map(self._documents, chunks, workers, _IF_A_WORKER_DIES, quiet=True)) as results,
+            ):
+                for chunk, documents in results:
+                    shard = shard or ShardWriter(output, chunk.shard, self.vocab_size)
+                    if documents is not None:
+                        for position, error in documents.errors:
+                            skipped, named = skipped + 1, named + 1
+                            # Finding a line's number can take a pass over its file, so few are named.
+                            if (
+                                named <= _NAMED_ERRORS
+                                or skipped > self.max_skipped
+                                or not isinstance(error, RecordError)
+                            ):
+                                message = f"{self.source.where(chunk.raws[position])}: {error}"
+                                if not isinstance(error, RecordError):
+                                    raise DataError(message)
+                                self._check_skipped(skipped, message)
+                                shard.errors.append(message)
+                        shard.add(chunk.raws, documents)
+                        progress.add(len(chunk.raws), len(documents.tokens), chunk.done)
+                    if chunk.ends:
+                        shard.finish(chunk.following)
+                        shard = None
+        finally:
+            if shard is not None:
+                shard.discard()
+
+    def _check_skipped(self, skipped: int, example: str) -> None:
+        if skipped <= self.max_skipped:
+            return
+        example = example.rstrip(".")
+        if not self.max_skipped:
+            raise RecordError(f"{example}. To pass over bad records, set data.on_error=skip.")
+        raise RecordError(
+            f"More than data.max_skipped={self.max_skipped} records are bad, such as {example}. "
+            "Mend them, or raise that limit."
+        )
+
+    def _finish(self, output: Output, units: int) -> Manifest | None:
+        output.check_receipts()
+        receipts: list[Receipt] = []
+        for unit in reversed(range(units)):  # the last are the likeliest to be missing
+            found = _receipts(output, unit)
+            if not found or found[-1].next is not None:
+                return None
+            receipts[:0] = found
+        shards, counted = [], Counter[int]()
+        for shard in (receipt.shard for receipt in receipts if receipt.shard.records):
+            shards.append(replace(shard, runs=[[file, counted[file] + 1, size] for file, _, size in shard.runs]))
+            counted.update({file: size for file, _, size in shard.runs})
+        errors = [error for receipt in receipts for error in receipt.errors][:_NAMED_ERRORS]
+        vocab_size = max([self.vocab_size or 1, *(receipt.largest_id + 1 for receipt in receipts)])
+        tokenizer = vocab_size, self.pad_id, self.tokenizer_name
+        manifest = Manifest(self.key, *tokenizer, self.source.names, errors, shards, self.vocab_fingerprint)
+        self._check(manifest)
+        output.write_json(MANIFEST_NAME, manifest.to_dict())
+        return manifest
+
+    def _check(self, manifest: Manifest) -> None:
+        totals = manifest.totals()
+        example = next(iter(manifest.errors), "")
+        self._check_skipped(totals["skipped"], example)
+        if not totals["records"]:
+            raise DataError("The data holds no records. Check data.path.")
+        if not totals["targets"]:
+            cause = (
+                f"The first bad one is {example}" if example else "Check data.text_key, data.keys and data.train_on."
+            )
+            raise DataError(
+                f"None of the {totals['records']:,} records has a token to train on: {totals['dropped']:,} were "
+                f"dropped as empty or without a target, and {totals['skipped']:,} skipped as bad. {cause}"
+            )
+
+    def _report(self, manifest: Manifest) -> None:
+        # Stored data may have been made under a looser data.on_error than today's.
+        self._check(manifest)
+        totals = manifest.totals()
+        logger.info(
+            "{records:,} records: {tokens:,} tokens, {targets:,} targets; "
+            "{dropped:,} dropped as empty or without a target.".format(**totals)
+        )
+        if unrendered := sum((Counter(shard.unrendered) for shard in manifest.shards), Counter[str]()):
+            logger.warning(
+                "The chat template left out data, which is not trained on (conversations: %s). To keep all of it, "
+                "set data.model_assets.chat_template to another template, such as chatml.",
+                ", ".join(f"{kind} in {count:,}" for kind, count in sorted(unrendered.items())),
+            )
+        if totals["skipped"]:
+            logger.warning("Skipped %d bad records, such as:\n  %s", totals["skipped"], "\n  ".join(manifest.errors))
+
+
+def _group_blocks(sizes: list[int], most: int) -> list[range]:
+    units, start, total = [], 0, 0
+    for block, size in enumerate(sizes):
+        if block > start and total + size > most:
+            units.append(range(start, block))
+            start, total = block, 0
+        total += size
+    return [*units, range(start, len(sizes))]
+
+
+def _receipts(output: Output, unit: int) -> list[Receipt]:
+    """A unit's receipts, up to its last or to the first that is missing."""
+    receipts = []
+    for part in count():
+        receipt = output.receipt(shard_name(unit, part))
+        if receipt is not None:
+            receipts.append(receipt)
+        if receipt is None or receipt.next is None:
+            break
+    return receipts

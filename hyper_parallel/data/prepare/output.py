@@ -1,0 +1,151 @@
+"""A prepared folder while it is written: shards, a receipt for each finished one, and at last the manifest."""
+
+import json
+import shutil
+import tempfile
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, SHARD_NAME, Manifest, Shard
+from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
+from hyper_parallel.data.online.files import RawRecord
+from hyper_parallel.data.prepare.documents import Documents
+from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.storage.file_info import full_name, is_remote
+
+# A block's number, and an offset in it.
+Cursor = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Proof that a shard is whole. The first record of its runs is left 0, since earlier shards may be unfinished.
+
+    next: where the unit's next shard begins; None after its last.
+    """
+
+    shard: Shard
+    largest_id: int
+    errors: list[str]
+    next: Cursor | None
+
+
+class Output:
+    """A local folder or a URL. `plan` stands for the data, the transform and where shards are cut."""
+
+    def __init__(self, path: str, plan: str, storage: Storage) -> None:
+        self.remote, self.path = is_remote(path), full_name(path)
+        self._plan, self.storage = plan, storage
+        self.local = Path(storage.cache_dir, "uploads") if self.remote else Path(self.path)
+
+    def finished(self, key: str) -> Manifest | None:
+        """The manifest, where this dataset is already here and whole. Refuses a folder that holds another."""
+        names = {file.path for file in self.storage.find(f"{self.path}/")}
+        if f"{self.path}/{MANIFEST_NAME}" in names:
+            try:
+                manifest = Manifest.read(self.path, self.storage)
+            except DataError:
+                self._refuse(f"a {MANIFEST_NAME} that this release did not write")
+            if manifest.key != key:
+                self._refuse("a dataset that was prepared from other files, file times or settings")
+            if all(name in names for shard in manifest.shards for name in self._files(shard)):
+                return manifest
+        for name in names:
+            if name.endswith((".bin", ".idx")) and not SHARD_NAME.fullmatch(name[len(self.path) + 1 : -4]):
+                self._refuse(f"another dataset's {name}")
+        if self.storage.exists(f"{self.path}.idx"):
+            self._refuse(f"the name of {self.path}.idx, which data.path would find first")
+        self.check_receipts()
+        return None
+
+    def check_receipts(self) -> None:
+        if any(not file.path.endswith(f".{self._plan}") for file in self.storage.find(f"{self.path}/.receipts")):
+            self._refuse("shards that were prepared from other files, file times, settings or task.shard_bytes")
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise ConfigError(f"task.output={self.path} already holds {what}. Delete it, or choose another task.output.")
+
+    def _files(self, shard: Shard) -> list[str]:
+        endings = ["bin", *["mask"] * shard.masked, *["records"] * (shard.documents > shard.records), "idx"]
+        return [f"{self.path}/{shard.name}.{ending}" for ending in endings] if shard.records else []
+
+    def receipt(self, name: str) -> Receipt | None:
+        path = f"{self.path}/.receipts/{name}.{self._plan}"
+        if not self.storage.exists(path):
+            return None
+        try:
+            fields = json.loads(self.storage.read_bytes(path))
+        except json.JSONDecodeError:  # cut short by a crash of the machine, so the shard is made again
+            return None
+        receipt = Receipt(**fields | {"shard": Shard(**fields["shard"])})
+        return receipt if all(map(self.storage.exists, self._files(receipt.shard))) else None
+
+    def stage(self, name: str) -> Path:
+        """An empty local folder for a shard in the making. What a killed run left of that shard is removed."""
+        self.local.mkdir(parents=True, exist_ok=True)
+        prefix = f".{name}.{self._plan}."
+        for stale in () if self.remote else self.local.glob(f"{prefix}*"):
+            shutil.rmtree(stale, ignore_errors=True)
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=self.local))
+
+    def publish(self, stage: Path, receipt: Receipt) -> None:
+        for path in self._files(receipt.shard):
+            staged = stage / path.rpartition("/")[2]
+            if self.remote:
+                self.storage.put(staged, path)
+            else:
+                staged.replace(path)
+        # Before the receipt, because nothing looks at a finished shard's leftovers again.
+        shutil.rmtree(stage, ignore_errors=True)
+        self.write_json(f".receipts/{receipt.shard.name}.{self._plan}", asdict(receipt))
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        self.local.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", prefix=".", dir=self.local) as file:
+            json.dump(content, file)
+            file.flush()
+            self.storage.put(file.name, f"{self.path}/{name}")
+
+
+class ShardWriter:
+    """One shard, from its first documents to its receipt."""
+
+    def __init__(self, output: Output, name: str, vocab_size: int | None) -> None:
+        self._output, self._name = output, name
+        self._stage = output.stage(name)
+        self._pair = IndexedWriter(self._stage / name, smallest_dtype((vocab_size or 1) - 1))
+        self._runs: list[list[int]] = []
+        self._records = self._dropped = self._skipped = self._largest_id = 0
+        self._unrendered: Counter[str] = Counter()
+        self.errors: list[str] = []
+
+    def add(self, raws: list[RawRecord], documents: Documents) -> None:
+        self._largest_id = max(self._largest_id, int(documents.tokens.max(initial=0)))
+        self._pair.widen(self._largest_id)
+        self._pair.add_documents(documents.tokens, documents.lengths, mask=documents.mask, masked=documents.masked)
+        with open(self._stage / f"{self._name}.records", "ab") as file:
+            file.write((self._records + np.repeat(np.arange(len(raws)), documents.counts)).astype("<i8").data)
+        for raw in raws:
+            if not self._runs or self._runs[-1][0] != raw.file:
+                self._runs.append([raw.file, 0, 0])
+            self._runs[-1][2] += 1
+        self._records += len(raws)
+        self._dropped += documents.dropped
+        self._unrendered += documents.unrendered
+        self._skipped += len(documents.errors)
+
+    def finish(self, following: Cursor | None) -> None:
+        pair = self._pair
+        pair.close()
+        counts = self._records, pair.documents, pair.tokens, pair.targets, self._dropped, self._skipped
+        shard = Shard(self._name, *counts, pair.masked, self._runs, dict(sorted(self._unrendered.items())))
+        self._output.publish(self._stage, Receipt(shard, self._largest_id, self.errors, following))
+
+    def discard(self) -> None:
+        self._pair.discard()
+        shutil.rmtree(self._stage, ignore_errors=True)

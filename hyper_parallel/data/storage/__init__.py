@@ -1,0 +1,223 @@
+"""Files, wherever they are: on a local disk, or behind an fsspec URL such as s3:// or msc://."""
+
+import glob
+import io
+import os
+import re
+import shutil
+import stat
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.errors import ConfigError, DataError, check_choice, check_integer, check_number
+from hyper_parallel.data.hashing import fingerprint, spread
+from hyper_parallel.data.storage.file_info import File, FileInfo, Location, absolute, changed, is_remote, name_of
+from hyper_parallel.data.storage.ranges import RangedFile
+from hyper_parallel.data.storage.secrets import check_options, check_urls, redact
+
+if TYPE_CHECKING:
+    from hyper_parallel.data.storage.remote import ObjectStore
+
+MODES = ("range", "download")
+# A fingerprint's bounded sample. Stored states depend on these.
+_SAMPLED_FILES, _PROBES, _PROBE_BYTES = 16, 4, 4096
+
+
+def default_cache_dir() -> str:
+    return os.path.expanduser(os.environ.get("HYPER_PARALLEL_CACHE") or "~/.cache/hyper_parallel")
+
+
+@contextmanager
+def _explained(path: str, verb: str = "read") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise DataError(f"{path} does not exist. Check the path.") from None
+        raise DataError(f"Cannot {verb} {path}: {error.strerror or error}.") from None
+
+
+def _walk(folder: str, parents: tuple[str, ...] = ()) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in parents:  # a link back to a folder above
+        return
+    with _explained(folder):
+        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+    for entry in entries:
+        yield from _walk(entry.path, (*parents, real)) if entry.is_dir() else [entry.path]
+
+
+class Storage:
+    """Finds, reads and publishes files. It holds only settings, so it pickles and forks.
+
+    A `file` is a `FileInfo` or a path. Given a `FileInfo`, a read gives that version of the file or raises `DataError`.
+
+    options: for the fsspec client, such as `endpoint_url` or `profile`; under a protocol's name, for that one only.
+    mode: `range` fetches the bytes that are asked for; `download` copies an object to `cache_dir` first.
+    concurrency: requests under way at once, in each read.
+    retries, backoff: further attempts once the client has given up, and the seconds before the first; they double.
+    """
+
+    def __init__(
+        self,
+        options: Mapping[str, Any] | None = None,
+        mode: str = "range",
+        cache_dir: Location | None = None,
+        concurrency: int = 32,
+        retries: int = 5,
+        backoff: float = 0.5,
+    ) -> None:
+        check_options(options)
+        check_choice("storage.mode", mode, MODES)
+        check_integer("storage.concurrency", concurrency, most=1024)
+        check_integer("storage.retries", retries, least=0, most=1000)
+        check_number("storage.backoff", backoff, zero=True)
+        self.options = dict(options or {})
+        self.mode, self.concurrency, self.retries, self.backoff = mode, concurrency, retries, backoff
+        if cache_dir and is_remote(cache_dir):
+            raise ConfigError(f"cache_dir={redact(name_of(cache_dir))} must be a folder on this machine, not a URL.")
+        self.cache_dir = absolute(cache_dir or default_cache_dir())
+
+    @cached_property
+    def _objects(self) -> "ObjectStore":
+        # A run on local files never imports fsspec.
+        from hyper_parallel.data.storage.client import Client
+        from hyper_parallel.data.storage.remote import ObjectStore
+
+        return ObjectStore(Client(self.options, self.concurrency, self.retries, self.backoff))
+
+    def info(self, path: File) -> FileInfo:
+        """The file as it is now. Raises `DataError` where it is missing or denied."""
+        if is_remote(path):
+            return self._objects.info(name_of(path))
+        path = absolute(path)
+        with _explained(path):
+            status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise DataError(f"{path} is not a regular file. Name a file.")
+        return FileInfo(path, status.st_size, str(status.st_mtime_ns))
+
+    def exists(self, path: File) -> bool:
+        """Whether a file, not a folder, is at `path`."""
+        return self._objects.exists(name_of(path)) if is_remote(path) else os.path.isfile(absolute(path))
+
+    def find(self, path: Location) -> list[FileInfo]:
+        """The files that a path, a folder or a glob names, sorted. Folders and wildcards pass over hidden names."""
+        if is_remote(path):
+            check_urls("The path", name_of(path))  # what is found here is named in messages and reports
+            return self._objects.find(name_of(path))
+        literal = absolute(path)
+        if os.path.lexists(literal):
+            matches = [literal]
+        else:
+            # Globbing before making it absolute keeps a bracket in the working folder's name literal.
+            pattern = os.path.expanduser(name_of(path).removeprefix("file://"))
+            matches = [os.path.abspath(match) for match in glob.glob(pattern, recursive=True)]
+        names = {name for match in matches for name in (_walk(match) if os.path.isdir(match) else [match])}
+        return [self.info(name) for name in sorted(names)]
+
+    def open(self, file: File) -> BinaryIO:
+        """A seekable binary file."""
+        if self.is_ranged(file):
+            known = self._known(file)
+            raw = RangedFile(lambda start, stop: self._objects.read_ranges([(known, start, stop)])[0], known.size)
+            return io.BufferedReader(raw)
+        path = self.local_path(file)
+        with _explained(path):
+            return open(path, "rb")
+
+    def read_bytes(self, file: File) -> bytes:
+        if self.is_ranged(file) and not isinstance(file, FileInfo):
+            return self._objects.read_whole(name_of(file))
+        with self.open(file) as stream:
+            return stream.read()
+
+    def read_ranges(self, ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
+        """Exactly the bytes `start` to `stop` of each file. Remote ones are fetched side by side, neighbours merged."""
+        wanted: dict[File, list[tuple[int, int, int]]] = {}
+        for position, (file, start, stop) in enumerate(ranges):
+            wanted.setdefault(file, []).append((position, int(start), int(stop)))
+        parts: dict[int, bytes] = {}
+        remote: dict[int, tuple[FileInfo, int, int]] = {}
+        for file, spans in wanted.items():
+            known = self._known(file)
+            for _, start, stop in spans:
+                if not 0 <= start <= stop <= known.size:
+                    raise DataError(
+                        f"{redact(known.path)} has {known.size:,} bytes, so none from {start:,} to {stop:,}. "
+                        "It is truncated, or does not match its index."
+                    )
+            if self.is_ranged(known):
+                remote |= {position: (known, start, stop) for position, start, stop in spans}
+            else:
+                parts |= self._read_local(known, spans)
+        if remote:
+            parts.update(zip(remote, self._objects.read_ranges(list(remote.values())), strict=True))
+        return [parts[position] for position in range(len(ranges))]
+
+    def is_ranged(self, file: File) -> bool:
+        """Whether reads of this file are requests for byte ranges."""
+        return self.mode == "range" and is_remote(file)
+
+    def local_path(self, file: File) -> str:
+        """The file itself, or a copy made once per node in the cache."""
+        if not is_remote(file):
+            if isinstance(file, FileInfo) and self.info(file)[1:] != file[1:]:
+                raise changed(file.path)
+            return absolute(file)
+        known = self._known(file)
+        # Its ending says how to read it; the rest of a key may be too long for a file's name.
+        name = "copy-" + re.sub(r"[^\w.-]", "_", redact(known.path).removesuffix("?***").rpartition("/")[2])[-48:]
+        key = fingerprint(known, repr(self.options))
+        folder = cached_folder(self.cache_dir, "objects", key, lambda into: self._objects.download(known, into / name))
+        return str(folder / name)
+
+    def put(self, local_path: Location, path: Location) -> None:
+        """Copy a finished local file to a path or URL, where it appears whole or not at all."""
+        source = self.info(local_path).path
+        if is_remote(path):
+            self._objects.upload(source, name_of(path))
+            return
+        target = Path(absolute(path))
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        with _explained(str(target), "write"):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                shutil.copyfile(source, partial)
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def fingerprint(self, files: Sequence[FileInfo]) -> str:
+        """From sizes and a bounded sample of content, so it is the same wherever the files are moved."""
+        ranges = []
+        for position in spread(len(files), _SAMPLED_FILES):
+            file = files[position]
+            if file.size <= _PROBES * _PROBE_BYTES:
+                ranges.append((file, 0, file.size))
+            else:
+                starts = spread(file.size - _PROBE_BYTES + 1, _PROBES).tolist()
+                ranges += [(file, start, start + _PROBE_BYTES) for start in starts]
+        # Probes are ranges in either mode, so that a fingerprint never downloads a corpus.
+        prober = copy(self)
+        prober.mode = "range"
+        return fingerprint([file.size for file in files], *prober.read_ranges(ranges))
+
+    def _known(self, file: File) -> FileInfo:
+        return file if isinstance(file, FileInfo) else self.info(file)
+
+    def _read_local(self, file: FileInfo, spans: Sequence[tuple[int, int, int]]) -> dict[int, bytes]:
+        parts = {}
+        with self.open(file) as stream, _explained(redact(file.path)):
+            for position, start, stop in spans:
+                stream.seek(start)
+                parts[position] = stream.read(stop - start)
+                if len(parts[position]) != stop - start:
+                    raise changed(file.path)
+        return parts

@@ -1,0 +1,193 @@
+"""Objects behind fsspec URLs: listing them, reading them by ranges, and copying them to the node."""
+
+import glob
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.storage.client import (
+    S3_PROTOCOLS,
+    WEB_PROTOCOLS,
+    Client,
+    MissingObjectError,
+    get_s3_object,
+    protocol_of,
+    stamp_of,
+)
+from hyper_parallel.data.storage.file_info import FileInfo, changed
+from hyper_parallel.data.storage.ranges import merge_ranges, split_range
+from hyper_parallel.data.storage.secrets import redact
+
+T = TypeVar("T")
+# A URL, and what its store says of it.
+Entry = tuple[str, Mapping[str, Any]]
+
+
+class ObjectStore:
+    """The remote half of `Storage`. Whatever it returns of a `FileInfo` comes from that version of the object."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def info(self, url: str) -> FileInfo:
+        details = self._details(url)
+        if _is_folder(details):
+            raise MissingObjectError(f"{redact(url)} is a folder. Name a file.")
+        return _file_info(url, details)
+
+    def exists(self, url: str) -> bool:
+        return any(not _is_folder(details) for _, details in self._entry(url))
+
+    def find(self, url: str) -> list[FileInfo]:
+        url = url if url.endswith("://") else url.rstrip("/")
+        is_glob = glob.has_magic(url) and protocol_of(url) not in WEB_PROTOCOLS
+        if is_glob and glob.has_magic(url.split("/")[2]):
+            raise DataError(f"{redact(url)} has a wildcard in its bucket or profile. List each one in the path.")
+        entries = self._entry(url)
+        if not entries and is_glob:
+            entries = self._matches(url)
+        files = [entry for entry in self._with_all_below(entries) if not _is_folder(entry[1])]
+        return sorted({_file_info(*entry) for entry in files})
+
+    def read_whole(self, url: str) -> bytes:
+        """The object as it is now, in one request."""
+        if protocol_of(url) in S3_PROTOCOLS:
+            return self._client.request(url, get_s3_object)[0]
+        return self._client.request(url, lambda system, path: bytes(system.cat_file(path)))
+
+    def read_ranges(self, ranges: Sequence[tuple[FileInfo, int, int]]) -> list[bytes]:
+        spans = merge_ranges(ranges)
+        groups = [[(file, *part) for part in split_range(start, stop)] for file, start, stop in spans]
+        parts = iter(self._map(lambda request: self._fetch(*request), [item for group in groups for item in group]))
+        self._confirm({file for file, _, _ in spans})
+        fetched = [b"".join(islice(parts, len(group))) for group in groups]
+        starts = [(file, start) for file, start, _ in spans]
+
+        def cut(file: FileInfo, start: int, stop: int) -> bytes:
+            span = bisect_right(starts, (file, start)) - 1
+            return fetched[span][start - starts[span][1] : stop - starts[span][1]]
+
+        return [cut(file, start, stop) if stop > start else b"" for file, start, stop in ranges]
+
+    def download(self, file: FileInfo, target: Path) -> None:
+        with open(target, "wb") as stream:
+
+            def copy(part: tuple[int, int]) -> None:
+                data, position = memoryview(self._fetch(file, *part)), part[0]
+                while data:
+                    written = os.pwrite(stream.fileno(), data, position)
+                    data, position = data[written:], position + written
+
+            self._map(copy, split_range(0, file.size))
+        self._confirm([file])
+
+    def upload(self, local_path: str, url: str) -> None:
+        self._client.request(url, lambda system, path: system.put_file(local_path, path), "write")
+
+    def _fetch(self, file: FileInfo, start: int, stop: int) -> bytes:
+        def whole(data: bytes) -> bytes:
+            if stop - start < len(data) == file.size:
+                raise DataError(f"The server of {redact(file.path)} ignores byte ranges. Name a copy of the file.")
+            if len(data) != stop - start:
+                raise OSError(f"asked for {stop - start:,} bytes and got {len(data):,}")
+            return data
+
+        def get_version(system: Any, path: str) -> bytes:
+            data, stamp = get_s3_object(system, path, Range=f"bytes={start}-{stop - 1}", IfMatch=f'"{file.stamp}"')
+            if stamp not in ("", file.stamp):  # a store that ignores If-Match
+                raise changed(file.path)
+            return whole(data)
+
+        def get_latest(system: Any, path: str) -> bytes:
+            try:
+                return whole(bytes(system.cat_file(path, start=start, end=stop)))
+            except Exception:
+                # A range of an object that has shrunk fails in many ways, none of which says so.
+                _check_unchanged(file, system.info(path))
+                raise
+
+        return self._client.request(file.path, get_version if _is_conditional(file) else get_latest)
+
+    def _confirm(self, files: Iterable[FileInfo]) -> None:
+        """Where a read cannot name the version it wants, an object that is the same afterwards was the same during."""
+        unconfirmed = [file for file in files if not _is_conditional(file)]
+        self._map(lambda file: _check_unchanged(file, self._details(file.path)), unconfirmed)
+
+    def _details(self, url: str) -> Mapping[str, Any]:
+        return self._client.request(url, lambda system, path: system.info(path))
+
+    def _entry(self, url: str) -> list[Entry]:
+        try:
+            return [(url, self._details(url))]
+        except MissingObjectError:
+            return []
+
+    def _children(self, entries: Sequence[Entry]) -> list[Entry]:
+        """What the folders among `entries` hold. msc's own `find` and `glob` use threads that do not survive a fork."""
+
+        def children(url: str) -> list[Entry]:
+            def listing(system: Any, path: str) -> list[Entry]:
+                items = [(item["name"].strip("/"), item) for item in system.ls(path, detail=True)]
+                # Some tools store a folder as an empty object of its own name.
+                return [(f"{url}/{name.rpartition('/')[2]}", item) for name, item in items if name != path.strip("/")]
+
+            return self._client.request(url, listing, "list")
+
+        listings = self._map(children, [url for url, details in entries if _is_folder(details)])
+        return [entry for listing in listings for entry in listing]
+
+    def _with_all_below(self, entries: list[Entry]) -> list[Entry]:
+        found = []
+        while entries:
+            found += entries
+            entries = [entry for entry in self._children(entries) if _name_matches(entry[0], "*")]
+        return found
+
+    def _matches(self, pattern: str) -> list[Entry]:
+        """The same matches as a local glob, listing only the folders that it can reach."""
+        parts = pattern.split("/")
+        fixed = next(position for position, part in enumerate(parts) if glob.has_magic(part))
+        entries = self._entry("/".join(parts[:fixed]))
+        for part in parts[fixed:]:
+            if part == "**":
+                entries = self._with_all_below([entry for entry in entries if _is_folder(entry[1])])
+            else:
+                entries = [entry for entry in self._children(entries) if _name_matches(entry[0], part)]
+        return entries
+
+    def _map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        if len(items) <= 1:
+            return [function(item) for item in items]
+        # Threads that last one call leave nothing for a fork to break, and cost little beside a request.
+        with ThreadPoolExecutor(self._client.concurrency, "storage") as pool:
+            return list(pool.map(function, items))
+
+
+def _is_conditional(file: FileInfo) -> bool:
+    return protocol_of(file.path) in S3_PROTOCOLS and bool(file.stamp)
+
+
+def _is_folder(details: Mapping[str, Any]) -> bool:
+    return details["type"] == "directory"
+
+
+def _name_matches(url: str, pattern: str) -> bool:
+    name = url.rpartition("/")[2]
+    return fnmatchcase(name, pattern) and (pattern.startswith(".") or not name.startswith("."))
+
+
+def _file_info(url: str, details: Mapping[str, Any]) -> FileInfo:
+    if details.get("size") is None:
+        raise DataError(f"The server of {redact(url)} does not give its size. Download it, and name the copy.")
+    return FileInfo(url, int(details["size"]), stamp_of(details))
+
+
+def _check_unchanged(file: FileInfo, details: Mapping[str, Any]) -> None:
+    if _file_info(file.path, details) != file:
+        raise changed(file.path)

@@ -1,0 +1,157 @@
+"""Raw records with their transform, as the options of `data=text`, `chat` and `stream` describe them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from hyper_parallel.data.dataset import Dataset
+from hyper_parallel.data.demo import demo_chat, demo_text, demo_tokenizer
+from hyper_parallel.data.errors import ConfigError, check_bool, check_choice
+from hyper_parallel.data.indexed import IndexedDataset
+from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
+from hyper_parallel.data.logger import logger
+from hyper_parallel.data.online.files import RecordFiles, split_paths
+from hyper_parallel.data.online.mapping import TransformedDataset, check_transform, skip_limit
+from hyper_parallel.data.online.record_index import IndexedRecords
+from hyper_parallel.data.online.stream import StreamDataset
+from hyper_parallel.data.prepare import Preparation
+from hyper_parallel.data.prepare.inputs import DatasetInput, FileInput, source_key
+from hyper_parallel.data.splits import SplitWeights, split_shares
+from hyper_parallel.data.storage import Storage, default_cache_dir
+from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_fingerprint
+from hyper_parallel.data.text.chat_template import build_chat_template
+from hyper_parallel.data.text.text_transform import build_text_transform
+
+_READ_OPTIONS = ("max_record_bytes", "csv_delimiter", "csv_header_line", "csv_quotes")
+
+
+class Corpus:
+    """Takes a builder's arguments, whose defaults are the builder's. `options` go to the reader or the transform."""
+
+    def __init__(
+        self,
+        *,
+        kind: str,
+        path: Any,
+        split: SplitWeights,
+        split_name: str,
+        on_error: str,
+        max_skipped: int,
+        storage: Storage | None,
+        cache_dir: str | None,
+        tokenizer: Any,
+        chat_template: Any,
+        data_transform: Any,
+        source: Any = None,
+        cache: bool = False,
+        **options: Any,
+    ) -> None:
+        check_choice("data.kind", kind, ("text", "chat", "identity"))
+        check_bool("data.cache", cache)
+        if source is not None and path is not None:
+            raise ConfigError("data.source and data.path are both set, and each names the data. Unset one.")
+        self._skip_limit = skip_limit(on_error, max_skipped)
+        path, split, split_name = split_paths(path, split, split_name)
+        # Before any work: a trainer asks for a valid split only to learn whether there is one.
+        split_shares(split, split_name)
+        self._split: dict[str, Any] = {"split": split, "split_name": split_name}
+        self._errors: dict[str, Any] = {"on_error": on_error, "max_skipped": max_skipped}
+        self._source, self._cache, self._chat_template = source, cache, chat_template
+        self._cache_dir = cache_dir or default_cache_dir()
+        self._storage = storage or Storage(cache_dir=self._cache_dir)
+        self._read_options = {name: options.pop(name) for name in _READ_OPTIONS if name in options}
+
+        if path is None and source is None:
+            if kind == "identity":
+                raise ConfigError("data.kind=identity has no demo data. Set data.path.")
+            path = (demo_chat if kind == "chat" else demo_text)(self._cache_dir)
+            tokenizer = build_tokenizer(demo_tokenizer(self._cache_dir)) if tokenizer is None else tokenizer
+        self._path, self._tokenizer = path, tokenizer
+        self._is_ours = data_transform is None
+        if data_transform is None:
+            kind = "identity" if tokenizer is None and self._is_tokenised() else kind
+            data_transform = build_text_transform(kind, tokenizer=tokenizer, chat_template=chat_template, **options)
+        check_transform(data_transform)
+        self.transform = data_transform
+
+    def _is_tokenised(self) -> bool:
+        """Whether the first record holds input_ids, so that no tokenizer is needed."""
+        if self._source is not None:
+            records = TransformedDataset(self._source, None).read_records([0])
+        else:
+            files = self._files(None)
+            raws = (raw for block in files.blocks for raw, _ in files.read_block(block))
+            records = FileInput(files).parse([raw] if (raw := next(raws, None)) else [])
+        return any(isinstance(each, Mapping) and "input_ids" in each for each in records)
+
+    def _files(self, columns: Any) -> RecordFiles:
+        return RecordFiles(self._path, storage=self._storage, columns=columns, **self._read_options)
+
+    def files(self) -> RecordFiles:
+        return self._files(getattr(self.transform, "columns", None))
+
+    @cached_property
+    def _tokenizer_facts(self) -> dict[str, Any]:
+        tokenizer = self._tokenizer
+        if tokenizer is None:
+            return {}
+        name = tokenizer.name_or_path or None
+        return {
+            "vocab_size": len(tokenizer),
+            "pad_id": tokenizer.pad_token_id,
+            "tokenizer_name": os.path.abspath(name) if name and os.path.isdir(name) else name,
+            "vocab_fingerprint": vocab_fingerprint_of(tokenizer),
+        }
+
+    def _described(self, dataset: Dataset) -> Dataset:
+        """The key leaves out the tokenizer's name and pad token, so today's replace those that were stored."""
+        for name, value in self._tokenizer_facts.items():
+            setattr(dataset, name, max(value, dataset.vocab_size or 0) if name == "vocab_size" else value)
+        return dataset
+
+    def preparation(self) -> Preparation:
+        if self._source is not None and source_key(self._source) is None:
+            raise ConfigError(
+                "data.source has no cache_key(), so prepared data could not be matched to it. "
+                "Give it one that returns a string which changes with any of its records."
+            )
+        # A user's transform may have been handed these, and its fingerprint may not cover them.
+        assets = []
+        if not self._is_ours and self._tokenizer is not None:
+            assets.append(tokenizer_fingerprint(self._tokenizer))
+            if self._chat_template is None:
+                assets.append(self._tokenizer.chat_template)
+            else:
+                assets.append(build_chat_template(self._chat_template, self._tokenizer).fingerprint())
+        return Preparation(
+            FileInput(self.files()) if self._source is None else DatasetInput(self._source),
+            self.transform,
+            assets=assets,
+            storage=self._storage,
+            max_skipped=self._skip_limit,
+            **self._tokenizer_facts,
+        )
+
+    def mapping(self) -> Dataset:
+        """The cached dataset, or one that transforms records as they are read."""
+        if self._source is not None and not (self._cache and source_key(self._source) is not None):
+            dataset = TransformedDataset(self._source, self.transform, **self._split, **self._errors)
+            if self._cache:
+                logger.info("data.source has no cache_key(), so its records are transformed as they are read.")
+            return self._described(dataset)
+        if not self._cache:
+            records = IndexedRecords(self.files(), self._cache_dir)
+            return self._described(TransformedDataset(records, self.transform, **self._split, **self._errors))
+        preparation = self.preparation()
+        cached = IndexedDataset(f"{preparation.cached(self._cache_dir)}/", storage=self._storage, **self._split)
+        # The files may have moved since they were cached, and origins should name them where they are.
+        assert cached.pairs[0].manifest is not None
+        manifest = replace(cached.pairs[0].manifest, sources=preparation.source.names)
+        cached.pairs = [pair._replace(manifest=manifest) for pair in cached.pairs]
+        return self._described(cached)
+
+    def stream(self, interleave: int) -> Dataset:
+        dataset = StreamDataset(self.files(), self.transform, interleave=interleave, **self._split, **self._errors)
+        return self._described(dataset)

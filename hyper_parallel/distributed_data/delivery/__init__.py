@@ -1,0 +1,1 @@
+"""How built micro-batches reach the caller: workers, threads and the device."""

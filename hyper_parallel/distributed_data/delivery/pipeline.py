@@ -1,0 +1,138 @@
+"""The threads and workers behind one iteration of a loader."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, ReadJob
+from hyper_parallel.distributed_data.exchange import Exchange, Received
+from hyper_parallel.distributed_data.exchange.peers import Peers
+from hyper_parallel.distributed_data.schedule import Block
+from hyper_parallel.distributed_data.share import Share, Ticket
+from hyper_parallel.distributed_data.state import Cursor
+from hyper_parallel.distributed_data.topology import Topology
+
+RunJobs = Callable[[Iterable[Any]], Iterator[Any]]
+# The last delivery has no micro-batch: its ticket is the epoch's end, for when the final steps were skipped.
+Delivery = tuple[Built | None, Ticket]
+
+
+def _end(block: Block) -> Delivery:
+    return None, Ticket(block, block.steps, 0, None)
+
+
+class DirectPipeline:
+    """Every rank plans alone, and reads only its own samples."""
+
+    def __init__(self, cursor: Cursor, share: Share, reader: DatasetReader, run_jobs: RunJobs | None) -> None:
+        self._share, self._reader = share, reader
+        self._tickets: deque[list[Ticket]] = deque()
+        self._error: Exception | None = None
+        jobs = self._jobs(cursor)
+        self._results = map(reader.build, jobs) if run_jobs is None else run_jobs(jobs)
+
+    def _jobs(self, cursor: Cursor) -> Iterator[ReadJob]:
+        try:
+            for block in self._share.schedule.blocks(cursor, self._reader.dataset):
+                self._block = block
+                for job, tickets in self._share.jobs(block, self._reader.dataset):
+                    self._tickets.append(tickets)
+                    yield job
+        except Exception as error:
+            # Workers plan ahead, and the batches before the fault must still come.
+            self._error = error
+
+    def __iter__(self) -> Iterator[Delivery]:
+        for result in self._results:
+            yield from zip(result, self._tickets.popleft(), strict=True)
+        if self._error is not None:
+            raise self._error
+        yield _end(self._block)
+
+    def delivered(self, block: Block) -> None:
+        """Nothing waits for a delivery."""
+
+    def close(self, error: BaseException | None) -> None:
+        """Nothing runs by itself."""
+
+
+class ExchangePipeline:
+    """A thread reads and exchanges one block while the one before it trains.
+
+    Only a delivery starts an exchange, never the prefetcher's progress, so all ranks start the same ones.
+    """
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        share: Share,
+        reader: DatasetReader,
+        run_jobs: RunJobs | None,
+        workers: int,
+        peers: Peers,
+        topology: Topology,
+    ) -> None:
+        self._share, self._reader, self._peers = share, reader, peers
+        self._replicas = topology.peer_replicas if peers.size > 1 else (topology.dp_rank,)
+        if run_jobs is not None:
+            run_jobs(())  # fork the workers before there are threads
+        self._exchange = Exchange(reader, peers, run_jobs, workers)
+        self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._arrived: queue.SimpleQueue[tuple[list[Block], Received] | BaseException | None] = queue.SimpleQueue()
+        self._wanted.put(True)
+        self._thread = threading.Thread(target=self._serve, args=(cursor,), name="hyper_parallel-exchange", daemon=True)
+        self._thread.start()
+
+    def _serve(self, cursor: Cursor) -> None:
+        blocks = self._share.schedule.blocks(cursor, self._exchange, self._exchange)
+        try:
+            while self._wanted.get():
+                self._arrived.put(self._next_exchange(blocks))
+        except BaseException as error:
+            self._peers.fail(error)
+            self._arrived.put(error)
+        self._arrived.put(None)
+
+    def _next_exchange(self, blocks: Iterator[Block]) -> tuple[list[Block], Received]:
+        """Blocks up to one that delivers something, or to the epoch's end."""
+        passed = [next(blocks)]
+        while not len(steps := self._share.kept_steps(passed[-1])) and passed[-1].following is None:
+            self._exchange.keep_only(passed[-1].held)
+            passed.append(next(blocks))
+        block, schedule = passed[-1], self._share.schedule
+        replica_of_row = np.full(block.bins.rows, -1)
+        if len(steps):
+            replica_of_row[schedule.deal(block, steps)] = np.arange(schedule.dp_size)[:, None]
+            replica_of_row[~np.isin(replica_of_row, self._replicas)] = -1
+        received = self._exchange.send(block.bins, replica_of_row, self._replicas)
+        self._exchange.keep_only(block.held)
+        return passed, received
+
+    def __iter__(self) -> Iterator[Delivery]:
+        while (arrival := self._arrived.get()) is not None:
+            if isinstance(arrival, BaseException):
+                raise arrival
+            blocks, received = arrival
+            for block in blocks:
+                for job, tickets in self._share.jobs(block, self._exchange):
+                    yield from zip(self._reader.build(job, received), tickets, strict=True)
+            if block.following is not None:
+                yield _end(block)
+                return
+
+    def delivered(self, block: Block) -> None:
+        """Called with each block, when its first micro-batch is delivered."""
+        if block.following is None:
+            self._wanted.put(True)
+
+    def close(self, error: BaseException | None) -> None:
+        """Finish the exchange that is under way, which the other ranks have started too."""
+        self._wanted.put(False)
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+        if error is not None:
+            self._peers.fail(error)

@@ -1,0 +1,129 @@
+"""The exchange route: ranks read a share of each window, tell each other its metadata, and send samples on."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.data.dataset import Origin
+from hyper_parallel.data.metadata import SampleTable
+from hyper_parallel.data.permutation import INDEX_BITS, MAX_SAMPLES
+from hyper_parallel.data.sample import cut_sample
+from hyper_parallel.data.windows import Taken, source_slots
+from hyper_parallel.distributed_data.dataset_reader import DatasetReader, Loaded, LoadJob
+from hyper_parallel.distributed_data.exchange.peers import Peers
+from hyper_parallel.distributed_data.schema import Bins
+
+# Without workers, a job is as large as a tokenizer's own threads want it; with them, small enough to spread evenly.
+_RECORDS_A_JOB = 1024
+_JOBS_A_WORKER = 8
+
+
+def _serials(indices: np.ndarray) -> np.ndarray:
+    return ~indices & (MAX_SAMPLES - 1)
+
+
+class Received:
+    """The samples of one block that other ranks read for this one. Those measured ahead are read from the dataset."""
+
+    def __init__(self, dataset: Any, pieces: dict[tuple[int, int], Any]) -> None:
+        self.dataset, self.pieces = dataset, pieces
+
+    def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[Any]:
+        own = indices >= 0
+        direct = iter(self.dataset.read(indices[own], starts[own], stops[own]) if own.any() else ())
+        keys = zip(indices.tolist(), starts.tolist(), strict=True)
+        return [next(direct) if key[0] >= 0 else self.pieces[key] for key in keys]
+
+
+class Exchange:
+    """The `Readers` and `Samples` of one pass over a source. A sample stays with its reader until it is dealt."""
+
+    counts_by_reading = False
+
+    def __init__(
+        self,
+        reader: DatasetReader,
+        peers: Peers,
+        run_jobs: Callable[[list[LoadJob]], Iterable[Loaded]] | None = None,
+        workers: int = 0,
+    ) -> None:
+        self.reader, self.rank, self.size = reader, peers.rank, peers.size
+        self.gather, self.swap = peers.gather, peers.swap
+        self._run_jobs = run_jobs or (lambda jobs: map(reader.load, jobs))
+        self._workers = workers
+        # Every rank's view of the samples from serial `_first` on, and this rank's own samples with their records.
+        self._first = 0
+        self._table = SampleTable.of([])
+        self._holders = np.empty(0, np.int64)
+        self._held: dict[int, tuple[Any, Any]] = {}
+
+    def measure(self, slot: int, items: Sequence[Any]) -> Taken:
+        size = min(-(-len(items) // (self._workers * _JOBS_A_WORKER or 1)), _RECORDS_A_JOB) or 1
+        jobs = [LoadJob(slot, items[first : first + size]) for first in range(0, len(items), size)]
+        loaded = list(self._run_jobs(jobs)) if jobs else []
+        table = SampleTable.concatenate([SampleTable.of([]), *(part.table for part in loaded)])
+        counts = np.array([count for part in loaded for count in part.counts], np.int64)
+        errors = [error for part in loaded for error in part.errors]
+
+        columns, spans, all_counts, all_errors = zip(
+            *self.gather([table.columns, table.spans, counts, errors]), strict=True
+        )
+        first, sizes = len(self._table), list(map(len, columns))
+        self._table = SampleTable.concatenate([self._table, *map(SampleTable, columns, spans)])
+        self._holders = np.concatenate([self._holders, np.repeat(np.arange(self.size), sizes)])
+        rows = np.arange(first, len(self._table))
+        indices = ~((slot << INDEX_BITS) | (rows + self._first))
+        samples = (sample for part in loaded for sample in part.samples)
+        records = (item for item, count in zip(items, counts.tolist(), strict=True) for _ in range(count))
+        mine = indices[self._holders[first:] == self.rank].tolist()
+        self._held.update(zip(mine, zip(samples, records, strict=True), strict=True))
+
+        counts = np.concatenate(all_counts)
+        errors = [error for part in all_errors for error in part]
+        return Taken(
+            indices, self._table.metadata(rows), np.repeat(np.arange(len(counts)), counts), len(counts), errors
+        )
+
+    def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        targets, own = np.empty(len(indices), np.int64), indices >= 0
+        targets[~own] = self._table.count_targets(_serials(indices[~own]) - self._first, starts[~own], stops[~own])
+        if own.any():
+            targets[own] = self.reader.dataset.count_targets(indices[own], starts[own], stops[own])
+        return targets
+
+    def origin(self, index: int) -> Origin:
+        """Collective, since only its reader knows."""
+        if index >= 0:
+            return self.reader.dataset.origin(index)
+        known = None
+        if index in self._held:
+            slot = int(source_slots(np.array(index)))
+            names = getattr(self.reader.dataset, "source_names", None)
+            known = self.reader.source(slot).origin(self._held[index][1])._replace(source=names and names[slot])
+        return Origin(*next(origin for origin in self.gather(known) if origin is not None))
+
+    def send(self, bins: Bins, replica_of_row: np.ndarray, peer_replicas: Sequence[int]) -> Received:
+        """Move each row's samples to every rank of the replica that it was dealt to; -1 is none."""
+        replicas = np.repeat(replica_of_row, np.diff(bins.row_starts))
+        moved = np.flatnonzero((bins.indices < 0) & (replicas >= 0))
+        rows = _serials(bins.indices[moved]) - self._first
+        mine = self._holders[rows] == self.rank
+        moved, lengths = moved[mine], self._table.columns[rows[mine], 0]
+        parcels: dict[int, list[Any]] = {replica: [] for replica in peer_replicas}
+        columns = (column[moved].tolist() for column in (replicas, bins.indices, bins.starts, bins.stops))
+        for replica, index, start, stop, length in zip(*columns, lengths.tolist(), strict=True):
+            sample = self._held[index][0]
+            parcels[replica].append(
+                [index, start, sample if stop - start == length else cut_sample(sample, start, stop)]
+            )
+        arrived = self.swap([parcels[replica] for replica in peer_replicas])
+        pieces = {(index, start): piece for parcel in arrived for index, start, piece in parcel}
+        return Received(self.reader.dataset, pieces)
+
+    def keep_only(self, bins: Bins) -> None:
+        """Forget every sample but those of `bins`."""
+        indices = bins.indices[bins.indices < 0]
+        self._held = {index: self._held[index] for index in indices.tolist() if index in self._held}
+        drop = int(_serials(indices).min()) - self._first if len(indices) else len(self._table)
+        self._table, self._holders, self._first = self._table.after(drop), self._holders[drop:], self._first + drop

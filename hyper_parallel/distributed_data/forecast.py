@@ -1,0 +1,150 @@
+"""What a loader will deliver to all its ranks, worked out a block of steps at a time."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.windows import Window
+from hyper_parallel.distributed_data.exchange import Exchange
+from hyper_parallel.distributed_data.exchange.peers import Peers
+from hyper_parallel.distributed_data.planner import Samples
+from hyper_parallel.distributed_data.schedule import Block
+from hyper_parallel.distributed_data.schema import Bins
+from hyper_parallel.distributed_data.share import RankLoads, Share
+from hyper_parallel.distributed_data.stats import Stats, shares_of
+
+SHOWN_ROWS = 16
+_BINS_AN_OCTAVE = 4
+
+
+class LengthHistogram:
+    """Samples and tokens by length. Bin n of `edges` ends at a length that it includes, and one ends at `seq_len`."""
+
+    def __init__(self, seq_len: int) -> None:
+        octaves = np.arange(-24 * _BINS_AN_OCTAVE, 32 * _BINS_AN_OCTAVE + 1) / _BINS_AN_OCTAVE
+        self.edges = np.unique((seq_len * 2.0**octaves).astype(np.int64).clip(1))
+        self.samples, self.tokens = np.zeros((2, len(self.edges)))
+
+    def add(self, lengths: np.ndarray) -> None:
+        lengths = lengths[lengths > 0]
+        bins = np.searchsorted(self.edges[:-1], lengths)
+        self.samples += np.bincount(bins, minlength=len(self.edges))
+        self.tokens += np.bincount(bins, lengths, len(self.edges))
+
+
+class ShownRows(NamedTuple):
+    """A few rows of one step, and the rank that gets each."""
+
+    step: int
+    ranks: np.ndarray
+    bins: Bins
+
+
+class _WatchedPlanner:
+    """A planner that notes the lengths it is shown, and its rows before `balance=window` regroups them."""
+
+    def __init__(self, planner: Any) -> None:
+        self._planner, self.lengths = planner, LengthHistogram(planner.seq_len)
+        self._rows = [np.empty((2, 0), np.int64)]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._planner, name)
+
+    def plan(self, window: Window, samples: Samples) -> tuple[Bins, Stats]:
+        bins, stats = self._planner.plan(window, samples)
+        self.lengths.add(window.metadata.tokens)
+        self._rows.append(np.stack([bins.tokens, bins.costs]))
+        return bins, stats
+
+    def take_rows(self, count: int) -> np.ndarray:
+        """The tokens and costs of the next rows, as [2, count]; those that only fill the last step are zero."""
+        rows = np.concatenate(self._rows, axis=1)
+        self._rows = [rows[:, count:]]
+        return np.pad(rows[:, :count], ((0, 0), (0, max(count - rows.shape[1], 0))))
+
+
+class Forecast:
+    """The counts of a new loader's first epoch, in memory that does not grow with it. `run` fills them in.
+
+    stats: what `loader.stats` will hold.  unbalanced: its costs and times under `packing.balance=none`.
+    ladders: the ranks' costs, sorted from the slowest in each step and then summed; without and with balancing.
+    reads: the data has no lengths ahead, so it is read to measure it.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self._loader, self._planner = loader, _WatchedPlanner(loader.schedule.planner)
+        self.schedule = copy.copy(loader.schedule)
+        self.schedule.planner = self._planner
+        self._share = Share(self.schedule, loader.source, 0, loader.skip_steps)
+        self.reads: bool = self.schedule.source.exchanges
+        self._samples: Any = Exchange(loader.reader, Peers((), 0)) if self.reads else loader.source
+        self.stats, self.unbalanced = Stats(blend=loader.stats.blend), Stats()
+        self.lengths, self.ladders = self._planner.lengths, np.zeros((2, loader.dp_size))
+        self.shown: ShownRows | None = None
+        self.whole_epoch, self.empty_rows = False, 0
+
+    def run(self, max_steps: int | None = None) -> Iterator[None]:
+        """Count up to step `max_steps`, pausing after each block so that the caller may report or stop."""
+        readers = self._samples if self.reads else None
+        for block in self.schedule.blocks(self.schedule.start(), self._samples, readers):
+            steps, stop = self._share.kept_steps(block), block.start.step + block.steps
+            rare = self._share.rare_counts(block, steps.tolist())
+            if max_steps is not None:
+                steps = steps[steps < max_steps - block.start.step]
+            for step in np.intersect1d(list(rare), steps).tolist():
+                self.stats.add(rare[step])
+            ungrouped = self._planner.take_rows(block.bins.rows)
+            if len(steps):
+                self._count(block, steps, ungrouped)
+            if readers is not None:
+                readers.keep_only(block.held)
+            if block.following is not None and stop <= (max_steps or stop):
+                self.stats.add(self._share.leftover())
+                self.whole_epoch = True
+            if max_steps is not None and stop >= max_steps:
+                return
+            yield
+
+    def _count(self, block: Block, steps: np.ndarray, ungrouped: np.ndarray) -> None:
+        schedule, bins = self.schedule, block.bins
+        dealt, in_turn = schedule.deal(block, steps), schedule.deal(block, steps, balanced=False)
+        before = RankLoads.of(schedule, ungrouped[0][in_turn], ungrouped[1][in_turn])
+        after = RankLoads.of(schedule, bins.tokens[dealt], bins.costs[dealt])
+        for stats, ladder, loads in zip((self.unbalanced, self.stats), self.ladders, (before, after), strict=True):
+            totals: dict[str, Any] = {name: int(column.sum()) for name, column in loads.by_step().items()}
+            stats.add(Stats(steps=len(steps), rows=dealt.size, **totals))
+            ladder += np.sort(loads.costs, axis=1).sum(axis=0)[::-1]
+        self.stats.targets += int(bins.targets[dealt].sum())
+        self.empty_rows += int((bins.tokens[dealt] == 0).sum())
+        if self._share.sources:
+            self.stats.add(self._share.with_sources(bins.take(dealt.ravel()), None))
+        if self.shown is None:
+            # The first ranks' rows, or an even spread of rank 0's where it has more than are shown.
+            places = np.arange(min(schedule.batch_size, SHOWN_ROWS))
+            places = places * max(dealt.shape[2], len(places)) // len(places)
+            step = block.start.step + int(steps[0]) + 1
+            self.shown = ShownRows(step, places // dealt.shape[2], bins.take(dealt[0].ravel()[places]))
+
+    def summary(self) -> dict[str, Any]:
+        """`targets` is None where only reading the samples would tell."""
+        schedule, counts = self.schedule, self.stats.to_dict()
+        unbalanced = shares_of(self.unbalanced.to_dict())
+        del counts["lost_samples"], counts["lost_tokens"]
+        counts["skipped_records"] += self._loader.source.skipped_records
+        if self._samples.counts_by_reading:
+            counts["targets"] = None
+        return {
+            "packing": schedule.planner.strategy,
+            "seq_len": schedule.planner.seq_len,
+            "balance": schedule.balance,
+            "dp_size": schedule.dp_size,
+            "global_batch_size": schedule.batch_size,
+            "whole_epoch": self.whole_epoch,
+            **counts,
+            "empty_rows": self.empty_rows,
+            **shares_of(counts),
+            "unbalanced_idle_share": unbalanced["idle_share"],
+            "unbalanced_score": unbalanced["score"],
+        }

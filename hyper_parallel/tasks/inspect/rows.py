@@ -1,0 +1,159 @@
+"""A rank's step as a reader sees it: samples with their places, text and media."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.data.constants import IGNORE_INDEX
+from hyper_parallel.data.dataset import Origin
+from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
+from hyper_parallel.data.omni.dataset import OmniDataset
+from hyper_parallel.data.permutation import MAX_SAMPLES
+from hyper_parallel.data.sample import target_mask
+from hyper_parallel.data.text.build_tokenizer import build_tokenizer
+from hyper_parallel.distributed_data.replay import Piece, RankStep
+from hyper_parallel.tasks.data_section import configured_tokenizer
+from hyper_parallel.tasks.inspect.text import Stretch, decode_stretches
+from hyper_parallel.tasks.report.wording import plural
+from hyper_parallel.trainer.build import LoaderParts
+
+
+@dataclass
+class ShownSample:
+    """Tokens `start` to `stop` of the sample from `origin`. A lost one failed after planning, and has none."""
+
+    origin: Origin
+    start: int
+    stop: int
+    ids: np.ndarray
+    targets: np.ndarray
+    stretches: list[Stretch]
+    media: list[Any] = field(default_factory=list)
+    lost: bool = False
+
+    @property
+    def counts(self) -> str:
+        outcome = "failed to load, and became padding" if self.lost else plural(int(self.targets.sum()), "target")
+        return f"tokens {self.start:,}:{self.stop:,}, {outcome}"
+
+    def to_dict(self) -> dict[str, Any]:
+        counts = {"start": self.start, "stop": self.stop, "targets": int(self.targets.sum()), "lost": self.lost}
+        return {**self.origin._asdict(), **counts, "media": [medium.label for medium in self.media]}
+
+
+@dataclass
+class ShownRow:
+    """`number` and `micro_batch` count from 1 within the rank's step."""
+
+    number: int
+    micro_batch: int
+    tokens: int
+    padding: int
+    samples: list[ShownSample]
+
+    @property
+    def counts(self) -> str:
+        if not self.samples:
+            return f"micro-batch {self.micro_batch}, empty: it only fills the step"
+        targets = sum(int(sample.targets.sum()) for sample in self.samples)
+        counts = plural(len(self.samples), "sample"), plural(self.tokens, "token"), plural(targets, "target")
+        return f"micro-batch {self.micro_batch}, {', '.join(counts)}, {self.padding:,} padding"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "samples": [sample.to_dict() for sample in self.samples]}
+
+
+class RowViewer:
+    """Tokens and targets come from the micro-batches themselves. `notes` says where they could not."""
+
+    def __init__(self, loader: Any, parts: LoaderParts) -> None:
+        self._loader, self._parts = loader, parts
+        self.notes: dict[str, None] = {}
+        self._tokenizer = cache(self._find_tokenizer)
+
+    def rows(self, step: RankStep) -> list[ShownRow]:
+        rows, size = [], self._loader.micro_batch_size
+        for number, pieces in enumerate(step.rows):
+            batch, place = step.batches[number // size], number % size
+            samples: list[ShownSample] = []
+            tokens = 0
+            for piece in pieces:
+                samples += self._samples(piece, *self._tokens(piece, batch, place, tokens))
+                tokens += 0 if piece.sample is None else piece.stop - piece.start
+            width = batch["input_ids"].shape[1] if _has_rows(batch, size) else self._loader.schedule.planner.seq_len
+            rows.append(ShownRow(number + 1, number // size + 1, tokens, max(width - tokens, 0), samples))
+        return rows
+
+    def _tokens(self, piece: Piece, batch: Any, row: int, column: int) -> tuple[np.ndarray, np.ndarray]:
+        sample = piece.sample
+        if not isinstance(sample, Mapping) or "input_ids" not in sample:
+            if sample is not None:
+                self.notes["These samples have no input_ids, so only their places are shown."] = None
+            return np.empty(0, np.int64), np.empty(0, bool)
+        ids = np.asarray(sample["input_ids"], np.int64)
+        span = row, slice(column, column + len(ids))
+        if _has_rows(batch, self._loader.micro_batch_size) and np.array_equal(batch["input_ids"][span], ids):
+            targets = np.asarray(batch["labels"][span]) != IGNORE_INDEX
+            if "next_token" in batch and (following := int(batch["next_token"][row])) != IGNORE_INDEX:
+                self.notes["Each row ends with the target of its last token, which is no input."] = None
+                return np.append(ids, following), np.append(targets, True)
+            return ids, targets
+        self.notes["dataloader.pack_fn lays out rows in its own way, so samples are shown as it gets them."] = None
+        mask = target_mask(sample)
+        return ids, (np.arange(len(ids)) > 0) & (True if mask is None else mask)
+
+    def _source(self, name: str | None) -> Any:
+        dataset = self._loader.source
+        return dataset.opened[name] if hasattr(dataset, "source_names") else dataset
+
+    def _samples(self, piece: Piece, ids: np.ndarray, targets: np.ndarray) -> Iterator[ShownSample]:
+        source, first = self._source(piece.origin.source), 0
+        # A sample of data=gpt is a window over several documents.
+        documents = (
+            source.documents(piece.dataset_index) if hasattr(source, "documents") else [(piece.origin, *piece[1:3])]
+        )
+        for origin, start, stop in documents:
+            span = slice(first, first + stop - start)
+            stretches = decode_stretches(ids[span], targets[span], self._tokenizer(piece.origin.source))
+            shown = ShownSample(origin, start, stop, ids[span], targets[span], stretches, lost=piece.sample is None)
+            if isinstance(source, OmniDataset) and not start:
+                from hyper_parallel.tasks.inspect.media import media_of
+
+                shown.media = media_of(source, piece.dataset_index % MAX_SAMPLES)
+            first = span.stop
+            yield shown
+
+    def _find_tokenizer(self, name: str | None) -> Any:
+        source, parts = self._source(name), self._parts
+        tokenizer = configured_tokenizer(parts.sources.get(name or "", parts.data), parts.cfg)
+        if isinstance(source, OmniDataset) and hasattr(source.survey.transform, "processor"):
+            # A processor may have added tokens.
+            return getattr(source.survey.transform.processor, "tokenizer", tokenizer)
+        of = f" of source {name}" if name else ""
+        if tokenizer is not None:
+            if source.vocab_fingerprint not in (None, vocab_fingerprint_of(tokenizer)):
+                self.notes[
+                    f"The data{of} was prepared with {source.tokenizer_name}, whose vocabulary is not that of "
+                    "tokenizer.name. The text below is what tokenizer.name makes of its ids."
+                ] = None
+            return tokenizer
+        try:
+            tokenizer, cause = build_tokenizer(source.tokenizer_name), "is not known"
+        except ConfigError:
+            cause = f"({source.tokenizer_name}) cannot be loaded"
+        if tokenizer is None:
+            self.notes[f"The tokenizer{of} {cause}, so token ids are shown. Set tokenizer.name for text."] = None
+        return tokenizer
+
+
+def _has_rows(batch: Any, rows: int) -> bool:
+    shapes = (
+        [tuple(getattr(batch.get(key), "shape", ())) for key in ("input_ids", "labels")]
+        if isinstance(batch, Mapping)
+        else [()]
+    )
+    return len(shapes[0]) == 2 and shapes[0] == shapes[1] and shapes[0][0] == rows

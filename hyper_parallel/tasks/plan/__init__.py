@@ -1,0 +1,94 @@
+"""`task=plan`: what a run will do, on any number of ranks, worked out in one process."""
+
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from rich.console import Console
+
+from hyper_parallel.data.errors import check_bool, check_integer
+from hyper_parallel.distributed_data.forecast import Forecast
+from hyper_parallel.tasks.dp_size import training_dp_size
+from hyper_parallel.tasks.plan.page import write_plan_page
+from hyper_parallel.tasks.plan.table import one_line, print_plan
+from hyper_parallel.tasks.report.chart import INSTALL_HINT, can_draw
+from hyper_parallel.trainer.build import build_dataloader
+from hyper_parallel.trainer.launch.failure import printable
+from hyper_parallel.trainer.run_folder import run_folder, single_process
+
+# Data without lengths must be tokenised to be planned, so by default only about this many samples are.
+SAMPLES_TO_READ = 20_000
+_NOTABLE_SHARE = 0.02
+
+
+@single_process
+def run(
+    args: DictConfig, dp_size: int | None = None, max_steps: int | None = None, report: bool = True
+) -> dict[str, Any]:
+    dp_size = training_dp_size(args) if dp_size is None else dp_size
+    check_integer("task.dp_size", dp_size)
+    if max_steps is not None:
+        check_integer("task.max_steps", max_steps)
+    check_bool("task.report", report)
+
+    console = Console()
+    with build_dataloader(args, dp_rank=0, dp_size=dp_size) as loader, console.status("Planning") as status:
+        forecast = Forecast(loader)
+        for _ in forecast.run(max_steps):
+            status.update(f"Planning: {forecast.stats.steps:,} steps, {forecast.stats.samples_read:,} samples")
+            if forecast.reads and max_steps is None and forecast.stats.samples_read >= SAMPLES_TO_READ:
+                break
+        summary = forecast.summary()
+    summary["notes"] = _notes(summary, forecast)
+    page = run_folder() / "plan.html"
+    if report and can_draw():
+        write_plan_page(page, summary, forecast)
+    else:
+        page.unlink(missing_ok=True)
+
+    if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
+        print(one_line(summary), flush=True)
+        return summary
+    print_plan(console, summary)
+    print(f"\nSummary  {printable(str(run_folder() / 'summary.json'))}")
+    if report:
+        print(f"Page     {printable(str(page)) if can_draw() else INSTALL_HINT}", flush=True)
+    return summary
+
+
+def _notes(summary: dict[str, Any], forecast: Forecast) -> list[str]:
+    """What limits these figures, and what to try next."""
+    notes, sharded = [], forecast.schedule.sharded
+    if forecast.reads:
+        notes.append("This data has no lengths ahead of time, so it was read and transformed to measure it.")
+    if not summary["whole_epoch"]:
+        notes.append(
+            "These figures cover the start of the epoch only; raise task.max_steps for more. Samples count as read, "
+            "cut or dropped a whole window at a time."
+        )
+    if summary["empty_rows"] > _NOTABLE_SHARE * summary["rows"]:
+        cause = "even out the ranks' shards and fill" if sharded else "fill"
+        notes.append(f"Empty rows that {cause} the last step count as padding: {summary['empty_rows']:,} of them.")
+    if summary["dp_size"] == 1:
+        notes.append("One rank never waits. Set task.dp_size to plan for more.")
+    elif summary["idle_share"] > _NOTABLE_SHARE and (reason := _why_idle(summary, sharded)):
+        notes.append(reason)
+    return notes
+
+
+def _why_idle(summary: dict[str, Any], sharded: bool) -> str | None:
+    if sharded:
+        return "Each rank reads its own shard, so rows are not balanced."
+    if summary["padding_share"] > summary["idle_share"] / 2:
+        return "The idle share leaves padding out, and here light ranks are busy with it. The score counts both."
+    if summary["balance"] == "none":
+        return "Balancing is off. packing.balance=step evens out the ranks and keeps each step's rows."
+    if summary["balance"] == "window":
+        return "packing.balance=window needs many steps in a window. Try a larger packing.window."
+    if summary["global_batch_size"] == summary["dp_size"]:
+        return (
+            "At one row a rank, dealing inside a step cannot help. Raise dataloader.global_batch_size, or try "
+            "packing.balance=window, which changes which samples share a step."
+        )
+    return None

@@ -1,0 +1,106 @@
+"""A plan's summary in words, for the terminal and the page."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from hyper_parallel.tasks.report.wording import percent, plural
+from hyper_parallel.trainer.launch.failure import printable
+
+SOURCE_HEADER = ("Source", "Samples", "Tokens", "Of samples", "Of tokens", "Passes")
+
+
+def heading(summary: dict[str, Any]) -> str:
+    ranks, rows = summary["dp_size"], summary["global_batch_size"] // summary["dp_size"]
+    return (
+        f"{plural(ranks, 'rank')} x {plural(rows, 'row')} x {summary['seq_len']:,} tokens a step; "
+        f"packing={summary['packing']}, balance={summary['balance']}"
+    )
+
+
+def one_line(summary: dict[str, Any]) -> str:
+    extent = "" if summary["whole_epoch"] else " (part of the epoch)"
+    return f"{plural(summary['steps'], 'step')}{extent}, score {summary['score']:.3f}"
+
+
+def figure_rows(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """Each figure's name, value and context."""
+
+    def count(name: str, key: str, context: str) -> tuple[str, str, str]:
+        return name, f"{summary[key]:,}", context if summary[key] else ""
+
+    def of_read(kind: str) -> str:
+        share = percent(summary[f"{kind}_tokens"] / max(summary["tokens_read"], 1))
+        return f"{share} of those read"
+
+    def samples(kind: str) -> str:
+        return plural(summary[f"{kind}_samples"], "sample")
+
+    targets = "" if summary["targets"] is None else f"{summary['targets']:,} are targets"
+    rows = [
+        count(
+            "Steps in the epoch" if summary["whole_epoch"] else "Steps planned",
+            "steps",
+            plural(summary["rows"], "row"),
+        ),
+        count("Tokens read", "tokens_read", f"in {plural(summary['samples_read'], 'sample')}"),
+        count("Tokens delivered", "tokens", targets),
+        count("Padding", "padding", f"{percent(summary['padding_share'])} of all positions"),
+        count("Split tokens", "split_tokens", f"{of_read('split')}, in {samples('split')}"),
+        count("Truncated tokens", "truncated_tokens", f"{of_read('truncated')}, from {samples('truncated')}"),
+        count("Dropped tokens, in all", "dropped_tokens", f"{of_read('dropped')}; {samples('dropped')} whole"),
+    ]
+    if summary["oversized_samples"]:
+        rows.append(count("Oversized samples", "oversized_samples", "each in a row of its own"))
+    if summary["skipped_records"]:
+        rows.append(count("Skipped records", "skipped_records", "unusable, under data.on_error=skip"))
+    return [
+        *rows,
+        (
+            "Idle share",
+            percent(summary["idle_share"]),
+            f"{percent(summary['unbalanced_idle_share'])} without balancing",
+        ),
+        ("Score", f"{summary['score']:.3f}", f"{summary['unbalanced_score']:.3f} without balancing"),
+    ]
+
+
+def source_rows(summary: dict[str, Any]) -> list[tuple[str, ...]]:
+    sources = summary.get("sources", {})
+    samples = sum(source["samples"] for source in sources.values())
+    return [
+        (
+            name,
+            f"{source['samples']:,}",
+            f"{source['tokens']:,}",
+            percent(source["samples"] / max(samples, 1)),
+            percent(source["tokens"] / max(summary["tokens"], 1)),
+            "<1" if source["passes"] is None else f"{source['passes']:,.{2 if source['passes'] >= 0.1 else 4}f}",
+        )
+        for name, source in sources.items()
+    ]
+
+
+def print_plan(console: Console, summary: dict[str, Any]) -> None:
+    console.print(Text(printable(heading(summary)), "bold"), end="\n\n")
+    figures = Table(box=None, show_header=False, pad_edge=False)
+    figures.add_column(no_wrap=True)
+    figures.add_column(justify="right", style="bold", no_wrap=True)
+    figures.add_column()
+    for row in figure_rows(summary):
+        figures.add_row(*map(Text, row))
+    console.print(figures)
+    if "sources" in summary:
+        sources = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+        sources.add_column(SOURCE_HEADER[0], overflow="fold")
+        for name in SOURCE_HEADER[1:]:
+            sources.add_column(name, justify="right", no_wrap=True)
+        for cells in source_rows(summary):
+            sources.add_row(*(Text(printable(cell)) for cell in cells))
+        console.print("", sources)
+    console.print()
+    for note in ["Score is useful tokens per unit of predicted time; higher is better.", *summary["notes"]]:
+        console.print(Text(note))

@@ -1,0 +1,1 @@
+"""What tasks show: words, shares, charts and pages."""

@@ -1,0 +1,134 @@
+"""`task=verify`: read a corpus whole, and report what would stop or spoil a run."""
+
+from typing import Any
+
+from omegaconf import DictConfig
+from rich.console import Console
+from rich.text import Text
+
+from hyper_parallel.data.errors import ConfigError, DataError, check_integer
+from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
+from hyper_parallel.distributed_data.dataset_reader import DatasetReader
+from hyper_parallel.tasks.data_section import configured_tokenizer
+from hyper_parallel.tasks.inspect.terminal import one_line
+from hyper_parallel.tasks.report.wording import plural
+from hyper_parallel.tasks.ticker import Ticker
+from hyper_parallel.tasks.verify.findings import Findings
+from hyper_parallel.tasks.verify.pairs import Vocabularies
+from hyper_parallel.tasks.verify.samples import SampleChecks
+from hyper_parallel.tasks.verify.source import scan_source
+from hyper_parallel.trainer.build import LoaderParts
+from hyper_parallel.trainer.config.data import DatasetConfig
+from hyper_parallel.trainer.models import load_model_config
+from hyper_parallel.trainer.run_folder import run_folder, single_process
+
+MAX_EXAMPLES = 10_000
+
+
+@single_process
+def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
+    check_integer("task.examples", examples, least=0, most=MAX_EXAMPLES)
+    parts, model_size = LoaderParts(args), _model_vocab_size(args)
+    metadata_fn = parts.slots["metadata_fn"].build_callback(args=args) if "metadata_fn" in parts.slots else None
+    measure = DatasetReader(None, None, seq_len=parts.seq_len, micro_batch_size=1, metadata_fn=metadata_fn).measure
+    sources: dict[Any, DatasetConfig] = parts.sources or {None: parts.data}
+    checked: list[SampleChecks] = []
+    earlier: list[tuple[str, str]] = []
+    with Ticker() as ticker:
+        for name, config in sources.items():
+            checks = SampleChecks(Findings(name, examples), parts.planner, measure, ticker)
+            if model_size is not None:
+                checks.limits["the model"] = model_size
+            _check_source(checks, parts, config, earlier)
+            checked.append(checks)
+
+    findings = sorted((each for checks in checked for each in checks.findings), key=lambda each: not each.is_error)
+    fit = not any(each.is_error for each in findings)
+    summary = {
+        "fit": fit,
+        "exit_code": int(not fit),
+        **{name: sum(getattr(checks, name) for checks in checked) for name in ("samples", "tokens", "targets")},
+        "sources": list(map(_totals, checked)),
+        "findings": [each.to_dict() for each in findings],
+    }
+    _print(Console(), summary)
+    return summary
+
+
+def _check_source(
+    checks: SampleChecks, parts: LoaderParts, config: DatasetConfig, earlier: list[tuple[str, str]]
+) -> None:
+    """`earlier` holds each earlier source's vocabulary. All must share the first."""
+    findings, tokenizer = checks.findings, configured_tokenizer(config, parts.cfg)
+    vocabularies: Vocabularies = {}
+    if tokenizer is not None:
+        checks.limits["the tokenizer"] = len(tokenizer)
+    try:
+        scan_source(checks, parts, config, vocabularies)
+    except (DataError, ConfigError) as error:
+        # A wrong setting of the only source is no finding about its data.
+        if isinstance(error, ConfigError) and findings.source is None:
+            raise
+        findings.add("unreadable", 1, [error])
+    found = list(vocabularies.items())
+    if tokenizer is not None:
+        found.insert(0, (vocab_fingerprint_of(tokenizer), f"tokenizer.name is {tokenizer.name_or_path}"))
+    if found:
+        earlier.append(found[0])
+        for (key, one), (other_key, other) in [(found[0], earlier[0]), *((each, found[0]) for each in found[1:])]:
+            findings.add("tokenizer", key != other_key, [f"{one}, but {other}. Their vocabularies differ."])
+    if not checks.targets and not any(finding.is_error for finding in findings):
+        findings.add(
+            "nothing_to_train", 1, [f"None of its {plural(checks.samples, 'sample')} has a target that is kept."]
+        )
+
+
+def _model_vocab_size(args: DictConfig) -> int | None:
+    """From the settings or the model's config file. No weights are read."""
+    model = args.get("model") or {}
+    if model.get("vocab_size") is not None:
+        check_integer("model.vocab_size", model["vocab_size"])
+        return model["vocab_size"]
+    if model.get("name") is None:
+        return None
+    config = load_model_config(model["name"], model.get("trust_remote_code", False))
+    return getattr(config.get_text_config(), "vocab_size", None)
+
+
+def _totals(checks: SampleChecks) -> dict[str, Any]:
+    counts = {name: getattr(checks, name) for name in ("samples", "tokens", "targets", "largest_id")}
+    return {"source": checks.findings.source, **counts, "vocabularies": checks.compared}
+
+
+def _print(console: Console, summary: dict[str, Any]) -> None:
+    def line(*parts: Any) -> None:
+        console.print(Text.assemble(*parts), soft_wrap=True)
+
+    for totals in summary["sources"]:
+        name = "Read" if totals["source"] is None else f"Source {one_line(totals['source'])}:"
+        counts = ", ".join(plural(totals[f"{noun}s"], noun) for noun in ("sample", "token", "target"))
+        line((name, "bold"), f" {counts}.")
+        if totals["largest_id"] is not None:
+            sizes = ", ".join(f"{owner} has {size:,} ids" for owner, size in totals["vocabularies"].items())
+            unknown = "no vocabulary is known to check it against. Set tokenizer.name or model.vocab_size"
+            line(f"  The largest id is {totals['largest_id']:,}; {sizes or unknown}.")
+    for finding in summary["findings"]:
+        severity = ("ERROR", "bold red") if finding["severity"] == "error" else ("warning", "bold yellow")
+        source = "" if finding["source"] is None else f", in source {one_line(finding['source'])}"
+        detail = f" ({finding['detail']})" if finding["detail"] else ""
+        line("\n", severity, f"  {finding['title']}{detail}{source}: {finding['count']:,}")
+        for example in finding["examples"]:
+            line(f"  {one_line(example)}")
+        if finding["examples"] and (left := finding["count"] - len(finding["examples"])):
+            line((f"  and {left:,} more", "dim"))
+    errors = sum(finding["severity"] == "error" for finding in summary["findings"])
+    warnings = len(summary["findings"]) - errors
+    if errors:
+        line(
+            "\n",
+            ("The corpus is NOT fit to train on", "bold red"),
+            f": {plural(errors, 'error')}, {plural(warnings, 'warning')}.",
+        )
+    else:
+        line("\n", ("The corpus is fit to train on.", "bold green"), " Warnings do not stop a run." * bool(warnings))
+    line(f"Summary: {one_line(str(run_folder() / 'summary.json'))}")

@@ -1,0 +1,125 @@
+"""Reading .bin/.idx pairs whole. Each is opened by itself, so that one fault hides no other."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.indexed import IndexedDataset
+from hyper_parallel.data.indexed.pairs import find_pairs
+from hyper_parallel.data.storage import Storage
+from hyper_parallel.tasks.verify.samples import SampleChecks
+
+TOKENS_A_READ, _ITEMS_A_READ = 1 << 23, 1 << 16
+# Finding each damaged entry takes a search, and past this many the pair is of no use anyway.
+MAX_FAULTS_A_PAIR = 100
+
+Vocabularies = dict[str, str]
+
+
+class PairScan:
+    """`vocabularies` gathers a description of the data for each fingerprint that a manifest holds."""
+
+    def __init__(self, checks: SampleChecks, storage: Storage, vocabularies: Vocabularies, is_gpt: bool) -> None:
+        self._checks, self._storage, self._vocabularies, self._is_gpt = checks, storage, vocabularies, is_gpt
+        self._said: set[str] = set()
+        self._faults = 0
+
+    def run(self, entries: Sequence[Any]) -> None:
+        sizes = {prefix: size for entry in entries for prefix, size in self._find(entry).items()}
+        done, total = 0, max(sum(sizes.values()), 1)
+        for prefix, size in sizes.items():
+            try:
+                dataset = IndexedDataset(prefix, storage=self._storage, unit="sequence" if self._is_gpt else "document")
+                self._scan(dataset, done / total, size / total)
+            except DataError as error:
+                # One shard of a prepared folder may be empty; whether all are shows in the totals.
+                if not str(error).endswith(("holds no documents.", "holds no sequences.")):
+                    self._report(error)
+            done += size
+
+    def _report(self, fault: object) -> None:
+        # A folder's fault comes again with each of its pairs.
+        if str(fault) not in self._said:
+            self._said.add(str(fault))
+            self._checks.findings.add("unreadable", 1, [fault])
+
+    def _find(self, entry: Any) -> dict[str, int]:
+        """Each prefix, and the size of its .bin."""
+        try:
+            return {pair.prefix: pair.bin.size for pair in find_pairs(entry, self._storage)}
+        except DataError as error:
+            self._report(error)
+        files = self._storage.find(os.fspath(entry)) or self._storage.find(f"{entry}.*")
+        return {file.path[:-4]: file.size for file in files if file.path.endswith((".idx", ".bin"))}
+
+    def _scan(self, dataset: IndexedDataset, done: float, share: float) -> None:
+        checks, (pair,) = self._checks, dataset.pairs
+        checks.limits.pop("the manifest", None)
+        if dataset.vocab_size is not None:
+            checks.limits["the manifest"] = dataset.vocab_size
+        if dataset.vocab_fingerprint is not None:
+            folder = pair.prefix.rpartition("/")[0]
+            self._vocabularies.setdefault(
+                dataset.vocab_fingerprint, f"{folder} was prepared with {dataset.tokenizer_name}"
+            )
+        if pair.manifest is not None:
+            new = (
+                [error for error in pair.manifest.errors if error not in self._said] if dataset.skipped_records else []
+            )
+            self._said.update(new)
+            checks.findings.add("skipped_at_prepare", dataset.skipped_records, new, error=False)
+        if self._is_gpt and dataset.masked:
+            self._report(f"{pair.prefix} has loss masks, which data=gpt would lose. Read it with data=indexed.")
+        self._faults = 0
+        tokens_an_item = max(dataset.index_files[0].token_count // len(dataset), 1)
+        size = min(max(TOKENS_A_READ // 2 // tokens_an_item, 1), _ITEMS_A_READ)
+        for first in range(0, len(dataset), size):
+            self._scan_items(dataset, np.arange(first, min(first + size, len(dataset))))
+            checks.show(done + share * min((first + size) / len(dataset), 1))
+        if not self._faults and dataset.masked:
+            dataset.check()
+
+    def _scan_items(self, dataset: IndexedDataset, items: np.ndarray) -> None:
+        """Halves the items until they fit in memory, and until a damaged one stands alone."""
+        try:
+            metadata = dataset.metadata(items)
+            fits = len(items) == 1 or metadata.tokens.sum() <= TOKENS_A_READ
+            largest = _largest_ids(dataset, items, metadata.tokens) if fits else None
+        except DataError as error:
+            largest = None
+            if len(items) == 1:
+                self._checks.findings.add("unreadable", 1, [error])
+                self._faults += 1
+                if self._faults == MAX_FAULTS_A_PAIR:
+                    raise DataError(f"{dataset.pairs[0].prefix} was left unread after {self._faults} faults.") from None
+                return
+        if largest is None:
+            for half in np.array_split(items, 2):
+                self._scan_items(dataset, half)
+            return
+
+        def where(at: int) -> str:
+            origin, file = dataset.origin(int(items[at])), dataset.pairs[0].bin.path
+            return str(origin) if origin.file == file else f"{origin} ({dataset.unit} {items[at] + 1} of {file})"
+
+        self._checks.check_ids(largest, where)
+        if self._is_gpt:
+            # Its sequences are joined, so none is too long or too short.
+            self._checks.add_totals(len(items), *[int(metadata.tokens.sum())] * 2)
+        else:
+            starts = np.zeros_like(items)
+            self._checks.check_targets(metadata, lambda stops: dataset.count_targets(items, starts, stops), where)
+
+
+def _largest_ids(dataset: IndexedDataset, items: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    largest = np.zeros(len(items), np.int64)
+    for start in range(0, int(lengths.max()), TOKENS_A_READ):
+        own = np.flatnonzero(lengths > start)
+        spans = dataset.read_tokens(
+            items[own], np.full(len(own), start), np.minimum(lengths[own], start + TOKENS_A_READ)
+        )
+        largest[own] = np.maximum(largest[own], np.maximum.reduceat(spans.tokens, spans.offsets[:-1]))
+    return largest

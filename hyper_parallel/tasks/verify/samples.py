@@ -1,0 +1,123 @@
+"""The checks that every sample gets, however it was read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError
+from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable
+from hyper_parallel.tasks.ticker import Ticker
+from hyper_parallel.tasks.verify.findings import Findings
+
+Where = Callable[[int], object]
+CountTargets = Callable[[np.ndarray], np.ndarray]
+
+_MEANINGFUL = [IGNORE_INDEX, PAD_TOKEN_ID, *(index for side in TYPE2INDEX.values() for index in side.values())]
+_MEDIA_FAULTS = tuple(f"its {modality} " for modality in TYPE2INDEX["input"])
+_NO_SAMPLE = SampleInfo(0)
+
+
+class SampleChecks:
+    """One source's totals and findings. `where(n)` names the n-th sample of a call, and is asked for examples only.
+
+    limits: each known size of the vocabulary, by whose it is.
+    """
+
+    def __init__(self, findings: Findings, planner: Any, measure: Callable[[Any], Any], ticker: Ticker) -> None:
+        self.findings, self._planner, self._measure, self._ticker = findings, planner, measure, ticker
+        self.limits: dict[str, int] = {}
+        self.compared: dict[str, int] = {}
+        self.samples = self.tokens = self.targets = 0
+        self.largest_id: int | None = None
+
+    def show(self, done: float) -> None:
+        name = f" {self.findings.source}" if self.findings.source else ""
+        self._ticker.show(f"Verifying{name}: {done:.0%}, {self.samples:,} samples, {self.tokens:,} tokens")
+
+    def check_ids(self, largest: np.ndarray, where: Where) -> None:
+        """From each sample's largest id."""
+        self.compared |= self.limits
+        if len(largest):
+            self.largest_id = max(self.largest_id or 0, int(largest.max()))
+        for owner, size in self.limits.items():
+            beyond = np.flatnonzero(largest >= size)
+            examples = (f"{where(at)} holds the id {largest[at]}" for at in beyond.tolist())
+            self.findings.add("vocabulary", len(beyond), examples, detail=f"{owner} has {size:,} ids")
+
+    def check_targets(self, metadata: Metadata, count_targets: CountTargets, where: Where) -> None:
+        """`count_targets(stops)` counts in each sample's first `stops` tokens."""
+        planner, tokens = self._planner, metadata.tokens
+        kept, whole = planner.kept_tokens(metadata), count_targets(tokens)
+        left = whole if np.array_equal(kept, tokens) else count_targets(kept)
+        refused = (tokens > planner.seq_len) & (planner.oversized == "error")
+        dropped = (kept == 0) & (whole > 0)
+        fate = "packing.oversized=error stops at them" if planner.oversized == "error" else "they are dropped"
+        for kind, chosen, detail in (
+            ("no_target", whole == 0, ""),
+            ("too_long", refused | dropped, f"packing.seq_len={planner.seq_len}, and {fate}"),
+            ("no_target_kept", (whole > 0) & (kept > 0) & (left == 0), f"raise it from {planner.seq_len}"),
+        ):
+            found = np.flatnonzero(chosen)
+            examples = (f"{where(at)}" + f" (length {tokens[at]:,})" * bool(tokens[at]) for at in found.tolist())
+            is_error = kind == "too_long" and planner.oversized == "error"
+            self.findings.add(kind, len(found), examples, error=is_error, detail=detail)
+        self.add_totals(len(tokens), int(tokens.sum()), int(left.sum()))
+
+    def add_totals(self, samples: int, tokens: int, targets: int) -> None:
+        self.samples, self.tokens, self.targets = self.samples + samples, self.tokens + tokens, self.targets + targets
+
+    def check_records(
+        self, load: Callable[[Sequence[Any]], Any], items: Sequence[Any], where: Callable[[Any], Any]
+    ) -> None:
+        """`load` gives each item's samples or its `RecordError`, which may already begin with `where(item)`."""
+        try:
+            outcomes = load(items)
+        except ConfigError:
+            raise
+        except Exception as error:  # A user's transform may raise anything.
+            if len(items) == 1:
+                kind = "unreadable" if isinstance(error, DataError) else "transform"
+                text = f"{type(error).__name__}: {error}"
+                self.findings.add_one(kind, lambda: f"{where(items[0])}: {text}")
+            for half in (items[: len(items) // 2], items[len(items) // 2 :]) if len(items) > 1 else ():
+                self.check_records(load, half, where)
+            return
+        owners, infos, largest = [], [], []
+        for item, outcome in zip(items, outcomes, strict=True):
+            try:
+                if isinstance(outcome, Exception):
+                    raise outcome
+                measured = [(self._measure(sample), largest_id(sample)) for sample in outcome]
+            except RecordError as error:
+                self._add_bad_record(str(error), item, where)
+                continue
+            for info, own_largest in measured or [(_NO_SAMPLE, 0)]:
+                owners.append(item)
+                infos.append(info)
+                largest.append(own_largest)
+        table, rows = SampleTable.of(infos), np.arange(len(infos))
+        self.check_ids(np.array(largest, np.int64), lambda at: where(owners[at]))
+        self.check_targets(
+            table.metadata(rows),
+            lambda stops: table.count_targets(rows, np.zeros_like(rows), stops),
+            lambda at: where(owners[at]),
+        )
+
+    def _add_bad_record(self, cause: str, item: Any, where: Callable[[Any], Any]) -> None:
+        def describe() -> str:
+            return cause if str(place := where(item)) in cause else f"{place}: {cause}"
+
+        self.findings.add_one("media" if cause.startswith(_MEDIA_FAULTS) else "bad_record", describe)
+
+
+def largest_id(sample: Any) -> int:
+    """Among its ids and labels. A negative one that is no placeholder is a `RecordError`."""
+    largest = 0
+    for key in ("input_ids", "labels") if isinstance(sample, Mapping) else ():
+        if sample.get(key) is not None and (ids := np.asarray(sample[key])).size:
+            if ids.min() < 0 and len(wrong := ids[(ids < 0) & ~np.isin(ids, _MEANINGFUL)]):
+                raise RecordError(f"its {key} hold the negative id {wrong[0]}.")
+            largest = max(largest, int(ids.max()))
+    return largest

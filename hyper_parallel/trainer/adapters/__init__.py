@@ -1,0 +1,1 @@
+"""Our loader inside other projects' trainers."""

@@ -1,0 +1,1 @@
+"""A job's processes: starting them, agreeing between them, and stopping them."""

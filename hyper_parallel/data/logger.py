@@ -1,11 +1,23 @@
-"""The package's logger: info from rank 0, warnings and errors from every rank."""
+"""The package's logger: info from rank 0, warnings and errors from every rank. And text that is safe to show."""
 
 import logging
 import os
+import re
 import sys
 from datetime import datetime
 
 from hyper_parallel.data.constants import DATASET_DATE_FORMAT, DATASET_LOG_FORMAT, DATASET_LOGGER_NAME
+
+# Controls, and characters that hide text or turn it around.
+_CONTROL_CHARACTERS = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff"
+    r"\U000e0000-\U000e007f]"
+)
+
+
+def printable(text: str) -> str:
+    """Text from data or a path, with what a terminal would obey written out."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def global_rank() -> int:

@@ -1,46 +1,89 @@
-"""How far preparing has come: a bar on a terminal, and a log line now and then elsewhere."""
+"""How far long work has come: a bar on a terminal, and a plain line now and then elsewhere."""
 
+import logging
+import math
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Self
 
-from hyper_parallel.data.logger import global_rank, logger
+from hyper_parallel.data.logger import global_rank, logger, printable
 
-_BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
+
+SECONDS_BETWEEN_LINES = 2
+_BAR_SECONDS, _LOG_SECONDS = 0.2, 10.0
 
 
-class Progress:
-    """`total` is the stored size of the input that this rank has left. A compressed file counts when it ends."""
+class ProgressDisplay:
+    """Shows the latest text, and with a `total`, how much of it is `done`.
 
-    def __init__(self, total: int) -> None:
-        self._total = max(total, 1)
-        self._records = self._tokens = 0
-        self._started = self._shown = time.monotonic()
-        self._bar: Any = None
-        if sys.stderr.isatty() and global_rank() == 0:
-            from rich.console import Console
-            from rich.progress import Progress as Bar
+    By default it is an aside: it goes to standard error or the log, and leaves a terminal as it found it.
+    With `is_output` it is the program's result: it goes to standard output, and its first and last texts stay.
+    """
 
-            # No refreshing thread, because workers are forked while it shows.
-            self._bar = Bar(console=Console(stderr=True), auto_refresh=False, transient=True)
-            self._task = self._bar.add_task("Preparing", total=self._total)
+    def __init__(self, total: int | None = None, done: int = 0, *, is_output: bool = False) -> None:
+        self._is_output, self._held = is_output, ""
+        self._done: int | None = done
+        self._shown = -math.inf if is_output else time.monotonic()
+        self._seconds: float = SECONDS_BETWEEN_LINES if is_output else _LOG_SECONDS
+        self._bar: Bar | None = None
+        if (sys.stdout if is_output else sys.stderr).isatty() and global_rank() == 0:
+            self._bar, self._seconds = _make_bar(is_output), _BAR_SECONDS
+            self._task = self._bar.add_task("", total=total, completed=done)
             self._bar.start()
+            logger.addFilter(self._make_room)
 
-    def add(self, records: int, tokens: int, done: int) -> None:
-        self._records += records
-        self._tokens += tokens
-        now = time.monotonic()
-        if now - self._shown < (_LINE_SECONDS if self._bar is None else _BAR_SECONDS):
-            return
-        self._shown = now
-        text = (
-            f"{self._records:,} records, {self._tokens:,} tokens, {self._tokens / (now - self._started):,.0f} a second"
-        )
-        if self._bar is None:
-            logger.info("Preparing: %.0f%%, %s", 100 * done / self._total, text)
-        else:
-            self._bar.update(self._task, completed=done, description=text, refresh=True)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def show(self, text: str, done: int | None = None, *, keep: bool = False) -> None:
+        """Call it as often as you like. A text to `keep` is never passed over, and stays above the bar."""
+        self._held, self._done = text, done
+        if keep and self._bar is not None:
+            self._bar.console.out(printable(text), highlight=False)
+        if keep or time.monotonic() - self._shown >= self._seconds:
+            self._draw()
 
     def close(self) -> None:
+        if self._is_output and self._held:
+            self._draw()
         if self._bar is not None:
+            logger.removeFilter(self._make_room)
             self._bar.stop()
+
+    def _draw(self) -> None:
+        text, self._held, self._shown = printable(self._held), "", time.monotonic()
+        if self._bar is not None:
+            self._bar.update(self._task, completed=self._done, description=text, refresh=True)
+        elif self._is_output:
+            print(text, flush=True)
+        else:
+            logger.info("%s", text)
+
+    def _make_room(self, record: logging.LogRecord) -> bool:
+        """A log handler writes past rich, so its message takes the bar's line, and the bar is next drawn below."""
+        if self._bar is not None:
+            print("\r\x1b[2K", end="", file=self._bar.console.file, flush=True)
+        return True
+
+
+def _make_bar(is_output: bool) -> "Bar":
+    from rich import progress
+    from rich.console import Console
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=not is_output),
+        # No refreshing thread, because workers are forked while it shows.
+        auto_refresh=False,
+        transient=not is_output,
+        # Rich would move what is printed to one stream, perhaps a file, to the bar's.
+        redirect_stdout=sys.stdout.isatty(),
+        redirect_stderr=sys.stderr.isatty(),
+    )

@@ -1,48 +1,25 @@
-"""What a run shows: a bar on a terminal, plain lines elsewhere, and a closing summary."""
+"""What a run shows: a line for a step, and a closing summary."""
 
-import time
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-from hyper_parallel.trainer.launch.failure import printable
-
-SECONDS_BETWEEN_LINES = 2
+from hyper_parallel.data.logger import printable
+from hyper_parallel.data.progress import ProgressDisplay
 
 
 class StepDisplay:
     """Shows the metrics of steps. `total` is the last step, where that is known."""
 
     def __init__(self, step: int, total: int | None) -> None:
-        self._total, self._printed, self._held = total, -float("inf"), ""
-        console = Console()
-        columns = (MofNCompleteColumn(), BarColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
-        self._bar = Progress(*columns, console=console, refresh_per_second=4) if console.is_terminal else None
-        if self._bar is not None:
-            self._task = self._bar.add_task("", completed=step, total=total)
-            self._bar.start()
+        self._of_total = f"/{total}" if total else ""
+        self._display = ProgressDisplay(total, step, is_output=True)
 
     def show(self, metrics: dict[str, Any]) -> None:
         losses = [f"{name.replace('_', ' ')} {metrics[name]:.4f}" for name in ("loss", "valid_loss") if name in metrics]
-        text = "  ".join([*losses, f"{metrics['tokens_per_second']:,.0f} tokens/s"])
-        self._held = f"step {metrics['step']}{f'/{self._total}' if self._total else ''}  {text}"
-        if self._bar is not None:
-            self._bar.update(self._task, completed=metrics["step"], description=text)
-            if "valid_loss" in metrics:
-                self._bar.console.out(self._held, highlight=False)
-        elif "valid_loss" in metrics or time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES:
-            self._print()
+        parts = [f"step {metrics['step']}{self._of_total}", *losses, f"{metrics['tokens_per_second']:,.0f} tokens/s"]
+        self._display.show("  ".join(parts), metrics["step"], keep="valid_loss" in metrics)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
-        elif self._held:
-            self._print()
-
-    def _print(self) -> None:
-        print(self._held, flush=True)
-        self._printed, self._held = time.monotonic(), ""
+        self._display.close()
 
 
 def print_summary(summary: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ from hyper_parallel.data.prepare.documents import Documents, make_documents
 from hyper_parallel.data.prepare.inputs import Input
 from hyper_parallel.data.prepare.output import Cursor, Output, Receipt, ShardWriter
 from hyper_parallel.data.prepare.pool import core_count, ordered_map
-from hyper_parallel.data.progress import Progress
+from hyper_parallel.data.prepare.progress import Progress
 from hyper_parallel.data.storage import Storage
 
 # Raise it when the same records would be stored differently or cut elsewhere, so that old work is not reused.

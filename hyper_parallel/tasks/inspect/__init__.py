@@ -10,6 +10,7 @@ from rich.console import Console
 
 from hyper_parallel.data.errors import ConfigError, StateError, check_bool, check_integer
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.distributed_data.replay import RankStep, Replay
 from hyper_parallel.distributed_data.schedule import Block
 from hyper_parallel.distributed_data.state import Cursor
@@ -21,7 +22,6 @@ from hyper_parallel.tasks.inspect.rows import RowViewer
 from hyper_parallel.tasks.inspect.settings import run_settings
 from hyper_parallel.tasks.inspect.terminal import one_line, print_step
 from hyper_parallel.tasks.report.wording import plural
-from hyper_parallel.tasks.ticker import Ticker
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.run_folder import run_folder, single_process
 
@@ -109,14 +109,14 @@ def _find(replay: Replay, start: Cursor, step: int, history: History | None) -> 
             "This data has no lengths ahead of time, so one process reads steps %d to %d.", start.step + 1, step
         )
     blocks = replay.blocks(start)
-    with Ticker() as ticker:
+    with ProgressDisplay() as progress:
         while True:
             block = next(blocks)
             if history is not None:
                 history.check(block)
             if (reached := block.start.step + block.steps) >= step:
                 return replay.read(block, step), chain([block], blocks)
-            ticker.show(f"{'Reading' if reads else 'Planning'}: step {reached:,} of {step:,}")
+            progress.show(f"{'Reading' if reads else 'Planning'}: step {reached:,} of {step:,}")
 
 
 def _find_in_run(replay: Replay, history: History, changed: list[str], notes: list[str]) -> tuple[RankStep, list[str]]:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
+from hyper_parallel.data.logger import printable
 from hyper_parallel.tasks.inspect.rows import ShownRow, ShownSample
 from hyper_parallel.tasks.inspect.text import Stretch
 from hyper_parallel.tasks.report.wording import plural
-from hyper_parallel.trainer.launch.failure import printable
 
 MAX_ROWS, MAX_SAMPLES, MAX_CHARACTERS, _MAX_STRETCHES, _MAX_MEDIA = 8, 4, 480, 12, 4
 # A shorter cut would save less than its label takes.

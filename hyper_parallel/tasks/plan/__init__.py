@@ -8,13 +8,14 @@ from omegaconf import DictConfig
 from rich.console import Console
 
 from hyper_parallel.data.errors import check_bool, check_integer
+from hyper_parallel.data.logger import printable
+from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.distributed_data.forecast import Forecast
 from hyper_parallel.tasks.dp_size import training_dp_size
 from hyper_parallel.tasks.plan.page import write_plan_page
 from hyper_parallel.tasks.plan.table import one_line, print_plan
 from hyper_parallel.tasks.report.chart import INSTALL_HINT, can_draw
 from hyper_parallel.trainer.build import build_dataloader
-from hyper_parallel.trainer.launch.failure import printable
 from hyper_parallel.trainer.run_folder import run_folder, single_process
 
 # Data without lengths must be tokenised to be planned, so by default only about this many samples are.
@@ -32,11 +33,10 @@ def run(
         check_integer("task.max_steps", max_steps)
     check_bool("task.report", report)
 
-    console = Console()
-    with build_dataloader(args, dp_rank=0, dp_size=dp_size) as loader, console.status("Planning") as status:
+    with build_dataloader(args, dp_rank=0, dp_size=dp_size) as loader, ProgressDisplay() as progress:
         forecast = Forecast(loader)
         for _ in forecast.run(max_steps):
-            status.update(f"Planning: {forecast.stats.steps:,} steps, {forecast.stats.samples_read:,} samples")
+            progress.show(f"Planning: {forecast.stats.steps:,} steps, {forecast.stats.samples_read:,} samples")
             if forecast.reads and max_steps is None and forecast.stats.samples_read >= SAMPLES_TO_READ:
                 break
         summary = forecast.summary()
@@ -50,7 +50,7 @@ def run(
     if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
         print(one_line(summary), flush=True)
         return summary
-    print_plan(console, summary)
+    print_plan(Console(), summary)
     print(f"\nSummary  {printable(str(run_folder() / 'summary.json'))}")
     if report:
         print(f"Page     {printable(str(page)) if can_draw() else INSTALL_HINT}", flush=True)

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hyper_parallel.data.logger import printable
 from hyper_parallel.tasks.report.wording import percent, plural
-from hyper_parallel.trainer.launch.failure import printable
 
 SOURCE_HEADER = ("Source", "Samples", "Tokens", "Of samples", "Of tokens", "Passes")
 

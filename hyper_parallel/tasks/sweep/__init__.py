@@ -13,12 +13,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hyper_parallel.data.logger import global_rank
+from hyper_parallel.data.logger import global_rank, printable
 from hyper_parallel.tasks.report.chart import INSTALL_HINT, can_draw
 from hyper_parallel.tasks.report.wording import percent
 from hyper_parallel.tasks.sweep.chart import write_sweep_chart
 from hyper_parallel.tasks.sweep.ranking import Job, Ranking, gentlest
-from hyper_parallel.trainer.launch.failure import printable
 
 _SHARES = {"Padding": "padding_share", "Idle": "idle_share", "Cut": "cut_share", "Dropped": "dropped_share"}
 _COST_KEYS = ("packing.attention_ratio", "packing.cost_model")

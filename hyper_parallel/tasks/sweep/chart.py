@@ -5,11 +5,11 @@ from pathlib import Path
 from textwrap import wrap
 from typing import Any
 
+from hyper_parallel.data.logger import printable
 from hyper_parallel.tasks.report.chart import render
 from hyper_parallel.tasks.report.page import COLOURS
 from hyper_parallel.tasks.report.wording import percent
 from hyper_parallel.tasks.sweep.ranking import Job, Ranking, gentlest
-from hyper_parallel.trainer.launch.failure import printable
 
 _MOST_BARS = 60
 _LABEL_WIDTH = 48

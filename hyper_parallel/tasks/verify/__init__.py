@@ -8,11 +8,11 @@ from rich.text import Text
 
 from hyper_parallel.data.errors import ConfigError, DataError, check_integer
 from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
+from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader
 from hyper_parallel.tasks.data_section import configured_tokenizer
 from hyper_parallel.tasks.inspect.terminal import one_line
 from hyper_parallel.tasks.report.wording import plural
-from hyper_parallel.tasks.ticker import Ticker
 from hyper_parallel.tasks.verify.findings import Findings
 from hyper_parallel.tasks.verify.pairs import Vocabularies
 from hyper_parallel.tasks.verify.samples import SampleChecks
@@ -34,9 +34,9 @@ def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
     sources: dict[Any, DatasetConfig] = parts.sources or {None: parts.data}
     checked: list[SampleChecks] = []
     earlier: list[tuple[str, str]] = []
-    with Ticker() as ticker:
+    with ProgressDisplay() as progress:
         for name, config in sources.items():
-            checks = SampleChecks(Findings(name, examples), parts.planner, measure, ticker)
+            checks = SampleChecks(Findings(name, examples), parts.planner, measure, progress)
             if model_size is not None:
                 checks.limits["the model"] = model_size
             _check_source(checks, parts, config, earlier)

@@ -8,7 +8,7 @@ import numpy as np
 from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
 from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable
-from hyper_parallel.tasks.ticker import Ticker
+from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.tasks.verify.findings import Findings
 
 Where = Callable[[int], object]
@@ -25,8 +25,10 @@ class SampleChecks:
     limits: each known size of the vocabulary, by whose it is.
     """
 
-    def __init__(self, findings: Findings, planner: Any, measure: Callable[[Any], Any], ticker: Ticker) -> None:
-        self.findings, self._planner, self._measure, self._ticker = findings, planner, measure, ticker
+    def __init__(
+        self, findings: Findings, planner: Any, measure: Callable[[Any], Any], ticker: ProgressDisplay
+    ) -> None:
+        self.findings, self._planner, self._measure, self._progress = findings, planner, measure, ticker
         self.limits: dict[str, int] = {}
         self.compared: dict[str, int] = {}
         self.samples = self.tokens = self.targets = 0
@@ -34,7 +36,7 @@ class SampleChecks:
 
     def show(self, done: float) -> None:
         name = f" {self.findings.source}" if self.findings.source else ""
-        self._ticker.show(f"Verifying{name}: {done:.0%}, {self.samples:,} samples, {self.tokens:,} tokens")
+        self._progress.show(f"Verifying{name}: {done:.0%}, {self.samples:,} samples, {self.tokens:,} tokens")
 
     def check_ids(self, largest: np.ndarray, where: Where) -> None:
         """From each sample's largest id."""

@@ -12,24 +12,15 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf.errors import OmegaConfBaseException
 
 from hyper_parallel.data.errors import UserError, suggest
+from hyper_parallel.data.logger import printable
 from hyper_parallel.data.storage.secrets import redact
 from hyper_parallel.trainer.launch.ranks import connect
 
 TRACEBACK_VARIABLE = "HYPER_PARALLEL_TRACEBACK"
 CONFIG_ERRORS = (UserError, HydraException, OmegaConfBaseException, yaml.YAMLError)
 
-# Controls, and characters that hide text or turn it around.
-_CONTROL_CHARACTERS = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff"
-    r"\U000e0000-\U000e007f]"
-)
 # The lines that OmegaConf adds about its own types.
 _OMEGACONF_DETAIL = re.compile(r"^\s+(object_type|reference_type)=.*\n?", re.MULTILINE)
-
-
-def printable(text: str) -> str:
-    """Text from data or a path, with what a terminal would obey written out."""
-    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def describe(error: BaseException, mistakes: tuple[type[BaseException], ...] = CONFIG_ERRORS) -> str:

@@ -34,12 +34,13 @@ def run(program, folder, *arguments):
     return subprocess.check_output([program, *arguments], cwd=folder, env=environment, text=True)
 
 
-def test_the_wheel_holds_every_module_and_config_file(installed):
+def test_the_wheel_holds_every_module_config_file_and_template(installed):
     def files(folder, pattern):
         return {path.relative_to(folder) for path in Path(folder).rglob(pattern)}
 
     package = installed[1] / "hyper_parallel"
     assert files(package / "conf", "*.yaml") == files(ROOT / "conf", "*.yaml")
+    assert files(package, "*.html") == files(ROOT / "hyper_parallel", "*.html") != set()
     assert files(package, "*.py") >= files(ROOT / "hyper_parallel", "*.py")
 
 

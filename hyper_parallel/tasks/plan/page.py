@@ -1,8 +1,9 @@
 """A plan as a page: its figures, the samples' lengths, some rows, and the ranks' costs."""
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,103 +12,62 @@ from hyper_parallel.distributed_data.forecast import Forecast, LengthHistogram, 
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.tasks.plan.table import SOURCE_HEADER, figure_rows, heading, source_rows
 from hyper_parallel.tasks.report.chart import GREY, render
-from hyper_parallel.tasks.report.page import COLOURS, Content, Html, image, table, tag, write_page
+from hyper_parallel.tasks.report.page import COLOURS, write_template
 from hyper_parallel.tasks.report.wording import percent
 
 _SAMPLES_DRAWN = 200  # in a row; the rest are one bar
-_STYLE = """
-.rows { display: grid; grid-template-columns: auto 1fr auto auto; gap: 4px 14px; align-items: center; font-size: 13px;
-        font-variant-numeric: tabular-nums }
-.row { display: flex; height: 18px; background: repeating-linear-gradient(135deg, #c9cfd8 0 2px, #f3f5f7 2px 6px) }
-.row span { flex: none; box-shadow: inset -1px 0 #fff }
-.key { display: inline-block; width: 12px; height: 12px; margin: 0 5px 0 12px }
-"""
+
+
+class _Bar(NamedTuple):
+    width: str
+    colour: str
+    title: str
+
+
+class _Row(NamedTuple):
+    rank: int
+    width: str
+    bars: list[_Bar]
+    tokens: int
+    cost: int
 
 
 def write_plan_page(path: Path, summary: dict[str, Any], forecast: Forecast) -> None:
-    body: list[Content] = [
-        _quiet(heading(summary)),
-        table(((name, tag("b", value), context) for name, value, context in figure_rows(summary)), numbers=[1]),
-        tag("br"),
-        _quiet(
-            "Score is useful tokens per unit of predicted time, which charges attention, padding and waiting. "
-            "Higher is better; compare it only at one row length."
-        ),
-        [tag("p", note, class_="note") for note in summary["notes"]],
-    ]
+    names = list(summary.get("sources", ()))
+    values: dict[str, Any] = {"heading": heading(summary), "figures": figure_rows(summary)}
     if "sources" in summary:
-        body += [
-            tag("h2", "Sources"),
-            _quiet("Passes is how many times a source is gone through; above 1, its samples repeat."),
-            table(source_rows(summary), SOURCE_HEADER, numbers=range(1, len(SOURCE_HEADER))),
-        ]
+        values |= {"source_header": SOURCE_HEADER, "sources": source_rows(summary)}
     if forecast.shown is not None:
-        body += [
-            tag("h2", "Sample lengths"),
-            _quiet("As read, before any cut. Samples beyond the dashed line are longer than a row."),
-            _chart(partial(_draw_lengths, forecast.lengths, summary["seq_len"]), "A histogram of sample lengths"),
-            _rows(forecast.shown, summary),
-            tag("h2", "Cost by rank"),
-            _costs(forecast.ladders, summary),
-        ]
-    write_page(path, "What this run will do", body, style=_STYLE)
+        values |= {
+            "lengths_chart": _chart(_draw_lengths, forecast.lengths, summary["seq_len"]),
+            "rows": list(_rows(forecast.shown, summary["seq_len"], names)),
+            "legend": zip(names, COLOURS, strict=False) if len(names) <= len(COLOURS) else (),
+            "costs_chart": _chart(_draw_costs, forecast.ladders, summary) if summary["dp_size"] > 1 else None,
+        }
+    write_template(path, "plan.html", "What this run will do", summary=summary, shown=forecast.shown, **values)
 
 
-def _quiet(*text: Content) -> Html:
-    return tag("p", *text, class_="quiet")
+def _chart(draw: Any, *arguments: Any) -> bytes:
+    return render(partial(draw, *arguments), 10, 2.9, "svg")
 
 
-def _chart(draw: Any, description: str) -> Html:
-    return image(render(draw, 10, 2.9, "svg"), "image/svg+xml", description)
-
-
-def _costs(ladders: np.ndarray, summary: dict[str, Any]) -> Content:
-    if summary["dp_size"] == 1:
-        return _quiet("One rank takes all of every step. Set task.dp_size to see how evenly more would share it.")
-    return [
-        _quiet("Each step's ranks from slowest to fastest, averaged over the steps. All wait for the slowest."),
-        _chart(partial(_draw_costs, ladders, summary), "Cost by rank, without and with balancing"),
-    ]
-
-
-def _colour(number: int) -> str:
-    return f"background:{COLOURS[number % len(COLOURS)]}"
-
-
-def _rows(shown: ShownRows, summary: dict[str, Any]) -> list[Content]:
-    bins, names = shown.bins, list(summary.get("sources", ()))
-    widest = max(int(bins.tokens.max()), summary["seq_len"])
-    cells = [tag("span"), tag("span"), tag("b", "Tokens", class_="number"), tag("b", "Cost", class_="number")]
+def _rows(shown: ShownRows, seq_len: int, names: list[str]) -> Iterator[_Row]:
+    bins = shown.bins
+    widest = max(int(bins.tokens.max()), seq_len)
     for row, rank in enumerate(shown.ranks.tolist()):
-        width = max(int(bins.tokens[row]), summary["seq_len"])
-        bars = _bars(bins.between(row, row + 1), width, names)
-        cells += [
-            tag("span", f"rank {rank}", class_="quiet"),
-            tag("div", bars, class_="row", style=f"width:{width / widest:.3%}"),
-            *(tag("span", f"{column[row]:,}", class_="number") for column in (bins.tokens, bins.costs)),
-        ]
-    keys = [(tag("span", class_="key", style=_colour(slot)), name) for slot, name in enumerate(names)]
-    return [
-        tag("h2", f"Rows of step {shown.step:,}"),
-        _quiet(
-            f"{bins.rows} of its {summary['global_batch_size']:,}. Each bar is a sample, and hatching is padding.",
-            keys if len(keys) <= len(COLOURS) else "",
-        ),
-        tag("div", cells, class_="rows"),
-    ]
+        width = max(int(bins.tokens[row]), seq_len)
+        bars = list(_bars(bins.between(row, row + 1), width, names))
+        yield _Row(rank, f"{width / widest:.3%}", bars, bins.tokens[row], bins.costs[row])
 
 
-def _bars(row: Bins, width: int, names: list[str]) -> list[Html]:
-    bars, drawn = [], slice(_SAMPLES_DRAWN)
-    columns = (column[drawn].tolist() for column in (source_slots(row.indices), row.starts, row.stops))
+def _bars(row: Bins, width: int, names: list[str]) -> Iterator[_Bar]:
+    columns = (column[:_SAMPLES_DRAWN].tolist() for column in (source_slots(row.indices), row.starts, row.stops))
     for number, (slot, start, stop) in enumerate(zip(*columns, strict=True)):
         title = f"{stop - start:,} tokens" + (f", from token {start:,} of a split sample" if start else "")
-        style = f"width:{(stop - start) / width:.3%};{_colour(slot if names else number)}"
-        bars.append(tag("span", style=style, title=f"{names[slot]}: {title}" if names else title))
+        colour = COLOURS[(slot if names else number) % len(COLOURS)]
+        yield _Bar(f"{(stop - start) / width:.3%}", colour, f"{names[slot]}: {title}" if names else title)
     if len(rest := (row.stops - row.starts)[_SAMPLES_DRAWN:]):
-        style = f"width:{rest.sum() / width:.3%};background:{GREY}"
-        bars.append(tag("span", style=style, title=f"{len(rest):,} more samples"))
-    return bars
+        yield _Bar(f"{rest.sum() / width:.3%}", GREY, f"{len(rest):,} more samples")
 
 
 def _draw_lengths(lengths: LengthHistogram, seq_len: int, figure: Any) -> None:

@@ -6,8 +6,8 @@ import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.tasks import plan as plan_task
 from hyper_parallel.tasks.cli import run_job
+from tests.markup import Parsed
 from tests.runs import SMALL, train
-from tests.tasks.report.test_page import Parsed
 
 QUIET = "task.report=false"
 

@@ -1,23 +1,8 @@
-from html.parser import HTMLParser
-
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hyper_parallel.tasks.report.page import image, table, tag, write_page
-
-
-class Parsed(HTMLParser):
-    def __init__(self, markup):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(markup)
-        self.close()
-
-    def handle_starttag(self, name, attributes):
-        self.tags.append((name, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
+from tests.markup import Parsed
 
 
 @given(st.text("<>&\"'/;=# amplt字"))

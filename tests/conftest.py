@@ -1,8 +1,11 @@
+import logging
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from hyper_parallel.data.logger import logger
 
 # One thread a process: the suite runs many processes side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -26,3 +29,14 @@ def cache_dir(tmp_path_factory):
     """One cache for the whole run, shared by pytest's workers, so that each demo corpus is built once."""
     base = tmp_path_factory.getbasetemp()
     return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+
+
+@pytest.fixture
+def logged(monkeypatch):
+    """The package's messages from info up, however an earlier test left its logger."""
+    messages, handler, level = [], logging.Handler(), logger.level
+    handler.emit = lambda record: messages.append(record.getMessage())
+    monkeypatch.setattr(logger, "handlers", [handler])
+    logger.setLevel(logging.INFO)
+    yield messages
+    logger.setLevel(level)

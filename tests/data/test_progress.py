@@ -17,15 +17,6 @@ def clock(monkeypatch):
     return clock
 
 
-@pytest.fixture
-def logged(monkeypatch):
-    messages, handler = [], logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    monkeypatch.setattr(logger, "handlers", [handler])
-    monkeypatch.setattr(logger, "isEnabledFor", lambda _: True)
-    return messages
-
-
 def make_terminal(monkeypatch, stream):
     monkeypatch.setattr(stream, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")

@@ -9,7 +9,8 @@ from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable
 from hyper_parallel.data.windows import Window
-from hyper_parallel.distributed_data.planner import Planner, _gather_rows
+from hyper_parallel.distributed_data.packing import pack_lengths
+from hyper_parallel.distributed_data.planner import Planner
 
 
 def plan(lengths, samples=None, columns=None, **options):
@@ -21,13 +22,15 @@ def plan(lengths, samples=None, columns=None, **options):
     return [pieces[first:stop] for first, stop in pairwise(bins.row_starts)], bins, stats
 
 
-@given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 4)), max_size=30))
-def test_rows_come_in_the_order_of_their_longest_piece(pieces):
-    row_of, lengths = np.array(pieces, np.int64).reshape(-1, 2).T.copy()
-    rows = [[piece for piece in range(len(pieces)) if row_of[piece] == row] for row in set(row_of)]
-    rows.sort(key=lambda row: max(row, key=lambda piece: lengths[piece]))
-    order, starts = _gather_rows(row_of, lengths, 6)
-    assert [order[first:stop].tolist() for first, stop in pairwise(starts)] == rows
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=30), st.sampled_from(["tight", "best_fit", "greedy"]))
+def test_rows_come_in_the_order_of_their_longest_piece(lengths, strategy):
+    fitting = [sample for sample, length in enumerate(lengths) if length <= 10]
+    row_of = pack_lengths(np.array(lengths)[fitting], 10, strategy).tolist()
+    rows = [[sample for sample, its in zip(fitting, row_of, strict=True) if its == row] for row in set(row_of)]
+    rows += [[sample] for sample, length in enumerate(lengths) if length > 10]
+    rows.sort(key=lambda row: max(row, key=lengths.__getitem__))
+    planned, _, _ = plan(lengths, strategy=strategy, oversized="single")
+    assert [[sample for sample, _, _ in row] for row in planned] == rows
 
 
 @pytest.mark.parametrize(

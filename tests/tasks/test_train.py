@@ -1,3 +1,4 @@
+import itertools
 import json
 import signal
 
@@ -11,10 +12,9 @@ from hyper_parallel.data.errors import ConfigError, StateError, UserError
 from hyper_parallel.tasks import train as train_task
 from hyper_parallel.tasks.cli import run_job
 from hyper_parallel.trainer.checkpoint import OPTIMIZER, list_checkpoints
-from hyper_parallel.trainer.loop import Loop
 from hyper_parallel.trainer.models import build_tiny_model
 from tests.ranks import run_ranks
-from tests.runs import BIGRAM, SMALL, command, is_gone, read_metrics, train, wait_until
+from tests.runs import BIGRAM, SMALL, Bigram, command, is_gone, read_metrics, train, wait_until
 
 STEPS = 10
 # Unclipped, Adam's first moment after one step is a tenth of the gradient.
@@ -120,16 +120,17 @@ def test_a_run_started_again_in_its_folder_goes_on_exactly_with_dropout_and_a_sc
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_after_the_step_that_is_under_way(tmp_path, monkeypatch, number):
-    step = Loop._step
+    forward, calls = Bigram.forward, itertools.count(1)
 
-    def step_with_signal(self, batches):
-        if self.loader.step == 2:
+    def forward_with_signal(self, **inputs):
+        # The first of step 3's two micro-batches.
+        if next(calls) == 5:
             signal.raise_signal(number)
-        return step(self, batches)
+        return forward(self, **inputs)
 
-    monkeypatch.setattr(Loop, "_step", step_with_signal)
+    monkeypatch.setattr(Bigram, "forward", forward_with_signal)
     handler = signal.getsignal(number)
-    summary = train(tmp_path, *BIGRAM, "train.max_steps=9")
+    summary = train(tmp_path, *BIGRAM, "train.max_steps=9", "dataloader.micro_batch_size=3")
     assert (summary["step"], summary["exit_code"]) == (3, 128 + number)
     assert [path.name for path in list_checkpoints(tmp_path)] == ["step-00000003"]
     assert signal.getsignal(number) is handler

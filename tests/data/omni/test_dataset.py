@@ -13,7 +13,6 @@ import pytest
 import yaml
 
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
-from hyper_parallel.data.omni import survey
 from hyper_parallel.data.omni.build_dataset import build_omni_dataset
 from hyper_parallel.data.omni.decoder import MediaDecoder
 from hyper_parallel.data.text import build_text_transform
@@ -95,31 +94,36 @@ def test_data_with_nothing_to_train_on_is_refused(tmp_path, build):
         build(write_records(tmp_path / "a.jsonl", [chat("Only a question.")]))
 
 
-def test_measuring_decodes_nothing_and_happens_once(tmp_path, build, monkeypatch):
+def test_measuring_decodes_nothing_and_happens_once(tmp_path, build, monkeypatch, logged):
     path = write_album(tmp_path, 6)
     monkeypatch.setattr(MediaDecoder, "image", None)
     first = build(path)
     assert first.metadata(np.arange(3)).patches.tolist() == [16, 24 + 36, 0]
-    monkeypatch.setattr(survey.Survey, "_build", None)
     assert build(path).fingerprint() == first.fingerprint()
+    assert sum(message.startswith("Measuring") for message in logged) == 1
 
 
-def test_measuring_in_processes_gives_the_same_table_wherever_the_data_lies(tmp_path, build, monkeypatch):
+def write_long_album(folder):
+    """Enough records that measuring them is worth starting processes."""
+    path = Path(write_album(folder, 20))
+    path.write_text(path.read_text() * 105)
+    return str(path)
+
+
+def test_measuring_in_processes_gives_the_same_table_wherever_the_data_lies(tmp_path, build):
     (tmp_path / "here").mkdir()
-    alone = build(write_album(tmp_path / "here", 20), measure_workers=1)
+    alone = build(write_long_album(tmp_path / "here"), measure_workers=1)
     shutil.copytree(tmp_path / "here", tmp_path / "there")
-    monkeypatch.setattr(survey, "_CHUNK", 2)
     together = build(str(tmp_path / "there" / "album.jsonl"), measure_workers=2)
     assert together.survey.folder != alone.survey.folder and together.fingerprint() == alone.fingerprint()
 
 
-def test_a_measuring_process_that_dies_is_an_error_that_names_the_option(tmp_path, build, monkeypatch):
+def test_a_measuring_process_that_dies_is_an_error_that_names_the_option(tmp_path, build):
     def die_in_a_worker(record, parent=os.getpid()):  # noqa: B008
         return {"input_ids": [1, 2]} if os.getpid() == parent else os._exit(1)
 
-    monkeypatch.setattr(survey, "_CHUNK", 2)
     with pytest.raises(DataError, match=r"worker process died.*data\.measure_workers"):
-        build(write_album(tmp_path, 20), None, data_transform=die_in_a_worker, measure_workers=2)
+        build(write_long_album(tmp_path), None, data_transform=die_in_a_worker, measure_workers=2)
 
 
 def test_settings_that_change_tokens_are_measured_anew(tmp_path, build):

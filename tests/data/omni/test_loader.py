@@ -10,7 +10,6 @@ import torch
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import RecordError
-from hyper_parallel.data.omni import demo
 from hyper_parallel.data.omni.demo import demo_processor
 from hyper_parallel.modeling.loss import loss_share
 from hyper_parallel.tasks.cli import run_job
@@ -150,12 +149,9 @@ def test_the_examples_train(cache_dir, kind, fields):
     assert losses[-1] < losses[0] - 1
 
 
-def test_the_demo_trains_with_a_falling_loss(tmp_path, cache_dir, monkeypatch):
-    # Fewer records, and so a cache of its own, but the tokenizer that the other tests have built.
-    monkeypatch.setattr(demo, "_RECORDS", 64)
-    monkeypatch.setattr(demo, "demo_tokenizer", lambda _, made=demo.demo_tokenizer: made(cache_dir))
+def test_the_demo_trains_with_a_falling_loss(tmp_path, cache_dir):
     sizes = ["packing.seq_len=160", "dataloader.global_batch_size=2", "train.max_steps=8"]
-    run_job(hp.compose_config(["data=omni", f"cache_dir={tmp_path}/cache", *sizes]), tmp_path / "run")
+    run_job(hp.compose_config(["data=omni", f"cache_dir={cache_dir}", *sizes]), tmp_path / "run")
     losses = read_metrics(tmp_path / "run", "loss")
     assert losses[-1] < losses[0] - 1
 

@@ -12,7 +12,7 @@ from PIL import Image
 from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.get_batch import GetBatch
 from hyper_parallel.batching.pack_fn import FieldPacker
-from hyper_parallel.data.errors import ConfigError, RecordError
+from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.omni.decoder import MediaDecoder
 from hyper_parallel.data.omni.demo import demo_processor, write_tone, write_video
 from hyper_parallel.data.omni.processor import MediaProcessor
@@ -20,16 +20,14 @@ from hyper_parallel.data.omni.references import Reference
 from hyper_parallel.data.text import build_tokenizer
 from hyper_parallel.trainer.models.omni import build_tiny_omni_model
 from tests.data.omni.media import chat, noise, write_records
+from tests.hub import fetched
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    try:
-        return build_tokenizer(SMOLVLM)
-    except ConfigError as error:
-        pytest.skip(str(error))
+    return build_tokenizer(fetched(SMOLVLM))
 
 
 def text(words):

@@ -21,15 +21,22 @@ def targets(tokenizer, marked):
     return tokenizer.convert_ids_to_tokens(ids[mask].tolist())
 
 
+@pytest.fixture(scope="module")
+def lowering():
+    """Its tokens do not spell a text with capitals, so it is masked by offsets. On PIECES it changes no token."""
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    return tokenizer
+
+
 @given(PIECES, st.lists(st.integers(0, 60), unique=True))
-def test_offsets_from_spelling_equal_the_librarys(tokenizer, pieces, cuts):
+def test_offsets_from_spelling_equal_the_librarys(tokenizer, lowering, pieces, cuts):
     text = "".join(pieces)
     cuts = sorted(cut for cut in cuts if cut <= len(text))
     spans = list(zip(cuts[::2], cuts[1::2], strict=False))
-    encoder = Encoder(tokenizer)
     encoding = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
-    _, spelt = encoder._spelling.mask(text, spans, encoding.ids)
-    assert spelt.tolist() == encoder._mask_by_offsets(text, spans, encoding)[1].tolist()
+    ((_, spelt),), ((_, by_offsets),) = (Encoder(each).encode_spans([text], [spans]) for each in (tokenizer, lowering))
+    assert spelt.tolist() == by_offsets.tolist()
     assert spelt.tolist() == [any(a < stop and start < b for start, stop in spans) for a, b in encoding.offsets]
 
 

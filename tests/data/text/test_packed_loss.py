@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hyper_parallel as hp
+from tests.hub import fetched
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -12,10 +13,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def model():
     from transformers import AutoModelForCausalLM
 
-    try:
-        return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
-    except OSError as error:
-        pytest.skip(f"{MODEL} cannot be had: {error}")
+    return AutoModelForCausalLM.from_pretrained(fetched(MODEL, "model.safetensors"), dtype=torch.float32).eval()
 
 
 def unpacked_loss(model, tokenizer, messages):

@@ -98,18 +98,22 @@ def test_best_fit_and_greedy_equal_their_plain_twins(problem):
 
 
 @settings(max_examples=300)
-@given(st.lists(st.integers(1, 30), min_size=1, max_size=12), st.integers(0, 60))
-def test_the_closing_pair_fills_as_much_as_any_one_or_two_samples(lengths, room):
-    pair = packing_tight._closing_pair(np.bincount(lengths, minlength=61), min(lengths), max(lengths), room)
-    choices = {tuple(sorted(choice, reverse=True)) for choice in combinations([*lengths, 0, 0], 2)}
-    assert pair in choices
-    assert sum(pair) == max(sum(choice) for choice in choices if sum(choice) <= room)
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=12), st.integers(30, 90))
+def test_a_row_is_closed_as_well_as_by_any_one_or_two_samples_that_are_left(lengths, seq_len):
+    descending = np.sort(lengths)[::-1]
+    rows = packing_tight.tighten(descending, seq_len, len(lengths) + 1)
+    for row in range(rows.max() + 1):
+        longest, *left = descending[rows >= row].tolist()
+        fills = (longest + sum(pair) for pair in combinations([*left, 0, 0], 2))
+        assert max(fill for fill in fills if fill <= seq_len) <= descending[rows == row].sum() <= seq_len
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=8), st.sampled_from([20, 21]))
-def test_the_lower_bound_lies_between_the_token_count_and_the_optimum(lengths, seq_len):
-    bound = packing_tight._fewest_rows(np.bincount(lengths, minlength=seq_len + 1))
-    assert sum(lengths) / seq_len <= bound <= fewest_rows(lengths, seq_len)
+def test_the_lower_bound_never_stops_a_search_that_would_save_a_row(lengths, seq_len):
+    descending, optimum = np.sort(lengths)[::-1], fewest_rows(lengths, seq_len)
+    found = packing_tight.tighten(descending, seq_len, len(lengths) + 1).max() + 1
+    assert found >= optimum and packing_tight.tighten(descending, seq_len, found + 1) is not None
+    assert packing_tight.tighten(descending, seq_len, optimum) is None
 
 
 @pytest.mark.parametrize(("seq_len", "low", "high"), [(150, 30, 75), (151, 20, 100), (200, 26, 40)])

@@ -16,6 +16,7 @@ import hyper_parallel as hp
 from hyper_parallel.data.demo import demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter
+from hyper_parallel.data.indexed.mapped_pairs import MappedPairs
 from hyper_parallel.data.omni.demo import demo_processor, draw_shape, write_tone, write_video
 from hyper_parallel.distributed_data.replay import Replay
 from hyper_parallel.tasks.cli import run_job
@@ -123,9 +124,9 @@ def test_each_step_of_two_epochs_is_what_the_ranks_loader_delivers(folder, cache
 
 @pytest.mark.parametrize("case", ["direct", "gpt"])
 def test_no_earlier_payload_is_read_where_lengths_are_known(folder, inspect, monkeypatch, case):
-    read, gather = [], IndexedDataset._gather
+    read, tokens = [], MappedPairs.tokens
     monkeypatch.setattr(IndexedDataset, "fingerprint", lambda _: case)
-    monkeypatch.setattr(IndexedDataset, "_gather", lambda *given: read.append(given[-1].sum()) or gather(*given))
+    monkeypatch.setattr(MappedPairs, "tokens", lambda *given: read.append(len(ids := tokens(*given))) or ids)
     summary = inspect(*settings(folder, case), "task.step=100", "task.dp_size=4", "task.dp_rank=3")
     assert summary["epoch"] > 10
     # The rank's two rows twice, and with eod_mask_loss the step's eight for their targets.

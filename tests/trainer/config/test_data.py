@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 
 import pytest
@@ -52,8 +53,10 @@ def fail():
 def registry(monkeypatch):
     registry = DatasetRegistry()
     registry.register("own")(Target(f"{HERE}.wants_nothing").callable)
+    # A builder counts as shipped by the package that it comes from.
+    shipped = registry.register("shipped")(functools.wraps(built_in)(lambda **options: built_in(**options)))
+    shipped.__module__ = "hyper_parallel.data.shipped"
     monkeypatch.setattr(data, "DATASET_REGISTRY", registry)
-    monkeypatch.setattr(data, "_shipped_builders", lambda: [built_in])
 
 
 def test_type_or_target_decides_and_two_that_disagree_are_refused():

@@ -8,7 +8,6 @@ import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.omni.layout import MediaLayout
 from hyper_parallel.modeling.limits import ModelLimits
-from hyper_parallel.trainer import models
 from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.models import build_pretrained_model, build_tiny_model, find_vocab_size
 from tests.runs import SMALL, train
@@ -67,18 +66,36 @@ def test_rotary_positions_set_no_limit():
     assert ModelLimits.of(build_tiny_model(vocab_size=8, seq_len=4)) == ModelLimits(8, None)
 
 
-def test_a_model_that_ignores_position_ids_is_found_out():
-    bloom = transformers.BloomConfig(vocab_size=16, hidden_size=16, n_layer=1, n_head=2, initializer_range=0.5)
-    assert models._mixes_samples(transformers.BloomForCausalLM(bloom).eval())
-    assert not models._mixes_samples(build_tiny_model(vocab_size=16).eval())
+def reloaded(model, folder):
+    model.save_pretrained(folder)
+    return build_pretrained_model(name=str(folder))
 
 
-def test_a_model_with_multi_axis_positions_keeps_packed_text_samples_apart(tmp_path):
+def tiny_vision_model():
     images = SimpleNamespace(patch_size=2, temporal_patch_size=2, merge_size=2)
     processor = SimpleNamespace(name="Qwen2VLProcessor", images=images, token_ids={})
-    model = build_tiny_model(dataset=SimpleNamespace(media_layout=MediaLayout(processor=processor)), vocab_size=64)
-    model.save_pretrained(tmp_path / "model")
-    assert not models._mixes_samples(model.eval())
+    return build_tiny_model(dataset=SimpleNamespace(media_layout=MediaLayout(processor=processor)), vocab_size=64)
+
+
+def tiny_audio_model():
+    text = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    text |= {"model_type": "qwen2", "num_attention_heads": 2, "num_key_value_heads": 2}
+    audio = {"d_model": 8, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 8}
+    config = transformers.Qwen2AudioConfig(audio_config=audio, text_config=text)
+    return transformers.Qwen2AudioForConditionalGeneration(config)
+
+
+def test_a_model_that_ignores_position_ids_is_found_out(tmp_path, logged):
+    bloom = transformers.BloomConfig(vocab_size=16, hidden_size=16, n_layer=1, n_head=2, initializer_range=0.5)
+    reloaded(build_tiny_model(vocab_size=16), tmp_path / "llama")
+    assert logged == []
+    reloaded(transformers.BloomForCausalLM(bloom), tmp_path / "bloom")
+    assert len(logged) == 1 and "bloom lets packed samples see each other" in logged[0]
+
+
+def test_a_model_with_multi_axis_positions_keeps_packed_text_samples_apart(tmp_path, logged):
+    model = reloaded(tiny_vision_model(), tmp_path / "model")
+    assert logged == []
 
     options = ["model=pretrained", f"model.name={tmp_path / 'model'}", "train.max_steps=1"]
     with hp.build_dataloader(hp.compose_config([*SMALL, "dataloader.micro_batch_size=6"])) as loader:
@@ -90,16 +107,10 @@ def test_a_model_with_multi_axis_positions_keeps_packed_text_samples_apart(tmp_p
     assert train(tmp_path / "run", *options)["loss"] == pytest.approx(alone.item(), abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("config", "expected"),
-    [
-        ("LlamaConfig", "AutoModelForCausalLM"),
-        ("Qwen2VLConfig", "AutoModelForImageTextToText"),
-        ("Qwen2AudioConfig", "AutoModelForSeq2SeqLM"),
-    ],
-)
-def test_each_kind_of_model_is_loaded_by_its_own_class(config, expected):
-    assert models._auto_class(getattr(transformers, config)()).__name__ == expected
+@pytest.mark.parametrize("build", [lambda: build_tiny_model(vocab_size=16), tiny_vision_model, tiny_audio_model])
+def test_each_kind_of_model_is_loaded_by_its_own_class(tmp_path, build):
+    model = build()
+    assert type(reloaded(model, tmp_path)) is type(model)
 
 
 def test_the_rate_warms_up_then_falls_to_a_tenth():

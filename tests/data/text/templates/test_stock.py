@@ -17,6 +17,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from hyper_parallel.data.errors import UserError
 from hyper_parallel.data.text import ChatTemplate
 from hyper_parallel.data.text.conversation import read_conversation
+from hyper_parallel.data.text.templates.dialect import Dialect
 from tests.data.text.tokenizers_offline import byte_tokenizer
 
 if find_spec("trl") is None:
@@ -96,6 +97,11 @@ def template_of(name):
     return ChatTemplate(plain_tokenizer(), source_of(name), date="today")
 
 
+@cache
+def dialect_of(name):
+    return Dialect(plain_tokenizer(), source_of(name), {})
+
+
 def conversation_of(case):
     return read_conversation({"messages": CASES[case], "tools": TOOLS if "call" in case else None})
 
@@ -126,7 +132,7 @@ def twin_of(name, case):
     conversation = conversation_of(case)
     try:
         (text,), (spans,) = render_jinja_template(
-            [template_of(name)._renderers[0].dialect.adapt(conversation)],
+            [dialect_of(name).adapt(conversation)],
             tools=conversation.tools,
             chat_template=source_of(f"{name}_training"),
             return_assistant_tokens_mask=True,
@@ -205,13 +211,14 @@ def verdict_of(name):
     return ("wrong" if faults else "refused" if refusals else "right"), faults + refusals, compared
 
 
-def test_no_template_is_masked_wrongly_and_nine_in_ten_are_never_refused():
+def test_no_template_is_masked_wrongly_and_only_one_is_ever_refused():
     verdicts = {name: verdict_of(name) for name in STOCK}
     counts = Counter(verdict for verdict, _, _ in verdicts.values())
     compared = sum(compared for _, _, compared in verdicts.values())
     print(f"{len(STOCK)} templates: {dict(counts)}; {compared} conversations compared with a twin")
     assert {name: reasons for name, (verdict, reasons, _) in verdicts.items() if verdict == "wrong"} == {}
-    assert counts["right"] >= 0.9 * len(STOCK)
+    assert [name for name, (verdict, _, _) in verdicts.items() if verdict == "refused"] == ["diffusion_gemma"]
+    assert counts["right"] == 107, "trl ships other templates now: update this count and docs/chat.md"
     assert compared >= 3 * len(STOCK)
 
 
@@ -279,4 +286,4 @@ def test_data_that_quotes_the_template_moves_no_target():
                 for text, spans, _ in renderings
             )
             assert quoting == clean, name
-    assert len(refused) <= 0.1 * len(STOCK), refused
+    assert sorted(refused) == []

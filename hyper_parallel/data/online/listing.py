@@ -1,15 +1,15 @@
 """Which files a `data.path` names, and the format of each."""
 
 import json
-import os
 import re
-from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from posixpath import basename, dirname, splitext
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.constants import ONLINE_FILE_FORMATS
 from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.listing import Listing, OnFault, stop_at, warn_once
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.file_info import FileInfo, full_name
@@ -23,11 +23,12 @@ _KNOWN = (
 )
 _LEFTOVER = re.compile(r"(^|/)(~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|changelog|citation|copying)(\.txt|\.json)?|dataset_infos?\.json|_[^.]*|thumbs\.db"
+    r"(readme|licen[cs]e|notice|changelog|citation|copying)(\.txt|\.json)?|_[^.]*|thumbs\.db"
     r"|.*\.(md|rst|py|sh|ipynb|ya?ml|toml|ini|crc|md5|sha256|lock|log"
     r"|png|jpe?g|gif|webp|bmp|tiff?|mp4|mov|mkv|avi|webm|wav|mp3|flac|ogg|m4a|opus)",
     re.IGNORECASE,
 )
+_SAVED_INFO = re.compile(r"dataset_infos?\.json", re.IGNORECASE)
 _UNREADABLE_DATA = re.compile(
     r".*\.(gz|zstd?|bz2|xz|lz4|br|snappy|zip|7z|tar|tgz|xlsx?|ods|orc|avro|pq|jsonlines|(jsonl?|csv|tsv|txt)[.-]\d+)",
     re.IGNORECASE,
@@ -54,20 +55,14 @@ def file_format(path: str) -> FileFormat | None:
     return FileFormat(name, ending, compression)
 
 
-def find_files(path: Any, storage: Storage) -> list[FileInfo]:
+def find_files(path: Any, storage: Storage, on_fault: OnFault = stop_at) -> list[FileInfo]:
     """The data files of a file, glob or folder, sorted; or of a list of these, in the list's order."""
-    paths = [path] if isinstance(path, str | os.PathLike) else path
-    if not isinstance(paths, Sequence) or not paths or not all(x and isinstance(x, str | os.PathLike) for x in paths):
-        raise ConfigError(f"data.path={path!r} must be a file, a glob, a folder, or a list of these.")
-    files: dict[str, FileInfo] = {}
-    for entry in paths:
-        for file in _find(os.fspath(entry), storage):
-            if file.path in files:
-                raise ConfigError(
-                    f"data.path names {file.path} twice. List it once; data=blend repeats data by weight."
-                )
-            files[file.path] = file
-    return list(files.values())
+    listing = Listing[FileInfo](
+        lambda file: [file.path],
+        "a file, a glob, a folder, or a list of these.",
+        lambda file: f"data.path names {file.path} twice. List it once; data=blend repeats data by weight.",
+    )
+    return listing.gather(path, lambda entry: _find(entry, storage), on_fault)
 
 
 def _find(path: str, storage: Storage) -> list[FileInfo]:
@@ -82,23 +77,45 @@ def _find(path: str, storage: Storage) -> list[FileInfo]:
 
     # Only what lies below the part that the user spelled out is judged.
     shared = len(dirname(re.split(r"[*?[]", root + "/")[0]))
-    found = [file for file in found if not _LEFTOVER.search(file.path[shared:])]
+    leftovers = {file for file in found if _LEFTOVER.search(file.path[shared:])}
     files, unknown = [], []
-    for file in _without_saved_extras(found, path, storage):
+    doubtful = [file.path for file in sorted(leftovers) if file_format(file.path)]
+    for file in _without_saved_extras([file for file in found if file not in leftovers], path, storage):
         name = basename(file.path)
-        if _NOT_DATA.fullmatch(name):
-            if name.lower().endswith(".txt"):
-                warn_once(f"data.path={path}: passed over {file.path!r}. If it is data, name it in a list.")
+        if _SAVED_INFO.fullmatch(name):
+            continue
+        if _NOT_DATA.fullmatch(name) and not _is_asked_for(name, basename(root)):
+            if file_format(name):
+                doubtful.append(file.path)
         elif file_format(name):
             files.append(file)
         elif _UNREADABLE_DATA.fullmatch(name):
             raise ConfigError(f"data.path={path} holds {file.path!r}, which cannot be read. {_KNOWN}")
         else:
             unknown.append(name)
+    if len(doubtful) == 1:
+        warn_once(f"data.path={path}: passed over {doubtful[0]!r}. If it is data, name it in a list.")
+    elif doubtful:
+        warn_once(
+            f"data.path={path}: passed over {len(doubtful)} files, such as {doubtful[:5]}. "
+            "If they are data, name them in a list."
+        )
     if not files:
         raise DataError(f"data.path={path} holds no data file{f', only {unknown[:5]}' if unknown else ''}. {_KNOWN}")
     if unknown:
         warn_once(f"data.path={path}: passed over {len(unknown)} files of no known format, such as {unknown[:5]}.")
+    if others := len(found) - len(files) - len(unknown) - len(doubtful):
+        _tell_once(f"data.path={path}: passed over {others} files that hold no records, such as notes and media.")
+    _warn_of_mixtures(files, path, shared)
+    return files
+
+
+def _is_asked_for(name: str, pattern: str) -> bool:
+    """`*.json` means citation.json too. `*.txt` does not mean LICENSE.txt, which would be read as text unnoticed."""
+    return name.lower().endswith(".json") and ".json" in pattern.lower() and fnmatchcase(name, pattern)
+
+
+def _warn_of_mixtures(files: list[FileInfo], path: str, shared: int) -> None:
     if empty := [basename(file.path) for file in files if file.size == 0]:
         warn_once(f"data.path={path} holds {len(empty)} empty files, such as {empty[:5]}.")
     forms = {
@@ -114,7 +131,6 @@ def _find(path: str, storage: Storage) -> list[FileInfo]:
             f"data.path={path} reads files named {' and '.join(sorted(words))} as one dataset. "
             "To keep them apart, set data.path={train: ..., valid: ...}."
         )
-    return files
 
 
 def _without_saved_extras(files: list[FileInfo], path: str, storage: Storage) -> list[FileInfo]:
@@ -142,6 +158,5 @@ def _without_saved_extras(files: list[FileInfo], path: str, storage: Storage) ->
 
 
 @lru_cache(maxsize=256)
-def warn_once(message: str) -> None:
-    """Each split lists and opens the same files again."""
-    logger.warning("%s", message)
+def _tell_once(message: str) -> None:
+    logger.info("%s", message)

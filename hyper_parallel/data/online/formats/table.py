@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hyper_parallel.data.errors import DataError, UserError
+from hyper_parallel.data.listing import warn_once
 from hyper_parallel.data.online.block import FAULT_KEY, Block, Cuts, EvenCuts, whole_file
 from hyper_parallel.data.online.columns import select_columns
-from hyper_parallel.data.online.listing import FileFormat, warn_once
+from hyper_parallel.data.online.listing import FileFormat
 from hyper_parallel.data.online.options import ReadOptions
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.file_info import FileInfo

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
@@ -98,8 +97,7 @@ class RecordFiles:
 
     @cached_property
     def _fingerprint(self) -> str:
-        options = asdict(self.options)
-        del options["columns"]
+        options = self.options.identity()
         forms = [(form.name, form.compression) for form in self.formats]
         return fingerprint("files", READER_VERSION, self.storage.fingerprint(self.files), forms, options)
 

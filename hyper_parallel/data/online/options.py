@@ -1,6 +1,6 @@
 """How files are read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
@@ -12,7 +12,7 @@ BLOCK_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """`RecordFiles` describes the fields."""
+    """`RecordFiles` describes the fields. Give a new one a default that reads files as before: see `identity`."""
 
     columns: tuple[str, ...] | None
     max_record_bytes: int
@@ -32,6 +32,11 @@ class ReadOptions:
             isinstance(mark, str) and len(mark) == 1 and mark.isascii() and mark not in '"\r\n'
         ):
             raise ConfigError(f"data.csv_delimiter={mark!r} must be one ASCII character, or the word tab.")
+
+    def identity(self) -> dict[str, Any]:
+        """What fingerprints hold. A field at its default is left out, so that adding one changes no stored state."""
+        changed = (each.name for each in fields(self) if getattr(self, each.name) != each.default)
+        return {name: getattr(self, name) for name in changed if name != "columns"}
 
     def oversized(self, subject: str = "it") -> dict[str, Any]:
         """What stands in for a record over the size limit."""

@@ -1,13 +1,16 @@
 import os
 import pickle
 import shutil
+from dataclasses import astuple, dataclass
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError
+from hyper_parallel.data.logger import logger
 from hyper_parallel.data.online.files import Block, RecordFiles, split_paths
+from hyper_parallel.data.online.options import ReadOptions
 from hyper_parallel.data.online.record_index import IndexedRecords
 from tests.data.online.reading import raw_records, read, save, texts
 from tests.object_store import store as store
@@ -148,3 +151,39 @@ def test_an_object_store_gives_the_same_blocks_and_records_as_a_disk(tmp_path, s
     assert remote.fingerprint() == local.fingerprint()
     records = IndexedRecords(remote, tmp_path / "cache")
     assert "".join(records[index]["text"] for index in range(len(records))) == "abcdefgefg"
+
+
+def test_a_new_read_option_changes_no_fingerprint_until_it_is_set(tmp_path):
+    @dataclass(frozen=True)
+    class LaterOptions(ReadOptions):
+        encoding: str = "utf-8"
+
+    def keys(**later):
+        files = RecordFiles(path)
+        files.options = LaterOptions(*astuple(files.options), **later)
+        return files.fingerprint(), files.cache_key()
+
+    path = save(tmp_path, "a.csv", "text\na\n")
+    os.utime(path, ns=(1, 1))
+    released = "3ec61f475130bd37ec9183b1", "ae715dddabb43ae3dc8fe706"
+    assert (RecordFiles(path).fingerprint(), RecordFiles(path).cache_key()) == keys() == released
+    assert not set(keys(encoding="latin-1")) & set(released)
+
+
+def test_json_named_like_a_note_is_read_by_its_glob_and_named_when_a_folder_passes_it_over(tmp_path, caplog):
+    stems = ["a", "citation", "license", "notice"]
+    for stem in [*stems, "dataset_info"]:
+        save(tmp_path, f"{stem}.json", f'{{"text": "{stem}"}}')
+    for pattern in ("*.json", "**/*.json", "*.json*"):
+        assert texts(tmp_path / pattern) == stems
+    assert not caplog.text
+    assert texts(tmp_path) == ["a"]
+    assert all(words in caplog.text for words in ("3 files", "citation.json", "license.json", "notice.json"))
+
+
+def test_every_file_that_a_folder_passes_over_is_counted(tmp_path, caplog):
+    for name in ["a.txt", "_temporary/b.txt", "README.md", "cat.png", "_SUCCESS"]:
+        save(tmp_path, name, "a")
+    with caplog.at_level("INFO", logger.name):
+        assert texts(tmp_path) == ["a"]
+    assert "_temporary/b.txt" in caplog.text and "3 files that hold no records" in caplog.text

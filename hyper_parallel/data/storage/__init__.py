@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import stat
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -14,11 +13,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from hyper_parallel.data.atomic import atomic_file
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.errors import ConfigError, DataError, check_choice, check_integer, check_number
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.storage.file_info import File, FileInfo, Location, absolute, changed, is_remote, name_of
-from hyper_parallel.data.storage.ranges import RangedFile
 from hyper_parallel.data.storage.secrets import check_options, check_urls, redact
 
 if TYPE_CHECKING:
@@ -125,6 +124,8 @@ class Storage:
     def open(self, file: File) -> BinaryIO:
         """A seekable binary file."""
         if self.is_ranged(file):
+            from hyper_parallel.data.storage.ranged_file import RangedFile
+
             known = self._known(file)
             raw = RangedFile(lambda start, stop: self._objects.read_ranges([(known, start, stop)])[0], known.size)
             return io.BufferedReader(raw)
@@ -185,14 +186,10 @@ class Storage:
             self._objects.upload(source, name_of(path))
             return
         target = Path(absolute(path))
-        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
         with _explained(str(target), "write"):
             target.parent.mkdir(parents=True, exist_ok=True)
-            try:
+            with atomic_file(target) as partial:
                 shutil.copyfile(source, partial)
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
 
     def fingerprint(self, files: Sequence[FileInfo]) -> str:
         """From sizes and a bounded sample of content, so it is the same wherever the files are moved."""

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.storage import Storage, default_cache_dir
 from hyper_parallel.data.storage.file_info import is_remote
-from hyper_parallel.data.storage.ranges import PART_BYTES, RangedFile, merge_ranges
+from hyper_parallel.data.storage.ranged_file import RangedFile
+from hyper_parallel.data.storage.ranges import PART_BYTES, merge_ranges
 from hyper_parallel.data.storage.secrets import check_no_credentials, redact
 
 
@@ -106,6 +107,7 @@ def test_a_bad_setting_is_refused_by_name(settings):
 
 def test_local_reads_import_no_client():
     code = "import sys; from hyper_parallel.data.storage import Storage; Storage().find(sys.executable); "
+    code += "Storage().open(sys.executable).close(); import hyper_parallel.data.online.files; "
     subprocess.run([sys.executable, "-c", code + "assert 'fsspec' not in sys.modules"], check=True)
 
 

@@ -5,20 +5,21 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from itertools import chain, pairwise
+from string import whitespace
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
+from hyper_parallel.data.listing import warn_once
 from hyper_parallel.data.online.block import FAULT_KEY, Cuts, whole_file
 from hyper_parallel.data.online.columns import has_wanted, select_columns
+from hyper_parallel.data.online.formats.csv_dialect import BYTES_AS_TEXT, Dialect
 from hyper_parallel.data.online.formats.text import LINE_ENDS, Scanned, TextReader, decode, split_lines
-from hyper_parallel.data.online.listing import warn_once
 
 _DELIMITERS = ",;\t|"
 # How many lines down a header is looked for, and how long it may be.
 _HEADER_LINES = 20
 _HEADER_BYTES = 1 << 20
-_QUOTED = rb'[^"]*+(?:""[^"]*+)*+'
-_LINE_END = re.compile(rb"\r\n?")
+_BOM = BOM_UTF8.decode(BYTES_AS_TEXT)
 _QUOTE_ADVICE = 'Double the quotes inside a quoted cell, or set data.csv_quotes=false if " is ordinary text here'
 
 
@@ -34,37 +35,7 @@ class Header(NamedTuple):
     is_spaced: bool = False
 
 
-class Grammar:
-    """RFC 4180 for one delimiter. The csv module has a process-wide cell limit, and cannot go on after a bad row."""
-
-    def __init__(self, delimiter: bytes, quotes: bool) -> None:
-        self.delimiter, self.quotes = delimiter, quotes
-        mark = re.escape(delimiter)
-        pad = b"" if delimiter == b" " else b" *+"
-        plain = rb'(?!%s")[^%s\r\n]*+' % (pad, mark)
-        cell = rb'(?:%s"%s"%s|%s)' % (pad, _QUOTED, pad, plain)
-        # A line is matched as if a delimiter came before it. Group 1 is set if it ends inside a quoted cell.
-        rest = rb'(?:%s%s)*+(?:%s%s(")%s|[\r\n]*+)' % (mark, cell, mark, pad, _QUOTED)
-        self._line = re.compile(rest)
-        self._next_line = re.compile(rb'%s(?:"%s%s|())' % (_QUOTED, pad, rest))
-        self._cell = re.compile(rb'%s(?:%s"(%s)"%s|(%s))' % (mark, pad, _QUOTED, pad, plain))
-
-    def stays_open(self, line: bytes, is_open: bool) -> bool | None:
-        """Whether a quoted cell is open after this line, given whether one was before it; None for a stray quote."""
-        if not self.quotes or b'"' not in line:
-            return is_open
-        match = self._next_line.fullmatch(line) if is_open else self._line.fullmatch(self.delimiter + line)
-        return None if match is None else match.lastindex is not None
-
-    def cells(self, row: bytes) -> list[bytes]:
-        if not self.quotes or b'"' not in row:
-            return row.rstrip(b"\r\n").split(self.delimiter)
-        found = self._cell.findall(self.delimiter + row)
-        # A file saved with other line ends has them inside its cells too.
-        return [plain or _LINE_END.sub(b"\n", quoted.replace(b'""', b'"')) for quoted, plain in found]
-
-
-_grammar = lru_cache(maxsize=None)(Grammar)
+_dialect = lru_cache(maxsize=None)(Dialect)
 
 
 def _below_title(candidates: list[tuple[list[str], Header]]) -> tuple[list[str], Header]:
@@ -134,7 +105,7 @@ class CsvReader(TextReader):
         wanted = self.options.columns
         splits = []
         for mark in marks:
-            cells = _grammar(mark.encode(), self.options.csv_quotes).cells(line)
+            cells = _dialect(mark.encode(), self.options.csv_quotes).split_loosely(line)
             splits.append(([cell.decode(errors="backslashreplace").strip() for cell in cells], cells, mark.encode()))
         return max(splits, key=lambda split: (has_wanted(split[0], wanted), len(split[0])))
 
@@ -142,7 +113,18 @@ class CsvReader(TextReader):
         header = self.header
         if header is None:
             return
-        grammar, limit = _grammar(header.delimiter, self.options.csv_quotes), self.options.max_record_bytes
+        dialect, limit = _dialect(header.delimiter, self.options.csv_quotes), self.options.max_record_bytes
+        names = [cell.decode(BYTES_AS_TEXT) for cell in header.cells]
+        lines: list[bytes] = []
+        size = 0
+
+        def next_of_row() -> bytes:
+            nonlocal size
+            if line := next(again, b"") or next(source, b""):
+                lines.append(line)
+                size += len(line)
+            return line if size <= limit else b""
+
         with self.open(start) as stream:
             source = split_lines(stream, max(limit, _HEADER_BYTES))
             again: Iterator[bytes] = iter(())
@@ -150,20 +132,17 @@ class CsvReader(TextReader):
                 if start < header.end:
                     start, number = start + len(line), number + 1
                     continue
-                lines, size, is_open = [line], len(line), grammar.stays_open(line, False)
-                while is_open and size <= limit and (line := next(again, b"") or next(source, b"")):
-                    lines.append(line)
-                    size += len(line)
-                    is_open = grammar.stays_open(line, True)
+                lines, size = [line], len(line)
+                cells = dialect.split(line, iter(next_of_row, b"")) if size <= limit else None
                 count = len(lines)
                 data: Any
                 if size > limit:
-                    size, count = self._pass_oversized(chain(lines, again, source), grammar, number)
+                    size, count = self._pass_oversized(chain(lines, again, source), dialect, number)
                     data = self.options.oversized(f"it runs to line {number + count - 1}, and" if count > 1 else "it")
                     if count < len(lines):
                         again = iter([*lines[count:], *again])
-                elif is_open is False:
-                    data = self._record(grammar.cells(b"".join(lines)), header)
+                elif cells is not None:
+                    data = self._record(cells, header, names)
                 else:
                     # Only the first line is given up. The rest are read again as rows, so that none is swallowed.
                     again, size, count = iter([*lines[1:], *again]), len(lines[0]), 1
@@ -172,7 +151,7 @@ class CsvReader(TextReader):
                     yield data, start, start + size, number
                 start, number = start + size, number + count
 
-    def _pass_oversized(self, pieces: Iterator[bytes], grammar: Grammar, number: int) -> tuple[int, int]:
+    def _pass_oversized(self, pieces: Iterator[bytes], dialect: Dialect, number: int) -> tuple[int, int]:
         """The bytes and lines of a row that is too large to hold."""
         size, count, is_open = 0, 0, False
         whole = True
@@ -180,9 +159,9 @@ class CsvReader(TextReader):
             size += len(piece)
             ends = piece.endswith(LINE_ENDS)
             if whole and ends and len(piece) <= _HEADER_BYTES:
-                state = grammar.stays_open(piece, is_open)
+                state = dialect.stays_open(piece, is_open)
             else:
-                state = is_open != (grammar.quotes and piece.count(b'"') % 2 == 1)
+                state = is_open != (dialect.quotes and piece.count(b'"') % 2 == 1)
             if state is None:
                 is_open = count > 0
                 count += 1
@@ -197,21 +176,24 @@ class CsvReader(TextReader):
             )
         return size, max(count, 1)
 
-    def _record(self, cells: list[bytes], header: Header) -> dict[str, Any] | None:
-        """None for an empty row, and for the header again, as joining files leaves it."""
-        width = len(header.cells)
-        if not any(map(bytes.strip, cells)):
+    def _record(self, cells: list[str], header: Header, names: list[str]) -> dict[str, Any] | None:
+        """None for an empty row, and for the header again, as joining files leaves it. `names` are its cells."""
+        width = len(names)
+        if not cells[0].strip(whitespace) and not "".join(cells).strip(whitespace):
             return None
-        if width > 1 and cells[1:] == header.cells[1:] and cells[0].removeprefix(BOM_UTF8) == header.cells[0]:
+        if width > 1 and cells[-1] == names[-1] and [cells[0].removeprefix(_BOM), *cells[1:]] == names:
             return None
-        if len(cells) < width or any(map(bytes.strip, cells[width:])):
+        if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip(whitespace)):
             return {
                 FAULT_KEY: f"it has {len(cells)} cells, and the header on line {header.line} has {width}. Quote "
                 f"cells that hold {header.delimiter.decode()!r}, or set data.csv_delimiter or data.csv_header_line"
             }
         if header.is_spaced:
-            cells[1:] = [cell.removeprefix(b" ") for cell in cells[1:]]
+            cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
         try:
-            return {name: decode(cells[position]) for position, name in header.columns}
+            return {
+                name: cell if (cell := cells[position]).isascii() else decode(cell.encode(BYTES_AS_TEXT))
+                for position, name in header.columns
+            }
         except RecordError as error:
             return {FAULT_KEY: str(error).removesuffix(".")}

@@ -107,3 +107,32 @@ def test_options_settle_what_a_file_cannot_tell(tmp_path):
 def test_a_title_is_passed_over_with_a_warning_when_no_column_is_named(tmp_path, caplog, title):
     assert read(save(tmp_path, "a.csv", title + "Question ;answer\na;b\n")) == [{"Question": "a", "answer": "b"}]
     assert ("passed over" in caplog.text) == bool(title)
+
+
+def test_spaces_around_quotes_are_dropped_and_those_in_a_cell_are_kept(tmp_path):
+    path = save(tmp_path, "a.csv", 'text,b\n  "x, ""y"" ,\n, ""z"" " , 5" \n"a" "b",c\n')
+    good, bad = read(path)
+    assert good == {"text": 'x, "y" ,\n, "z" ', "b": ' 5" '}
+    assert bad.startswith("line 4: a quoted cell is not closed, or has text after its end")
+
+
+def test_bytes_that_are_not_utf8_spoil_only_their_own_cell(tmp_path):
+    good, bad = texts(save(tmp_path, "a.csv", b'text,b\n"\xc3\xa9",\xff\n"\xff",a\n'))
+    assert good == "é" and bad.startswith("line 3: it is not UTF-8")
+
+
+def test_the_cell_limit_of_the_process_is_neither_felt_nor_changed(tmp_path):
+    before = csv.field_size_limit(5)
+    try:
+        assert texts(save(tmp_path, "a.csv", f'text\n"{"x" * 300_000}"\n')) == ["x" * 300_000]
+    finally:
+        assert csv.field_size_limit(before) == 5
+    assert before == 128 << 10
+
+
+def test_the_released_grammar_still_splits_rows():
+    from hyper_parallel.data.online.csv_reader import Grammar
+
+    grammar = Grammar(b",", True)
+    assert grammar.cells(b'"a\r\nb" ,\xff\r\n') == [b"a\nb", b"\xff"]
+    assert [grammar.stays_open(line, False) for line in (b'"a\n', b'"a"\n', b'"a"b\n')] == [True, False, None]

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.formats import json as json_reader
-from hyper_parallel.data.online.formats import text as text_reader
 from tests.data.online.reading import check_resumes, raw_records, read, save, texts
 
 WORDS = st.text('a"\\[]{},é\n ', max_size=6)
@@ -31,7 +30,7 @@ def test_every_layout_gives_the_records_under_either_ending(tmp_path, records, l
         "lines": "\n".join(map(json.dumps, records)),
     }[layout]
     path = save(tmp_path, name, lead + text)
-    with patch.object(json_reader, "CHUNK_BYTES", chunk_bytes), patch.object(text_reader, "_MARK_BYTES", 5):
+    with patch.object(json_reader, "CHUNK_BYTES", chunk_bytes):
         assert read(path, block_bytes=16) == records
         files = RecordFiles(path, block_bytes=16)
         check_resumes(files)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.formats import text as text_reader
-from tests.data.online.reading import check_resumes, raw_records, read, save, texts
+from tests.data.online.reading import check_resumes, raw_records, save, texts
 
 COMPRESSORS = {"gz": gzip.compress, "zst": lambda data: pa.compress(data, "zstd", asbytes=True)}
 
@@ -21,7 +21,7 @@ COMPRESSORS = {"gz": gzip.compress, "zst": lambda data: pa.compress(data, "zstd"
 def test_blocks_of_any_size_give_every_line_exactly_once(tmp_path, text, block_bytes, chunk_bytes, limit):
     lines = enumerate(text.encode().splitlines(keepends=True), 1)
     expected = [(n, line if len(line) <= limit else None) for n, line in lines if line.strip() or len(line) > limit]
-    with patch.object(text_reader, "CHUNK_BYTES", chunk_bytes), patch.object(text_reader, "_MARK_BYTES", 5):
+    with patch.object(text_reader, "CHUNK_BYTES", chunk_bytes):
         files = RecordFiles(save(tmp_path, "a.txt", text), block_bytes=block_bytes, max_record_bytes=limit)
         found = [(files.origin(x).record, x.data if isinstance(x.data, bytes) else None) for x in raw_records(files)]
         assert found == expected
@@ -94,7 +94,22 @@ def test_an_oversized_record_is_refused_without_being_held(tmp_path, name, form)
     assert peak < 6 << 20
 
 
-def test_a_message_names_the_byte_where_counting_lines_would_take_long(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_reader, "_COUNTED_BYTES", 10)
-    path = save(tmp_path, "a.jsonl", json.dumps({"text": "a"}) + "\noops\n")
-    assert read(path)[1].startswith("the record at byte 14: ")
+def test_a_message_names_the_byte_where_counting_lines_would_take_long(tmp_path):
+    path = save(tmp_path, "a.jsonl", json.dumps({"text": "a"}) + "\n")
+    with open(path, "r+b") as file:
+        file.seek(1 << 29)
+        file.write(b"\noops\n")
+    files = RecordFiles(path)
+    ((raw, _),) = files.read_block(files.blocks[-1])
+    assert files.where(raw) == f"the record at byte {(1 << 29) + 1} of {path}"
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [("a.txt", "\n".join), ("a.csv", "\n".join), ("a.json", lambda rows: f"[{','.join(rows)}]")]
+)
+def test_records_of_a_file_of_megabytes_keep_their_numbers_in_any_order_of_asking(tmp_path, name, layout):
+    rows = [json.dumps({"text": f"{number}" + "x" * 400_000}) for number in range(10)]
+    files = RecordFiles(save(tmp_path, name, layout(rows)))
+    raws, first = raw_records(files), 2 if name == "a.csv" else 1
+    order = [4, 8, 0, 7, 3, 5, 8]
+    assert [files.origin(raws[at]).record for at in order] == [at + first for at in order]

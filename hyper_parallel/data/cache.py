@@ -1,7 +1,6 @@
 """Folders in `cache_dir` that are built once and appear whole or not at all."""
 
 import errno
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from hyper_parallel.data.atomic import publish
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.logger import logger
 
@@ -49,8 +49,7 @@ def cached_folder(
             partial.mkdir(exist_ok=True)
             try:
                 build(partial)
-                _flush(partial)
-                partial.rename(folder)
+                publish({partial: folder})
             except BaseException:
                 if not resume:
                     shutil.rmtree(partial, ignore_errors=True)
@@ -70,11 +69,3 @@ def _locked(path: Path, folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _flush(folder: Path) -> None:
-    # A network disk may report that it is full only now, and a power cut must not leave whole names on empty files.
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())

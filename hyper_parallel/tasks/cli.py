@@ -15,6 +15,7 @@ from hydra.core.utils import env_override, setup_globals
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
+from hyper_parallel.data.atomic import atomic_file
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.logger import enable_logging, global_rank
 from hyper_parallel.data.storage.secrets import check_no_credentials
@@ -181,6 +182,5 @@ def _is_single_process(task: Target[Any]) -> bool:
 
 
 def _write(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    with atomic_file(path) as partial:
+        partial.write_text(text, encoding="utf-8")

@@ -1,7 +1,6 @@
 """Checkpoints: a folder with a JSON manifest and safetensors files, which appears whole or not at all."""
 
 import json
-import os
 import re
 import shutil
 from dataclasses import dataclass
@@ -12,12 +11,15 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, load_model, save_file, save_model
 
+from hyper_parallel.data.atomic import publish, sync
 from hyper_parallel.data.errors import StateError
+from hyper_parallel.data.versions import NewerFormatError, refuse_unknown_keys
 
 CHECKPOINT_VERSION = 1
 FOLDER = "checkpoints"
 MANIFEST, MODEL, OPTIMIZER = "manifest.json", "model.safetensors", "optimizer.safetensors"
 
+_KEYS = ("step", "loader", "files", "resumed_from")
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -40,12 +42,15 @@ class Checkpoint:
                     f"{path} has checkpoint version {manifest['version']}, and this release reads up to "
                     f"{CHECKPOINT_VERSION}. Upgrade hyper-parallel."
                 )
-            checkpoint = cls(path, *(manifest[key] for key in ("step", "loader", "files", "resumed_from")))
+            checkpoint = cls(path, *(manifest[key] for key in _KEYS))
+            refuse_unknown_keys(path / MANIFEST, manifest, ("version", *_KEYS))
             for name, size in checkpoint.files.items():
                 if (found := (path / name).stat().st_size) != size:
                     raise ValueError(f"{name} has {found:,} bytes instead of {size:,}")
         except StateError:
             raise
+        except NewerFormatError as error:
+            raise StateError(str(error)) from None
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise _damaged(path, error) from error
         return checkpoint
@@ -133,10 +138,9 @@ def save_checkpoint(
             "loader": loader_state,
         }
         (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-        for written in (*scratch.iterdir(), scratch):
-            _sync(written)
-        scratch.rename(path)
-        _sync(path.parent)
+        sync(scratch)
+        publish({scratch: path})
+        sync(path.parent)
         for old in list_checkpoints(run)[:-keep] if keep else ():
             # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
             shutil.rmtree(old.rename(scratch))
@@ -148,14 +152,6 @@ def save_checkpoint(
 def _parameter_names(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
     names = {parameter: name for name, parameter in model.named_parameters()}
     return [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _damaged(path: Path, error: Exception) -> StateError:

@@ -75,6 +75,13 @@ def test_a_newer_or_damaged_checkpoint_is_refused_by_name(tmp_path, name, conten
         Checkpoint.read(path)
 
 
+def test_a_checkpoint_with_a_later_key_asks_for_an_upgrade(tmp_path):
+    manifest = save(tmp_path, 1) / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"later": 1}))
+    with pytest.raises(StateError, match=r"^\S+ was written by a newer release.*'later'. Upgrade"):
+        Checkpoint.read(manifest.parent)
+
+
 def test_weights_of_another_shape_are_refused(tmp_path):
     with pytest.raises(StateError, match="another model's: size mismatch for weight"):
         Checkpoint.read(save(tmp_path, 1)).load_weights(*trainable(width=3))

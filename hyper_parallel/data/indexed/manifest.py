@@ -9,6 +9,7 @@ from typing import Any
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.versions import NewerFormatError, from_stored
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_VERSION = 1
@@ -87,7 +88,10 @@ class Manifest:
             version = fields.pop("version")
             if version == MANIFEST_VERSION:
                 del fields["totals"]
-                return cls(**fields | {"shards": [Shard(**shard) for shard in fields["shards"]]})
+                shards = [from_stored(Shard, shard, path) for shard in fields["shards"]]
+                return from_stored(cls, fields | {"shards": shards}, path)
+        except NewerFormatError:
+            raise
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise DataError(f"{path} is damaged ({error!r}). Copy or prepare it again.") from error
         raise DataError(

@@ -4,11 +4,13 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import IO, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from hyper_parallel.data.atomic import publish
 from hyper_parallel.data.constants import INDEX_DTYPE_CODES, INDEX_HEADER, INDEX_VERSION
 from hyper_parallel.data.errors import DataError, check_choice
 from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE
@@ -153,12 +155,10 @@ class IndexedWriter:
             )
             for file in files.values():
                 file.flush()
-                os.fsync(file.fileno())
-            for ending in ("idx", "mask"):
-                with suppress(FileNotFoundError):
-                    os.remove(f"{self.prefix}.{ending}")
-            for ending, file in files.items():
-                os.replace(file.name, f"{self.prefix}.{ending}")
+            publish(
+                {Path(file.name): Path(f"{self.prefix}.{ending}") for ending, file in files.items()},
+                stale=[Path(f"{self.prefix}.{ending}") for ending in ("idx", "mask")],
+            )
         finally:
             self.discard()
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from hyper_parallel.data.atomic import publish
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, SHARD_NAME, Manifest, Shard
 from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
@@ -17,6 +18,7 @@ from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.documents import Documents
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.file_info import full_name, is_remote
+from hyper_parallel.data.versions import NewerFormatError, from_stored
 
 # A block's number, and an offset in it.
 Cursor = tuple[int, int]
@@ -49,6 +51,8 @@ class Output:
         if f"{self.path}/{MANIFEST_NAME}" in names:
             try:
                 manifest = Manifest.read(self.path, self.storage)
+            except NewerFormatError:
+                raise
             except DataError:
                 self._refuse(f"a {MANIFEST_NAME} that this release did not write")
             if manifest.key != key:
@@ -82,7 +86,7 @@ class Output:
             fields = json.loads(self.storage.read_bytes(path))
         except json.JSONDecodeError:  # cut short by a crash of the machine, so the shard is made again
             return None
-        receipt = Receipt(**fields | {"shard": Shard(**fields["shard"])})
+        receipt = from_stored(Receipt, fields | {"shard": from_stored(Shard, fields["shard"], path)}, path)
         return receipt if all(map(self.storage.exists, self._files(receipt.shard))) else None
 
     def stage(self, name: str) -> Path:
@@ -94,12 +98,12 @@ class Output:
         return Path(tempfile.mkdtemp(prefix=prefix, dir=self.local))
 
     def publish(self, stage: Path, receipt: Receipt) -> None:
-        for path in self._files(receipt.shard):
-            staged = stage / path.rpartition("/")[2]
-            if self.remote:
-                self.storage.put(staged, path)
-            else:
-                staged.replace(path)
+        targets = {stage / path.rpartition("/")[2]: path for path in self._files(receipt.shard)}
+        if self.remote:
+            for staged, url in targets.items():
+                self.storage.put(staged, url)
+        else:
+            publish({staged: Path(path) for staged, path in targets.items()})
         # Before the receipt, because nothing looks at a finished shard's leftovers again.
         shutil.rmtree(stage, ignore_errors=True)
         self.write_json(f".receipts/{receipt.shard.name}.{self._plan}", asdict(receipt))

@@ -23,8 +23,16 @@ class DataError(UserError):
     """Data is missing, damaged or out of reach."""
 
 
+class EmptyDataError(DataError):
+    """The files are whole, and hold no sample."""
+
+
 class RecordError(DataError):
     """One record is unusable; `data.on_error=skip` may pass over it."""
+
+
+class MediaError(RecordError):
+    """A record's image, video or sound is missing, damaged or unfit."""
 
 
 class StateError(UserError):

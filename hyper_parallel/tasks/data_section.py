@@ -2,7 +2,6 @@
 
 import inspect
 from dataclasses import replace
-from functools import wraps
 from typing import Any
 
 from hyper_parallel.trainer.build import LoaderParts
@@ -17,15 +16,10 @@ def configured_tokenizer(config: DatasetConfig, args: Any) -> Any:
 
 def builder_arguments(parts: LoaderParts, config: DatasetConfig) -> dict[str, Any]:
     """All that the builder would be called with for the train split, its defaults included."""
-    builder = config.target.callable
-
-    # It wears the builder's signature, so that the tokenizer and the rest are built for it in the same way.
-    @wraps(builder)
-    def describe(**options: Any) -> dict[str, Any]:
-        arguments = inspect.signature(builder).bind(**options)
-        arguments.apply_defaults()
-        return arguments.arguments
-
-    target = Target.from_config(config.target.to_dict() | {"_target_": describe}, "data")
+    target = Target.from_config(
+        config.target.to_dict() | {"_target_": config.target.callable, "_partial_": True}, "data"
+    )
     runtime = {"args": parts.cfg, "base": None, "seed": parts.cfg.seed, "seq_len": parts.seq_len}
-    return replace(config, target=target).build(**runtime, cache_dir=parts.cache_dir, storage=parts.storage)
+    bound = replace(config, target=target).build(**runtime, cache_dir=parts.cache_dir, storage=parts.storage)
+    # The signature of a partial has its bound arguments as defaults.
+    return {name: each.default for name, each in inspect.signature(bound).parameters.items()}

@@ -7,7 +7,7 @@ import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.dataset import MeasuredDataset, Origin, TokenSpans
-from hyper_parallel.data.errors import DataError, check_choice
+from hyper_parallel.data.errors import DataError, EmptyDataError, check_choice
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.indexed.formats.idx import MEND, IndexFile
 from hyper_parallel.data.indexed.formats.mask import NO_MASK
@@ -57,7 +57,7 @@ class IndexedDataset(MeasuredDataset):
         self.pairs = find_pairs(path, self._storage)
         self._mapped: MappedPairs | None = None
         if not self._open.count:
-            raise DataError(f"data.path={path} holds no {unit}s.")
+            raise EmptyDataError(f"data.path={path} holds no {unit}s.")
         self._range = split_range(split, split_name, self._open.count)
         self._describe_tokenizer()
         self.skipped_records = sum(pair.shard.skipped for pair in self.pairs if pair.shard)

@@ -11,7 +11,7 @@ import av
 import numpy as np
 from PIL import ExifTags, Image
 
-from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer, check_number
+from hyper_parallel.data.errors import ConfigError, DataError, MediaError, RecordError, check_integer, check_number
 from hyper_parallel.data.omni.references import Reference
 from hyper_parallel.data.storage import Storage
 
@@ -115,7 +115,7 @@ class MediaDecoder:
 
     def _check_pixels(self, reference: Reference, width: int, height: int) -> None:
         if width * height > self.max_pixels:
-            raise RecordError(
+            raise MediaError(
                 f"{reference} is {width} x {height}, over data.max_pixels={self.max_pixels}. Shrink it, or raise that."
             )
 
@@ -131,12 +131,12 @@ class MediaDecoder:
         except (RecordError, ConfigError):
             raise
         except DataError as error:
-            raise RecordError(f"its {reference.modality} cannot be read: {error}") from None
+            raise MediaError(f"its {reference.modality} cannot be read: {error}") from None
         except Image.UnidentifiedImageError:
-            raise RecordError(f"{reference} is damaged, or is none of {', '.join(_IMAGE_FORMATS)}.") from None
+            raise MediaError(f"{reference} is damaged, or is none of {', '.join(_IMAGE_FORMATS)}.") from None
         except Exception as error:  # Decoders raise almost anything on damaged bytes.
             cause = str(getattr(error, "strerror", None) or error).rstrip(".")
-            raise RecordError(f"{reference} cannot be decoded ({cause}).") from None
+            raise MediaError(f"{reference} cannot be decoded ({cause}).") from None
 
     @contextmanager
     def _image(self, reference: Reference, whole: bool = False) -> Iterator[tuple[Image.Image, int]]:
@@ -144,7 +144,7 @@ class MediaDecoder:
             try:
                 image = Image.open(file, formats=_IMAGE_FORMATS)
             except Image.DecompressionBombError as error:
-                raise RecordError(f"{reference} is too large for any data.max_pixels ({error})") from None
+                raise MediaError(f"{reference} is too large for any data.max_pixels ({error})") from None
             self._check_pixels(reference, *image.size)
             # Pillow turns a TIFF by itself, and a PNG's own getexif would decode the pixels.
             orientation = 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
@@ -159,17 +159,17 @@ class MediaDecoder:
         ):
             streams = getattr(container.streams, reference.modality)
             if not streams:
-                raise RecordError(f"{reference} has no {reference.modality} stream.")
+                raise MediaError(f"{reference} has no {reference.modality} stream.")
             stream = streams[0]
             if reference.modality == "video":
                 self._check_pixels(reference, stream.width, stream.height)
             seconds = self._seconds(container, stream)
             if seconds > self.max_seconds:
-                raise RecordError(
+                raise MediaError(
                     f"{reference} is longer than data.max_seconds={self.max_seconds}. Cut it, or raise that."
                 )
             if seconds <= 0:
-                raise RecordError(f"{reference} is empty.")
+                raise MediaError(f"{reference} is empty.")
             yield container, stream, seconds
 
     def _seconds(self, container: Any, stream: Any) -> float:

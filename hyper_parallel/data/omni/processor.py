@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from hyper_parallel.data.constants import OMNI_CP_TOKEN_FIELDS, TYPE2INDEX
-from hyper_parallel.data.errors import ConfigError, RecordError, UserError
+from hyper_parallel.data.errors import ConfigError, MediaError, RecordError, UserError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.omni.grid import GRID_FIELDS, grid_positions, video_patches
 from hyper_parallel.data.omni.layout import MediaLayout
@@ -111,7 +111,7 @@ class MediaProcessor:
         most = getattr(self.processor, "max_audio_len", None) or getattr(self.sounds, "chunk_length", None)
         if most and samples > most * self.sounds.sampling_rate:
             seconds = samples / self.sounds.sampling_rate
-            raise RecordError(f"its audio lasts {seconds:.1f} s, and {self.name} takes {most} s at most. Cut it.")
+            raise MediaError(f"its audio lasts {seconds:.1f} s, and {self.name} takes {most} s at most. Cut it.")
 
     def process(self, modality: str, media: Sequence[Any]) -> tuple[list[Expansion], Fields]:
         """Images, iterables of frames or mono sounds, to an expansion each and their fields, joined on axis 0."""
@@ -164,7 +164,7 @@ class MediaProcessor:
         pieces = [list(ids) for is_end, ids in groups if not is_end]
         counts = [ids.count(token) for ids in pieces]
         if len(pieces) != count or not all(counts):
-            raise RecordError(f"its {modality} is too small or too short to give {self.name} a token.")
+            raise MediaError(f"its {modality} is too small or too short to give {self.name} a token.")
         side = getattr(self.processor, "patch_size", None) or _USUAL_PATCH_SIZE
         patches = fields["pixel_values"].size // (3 * side**2) if "pixel_values" in fields else 0
         texts = [self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in pieces]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from hyper_parallel.data.constants import MODALITY, ONLINE_SOURCE_PATH_KEY, TYPE2INDEX
-from hyper_parallel.data.errors import ConfigError, RecordError
+from hyper_parallel.data.errors import ConfigError, MediaError, RecordError
 from hyper_parallel.data.storage.file_info import is_remote
 from hyper_parallel.data.storage.secrets import redact
 from hyper_parallel.data.text.columns import first_value
@@ -84,7 +84,7 @@ class MediaLocator:
         if isinstance(value, str) and value.startswith("data:"):
             value = _from_base64(value.partition(",")[2])
         if not isinstance(value, str | bytes) or not value:
-            raise RecordError(f"its {modality} must be a path, a URL or bytes, not {value!r:.60}.")
+            raise MediaError(f"its {modality} must be a path, a URL or bytes, not {value!r:.60}.")
         if isinstance(value, bytes):
             return Reference(modality, value)
         home = record.get(ONLINE_SOURCE_PATH_KEY) or ""

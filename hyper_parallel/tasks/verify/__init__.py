@@ -69,7 +69,7 @@ def _check_source(
         # A wrong setting of the only source is no finding about its data.
         if isinstance(error, ConfigError) and findings.source is None:
             raise
-        findings.add("unreadable", 1, [error])
+        findings.add_unreadable(error)
     found = list(vocabularies.items())
     if tokenizer is not None:
         found.insert(0, (vocab_fingerprint_of(tokenizer), f"tokenizer.name is {tokenizer.name_or_path}"))

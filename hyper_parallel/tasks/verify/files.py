@@ -16,15 +16,11 @@ RECORDS_A_CHUNK, _BYTES_A_CHUNK = 512, 4 << 20
 
 
 def scan_files(
-    checks: SampleChecks, entries: Sequence[Any], transform: Any, options: Mapping[str, Any], records_a_chunk: int
+    checks: SampleChecks, paths: Sequence[Any], transform: Any, options: Mapping[str, Any], records_a_chunk: int
 ) -> None:
-    """`options` are the builder's; those that `RecordFiles` names go to it."""
-    sizes: dict[str, int] = {}
-    for entry in entries:
-        try:
-            sizes |= {file.path: file.size for file in find_files(entry, options["storage"])}
-        except DataError as error:
-            checks.findings.add("unreadable", 1, [error])
+    """`paths` has one for each split. `options` are the builder's; those that `RecordFiles` names go to it."""
+    found = (file for path in paths for file in find_files(path, options["storage"], checks.findings.add_unreadable))
+    sizes = {file.path: file.size for file in found}
     reading = {name: options[name] for name in inspect.signature(RecordFiles).parameters if name in options}
     del reading["path"]
     done, total = 0, max(sum(sizes.values()), 1)
@@ -34,7 +30,7 @@ def scan_files(
             source, read = FileInput(files), 0
             block_sizes = source.block_sizes()
         except UserError as error:
-            checks.findings.add("unreadable", 1, [error])
+            checks.findings.add_unreadable(error)
             block_sizes = []
         for block, block_size in enumerate(block_sizes):
             for raws in _chunks(checks, source, block, records_a_chunk):
@@ -61,6 +57,6 @@ def _chunks(checks: SampleChecks, source: FileInput, block: int, records: int) -
                 yield chunk
                 chunk, size = [], 0
     except DataError as error:
-        checks.findings.add("unreadable", 1, [error])
+        checks.findings.add_unreadable(error)
     if chunk:
         yield chunk

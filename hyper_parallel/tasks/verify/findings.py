@@ -56,6 +56,9 @@ class Findings:
                 text = redact(str(example))
                 finding.examples.append(text[:_EXAMPLE_CHARACTERS] + "…" * (len(text) > _EXAMPLE_CHARACTERS))
 
+    def add_unreadable(self, fault: object) -> None:
+        self.add("unreadable", 1, [fault])
+
     def add_one(self, kind: str, describe: Callable[[], object]) -> None:
         self.add(kind, 1, (describe() for _ in range(1)))
 

@@ -1,12 +1,11 @@
 """Reading .bin/.idx pairs whole. Each is opened by itself, so that one fault hides no other."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.errors import DataError, EmptyDataError
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.indexed.pairs import find_pairs
 from hyper_parallel.data.storage import Storage
@@ -27,33 +26,26 @@ class PairScan:
         self._said: set[str] = set()
         self._faults = 0
 
-    def run(self, entries: Sequence[Any]) -> None:
-        sizes = {prefix: size for entry in entries for prefix, size in self._find(entry).items()}
+    def run(self, paths: Sequence[Any]) -> None:
+        """Each of `paths` is listed as a run would list it, and a pair in several is read once."""
+        pairs = (pair for path in paths for pair in find_pairs(path, self._storage, self._report))
+        sizes = {pair.prefix: pair.bin.size for pair in pairs}
         done, total = 0, max(sum(sizes.values()), 1)
         for prefix, size in sizes.items():
             try:
                 dataset = IndexedDataset(prefix, storage=self._storage, unit="sequence" if self._is_gpt else "document")
                 self._scan(dataset, done / total, size / total)
+            except EmptyDataError:
+                pass  # One shard of a prepared folder may be empty; whether all are shows in the totals.
             except DataError as error:
-                # One shard of a prepared folder may be empty; whether all are shows in the totals.
-                if not str(error).endswith(("holds no documents.", "holds no sequences.")):
-                    self._report(error)
+                self._report(error)
             done += size
 
     def _report(self, fault: object) -> None:
         # A folder's fault comes again with each of its pairs.
         if str(fault) not in self._said:
             self._said.add(str(fault))
-            self._checks.findings.add("unreadable", 1, [fault])
-
-    def _find(self, entry: Any) -> dict[str, int]:
-        """Each prefix, and the size of its .bin."""
-        try:
-            return {pair.prefix: pair.bin.size for pair in find_pairs(entry, self._storage)}
-        except DataError as error:
-            self._report(error)
-        files = self._storage.find(os.fspath(entry)) or self._storage.find(f"{entry}.*")
-        return {file.path[:-4]: file.size for file in files if file.path.endswith((".idx", ".bin"))}
+            self._checks.findings.add_unreadable(fault)
 
     def _scan(self, dataset: IndexedDataset, done: float, share: float) -> None:
         checks, (pair,) = self._checks, dataset.pairs
@@ -91,7 +83,7 @@ class PairScan:
         except DataError as error:
             largest = None
             if len(items) == 1:
-                self._checks.findings.add("unreadable", 1, [error])
+                self._checks.findings.add_unreadable(error)
                 self._faults += 1
                 if self._faults == MAX_FAULTS_A_PAIR:
                     raise DataError(f"{dataset.pairs[0].prefix} was left unread after {self._faults} faults.") from None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
-from hyper_parallel.data.errors import ConfigError, DataError, RecordError
+from hyper_parallel.data.errors import ConfigError, DataError, MediaError, RecordError
 from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.tasks.verify.findings import Findings
@@ -15,7 +15,6 @@ Where = Callable[[int], object]
 CountTargets = Callable[[np.ndarray], np.ndarray]
 
 _MEANINGFUL = [IGNORE_INDEX, PAD_TOKEN_ID, *(index for side in TYPE2INDEX.values() for index in side.values())]
-_MEDIA_FAULTS = tuple(f"its {modality} " for modality in TYPE2INDEX["input"])
 _NO_SAMPLE = SampleInfo(0)
 
 
@@ -93,7 +92,7 @@ class SampleChecks:
                     raise outcome
                 measured = [(self._measure(sample), largest_id(sample)) for sample in outcome]
             except RecordError as error:
-                self._add_bad_record(str(error), item, where)
+                self._add_bad_record(error, item, where)
                 continue
             for info, own_largest in measured or [(_NO_SAMPLE, 0)]:
                 owners.append(item)
@@ -107,11 +106,11 @@ class SampleChecks:
             lambda at: where(owners[at]),
         )
 
-    def _add_bad_record(self, cause: str, item: Any, where: Callable[[Any], Any]) -> None:
+    def _add_bad_record(self, error: RecordError, item: Any, where: Callable[[Any], Any]) -> None:
         def describe() -> str:
-            return cause if str(place := where(item)) in cause else f"{place}: {cause}"
+            return str(error) if str(place := where(item)) in str(error) else f"{place}: {error}"
 
-        self.findings.add_one("media" if cause.startswith(_MEDIA_FAULTS) else "bad_record", describe)
+        self.findings.add_one("media" if isinstance(error, MediaError) else "bad_record", describe)
 
 
 def largest_id(sample: Any) -> int:

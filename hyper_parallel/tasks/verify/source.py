@@ -39,8 +39,9 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
         paths = [path for path in options["path"].values() if path is not None]
     if kind in ("indexed", "gpt"):
         paths = [demo_indexed(parts.cache_dir) if path is None else path for path in paths]
-        paths = [parse_blend(path)[0] for path in paths] if kind == "gpt" else paths
-        PairScan(checks, parts.storage, vocabularies, kind == "gpt").run(_entries(paths))
+        if kind == "gpt":  # its corpora are listed one by one, and may overlap
+            paths = [corpus for path in paths for corpus in parse_blend(path)[0]]
+        PairScan(checks, parts.storage, vocabularies, kind == "gpt").run(paths)
         return
     if kind == "omni":
         from hyper_parallel.data.omni.choice import choose_transform, demo_path
@@ -51,7 +52,7 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
             checks.limits["the tokenizer"] = len(processor.tokenizer)
         paths = [demo_path(parts.cache_dir, processor) if path is None else path for path in paths]
         # One record at a time, since decoded media are large.
-        scan_files(checks, _entries(paths), transform, options, 1)
+        scan_files(checks, paths, transform, options, 1)
     else:
         whole = {name: value for name, value in options.items() if name != "interleave"}
         corpus = Corpus(**{"kind": kind, **whole, "path": paths[0], "split": None})
@@ -59,12 +60,8 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
             _scan_dataset(checks, TransformedDataset(options["source"], corpus.transform))
         else:
             paths = [[file.path for file in corpus.files().files] if path is None else path for path in paths]
-            scan_files(checks, _entries(paths), corpus.transform, options, RECORDS_A_CHUNK)
+            scan_files(checks, paths, corpus.transform, options, RECORDS_A_CHUNK)
     checks.findings.allow_skips(skip_limit(options["on_error"], options["max_skipped"]))
-
-
-def _entries(paths: list[Any]) -> list[Any]:
-    return [entry for path in paths for entry in (path if isinstance(path, list) else [path])]
 
 
 def _scan_splits(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig) -> None:

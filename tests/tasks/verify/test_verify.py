@@ -8,6 +8,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.data.demo import demo_tokenizer
+from hyper_parallel.data.errors import ConfigError, MediaError, RecordError
 from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter
 from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE
 from hyper_parallel.tasks.cli import run_job
@@ -222,3 +223,28 @@ def test_data_that_the_template_leaves_out_is_a_warning(tmp_path, verify, tokeni
     path = write_records(tmp_path / "c.jsonl", [chat("Hi", "Hello", tools=tools), chat("Hi", "Hello")])
     template = f"data.model_assets.chat_template={tmp_path}/plain.jinja"
     assert counts(verify("data=chat", f"data.path={path}", tokenizer, template)) == [("warning", "unrendered", 1)]
+
+
+def test_an_empty_pair_among_others_is_no_fault_and_a_link_adds_no_sample(tmp_path, verify):
+    write_pair(tmp_path / "pairs/v3/a", [[1, 2, 3]])
+    write_pair(tmp_path / "pairs/v3/empty", [])
+    (tmp_path / "pairs/latest").symlink_to("v3")
+    summary = verify(f"data.path={tmp_path}/pairs")
+    assert summary["findings"] == [] and summary["samples"] == 1
+
+
+def test_a_list_that_a_run_would_refuse_is_not_called_fit(tmp_path, verify):
+    pair = write_pair(tmp_path / "a", [[1, 2, 3]])
+    with pytest.raises(ConfigError, match="twice"):
+        verify(f"data.path=[{pair},{pair}.bin]")
+    assert verify("data=gpt", f"data.path=[1,{pair},2,{pair}]")["samples"] == 1
+
+
+def refusing(record):
+    raise MediaError("the scan is torn.") if record["torn"] else RecordError("its image caption is empty.")
+
+
+def test_the_kind_of_a_bad_record_comes_from_its_errors_type_and_not_its_words(tmp_path, verify):
+    path = write_records(tmp_path / "r.jsonl", [{"torn": True}, {"torn": False}, {"torn": False}])
+    summary = verify("data=text", f"data.path={path}", f"data.data_transform={{_target_:{__name__}.refusing}}")
+    assert counts(summary) == [("error", "bad_record", 2), ("error", "media", 1)]

@@ -44,7 +44,7 @@ class Listing(Generic[T]):
         if not is_list or not all(isinstance(entry, str | os.PathLike) and entry for entry in entries):
             raise ConfigError(f"data.path={path!r} must be {self._expected}")
         items: dict[str, T] = {}
-        for entry in map(os.fspath, entries):
+        for entry in [os.fspath(entry) for entry in entries]:
             try:
                 found = self._without_links(entry, find(entry))
             except DataError as error:
@@ -73,7 +73,7 @@ class Listing(Generic[T]):
 
     def _by_links(self, same: list[T]) -> list[str]:
         paths = (self._paths_of(item)[0] for item in same)
-        return sorted(paths, key=lambda path: sum(map(os.path.islink, (path, *Path(path).parents))))
+        return sorted(paths, key=lambda path: sum(map(Path.is_symlink, (Path(path), *Path(path).parents))))
 
     def _real(self, path: str) -> str:
         if is_remote(path):

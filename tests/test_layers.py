@@ -44,6 +44,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_the_package_itself_uses_no_old_path():
     old = {f"hyper_parallel.{path}" for path in MOVED}
+    old |= {f"hyper_parallel.retired.{path.stem}" for path in (PACKAGE / "retired").glob("*.py")}
     assert {module: names & old for module, names in IMPORTS.items() if names & old} == {}
 
 

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from hyper_parallel.batching.fields import (
+from hyper_parallel.data.constants import PACKING_METADATA_FIELDS, PAD_TOKEN_ID
+from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.fields import (
     PER_TOKEN,
     FieldDims,
+    Fields,
     absent_value,
     join_media,
-    resolve_dims,
     resolve_pad_id,
     token_field,
     unknown_field,
 )
-from hyper_parallel.data.constants import PACKING_METADATA_FIELDS
-from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.omni.layout import layout_of
 
 _REQUIRED = ("input_ids", "labels", "position_ids", *PACKING_METADATA_FIELDS)
@@ -27,13 +27,13 @@ class RowCollator:
     """`FieldPacker`'s rows to a dict of new tensors, as wide as the longest row.
 
     Per-token fields are [B, S], or [axes, B, S]; media are joined in row order. A dataset's dummy media go into the
-    padding of the emptiest row, which is widened if they do not fit.
+    padding of the emptiest row, which is widened if they do not fit. With no `pad_id`, rows keep their own padding.
     """
 
     def __init__(self, pad_id: int | None = None, field_dims: FieldDims | None = None, dataset: Any = None) -> None:
         self.pad_id = resolve_pad_id(pad_id)
-        self.field_dims = resolve_dims(field_dims, dataset)
         self.layout = layout_of(dataset)
+        self.field_dims = Fields(field_dims, self.layout.field_dims).dims
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
         if not rows or not all(isinstance(row, Mapping) and all(name in row for name in _REQUIRED) for row in rows):
@@ -53,7 +53,8 @@ class RowCollator:
 
         batch = {"input_ids": np.full((len(rows), width), self.pad_id, np.int64)}
         for number, row in enumerate(rows):
-            batch["input_ids"][number, : lengths[number]] = row["input_ids"][: lengths[number]]
+            kept = len(row["input_ids"]) if self.pad_id == PAD_TOKEN_ID else lengths[number]
+            batch["input_ids"][number, :kept] = row["input_ids"][:kept]
         batch["input_ids"][lengths.argmin(), lengths.min() : lengths.min() + len(dummy_ids)] = dummy_ids
         batch |= self._segments(rows, lengths, width)
         for name in dict.fromkeys(name for row in [*rows, *dummies] for name in row if name not in batch):

@@ -7,26 +7,27 @@ import torch
 from torch.nn.functional import pad
 
 from hyper_parallel.batching.context_parallel import CP_LAYOUTS, context_columns
-from hyper_parallel.batching.fields import PER_TOKEN, FieldDims, resolve_dims
 from hyper_parallel.data.constants import (
     IGNORE_INDEX,
-    OMNI_CP_PAD_VALUES,
-    OMNI_INTERNAL_FIELDS,
-    OMNI_LOSS_INPUT_FIELDS,
     PAD_TOKEN_ID,
     TYPE2INDEX,
 )
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
+from hyper_parallel.data.fields import (
+    FOR_THE_LOSS,
+    NOT_FOR_THE_MODEL,
+    SHIFTED,
+    FieldDims,
+    Fields,
+    check_loss_mask,
+    slice_padding,
+)
 from hyper_parallel.data.omni.layout import layout_of
 
 Inputs = dict[str, Any]
 
 _TOKEN_TYPES = {TYPE2INDEX["input"][modality]: kind for kind, modality in enumerate(("image", "video", "audio"), 1)}
 _PLACEHOLDERS = {index: (side, modality) for side, row in TYPE2INDEX.items() for modality, index in row.items()}
-_LOSS_FIELDS = (*OMNI_LOSS_INPUT_FIELDS, "shift_labels", "num_items_in_batch")
-# With an attention_mask, transformers would let packed samples attend to each other.
-_WITHHELD = {*_LOSS_FIELDS, *OMNI_INTERNAL_FIELDS, "attention_mask", "next_token"}
-_CP_PAD_VALUES = OMNI_CP_PAD_VALUES | {"shift_labels": IGNORE_INDEX}
 
 
 class GetBatch:
@@ -66,8 +67,7 @@ class GetBatch:
         self.position_axes = layout.position_axes if position_axes is None else position_axes
         check_integer("dataloader.get_batch.position_axes", self.position_axes)
         self.input_names = layout.input_names
-        dims = resolve_dims(field_dims, dataset)
-        self.token_fields = {"shift_labels", *(name for name, dim in dims.items() if dim == PER_TOKEN)}
+        self.token_fields = Fields(field_dims, layout.field_dims).per_token
 
     def __call__(self, batch: Mapping[str, Any]) -> tuple[Inputs, Inputs]:
         if not isinstance(batch, Mapping) or not all(name in batch for name in ("input_ids", "labels", "position_ids")):
@@ -86,10 +86,12 @@ class GetBatch:
             _describe_segments(fields)
         if self.cp_size > 1:
             self._slice_context(fields)
-        model_inputs = {self.input_names.get(name, name): fields[name] for name in fields if name not in _WITHHELD}
+        model_inputs = {
+            self.input_names.get(name, name): fields[name] for name in fields if name not in NOT_FOR_THE_MODEL
+        }
         # A cache, like a mask, turns off transformers' detection of packed samples.
         model_inputs["use_cache"] = False
-        return model_inputs, {name: fields[name] for name in _LOSS_FIELDS if name in fields}
+        return model_inputs, {name: fields[name] for name in FOR_THE_LOSS if name in fields}
 
     def _replace_placeholders(self, fields: Inputs) -> None:
         given = fields["input_ids"]
@@ -132,7 +134,7 @@ class GetBatch:
         columns = torch.from_numpy(taken).to(fields["input_ids"].device, non_blocking=True)
         added = max(int(taken.max()) + 1 - width, 0)
         for name in self.token_fields & fields.keys():
-            whole = pad(fields[name], (0, added), value=_CP_PAD_VALUES.get(name, 0)) if added else fields[name]
+            whole = pad(fields[name], (0, added), value=slice_padding(name)) if added else fields[name]
             fields[name] = whole.gather(-1, columns.expand(*whole.shape[:-1], -1))
         firsts = torch.arange(rows, device=columns.device)[:, None] * width
         fields["cp_token_index"] = (firsts + columns).masked_fill(columns >= width, -1)
@@ -140,6 +142,7 @@ class GetBatch:
 
 def _shift(fields: Inputs) -> None:
     if "loss_mask" in fields:
+        check_loss_mask(fields["loss_mask"])
         fields["labels"] = fields["labels"].masked_fill(fields["loss_mask"] == 0, IGNORE_INDEX)
     labels, last = fields["labels"], fields.get("next_token", IGNORE_INDEX)
     shifted = labels.new_empty(labels.shape)
@@ -148,8 +151,9 @@ def _shift(fields: Inputs) -> None:
     target[:, :-1] = source[:, 1:]
     target[:, -1] = last.numpy() if labels.is_cpu and torch.is_tensor(last) else last
     fields["shift_labels"], fields["loss_mask"] = shifted, torch.as_tensor(target != IGNORE_INDEX, device=labels.device)
-    if "stream_loss_mask" in fields:
-        fields["stream_loss_mask"] = pad(fields["stream_loss_mask"][..., 1:], (0, 1))
+    for name in SHIFTED:
+        if name in fields:
+            fields[name] = pad(fields[name][..., 1:], (0, 1))
 
 
 def _describe_segments(fields: Inputs) -> None:

@@ -13,7 +13,7 @@ from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.indexed.gpt.dataset import GPTDataset
 from hyper_parallel.data.kernel import kernel
-from hyper_parallel.distributed_data.schema import MicroBatchPlan, TokenPayloads
+from hyper_parallel.distributed_data.data_constructor import Constructor
 
 _NO_ID = -1  # no stored token is negative
 _NO_MASK = np.empty(0, bool)
@@ -75,7 +75,7 @@ def fill_rows(
     return edges[:count].copy()
 
 
-class GPTConstructor:
+class GPTConstructor(Constructor):
     """One window a row. `position_ids` follow `reset_position_ids`, and `cu_seq_lens` follow `reset_attention_mask`."""
 
     takes_tokens = True
@@ -94,7 +94,7 @@ class GPTConstructor:
                     f"data=gpt builds its rows as Megatron does, and would never call dataloader.{name}. "
                     "Change the batch in dataloader.get_batch, or use data=indexed packing=concat."
                 )
-        self.seq_len = dataset.seq_len
+        self.seq_len: int = dataset.seq_len
         eod_id = _NO_ID if dataset.eod_id is None else int(dataset.eod_id)
         self._special = (
             PAD_TOKEN_ID if pad_id is None else int(pad_id),
@@ -103,7 +103,8 @@ class GPTConstructor:
             eod_id if dataset.reset_attention_mask else _NO_ID,
         )
 
-    def construct(self, plan: MicroBatchPlan, payloads: TokenPayloads) -> dict[str, torch.Tensor]:
+    def construct(self, plan: Any, payloads: Any) -> dict[str, torch.Tensor]:
+        """From a `MicroBatchPlan` and its `TokenPayloads`."""
         tokens, offsets, mask = payloads.spans
         rows, samples = len(plan), len(offsets) - 1
         if samples > rows or offsets[-1] - offsets[0] != samples * (self.seq_len + 1):

@@ -1,6 +1,7 @@
 """The built-in `pack_fn` and `collate_fn` as one compiled pass, for datasets that hold only tokens and masks."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 
 from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.pack_fn import FieldPacker
-from hyper_parallel.data.constants import IGNORE_INDEX
-from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID
+from hyper_parallel.data.dataset import Dataset
+from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
 from hyper_parallel.distributed_data.schema import PackingBinPlan, SampleKey, TokenPayloads
@@ -77,6 +79,20 @@ def _fill(
     return count
 
 
+def _with_one_pad_id(pack_fn: FieldPacker, collate_fn: RowCollator) -> RowCollator:
+    """Either may be given the pad id, and the collator is the one that writes it."""
+    if pack_fn.pad_id in (PAD_TOKEN_ID, collate_fn.pad_id):
+        return collate_fn
+    if collate_fn.pad_id != PAD_TOKEN_ID:
+        raise ConfigError(
+            f"dataloader.pack_fn.pad_id={pack_fn.pad_id} and dataloader.collate_fn.pad_id={collate_fn.pad_id} "
+            "differ. Set one of them."
+        )
+    collate_fn = copy(collate_fn)
+    collate_fn.pad_id = pack_fn.pad_id
+    return collate_fn
+
+
 class TokenConstructor(PackingDataConstructor):
     """Gives what `PackingDataConstructor` gives with a `FieldPacker` and a `RowCollator`, many times faster."""
 
@@ -84,7 +100,7 @@ class TokenConstructor(PackingDataConstructor):
 
     def __init__(self, pack_fn: FieldPacker, collate_fn: RowCollator, *, seq_len: int) -> None:
         super().__init__(pack_fn, collate_fn, seq_len=seq_len)
-        self.pad_id = collate_fn.pad_id
+        self.pad_id = _with_one_pad_id(pack_fn, collate_fn).pad_id
 
     def construct(self, plan: Sequence[PackingBinPlan], payloads: Mapping[SampleKey, Any]) -> Any:
         if not isinstance(payloads, TokenPayloads) or payloads.plan is not plan:
@@ -113,6 +129,8 @@ def build_constructor(
     pack_fn: Callable[..., Any], collate_fn: Callable[..., Any], *, seq_len: int, dataset: Any = None
 ) -> PackingDataConstructor:
     """The compiled constructor wherever it gives the same batches, and the general one elsewhere."""
-    if type(pack_fn) is FieldPacker and type(collate_fn) is RowCollator and hasattr(dataset, "read_tokens"):
-        return TokenConstructor(pack_fn, collate_fn, seq_len=seq_len)
+    if type(pack_fn) is FieldPacker and type(collate_fn) is RowCollator:
+        collate_fn = _with_one_pad_id(pack_fn, collate_fn)
+        if isinstance(dataset, Dataset) and dataset.read_tokens is not None:
+            return TokenConstructor(pack_fn, collate_fn, seq_len=seq_len)
     return PackingDataConstructor(pack_fn, collate_fn, seq_len=seq_len)

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
+from hyper_parallel.data.fields import Fields, Sample
 from hyper_parallel.data.metadata import Metadata
-from hyper_parallel.data.sample import Sample
+from hyper_parallel.data.omni.layout import MediaLayout
+from hyper_parallel.data.vocabulary import ATTRIBUTES, LargestToken, Vocabulary
 
 
 class Origin(NamedTuple):
@@ -38,13 +40,27 @@ class TokenSpans(NamedTuple):
         return {"input_ids": ids, "labels": np.where(self.mask[span], ids, IGNORE_INDEX)}
 
 
+class RowLimits(NamedTuple):
+    """How a loader cuts samples. One of up to `whole_tokens` is never cut; `caps_patches` says if patches count."""
+
+    fields: Fields
+    whole_tokens: int
+    caps_patches: bool
+
+
 class Dataset(ABC):
     """What every dataset can tell the trainer. It pickles without open files, for workers.
 
-    vocab_size, pad_id, tokenizer_name (a hub name or a folder): None where unknown.
-    vocab_fingerprint: of the tokenizer's base vocabulary, so that a blend can refuse sources that disagree.
-    media_token_ids: placeholder id to the model's own id.
+    vocab_size, pad_id, tokenizer_name, vocab_fingerprint, media_token_ids: its `Vocabulary`, fact by fact.
+    media_layout: what batches must know of its media, if it has any.
     skipped_records: bad records that `data.on_error=skip` passed over before training.
+    read_tokens(indices, starts, stops) -> TokenSpans: a method of one that holds only tokens and masks, which lets
+        the compiled constructor build its batches.
+    tokens_per_read: how many tokens of the coming micro-batches one read should cover; 0 for one micro-batch.
+    counts_by_reading: `count_targets` reads payloads, so it is asked for the coming steps and not for a window.
+    source_names: those of a blend.  sharded: each data-parallel rank draws from a part of its own.
+    gives_rows: its samples are finished rows in a fixed order, so it takes no transform and joins no blend.
+    first_position, drop_last: where its first epoch starts, and whether it never trains on a short last step.
     """
 
     vocab_size: int | None = None
@@ -52,28 +68,49 @@ class Dataset(ABC):
     tokenizer_name: str | None = None
     vocab_fingerprint: str | None = None
     media_token_ids: Mapping[int, int] | None = None
+    media_layout: MediaLayout | None = None
     skipped_records: int = 0
+    read_tokens: Any = None
+    tokens_per_read: int = 0
+    counts_by_reading: bool = False
+    source_names: Sequence[str] = ()
+    sharded: bool = False
+    gives_rows: bool = False
+    first_position: int = 0
+    drop_last: bool = False
+
+    def declare_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """`Vocabulary.declared_by(dataset)` reads it back."""
+        vars(self).update(zip(ATTRIBUTES, vocabulary, strict=True))
 
     @abstractmethod
     def fingerprint(self) -> str:
         """From sizes and a bounded sample of content: never from a path or a time, so a moved corpus keeps it."""
+
+    def former_fingerprints(self) -> dict[str, str]:
+        """What older states call this same data, each with today's fingerprint."""
+        return {}
+
+    def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken | None:
+        """From about `max_tokens` tokens at most; None where the ids cannot be had cheaply."""
+        return None
+
+    def windows(self, order: Any) -> Any:
+        """Its own `WindowSource` for an `Order`, or None to have the sampler order it."""
+        return None
+
+    def check_loader(self, sampler: Any, planner: Any, constructor: Any) -> None:  # noqa: B027
+        """Refuse settings under which it would be served wrongly."""
+
+    def fit_rows(self, limits: RowLimits) -> None:  # noqa: B027
+        """Told by the loader before any read, for a dataset that cuts whole samples itself."""
 
     def close(self) -> None:  # noqa: B027
         """Release files and threads. A later read opens them again."""
 
 
 class MeasuredDataset(Dataset):
-    """Samples whose metadata is known ahead: the direct route.
-
-    A subclass that holds only tokens and masks may add `read_tokens(indices, starts, stops) -> TokenSpans`,
-    which lets the compiled constructor build its batches.
-
-    tokens_per_read: how many tokens of the coming micro-batches one read should cover; 0 for one micro-batch.
-    counts_by_reading: `count_targets` reads payloads, so it is asked for the coming steps and not for a window.
-    """
-
-    tokens_per_read: int = 0
-    counts_by_reading: bool = False
+    """Samples whose metadata is known ahead: the direct route."""
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -14,15 +14,9 @@ import numpy as np
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import fingerprint, shuffled_order
-from hyper_parallel.data.indexed.manifest import (
-    MANIFEST_NAME,
-    MANIFEST_VERSION,
-    Manifest,
-    Shard,
-    shard_name,
-    vocab_fingerprint,
-)
+from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, MANIFEST_VERSION, Manifest, Shard, shard_name
 from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
+from hyper_parallel.data.vocabulary import vocab_fingerprint
 
 _VERSION = 1
 _VOCAB_SIZE = 2048

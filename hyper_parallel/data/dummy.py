@@ -4,11 +4,11 @@ import numpy as np
 
 from hyper_parallel.data.dataset import MeasuredDataset, TokenSpans
 from hyper_parallel.data.errors import check_integer
+from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import derive_seed, fingerprint, hash_integers
 from hyper_parallel.data.metadata import Metadata, expand_ranges
 from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.data.registry import DATASET_REGISTRY
-from hyper_parallel.data.sample import Sample
 from hyper_parallel.data.splits import SplitWeights, split_range
 
 

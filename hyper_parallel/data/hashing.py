@@ -38,13 +38,6 @@ def stable_content(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else type(value).__name__
 
 
-def transform_fingerprint(transform: Any) -> str:
-    """Its own where it has one, and otherwise only its name."""
-    if callable(getattr(transform, "fingerprint", None)):
-        return transform.fingerprint()
-    return getattr(transform, "__qualname__", type(transform).__qualname__)
-
-
 def derive_seed(*parts: Any) -> int:
     """A 63-bit key from JSON values, such as a seed, a source's name and an epoch."""
     return int.from_bytes(_digest(parts, 8), "little") >> 1

@@ -1,18 +1,24 @@
-"""Users' own map-style datasets, given the interface that the loader reads."""
+"""Map-style datasets, a user's own or an index of raw files, given the interface that the loader reads."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RecordDataset
-from hyper_parallel.data.errors import ConfigError, DataError, RecordError
+from hyper_parallel.data.budget import skip_limit
+from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RecordDataset, RowLimits
+from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.fields import Fields, target_mask
 from hyper_parallel.data.hashing import fingerprint, spread, stable_content
-from hyper_parallel.data.metadata import Metadata, SampleTable, measure_sample
-from hyper_parallel.data.sample import cut_sample, target_mask
+from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable, measure_sample
+from hyper_parallel.data.online.record_index import IndexedRecords
+from hyper_parallel.data.splits import SplitWeights, split_range
+from hyper_parallel.data.transform import UNNAMED, Transform, attempt, check_transform
+from hyper_parallel.data.vocabulary import Vocabulary
 
-_FINGERPRINTED_SAMPLES = 8
+# Stored states depend on these two.
+_PROBED_SAMPLES, _PROBED_RECORDS = 8, 16
 
 
 def as_dataset(dataset: Any) -> Dataset:
@@ -20,11 +26,8 @@ def as_dataset(dataset: Any) -> Dataset:
     if isinstance(dataset, Dataset):
         return dataset
     if isinstance(dataset, Mapping):
-        raise ConfigError(
-            f"The dataset is a dict of {', '.join(map(str, list(dataset)[:8]))}, not a list of samples. "
-            "Choose one, as datasets.load_dataset does with split=train."
-        )
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, str):
+        raise _several(dataset, "samples")
+    if not is_map_style(dataset) or isinstance(dataset, str):
         raise ConfigError(
             f"The dataset is a {type(dataset).__name__}, but it must have a length and be indexed by position. "
             "For files too large to index, use data=stream."
@@ -34,8 +37,19 @@ def as_dataset(dataset: Any) -> Dataset:
     return DatasetWithLengths(dataset) if hasattr(dataset, "lengths") else DatasetWithoutLengths(dataset)
 
 
+def is_map_style(dataset: Any) -> bool:
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+
+
+def _several(dataset: Mapping[Any, Any], items: str) -> ConfigError:
+    return ConfigError(
+        f"The dataset is a dict of {', '.join(map(str, list(dataset)[:8]))}, not a list of {items}. "
+        "Choose one, as datasets.load_dataset does with split=train."
+    )
+
+
 class OneAtATime:
-    """A user's dataset may share one open file, and `state_dict` reads it while the loader's threads do."""
+    """The way into a user's dataset, which may share one open file: `state_dict` reads beside the loader's threads."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self._lock = dataset, threading.Lock()
@@ -47,41 +61,53 @@ class OneAtATime:
         with self._lock:
             return self.dataset[index]
 
-
-def _own_fingerprint(items: OneAtATime) -> Any:
-    own = getattr(items.dataset, "fingerprint", None)
-    if own is not None:
+    def own_fingerprint(self) -> Any:
+        own = getattr(self.dataset, "fingerprint", None)
         return own() if callable(own) else own
-    return [stable_content(items[int(index)]) for index in spread(len(items.dataset), _FINGERPRINTED_SAMPLES)]
 
-
-def _adopt(wrapper: Dataset, dataset: Any) -> None:
-    for name in ("vocab_size", "pad_id", "tokenizer_name", "media_token_ids"):
-        setattr(wrapper, name, getattr(dataset, name, None))
+    def fingerprint(self) -> Any:
+        """The dataset's own, or else the content of a few samples."""
+        own, probed = self.own_fingerprint(), spread(len(self.dataset), _PROBED_SAMPLES).tolist()
+        return [stable_content(self[index]) for index in probed] if own is None else own
 
 
 class DatasetWithLengths(MeasuredDataset):
-    """Masks are not among the lengths, so where samples have them, a step's samples are read to count its targets."""
+    """Masks and media are not among the lengths, so where a few probed samples have them, samples are read.
+
+    A step's are read to count its targets; and those that may be cut or capped, to find their media.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self._items = dataset, OneAtATime(dataset)
         self.lengths = np.asarray(dataset.lengths() if callable(dataset.lengths) else dataset.lengths)
         if self.lengths.shape != (len(dataset),) or self.lengths.dtype.kind not in "iu":
             raise DataError(f"The dataset's lengths must be one integer for each of its {len(dataset)} samples.")
-        probes = (dataset[int(index)] for index in spread(len(dataset), _FINGERPRINTED_SAMPLES))
-        self.counts_by_reading = any(self._has_mask(sample) for sample in probes)
-        _adopt(self, dataset)
-
-    @staticmethod
-    def _has_mask(sample: Any) -> bool:
-        return isinstance(sample, Mapping) and target_mask(sample) is not None
+        self.counts_by_reading = any(_has_mask(dataset[int(at)]) for at in spread(len(dataset), _PROBED_SAMPLES))
+        self.declare_vocabulary(Vocabulary.declared_by(dataset))
+        self._limits, self._has_media = RowLimits(Fields(), 0, False), False
 
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def fit_rows(self, limits: RowLimits) -> None:
+        self._limits = limits
+        at_risk = self._at_risk(self.lengths)
+        probes = (self._items[int(at_risk[at])] for at in spread(len(at_risk), _PROBED_RECORDS))
+        self._has_media = any(info.uncut or info.patches for info in map(_measure_media, probes))
+
+    def _at_risk(self, lengths: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(lengths > (0 if self._limits.caps_patches else self._limits.whole_tokens))
+
     def metadata(self, indices: np.ndarray) -> Metadata:
+        tokens = self.lengths[indices].astype(np.int64)
         masked = np.ones(len(indices), bool) if self.counts_by_reading else None
-        return Metadata(self.lengths[indices].astype(np.int64), masked, uncounted=masked)
+        patches = uncut = None
+        if self._has_media:
+            patches, uncut = np.zeros((2, len(indices)), np.int64)
+            for at in self._at_risk(tokens).tolist():
+                info = _measure_media(self._sample(int(indices[at])))
+                patches[at], uncut[at] = info.patches, info.uncut
+        return Metadata(tokens, masked, patches=patches, uncut=uncut, uncounted=masked)
 
     def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         if not self.counts_by_reading:
@@ -96,21 +122,37 @@ class DatasetWithLengths(MeasuredDataset):
                 f"Sample {index} has {len(sample['input_ids'])} tokens, but the dataset's lengths say "
                 f"{self.lengths[index]}. Mend lengths, or remove it so that samples are measured."
             )
-        if not self.counts_by_reading and self._has_mask(sample):
+        if not self.counts_by_reading and _has_mask(sample):
             raise DataError(
                 f"Sample {index} has labels or a loss mask, though others have none. Give every sample one, "
                 "or remove the dataset's lengths so that samples are measured."
             )
         return sample
 
+    def _piece(self, index: int, start: int, stop: int) -> Any:
+        sample, is_whole = self._sample(index), stop - start == self.lengths[index]
+        if not self._has_media and (self._limits.caps_patches or not is_whole):
+            info = _measure_media(sample)
+            if (info.patches and self._limits.caps_patches) or (start or stop) < info.uncut:
+                raise DataError(
+                    f"Sample {index} has media, which the dataset's lengths do not show and its row has no room for. "
+                    "Remove the dataset's lengths so that samples are measured."
+                )
+        return sample if is_whole else self._limits.fields.cut(sample, start, stop)
+
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[Any]:
-        return [
-            self._sample(index) if stop - start == self.lengths[index] else cut_sample(self._sample(index), start, stop)
-            for index, start, stop in zip(indices.tolist(), starts.tolist(), stops.tolist(), strict=True)
-        ]
+        return list(map(self._piece, indices.tolist(), starts.tolist(), stops.tolist()))
 
     def fingerprint(self) -> str:
-        return fingerprint(len(self), self.lengths[spread(len(self), 4096)].tolist(), _own_fingerprint(self._items))
+        return fingerprint(len(self), self.lengths[spread(len(self), 4096)].tolist(), self._items.fingerprint())
+
+
+def _has_mask(sample: Any) -> bool:
+    return isinstance(sample, Mapping) and target_mask(sample) is not None
+
+
+def _measure_media(sample: Any) -> SampleInfo:
+    return measure_sample(sample) if isinstance(sample, Mapping) and "input_ids" in sample else SampleInfo(0)
 
 
 class DatasetWithoutLengths(RecordDataset):
@@ -118,23 +160,103 @@ class DatasetWithoutLengths(RecordDataset):
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self._items = dataset, OneAtATime(dataset)
-        _adopt(self, dataset)
+        self.declare_vocabulary(Vocabulary.declared_by(dataset))
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def load(self, items: Sequence[int]) -> list[list[Any] | Exception]:
-        loaded: list[list[Any] | Exception] = []
-        for index in items:
-            try:
-                sample = self._items[index]
-                loaded.append([] if sample is None else [sample])
-            except RecordError as error:
-                loaded.append(RecordError(f"{self.origin(index)}: {error}"))
-        return loaded
+        samples = [attempt(self._items.__getitem__, index) for index in items]
+        return Transform(lambda sample: None if sample is None else [sample]).load(
+            samples, items, lambda item: str(self.origin(item))
+        )
 
     def origin(self, item: int) -> Origin:
         return Origin(None, item + 1)
 
     def fingerprint(self) -> str:
-        return fingerprint(len(self), _own_fingerprint(self._items))
+        return fingerprint(len(self), self._items.fingerprint())
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item) for item in value]
+    return value
+
+
+class TransformedDataset(RecordDataset):
+    """One split of `IndexedRecords` or of any map-style dataset, with `transform` applied on each read."""
+
+    def __init__(
+        self,
+        records: Any,
+        transform: Callable[[Any], Any] | None,
+        *,
+        split: SplitWeights = None,
+        split_name: str = "train",
+        on_error: str = "raise",
+        max_skipped: int = 1000,
+    ) -> None:
+        self.max_skipped = skip_limit(on_error, max_skipped)
+        if isinstance(records, Mapping) and not all(isinstance(key, int) for key in records):
+            raise _several(records, "records")
+        if not is_map_style(records):
+            raise ConfigError(
+                f"A {type(records).__name__} is not a map-style dataset: it needs __len__ and __getitem__."
+            )
+        check_transform(transform)
+        self.records, self.transform, self._transform = records, transform, Transform(transform)
+        if len(records) == 0:
+            raise DataError("The data holds no records. Check data.path.")
+        self._items = OneAtATime(records)
+        self._range = split_range(split, split_name, len(records))
+        # `datasets` keeps rows in Arrow structs, which give each nested dict the keys of all the others, as nulls.
+        self._from_arrow = type(records).__module__.startswith("datasets.")
+        # Ids keep their meaning through a transform, though it may add others.
+        given = Vocabulary.declared_by(records)
+        self.declare_vocabulary(
+            self._transform.vocabulary or Vocabulary(name=given.name, fingerprint=given.fingerprint)
+        )
+
+    def __len__(self) -> int:
+        return len(self._range)
+
+    def _record(self, index: int) -> Any:
+        record = self._items[index]
+        return {key: _without_nulls(value) for key, value in record.items()} if self._from_arrow else record
+
+    def read_records(self, items: Sequence[int]) -> list[Any]:
+        """The records before the transform, with a `RecordError` (the cause only) in place of a bad one."""
+        indices = [self._range[item] for item in items]
+        if isinstance(self.records, IndexedRecords):
+            return self.records.files.parse_each(self.records.read(indices))
+        return [attempt(self._record, index) for index in indices]
+
+    def load(self, items: Sequence[int]) -> list[list[Any] | Exception]:
+        return self._transform.load(self.read_records(items), items, self.where)
+
+    def origin(self, item: int) -> Origin:
+        index = self._range[item]
+        return self.records.origin(index) if isinstance(self.records, IndexedRecords) else Origin(None, index + 1)
+
+    def where(self, item: int) -> str:
+        """The place for a message."""
+        if isinstance(self.records, IndexedRecords):
+            return self.records.where(self._range[item])
+        return str(self.origin(item))
+
+    def fingerprint(self) -> str:
+        return self._fingerprint(self._transform.fingerprint())
+
+    def former_fingerprints(self) -> dict[str, str]:
+        return {self._fingerprint(UNNAMED): self.fingerprint()} if self._transform.was_unnamed else {}
+
+    def _fingerprint(self, code: str) -> str:
+        if callable(getattr(self.records, "fingerprint", None)):
+            data = self._items.own_fingerprint()
+        else:
+            indices = spread(len(self.records), _PROBED_RECORDS).tolist()
+            data = [len(self.records), [stable_content(attempt(self._record, index)) for index in indices]]
+        return fingerprint("transformed", data, self._range.start, self._range.stop, code)

@@ -1,14 +1,15 @@
 """What the planner knows of samples without holding them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hyper_parallel.data.constants import TYPE2INDEX
-from hyper_parallel.data.errors import RecordError
-from hyper_parallel.data.sample import target_mask
+from hyper_parallel.data.errors import ConfigError, RecordError
+from hyper_parallel.data.fields import target_mask
 
 _PLACEHOLDERS = [index for indices in TYPE2INDEX.values() for index in indices.values()]
 
@@ -66,7 +67,7 @@ class SampleInfo(NamedTuple):
 
 
 def measure_sample(sample: Any) -> SampleInfo:
-    """The default metadata function."""
+    """The default metadata function. Patches are the sample's own `patches`, or else its input placeholders."""
     if not isinstance(sample, Mapping) or "input_ids" not in sample:
         found = f"keys {', '.join(map(str, sample))}" if isinstance(sample, Mapping) else f"a {type(sample).__name__}"
         raise RecordError(
@@ -80,8 +81,31 @@ def measure_sample(sample: Any) -> SampleInfo:
     if mask is not None and mask.shape != ids.shape:
         raise RecordError(f"its labels or loss mask have shape {mask.shape}, and its input_ids {ids.shape}")
     spans = None if mask is None else np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
-    media = np.flatnonzero(np.isin(ids, _PLACEHOLDERS)) if len(ids) and ids.min() < 0 else ids[:0]
-    return SampleInfo(len(ids), spans, uncut=int(media[-1]) + 1 if len(media) else 0)
+    media, patches = ids[:0], sample.get("patches")
+    if len(ids) and ids.min() < 0:
+        media = np.flatnonzero(np.isin(ids, _PLACEHOLDERS))
+    if not len(media) and sample.get("mm_token_type_ids") is not None:
+        media = np.flatnonzero(np.asarray(sample["mm_token_type_ids"]) > 0)
+    if patches is None or np.ndim(patches):  # an array of that name is a field, not a count
+        patches = count_placeholders(ids) if len(media) else 0
+    return SampleInfo(len(ids), spans, patches=int(patches), uncut=int(media[-1]) + 1 if len(media) else 0)
+
+
+def count_placeholders(ids: np.ndarray) -> int:
+    """Those for media that the model reads."""
+    return int(np.isin(ids, list(TYPE2INDEX["input"].values())).sum())
+
+
+def measure_with(metadata_fn: Callable[[Any], SampleInfo | int], sample: Any) -> SampleInfo:
+    """What the planner is told of a sample, by a function that may give a bare length."""
+    info = metadata_fn(sample)
+    if isinstance(info, Integral):
+        # A bare length says nothing of a mask, and the step's targets must still be counted.
+        own = measure_sample(sample) if isinstance(sample, Mapping) and "input_ids" in sample else None
+        return own if own is not None and own.tokens == info else SampleInfo(int(info))
+    if not isinstance(info, SampleInfo):
+        raise ConfigError(f"dataloader.metadata_fn must return a length or a SampleInfo, not {info!r}.")
+    return info
 
 
 @dataclass(frozen=True)

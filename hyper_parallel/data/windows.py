@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from hyper_parallel.data.budget import Budget
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
-from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.permutation import INDEX_BITS
@@ -129,11 +129,9 @@ def count_skipped(dataset: Dataset, before: int, errors: Sequence[str], readers:
     if not errors:
         return before
     assert isinstance(dataset, RecordDataset) and readers is not None
-    if before + len(errors) > dataset.max_skipped:
-        cause = errors[max(dataset.max_skipped - before, 0)].rstrip(".")
-        if not dataset.max_skipped:
-            raise RecordError(f"{cause}. Mend the record, or set data.on_error=skip.")
-        raise RecordError(f"{cause}. That is more bad records than data.max_skipped={dataset.max_skipped} allows.")
+    budget = Budget(dataset.max_skipped)
+    if not budget.allows(before + len(errors)):
+        raise budget.refusal(errors[max(budget.limit - before, 0)])
     if readers.rank == 0:
         for error in errors[: max(_WARNED_RECORDS - before, 0)]:
             logger.warning("Skipped %s", error)
@@ -152,7 +150,7 @@ class SamplerWindows:
         self.sampler.check_size(len(dataset))
 
     def start(self, epoch: int, previous: Position | None) -> Position:
-        return {"at": getattr(self.dataset, "first_position", 0) if epoch == 0 else 0, "skipped": 0}
+        return {"at": self.dataset.first_position if epoch == 0 else 0, "skipped": 0}
 
     def window(self, epoch: int, position: Position, readers: Readers | None) -> Window:
         first = position["at"]
@@ -185,5 +183,5 @@ class SamplerWindows:
         """Any position of the same data will do."""
 
 
-def open_windows(dataset: Any, order: Order) -> WindowSource:
-    return dataset.windows(order) if hasattr(dataset, "windows") else SamplerWindows(dataset, order)
+def open_windows(dataset: Dataset, order: Order) -> WindowSource:
+    return dataset.windows(order) or SamplerWindows(dataset, order)

@@ -1,10 +1,12 @@
 """Bins and their samples to one micro-batch, through `pack_fn` and `collate_fn`."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, check_integer
+from hyper_parallel.data.fields import Fields
 from hyper_parallel.distributed_data.schema import PackingBinPlan, SampleKey
 
 
@@ -19,10 +21,43 @@ def default_collate_fn(packed_sequences: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(packed_sequences)
 
 
-class PackingDataConstructor:
+class Constructor(ABC):
+    """What the loader asks of a constructor.
+
+    seq_len: the row length that it was built for, if it has one.
+    takes_tokens: it can be given `TokenPayloads`.  takes_next_token: it reads the token that follows a row.
+    sample_fields: how a sample is cut into pieces for it.
+    """
+
+    seq_len: int | None = None
+    takes_tokens = False
+    takes_next_token = False
+    sample_fields = Fields()
+
+    @abstractmethod
+    def construct(self, plan: Sequence[PackingBinPlan], payloads: Mapping[SampleKey, Any]) -> Any:
+        """One micro-batch."""
+
+
+class _UsersConstructor(Constructor):
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        for name in ("seq_len", "takes_tokens", "takes_next_token"):
+            setattr(self, name, getattr(given, name, getattr(Constructor, name)))
+
+    def construct(self, plan: Sequence[PackingBinPlan], payloads: Mapping[SampleKey, Any]) -> Any:
+        return self._given.construct(plan, payloads)
+
+
+def as_constructor(constructor: Any) -> Constructor:
+    """Any object with a `construct` method, with the defaults for what it does not declare."""
+    return constructor if isinstance(constructor, Constructor) else _UsersConstructor(constructor)
+
+
+class PackingDataConstructor(Constructor):
     """Calls `pack_fn(raw_samples, seq_len)` once a bin, with no samples for an empty row, then `collate_fn(rows)`."""
 
-    takes_tokens = False
+    seq_len: int
 
     def __init__(
         self,
@@ -36,6 +71,8 @@ class PackingDataConstructor:
                 raise ConfigError(f"{name} must be callable, not a {type(callback).__name__}.")
         check_integer("seq_len", seq_len)
         self.pack_fn, self.collate_fn, self.seq_len = pack_fn, collate_fn, int(seq_len)
+        if isinstance(fields := getattr(pack_fn, "fields", None), Fields):  # a `pack_fn` may be any callable
+            self.sample_fields = fields
 
     def construct(self, plan: Sequence[PackingBinPlan], payloads: Mapping[SampleKey, Any]) -> Any:
         bins = list(plan)

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from hyper_parallel.data.dataset import TokenSpans
 from hyper_parallel.data.errors import ConfigError, RecordError, check_bool, check_integer, suggest
-from hyper_parallel.data.metadata import SampleInfo, SampleTable, measure_sample
+from hyper_parallel.data.metadata import SampleInfo, SampleTable, measure_sample, measure_with
+from hyper_parallel.distributed_data.data_constructor import as_constructor
 from hyper_parallel.distributed_data.schema import Bins, MicroBatchPlan, TokenPayloads
 
 OWNED_OPTIONS = (
@@ -115,15 +115,17 @@ class DatasetReader:
     ) -> None:
         self.dataset, self.constructor, self.metadata_fn = dataset, constructor, metadata_fn or measure_sample
         self.seq_len, self.micro_batch_size, self.rank = seq_len, micro_batch_size, rank
+        declared = as_constructor(constructor)
+        self.fields, self._takes_tokens = declared.sample_fields, declared.takes_tokens
 
     def source(self, slot: int) -> Any:
-        return self.dataset.source(slot) if hasattr(self.dataset, "source_names") else self.dataset
+        return self.dataset.source(slot) if self.dataset.source_names else self.dataset
 
     def build(self, job: ReadJob, samples: Any = None) -> Iterator[Built]:
         """Read once, from `samples` or else the dataset, and construct each micro-batch when it is asked for."""
         samples = self.dataset if samples is None else samples
         row_starts, indices, starts, stops = job.bins[:4]
-        as_tokens = getattr(self.constructor, "takes_tokens", False) and hasattr(samples, "read_tokens")
+        as_tokens = self._takes_tokens and samples is self.dataset and samples.read_tokens is not None
         if not len(indices):
             read = TokenSpans(np.empty(0, np.uint16), np.zeros(1, np.int64)) if as_tokens else []
         else:
@@ -174,11 +176,4 @@ class DatasetReader:
 
     def measure(self, sample: Any) -> SampleInfo:
         """What the planner is told of a sample."""
-        info = self.metadata_fn(sample)
-        if isinstance(info, Integral):
-            # A bare length says nothing of a mask, and the step's targets must still be counted.
-            own = measure_sample(sample) if isinstance(sample, Mapping) and "input_ids" in sample else None
-            return own if own is not None and own.tokens == info else SampleInfo(int(info))
-        if not isinstance(info, SampleInfo):
-            raise ConfigError(f"dataloader.metadata_fn must return a length or a SampleInfo, not {info!r}.")
-        return info
+        return measure_with(self.metadata_fn, sample)

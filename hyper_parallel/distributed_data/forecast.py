@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.data.windows import Window
-from hyper_parallel.distributed_data.exchange import Exchange
-from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.planner import Samples
+from hyper_parallel.distributed_data.route import Route
 from hyper_parallel.distributed_data.schedule import Block
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.distributed_data.share import RankLoads, Share
@@ -79,7 +78,7 @@ class Forecast:
         self.schedule.planner = self._planner
         self._share = Share(self.schedule, loader.source, 0, loader.skip_steps)
         self.reads: bool = self.schedule.source.exchanges
-        self._samples: Any = Exchange(loader.reader, Peers((), 0)) if self.reads else loader.source
+        self._route = Route(self.schedule, loader.reader)
         self.stats, self.unbalanced = Stats(blend=loader.stats.blend), Stats()
         self.lengths, self.ladders = self._planner.lengths, np.zeros((2, loader.dp_size))
         self.shown: ShownRows | None = None
@@ -87,8 +86,7 @@ class Forecast:
 
     def run(self, max_steps: int | None = None) -> Iterator[None]:
         """Count up to step `max_steps`, pausing after each block so that the caller may report or stop."""
-        readers = self._samples if self.reads else None
-        for block in self.schedule.blocks(self.schedule.start(), self._samples, readers):
+        for block in self._route.blocks(self.schedule.start()):
             steps, stop = self._share.kept_steps(block), block.start.step + block.steps
             rare = self._share.rare_counts(block, steps.tolist())
             if max_steps is not None:
@@ -98,8 +96,6 @@ class Forecast:
             ungrouped = self._planner.take_rows(block.bins.rows)
             if len(steps):
                 self._count(block, steps, ungrouped)
-            if readers is not None:
-                readers.keep_only(block.held)
             if block.following is not None and stop <= (max_steps or stop):
                 self.stats.add(self._share.leftover())
                 self.whole_epoch = True
@@ -133,7 +129,7 @@ class Forecast:
         unbalanced = shares_of(self.unbalanced.to_dict())
         del counts["lost_samples"], counts["lost_tokens"]
         counts["skipped_records"] += self._loader.source.skipped_records
-        if self._samples.counts_by_reading:
+        if self._route.samples.counts_by_reading:
             counts["targets"] = None
         return {
             "packing": schedule.planner.strategy,

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
+from hyper_parallel.data.dataset import Dataset, RowLimits
+from hyper_parallel.data.errors import ConfigError, check_integer
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.samplers import Sampler
-from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
-from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, WorkerOptions
-from hyper_parallel.distributed_data.delivery.device import Staged, parse_device, pin, resolve_device, to_device
-from hyper_parallel.distributed_data.delivery.pipeline import Delivery, DirectPipeline, ExchangePipeline
-from hyper_parallel.distributed_data.delivery.prefetch import Prefetcher
+from hyper_parallel.distributed_data.data_constructor import Constructor, PackingDataConstructor, as_constructor
+from hyper_parallel.distributed_data.dataset_reader import DatasetReader, WorkerOptions
+from hyper_parallel.distributed_data.delivery.device import Staged, resolve_device, to_device
+from hyper_parallel.distributed_data.delivery.iteration import Iteration, check_options
+from hyper_parallel.distributed_data.delivery.pipeline import DirectPipeline, ExchangePipeline
 from hyper_parallel.distributed_data.delivery.workers import JobFeed, JobRunner, run_jobs, stop_workers, unchanged
 from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.planner import Planner
@@ -30,16 +31,13 @@ from hyper_parallel.distributed_data.stats import Stats
 from hyper_parallel.distributed_data.topology import Topology, find_topology
 
 
-def check_options(
-    drop_last: bool, use_background_prefetcher: bool, prefetch_batches: int, exchange_timeout: float, device: Any
-) -> None:
-    """Apart from the loader, so that a config can be checked before its data is prepared."""
-    check_bool("dataloader.drop_last", drop_last)
-    check_bool("dataloader.use_background_prefetcher", use_background_prefetcher)
-    check_integer("dataloader.prefetch_batches", prefetch_batches)
-    if not isinstance(exchange_timeout, int | float) or not exchange_timeout > 0:
-        raise ConfigError(f"dataloader.exchange_timeout={exchange_timeout} must be a positive number of seconds.")
-    parse_device(device)
+def fit_together(dataset: Dataset, sampler: Sampler, planner: Planner, constructor: Constructor) -> None:
+    """Refuse parts that disagree, and tell the dataset how its samples will be cut."""
+    if constructor.seq_len not in (None, planner.seq_len):
+        raise ConfigError(f"The constructor's seq_len={constructor.seq_len} is not the planner's {planner.seq_len}.")
+    dataset.check_loader(sampler, planner, constructor)
+    whole_tokens = 0 if planner.strategy == "concat" else planner.seq_len
+    dataset.fit_rows(RowLimits(constructor.sample_fields, whole_tokens, planner.max_patches is not None))
 
 
 class PackingDataLoader(StatefulDataLoader):
@@ -84,21 +82,11 @@ class PackingDataLoader(StatefulDataLoader):
         check_options(drop_last, use_background_prefetcher, prefetch_batches, exchange_timeout, device)
         planner, sampler = planner or Planner(), sampler or Sampler()
         constructor = constructor or PackingDataConstructor(seq_len=planner.seq_len)
-        if getattr(constructor, "seq_len", planner.seq_len) != planner.seq_len:
-            raise ConfigError(
-                f"The constructor's seq_len={constructor.seq_len} is not the planner's {planner.seq_len}."
-            )
-
         self.source = as_dataset(dataset)
-        if hasattr(self.source, "check_loader"):
-            self.source.check_loader(sampler, planner, constructor)
+        fit_together(self.source, sampler, planner, as_constructor(constructor))
         self.topology = ranks = topology or find_topology(dp_rank=dp_rank, dp_size=dp_size)
-        self.dp_rank, self.dp_size, self.cp_rank, self.cp_size = (
-            ranks.dp_rank,
-            ranks.dp_size,
-            ranks.cp_rank,
-            ranks.cp_size,
-        )
+        self.dp_rank, self.dp_size = ranks.dp_rank, ranks.dp_size
+        self.cp_rank, self.cp_size = ranks.cp_rank, ranks.cp_size
         self.schedule = Schedule(
             self.source,
             sampler,
@@ -106,7 +94,7 @@ class PackingDataLoader(StatefulDataLoader):
             global_batch_size=global_batch_size,
             micro_batch_size=micro_batch_size,
             dp_size=ranks.dp_size,
-            drop_last=drop_last or (not restart and getattr(self.source, "drop_last", False)),
+            drop_last=drop_last or (not restart and self.source.drop_last),
         )
         if metadata_fn is not None and not self.schedule.source.exchanges:
             logger.warning("dataloader.metadata_fn has no effect, because the dataset gives its own lengths.")
@@ -120,13 +108,13 @@ class PackingDataLoader(StatefulDataLoader):
             rank=ranks.dp_rank,
             metadata_fn=metadata_fn,
         )
-        self.stats = Stats(blend=self.source if hasattr(self.source, "source_names") else None)
+        self.stats = Stats(blend=self.source if self.source.source_names else None)
         self.restart, self.device, self.exchange_timeout = restart, device, exchange_timeout
         self.use_background_prefetcher, self.prefetch_batches = use_background_prefetcher, prefetch_batches
         self._get_batch = get_batch
         self._place: Cursor | Ticket = self.schedule.start()
         self._length: tuple[int, int] | None = None
-        self._stop: Callable[[BaseException | None], None] | None = None
+        self._iteration: Iteration | None = None
         self._peers: Peers | None = None
         self._staged: Staged | None = None
         self.skip_steps = skip_steps
@@ -236,25 +224,27 @@ class PackingDataLoader(StatefulDataLoader):
         if self.restart:
             self._place = self.schedule.start()
         share = Share(self.schedule, self.source, self.dp_rank, self._skip_steps)
-        pipeline = self._open_pipeline(share)
-        deliveries = self._stage(pipeline)
-        prefetcher = Prefetcher(deliveries, self.prefetch_batches) if self.use_background_prefetcher else None
-        self._stop = stop = partial(_stop, pipeline, prefetcher)
+        depth = self.prefetch_batches if self.use_background_prefetcher else 0
+        device = resolve_device(self.device)
+        self._iteration = iteration = Iteration(self._open_pipeline(share), device, depth, self.pin_memory)
         # Threads that are still at work when the interpreter exits would be cut off inside compiled code.
         atexit.register(self._end_iteration)
         block, failure = None, None
         try:
-            for built, ticket, self._staged in prefetcher or deliveries:
+            for built, ticket, self._staged in iteration:
                 self._place = ticket
                 if built is None:
                     self.stats.add(share.leftover())
                     break
                 if ticket.block is not block:
                     block = ticket.block
-                    pipeline.delivered(block)
-                self._count(built, ticket)
+                    iteration.pipeline.delivered(block)
+                self.stats.lost_samples += built.lost_samples
+                self.stats.lost_tokens += built.lost_tokens
+                if ticket.totals is not None:
+                    ticket.totals.add_to(self.stats, block.batch_size)
                 yield built.batch
-                if self._stop is not stop:
+                if self._iteration is not iteration:
                     if ticket.steps == block.steps and block.following is not None:
                         break
                     raise RuntimeError("The loader was closed, moved or iterated anew. Start a new iteration.")
@@ -264,7 +254,7 @@ class PackingDataLoader(StatefulDataLoader):
         finally:
             # The garbage collector may get here in one of the threads that are to be joined. They are then left
             # for the next iteration, `close` or the exit to end.
-            if self._stop is stop and not threading.current_thread().name.startswith("hyper_parallel-"):
+            if self._iteration is iteration and not threading.current_thread().name.startswith("hyper_parallel-"):
                 self._end_iteration(failure)
 
     def _open_pipeline(self, share: Share) -> DirectPipeline | ExchangePipeline:
@@ -275,51 +265,14 @@ class PackingDataLoader(StatefulDataLoader):
             self._peers = Peers(self.topology.peers, self.exchange_timeout)
         return ExchangePipeline(self.cursor, share, self.reader, workers, self.num_workers, self._peers, self.topology)
 
-    def _stage(self, deliveries: Any) -> Iterator[tuple[Built | None, Ticket, Staged | None]]:
-        device = resolve_device(self.device)
-        stream = torch.cuda.Stream(device) if device.type == "cuda" and self.use_background_prefetcher else None
-        pinned = self.pin_memory and torch.cuda.is_available()
-
-        def stage(delivery: Delivery) -> tuple[Built | None, Ticket, Staged | None]:
-            built, ticket = delivery
-            if built is not None and pinned:
-                pin(built.batch, device)
-            return built, ticket, None if built is None or stream is None else Staged(built.batch, stream)
-
-        return map(stage, deliveries)
-
-    def _count(self, built: Built, ticket: Ticket) -> None:
-        stats, totals = self.stats, ticket.totals
-        stats.lost_samples += built.lost_samples
-        stats.lost_tokens += built.lost_tokens
-        if totals is not None:
-            stats.steps += 1
-            stats.rows += self.global_batch_size
-            stats.tokens += totals.tokens
-            stats.padding += totals.padding
-            stats.targets += totals.targets
-            stats.cost += totals.cost
-            stats.idle_cost += totals.idle_cost
-            stats.predicted_time += totals.predicted_time
-            if totals.more is not None:
-                stats.add(totals.more)
-
     def _move_to(self, cursor: Cursor) -> None:
         self._end_iteration()
         self._place, self._length = cursor, None
 
     def _end_iteration(self, failure: BaseException | None = None) -> None:
-        stop, self._stop = self._stop, None
-        if stop is not None:
+        iteration, self._iteration = self._iteration, None
+        if iteration is not None:
             atexit.unregister(self._end_iteration)
-            stop(failure)
+            iteration.stop(failure)
             if failure is not None or not self.persistent_workers:
                 stop_workers(self)
-
-
-def _stop(pipeline: Any, prefetcher: Prefetcher[Any] | None, failure: BaseException | None) -> None:
-    if prefetcher is not None:
-        prefetcher.stop()
-    pipeline.close(failure)
-    if prefetcher is not None:
-        prefetcher.join()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, DataError, StateError, check_integer
 from hyper_parallel.data.hashing import derive_seed, fingerprint
 from hyper_parallel.data.samplers import Sampler
@@ -82,7 +83,7 @@ class Schedule:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Dataset,
         sampler: Sampler,
         planner: Planner,
         *,
@@ -95,8 +96,9 @@ class Schedule:
         self.sampler, self.planner, self.drop_last = sampler, planner, drop_last
         self.batch_size, self.micro_batch_size, self.dp_size = int(global_batch_size), int(micro_batch_size), dp_size
         self.micro_batches = self.batch_size // (dp_size * self.micro_batch_size)
+        self.dataset = dataset
         self.source = open_windows(dataset, Order(sampler, planner.window, dp_size, planner.kept_tokens))
-        self.sharded = dp_size > 1 and (sampler.data_sharding or getattr(dataset, "sharded", False))
+        self.sharded = dp_size > 1 and (sampler.data_sharding or dataset.sharded)
         self.balance = "none" if self.sharded else planner.balance
 
     def start(self, epoch: int = 0, previous: Cursor | None = None) -> Cursor:
@@ -117,7 +119,8 @@ class Schedule:
         return State(cursor, self.source.fingerprints(), settings, layout)
 
     def resume(self, saved: State) -> Cursor:
-        cursor = saved.cursor
+        cursor, former = saved.cursor, self.dataset.former_fingerprints()
+        saved = saved._replace(data={name: former.get(known, known) for name, known in saved.data.items()})
         saved.check(self.state(cursor))
         if not cursor.window.keys() >= self.source.start(0, None).keys():
             raise StateError("The loader state is damaged: its window is missing or wrong.")

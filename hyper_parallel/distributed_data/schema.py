@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from hyper_parallel.data.dataset import TokenSpans
+from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.metadata import expand_ranges
-from hyper_parallel.data.sample import Sample
 
 
 @dataclass(frozen=True, order=True)

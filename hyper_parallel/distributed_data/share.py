@@ -1,10 +1,11 @@
 """One rank's share of the schedule: what to read, and what each delivery means."""
 
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.windows import source_slots
 from hyper_parallel.distributed_data.dataset_reader import ReadJob
 from hyper_parallel.distributed_data.planner import Samples
@@ -27,6 +28,18 @@ class StepTotals(NamedTuple):
     idle_cost: int
     predicted_time: int
     more: Stats | None
+
+    def add_to(self, stats: Stats, rows: int) -> None:
+        stats.steps += 1
+        stats.rows += rows
+        stats.tokens += self.tokens
+        stats.padding += self.padding
+        stats.targets += self.targets
+        stats.cost += self.cost
+        stats.idle_cost += self.idle_cost
+        stats.predicted_time += self.predicted_time
+        if self.more is not None:
+            stats.add(self.more)
 
 
 class RankLoads(NamedTuple):
@@ -73,15 +86,15 @@ class Ticket(NamedTuple):
 class Share:
     """Turns blocks into read jobs for `dp_rank`, each with a ticket for every micro-batch that it will give."""
 
-    def __init__(self, schedule: Schedule, dataset: Any, dp_rank: int, skip_steps: Collection[int]) -> None:
+    def __init__(self, schedule: Schedule, dataset: Dataset, dp_rank: int, skip_steps: Collection[int]) -> None:
         self.schedule, self.dp_rank, self.skip_steps = schedule, dp_rank, np.array(sorted(skip_steps), np.int64)
-        self.sources = len(getattr(dataset, "source_names", ()))
+        self.sources = len(dataset.source_names)
         micro_tokens = schedule.micro_batch_size * schedule.planner.seq_len
-        self.micro_batches_a_job = max(getattr(dataset, "tokens_per_read", 0) // micro_tokens, 1)
+        self.micro_batches_a_job = max(dataset.tokens_per_read // micro_tokens, 1)
         self.steps_dealt = max(
             min(_DEALT_TOKENS // (micro_tokens * schedule.micro_batches), _DEALT_ROWS // schedule.batch_size), 1
         )
-        if getattr(dataset, "counts_by_reading", False):
+        if dataset.counts_by_reading:
             self.steps_dealt = min(self.steps_dealt, -(-self.micro_batches_a_job // schedule.micro_batches))
         self._uncounted = Stats()
         self._waiting = False

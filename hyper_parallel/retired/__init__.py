@@ -1,1 +1,1 @@
-"""Released names that the product no longer needs, kept working for the programs that use them."""
+"""Released names that the package no longer uses itself. `aliases.py` leads their old paths here."""

@@ -9,11 +9,13 @@ from hyper_parallel.batching.context_parallel import CP_LAYOUTS
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
-from hyper_parallel.data.map_style import as_dataset
+from hyper_parallel.data.map_style import TransformedDataset, as_dataset
 from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer
 from hyper_parallel.distributed_data.data_constructor import default_collate_fn, default_pack_fn
 from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
-from hyper_parallel.distributed_data.loader import PackingDataLoader, check_options
+from hyper_parallel.distributed_data.delivery.iteration import check_options
+from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.schedule import check_batch_size
 from hyper_parallel.distributed_data.topology import Topology, find_topology
@@ -97,10 +99,11 @@ class LoaderParts:
         check_batch_size(self.cfg.dataloader.global_batch_size, self.cfg.dataloader.micro_batch_size, topology.dp_size)
         planner, sampler = self.planner, self.sampler()
         dataset = self.dataset()
+        pad_ids = [slot.arguments.get("pad_id") for slot in (self.slots.get("pack_fn"), self.loader.collate_fn) if slot]
         shared = {
             "args": self.cfg,
             "dataset": dataset,
-            "pad_id": dataset.pad_id,
+            "pad_id": next((pad_id for pad_id in pad_ids if pad_id is not None), dataset.pad_id),
             "media_token_ids": dataset.media_token_ids,
             "cp_rank": topology.cp_rank,
             "cp_size": topology.cp_size,
@@ -172,15 +175,25 @@ def _build_dataset(config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
 
 def _with_transform(config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
     """A builder that knows nothing of transforms gives records, which are transformed as they are read."""
-    from hyper_parallel.data.online.mapping import TransformedDataset
 
     def wrap(data_transform: Any) -> Dataset:
         records = DatasetConfig(config.target, config.model_assets).build(**runtime)
-        if hasattr(records, "check_loader"):
+        if isinstance(records, Dataset) and records.gives_rows:
             raise ConfigError("data=gpt gives finished rows, so it takes no data.data_transform. Unset it.")
         return TransformedDataset(records, data_transform)
 
-    return DatasetConfig(Target(wrap), config.model_assets, config.data_transform).build(**runtime)
+    def wrap_tokenising(data_transform: Any, tokenizer: Any) -> Dataset:
+        dataset = wrap(data_transform)
+        if dataset.vocab_fingerprint is None and is_tokenizer(tokenizer):
+            known = Vocabulary.of_tokenizer(tokenizer)
+            dataset.declare_vocabulary(Vocabulary(name=known.name, fingerprint=known.fingerprint))
+        return dataset
+
+    transform = config.data_transform
+    tokenises = transform is not None and transform.accepts("tokenizer") and not transform.arguments.get("tokenizer")
+    return DatasetConfig(
+        Target(wrap_tokenising if tokenises else wrap), config.model_assets, config.data_transform
+    ).build(**runtime)
 
 
 def build_data(cfg: Any, split: str = "train", base: Any = None) -> Dataset:

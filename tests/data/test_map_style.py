@@ -1,9 +1,11 @@
 import pytest
 
+from hyper_parallel.data.budget import skip_limit
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
+from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.online.files import RecordFiles
-from hyper_parallel.data.online.mapping import TransformedDataset, skip_limit, transform_records
 from hyper_parallel.data.online.record_index import IndexedRecords
+from hyper_parallel.data.transform import Transform
 from tests.data.online.reading import save
 
 
@@ -40,7 +42,7 @@ def test_a_batch_method_gets_the_good_records_together():
             return [{"of": len(records)} if record else None for record in records]
 
     error = RecordError("bad")
-    assert transform_records(Counter(), [1, error, 0]) == [[{"of": 2}], error, []]
+    assert Transform(Counter()).apply([1, error, 0]) == [[{"of": 2}], error, []]
 
 
 def test_rows_of_a_datasets_table_lose_the_nulls_that_arrow_added():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from hyper_parallel.data.online.mapping import TransformedDataset
+from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
 from tests.corpus import Measured, Unmeasured, make_loader
 from tests.ranks import run_ranks
@@ -69,7 +69,7 @@ def test_exit_ends_a_live_iteration_and_leaves_the_iterator_nothing_to_do(monkey
     at_exit[-1]()
     assert _threads() == before
     # By the time the iterator is collected, the interpreter has emptied its modules.
-    for module in ("loader", "pipeline"):
+    for module in ("loader", "delivery.pipeline"):
         monkeypatch.setattr(f"hyper_parallel.distributed_data.{module}.threading", None)
     batches.close()
 

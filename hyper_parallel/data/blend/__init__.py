@@ -6,24 +6,10 @@ from functools import partial
 from typing import Any
 
 from hyper_parallel.data.blend.dataset import BlendDataset, read_weight
-from hyper_parallel.data.blend.windows import BlendWindows as BlendWindows
-from hyper_parallel.data.constants import ONLINE_BLEND_STRATEGIES as ONLINE_BLEND_STRATEGIES
-from hyper_parallel.data.constants import ONLINE_STOPPING_STRATEGIES as ONLINE_STOPPING_STRATEGIES
-from hyper_parallel.data.dataset import Dataset as Dataset
-from hyper_parallel.data.dataset import MeasuredDataset as MeasuredDataset
-from hyper_parallel.data.dataset import Origin as Origin
-from hyper_parallel.data.dataset import TokenSpans as TokenSpans
 from hyper_parallel.data.errors import ConfigError, EmptySplitError
-from hyper_parallel.data.errors import check_choice as check_choice
-from hyper_parallel.data.hashing import fingerprint as fingerprint
-from hyper_parallel.data.map_style import as_dataset as as_dataset
-from hyper_parallel.data.omni.layout import merge_layouts as merge_layouts
-from hyper_parallel.data.permutation import MAX_SAMPLES as MAX_SAMPLES
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.windows import Order as Order
-from hyper_parallel.data.windows import source_slots as source_slots
 
 
 def _open_by_type(name: str, options: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:

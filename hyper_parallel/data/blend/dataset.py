@@ -1,6 +1,6 @@
 """Named sources of any type, read as one dataset."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from numbers import Real
 from typing import Any
 
@@ -8,12 +8,13 @@ import numpy as np
 
 from hyper_parallel.data.blend.windows import BlendWindows
 from hyper_parallel.data.constants import ONLINE_BLEND_STRATEGIES, ONLINE_STOPPING_STRATEGIES
-from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, TokenSpans
+from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RowLimits, TokenSpans
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.map_style import as_dataset
+from hyper_parallel.data.map_style import as_dataset, is_map_style
 from hyper_parallel.data.omni.layout import merge_layouts
 from hyper_parallel.data.permutation import MAX_SAMPLES
+from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
 from hyper_parallel.data.windows import Order, source_slots
 
 WEIGHT_UNITS = ("tokens", "samples")
@@ -44,6 +45,13 @@ def read_weight(name: str, weight: Any) -> list[list[float]]:
     return [[float(tokens), float(value)] for tokens, value in points]
 
 
+def _different_tokenizers(first: str, second: str) -> ConfigError:
+    return ConfigError(
+        f"{first} and {second} use different tokenizers, so the same id would mean two things. "
+        "Prepare both with the same tokenizer.name."
+    )
+
+
 class BlendDataset(Dataset):
     """`sources` maps each name to a dataset, or to a function that opens it when it is first needed.
 
@@ -68,12 +76,13 @@ class BlendDataset(Dataset):
             raise ConfigError("Each of data.sources needs a name that is text, and a weight under that name.")
         self.weight_unit, self.stopping_strategy, self.optional = weight_unit, stopping_strategy, optional
         self.sharded = blend_strategy == "local_weighted"
-        self.source_names = sorted(sources)
+        self.source_names: list[str] = sorted(sources)
         self.weights = {name: read_weight(name, weights[name]) for name in self.source_names}
         self.opened: dict[str, Any] = {}
         # The records in a pass over each stream, once one has been completed.
         self.stream_sizes: dict[str, int] = {}
         self._unopened = dict(sources)
+        self._limits: RowLimits | None = None
         wanted = [name for name, points in self.weights.items() if any(value for _, value in points)]
         if not wanted:
             raise ConfigError("Every source of the blend has weight 0. Give one of data.sources a weight.")
@@ -94,39 +103,35 @@ class BlendDataset(Dataset):
         if name not in self.opened:
             given = self._unopened[name]
             try:
-                source = as_dataset(given if hasattr(given, "__getitem__") or not callable(given) else given())
+                source = as_dataset(given if is_map_style(given) or not callable(given) else given())
             except ConfigError as error:
                 raise type(error)(f"In data.sources.{name}: {error}") from error
-            if hasattr(source, "source_names") or hasattr(source, "check_loader"):
+            if source.source_names or source.gives_rows:
                 raise ConfigError(
                     f"data.sources.{name} has an order of its own, so it cannot be a source. List a blend's sources "
                     "in this blend; data=gpt blends by data.path=[0.3,a,0.7,b]."
                 )
+            if self._limits is not None:
+                source.fit_rows(self._limits)
             self.opened[name] = source
             self._describe_sources()
         return self.opened[name]
 
     def _describe_sources(self) -> None:
-        def known(attribute: str) -> list[Any]:
-            values = (getattr(self.opened[name], attribute, None) for name in sorted(self.opened))
-            return [value for value in values if value is not None]
+        sources = {f"data.sources.{name}": self.opened[name] for name in sorted(self.opened)}
+        vocabularies = {name: Vocabulary.declared_by(source) for name, source in sources.items()}
+        self.declare_vocabulary(Vocabulary.merge(vocabularies, _different_tokenizers, unanimous=False))
+        self.media_layout = merge_layouts(source.media_layout for source in sources.values())
+        self.skipped_records = sum(source.skipped_records for source in sources.values())
+        measured = [source for source in sources.values() if isinstance(source, MeasuredDataset)]
+        self.tokens_per_read = min((source.tokens_per_read for source in measured), default=0)
+        self.counts_by_reading = any(source.counts_by_reading for source in measured)
+        self.read_tokens = self._read_tokens if all(source.read_tokens for source in sources.values()) else None
 
-        sizes = known("vocab_size")
-        self.vocab_size = max(sizes) if len(sizes) == len(self.opened) else None
-        self.pad_id = next(iter(known("pad_id")), None)
-        self.tokenizer_name = next(iter(known("tokenizer_name")), None)
-        self.media_token_ids = {key: value for ids in known("media_token_ids") for key, value in ids.items()} or None
-        self.media_layout = merge_layouts(known("media_layout"))
-        self.skipped_records = sum(known("skipped_records"))
-        self.tokens_per_read = min(known("tokens_per_read"), default=0)
-        self.counts_by_reading = any(known("counts_by_reading"))
-        if len(set(known("vocab_fingerprint"))) > 1:
-            names = {getattr(source, "vocab_fingerprint", None): name for name, source in self.opened.items()}
-            first, second, *_ = (name for key, name in names.items() if key is not None)
-            raise ConfigError(
-                f"data.sources.{first} and data.sources.{second} use different tokenizers, so the same id would mean "
-                "two things. Prepare both with the same tokenizer.name."
-            )
+    def fit_rows(self, limits: RowLimits) -> None:
+        self._limits = limits
+        for source in self.opened.values():
+            source.fit_rows(limits)
 
     def source(self, slot: int) -> Any:
         return self.opened[self.source_names[slot]]
@@ -137,15 +142,17 @@ class BlendDataset(Dataset):
     def fingerprint(self) -> str:
         return fingerprint({name: source.fingerprint() for name, source in self.opened.items()})
 
-    def largest_token_id(self, max_tokens: int = 1 << 26) -> tuple[int, bool]:
-        """Over the sources, and whether that is exact."""
+    def former_fingerprints(self) -> dict[str, str]:
+        return {old: new for source in self.opened.values() for old, new in source.former_fingerprints().items()}
+
+    def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken:
         found = [
             (source.vocab_size - 1, True)
             if source.vocab_size
-            else getattr(source, "largest_token_id", lambda _: (0, False))(max_tokens // len(self.opened))
+            else source.largest_token_id(max_tokens // len(self.opened)) or (0, False)
             for source in self.opened.values()
         ]
-        return max(largest for largest, _ in found), all(exact for _, exact in found)
+        return LargestToken(max(largest for largest, _ in found), all(exact for _, exact in found))
 
     def close(self) -> None:
         for source in self.opened.values():
@@ -170,12 +177,6 @@ class BlendDataset(Dataset):
             for position, sample in zip(own.tolist(), source.read(*spans), strict=True):
                 samples[position] = sample
         return samples
-
-    @property
-    def read_tokens(self) -> Callable[..., TokenSpans]:
-        if not all(hasattr(source, "read_tokens") for source in self.opened.values()):
-            raise AttributeError("read_tokens")
-        return self._read_tokens
 
     def _read_tokens(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> TokenSpans:
         parts = [(own, source.read_tokens(*spans)) for source, own, spans in self._by_source(indices, starts, stops)]
@@ -203,7 +204,7 @@ class BlendDataset(Dataset):
         described = {}
         for slot, name in enumerate(self.source_names):
             source: Any = self.opened.get(name)
-            size = len(source) if hasattr(source, "__len__") else self.stream_sizes.get(name)
+            size = len(source) if isinstance(source, Sized) else self.stream_sizes.get(name)
             described[name] = {
                 "samples": samples[slot],
                 "tokens": tokens[slot],

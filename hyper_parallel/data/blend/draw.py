@@ -4,6 +4,7 @@ A record is due when its source reaches the record's middle: at `(units before i
 Only sums, products and quotients of floats are used, which round alike on every machine.
 """
 
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +41,7 @@ class SourceDraw:
 
     def __init__(self, name: str, slot: int, dataset: Any, share: float, saved: Position | None, setting: Setting):
         self.name, self.slot, self.dataset, self.share, self.setting = name, slot, dataset, share, setting
-        self.shard = shard_range(len(dataset), *setting.shard) if hasattr(dataset, "__len__") else None
+        self.shard = shard_range(len(dataset), *setting.shard) if isinstance(dataset, Sized) else None
         self.guesses = setting.by_tokens and not isinstance(dataset, MeasuredDataset)
         saved = saved or {"records": 0, "units": 0, "skipped": 0, "spent": self.shard == range(0), "lead": None}
         self.records, self.units, self.skipped = saved["records"], saved["units"], saved["skipped"]

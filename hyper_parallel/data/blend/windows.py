@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from hyper_parallel.data.blend.draw import Setting, SourceDraw
+from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import ConfigError, DataError, StateError
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.windows import Order, Position, Readers, Taken, Window
@@ -74,7 +75,7 @@ class BlendWindows:
         weights = position.get("weights") or self._weights(position["tokens"])
         # By the sources in use, so that one opened only to finish a resumed window has no say in later ones.
         size = position.get("size") or self.order.window_size(
-            not all(hasattr(blend.opened[name], "metadata") for name in weights)
+            not all(isinstance(blend.opened[name], MeasuredDataset) for name in weights)
         )
         total, slots = math.fsum(weights.values()), {name: slot for slot, name in enumerate(blend.source_names)}
         after = {"tokens": position["tokens"], "parts": list(position["parts"]), "ended": list(position["ended"])}
@@ -164,7 +165,8 @@ class BlendWindows:
                     f"data.sources.{name} was removed, but the state's current window still needs it. Keep it with "
                     "weight=0, which retires it at the end of that window."
                 )
-            if self.blend.open(name).fingerprint() != fingerprints.get(_key(name)):
+            source = self.blend.open(name)
+            if fingerprints.get(_key(name)) not in (source.fingerprint(), *source.former_fingerprints()):
                 raise StateError(f"The state was saved with other data in data.sources.{name}. Check its path.")
             if self.blend.media_token_ids != self._media:
                 raise StateError(

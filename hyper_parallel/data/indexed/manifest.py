@@ -2,12 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hyper_parallel.data.errors import DataError
-from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.versions import NewerFormatError, from_stored
 
@@ -18,19 +16,6 @@ SHARD_NAME = re.compile(r"prepared-\d{5,}-\d{5,}")
 
 def shard_name(unit: int, part: int) -> str:
     return f"prepared-{unit:05d}-{part:05d}"
-
-
-def vocab_fingerprint(vocabulary: Mapping[str, int]) -> str:
-    """For a vocabulary without its added tokens, so that a base model and its chat model agree."""
-    return fingerprint(dict(vocabulary))
-
-
-def vocab_fingerprint_of(tokenizer: Any) -> str:
-    """For a transformers tokenizer."""
-    if hasattr(tokenizer, "backend_tokenizer"):
-        return vocab_fingerprint(tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False))
-    base = {token: number for token, number in tokenizer.get_vocab().items() if number < tokenizer.vocab_size}
-    return vocab_fingerprint(base)
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,25 @@
 """Any number of .bin/.idx pairs as one dataset."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.dataset import MeasuredDataset, Origin, TokenSpans
 from hyper_parallel.data.errors import DataError, EmptyDataError, check_choice
+from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.indexed.formats.idx import MEND, IndexFile
 from hyper_parallel.data.indexed.formats.mask import NO_MASK
 from hyper_parallel.data.indexed.mapped_pairs import MappedPairs, Places
 from hyper_parallel.data.indexed.pairs import find_pairs
 from hyper_parallel.data.metadata import Metadata
-from hyper_parallel.data.sample import Sample
 from hyper_parallel.data.splits import SplitWeights, split_range, split_shares
 from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
 
 _SCAN_ITEMS = 1 << 16
-
-
-class LargestToken(NamedTuple):
-    """`exact` is false where only part of the corpus was read, so that a larger id may exist."""
-
-    id: int
-    exact: bool
 
 
 class IndexedDataset(MeasuredDataset):
@@ -59,24 +53,10 @@ class IndexedDataset(MeasuredDataset):
         if not self._open.count:
             raise EmptyDataError(f"data.path={path} holds no {unit}s.")
         self._range = split_range(split, split_name, self._open.count)
-        self._describe_tokenizer()
+        self.declare_vocabulary(
+            Vocabulary.merge({pair.prefix: Vocabulary.declared_by(pair.manifest) for pair in self.pairs})
+        )
         self.skipped_records = sum(pair.shard.skipped for pair in self.pairs if pair.shard)
-
-    def _describe_tokenizer(self) -> None:
-        def values(name: str) -> set[Any]:
-            return {getattr(pair.manifest, name, None) for pair in self.pairs}
-
-        vocabularies = {pair.manifest.vocab_fingerprint: pair.prefix for pair in self.pairs if pair.manifest}
-        vocabularies.pop(None, None)
-        if len(vocabularies) > 1:
-            raise DataError(
-                f"{' and '.join(list(vocabularies.values())[:2])} were prepared with different vocabularies, "
-                "so their ids mean different things. Prepare them with one tokenizer."
-            )
-        self.vocab_fingerprint = next(iter(vocabularies), None)
-        self.vocab_size = None if None in (sizes := values("vocab_size")) else max(sizes)
-        self.pad_id = pad_ids.pop() if len(pad_ids := values("pad_id")) == 1 else None
-        self.tokenizer_name = names.pop() if len(names := values("tokenizer_name")) == 1 else None
 
     @property
     def _open(self) -> MappedPairs:

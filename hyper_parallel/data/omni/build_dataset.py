@@ -8,11 +8,13 @@ from typing import Any
 from hyper_parallel.data.constants import TYPE2INDEX
 from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
-from hyper_parallel.data.omni.layout import MediaLayout, layout_of
+from hyper_parallel.data.omni.layout import MediaLayout
 from hyper_parallel.data.online.options import MAX_RECORD_BYTES
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
+from hyper_parallel.data.transform import Transform
+from hyper_parallel.data.vocabulary import Vocabulary
 
 TokenIds = Mapping[str, int | str] | None
 
@@ -53,12 +55,11 @@ def build_omni_dataset(
     options = dict(locals())
     if find_spec("PIL") is None or find_spec("av") is None:
         raise ConfigError("data=omni needs Pillow and PyAV. Run: pip install 'hyper-parallel[omni]'")
-    from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
+    from hyper_parallel.data.budget import skip_limit
     from hyper_parallel.data.omni.choice import choose_transform, demo_path
     from hyper_parallel.data.omni.dataset import OmniDataset
     from hyper_parallel.data.omni.survey import Survey
     from hyper_parallel.data.online.files import RecordFiles, split_paths
-    from hyper_parallel.data.online.mapping import skip_limit
     from hyper_parallel.data.online.record_index import IndexedRecords
 
     check_bool("data.dummy_media", dummy_media)
@@ -76,31 +77,30 @@ def build_omni_dataset(
     inputs = (processor.token_ids if processor else {}) | _token_ids("input", input_token_ids, tokenizer)
     outputs = _token_ids("output", output_token_ids, tokenizer)
 
+    adapter = Transform(transform)
     files = RecordFiles(
         path,
         storage=storage,
-        columns=getattr(transform, "columns", None),
+        columns=adapter.columns,
         max_record_bytes=max_record_bytes,
         csv_delimiter=csv_delimiter,
         csv_header_line=csv_header_line,
         csv_quotes=csv_quotes,
     )
     survey = Survey(IndexedRecords(files, cache_dir), transform, cache_dir, limit=limit, workers=measure_workers)
-    layout = processor.layout() if processor and not hasattr(transform, "media_layout") else layout_of(transform)
+    layout = adapter.media_layout or (processor.layout() if processor else MediaLayout())
     layout = replace(layout, position_axes=max(layout.position_axes, survey.position_axes))
     if dummy_media:
-        layout = _with_dummies(layout, survey.modalities, transform if hasattr(transform, "dummy") else processor)
+        layout = _with_dummies(layout, survey.modalities, adapter if adapter.dummy else processor)
 
     dataset = OmniDataset(survey, layout, split=split, split_name=split_name)
-    dataset.media_token_ids = {TYPE2INDEX["input"][modality]: token for modality, token in inputs.items()} | {
-        TYPE2INDEX["output"][modality]: token for modality, token in outputs.items()
-    }
-    if tokenizer is not None:
-        dataset.vocab_size = max([len(tokenizer), *(token + 1 for token in dataset.media_token_ids.values())])
-        dataset.tokenizer_name = tokenizer.name_or_path
-        dataset.vocab_fingerprint = vocab_fingerprint_of(tokenizer)
-        # A model would look for features behind padding that has a placeholder's id.
-        dataset.pad_id = None if tokenizer.pad_token_id in inputs.values() else tokenizer.pad_token_id
+    sides = {"input": inputs, "output": outputs}
+    media = {TYPE2INDEX[side][modality]: token for side, ids in sides.items() for modality, token in ids.items()}
+    known = Vocabulary.of_tokenizer(tokenizer)
+    size = known.size and max([known.size, *(token + 1 for token in media.values())])
+    # A model would look for features behind padding that has a placeholder's id.
+    pad_id = None if known.pad_id in inputs.values() else known.pad_id
+    dataset.declare_vocabulary(known._replace(size=size, pad_id=pad_id, media_token_ids=media))
     return dataset
 
 

@@ -10,8 +10,8 @@ from hyper_parallel.data.omni.loading import processor_class
 from hyper_parallel.data.omni.processor import MediaProcessor
 from hyper_parallel.data.omni.references import MediaLocator
 from hyper_parallel.data.omni.transform import OmniTransform
-from hyper_parallel.data.online.mapping import check_transform
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer
+from hyper_parallel.data.transform import check_transform
 
 
 def choose_transform(options: Mapping[str, Any]) -> tuple[Any, MediaProcessor | None]:

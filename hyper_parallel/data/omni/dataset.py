@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.constants import OMNI_CONCAT_FIELDS
-from hyper_parallel.data.dataset import MeasuredDataset, Origin
+from hyper_parallel.data.dataset import MeasuredDataset, Origin, RowLimits
 from hyper_parallel.data.errors import RecordError
+from hyper_parallel.data.fields import Fields, Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.omni.layout import MediaLayout
-from hyper_parallel.data.omni.survey import Survey, measure, too_many, transform_at
-from hyper_parallel.data.sample import Sample, cut_sample
+from hyper_parallel.data.omni.survey import Survey, measure, transform_at
 from hyper_parallel.data.splits import SplitWeights, split_range
 
 
 class OmniDataset(MeasuredDataset):
     """One split of a survey. It holds no media, and `read` decodes only what it is asked for."""
+
+    media_layout: MediaLayout
 
     def __init__(
         self, survey: Survey, layout: MediaLayout, *, split: SplitWeights = None, split_name: str = "train"
@@ -28,13 +29,17 @@ class OmniDataset(MeasuredDataset):
         self._rows = survey.samples_of(records)
         self.skipped_records = sum(index in records for index in survey.errors)
         self._failed: set[int] = set()
+        self._fields = Fields(None, layout.field_dims)
+
+    def fit_rows(self, limits: RowLimits) -> None:
+        self._fields = Fields(limits.fields.dims, self.media_layout.field_dims, limits.fields.restarts)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def fingerprint(self) -> str:
         survey = self.survey
-        transform = survey.transform.fingerprint() if hasattr(survey.transform, "fingerprint") else None
+        transform = survey.adapter.own_fingerprint and survey.adapter.own_fingerprint()
         return fingerprint(survey.records.fingerprint(), transform, survey.digest, self._rows.start, self._rows.stop)
 
     def metadata(self, indices: np.ndarray) -> Metadata:
@@ -55,10 +60,12 @@ class OmniDataset(MeasuredDataset):
         records = survey.record_of[rows].tolist()
         wanted = np.flatnonzero(stops > starts).tolist()
         samples: list[Sample | None] = [{"input_ids": np.empty(0, np.int64)} for _ in records]
-        outcomes = transform_at(survey.records, survey.transform, [records[at] for at in wanted])
+        outcomes = transform_at(survey.records, survey.adapter, [records[at] for at in wanted])
         for at, outcome in zip(wanted, outcomes, strict=True):
             try:
-                samples[at] = self._cut(self._planned(outcome, records[at], int(rows[at])), starts[at], stops[at])
+                sample = self._planned(outcome, records[at], int(rows[at]))
+                is_whole = stops[at] - starts[at] == len(sample["input_ids"])
+                samples[at] = sample if is_whole else self._fields.cut(sample, starts[at], stops[at])
             except RecordError as error:
                 self._lose(records[at], error)
                 samples[at] = None
@@ -76,17 +83,8 @@ class OmniDataset(MeasuredDataset):
         processor, sample = self.media_layout.processor, outcome[row - rows.start]
         return sample if processor is None else processor.with_positions(sample)
 
-    def _cut(self, sample: Sample, start: int, stop: int) -> Sample:
-        if start == 0 and stop == len(sample["input_ids"]):
-            return sample
-        # Set aside by name, since a medium's last dimension may happen to equal the sample's length.
-        names = {*OMNI_CONCAT_FIELDS, *self.media_layout.field_dims}
-        piece = cut_sample({name: value for name, value in sample.items() if name not in names}, start, stop)
-        return piece | {name: value for name, value in sample.items() if name in names and start == 0}
-
     def _lose(self, record: int, error: RecordError) -> None:
         where = self.survey.records.where(record)
         self._failed.add(record)
-        if len(self._failed) + len(self.survey.errors) > self.survey.limit:
-            raise too_many(where, error, self.survey.limit) from None
+        self.survey.budget.check(len(self._failed) + len(self.survey.errors), f"{where}: {error}")
         logger.warning("Padding stands in for %s: %s", where, error)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.sample import Sample
+from hyper_parallel.data.fields import Sample
 
 
 @dataclass(frozen=True)

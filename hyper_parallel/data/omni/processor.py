@@ -10,11 +10,11 @@ from PIL import Image
 
 from hyper_parallel.data.constants import OMNI_CP_TOKEN_FIELDS, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, MediaError, RecordError, UserError
+from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.omni.grid import GRID_FIELDS, grid_positions, video_patches
 from hyper_parallel.data.omni.layout import MediaLayout
 from hyper_parallel.data.omni.loading import load_processor, read_config
-from hyper_parallel.data.sample import Sample
 
 # These place an image's tokens as `grid_positions` does. Only the first places a video's that way too.
 _GRID_PROCESSORS = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")

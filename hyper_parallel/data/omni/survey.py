@@ -1,7 +1,7 @@
 """The measuring pass: what the planner needs of every record, kept in the cache."""
 
 import json
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -9,24 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hyper_parallel.data.budget import Budget
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.constants import TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
+from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import derive_seed, fingerprint, spread
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.metadata import SampleInfo, SampleTable, measure_sample
-from hyper_parallel.data.online.mapping import transform_records
+from hyper_parallel.data.metadata import SampleInfo, SampleTable, count_placeholders, measure_sample
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.prepare.pool import core_count, ordered_map
-from hyper_parallel.data.sample import Sample
+from hyper_parallel.data.transform import Transform
 
 SURVEY_VERSION = 1
 _CHUNK = 256
 # Starting processes costs more than this many chunks do.
 _FEW_CHUNKS = 8
 _RECHECKED = 64
-
-Transform = Callable[[Any], Any]
 
 
 class Measure(NamedTuple):
@@ -45,29 +44,23 @@ def measure(sample: Sample) -> Measure:
     """Costs are the sample's own `encoder_cost` and `patches`, or else its count of input placeholders."""
     info = measure_sample(sample)
     ids = np.asarray(sample["input_ids"], np.int64)
-    counts = {modality: np.count_nonzero(ids == index) for modality, index in TYPE2INDEX["input"].items()}
-    cost, patches = (int(sample.get(name, sum(counts.values()))) for name in ("encoder_cost", "patches"))
     positions = np.asarray(sample.get("position_ids")).shape
     return Measure(
-        info._replace(encoder_cost=cost, patches=patches),
+        info._replace(encoder_cost=int(sample.get("encoder_cost", count_placeholders(ids)))),
         derive_seed(ids, info.target_spans),
-        frozenset(modality for modality, count in counts.items() if count),
+        frozenset(modality for modality, index in TYPE2INDEX["input"].items() if index in ids),
         positions[0] if len(positions) > 1 else 1,
     )
 
 
-def transform_at(records: IndexedRecords, transform: Transform, indices: Sequence[int]) -> Iterator[Any]:
+def transform_at(records: IndexedRecords, transform: Any, indices: Sequence[int]) -> Iterator[Any]:
     """Each record's samples or its `RecordError`, one at a time, so that few decoded media are held."""
+    transform = Transform.of(transform)
     for raw in records.read(indices):
         try:
-            yield transform_records(transform, [records.files.parse(raw)])[0]
+            yield transform.apply([records.files.parse(raw)])[0]
         except RecordError as error:
             yield error
-
-
-def too_many(where: str, cause: object, limit: int) -> RecordError:
-    advice = f"That is more than data.max_skipped={limit}." if limit else "data.on_error=skip passes over such records."
-    return RecordError(f"{where}: {str(cause).rstrip('.')}. {advice}")
 
 
 def _measure_records(
@@ -75,7 +68,7 @@ def _measure_records(
 ) -> list[list[Measure] | str]:
     """Each record's measures, or why it is bad. A record with no sample keeps an empty one."""
     results: list[list[Measure] | str] = []
-    for outcome in transform_at(records, getattr(transform, "measure", transform), indices):
+    for outcome in transform_at(records, transform.measuring(), indices):
         try:
             if isinstance(outcome, RecordError):
                 raise outcome
@@ -93,14 +86,15 @@ class Survey:
     """
 
     def __init__(
-        self, records: IndexedRecords, transform: Transform, cache_dir: str, *, limit: int, workers: int | None
+        self, records: IndexedRecords, transform: Any, cache_dir: str, *, limit: int, workers: int | None
     ) -> None:
         self.records, self.transform, self.limit = records, transform, limit
+        self.adapter, self.budget = Transform(transform), Budget(limit, "measuring")
         self.workers = workers or min(core_count(), 32)
         self._built = False
         # The paths too: the same records in another folder name other media.
         paths = [file.path for file in records.files.files]
-        key = fingerprint(SURVEY_VERSION, records.cache_key(), paths, _identify(transform))
+        key = fingerprint(SURVEY_VERSION, records.cache_key(), paths, self.adapter.measured_key())
         while True:
             self.folder = cached_folder(cache_dir, "omni", key, self._build)
             summary = json.loads((self.folder / "summary.json").read_text())
@@ -140,9 +134,9 @@ class Survey:
         return range(*np.searchsorted(self.record_of, [records.start, records.stop]).tolist())
 
     def _check_errors(self, errors: dict[int, str]) -> None:
-        if len(errors) > self.limit:
+        if not self.budget.allows(len(errors)):
             index = list(errors)[self.limit]
-            raise too_many(self.records.where(index), errors[index], self.limit)
+            raise self.budget.refusal(f"{self.records.where(index)}: {errors[index]}")
 
     def _changes(self) -> dict[int, list[int]]:
         """A record that has turned bad is no change: it fails when it is read, and the plan stays as it was."""
@@ -150,7 +144,7 @@ class Survey:
         indices = {*spread(len(self.records), _RECHECKED).tolist(), *(bad[at] for at in spread(len(bad), _RECHECKED))}
         changes = {}
         for index in sorted(indices):
-            (result,) = _measure_records(self.records, self.transform, [index])
+            (result,) = _measure_records(self.records, self.adapter, [index])
             if not isinstance(result, str):
                 now, rows = [entry.digest for entry in result], self.samples_of(range(index, index + 1))
                 if index in self.errors or now != self.digests[rows.start : rows.stop].tolist():
@@ -161,7 +155,7 @@ class Survey:
         count = len(self.records)
         chunks = [range(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK)]
         workers = 1 if len(chunks) <= _FEW_CHUNKS else self.workers
-        measure_chunk = partial(_measure_records, self.records, self.transform)
+        measure_chunk = partial(_measure_records, self.records, self.adapter)
         return ordered_map(measure_chunk, chunks, workers, "Lower data.measure_workers.")
 
     def _build(self, folder: Path) -> None:
@@ -195,13 +189,3 @@ class Survey:
         }
         (folder / "summary.json").write_text(json.dumps(summary))
         self._built = True
-
-
-def _identify(transform: Any) -> Any:
-    for method in ("cache_key", "fingerprint"):
-        if callable(getattr(transform, method, None)):
-            return [type(transform).__qualname__, getattr(transform, method)()]
-    function = getattr(transform, "func", transform)
-    settings = {**getattr(transform, "__dict__", {}), **getattr(transform, "keywords", {})}
-    plain = {name: value for name, value in settings.items() if isinstance(value, str | int | float)}
-    return [function.__module__, getattr(function, "__qualname__", type(function).__qualname__), plain]

@@ -8,12 +8,12 @@ import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX, TYPE2INDEX
 from hyper_parallel.data.errors import RecordError, check_number
+from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.omni.decoder import MediaDecoder
 from hyper_parallel.data.omni.processor import Expansion, MediaProcessor
 from hyper_parallel.data.omni.references import MediaLocator, Reference
-from hyper_parallel.data.sample import Sample
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import Rendering, build_chat_template
 from hyper_parallel.data.text.conversation import check_keys, read_conversation

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.data.budget import skip_limit
 from hyper_parallel.data.dataset import Origin, RecordDataset
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_integer
-from hyper_parallel.data.hashing import derive_seed, fingerprint, shuffled_order, transform_fingerprint
+from hyper_parallel.data.hashing import derive_seed, fingerprint, shuffled_order
 from hyper_parallel.data.online.files import RecordFiles
-from hyper_parallel.data.online.mapping import load_records, skip_limit
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.splits import SplitWeights, split_shares
+from hyper_parallel.data.transform import UNNAMED, Transform
 from hyper_parallel.data.windows import Order, Position, Readers, Taken, Window, count_skipped, shard_range
 
 # A lane's place: which of the shuffled blocks, and the offset in it. None once the lane has run out.
@@ -59,6 +60,7 @@ class StreamDataset(RecordDataset):
         self.files, self.transform, self.interleave = files, transform, interleave
         self.shares, self.split_name = split_shares(split, split_name), split_name
         self.max_skipped = skip_limit(on_error, max_skipped)
+        self._transform = Transform(transform)
         self._lanes: dict[tuple[int, int], _Lane] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,14 +71,18 @@ class StreamDataset(RecordDataset):
             self._lanes.popitem()[1].records.close()
 
     def fingerprint(self) -> str:
+        return self._fingerprint(self._transform.fingerprint())
+
+    def former_fingerprints(self) -> dict[str, str]:
+        return {self._fingerprint(UNNAMED): self.fingerprint()} if self._transform.was_unnamed else {}
+
+    def _fingerprint(self, code: str) -> str:
         # Places are offsets into blocks, so the way that files are cut belongs to the data.
         blocks = len(self.files.blocks)
-        return fingerprint(
-            self.files.fingerprint(), transform_fingerprint(self.transform), self.shares, self.interleave, blocks
-        )
+        return fingerprint(self.files.fingerprint(), code, self.shares, self.interleave, blocks)
 
     def load(self, items: Sequence[Any]) -> list[list[Any] | Exception]:
-        return load_records(self.transform, self.files.parse_each(items), items, self.files.where)
+        return self._transform.load(self.files.parse_each(items), items, self.files.where)
 
     def origin(self, item: Any) -> Origin:
         return self.files.origin(item)

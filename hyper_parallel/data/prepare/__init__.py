@@ -13,8 +13,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hyper_parallel.data.budget import Budget
 from hyper_parallel.data.cache import cached_folder, disk_errors
-from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer
+from hyper_parallel.data.errors import DataError, RecordError, check_integer
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, MANIFEST_VERSION, Manifest, shard_name
 from hyper_parallel.data.logger import logger
@@ -25,6 +26,7 @@ from hyper_parallel.data.prepare.output import Cursor, Output, Receipt, ShardWri
 from hyper_parallel.data.prepare.pool import core_count, ordered_map
 from hyper_parallel.data.prepare.progress import Progress
 from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.transform import Transform
 
 # Raise it when the same records would be stored differently or cut elsewhere, so that old work is not reused.
 PREPARE_VERSION = 1
@@ -44,18 +46,6 @@ class Chunk(NamedTuple):
     done: int
     ends: bool = False
     following: Cursor | None = None
-
-
-def transform_key(transform: Any) -> list[Any]:
-    """What stands for a transform in a key. One that cannot vouch for its own behaviour is refused."""
-    method, kind = getattr(transform, "fingerprint", None), type(transform)
-    ours = [str(getattr(each, "__module__", "")).startswith("hyper_parallel.") for each in (kind, method)]
-    if not callable(method) or ours == [False, True]:
-        raise ConfigError(
-            "data.data_transform has no fingerprint() of its own, so stored tokens could outlive a change to it. "
-            "Give it one that returns a string which changes with its behaviour, or set data.cache=false."
-        )
-    return [kind.__qualname__, method()]
 
 
 class Preparation:
@@ -81,7 +71,8 @@ class Preparation:
         self.vocab_size, self.pad_id, self.tokenizer_name = vocab_size, pad_id, tokenizer_name
         self.vocab_fingerprint = vocab_fingerprint
         self.storage = storage or Storage()
-        self.key = fingerprint(PREPARE_VERSION, MANIFEST_VERSION, source.key(), transform_key(transform), assets)
+        self._transform, self._budget = Transform(transform), Budget(max_skipped, "preparing")
+        self.key = fingerprint(PREPARE_VERSION, MANIFEST_VERSION, source.key(), self._transform.prepared_key(), assets)
 
     def cached(self, cache_dir: str | Path) -> Path:
         """The prepared folder in the cache, which one process builds while the others wait."""
@@ -163,7 +154,7 @@ class Preparation:
         yield part, raws, stop, True, None
 
     def _documents(self, chunk: Chunk) -> Documents | None:
-        return make_documents(self.transform, self.source.parse(chunk.raws)) if chunk.raws else None
+        return make_documents(self._transform, self.source.parse(chunk.raws)) if chunk.raws else None
 
     def _fill(self, output: Output, chunks: Iterator[Chunk], workers: int, total: int, skipped: int) -> None:
         shard, named = None, 0
@@ -181,13 +172,13 @@ class Preparation:
                             # Finding a line's number can take a pass over its file, so few are named.
                             if (
                                 named <= _NAMED_ERRORS
-                                or skipped > self.max_skipped
+                                or not self._budget.allows(skipped)
                                 or not isinstance(error, RecordError)
                             ):
                                 message = f"{self.source.where(chunk.raws[position])}: {error}"
                                 if not isinstance(error, RecordError):
                                     raise DataError(message)
-                                self._check_skipped(skipped, message)
+                                self._budget.check(skipped, message)
                                 shard.errors.append(message)
                         shard.add(chunk.raws, documents)
                         progress.add(len(chunk.raws), len(documents.tokens), chunk.done)
@@ -197,17 +188,6 @@ class Preparation:
         finally:
             if shard is not None:
                 shard.discard()
-
-    def _check_skipped(self, skipped: int, example: str) -> None:
-        if skipped <= self.max_skipped:
-            return
-        example = example.rstrip(".")
-        if not self.max_skipped:
-            raise RecordError(f"{example}. To pass over bad records, set data.on_error=skip.")
-        raise RecordError(
-            f"More than data.max_skipped={self.max_skipped} records are bad, such as {example}. "
-            "Mend them, or raise that limit."
-        )
 
     def _finish(self, output: Output, units: int) -> Manifest | None:
         output.check_receipts()
@@ -232,7 +212,7 @@ class Preparation:
     def _check(self, manifest: Manifest) -> None:
         totals = manifest.totals()
         example = next(iter(manifest.errors), "")
-        self._check_skipped(totals["skipped"], example)
+        self._budget.check(totals["skipped"], example)
         if not totals["records"]:
             raise DataError("The data holds no records. Check data.path.")
         if not totals["targets"]:

@@ -8,9 +8,9 @@ import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import DataError, RecordError
+from hyper_parallel.data.fields import has_weights, target_mask
 from hyper_parallel.data.indexed.writer import smallest_dtype
-from hyper_parallel.data.online.mapping import transform_records
-from hyper_parallel.data.sample import target_mask
+from hyper_parallel.data.transform import Transform
 
 _NOTHING = np.empty(0, np.int64)
 
@@ -36,8 +36,9 @@ class Documents(NamedTuple):
 def make_documents(transform: Any, records: Sequence[Any]) -> Documents:
     documents: list[tuple[np.ndarray, np.ndarray | None]] = []
     counts, errors, dropped = [], [], 0
-    before = Counter(getattr(transform, "unrendered", {}))
-    for position, outcome in enumerate(transform_records(transform, records)):
+    transform = Transform.of(transform)
+    before = transform.unrendered
+    for position, outcome in enumerate(transform.apply(records)):
         try:
             if isinstance(outcome, RecordError):
                 raise outcome
@@ -58,7 +59,7 @@ def make_documents(transform: Any, records: Sequence[Any]) -> Documents:
         errors.append((position, _unstorable(f"holds the negative id {tokens.min()}")))
     tokens = tokens.astype(smallest_dtype(tokens.max(initial=0)))
     mask = None if masks is None else np.concatenate(masks)
-    unrendered = Counter(getattr(transform, "unrendered", {})) - before
+    unrendered = transform.unrendered - before
     return Documents(tokens, lengths, mask, masked, np.array(counts), dropped, errors, unrendered)
 
 
@@ -90,7 +91,7 @@ def _storable(sample: Any) -> tuple[np.ndarray, np.ndarray | None]:
             raise RecordError(f"its {key} has shape {values.shape}, and its input_ids {ids.shape}.")
         if key == "labels" and ((values != ids) & (values != IGNORE_INDEX)).any():
             raise _unstorable(f"has labels that are neither the token at their place nor {IGNORE_INDEX}")
-        if key == "loss_mask" and ((values != 0) & (values != 1)).any():
+        if key == "loss_mask" and has_weights(values):
             raise _unstorable("has weights in its loss_mask")
         if key == "attention_mask" and (values != 1).any():
             raise _unstorable("has an attention_mask that hides tokens")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.online.files import RawRecord, RecordFiles
-from hyper_parallel.data.online.mapping import TransformedDataset
 
 # A dataset does not say how large its records are, so each stands for this many bytes.
 _RECORD_BYTES = 1024

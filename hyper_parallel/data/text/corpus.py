@@ -1,19 +1,18 @@
 """Raw records with their transform, as the options of `data=text`, `chat` and `stream` describe them."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from hyper_parallel.data.budget import skip_limit
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.demo import demo_chat, demo_text, demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice
 from hyper_parallel.data.indexed import IndexedDataset
-from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.online.files import RecordFiles, split_paths
-from hyper_parallel.data.online.mapping import TransformedDataset, check_transform, skip_limit
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.prepare import Preparation
@@ -23,6 +22,8 @@ from hyper_parallel.data.storage import Storage, default_cache_dir
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import build_chat_template
 from hyper_parallel.data.text.text_transform import build_text_transform
+from hyper_parallel.data.transform import Transform, check_transform
+from hyper_parallel.data.vocabulary import Vocabulary
 
 _READ_OPTIONS = ("max_record_bytes", "csv_delimiter", "csv_header_line", "csv_quotes")
 
@@ -90,25 +91,16 @@ class Corpus:
         return RecordFiles(self._path, storage=self._storage, columns=columns, **self._read_options)
 
     def files(self) -> RecordFiles:
-        return self._files(getattr(self.transform, "columns", None))
+        return self._files(Transform(self.transform).columns)
 
     @cached_property
-    def _tokenizer_facts(self) -> dict[str, Any]:
-        tokenizer = self._tokenizer
-        if tokenizer is None:
-            return {}
-        name = tokenizer.name_or_path or None
-        return {
-            "vocab_size": len(tokenizer),
-            "pad_id": tokenizer.pad_token_id,
-            "tokenizer_name": os.path.abspath(name) if name and os.path.isdir(name) else name,
-            "vocab_fingerprint": vocab_fingerprint_of(tokenizer),
-        }
+    def vocabulary(self) -> Vocabulary:
+        return Transform(self.transform).vocabulary or Vocabulary.of_tokenizer(self._tokenizer)
 
     def _described(self, dataset: Dataset) -> Dataset:
         """The key leaves out the tokenizer's name and pad token, so today's replace those that were stored."""
-        for name, value in self._tokenizer_facts.items():
-            setattr(dataset, name, max(value, dataset.vocab_size or 0) if name == "vocab_size" else value)
+        if (size := self.vocabulary.size) is not None:
+            dataset.declare_vocabulary(self.vocabulary._replace(size=max(size, dataset.vocab_size or 0)))
         return dataset
 
     def preparation(self) -> Preparation:
@@ -131,7 +123,10 @@ class Corpus:
             assets=assets,
             storage=self._storage,
             max_skipped=self._skip_limit,
-            **self._tokenizer_facts,
+            vocab_size=self.vocabulary.size,
+            pad_id=self.vocabulary.pad_id,
+            tokenizer_name=self.vocabulary.name,
+            vocab_fingerprint=self.vocabulary.fingerprint,
         )
 
     def mapping(self) -> Dataset:

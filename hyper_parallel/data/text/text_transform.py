@@ -8,9 +8,9 @@ import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, suggest
+from hyper_parallel.data.fields import Sample, has_weights
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.sample import Sample
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import TEMPLATE_DATE, Rendering, build_chat_template
 from hyper_parallel.data.text.columns import check_record, column_names, find_column, list_columns
@@ -92,6 +92,9 @@ class IdentityDataTransform(_Transform):
             )
         if not fields:
             return [{"input_ids": ids}] if len(ids) else []
+        for name in fields.keys() - {"labels"}:
+            if has_weights(fields[name]):
+                raise RecordError(f"its {name} holds values other than 0 and 1, and a mask cannot weigh tokens.")
         masks = [values != (IGNORE_INDEX if name == "labels" else 0) for name, values in fields.items()]
         mask = np.logical_and.reduce(masks)
         if "labels" in fields and (fields["labels"] != ids)[mask].any():

@@ -3,20 +3,19 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, ReadJob
-from hyper_parallel.distributed_data.exchange import Exchange, Received
+from hyper_parallel.distributed_data.exchange import Received
 from hyper_parallel.distributed_data.exchange.peers import Peers
+from hyper_parallel.distributed_data.route import Route, RunJobs
 from hyper_parallel.distributed_data.schedule import Block
 from hyper_parallel.distributed_data.share import Share, Ticket
 from hyper_parallel.distributed_data.state import Cursor
 from hyper_parallel.distributed_data.topology import Topology
 
-RunJobs = Callable[[Iterable[Any]], Iterator[Any]]
 # The last delivery has no micro-batch: its ticket is the epoch's end, for when the final steps were skipped.
 Delivery = tuple[Built | None, Ticket]
 
@@ -37,9 +36,10 @@ class DirectPipeline:
 
     def _jobs(self, cursor: Cursor) -> Iterator[ReadJob]:
         try:
-            for block in self._share.schedule.blocks(cursor, self._reader.dataset):
+            route = Route(self._share.schedule, self._reader)
+            for block in route.blocks(cursor):
                 self._block = block
-                for job, tickets in self._share.jobs(block, self._reader.dataset):
+                for job, tickets in self._share.jobs(block, route.samples):
                     self._tickets.append(tickets)
                     yield job
         except Exception as error:
@@ -80,7 +80,7 @@ class ExchangePipeline:
         self._replicas = topology.peer_replicas if peers.size > 1 else (topology.dp_rank,)
         if run_jobs is not None:
             run_jobs(())  # fork the workers before there are threads
-        self._exchange = Exchange(reader, peers, run_jobs, workers)
+        self._route = Route(share.schedule, reader, peers, run_jobs, workers)
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._arrived: queue.SimpleQueue[tuple[list[Block], Received] | BaseException | None] = queue.SimpleQueue()
         self._wanted.put(True)
@@ -88,7 +88,7 @@ class ExchangePipeline:
         self._thread.start()
 
     def _serve(self, cursor: Cursor) -> None:
-        blocks = self._share.schedule.blocks(cursor, self._exchange, self._exchange)
+        blocks = self._route.blocks(cursor)
         try:
             while self._wanted.get():
                 self._arrived.put(self._next_exchange(blocks))
@@ -101,15 +101,14 @@ class ExchangePipeline:
         """Blocks up to one that delivers something, or to the epoch's end."""
         passed = [next(blocks)]
         while not len(steps := self._share.kept_steps(passed[-1])) and passed[-1].following is None:
-            self._exchange.keep_only(passed[-1].held)
             passed.append(next(blocks))
         block, schedule = passed[-1], self._share.schedule
         replica_of_row = np.full(block.bins.rows, -1)
         if len(steps):
             replica_of_row[schedule.deal(block, steps)] = np.arange(schedule.dp_size)[:, None]
             replica_of_row[~np.isin(replica_of_row, self._replicas)] = -1
-        received = self._exchange.send(block.bins, replica_of_row, self._replicas)
-        self._exchange.keep_only(block.held)
+        received = self._route.payloads(block.bins, replica_of_row, self._replicas)
+        self._route.release(block)
         return passed, received
 
     def __iter__(self) -> Iterator[Delivery]:
@@ -118,7 +117,7 @@ class ExchangePipeline:
                 raise arrival
             blocks, received = arrival
             for block in blocks:
-                for job, tickets in self._share.jobs(block, self._exchange):
+                for job, tickets in self._share.jobs(block, self._route.samples):
                     yield from zip(self._reader.build(job, received), tickets, strict=True)
             if block.following is not None:
                 yield _end(block)

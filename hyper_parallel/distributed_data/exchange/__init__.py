@@ -8,7 +8,6 @@ import numpy as np
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.metadata import SampleTable
 from hyper_parallel.data.permutation import INDEX_BITS, MAX_SAMPLES
-from hyper_parallel.data.sample import cut_sample
 from hyper_parallel.data.windows import Taken, source_slots
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, Loaded, LoadJob
 from hyper_parallel.distributed_data.exchange.peers import Peers
@@ -99,8 +98,10 @@ class Exchange:
         known = None
         if index in self._held:
             slot = int(source_slots(np.array(index)))
-            names = getattr(self.reader.dataset, "source_names", None)
-            known = self.reader.source(slot).origin(self._held[index][1])._replace(source=names and names[slot])
+            names = self.reader.dataset.source_names
+            known = (
+                self.reader.source(slot).origin(self._held[index][1])._replace(source=names[slot] if names else None)
+            )
         return Origin(*next(origin for origin in self.gather(known) if origin is not None))
 
     def send(self, bins: Bins, replica_of_row: np.ndarray, peer_replicas: Sequence[int]) -> Received:
@@ -115,7 +116,7 @@ class Exchange:
         for replica, index, start, stop, length in zip(*columns, lengths.tolist(), strict=True):
             sample = self._held[index][0]
             parcels[replica].append(
-                [index, start, sample if stop - start == length else cut_sample(sample, start, stop)]
+                [index, start, sample if stop - start == length else self.reader.fields.cut(sample, start, stop)]
             )
         arrived = self.swap([parcels[replica] for replica in peer_replicas])
         pieces = {(index, start): piece for parcel in arrived for index, start, piece in parcel}

@@ -152,7 +152,7 @@ def _find_in_run(replay: Replay, history: History, changed: list[str], notes: li
                 f"These rows may NOT be the run's: the replay misses the checkpoint of step {after.step:,}, so the "
                 f"run had other settings somewhere between step {start.step + 1:,} and there."
             )
-    elif history.logged is not None and hasattr(replay.loader.source, "source_names"):
+    elif history.logged is not None and replay.loader.source.source_names:
         notes.append("If the run was resumed with other blend weights, token counts alone may not show it.")
     if changed:
         notes.append(f"Your overrides replace the run's {', '.join(changed)}.")

@@ -10,11 +10,11 @@ import numpy as np
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
+from hyper_parallel.data.fields import target_mask
 from hyper_parallel.data.omni.dataset import OmniDataset
 from hyper_parallel.data.permutation import MAX_SAMPLES
-from hyper_parallel.data.sample import target_mask
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer
+from hyper_parallel.data.vocabulary import vocab_fingerprint_of
 from hyper_parallel.distributed_data.replay import Piece, RankStep
 from hyper_parallel.tasks.data_section import configured_tokenizer
 from hyper_parallel.tasks.inspect.text import Stretch, decode_stretches
@@ -108,7 +108,7 @@ class RowViewer:
 
     def _source(self, name: str | None) -> Any:
         dataset = self._loader.source
-        return dataset.opened[name] if hasattr(dataset, "source_names") else dataset
+        return dataset.opened[name] if dataset.source_names else dataset
 
     def _samples(self, piece: Piece, ids: np.ndarray, targets: np.ndarray) -> Iterator[ShownSample]:
         source, first = self._source(piece.origin.source), 0

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from hyper_parallel.data.errors import ConfigError, DataError, check_integer
-from hyper_parallel.data.indexed.manifest import vocab_fingerprint_of
 from hyper_parallel.data.progress import ProgressDisplay
+from hyper_parallel.data.vocabulary import vocab_fingerprint_of
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader
 from hyper_parallel.tasks.data_section import configured_tokenizer
 from hyper_parallel.tasks.inspect.terminal import one_line

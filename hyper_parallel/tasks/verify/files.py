@@ -8,8 +8,8 @@ from typing import Any
 from hyper_parallel.data.errors import DataError, UserError
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.listing import find_files
-from hyper_parallel.data.online.mapping import transform_records
 from hyper_parallel.data.prepare.inputs import FileInput
+from hyper_parallel.data.transform import Transform
 from hyper_parallel.tasks.verify.samples import SampleChecks
 
 RECORDS_A_CHUNK, _BYTES_A_CHUNK = 512, 4 << 20
@@ -43,7 +43,7 @@ def scan_files(
 
 
 def _load(source: FileInput, transform: Any, raws: Sequence[Any]) -> Any:
-    return transform_records(transform, source.parse(raws))
+    return Transform(transform).apply(source.parse(raws))
 
 
 def _chunks(checks: SampleChecks, source: FileInput, block: int, records: int) -> Iterator[list[Any]]:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.data.budget import skip_limit
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.demo import demo_indexed
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError
 from hyper_parallel.data.indexed.gpt import parse_blend
-from hyper_parallel.data.online.mapping import TransformedDataset, skip_limit
+from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.text.corpus import Corpus
 from hyper_parallel.tasks.data_section import builder_arguments

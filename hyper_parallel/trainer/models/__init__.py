@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, check_integer
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.vocabulary import Vocabulary
 from hyper_parallel.modeling.positions import fit_positions, position_axes
 
 MAX_TINY_VOCABULARY = 2**21
@@ -61,15 +63,15 @@ def build_tiny_model(
 
 def find_vocab_size(dataset: Any, args: Any = None) -> int:
     """From the dataset, else from the tokenizer, else from the ids in a bounded sample of the data."""
-    if getattr(dataset, "vocab_size", None):
-        return dataset.vocab_size
+    if size := Vocabulary.declared_by(dataset).size:
+        return size
     if args is not None and args.tokenizer.name:
         from hyper_parallel.data.text.build_tokenizer import build_tokenizer
 
         return len(build_tokenizer(args.tokenizer.name, trust_remote_code=args.tokenizer.trust_remote_code))
-    if not hasattr(dataset, "largest_token_id"):
+    if (found := dataset.largest_token_id() if isinstance(dataset, Dataset) else None) is None:
         raise ConfigError("The data does not tell the size of its vocabulary. Set model.vocab_size or tokenizer.name.")
-    largest, is_exact = dataset.largest_token_id()
+    largest, is_exact = found
     # With room above a sample's largest, as it may have missed the last few ids.
     size = (largest // 256 + (1 if is_exact else 2)) * 256
     logger.info(f"The largest token id seen is {largest}, so the model gets {size} ids. model.vocab_size overrides it.")

@@ -7,12 +7,12 @@ import numpy as np
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.dataset import MeasuredDataset, Origin, TokenSpans
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.gpt.windows import BlendedWindows, CorpusWindows
-from hyper_parallel.data.indexed.reader import LargestToken
 from hyper_parallel.data.metadata import Metadata
-from hyper_parallel.data.sample import Sample
 from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
 
 
 class GPTDataset(MeasuredDataset):
@@ -20,6 +20,7 @@ class GPTDataset(MeasuredDataset):
 
     tokens_per_read = 1 << 19
     drop_last = True
+    gives_rows = True
 
     def __init__(
         self,
@@ -38,11 +39,9 @@ class GPTDataset(MeasuredDataset):
         self.counts_by_reading = eod_mask_loss or masked_id is not None
 
         self._readers = readers = [corpus.sequences for corpus in source.corpora]
-        sizes = [reader.vocab_size for reader in readers if reader.vocab_size is not None]
-        names, pad_ids = {reader.tokenizer_name for reader in readers}, {reader.pad_id for reader in readers}
-        self.vocab_size = max(sizes) if len(sizes) == len(readers) else None
-        self.tokenizer_name = names.pop() if len(names) == 1 else None
-        self.pad_id = pad_ids.pop() if len(pad_ids) == 1 else None
+        self.declare_vocabulary(
+            Vocabulary.merge({reader.pairs[0].prefix: Vocabulary.declared_by(reader) for reader in readers})
+        )
 
     def __len__(self) -> int:
         return len(self._source)
@@ -109,7 +108,7 @@ class GPTDataset(MeasuredDataset):
             )
         self._check_whole(np.zeros(1), np.array([planner.seq_len]))
         # The general constructors would lose the token beyond the row, or take it for a part of the row.
-        if not getattr(constructor, "takes_next_token", False):
+        if not constructor.takes_next_token:
             raise ConfigError(
                 "Megatron's samples need hyper_parallel.batching.gpt_batch.GPTConstructor as dataloader.constructor. "
                 "Choose them with data=gpt, which selects it, and not with data.type."

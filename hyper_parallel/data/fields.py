@@ -1,0 +1,233 @@
+"""A sample is a dict with `input_ids`, and perhaps `labels` aligned with them, masks and media.
+
+This says what each of its fields is, and so how it is cut, joined, padded, shifted and sliced.
+"""
+
+import sys
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.data.constants import (
+    DEFAULT_FIELD_PACK_DIMS,
+    IGNORE_INDEX,
+    OMNI_CP_PAD_VALUES,
+    OMNI_CP_TOKEN_FIELDS,
+    OMNI_INTERNAL_FIELDS,
+    OMNI_LOSS_INPUT_FIELDS,
+    PAD_TOKEN_ID,
+    TYPE2INDEX,
+)
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer, suggest
+
+Sample = dict[str, Any]
+FieldDims = Mapping[str, int | None]
+
+PER_TOKEN = -1
+NEVER_TARGETS = [PAD_TOKEN_ID, *TYPE2INDEX["input"].values()]
+# Made anew for a whole row, or folded into its labels and positions.
+REBUILT = {"input_ids", "labels", "loss_mask", "attention_mask", "position_ids", "text_position_ids"}
+# These describe the token that is predicted, so they move one place to the left with the labels.
+SHIFTED = ("stream_loss_mask",)
+FOR_THE_LOSS = (*OMNI_LOSS_INPUT_FIELDS, "shift_labels", "num_items_in_batch")
+# With an attention_mask, transformers would let packed samples attend to each other.
+NOT_FOR_THE_MODEL = {*FOR_THE_LOSS, *OMNI_INTERNAL_FIELDS, "attention_mask", "next_token"}
+
+_BUILT_IN = DEFAULT_FIELD_PACK_DIMS | dict.fromkeys(OMNI_CP_TOKEN_FIELDS, PER_TOKEN)
+_ON_PADDING = {"labels": IGNORE_INDEX, "token_types": -1}
+_ON_SLICE_PADDING = OMNI_CP_PAD_VALUES | {"shift_labels": IGNORE_INDEX}
+# A sample without one of these masks is not masked by it.
+_ON_TOKENS = {"stream_loss_mask": 1, "router_attention_mask": 1, "token_types": -1}
+
+
+class Fields:
+    """The built-in fields, those of the dataset's media, and the user's.
+
+    dims: `PER_TOKEN` for one value a token; the dimension to join on for media and other values of a whole sample;
+        None for a field that is left out.
+    restarts: each piece of a split sample counts its positions from 0, as it does in a row of ours.
+    """
+
+    def __init__(
+        self, field_dims: FieldDims | None = None, media_dims: FieldDims | None = None, restarts: bool = False
+    ) -> None:
+        if field_dims is not None and not isinstance(field_dims, Mapping):
+            raise ConfigError(
+                f"field_dims={field_dims!r} must map field names to dimensions, such as {{depth_maps: 0}}."
+            )
+        for name, dim in (field_dims or {}).items():
+            if dim is not None:
+                check_integer(f"field_dims.{name}", dim, least=PER_TOKEN)
+            if name in OMNI_CP_TOKEN_FIELDS and dim != PER_TOKEN:
+                raise ConfigError(f"field_dims.{name}={dim} cannot be: {name} has one value a token. Remove the entry.")
+        self.dims: dict[str, int | None] = {**_BUILT_IN, **(media_dims or {}), **(field_dims or {})}
+        self.restarts = restarts
+
+    @property
+    def per_token(self) -> set[str]:
+        """What a micro-batch is flattened and sliced by."""
+        return {"shift_labels", *(name for name, dim in self.dims.items() if dim == PER_TOKEN)}
+
+    def cut(self, sample: Any, start: int, stop: int) -> Sample:
+        """Tokens `start` to `stop`. What belongs to the whole sample, such as media, stays with the first piece.
+
+        A field that nobody declared, which only a user's own `pack_fn` takes, is cut if it is as long as the sample.
+        """
+        if not isinstance(sample, Mapping) or "input_ids" not in sample:
+            raise ConfigError(
+                "Only a dict with input_ids can be cut to fit a row. Raise packing.seq_len, "
+                "or set packing.oversized to drop or single."
+            )
+        length, piece = len(sample["input_ids"]), {}
+        for name, value in sample.items():
+            dim = self.dims.get(name, PER_TOKEN if _last_size(value) == length else None)
+            if value is None or dim is None:
+                piece[name] = value
+            elif dim == PER_TOKEN:
+                piece[name] = _one_a_token(name, _to_array(value), length)[..., start:stop]
+            elif start == 0:
+                piece[name] = value
+        if self.restarts and np.ndim(piece.get("position_ids", 0)) == 1:
+            piece["position_ids"] = piece["position_ids"] - start
+        return piece
+
+    def arrays(self, sample: Any) -> dict[str, np.ndarray]:
+        """A sample's declared fields, checked. Strings and scalars that nobody declared are left out."""
+        if not isinstance(sample, Mapping) or sample.get("input_ids") is None:
+            raise DataError(
+                "Only a dict with input_ids can be packed by field. Set data.data_transform to tokenise the samples, "
+                "or dataloader.pack_fn to pack them your own way."
+            )
+        length, arrays = len(sample["input_ids"]), {}
+        for name, value in sample.items():
+            if name not in self.dims:
+                if _is_tensor(value):
+                    raise unknown_field(name, self.dims)
+            elif value is not None and (dim := self.dims[name]) is not None:
+                array = _to_array(value)
+                if dim == PER_TOKEN:
+                    arrays[name] = _one_a_token(name, array, length, name in REBUILT and name != "position_ids")
+                else:
+                    arrays[name] = array if array.ndim else array[None]
+        if length and arrays["input_ids"].dtype.kind not in "iu":
+            raise DataError(f"A sample's input_ids must be integers, not {arrays['input_ids'].dtype}.")
+        if "attention_mask" in arrays and not arrays["attention_mask"].all():
+            raise DataError(
+                "A sample's attention_mask has zeros, and a packed row has no mask. Tokenise without padding."
+            )
+        if "loss_mask" in arrays:
+            check_loss_mask(arrays["loss_mask"])
+        positions = arrays.get("position_ids")
+        if positions is not None and positions.ndim == 1 and (positions != np.arange(length)).any():
+            raise DataError(
+                "A sample's position_ids do not count 0, 1, 2, ..., and a packed row marks where each sample begins "
+                "by them. Leave them out, and give samples that were already packed one by one."
+            )
+        return arrays
+
+
+def _one_a_token(name: str, array: np.ndarray, length: int, flat: bool = False) -> np.ndarray:
+    if (array.shape if flat else array.shape[-1:]) != (length,):
+        raise DataError(f"A sample's {name} has shape {array.shape}, and needs one value for each of {length} tokens.")
+    return array
+
+
+def _is_torch(value: Any) -> bool:
+    # This layer runs without torch, and a value can be a tensor only once somebody has imported it.
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _is_tensor(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and (isinstance(value[0], Number) or _is_tensor(value[0]))
+    return (isinstance(value, np.ndarray) or _is_torch(value)) and value.ndim > 0
+
+
+def _last_size(value: Any) -> int | None:
+    if not _is_tensor(value):
+        return None
+    if isinstance(value, list | tuple):
+        return len(value) if isinstance(value[0], Number) else None
+    return value.shape[-1]
+
+
+def _to_array(value: Any) -> np.ndarray:
+    if not isinstance(value, np.ndarray) and _is_torch(value):
+        # NumPy has no bfloat16, and float32 holds it exactly.
+        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
+    return np.asarray(value)
+
+
+def has_weights(mask: Any) -> bool:
+    """Whether an array or a tensor holds anything but 0 and 1."""
+    return bool(((mask != 0) & (mask != 1)).any())
+
+
+def check_loss_mask(mask: Any) -> None:
+    if has_weights(mask):
+        raise DataError(
+            "A loss_mask holds values other than 0 and 1, and it only says which tokens are targets. "
+            "Give weights as stream_loss_mask, which reaches loss_inputs for a loss of your own."
+        )
+
+
+def target_mask(sample: Mapping[str, Any]) -> np.ndarray | None:
+    """Which tokens `labels`, the loss masks and placeholders allow as targets; None where there are none of these.
+
+    A first token is never a target, whatever this says of it.
+    """
+    masks = [np.asarray(sample[key]) != 0 for key in ("loss_mask", "stream_loss_mask") if sample.get(key) is not None]
+    if sample.get("labels") is not None:
+        masks.append(np.asarray(sample["labels"]) != IGNORE_INDEX)
+    ids = np.asarray(sample.get("input_ids", ()))
+    if ids.size and ids.min() < 0:
+        masks.append(~np.isin(ids, NEVER_TARGETS))
+    if len({mask.shape for mask in masks}) > 1:
+        raise RecordError(f"its labels and loss masks differ in shape: {', '.join(str(mask.shape) for mask in masks)}")
+    return np.logical_and.reduce(masks) if masks else None
+
+
+def resolve_pad_id(pad_id: int | None) -> int:
+    if pad_id is None:
+        return PAD_TOKEN_ID
+    check_integer("pad_id", pad_id, least=PAD_TOKEN_ID)
+    return pad_id
+
+
+def unknown_field(name: str, dims: FieldDims) -> ConfigError:
+    return ConfigError(
+        f"A sample has the tensor field {name}, and nothing says how to pack it.{suggest(name, dims)} Declare it with "
+        f"+dataloader.pack_fn.field_dims.{name}=-1 if it has one value a token, =0 to join it on its first "
+        "dimension as media are, or =null to leave it out."
+    )
+
+
+def token_field(name: str, parts: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    """An all-padding array that can hold `parts`: their leading axes, then `shape`."""
+    axes = {part.shape[:-1] for part in parts}
+    if len(axes) > 1:
+        raise DataError(f"Samples differ in the leading dimensions of {name}: {sorted(axes)}. Give all the same.")
+    return np.full((*axes.pop(), *shape), _ON_PADDING.get(name, 0), np.result_type(*{part.dtype for part in parts}))
+
+
+def absent_value(name: str) -> int:
+    """What the real tokens of a sample without this field get."""
+    return _ON_TOKENS.get(name, 0)
+
+
+def join_media(name: str, parts: Sequence[np.ndarray], dim: int) -> np.ndarray:
+    try:
+        return np.concatenate(parts, axis=dim)
+    except ValueError:
+        shapes = ", ".join(map(str, sorted({part.shape for part in parts})[:4]))
+        raise DataError(
+            f"{name} cannot be joined on dimension {dim}: it has the shapes {shapes}. Make the other dimensions "
+            f"alike in every sample, or set +dataloader.pack_fn.field_dims.{name} to the one that varies."
+        ) from None
+
+
+def slice_padding(name: str) -> int:
+    """What fills a context slice past the row's end."""
+    return _ON_SLICE_PADDING.get(name, 0)

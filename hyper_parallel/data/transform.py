@@ -1,0 +1,143 @@
+"""A transform turns one record into zero or more samples. This is all that the package asks of one."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from hyper_parallel.data.errors import ConfigError, RecordError
+from hyper_parallel.data.hashing import fingerprint, stable_content
+from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer, vocab_fingerprint_of
+
+Outcome = list[Any] | RecordError
+# What states of format 1 may call any function with bound arguments.
+UNNAMED = "partial"
+# Handed to a function that names them. They differ between the runs of one job, and decide no token.
+_SURROUNDINGS = ("args", "base", "storage", "cache_dir")
+
+
+def check_transform(transform: Any) -> None:
+    if transform is not None and not callable(transform):
+        raise ConfigError(f"data.data_transform must be callable, and is a {type(transform).__name__}.")
+
+
+def attempt(function: Callable[[Any], Any], argument: Any) -> Any:
+    """The result, or the `RecordError` that was raised."""
+    try:
+        return function(argument)
+    except RecordError as error:
+        return error
+
+
+class Transform:
+    """A callable that returns a list of samples, one sample, or None. With no callable a record is its own sample.
+
+    The callable may also have:
+    batch(records): each record's result or `RecordError`, faster than one by one.
+    fingerprint(): a string that changes with its behaviour.  cache_key(): the same, for the measures of data=omni.
+    columns: the only ones that it reads.  unrendered: a counter of the data that it left out, by kind.
+    vocabulary: the `Vocabulary` of the ids that it gives.
+    measure(record), dummy(modality), media_layout, processor: see docs/omni.md.
+    """
+
+    def __init__(self, function: Callable[[Any], Any] | None) -> None:
+        self.function = function
+        self.columns, self.media_layout, self.processor, vocabulary = (
+            getattr(function, name, None) for name in ("columns", "media_layout", "processor", "vocabulary")
+        )
+        self.vocabulary = vocabulary if isinstance(vocabulary, Vocabulary) else None
+        self._batch, self.own_fingerprint, self._cache_key, self._measure, self.dummy = (
+            method if callable(method := getattr(function, name, None)) else None
+            for name in ("batch", "fingerprint", "cache_key", "measure", "dummy")
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.function,)
+
+    @classmethod
+    def of(cls, transform: Any) -> "Transform":
+        return transform if isinstance(transform, cls) else cls(transform)
+
+    @property
+    def unrendered(self) -> Counter[str]:
+        """A copy of the counts so far."""
+        return Counter(getattr(self.function, "unrendered", {}))
+
+    def measuring(self) -> "Transform":
+        """One that gives the same ids and labels, perhaps without decoding any media."""
+        return self if self._measure is None else Transform(self._measure)
+
+    def apply(self, records: Sequence[Any]) -> list[Outcome]:
+        """Each record's samples, or its `RecordError`. One given in place of a record passes through."""
+        good = [record for record in records if not isinstance(record, RecordError)]
+        if self.function is None:
+            results: Sequence[Any] = [[record] for record in good]
+        elif self._batch is not None:
+            results = self._batch(good) if good else []
+            if len(results) != len(good):
+                raise ConfigError(f"data.data_transform's batch gave {len(results)} results for {len(good)} records.")
+        else:
+            results = [attempt(self.function, record) for record in good]
+        remaining = iter(results)
+        return [record if isinstance(record, RecordError) else _as_samples(next(remaining)) for record in records]
+
+    def load(
+        self, records: Sequence[Any], items: Sequence[Any], where: Callable[[Any], str]
+    ) -> list[list[Any] | Exception]:
+        """`apply`, with the place of its item put before each error."""
+        return [
+            RecordError(f"{where(item)}: {result}") if isinstance(result, RecordError) else result
+            for item, result in zip(items, self.apply(records), strict=True)
+        ]
+
+    def fingerprint(self) -> str:
+        """For a state: its own, or else its name and the plain values that are bound to it."""
+        function = self.function
+        if self.own_fingerprint is not None:
+            return self.own_fingerprint()
+        if not self.was_unnamed:
+            return _name(function)
+        assert isinstance(function, partial)
+        bound = {name: _bound(value) for name, value in function.keywords.items() if name not in _SURROUNDINGS}
+        return fingerprint(Transform(function.func).fingerprint(), stable_content(function.args), bound)
+
+    @property
+    def was_unnamed(self) -> bool:
+        """Whether older states know it as `UNNAMED`."""
+        return self.own_fingerprint is None and isinstance(self.function, partial) and _name(self.function) == UNNAMED
+
+    def prepared_key(self) -> list[Any]:
+        """For stored tokens. One that cannot vouch for its own behaviour is refused."""
+        method, kind = self.own_fingerprint, type(self.function)
+        ours = [str(getattr(each, "__module__", "")).startswith("hyper_parallel.") for each in (kind, method)]
+        if method is None or ours == [False, True]:
+            raise ConfigError(
+                "data.data_transform has no fingerprint() of its own, so stored tokens could outlive a change to it. "
+                "Give it one that returns a string which changes with its behaviour, or set data.cache=false."
+            )
+        return [kind.__qualname__, method()]
+
+    def measured_key(self) -> list[Any]:
+        """For stored measures, which are checked again as samples are read, so that a name and settings will do."""
+        if (method := self._cache_key or self.own_fingerprint) is not None:
+            return [type(self.function).__qualname__, method()]
+        function = getattr(self.function, "func", self.function)
+        settings = {**getattr(self.function, "__dict__", {}), **getattr(self.function, "keywords", {})}
+        plain = {name: value for name, value in settings.items() if isinstance(value, str | int | float)}
+        return [function.__module__, _name(function), plain]
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def _bound(value: Any) -> Any:
+    if is_tokenizer(value):
+        return vocab_fingerprint_of(value)
+    return Transform(value).fingerprint() if callable(value) else stable_content(value)
+
+
+def _as_samples(result: Any) -> Outcome:
+    if isinstance(result, list | RecordError):
+        return result
+    return [] if result is None else [result]

@@ -45,6 +45,8 @@ class Dialect:
         if not self.quotes or b'"' not in line:
             return line.rstrip(b"\r\n").split(self.delimiter)
         cells = next(_csv.reader(self._texts(line, more), delimiter=self._mark))
+        if len(cells) > 1 and not more and cells[-1].endswith("\n"):
+            cells.pop()  # still open, so it names no column
         return [cell.encode(BYTES_AS_TEXT) for cell in cells]
 
     def stays_open(self, line: bytes, is_open: bool) -> bool | None:

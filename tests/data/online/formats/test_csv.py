@@ -136,3 +136,11 @@ def test_the_released_grammar_still_splits_rows():
     grammar = Grammar(b",", True)
     assert grammar.cells(b'"a\r\nb" ,\xff\r\n') == [b"a\nb", b"\xff"]
     assert [grammar.stays_open(line, False) for line in (b'"a\n', b'"a"\n', b'"a"b\n')] == [True, False, None]
+
+
+def test_a_row_that_leaves_a_cell_open_is_not_taken_for_the_header(tmp_path):
+    assert read(save(tmp_path, "a.csv", 'text;\n"l\nm";a\nb;"l\nm"\n')) == [{"text": "l\nm"}, {"text": "b"}]
+
+
+def test_a_quoted_name_that_holds_another_delimiter_does_not_choose_it(tmp_path):
+    assert texts(save(tmp_path, "a.csv", '"text"|"a, b"\n"c"|"d"\n')) == ["c"]

@@ -16,7 +16,7 @@ RECORDS_A_CHUNK, _BYTES_A_CHUNK = 512, 4 << 20
 
 
 def scan_files(
-    checks: SampleChecks, paths: Sequence[Any], transform: Any, options: Mapping[str, Any], records_a_chunk: int
+    checks: SampleChecks, paths: Sequence[Any], transform: Transform, options: Mapping[str, Any], records_a_chunk: int
 ) -> None:
     """`paths` has one for each split. `options` are the builder's; those that `RecordFiles` names go to it."""
     found = (file for path in paths for file in find_files(path, options["storage"], checks.findings.add_unreadable))
@@ -26,7 +26,7 @@ def scan_files(
     done, total = 0, max(sum(sizes.values()), 1)
     for path, size in sizes.items():
         try:
-            files = RecordFiles(path, columns=getattr(transform, "columns", None), **reading)
+            files = RecordFiles(path, columns=transform.columns, **reading)
             source, read = FileInput(files), 0
             block_sizes = source.block_sizes()
         except UserError as error:
@@ -38,12 +38,12 @@ def scan_files(
                 checks.show((done + read) / total)
             read += block_size
         done += size
-    for kind, count in getattr(transform, "unrendered", {}).items():
+    for kind, count in transform.unrendered.items():
         checks.findings.add("unrendered", count, [], error=False, detail=kind)
 
 
-def _load(source: FileInput, transform: Any, raws: Sequence[Any]) -> Any:
-    return Transform(transform).apply(source.parse(raws))
+def _load(source: FileInput, transform: Transform, raws: Sequence[Any]) -> Any:
+    return transform.apply(source.parse(raws))
 
 
 def _chunks(checks: SampleChecks, source: FileInput, block: int, records: int) -> Iterator[list[Any]]:

@@ -1,6 +1,7 @@
 """The checks that every sample gets, however it was read."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,9 +71,13 @@ class SampleChecks:
         self.samples, self.tokens, self.targets = self.samples + samples, self.tokens + tokens, self.targets + targets
 
     def check_records(
-        self, load: Callable[[Sequence[Any]], Any], items: Sequence[Any], where: Callable[[Any], Any]
+        self,
+        load: Callable[[Sequence[Any]], Any],
+        items: Sequence[Any],
+        where: Callable[[Any], Any],
+        placed: bool = False,
     ) -> None:
-        """`load` gives each item's samples or its `RecordError`, which may already begin with `where(item)`."""
+        """`load` gives each item's samples or its `RecordError`, which with `placed` already names the item."""
         try:
             outcomes = load(items)
         except ConfigError:
@@ -83,7 +88,7 @@ class SampleChecks:
                 text = f"{type(error).__name__}: {error}"
                 self.findings.add_one(kind, lambda: f"{where(items[0])}: {text}")
             for half in (items[: len(items) // 2], items[len(items) // 2 :]) if len(items) > 1 else ():
-                self.check_records(load, half, where)
+                self.check_records(load, half, where, placed)
             return
         owners, infos, largest = [], [], []
         for item, outcome in zip(items, outcomes, strict=True):
@@ -92,7 +97,7 @@ class SampleChecks:
                     raise outcome
                 measured = [(self._measure(sample), largest_id(sample)) for sample in outcome]
             except RecordError as error:
-                self._add_bad_record(error, item, where)
+                self._add_bad_record(error, None if placed and error is outcome else partial(where, item))
                 continue
             for info, own_largest in measured or [(_NO_SAMPLE, 0)]:
                 owners.append(item)
@@ -106,9 +111,9 @@ class SampleChecks:
             lambda at: where(owners[at]),
         )
 
-    def _add_bad_record(self, error: RecordError, item: Any, where: Callable[[Any], Any]) -> None:
+    def _add_bad_record(self, error: RecordError, place: Callable[[], Any] | None) -> None:
         def describe() -> str:
-            return str(error) if str(place := where(item)) in str(error) else f"{place}: {error}"
+            return str(error) if place is None else f"{place()}: {error}"
 
         self.findings.add_one("media" if isinstance(error, MediaError) else "bad_record", describe)
 

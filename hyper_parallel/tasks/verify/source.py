@@ -1,22 +1,24 @@
 """One source of data, read whole in the way that suits its builder."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.budget import skip_limit
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
-from hyper_parallel.data.dataset import MeasuredDataset
+from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
 from hyper_parallel.data.demo import demo_indexed
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError
 from hyper_parallel.data.indexed.gpt import parse_blend
 from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.text.corpus import Corpus
+from hyper_parallel.data.transform import Transform
 from hyper_parallel.tasks.data_section import builder_arguments
 from hyper_parallel.tasks.verify.files import RECORDS_A_CHUNK, scan_files
 from hyper_parallel.tasks.verify.pairs import PairScan, Vocabularies
@@ -53,7 +55,7 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
             checks.limits["the tokenizer"] = len(processor.tokenizer)
         paths = [demo_path(parts.cache_dir, processor) if path is None else path for path in paths]
         # One record at a time, since decoded media are large.
-        scan_files(checks, paths, transform, options, 1)
+        scan_files(checks, paths, Transform.of(transform), options, 1)
     else:
         whole = {name: value for name, value in options.items() if name != "interleave"}
         corpus = Corpus(**{"kind": kind, **whole, "path": paths[0], "split": None})
@@ -61,7 +63,7 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
             _scan_dataset(checks, TransformedDataset(options["source"], corpus.transform))
         else:
             paths = [[file.path for file in corpus.files().files] if path is None else path for path in paths]
-            scan_files(checks, paths, corpus.transform, options, RECORDS_A_CHUNK)
+            scan_files(checks, paths, Transform.of(corpus.transform), options, RECORDS_A_CHUNK)
     checks.findings.allow_skips(skip_limit(options["on_error"], options["max_skipped"]))
 
 
@@ -72,25 +74,27 @@ def _scan_splits(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig
         alone = copy.copy(parts)
         alone.data, alone.sources, alone.split = config, {}, split
         with suppress(EmptySplitError), closing(alone.dataset()) as dataset:
-            limit = getattr(dataset, "max_skipped", 0)
-            for source in getattr(dataset, "opened", {"": dataset}).values():
+            limit = dataset.max_skipped if isinstance(dataset, RecordDataset) else 0
+            for source in dataset.opened.values() if isinstance(dataset, BlendDataset) else [dataset]:
                 _scan_dataset(checks, source)
     checks.findings.allow_skips(limit)
 
 
-def _scan_dataset(checks: SampleChecks, dataset: Any) -> None:
-    if not hasattr(dataset, "__len__"):
+def _scan_dataset(checks: SampleChecks, dataset: Dataset) -> None:
+    if not isinstance(dataset, MeasuredDataset | RecordDataset) or not isinstance(dataset, Sized):
         raise ConfigError(f"task=verify cannot read a {type(dataset).__name__} whole, because it has no length.")
     if dataset.vocab_size is not None:
         checks.limits["the dataset"] = dataset.vocab_size
     measured = isinstance(dataset, MeasuredDataset)
-    load, size = (partial(_read, dataset), _MEASURED_A_CHUNK) if measured else (dataset.load, RECORDS_A_CHUNK)
+    load = partial(_read, dataset) if isinstance(dataset, MeasuredDataset) else dataset.load
+    size = _MEASURED_A_CHUNK if measured else RECORDS_A_CHUNK
     for first in range(0, len(dataset), size):
-        checks.check_records(load, list(range(first, min(first + size, len(dataset)))), dataset.origin)
+        items = list(range(first, min(first + size, len(dataset))))
+        checks.check_records(load, items, dataset.origin, placed=not measured)
         checks.show(min((first + size) / len(dataset), 1))
 
 
-def _read(dataset: MeasuredDataset, items: list[int]) -> list[Any]:
+def _read(dataset: MeasuredDataset, items: Sequence[int]) -> list[Any]:
     indices = np.array(items, np.int64)
     samples = dataset.read(indices, np.zeros_like(indices), dataset.metadata(indices).tokens)
     return [RecordError("it fails to load.") if sample is None else [sample] for sample in samples]

@@ -248,3 +248,21 @@ def test_the_kind_of_a_bad_record_comes_from_its_errors_type_and_not_its_words(t
     path = write_records(tmp_path / "r.jsonl", [{"torn": True}, {"torn": False}, {"torn": False}])
     summary = verify("data=text", f"data.path={path}", f"data.data_transform={{_target_:{__name__}.refusing}}")
     assert counts(summary) == [("error", "bad_record", 2), ("error", "media", 1)]
+
+
+class OwnRecords:
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        if index == 1:
+            raise RecordError("it is torn.")
+        return {"input_ids": [1, -7 if index == 2 else 2]}
+
+
+def test_each_bad_record_of_a_users_dataset_is_placed_once(verify):
+    (finding,) = verify("data=dummy", "data.type=null", f"data._target_={__name__}.OwnRecords")["findings"]
+    assert finding["examples"] == [
+        "record 2 of the dataset: it is torn.",
+        "record 3 of the dataset: its input_ids hold the negative id -7.",
+    ]

@@ -42,6 +42,7 @@ def test_off_the_cpu_the_model_goes_forward_and_backward_through_torchs_causal_k
     assert all(parameter.grad.dtype == torch.bfloat16 for parameter in model.parameters())
 
 
+@pytest.mark.slow
 def test_the_whole_script_runs_on_the_cpu(capsys):
     gpu_step.main(["--device", "cpu", "--steps", "1", "--seq-len", "128", "--samples", "512"])
     predicted, measured = capsys.readouterr().out.split("Measured on the CPU")

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from hyper_parallel.data.demo import demo_indexed, demo_text, demo_tokenizer
 from hyper_parallel.data.indexed import IndexedDataset
@@ -22,6 +23,7 @@ def test_the_demo_corpus_is_the_demo_text_and_fills_hundreds_of_steps(cache_dir)
     assert dataset[7]["input_ids"].tolist() == sample["input_ids"].tolist()
 
 
+@pytest.mark.slow
 def test_another_process_makes_the_same_data_without_transformers(cache_dir, tmp_path):
     script = (
         "import sys; from hyper_parallel.data.text.build_dataset import build_indexed_text_dataset as build;"

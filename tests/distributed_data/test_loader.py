@@ -42,6 +42,7 @@ def test_steps_do_not_depend_on_ranks_micro_batches_or_prefetching(lengths, pack
     assert run_job(lambda: Measured(lengths), layout[0], **options, **packing) == (expected, state)
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(LENGTHS, PACKINGS, st.booleans(), st.sampled_from([Measured, Unmeasured]))
 def test_steps_do_not_depend_on_workers(lengths, packing, prefetch, kind):
@@ -148,6 +149,7 @@ def test_a_stale_iterator_raises():
         next(stale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Measured, Unmeasured])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_leaving_early_leaks_nothing_and_leaves_global_randomness_alone(kind, workers):

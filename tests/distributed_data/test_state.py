@@ -30,6 +30,7 @@ PACKINGS = st.fixed_dictionaries(
 KINDS = st.sampled_from([Measured, Unmeasured])
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(PACKINGS, KINDS, st.booleans())
 def test_a_state_from_any_step_resumes_on_other_ranks(packing, kind, drop_last):
@@ -42,6 +43,7 @@ def test_a_state_from_any_step_resumes_on_other_ranks(packing, kind, drop_last):
         assert run_job(lambda: kind(LENGTHS), 2, state, **options)[0] == (first[step:] or second)
 
 
+@pytest.mark.slow
 @given(PACKINGS, KINDS, st.lists(st.tuples(st.sampled_from([2, 4, 6, 12]), st.integers(1, 3)), max_size=3))
 def test_changing_the_batch_size_on_resume_loses_and_repeats_nothing(packing, kind, legs):
     steps, state = [], None
@@ -58,6 +60,7 @@ def _resume(state):
     return take_steps(loader)
 
 
+@pytest.mark.slow
 def test_a_state_resumes_in_new_processes_with_workers():
     head, state = run_job(lambda: Measured(LENGTHS), 4, most=3, window=20)
     assert (
@@ -65,6 +68,7 @@ def test_a_state_resumes_in_new_processes_with_workers():
     )
 
 
+@pytest.mark.slow
 @given(PACKINGS, KINDS, st.integers(1, 20))
 def test_a_state_from_inside_a_step_resumes_on_the_same_layout_only(packing, kind, stop):
     options = {**packing, "dp_rank": 1, "dp_size": 2}

@@ -89,6 +89,7 @@ def _two_loaders():
     return seen, evaluations
 
 
+@pytest.mark.slow
 def test_train_and_valid_loaders_exchange_tuples_side_by_side():
     seen, evaluations = zip(*run_ranks(2, _two_loaders), strict=True)
     assert sorted(seen[0] + seen[1]) == list(range(60))

@@ -22,6 +22,8 @@ from hyper_parallel.trainer.validation import validation_loss
 from tests.ranks import run_ranks
 from tests.runs import ROOT, SMALL
 
+pytestmark = pytest.mark.slow
+
 STOP, END = 5, 10
 MOMENTUM = {"plain_pytorch": 0.9, "transformers_trainer": 0.0, "lightning_trainer": 0.9}
 

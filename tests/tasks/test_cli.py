@@ -59,6 +59,7 @@ def test_a_task_of_ones_own_gets_the_config_and_the_folder_and_sets_the_exit_cod
     assert json.loads(path.read_text()) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -104,6 +105,7 @@ def test_a_credential_is_refused_before_it_is_printed_or_saved(cli, tmp_path, fl
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_sweep_starts_ranks_for_each_job_and_goes_on_after_one_rank_fails(tmp_path):
     sweep = ["-m", "launcher.nproc=2", "+model.failing_rank=1,null", "train.max_steps=3", "hydra.sweep.dir=sweep"]
     with command(tmp_path, *SMALL, *BIGRAM, *sweep) as process:
@@ -114,6 +116,7 @@ def test_a_sweep_starts_ranks_for_each_job_and_goes_on_after_one_rank_fails(tmp_
     assert json.loads((tmp_path / "sweep/1/summary.json").read_text())["ranks"] == 2
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_whole_process_group_saves_on_all_ranks_with_loader_workers(tmp_path):
     options = ["launcher.nproc=2", "dataloader.num_workers=1", "train.max_steps=1000000", "train.save_every=null"]
     with command(tmp_path, *SMALL, "model=none", *options, "data.num_samples=1000000", "hydra.run.dir=run") as process:
@@ -128,6 +131,7 @@ def test_sigterm_to_the_whole_process_group_saves_on_all_ranks_with_loader_worke
     assert json.loads((tmp_path / "run/summary.json").read_text())["step"] == step
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_killed_rank_is_restarted_and_the_run_resumes_in_its_one_folder(tmp_path):
     options = [*BIGRAM, "train.max_steps=100", "train.save_every=5"]
     with command(tmp_path, *SMALL, *options, torchrun=["--nproc-per-node=2", "--max-restarts=1"]) as process:

@@ -34,6 +34,7 @@ def test_settings_that_cannot_be_prepared_are_refused(tmp_path, overrides, messa
         run_job(hp.compose_config(["task=prepare", *overrides]), tmp_path)
 
 
+@pytest.mark.slow
 def test_torchrun_ranks_prepare_one_dataset(tmp_path):
     texts = numbered_texts(200)
     write_records(tmp_path / "a.jsonl.gz", texts)

@@ -48,6 +48,7 @@ def test_the_gradient_of_a_step_is_that_of_the_mean_loss_of_its_samples_run_one_
     torch.testing.assert_close(first_gradients(one_rank), expected, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_in_loss_and_gradients_and_so_does_a_run_killed_on_two_and_resumed_on_one(
     one_rank, tmp_path
 ):
@@ -92,6 +93,7 @@ def train_on_each_rank(folder):
     return summary["valid_loss"], str(error.value)
 
 
+@pytest.mark.slow
 def test_ranks_share_validation_and_rows_and_refuse_to_differ(tmp_path):
     expected = train(tmp_path / "one", *BIGRAM, "data.split=[8,2,0]", "train.max_steps=2")["valid_loss"]
     for valid_loss, message in run_ranks(2, train_on_each_rank, tmp_path):
@@ -101,6 +103,7 @@ def test_ranks_share_validation_and_rows_and_refuse_to_differ(tmp_path):
     assert read_metrics(tmp_path / "sliced", "row_hash") == read_metrics(tmp_path / "whole", "row_hash")
 
 
+@pytest.mark.slow
 def test_a_run_started_again_in_its_folder_goes_on_exactly_with_dropout_and_a_schedule(tmp_path):
     options = [*BIGRAM, "+model.dropout=0.3", "train.decay_steps=12", "train.save_every=2"]
     train(tmp_path / "unbroken", *options, "train.max_steps=12")

@@ -67,6 +67,7 @@ def build(*overrides, **options):
     return hp.build_dataloader(hp.compose_config(overrides), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_shipped_choice_composes_and_builds(choice, cache_dir):
     default = [] if "data=" in choice or "experiment" in choice else ["data=dummy"]
@@ -76,6 +77,7 @@ def test_every_shipped_choice_composes_and_builds(choice, cache_dir):
     assert loss_inputs["loss_mask"].any() and model_inputs["input_ids"].min() >= 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", [choice for choice in CHOICES if choice.startswith(("data=", "task=", "model="))])
 def test_the_yaml_repeats_the_defaults_of_the_code(choice):
     cfg = hp.compose_config([choice])
@@ -163,6 +165,7 @@ def test_a_blend_opens_its_sources_from_the_command_line():
     assert valid.stats.samples_read == 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -226,6 +229,7 @@ def test_the_attention_ratio_can_come_from_the_models_size(tmp_path):
     assert loader.schedule.planner.cost_model.attention_ratio == pytest.approx(20480, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_loader_over_indexed_files_imports_no_transformers_and_installs_no_handler(cache_dir):
     script = (
         "import logging, sys, hyper_parallel as hp\n"
@@ -255,6 +259,7 @@ def test_a_builder_gets_its_tokenizer_beside_a_transform_that_it_does_not_take()
     assert rows_of(next(iter(loader))) == [(97, 98)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

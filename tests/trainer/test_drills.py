@@ -6,6 +6,7 @@ import pytest
 from tests.runs import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "words"), [("fault_drill.py", "steps with other rows"), ("soak.py", "1,200 shards")]
 )

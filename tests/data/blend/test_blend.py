@@ -96,6 +96,7 @@ def test_a_source_at_zero_weight_is_never_opened():
     assert tokens_of(run_job(lambda: dataset)[0]) == all_tokens("a")
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from([Measured, Unmeasured]), st.sampled_from([1, 7, 50, None]), st.sampled_from(["tokens", "samples"])
 )
@@ -118,6 +119,7 @@ def test_the_summary_tells_how_often_each_source_was_passed_over():
     assert sources["b"]["share"] == pytest.approx(0.5, abs=0.01)
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from([Measured, Unmeasured]),
     st.sampled_from(["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"]),
@@ -132,6 +134,7 @@ def test_a_blend_keeps_the_law_and_resumes_whatever_the_order_of_its_sources(kin
     assert head + run_job(backward, 4, state, window=window)[0] == run_job(forward, window=window)[0]
 
 
+@pytest.mark.slow
 @given(st.sampled_from([Measured, Unmeasured]), st.integers(1, 5), st.integers(1, 5))
 def test_weights_and_sources_can_change_on_resume_with_nothing_lost_or_repeated(kind, first, second):
     options = {"stopping_strategy": "all_exhausted_without_replacement"}
@@ -188,6 +191,7 @@ def _train(path, strategy, state, most, workers):
         return take_steps(loader, most), loader.state_dict()
 
 
+@pytest.mark.slow
 def test_a_blend_with_a_stream_saved_on_two_ranks_resumes_on_one_and_on_three(tmp_path):
     path, strategy = stream_of(tmp_path / "b.jsonl", some_lengths(70)), {"stopping_strategy": "all_exhausted"}
     expected = join_ranks([_train(path, strategy, None, None, 0)[0]])
@@ -197,6 +201,7 @@ def test_a_blend_with_a_stream_saved_on_two_ranks_resumes_on_one_and_on_three(tm
     assert join_ranks([_train(path, strategy, states[1], None, 2)[0]]) == expected[7:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("records", [3, 70])
 def test_local_weighted_shards_a_stream_too(tmp_path, records):
     lengths = some_lengths(records)

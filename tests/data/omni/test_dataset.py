@@ -110,6 +110,7 @@ def write_long_album(folder):
     return str(path)
 
 
+@pytest.mark.slow
 def test_measuring_in_processes_gives_the_same_table_wherever_the_data_lies(tmp_path, build):
     (tmp_path / "here").mkdir()
     alone = build(write_long_album(tmp_path / "here"), measure_workers=1)
@@ -118,6 +119,7 @@ def test_measuring_in_processes_gives_the_same_table_wherever_the_data_lies(tmp_
     assert together.survey.folder != alone.survey.folder and together.fingerprint() == alone.fingerprint()
 
 
+@pytest.mark.slow
 def test_a_measuring_process_that_dies_is_an_error_that_names_the_option(tmp_path, build):
     def die_in_a_worker(record, parent=os.getpid()):  # noqa: B008
         return {"input_ids": [1, 2]} if os.getpid() == parent else os._exit(1)
@@ -221,6 +223,7 @@ def test_the_yaml_repeats_the_builders_defaults():
     }
 
 
+@pytest.mark.slow
 def test_the_builder_imports_no_decoder_and_no_transformers():
     code = "import sys, hyper_parallel.data.omni.build_dataset; print({'PIL', 'av', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

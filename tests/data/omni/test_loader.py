@@ -50,6 +50,7 @@ def steps_of(overrides, ranks=1, state=None):
     return [sorted(rows) for rows in steps.values()]
 
 
+@pytest.mark.slow
 def test_the_steps_do_not_depend_on_ranks_workers_or_a_resume(album):
     steps = steps_of(album)
     assert sum(row[0].count(-200) > 0 for step in steps for row in step) > 8
@@ -74,6 +75,7 @@ def test_a_rank_decodes_only_its_own_images(album, monkeypatch):
     assert sum(len(batch.get("image_grid_thw", ())) for batch in loader) == len(decoded) > 0
 
 
+@pytest.mark.slow
 def test_media_that_fail_after_planning_are_named_or_become_counted_padding(album, tmp_path):
     before = [list(open_loader(album, dp_rank=rank, dp_size=2)) for rank in range(2)]
     (tmp_path / "5-1.png").write_bytes((tmp_path / "5-1.png").read_bytes()[:300])
@@ -125,11 +127,13 @@ def test_media_blend_with_text_in_the_same_rows(album, tmp_path, cache_dir):
     assert mixed
 
 
+@pytest.mark.slow
 def test_records_and_media_come_from_an_object_store(album, tmp_path, store):
     url = store.upload(tmp_path, "s3")
     assert steps_of([*album, f"data.path={url}/album.jsonl", *store.overrides]) == steps_of(album)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "fields"), [("vision", {"pixel_values", "pixel_values_videos"}), ("audio", {"input_features"})]
 )
@@ -149,6 +153,7 @@ def test_the_examples_train(cache_dir, kind, fields):
     assert losses[-1] < losses[0] - 1
 
 
+@pytest.mark.slow
 def test_the_demo_trains_with_a_falling_loss(tmp_path, cache_dir):
     sizes = ["packing.seq_len=160", "dataloader.global_batch_size=2", "train.max_steps=8"]
     run_job(hp.compose_config(["data=omni", f"cache_dir={cache_dir}", *sizes]), tmp_path / "run")
@@ -201,6 +206,7 @@ def read_on_a_mesh(overrides, meshes):
     return results
 
 
+@pytest.mark.slow
 def test_four_processes_on_a_mesh_share_out_replicas_and_context(album):
     album = [*album, "packing.seq_len=97"]
     loaders = [open_loader(album, dp_rank=rank, dp_size=2) for rank in range(2)]

@@ -131,6 +131,7 @@ def test_qwen2_vl_images_and_video(tmp_path, build, dummy_media):
     assert ("pixel_values_videos" in inputs_of(dataset, [[0]])[0]) == dummy_media
 
 
+@pytest.mark.slow
 def test_smolvlm_on_a_tiny_idefics3(tmp_path, build, smolvlm):
     from transformers import AutoProcessor
 
@@ -164,6 +165,7 @@ def test_smolvlm_on_a_tiny_idefics3(tmp_path, build, smolvlm):
     assert smolvlm.decode(sample["labels"][sample["labels"] >= 0]).strip() == "One.<end_of_utterance>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "edge"), [("qwen", None), ("smolvlm", 96), ("smolvlm", 80)])
 def test_a_header_gives_the_same_expansion_as_the_pixels(request, family, edge):
     if family == "qwen":

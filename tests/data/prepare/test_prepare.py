@@ -40,6 +40,7 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".receipts"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 5, 16])
 def test_ranks_share_the_work_and_write_the_same_bytes_as_one(corpus, tmp_path, ranks):
     alone = prepare(corpus, tmp_path / "one", Words(), shard_bytes=400, workers=2)
@@ -192,6 +193,7 @@ def test_a_worker_that_dies_is_an_error_and_not_a_hang(file, tmp_path):
         prepare(file, tmp_path / "out", Dies(), shard_bytes=200, workers=2)
 
 
+@pytest.mark.slow
 def test_one_compressed_file_uses_every_worker_in_flat_memory(tmp_path):
     class Pids(Words):
         def __call__(self, record):
@@ -286,6 +288,7 @@ def test_a_prepared_folder_that_lost_or_changed_a_part_is_refused(tmp_path):
             IndexedDataset(copy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["s3", "msc"])
 def test_ranks_write_to_a_url(store, tmp_path, protocol):
     texts = ["1 -2 3 | 4 5", *TEXTS[:10]]

@@ -43,6 +43,7 @@ def batches(*overrides, split="train"):
         return [{key: value.tolist() for key, value in batch.items()} for batch in loader]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind, names in SHARED_FILES.items() for name in names])
 def test_every_real_file_gives_batches(shared_data, cache_dir, kind, name):
     overrides = [f"data={kind}", f"data.path={shared_data / kind / name}", f"cache_dir={cache_dir}"]
@@ -63,6 +64,7 @@ def test_every_real_file_gives_batches(shared_data, cache_dir, kind, name):
     assert targets < 0.9 * tokens if kind == "chat" else targets > 0.9 * tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", ["train", "valid"])
 @pytest.mark.parametrize("kind", ["text", "chat"])
 def test_cached_and_uncached_data_give_the_same_batches(tmp_path, cache_dir, kind, split):

@@ -29,6 +29,7 @@ assert not {"transformers", "tokenizers", "torch"} & set(sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_build_tokenizer_stays_the_function_in_every_order_of_imports_and_none_loads_transformers():
     subprocess.run([sys.executable, "-c", EVERY_ORDER], check=True)
 

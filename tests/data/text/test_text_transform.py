@@ -55,6 +55,7 @@ def test_saved_truncation_and_padding_are_ignored_and_later_calls_of_the_tokeniz
         tokenizer("x", truncation=True, max_length=1)
 
 
+@pytest.mark.slow
 def test_real_text_has_the_tokenizers_own_ids(gpt2, shared_data):
     records = read_records(shared_data / "text/c4_demo.jsonl")[:50]
     outcomes = build_text_transform("text", tokenizer=gpt2).batch(records)
@@ -195,12 +196,14 @@ def test_a_bad_setting_is_refused_at_once(tokenizer, options, cause):
         build_text_transform(**{"tokenizer": tokenizer} | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHAT_FILES)
 def test_every_row_of_a_real_chat_file_gives_a_sample_with_no_setting(smollm, shared_data, name):
     outcomes = build_text_transform("chat", tokenizer=smollm).batch(read_records(shared_data / "chat" / name))
     assert [len(samples) for samples in outcomes] == [1] * CHAT_FILES[name]
 
 
+@pytest.mark.slow
 def test_real_conversations_have_the_tokenizers_own_ids_and_their_answers_as_targets(smollm, shared_data):
     records = read_records(shared_data / "chat/kto_en_demo.json")[:60]
     for record, samples in zip(records, build_text_transform("chat", tokenizer=smollm).batch(records), strict=True):
@@ -209,6 +212,7 @@ def test_real_conversations_have_the_tokenizers_own_ids_and_their_answers_as_tar
         assert decoded(smollm, samples)[1].split() == "".join(f"{answer}<|im_end|>" for answer in answers).split()
 
 
+@pytest.mark.slow
 def test_calls_that_a_template_cannot_render_are_counted_and_their_empty_turns_are_not_trained(
     smollm, shared_data, caplog, monkeypatch
 ):

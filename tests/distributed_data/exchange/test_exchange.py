@@ -49,6 +49,7 @@ def _train(state, most, options):
     return steps, loader.state_dict(), dataset.read, leaked + multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_ranks_share_the_reading_and_deliver_what_one_process_would():
     steps, states, reads, _ = zip(*run_ranks(3, _train, None, None, {}), strict=True)
     assert (join_ranks(steps), states[0]) == run_job(Watched, **OPTIONS)
@@ -57,6 +58,7 @@ def test_ranks_share_the_reading_and_deliver_what_one_process_would():
     assert min(map(len, reads)) > 55
 
 
+@pytest.mark.slow
 def test_a_run_stopped_on_two_ranks_resumes_on_one_and_on_three():
     expected, _ = run_job(Watched, **OPTIONS)
     head, states, _, leaks = zip(*run_ranks(2, _train, None, 5, {"num_workers": 1}), strict=True)
@@ -85,6 +87,7 @@ def _beside_collectives():
     return rows, sum(totals), loader.stats.targets
 
 
+@pytest.mark.slow
 def test_ranks_of_one_replica_get_the_same_rows_beside_the_models_collectives():
     rows, summed, planned = zip(*run_ranks(4, _beside_collectives), strict=True)
     assert rows[0] == rows[1] != rows[2] == rows[3]
@@ -120,6 +123,7 @@ def _fail(fault):
         return f"{type(error).__name__}: {error}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -84,6 +84,7 @@ def settings(folder, case):
     return [each.format(folder=folder) for each in (*CASES[case], *SHAPE)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_each_step_of_two_epochs_is_what_the_ranks_loader_delivers(folder, cache_dir, case):
     cfg = compose([*settings(folder, case), f"cache_dir={cache_dir}"])

@@ -39,6 +39,7 @@ def printed(jobs, width=80):
     return console.file.getvalue()
 
 
+@pytest.mark.slow
 def test_the_packing_experiment_ends_with_one_ranking_a_csv_and_a_chart(cli, tmp_path):
     data = ["data=dummy", "data.num_samples=2000", "data.max_length=1800"]
     code, output = cli("+experiment=compare_packing", "task.report=false", *data, FOLDER)
@@ -59,6 +60,7 @@ def test_the_packing_experiment_ends_with_one_ranking_a_csv_and_a_chart(cli, tmp
     assert (tmp_path / "sweep" / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_best_overrides_paste_into_a_shell_and_train(cli, no_chart):
     awkward = ["cache_dir='my cache/a=b $HOME'", "train.skip_steps=[1,2]"]
     code, output = cli("-m", *SMALL, *PLAN, "task.dp_size=2", *awkward, "packing=none,tight", FOLDER)

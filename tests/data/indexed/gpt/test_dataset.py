@@ -144,6 +144,7 @@ def test_data_with_loss_masks_is_refused(build, tmp_path):
         build(path=tmp_path / "chat")
 
 
+@pytest.mark.slow
 def test_corpora_of_different_vocabularies_are_not_blended(build, cache_dir, tmp_path):
     demo = demo_indexed(cache_dir)
     manifest = shutil.copytree(demo, tmp_path / "other") / "manifest.json"
@@ -152,6 +153,7 @@ def test_corpora_of_different_vocabularies_are_not_blended(build, cache_dir, tmp
         build(path=[demo, tmp_path / "other"], seq_len=512)
 
 
+@pytest.mark.slow
 def test_the_yaml_repeats_the_builders_defaults_and_runs_on_demo_data(cache_dir):
     cfg = hp.compose_config(["data=gpt"])
     defaults = {name: each.default for name, each in inspect.signature(build_gpt_dataset).parameters.items()}

@@ -14,6 +14,8 @@ from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter
 from hyper_parallel.data.indexed.gpt import build_gpt_dataset
 from tests.data.indexed.gpt.corpora import EOD, write_corpus
 
+pytestmark = pytest.mark.slow
+
 SPLITS = ("train", "valid", "test")
 FLAGS = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss")
 

@@ -211,6 +211,7 @@ def verdict_of(name):
     return ("wrong" if faults else "refused" if refusals else "right"), faults + refusals, compared
 
 
+@pytest.mark.slow
 def test_no_template_is_masked_wrongly_and_only_one_is_ever_refused():
     verdicts = {name: verdict_of(name) for name in STOCK}
     counts = Counter(verdict for verdict, _, _ in verdicts.values())
@@ -250,6 +251,7 @@ def test_ids_are_the_tokenizers_own_and_the_targets_spell_the_spans(name):
     assert tokenizer.decode(ids[mask]).split() == "".join(text[start:stop] for start, stop in spans).split()
 
 
+@pytest.mark.slow
 def test_data_that_quotes_the_template_moves_no_target():
     """Each message holds a whole rendered exchange, special tokens included. Its targets grow by just that."""
     refused = set()

@@ -56,6 +56,7 @@ class Dataset(ABC):
     skipped_records: bad records that `data.on_error=skip` passed over before training.
     read_tokens(indices, starts, stops) -> TokenSpans: a method of one that holds only tokens and masks, which lets
         the compiled constructor build its batches.
+    documents(index) -> [(Origin, start, stop)]: a method of one whose samples are windows over several documents.
     tokens_per_read: how many tokens of the coming micro-batches one read should cover; 0 for one micro-batch.
     counts_by_reading: `count_targets` reads payloads, so it is asked for the coming steps and not for a window.
     source_names: those of a blend.  sharded: each data-parallel rank draws from a part of its own.
@@ -71,6 +72,7 @@ class Dataset(ABC):
     media_layout: MediaLayout | None = None
     skipped_records: int = 0
     read_tokens: Any = None
+    documents: Any = None
     tokens_per_read: int = 0
     counts_by_reading: bool = False
     source_names: Sequence[str] = ()

@@ -113,9 +113,7 @@ class RowViewer:
     def _samples(self, piece: Piece, ids: np.ndarray, targets: np.ndarray) -> Iterator[ShownSample]:
         source, first = self._source(piece.origin.source), 0
         # A sample of data=gpt is a window over several documents.
-        documents = (
-            source.documents(piece.dataset_index) if hasattr(source, "documents") else [(piece.origin, *piece[1:3])]
-        )
+        documents = source.documents(piece.dataset_index) if source.documents else [(piece.origin, *piece[1:3])]
         for origin, start, stop in documents:
             span = slice(first, first + stop - start)
             stretches = decode_stretches(ids[span], targets[span], self._tokenizer(piece.origin.source))
@@ -130,9 +128,9 @@ class RowViewer:
     def _find_tokenizer(self, name: str | None) -> Any:
         source, parts = self._source(name), self._parts
         tokenizer = configured_tokenizer(parts.sources.get(name or "", parts.data), parts.cfg)
-        if isinstance(source, OmniDataset) and hasattr(source.survey.transform, "processor"):
+        if isinstance(source, OmniDataset) and source.survey.adapter.processor is not None:
             # A processor may have added tokens.
-            return getattr(source.survey.transform.processor, "tokenizer", tokenizer)
+            return getattr(source.survey.adapter.processor, "tokenizer", tokenizer)
         of = f" of source {name}" if name else ""
         if tokenizer is not None:
             if source.vocab_fingerprint not in (None, vocab_fingerprint_of(tokenizer)):

@@ -321,7 +321,7 @@ def test_a_logged_step_has_the_ranks_that_trained_it_whatever_the_last_start_had
     [
         {"plugins": ["theirs"]},
         {"dataloader.metadata_fn": {"_target_": "theirs.length"}},
-        {"dataloader.metadata_fn": {"_target_": "hyper_parallel.data.cache.os.getcwd"}},
+        {"dataloader.metadata_fn": {"_target_": "hyper_parallel.data.logger.os.getcwd"}},
         {"data.model_assets.tokenizer.trust_remote_code": True},
     ],
 )

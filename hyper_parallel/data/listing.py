@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
 from hyper_parallel.data.errors import ConfigError, DataError
-from hyper_parallel.data.logger import logger
+from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.storage.file_info import is_remote
 
 T = TypeVar("T")
@@ -17,12 +17,6 @@ OnFault = Callable[[DataError], object]
 
 def stop_at(fault: DataError) -> NoReturn:
     raise fault
-
-
-@lru_cache(maxsize=256)
-def warn_once(message: str) -> None:
-    """Each split lists and opens the same files again."""
-    logger.warning("%s", message)
 
 
 class Listing(Generic[T]):

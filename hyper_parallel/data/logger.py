@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from datetime import datetime
+from functools import lru_cache
 
 from hyper_parallel.data.constants import DATASET_DATE_FORMAT, DATASET_LOG_FORMAT, DATASET_LOGGER_NAME
 
@@ -55,3 +56,9 @@ def enable_logging(level: int = logging.INFO) -> None:
         logger.addHandler(handler)
     logger.setLevel(level)
     logger.propagate = False
+
+
+@lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    """Each split lists and opens the same files again."""
+    logger.warning("%s", message)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from hyper_parallel.data.errors import ConfigError, RecordError
+from hyper_parallel.data.errors import ConfigError, MediaError, RecordError
 from hyper_parallel.data.hashing import fingerprint, stable_content
 from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer, vocab_fingerprint_of
 
@@ -86,7 +86,7 @@ class Transform:
     ) -> list[list[Any] | Exception]:
         """`apply`, with the place of its item put before each error."""
         return [
-            RecordError(f"{where(item)}: {result}") if isinstance(result, RecordError) else result
+            _placed(result, where(item)) if isinstance(result, RecordError) else result
             for item, result in zip(items, self.apply(records), strict=True)
         ]
 
@@ -141,3 +141,7 @@ def _as_samples(result: Any) -> Outcome:
     if isinstance(result, list | RecordError):
         return result
     return [] if result is None else [result]
+
+
+def _placed(error: RecordError, place: str) -> RecordError:
+    return (MediaError if isinstance(error, MediaError) else RecordError)(f"{place}: {error}")

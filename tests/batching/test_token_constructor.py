@@ -23,6 +23,7 @@ def payloads_of(rows, dtype=np.uint16, masked=False):
     return TokenPayloads(plan, TokenSpans(np.arange(offsets[-1], dtype=dtype), offsets, mask))
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.lists(st.integers(1, 8), max_size=3), min_size=1, max_size=4),
     st.sampled_from([np.uint16, np.int64]),
@@ -54,6 +55,7 @@ def test_spans_that_differ_from_the_plan_are_refused():
         TokenConstructor(FieldPacker(), RowCollator(), seq_len=8).construct(payloads.plan, payloads)
 
 
+@pytest.mark.slow
 def test_the_caller_owns_each_batch():
     def batches():
         return make_loader(DummyDataset(num_samples=200, min_length=1, max_length=16), use_background_prefetcher=True)

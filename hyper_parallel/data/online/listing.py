@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.constants import ONLINE_FILE_FORMATS
 from hyper_parallel.data.errors import ConfigError, DataError
-from hyper_parallel.data.listing import Listing, OnFault, stop_at, warn_once
-from hyper_parallel.data.logger import logger
+from hyper_parallel.data.listing import Listing, OnFault, stop_at
+from hyper_parallel.data.logger import logger, warn_once
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.file_info import FileInfo, full_name
 

@@ -58,6 +58,7 @@ def document(draw):
     return [token for sequence in sequences for token in sequence], [len(each) for each in sequences], None
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.sampled_from(DTYPES), st.lists(document(), max_size=5)), min_size=1, max_size=4), st.data()
 )
@@ -141,6 +142,7 @@ def test_opening_a_billion_documents_allocates_next_to_nothing(tmp_path):
     assert peak < 1 << 20
 
 
+@pytest.mark.slow
 def test_five_thousand_shards_need_no_open_files(tmp_path):
     index = (tmp_path / f"{write(tmp_path / '0000', [[0, 0], [0]])}.idx").read_bytes()
     for number in range(1, 5000):

@@ -36,6 +36,7 @@ def stream(path, **options):
     return lambda: StreamDataset(RecordFiles(str(path), block_bytes=1024), None, **options)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     st.sampled_from(["one.jsonl", "one.jsonl.gz", "mixed"]),
@@ -87,6 +88,7 @@ def _train(path, state, most, workers):
         return take_steps(loader, most), loader.state_dict(), loader.stats.skipped_records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "bad"), [("bad.jsonl", 4), ("one.jsonl.gz", 0)])
 def test_one_file_saved_on_two_ranks_resumes_on_one_and_on_three(corpora, name, bad):
     steps, _, skipped = _train(corpora / name, None, None, 0)

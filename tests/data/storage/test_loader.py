@@ -17,6 +17,8 @@ from tests.data.indexed.gpt.corpora import write_corpus
 from tests.object_store import SECRET
 from tests.object_store import store as store
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def config(store, tmp_path):

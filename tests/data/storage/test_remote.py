@@ -18,6 +18,8 @@ from hyper_parallel.data.storage import ranges as storage_ranges
 from tests.object_store import SECRET
 from tests.object_store import store as store
 
+pytestmark = pytest.mark.slow
+
 CONTENT = np.random.default_rng(0).bytes(300_000)
 both = pytest.mark.parametrize("protocol", ["s3", "msc"])
 

@@ -105,6 +105,7 @@ def test_a_bad_setting_is_refused_by_name(settings):
         Storage(**settings)
 
 
+@pytest.mark.slow
 def test_local_reads_import_no_client():
     code = "import sys; from hyper_parallel.data.storage import Storage; Storage().find(sys.executable); "
     code += "Storage().open(sys.executable).close(); import hyper_parallel.data.online.files; "

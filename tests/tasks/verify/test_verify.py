@@ -56,6 +56,7 @@ def prepare(tmp_path, cache_dir, path, *overrides):
     return tmp_path / "prepared"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["indexed", "gpt", "text", "chat", "stream", "omni", "dummy", "blend"])
 def test_a_clean_corpus_is_fit_and_all_its_splits_are_read(tmp_path, verify, tokenizer, kind):
     pair = write_pair(tmp_path / "pair", [[1, 2, 3]] * 6)
@@ -163,6 +164,7 @@ def test_damaged_and_missing_files_hide_no_other(tmp_path, verify, tokenizer):
     ]
 
 
+@pytest.mark.slow
 def test_a_cache_is_not_trusted(tmp_path, cache_dir, verify):
     path = tmp_path / "ids.jsonl"
     write_records(path, [{"input_ids": [1, 2, 3]}] * 20_000)

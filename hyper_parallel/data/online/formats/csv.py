@@ -9,7 +9,7 @@ from string import whitespace
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
-from hyper_parallel.data.listing import warn_once
+from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.online.block import FAULT_KEY, Cuts, whole_file
 from hyper_parallel.data.online.columns import has_wanted, select_columns
 from hyper_parallel.data.online.formats.csv_dialect import BYTES_AS_TEXT, Dialect

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hyper_parallel.data.errors import DataError, UserError
-from hyper_parallel.data.listing import warn_once
+from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.online.block import FAULT_KEY, Block, Cuts, EvenCuts, whole_file
 from hyper_parallel.data.online.columns import select_columns
 from hyper_parallel.data.online.listing import FileFormat

@@ -42,6 +42,7 @@ packing:
   oversized: null         # split | truncate | drop | error | single; unset: truncate with a mask, else split
   balance: step           # none | step | window
   attention_ratio: 20480  # or auto, from the size of model=pretrained
+  pad: seq_len            # or longest: a micro-batch is as wide as its longest row
   max_patches: null       # a cap on image patches in a row
   cost_model:
     _target_: hyper_parallel.distributed_data.cost.AttentionCost

@@ -28,11 +28,13 @@ class RowCollator:
 
     Per-token fields are [B, S], or [axes, B, S]; media are joined in row order. A dataset's dummy media go into the
     padding of the emptiest row, which is widened if they do not fit. With no `pad_id`, rows keep their own padding.
+    Once `trims` is set, padding past the longest row's last token is left out.
     """
 
     def __init__(self, pad_id: int | None = None, field_dims: FieldDims | None = None, dataset: Any = None) -> None:
         self.pad_id = resolve_pad_id(pad_id)
         self.layout = layout_of(dataset)
+        self.trims = False
         self.field_dims = Fields(field_dims, self.layout.field_dims).dims
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
@@ -49,11 +51,12 @@ class RowCollator:
             if not any((row["input_ids"] == placeholder).any() for row in rows)
         ]
         dummy_ids = np.concatenate([np.empty(0, np.int64), *(dummy["input_ids"] for dummy in dummies)])
-        width = max(int(lengths.min()) + len(dummy_ids), *(len(row["input_ids"]) for row in rows))
+        widths = [*lengths.tolist(), 1] if self.trims else [len(row["input_ids"]) for row in rows]
+        width = max(int(lengths.min()) + len(dummy_ids), *widths)
 
         batch = {"input_ids": np.full((len(rows), width), self.pad_id, np.int64)}
         for number, row in enumerate(rows):
-            kept = len(row["input_ids"]) if self.pad_id == PAD_TOKEN_ID else lengths[number]
+            kept = min(len(row["input_ids"]), width) if self.pad_id == PAD_TOKEN_ID else lengths[number]
             batch["input_ids"][number, :kept] = row["input_ids"][:kept]
         batch["input_ids"][lengths.argmin(), lengths.min() : lengths.min() + len(dummy_ids)] = dummy_ids
         batch |= self._segments(rows, lengths, width)

@@ -111,7 +111,7 @@ class TokenConstructor(PackingDataConstructor):
         longest = _measure(offsets, arrays.starts, arrays.stops, row_starts) if sound else -1
         if longest < 0:
             raise DataError("The dataset's read_tokens gave spans of other lengths than its metadata promised.")
-        shape = len(row_starts) - 1, max(longest, self.seq_len)
+        shape = len(row_starts) - 1, max(longest, 1 if self.pads_to_longest else self.seq_len)
         ids, labels, positions = np.empty(shape, np.int64), np.empty(shape, np.int64), np.empty(shape, np.int64)
         edges, used = np.empty(len(offsets) + shape[0], np.int32), np.empty(shape[0], np.int64)
         mask = _NO_MASK if mask is None else mask
@@ -126,11 +126,21 @@ class TokenConstructor(PackingDataConstructor):
 
 
 def build_constructor(
-    pack_fn: Callable[..., Any], collate_fn: Callable[..., Any], *, seq_len: int, dataset: Any = None
+    pack_fn: Callable[..., Any],
+    collate_fn: Callable[..., Any],
+    *,
+    seq_len: int,
+    dataset: Any = None,
+    pad: str = "seq_len",
 ) -> PackingDataConstructor:
     """The compiled constructor wherever it gives the same batches, and the general one elsewhere."""
     if type(pack_fn) is FieldPacker and type(collate_fn) is RowCollator:
-        collate_fn = _with_one_pad_id(pack_fn, collate_fn)
-        if isinstance(dataset, Dataset) and dataset.read_tokens is not None:
-            return TokenConstructor(pack_fn, collate_fn, seq_len=seq_len)
+        collate_fn = copy(_with_one_pad_id(pack_fn, collate_fn))
+        collate_fn.trims = pad == "longest"
+        is_compiled = isinstance(dataset, Dataset) and dataset.read_tokens is not None
+        constructor = (TokenConstructor if is_compiled else PackingDataConstructor)(
+            pack_fn, collate_fn, seq_len=seq_len
+        )
+        constructor.pads_to_longest = collate_fn.trims
+        return constructor
     return PackingDataConstructor(pack_fn, collate_fn, seq_len=seq_len)

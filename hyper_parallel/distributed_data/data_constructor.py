@@ -26,12 +26,14 @@ class Constructor(ABC):
 
     seq_len: the row length that it was built for, if it has one.
     takes_tokens: it can be given `TokenPayloads`.  takes_next_token: it reads the token that follows a row.
+    pads_to_longest: its micro-batches are as wide as their longest row, not `seq_len`.
     sample_fields: how a sample is cut into pieces for it.
     """
 
     seq_len: int | None = None
     takes_tokens = False
     takes_next_token = False
+    pads_to_longest = False
     sample_fields = Fields()
 
     @abstractmethod
@@ -42,7 +44,7 @@ class Constructor(ABC):
 class _UsersConstructor(Constructor):
     def __init__(self, given: Any) -> None:
         self._given = given
-        for name in ("seq_len", "takes_tokens", "takes_next_token"):
+        for name in ("seq_len", "takes_tokens", "takes_next_token", "pads_to_longest"):
             setattr(self, name, getattr(given, name, getattr(Constructor, name)))
 
     def construct(self, plan: Sequence[PackingBinPlan], payloads: Mapping[SampleKey, Any]) -> Any:

@@ -3,7 +3,8 @@
 import atexit
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from hyper_parallel.distributed_data.dataset_reader import DatasetReader, Worker
 from hyper_parallel.distributed_data.delivery.device import Staged, resolve_device, to_device
 from hyper_parallel.distributed_data.delivery.iteration import Iteration, check_options
 from hyper_parallel.distributed_data.delivery.pipeline import DirectPipeline, ExchangePipeline
+from hyper_parallel.distributed_data.delivery.step import Step
 from hyper_parallel.distributed_data.delivery.workers import JobFeed, JobRunner, run_jobs, stop_workers, unchanged
 from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.planner import Planner
@@ -30,11 +32,18 @@ from hyper_parallel.distributed_data.state import Cursor, State
 from hyper_parallel.distributed_data.stats import Stats
 from hyper_parallel.distributed_data.topology import Topology, find_topology
 
+_INTERRUPTED = "The loader was closed, moved or iterated anew. Start a new iteration."
+
 
 def fit_together(dataset: Dataset, sampler: Sampler, planner: Planner, constructor: Constructor) -> None:
     """Refuse parts that disagree, and tell the dataset how its samples will be cut."""
     if constructor.seq_len not in (None, planner.seq_len):
         raise ConfigError(f"The constructor's seq_len={constructor.seq_len} is not the planner's {planner.seq_len}.")
+    if planner.pad == "longest" and not constructor.pads_to_longest:
+        raise ConfigError(
+            "packing.pad=longest needs the built-in dataloader.pack_fn, collate_fn and constructor, built with "
+            "pad=longest, and not data=gpt. Unset it."
+        )
     dataset.check_loader(sampler, planner, constructor)
     whole_tokens = 0 if planner.strategy == "concat" else planner.seq_len
     dataset.fit_rows(RowLimits(constructor.sample_fields, whole_tokens, planner.max_patches is not None))
@@ -219,7 +228,15 @@ class PackingDataLoader(StatefulDataLoader):
     def __iter__(self) -> Iterator[Any]:
         return self._iterate()
 
-    def _iterate(self) -> Iterator[Any]:
+    def steps(self) -> Iterator[Step]:
+        """An iteration, a step at a time. A step that the caller leaves the loop before touching is not delivered."""
+        with closing(self._iterate(announce=True)) as batches:
+            for size in batches:
+                yield (step := Step(batches, size))
+                step[-1]
+
+    def _iterate(self, announce: bool = False) -> Generator[Any, None, None]:
+        """With `announce`, each step's number of micro-batches comes before them."""
         self._end_iteration()
         if self.restart:
             self._place = self.schedule.start()
@@ -229,10 +246,14 @@ class PackingDataLoader(StatefulDataLoader):
         self._iteration = iteration = Iteration(self._open_pipeline(share), device, depth, self.pin_memory)
         # Threads that are still at work when the interpreter exits would be cut off inside compiled code.
         atexit.register(self._end_iteration)
-        block, failure = None, None
+        block, failure, begins_step = None, None, True
         try:
             for built, ticket, self._staged in iteration:
-                self._place = ticket
+                if announce and begins_step and built is not None:
+                    yield self.micro_batches_per_step - self.cursor.micro_batch
+                    if self._iteration is not iteration:
+                        raise RuntimeError(_INTERRUPTED)
+                self._place, begins_step = ticket, ticket.totals is not None
                 if built is None:
                     self.stats.add(share.leftover())
                     break
@@ -247,7 +268,7 @@ class PackingDataLoader(StatefulDataLoader):
                 if self._iteration is not iteration:
                     if ticket.steps == block.steps and block.following is not None:
                         break
-                    raise RuntimeError("The loader was closed, moved or iterated anew. Start a new iteration.")
+                    raise RuntimeError(_INTERRUPTED)
         except Exception as error:
             failure = error
             raise

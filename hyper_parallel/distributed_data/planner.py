@@ -79,6 +79,8 @@ class Planner:
     `keep_all` is for evaluation: no sample is dropped, whatever `oversized` says.
     """
 
+    pad = "seq_len"
+
     def __init__(
         self,
         *,
@@ -91,10 +93,12 @@ class Planner:
         max_patches: int | None = None,
         cost_model: Callable[..., np.ndarray] | None = None,
         keep_all: bool = False,
+        pad: str = "seq_len",
     ) -> None:
         check_integer("packing.seq_len", seq_len, most=MAX_SEQ_LEN)
         check_choice("packing.strategy", strategy, (*STRATEGIES, "concat"))
         check_choice("packing.balance", balance, BALANCE_MODES)
+        check_choice("packing.pad", pad, ("seq_len", "longest"))
         if window is not None:
             check_integer("packing.window", window, most=MAX_WINDOW)
         if oversized is not None:
@@ -105,7 +109,7 @@ class Planner:
         self.oversized = None if keep_all and oversized == "drop" else oversized
         self.balance = "step" if keep_all and balance == "window" else balance
         self.cost_model = cost_model or AttentionCost(attention_ratio)
-        self.keep_all = keep_all
+        self.keep_all, self.pad = keep_all, pad
 
     def settings(self) -> dict[str, Any]:
         """What must be the same for a state to resume."""

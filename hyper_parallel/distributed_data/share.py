@@ -54,7 +54,8 @@ class RankLoads(NamedTuple):
     def of(cls, schedule: Schedule, tokens: np.ndarray, costs: np.ndarray) -> "RankLoads":
         """From the tokens and costs of dealt rows, as [steps, ranks, rows]."""
         micro_batches = tokens.reshape(*tokens.shape[:2], schedule.micro_batches, schedule.micro_batch_size)
-        widths = np.maximum(micro_batches.max(axis=3, keepdims=True), schedule.planner.seq_len)
+        least = 1 if schedule.planner.pad == "longest" else schedule.planner.seq_len
+        widths = np.maximum(micro_batches.max(axis=3, keepdims=True), least)
         padding = (widths - micro_batches).ravel()
         # A row's padding is one segment, which a model works through like a sample of that length.
         padded = padding > 0

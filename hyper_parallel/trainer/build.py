@@ -112,7 +112,7 @@ class LoaderParts:
         pack_fn = _callback(self.slots.get("pack_fn"), shared) or default_pack_fn
         collate_fn = _callback(self.loader.collate_fn, shared) or default_collate_fn
         constructor = self.slots["constructor"].build(
-            pack_fn=pack_fn, collate_fn=collate_fn, seq_len=self.seq_len, **shared
+            pack_fn=pack_fn, collate_fn=collate_fn, seq_len=self.seq_len, pad=planner.pad, **shared
         )
         if self.split == "train":
             mode = {"skip_steps": plain(self.cfg.get("train", {}).get("skip_steps"), "train.skip_steps") or ()}

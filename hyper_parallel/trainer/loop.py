@@ -58,7 +58,7 @@ class Loop:
         for number, batch in enumerate(batches, 1):
             model_inputs, loss_inputs = loader.get_batch(batch)
             if self.config.hash_rows:
-                row_hash += _hash_rows(batch)
+                row_hash += _hash_rows(batch, trimmed=loader.schedule.planner.pad == "longest")
             if self.model is not None:
                 self._limits.check(model_inputs, loss_inputs)
                 # Dropout then repeats after a resume, with no generator to save.
@@ -135,7 +135,8 @@ def _build_optimizer(model: torch.nn.Module, config: TrainConfig) -> torch.optim
     return torch.optim.AdamW(groups, lr=config.lr, betas=(0.9, 0.95), fused=True)
 
 
-def _hash_rows(batch: Any) -> int:
+def _hash_rows(batch: Any, trimmed: bool) -> int:
     """A sum, so that it does not depend on which rank or micro-batch holds a row."""
-    rows = zip(batch["input_ids"].numpy(force=True), batch["labels"].numpy(force=True), strict=True)
-    return sum(zlib.crc32(ids.tobytes() + labels.tobytes()) for ids, labels in rows)
+    widths = batch["packing_length"].tolist() if trimmed else [None] * len(batch["input_ids"])
+    rows = zip(batch["input_ids"].numpy(force=True), batch["labels"].numpy(force=True), widths, strict=True)
+    return sum(zlib.crc32(ids[:width].tobytes() + labels[:width].tobytes()) for ids, labels, width in rows)

@@ -40,6 +40,11 @@ def pin(batch: Any, device: torch.device) -> None:
             batch.update({key: value.pin_memory() for key, value in _movable(batch).items()})
 
 
+def version_of(tensor: torch.Tensor) -> int | None:
+    """What changes when the tensor is written to. One made under `inference_mode` does not tell, and has None."""
+    return None if tensor.is_inference() else tensor._version
+
+
 class Staged:
     """A micro-batch's tensors on their way to a GPU, on a side stream."""
 
@@ -47,7 +52,7 @@ class Staged:
         self.device = stream.device
         with torch.cuda.stream(stream):
             self._copies = {
-                key: (value, value._version, value.pin_memory().to(self.device, non_blocking=True))
+                key: (value, version_of(value), value.pin_memory().to(self.device, non_blocking=True))
                 for key, value in _movable(batch).items()
             }
             self._done = stream.record_event()
@@ -60,7 +65,7 @@ class Staged:
         valid = {
             key: copy
             for key, (value, version, copy) in copies.items()
-            if batch.get(key) is value and value._version == version
+            if batch.get(key) is value and version is not None and version_of(value) == version
         }
         for copy in valid.values():
             copy.record_stream(stream)

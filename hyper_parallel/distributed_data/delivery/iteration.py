@@ -1,6 +1,7 @@
 """One iteration's deliveries: staged for the device, perhaps made ahead by a thread, and ended in the right order."""
 
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -35,8 +36,15 @@ class Iteration:
     ) -> None:
         self.pipeline, self._device, self._pinned = pipeline, device, pinned and torch.cuda.is_available()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and depth else None
-        self._deliveries: Iterator[StagedDelivery] = map(self._stage, pipeline)
+        self._deliveries: Iterator[StagedDelivery] = map(self._next, repeat(iter(pipeline)))
         self._prefetcher = Prefetcher(self._deliveries, depth) if depth else None
+
+    def _next(self, deliveries: Iterator[Delivery]) -> StagedDelivery:
+        if not torch.is_inference_mode_enabled():
+            return self._stage(next(deliveries))
+        # What is made in that mode cannot be trained on, and does not tell whether it was changed after it was staged.
+        with torch.inference_mode(False):
+            return self._stage(next(deliveries))
 
     def _stage(self, delivery: Delivery) -> StagedDelivery:
         built, ticket = delivery

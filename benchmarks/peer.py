@@ -51,11 +51,11 @@ def megatron_dataset(path, num_samples, cache, flags=False):
     return BlendedMegatronDatasetBuilder(GPTDataset, [num_samples, 0, 0], lambda: True, config).build()[0]
 
 
-def best_seconds(actions, repeats):
+def best_seconds(actions, repeats, clock=time.perf_counter):
     """Each action's best time. They take turns, so that a busy moment does not fall on one alone."""
     times = np.zeros((repeats, len(actions)))
     for repeat, number in np.ndindex(times.shape):
-        start = time.perf_counter()
+        start = clock()
         actions[number]()
-        times[repeat, number] = time.perf_counter() - start
+        times[repeat, number] = clock() - start
     return times.min(axis=0)

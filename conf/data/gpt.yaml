@@ -14,7 +14,8 @@ data:
   reset_position_ids: false
   reset_attention_mask: false
   eod_mask_loss: false
-  eod_id: null                 # the end-of-document token, for the three flags above
+  eod_id: null                 # the end-of-document token, for the three flags above and for files with no index
+  token_dtype: null            # uint16, uint32, ...: for token files that do not settle their width
   masked_id: null              # a pad token in the data: never a target, and read as 0
   blend_surplus: 0.005         # Megatron's mid_level_dataset_surplus
 

@@ -1,22 +1,41 @@
 """From `data.path` to what it names, each thing once. A format says what one entry of the path holds."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+import posixpath
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.logger import warn_once
-from hyper_parallel.data.storage.file_info import is_remote
+from hyper_parallel.data.storage.file_info import full_name, is_remote
 
 T = TypeVar("T")
 # Is given each missing or damaged thing. If it returns, the listing goes on without that thing.
 OnFault = Callable[[DataError], object]
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|valid|validation|dev|test)(?![a-z])")
 
 
 def stop_at(fault: DataError) -> NoReturn:
     raise fault
+
+
+def spelled_length(entry: str) -> int:
+    """How much of each path that `entry` finds is the folder that the user spelled out."""
+    return len(posixpath.dirname(re.split(r"[*?[]", full_name(entry) + "/")[0]))
+
+
+def warn_of_splits(entry: str, paths: Iterable[str]) -> None:
+    """Where files that are named for training and for validation would be read as one."""
+    shared = spelled_length(entry)
+    words = {word for path in paths for word in _SPLIT_WORD.findall(path[shared:].lower())}
+    if "train" in words and len(words) > 1:
+        warn_once(
+            f"data.path={entry} reads files named {' and '.join(sorted(words))} as one dataset. "
+            "To keep them apart, set data.path={train: ..., valid: ...}."
+        )
 
 
 class Listing(Generic[T]):

@@ -39,7 +39,7 @@ def map_files(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int]]:
     # a shuffle evicts all that unread, so there each miss reads one page.
     if end > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
         for (path, size), start in zip(files, starts, strict=True):
-            if size and path.endswith(".bin"):
+            if size and not path.endswith((".idx", ".mask")):
                 region.madvise(mmap.MADV_RANDOM, start, size)
     return memory, starts
 

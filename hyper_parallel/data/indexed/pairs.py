@@ -1,9 +1,13 @@
 """From `data.path` to the pairs that it names."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.errors import ConfigError, DataError, EmptyDataError
 from hyper_parallel.data.indexed.manifest import SHARD_NAME, Manifest, Shard
+from hyper_parallel.data.indexed.token_corpus import index_token_files
+from hyper_parallel.data.indexed.token_file import TokenFile, TokenOptions
+from hyper_parallel.data.indexed.token_listing import find_token_files, warn_of_token_files
 from hyper_parallel.data.listing import Listing, OnFault, stop_at
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.file_info import FileInfo
@@ -16,7 +20,10 @@ _Folders = dict[str, tuple[Manifest, dict[str, Shard]]]
 
 
 class Pair(NamedTuple):
-    """A .bin and its .idx. `manifest` and `shard` describe one that task=prepare wrote."""
+    """A .bin and its .idx. `manifest` and `shard` describe one that task=prepare wrote.
+
+    For another tool's token file, `bin` is that file, and `idx` and `mask` are in the cache.
+    """
 
     idx: FileInfo
     bin: FileInfo
@@ -26,27 +33,48 @@ class Pair(NamedTuple):
 
     @property
     def prefix(self) -> str:
-        return self.idx.path.removesuffix(".idx")
+        return self.bin.path.removesuffix(".bin")
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.bin.path, self.idx.path]
 
 
-def find_pairs(path: Any, storage: Storage, on_fault: OnFault = stop_at) -> list[Pair]:
-    """The pairs of a prefix, file name, glob or folder, sorted; or of a list of these, in its order."""
-    listing = Listing[Pair](
-        lambda pair: [pair.bin.path, pair.idx.path],
+def find_pairs(
+    path: Any, storage: Storage, on_fault: OnFault = stop_at, token_options: TokenOptions | None = None
+) -> list[Pair]:
+    """The pairs of a prefix, file name, glob or folder, sorted; or of a list of these, in its order.
+
+    A `Pair` that was found earlier stands for itself.
+    """
+    if isinstance(path, Pair):
+        return [path]
+    listing = Listing[Pair | TokenFile](
+        lambda item: item.paths,
         "a prefix, file, glob, folder or URL, or a list of them. To weight corpora, use data=blend.",
-        lambda pair: (
-            f"data.path names {pair.prefix} twice, so an epoch would repeat it. "
+        lambda item: (
+            f"data.path names {item.paths[0].removesuffix('.bin')} twice, so an epoch would repeat it. "
             "List it once; data=blend can give it more weight."
         ),
     )
     folders: _Folders = {}
-    pairs = listing.gather(path, lambda entry: _pairs_of(entry, storage, folders, on_fault), on_fault)
-    if len(pairs) > MAX_PAIRS:
-        raise ConfigError(f"data.path names {len(pairs):,} pairs, over the limit of {MAX_PAIRS:,}. Merge some of them.")
+    items = listing.gather(path, lambda entry: list(_items_of(entry, storage, folders, on_fault)), on_fault)
+    if len(items) > MAX_PAIRS:
+        raise ConfigError(f"data.path names {len(items):,} pairs, over the limit of {MAX_PAIRS:,}. Merge some of them.")
+    token_files = [item for item in items if isinstance(item, TokenFile)]
+    indexes = index_token_files(token_files, token_options or TokenOptions(), storage, on_fault)
+    pairs = [
+        item if isinstance(item, Pair) else Pair(indexes[item].idx, item.tokens, indexes[item].mask)
+        for item in items
+        if isinstance(item, Pair) or item in indexes
+    ]
+    if token_files and not pairs and on_fault is stop_at:
+        raise EmptyDataError(f"data.path={path} holds no documents.")
     return pairs
 
 
-def _pairs_of(entry: str, storage: Storage, folders: _Folders, on_fault: OnFault) -> list[Pair]:
+def _items_of(entry: str, storage: Storage, folders: _Folders, on_fault: OnFault) -> Sequence[Pair | TokenFile]:
+    """An entry that holds any Megatron pair is read as pairs alone, so a .bin that lost its .idx is noticed."""
     stem = entry[:-4] if entry.endswith((".bin", ".idx")) else entry
     found = [] if entry.endswith(("/", "**")) else [file for end in _ENDINGS for file in storage.find(stem + end)]
     named = {file.path for file in found}
@@ -55,9 +83,15 @@ def _pairs_of(entry: str, storage: Storage, folders: _Folders, on_fault: OnFault
         found += storage.find(entry)
     files = {file.path: file for file in found}
     prefixes = sorted({path[:-4] for path in files if path.endswith((".bin", ".idx"))})
+    is_prepared = any(SHARD_NAME.fullmatch(prefix.rpartition("/")[2]) for prefix in prefixes)
+    if is_prepared or any(path.endswith((".idx", ".mask")) for path in files):
+        warn_of_token_files(entry, files)
+    elif (token_files := find_token_files(entry, found, storage, on_fault)) is not None:
+        return token_files
     if not prefixes and found:
         raise DataError(
-            f"data.path={entry} holds no .bin/.idx pair, only files such as {found[0].path}. "
+            f"data.path={entry} holds no .bin/.idx pair and no .ds, .npy or .bin of tokens, "
+            f"only files such as {found[0].path}. "
             "For raw files use data=text or data=chat; for an unfinished task=prepare, run it again."
         )
     if not prefixes:

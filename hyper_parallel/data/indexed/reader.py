@@ -14,6 +14,7 @@ from hyper_parallel.data.indexed.formats.idx import MEND, IndexFile
 from hyper_parallel.data.indexed.formats.mask import NO_MASK
 from hyper_parallel.data.indexed.mapped_pairs import MappedPairs, Places
 from hyper_parallel.data.indexed.pairs import find_pairs
+from hyper_parallel.data.indexed.token_file import TokenOptions
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.splits import SplitWeights, split_range, split_shares
 from hyper_parallel.data.storage import Storage
@@ -27,6 +28,7 @@ class IndexedDataset(MeasuredDataset):
 
     path: a prefix, .bin or .idx name, glob, folder, URL or list of them, or a mapping from split name to any of these.
     split: weights that cut the items of all pairs, taken in order, into consecutive ranges.
+    token_options: what other tools' token files do not say of themselves.
     """
 
     tokens_per_read = 1 << 19
@@ -39,6 +41,7 @@ class IndexedDataset(MeasuredDataset):
         split_name: str = "train",
         storage: Storage | None = None,
         unit: str = "document",
+        token_options: TokenOptions | None = None,
     ) -> None:
         check_choice("unit", unit, ("document", "sequence"))
         if isinstance(path, Mapping):
@@ -48,7 +51,7 @@ class IndexedDataset(MeasuredDataset):
         split_shares(split, split_name)
         self.unit = unit
         self._storage = storage or Storage()
-        self.pairs = find_pairs(path, self._storage)
+        self.pairs = find_pairs(path, self._storage, token_options=token_options)
         self._mapped: MappedPairs | None = None
         if not self._open.count:
             raise EmptyDataError(f"data.path={path} holds no {unit}s.")

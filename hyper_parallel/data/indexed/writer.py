@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, Self
@@ -11,14 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from hyper_parallel.data.atomic import publish
-from hyper_parallel.data.constants import INDEX_DTYPE_CODES, INDEX_HEADER, INDEX_VERSION
 from hyper_parallel.data.errors import DataError, check_choice
-from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE
+from hyper_parallel.data.indexed.formats.idx import DTYPE_CODES, MAX_SEQUENCE_TOKENS, read_pieces, write_sequences
 from hyper_parallel.data.indexed.formats.mask import MASK_HEADER, MASK_PREAMBLE, MASK_VERSION, NO_MASK
-
-MAX_SEQUENCE_TOKENS = 2**31 - 1
-_CODES = {name: code for code, name in INDEX_DTYPE_CODES.items()}
-_PIECE = 1 << 20
 
 
 def smallest_dtype(largest_id: int) -> np.dtype:
@@ -34,7 +29,7 @@ class IndexedWriter:
 
     def __init__(self, prefix: str | os.PathLike[str], dtype: DTypeLike) -> None:
         self.prefix, self.dtype = os.path.abspath(prefix), np.dtype(dtype)
-        check_choice("dtype", str(self.dtype), _CODES)
+        check_choice("dtype", str(self.dtype), DTYPE_CODES)
         self.sequences = self.documents = self.tokens = self.targets = 0
         self.masked = self._has_modes = self._closed = False
         self._odd_bits = np.empty(0, bool)
@@ -84,7 +79,7 @@ class IndexedWriter:
             return
         dtype = smallest_dtype(largest_id)
         wider = self._open(dtype.name)
-        wider.writelines(np.frombuffer(piece, self.dtype).astype(dtype).data for piece in _pieces(self._bin))
+        wider.writelines(np.frombuffer(piece, self.dtype).astype(dtype).data for piece in read_pieces(self._bin))
         self._bin.truncate(0)
         self._bin, self.dtype = wider, dtype
 
@@ -163,21 +158,14 @@ class IndexedWriter:
             self.discard()
 
     def _write_index(self, position: int) -> None:
-        counts = self.sequences, self.documents + 1
-        self._idx.write(INDEX_PREAMBLE.pack(INDEX_HEADER, INDEX_VERSION, _CODES[self.dtype.name], *counts))
-        self._idx.writelines(_pieces(self._lengths))
-        for piece in _pieces(self._lengths):
-            lengths = np.frombuffer(piece, "<i4")
-            ends = position + np.cumsum(lengths, dtype=np.int64)
-            self._idx.write(((ends - lengths) * self.dtype.itemsize).astype("<i8").data)
-            position = int(ends[-1])
-        self._idx.writelines(_pieces(self._starts))
+        write_sequences(self._idx, self.dtype, self._lengths, self.sequences, self.documents, position)
+        self._idx.writelines(read_pieces(self._starts))
         if self._has_modes:
-            self._idx.writelines(_pieces(self._modes))
+            self._idx.writelines(read_pieces(self._modes))
 
     def _finish_mask(self, filler: int) -> IO[bytes]:
         self._mask.write(np.packbits(self._odd_bits, bitorder="little").tobytes() + bytes(filler))
-        self._mask.writelines(_pieces(self._targets))
+        self._mask.writelines(read_pieces(self._targets))
         self._mask.seek(0)
         self._mask.write(MASK_PREAMBLE.pack(MASK_HEADER, MASK_VERSION, self.sequences, self.tokens + filler))
         return self._mask
@@ -196,8 +184,3 @@ class IndexedWriter:
             self.close()
         else:
             self.discard()
-
-
-def _pieces(file: IO[bytes]) -> Iterator[bytes]:
-    file.seek(0)
-    return iter(lambda: file.read(_PIECE), b"")

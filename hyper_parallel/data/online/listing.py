@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.constants import ONLINE_FILE_FORMATS
 from hyper_parallel.data.errors import ConfigError, DataError
-from hyper_parallel.data.listing import Listing, OnFault, stop_at
+from hyper_parallel.data.listing import Listing, OnFault, spelled_length, stop_at, warn_of_splits
 from hyper_parallel.data.logger import logger, warn_once
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.file_info import FileInfo, full_name
@@ -33,7 +33,6 @@ _UNREADABLE_DATA = re.compile(
     r".*\.(gz|zstd?|bz2|xz|lz4|br|snappy|zip|7z|tar|tgz|xlsx?|ods|orc|avro|pq|jsonlines|(jsonl?|csv|tsv|txt)[.-]\d+)",
     re.IGNORECASE,
 )
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|valid|validation|dev|test)(?![a-z])")
 
 
 class FileFormat(NamedTuple):
@@ -76,7 +75,7 @@ def _find(path: str, storage: Storage) -> list[FileInfo]:
         return found
 
     # Only what lies below the part that the user spelled out is judged.
-    shared = len(dirname(re.split(r"[*?[]", root + "/")[0]))
+    shared = spelled_length(path)
     leftovers = {file for file in found if _LEFTOVER.search(file.path[shared:])}
     files, unknown = [], []
     doubtful = [file.path for file in sorted(leftovers) if file_format(file.path)]
@@ -106,7 +105,7 @@ def _find(path: str, storage: Storage) -> list[FileInfo]:
         warn_once(f"data.path={path}: passed over {len(unknown)} files of no known format, such as {unknown[:5]}.")
     if others := len(found) - len(files) - len(unknown) - len(doubtful):
         _tell_once(f"data.path={path}: passed over {others} files that hold no records, such as notes and media.")
-    _warn_of_mixtures(files, path, shared)
+    _warn_of_mixtures(files, path)
     return files
 
 
@@ -115,7 +114,7 @@ def _is_asked_for(name: str, pattern: str) -> bool:
     return name.lower().endswith(".json") and ".json" in pattern.lower() and fnmatchcase(name, pattern)
 
 
-def _warn_of_mixtures(files: list[FileInfo], path: str, shared: int) -> None:
+def _warn_of_mixtures(files: list[FileInfo], path: str) -> None:
     if empty := [basename(file.path) for file in files if file.size == 0]:
         warn_once(f"data.path={path} holds {len(empty)} empty files, such as {empty[:5]}.")
     forms = {
@@ -125,12 +124,7 @@ def _warn_of_mixtures(files: list[FileInfo], path: str, shared: int) -> None:
     }
     if len(forms) > 1:
         warn_once(f"data.path={path} reads files of several kinds as one dataset: {', '.join(sorted(forms))}.")
-    words = {word for file in files for word in _SPLIT_WORD.findall(file.path[shared:].lower())}
-    if "train" in words and len(words) > 1:
-        warn_once(
-            f"data.path={path} reads files named {' and '.join(sorted(words))} as one dataset. "
-            "To keep them apart, set data.path={train: ..., valid: ...}."
-        )
+    warn_of_splits(path, [file.path for file in files])
 
 
 def _without_saved_extras(files: list[FileInfo], path: str, storage: Storage) -> list[FileInfo]:

@@ -6,6 +6,7 @@ from typing import Any
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.demo import demo_indexed
 from hyper_parallel.data.indexed import IndexedDataset
+from hyper_parallel.data.indexed.token_file import TokenOptions
 from hyper_parallel.data.online.options import MAX_RECORD_BYTES
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
@@ -19,14 +20,17 @@ def build_indexed_text_dataset(
     *,
     path: Any = None,
     split: SplitWeights = None,
+    token_dtype: str | None = None,
+    eod_id: int | str | None = None,
     split_name: str = "train",
     storage: Storage | None = None,
     cache_dir: str | None = None,
 ) -> IndexedDataset:
-    """Megatron .bin/.idx pairs, such as task=prepare writes."""
+    """Megatron .bin/.idx pairs, such as task=prepare writes, and other tools' token files."""
     if path is None:
         path = demo_indexed(cache_dir or default_cache_dir())
-    return IndexedDataset(path, split=split, split_name=split_name, storage=storage)
+    storage, options = storage or Storage(cache_dir=cache_dir), TokenOptions(token_dtype, eod_id)
+    return IndexedDataset(path, split=split, split_name=split_name, storage=storage, token_options=options)
 
 
 @DATASET_REGISTRY.register("text")

@@ -8,6 +8,7 @@ import numpy as np
 from hyper_parallel.data.errors import DataError, EmptyDataError
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.indexed.pairs import find_pairs
+from hyper_parallel.data.indexed.token_file import TokenOptions
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.tasks.verify.samples import SampleChecks
 
@@ -26,20 +27,20 @@ class PairScan:
         self._said: set[str] = set()
         self._faults = 0
 
-    def run(self, paths: Sequence[Any]) -> None:
+    def run(self, paths: Sequence[Any], token_options: TokenOptions | None = None) -> None:
         """Each of `paths` is listed as a run would list it, and a pair in several is read once."""
-        pairs = (pair for path in paths for pair in find_pairs(path, self._storage, self._report))
-        sizes = {pair.prefix: pair.bin.size for pair in pairs}
-        done, total = 0, max(sum(sizes.values()), 1)
-        for prefix, size in sizes.items():
+        found = (pair for path in paths for pair in find_pairs(path, self._storage, self._report, token_options))
+        pairs = {pair.bin.path: pair for pair in found}.values()
+        done, total = 0, max(sum(pair.bin.size for pair in pairs), 1)
+        for pair in pairs:
             try:
-                dataset = IndexedDataset(prefix, storage=self._storage, unit="sequence" if self._is_gpt else "document")
-                self._scan(dataset, done / total, size / total)
+                dataset = IndexedDataset(pair, storage=self._storage, unit="sequence" if self._is_gpt else "document")
+                self._scan(dataset, done / total, pair.bin.size / total)
             except EmptyDataError:
                 pass  # One shard of a prepared folder may be empty; whether all are shows in the totals.
             except DataError as error:
                 self._report(error)
-            done += size
+            done += pair.bin.size
 
     def _report(self, fault: object) -> None:
         # A folder's fault comes again with each of its pairs.

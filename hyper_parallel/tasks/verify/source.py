@@ -15,6 +15,7 @@ from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
 from hyper_parallel.data.demo import demo_indexed
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError
 from hyper_parallel.data.indexed.gpt import parse_blend
+from hyper_parallel.data.indexed.token_file import TokenOptions
 from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.text.corpus import Corpus
@@ -44,7 +45,8 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
         paths = [demo_indexed(parts.cache_dir) if path is None else path for path in paths]
         if kind == "gpt":  # its corpora are listed one by one, and may overlap
             paths = [corpus for path in paths for corpus in parse_blend(path)[0]]
-        PairScan(checks, parts.storage, vocabularies, kind == "gpt").run(paths)
+        token_options = TokenOptions(options["token_dtype"], options["eod_id"], eod_has_other_use=kind == "gpt")
+        PairScan(checks, parts.storage, vocabularies, kind == "gpt").run(paths, token_options)
         return
     if kind == "omni":
         from hyper_parallel.data.omni.choice import choose_transform, demo_path

@@ -2,6 +2,8 @@
 
 import os
 import struct
+from collections.abc import Iterator
+from typing import IO
 
 import numpy as np
 
@@ -12,6 +14,27 @@ from hyper_parallel.data.indexed.file_map import map_files
 # The header, the version, the dtype's code, the sequence count and the document-index count.
 INDEX_PREAMBLE = struct.Struct("<9sQBQQ")
 MEND = "Copy or prepare it again."
+MAX_SEQUENCE_TOKENS = 2**31 - 1
+DTYPE_CODES = {name: code for code, name in INDEX_DTYPE_CODES.items()}
+_PIECE = 1 << 20
+
+
+def read_pieces(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(lambda: file.read(_PIECE), b"")
+
+
+def write_sequences(
+    file: IO[bytes], dtype: np.dtype, lengths: IO[bytes], sequences: int, documents: int, position: int
+) -> None:
+    """An .idx up to its document starts. `lengths` is a file of int32, and the first begins at token `position`."""
+    file.write(INDEX_PREAMBLE.pack(INDEX_HEADER, INDEX_VERSION, DTYPE_CODES[dtype.name], sequences, documents + 1))
+    file.writelines(read_pieces(lengths))
+    for piece in read_pieces(lengths):
+        sizes = np.frombuffer(piece, "<i4")
+        ends = position + np.cumsum(sizes, dtype=np.int64)
+        file.write(((ends - sizes) * dtype.itemsize).astype("<i8").data)
+        position = int(ends[-1])
 
 
 class IndexFile:

@@ -14,6 +14,7 @@ from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.indexed.gpt.dataset import GPTDataset
 from hyper_parallel.data.indexed.gpt.tables import MAX_ENTRIES, normalize
 from hyper_parallel.data.indexed.gpt.windows import BlendedWindows, Corpus, CorpusWindows
+from hyper_parallel.data.indexed.token_file import TokenOptions
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
@@ -34,7 +35,8 @@ def build_gpt_dataset(
     reset_position_ids: bool = False,
     reset_attention_mask: bool = False,
     eod_mask_loss: bool = False,
-    eod_id: int | None = None,
+    eod_id: int | str | None = None,
+    token_dtype: str | None = None,
     masked_id: int | None = None,
     blend_surplus: float = 0.005,
     split_name: str = "train",
@@ -51,9 +53,10 @@ def build_gpt_dataset(
     }
     for name, value in flags.items():
         check_bool(f"data.{name}", value)
-    for name, token in (("eod_id", eod_id), ("masked_id", masked_id)):
-        if token is not None:
-            check_integer(f"data.{name}", token, least=0, most=_LARGEST_ID)
+    options = TokenOptions(token_dtype, eod_id, eod_has_other_use=True)
+    eod_id = None if isinstance(eod_id, str) else eod_id
+    if masked_id is not None:
+        check_integer("data.masked_id", masked_id, least=0, most=_LARGEST_ID)
     check_choice("split", split_name, ONLINE_SPLIT_NAMES)
     check_integer("packing.seq_len", seq_len)
     check_integer("seed", seed, least=0, most=2**32 - 1)
@@ -63,9 +66,8 @@ def build_gpt_dataset(
     size = _size_of_split(num_samples, split_name)
     cache_dir = cache_dir or (storage.cache_dir if storage else default_cache_dir())
 
-    corpora, weights = _open_corpora(
-        demo_indexed(cache_dir) if path is None else path, split, split_name, storage or Storage(cache_dir=cache_dir)
-    )
+    path = demo_indexed(cache_dir) if path is None else path
+    corpora, weights = _open_corpora(path, split, split_name, storage or Storage(cache_dir=cache_dir), options)
     if eod_id is None and any(flags.values()):
         eod_id = _find_eod_id(corpora, next(name for name, value in flags.items() if value))
     if masked_id is not None and masked_id == eod_id:
@@ -124,7 +126,7 @@ def _as_number(item: Any) -> float | None:
 
 
 def _open_corpora(
-    path: Any, split: SplitWeights, split_name: str, storage: Storage
+    path: Any, split: SplitWeights, split_name: str, storage: Storage, options: TokenOptions
 ) -> tuple[list[Corpus], list[float] | None]:
     by_split = isinstance(path, Mapping)
     if by_split:
@@ -132,7 +134,7 @@ def _open_corpora(
 
         path, split, split_name = split_paths(path, split, split_name)
     names, weights = parse_blend(path)
-    corpora = {name: Corpus(name, split, split_name, storage) for name in dict.fromkeys(names)}
+    corpora = {name: Corpus(name, split, split_name, storage, options) for name in dict.fromkeys(names)}
     # Megatron ignores the weight of a split's only corpus, but makes a blend of [1.0,a] that serves all splits.
     return [corpora[name] for name in names], None if by_split and len(names) == 1 else weights
 

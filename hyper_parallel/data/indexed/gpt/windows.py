@@ -17,6 +17,7 @@ from hyper_parallel.data.indexed.gpt.tables import (
     window_tables,
 )
 from hyper_parallel.data.indexed.reader import IndexedDataset
+from hyper_parallel.data.indexed.token_file import TokenOptions
 from hyper_parallel.data.metadata import expand_ranges
 from hyper_parallel.data.splits import SplitWeights, split_range
 from hyper_parallel.data.storage import Storage
@@ -28,9 +29,18 @@ _CORPORA_AT_ONCE = 16
 class Corpus:
     """One entry of `data.path`: the sequences that a split owns of it. Several pairs count as if merged."""
 
-    def __init__(self, path: str, split: SplitWeights, split_name: str, storage: Storage) -> None:
+    def __init__(
+        self,
+        path: str,
+        split: SplitWeights,
+        split_name: str,
+        storage: Storage,
+        token_options: TokenOptions | None = None,
+    ) -> None:
         self.name = f"{path}" if split is None else f"the {split_name} split of {path}"
-        self.sequences = IndexedDataset(path, split=split, split_name=split_name, storage=storage, unit="sequence")
+        self.sequences = IndexedDataset(
+            path, split=split, split_name=split_name, storage=storage, unit="sequence", token_options=token_options
+        )
         if self.sequences.masked:
             raise ConfigError(f"{path} has loss masks, which data=gpt would lose. Read it with data=indexed.")
         if len(self.sequences) > MAX_SEQUENCES:

@@ -1,0 +1,176 @@
+"""An .idx for another tool's token file, made once in the cache. It points into that file, which stays where it is."""
+
+import json
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.indexed.file_map import map_files
+from hyper_parallel.data.indexed.formats.idx import MAX_SEQUENCE_TOKENS, IndexFile, write_sequences
+from hyper_parallel.data.indexed.formats.mask import MASK_HEADER, MASK_PREAMBLE, MASK_VERSION, NO_MASK
+from hyper_parallel.data.indexed.gather import count_bits
+from hyper_parallel.data.indexed.token_file import COPY_AGAIN, NO_EOD, Contents, TokenFile, TokenOptions
+from hyper_parallel.data.indexed.token_listing import FORMATS
+from hyper_parallel.data.indexed.token_width import settle_dtype
+from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.storage.file_info import FileInfo
+
+# Raise it when a file would get other documents.
+TOKEN_INDEX_VERSION = 1
+_HEAD_BYTES, _PIECE_ITEMS = 16 << 10, 1 << 18
+# A local piece fits the processor's cache. A remote one is several requests, which go side by side.
+_LOCAL_BYTES, _REMOTE_BYTES = 1 << 20, 32 << 20
+_NOT_TOKENS = {
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
+    b"PK\x03\x04": "a zip archive, such as torch.save or np.savez writes. Leave it out of data.path by a glob",
+    b"\x1f\x8b\x08\x00": "gzip data. Unpack it",
+    b"\x1f\x8b\x08\x08": "gzip data. Unpack it",
+    b"\x28\xb5\x2f\xfd": "zstd data. Unpack it",
+}
+# The .idx has no code for these. An id that reads as negative is damage in either.
+_SIGNED = {"uint32": "int32", "uint64": "int64"}
+
+
+class TokenIndex(NamedTuple):
+    """eods: how often `eod_id` occurs, or None where it was not looked for.  empty: documents with no token."""
+
+    idx: FileInfo
+    mask: FileInfo | None
+    documents: int
+    empty: int
+    eods: int | None
+    tokenizer: str | None
+
+
+def index_tokens(file: TokenFile, options: TokenOptions, storage: Storage) -> TokenIndex:
+    """Only the first call for this version of the file reads it."""
+    key = fingerprint(TOKEN_INDEX_VERSION, file, options.dtype, None if file.ends else options.eod_id)
+    folder = cached_folder(storage.cache_dir, "tokens", key, partial(_build, file, options, storage))
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+        mask = storage.info(folder / "tokens.mask") if summary.pop("masked") else None
+        return TokenIndex(storage.info(folder / "tokens.idx"), mask, **summary)
+    except (OSError, ValueError) as error:
+        raise DataError(f"The index of {file.tokens.path} in the cache is damaged. Delete {folder}.") from error
+
+
+def _build(file: TokenFile, options: TokenOptions, storage: Storage, folder: Path) -> None:
+    (head,) = storage.read_ranges([(file.tokens, 0, min(file.tokens.size, _HEAD_BYTES))])
+    for signature, what in _NOT_TOKENS.items():
+        if head.startswith(signature):
+            raise DataError(f"{file.tokens.path} is {what}.")
+    contents: Contents = FORMATS[file.ending].describe(file, head, storage)
+    lengths, eods = folder / "lengths", None
+    if contents.ends is not None:
+        documents, empty, count = _write_lengths(contents.ends, lengths, file)
+        if contents.tokens not in (None, count):
+            raise DataError(
+                f"{file.paths[1]} covers {count:,} tokens, and {(file.metadata or file.tokens).path} counts "
+                f"{contents.tokens:,}. One of them is truncated or damaged. {COPY_AGAIN}"
+            )
+        # Dolma leaves a file at its full size, all zeros, if it wrote no document to it.
+        is_blank = not documents and not any(head)
+        dtype = np.dtype("u2") if is_blank else settle_dtype(file, contents._replace(tokens=count), head, options.dtype)
+    else:
+        dtype = settle_dtype(file, contents, head, options.dtype)
+        scan = _Scan(file.tokens, contents, dtype, options.eod_id)
+        documents, empty, count = _write_lengths(scan.ends(storage), lengths, file)
+        eods = scan.eods
+
+    with open(folder / "tokens.idx", "wb") as idx, open(lengths, "rb") as pieces:
+        stored = np.dtype(_SIGNED.get(dtype.name, dtype.name))
+        write_sequences(idx, stored, pieces, documents, documents, contents.offset // dtype.itemsize)
+        for first in range(0, documents + 1, _PIECE_ITEMS):
+            idx.write(np.arange(first, min(first + _PIECE_ITEMS, documents + 1), dtype="<i8").data)
+    lengths.unlink()
+    masked = False
+    if file.loss is not None:
+        flags = _loss_flags(file.loss, count, storage)
+        masked = _write_mask(folder / "tokens.mask", flags, IndexFile(folder / "tokens.idx"))
+    summary = {"documents": documents, "empty": empty, "eods": eods, "tokenizer": contents.tokenizer, "masked": masked}
+    (folder / "summary.json").write_text(json.dumps(summary))
+
+
+def _write_lengths(pieces: Iterable[np.ndarray], path: Path, file: TokenFile) -> tuple[int, int, int]:
+    """From documents' ends. Returns how many documents, empty ones and tokens there are."""
+    documents = empty = last = 0
+    with open(path, "wb") as out:
+        for ends in filter(len, pieces):
+            lengths = np.diff(ends, prepend=last)
+            for wrong in np.flatnonzero((ends < 0) | (lengths < 0) | (ends > file.tokens.size))[:1]:
+                raise DataError(
+                    f"{file.paths[1]} is damaged, or {file.tokens.path} is truncated: document {documents + wrong + 1} "
+                    f"ends at token {ends[wrong]:,}, before it starts or beyond the file. {COPY_AGAIN}"
+                )
+            if lengths.max() > MAX_SEQUENCE_TOKENS:
+                raise DataError(
+                    f"Document {documents + lengths.argmax() + 1} of {file.tokens.path} has {lengths.max():,} tokens, "
+                    f"over the limit of {MAX_SEQUENCE_TOKENS:,}. Check data.eod_id, or cut the file into parts."
+                )
+            out.write(lengths.astype("<i4").data)
+            documents, empty, last = documents + len(ends), empty + int((lengths == 0).sum()), int(ends[-1])
+    return documents, empty, last
+
+
+class _Scan:
+    """The documents of a file with no index. One ends after each `eod_id`, with each row, and with the file."""
+
+    def __init__(self, file: FileInfo, contents: Contents, dtype: np.dtype, eod_id: int | str | None) -> None:
+        self._file, self._offset, self._dtype = file, contents.offset, dtype
+        self._count = (file.size - contents.offset) // dtype.itemsize
+        self._row = contents.row or self._count
+        if eod_id is None and self._count:
+            raise ConfigError(
+                f"{file.path} has no index of its documents. Set data.eod_id to the token that ends one, such as "
+                f"50256 for GPT-2, or to {NO_EOD} to read each {'row' if contents.row else 'file'} as one document."
+            )
+        self._eod_id = None if eod_id in (None, NO_EOD) else int(eod_id)
+        self.eods = None if self._eod_id is None else 0
+
+    def ends(self, storage: Storage) -> Iterator[np.ndarray]:
+        width = self._dtype.itemsize
+        step = (_REMOTE_BYTES if storage.is_ranged(self._file) else _LOCAL_BYTES) // width
+        for first in range(0, self._count, step):
+            stop = min(first + step, self._count)
+            ends = np.arange(first // self._row + 1, stop // self._row + 1) * self._row
+            if self.eods is not None:
+                (data,) = storage.read_ranges([(self._file, self._offset + first * width, self._offset + stop * width)])
+                found = np.flatnonzero(np.frombuffer(data, self._dtype) == self._eod_id) + first + 1
+                self.eods += len(found)
+                ends = np.union1d(ends, found) if len(ends) else found
+            yield ends
+
+
+def _loss_flags(loss: FileInfo, count: int, storage: Storage) -> Iterator[np.ndarray]:
+    if loss.size != count:
+        raise DataError(f"{loss.path} has {loss.size:,} bytes, not one for each of {count:,} tokens. {COPY_AGAIN}")
+    step = _REMOTE_BYTES if storage.is_ranged(loss) else _LOCAL_BYTES
+    for start in range(0, count, step):
+        flags = np.frombuffer(storage.read_ranges([(loss, start, min(start + step, count))])[0], np.uint8)
+        if flags.max() > 1:
+            raise DataError(f"{loss.path} is damaged: byte {start + flags.argmax():,} is neither 0 nor 1. {COPY_AGAIN}")
+        yield flags
+
+
+def _write_mask(path: Path, flags: Iterable[np.ndarray], index: IndexFile) -> bool:
+    """Returns whether any document needs it. One that is all targets has no mask, so a long one is split, not cut."""
+    masked = False
+    with open(path, "wb") as file:
+        file.write(MASK_PREAMBLE.pack(MASK_HEADER, MASK_VERSION, len(index.lengths), index.token_count))
+        file.writelines(np.packbits(piece, bitorder="little").data for piece in flags)
+        file.flush()
+        bits = map_files([(str(path), file.tell())])[0]
+        for first in range(0, len(index.lengths), _PIECE_ITEMS):
+            piece = slice(first, first + _PIECE_ITEMS)
+            after_first = np.maximum(index.lengths[piece].astype(np.int64) - 1, 0)
+            starts = 8 * MASK_PREAMBLE.size + index.pointers[piece] // index.dtype.itemsize + 1
+            targets = count_bits(bits, starts, after_first)
+            masked |= bool((targets < after_first).any())
+            file.write(np.where(targets < after_first, targets, NO_MASK).astype("<i4").data)
+    return masked

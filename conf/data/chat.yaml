@@ -1,5 +1,5 @@
 # @package _global_
-# Conversations: messages, ShareGPT, instruction/input/output or prompt/completion.
+# Conversations: messages in any vendor's form, instruction/input/output or prompt/completion.
 data:
   type: null
   _target_: ${hp.builder:${.type},chat}
@@ -10,6 +10,7 @@ data:
 
   train_on: assistant          # assistant, last or all
   keys: null                   # columns with unusual names, such as +data.keys.prompt=query
+  roles: null                  # roles with unusual names, such as +data.roles.customer=user
   on_unrendered: warn          # or error, where the chat template leaves data out
   template_date: "2025-01-01"  # today's date, for templates that print it
   template_options: null       # more variables for the template
@@ -18,7 +19,7 @@ data:
   max_skipped: 1000           # up to this many
   max_record_bytes: 67108864  # a larger record is a bad one
   csv_delimiter: null         # unset: taken from the file
-  csv_header_line: null       # unset: taken from the file
+  csv_header_line: null       # unset: taken from the file; 0: there is none
   csv_quotes: true            # false reads " as ordinary text
 
 packing:

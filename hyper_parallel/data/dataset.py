@@ -8,7 +8,7 @@ import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.fields import Fields, Sample
-from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.metadata import Metadata, SampleTable
 from hyper_parallel.data.omni.layout import MediaLayout
 from hyper_parallel.data.vocabulary import ATTRIBUTES, LargestToken, Vocabulary
 
@@ -140,9 +140,11 @@ class RecordDataset(Dataset):
     """Records that must be read and transformed before they can be measured: the exchange route.
 
     max_skipped: how many bad records an epoch may pass over; 0 stops at the first.
+    surveyed: the measures of some of its samples, if any were read when it was opened.
     """
 
     max_skipped: int = 0
+    surveyed: SampleTable | None = None
 
     @abstractmethod
     def load(self, items: Sequence[Any]) -> list[list[Any] | Exception]:

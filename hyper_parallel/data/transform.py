@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from hyper_parallel.data.errors import ConfigError, MediaError, RecordError
 from hyper_parallel.data.hashing import fingerprint, stable_content
+from hyper_parallel.data.notes import Notebook
 from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer, vocab_fingerprint_of
 
 Outcome = list[Any] | RecordError
@@ -36,6 +37,8 @@ class Transform:
     batch(records): each record's result or `RecordError`, faster than one by one.
     fingerprint(): a string that changes with its behaviour.  cache_key(): the same, for the measures of data=omni.
     columns: the only ones that it reads.  unrendered: a counter of the data that it left out, by kind.
+    optional_columns: those that it reads too where a table has them.
+    notebook: a `Notebook` of how it understood its records.  reread(records): see `reread`.
     vocabulary: the `Vocabulary` of the ids that it gives.
     measure(record), dummy(modality), media_layout, processor: see docs/omni.md.
     """
@@ -46,6 +49,9 @@ class Transform:
             getattr(function, name, None) for name in ("columns", "media_layout", "processor", "vocabulary")
         )
         self.vocabulary = vocabulary if isinstance(vocabulary, Vocabulary) else None
+        self.optional_columns: Sequence[str] = getattr(function, "optional_columns", ())
+        notebook = getattr(function, "notebook", None)
+        self.notebook = notebook if isinstance(notebook, Notebook) else None
         self._batch, self.own_fingerprint, self._cache_key, self._measure, self.dummy = (
             method if callable(method := getattr(function, name, None)) else None
             for name in ("batch", "fingerprint", "cache_key", "measure", "dummy")
@@ -62,6 +68,22 @@ class Transform:
     def unrendered(self) -> Counter[str]:
         """A copy of the counts so far."""
         return Counter(getattr(self.function, "unrendered", {}))
+
+    @property
+    def notes(self) -> Counter[str]:
+        """A copy of the counts so far."""
+        return Counter(self.notebook.counts if self.notebook else ())
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its behaviour can change with a release, while its fingerprint does not."""
+        return self.notebook is not None and type(self.function).__module__.startswith("hyper_parallel.")
+
+    def reread(self, records: Sequence[Any]) -> list[Outcome | None]:
+        """`apply` for a built-in one, with None for a record that every release has read alike."""
+        good = [record for record in records if not isinstance(record, RecordError)]
+        results = iter(cast(Any, self.function).reread(good))
+        return [record if isinstance(record, RecordError) else next(results) for record in records]
 
     def measuring(self) -> "Transform":
         """One that gives the same ids and labels, perhaps without decoding any media."""

@@ -4,9 +4,11 @@ import os
 import shlex
 import time
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.prepare.pool import core_count
 from hyper_parallel.data.registry import DATASET_REGISTRY
@@ -23,7 +25,8 @@ def run(
     if not isinstance(output, str) or not output:
         raise ConfigError("task=prepare needs a folder or a URL to write to. Set, for example, task.output=corpus/web.")
     started = time.monotonic()
-    preparation = _corpus(args).preparation()
+    corpus = _corpus(args)
+    preparation = corpus.preparation()
     if workers is None:
         workers = max(core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
@@ -36,6 +39,8 @@ def run(
             output,
         )
         return summary
+    with closing(IndexedDataset(f"{output.rstrip('/')}/", storage=preparation.storage)) as stored:
+        corpus.tell_of(preparation, stored)
     totals = manifest.totals()
     print(
         f"Prepared {totals['records']:,} records ({totals['dropped']:,} dropped, {totals['skipped']:,} skipped): "

@@ -1,13 +1,16 @@
 """Column names: matching them to those that a transform asks for, and quoting them in messages."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 from hyper_parallel.data.constants import OMNI_CP_TOKEN_FIELDS
-from hyper_parallel.data.errors import ConfigError, suggest
+from hyper_parallel.data.errors import ConfigError, RecordError, suggest
 
 _LISTED = 40
+# How many first records say what the columns of their file are.
+SAMPLED_RECORDS = 100
 # Transforms ask for these beside input_ids. Alone they are no sign of the right table: `labels` may be classes.
 _COMPANIONS = set(OMNI_CP_TOKEN_FIELDS) - {"input_ids"}
 
@@ -40,6 +43,23 @@ def match_columns(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, 
 def has_wanted(names: Sequence[str], wanted: tuple[str, ...] | None) -> bool:
     found = match_columns(tuple(names), wanted).values() if wanted else ()
     return any(name not in _COMPANIONS or (name,) == (wanted or ())[:1] for name in found)
+
+
+def lone_column(records: Iterable[Any]) -> str | None:
+    """The column that most of these records hold alone, which is then their text. None if any has `text` itself."""
+    shapes = Counter(tuple(record) for record in records if isinstance(record, Mapping))
+    if not shapes or any(has_wanted(list(map(str, shape)), ("text", "input_ids")) for shape in shapes):
+        return None
+    ((usual, _),) = shapes.most_common(1)
+    return usual[0] if len(usual) == 1 else None
+
+
+def check_lone_column(record: Mapping[str, Any], usual: Callable[[], str | None]) -> None:
+    """Among records that have text, one that holds nothing but an id or an error message has lost it."""
+    if len(record) == 1 and fold(name := str(next(iter(record)))) not in ("text", "input_ids") and name != usual():
+        raise RecordError(
+            f"it has no column text; its only column is {list_names([name])}, which is not the text of the others."
+        )
 
 
 def select_columns(names: Sequence[str], wanted: tuple[str, ...] | None, path: str) -> dict[str, str]:

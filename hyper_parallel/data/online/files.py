@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,9 +11,11 @@ from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError, check_choice, suggest
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.online.block import FAULT_KEY, Block, BlockList, Cuts, RawRecord
+from hyper_parallel.data.online.columns import check_lone_column, match_columns
 from hyper_parallel.data.online.formats.csv import CsvReader
+from hyper_parallel.data.online.formats.document import DocumentReader, document_text
 from hyper_parallel.data.online.formats.json import JsonReader, parse_json
-from hyper_parallel.data.online.formats.text import TextReader, decode
+from hyper_parallel.data.online.formats.text import TextReader
 from hyper_parallel.data.online.listing import FileFormat, file_format, find_files
 from hyper_parallel.data.online.options import BLOCK_BYTES, MAX_RECORD_BYTES, ReadOptions
 from hyper_parallel.data.splits import SplitWeights
@@ -54,6 +57,8 @@ class RecordFiles:
     block_bytes: the size of a block, where the format lets us choose.
     csv_delimiter, csv_header_line: None takes them from the file.
     csv_quotes: false reads `"` as ordinary text.
+    document: what a record of a text file is: a line, a paragraph or the file.
+    optional_columns: these join `columns`, and so the cache key, only where the first table of a format has them.
     """
 
     def __init__(
@@ -67,17 +72,31 @@ class RecordFiles:
         csv_delimiter: str | None = None,
         csv_header_line: int | None = None,
         csv_quotes: bool = True,
+        document: str = "line",
+        optional_columns: Sequence[str] = (),
     ) -> None:
         delimiter = "\t" if csv_delimiter in ("tab", "\\t") else csv_delimiter
         wanted = tuple(columns) if columns else None
-        self.options = ReadOptions(wanted, max_record_bytes, block_bytes, delimiter, csv_header_line, csv_quotes)
+        self.options = ReadOptions(
+            wanted, max_record_bytes, block_bytes, delimiter, csv_header_line, csv_quotes, document
+        )
         self.storage = storage or Storage()
-        self.files = find_files(path, self.storage)
-        self.formats = [cast(FileFormat, file_format(file.path)) for file in self.files]
+        self.files = find_files(path, self.storage, document=document)
+        self.formats = [cast(FileFormat, file_format(file.path, document)) for file in self.files]
         self._reader = lru_cache(_KEPT_READERS)(self._make_reader)
         # One file of each format shows a wrong column or encoding at once, without opening a whole corpus.
-        for file in {form: file for file, form in reversed(list(enumerate(self.formats)))}.values():
+        firsts = {form: file for file, form in reversed(list(enumerate(self.formats)))}.values()
+        for file in firsts:
             self._reader(file).check()
+        names = tuple(dict.fromkeys(name for file in firsts for name in self._reader(file).column_names()))
+        # A table without the main column is read whole.
+        self.unread_columns: list[str] = []
+        if wanted and wanted[0] in (read := match_columns(names, wanted)).values():
+            found = match_columns(names, tuple(optional_columns)) if "input_ids" in read.values() else {}
+            self.unread_columns = [name for name in names if name and name not in read | found]
+            if found:
+                self.options = replace(self.options, columns=(*wanted, *found.values()))
+                self._reader.cache_clear()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_reader"}
@@ -93,6 +112,8 @@ class RecordFiles:
             from hyper_parallel.data.online.formats.table import ArrowReader, ParquetReader
 
             return ParquetReader(*arguments) if form.name == "parquet" else ArrowReader(*arguments)
+        if self.options.document != "line":
+            return DocumentReader(*arguments)
         return {"json": JsonReader, "csv": CsvReader, "text": TextReader}[form.name](*arguments)
 
     @cached_property
@@ -139,8 +160,10 @@ class RecordFiles:
             # A byte-order mark and a line end may lie outside the record.
             is_whole_file = not self.formats[file].compression and len(data) + 5 >= self.files[file].size
             record = parse_json(data, self.options.columns, is_whole_file)
+            if self.options.columns and self.options.columns[:2] == ("text", "input_ids"):
+                check_lone_column(record, lambda: cast(JsonReader, self._reader(file)).lone_column)
         else:
-            record = {"text": decode(data).rstrip("\r\n")}
+            record = {"text": document_text(data, self.options.document)}
         record[ONLINE_SOURCE_PATH_KEY] = self.files[file].path
         return record
 

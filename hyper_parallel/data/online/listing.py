@@ -17,9 +17,21 @@ from hyper_parallel.data.storage.file_info import FileInfo, full_name
 FILE_FORMATS = ONLINE_FILE_FORMATS | {".ndjson": "json", ".tsv": "csv", ".txt": "text", ".feather": "arrow"}
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
+# Of prose and source code, which a folder offers as paragraphs or whole files.
+TEXT_ENDINGS = {
+    f".{ending}"
+    for endings in (
+        "txt text md markdown mdx rst tex org adoc html htm xml srt vtt css scss yaml yml toml ini proto cmake",
+        "py pyi c h cc cpp cxx hpp cu cuh cs java kt scala go rs swift m js jsx mjs ts tsx vue rb php pl lua r jl",
+        "sh bash ps1 sql hs ml ex exs erl clj lisp el dart zig f90 asm s v sv vhd sol lean",
+    )
+    for ending in endings.split()
+}
+
 _KNOWN = (
     f"The endings read are {', '.join(sorted(FILE_FORMATS))}; those of text may be followed by .gz or .zst. "
-    "Convert or rename it, or narrow data.path with a glob such as 'corpus/*.jsonl'."
+    "Convert or rename it, or narrow data.path with a glob such as 'corpus/*.jsonl'. "
+    "For books and source code of any ending, set data.document=file."
 )
 _LEFTOVER = re.compile(r"(^|/)(~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
 _NOT_DATA = re.compile(
@@ -28,6 +40,7 @@ _NOT_DATA = re.compile(
     r"|png|jpe?g|gif|webp|bmp|tiff?|mp4|mov|mkv|avi|webm|wav|mp3|flac|ogg|m4a|opus)",
     re.IGNORECASE,
 )
+_NOTICE = re.compile(r"(readme|licen[cs]e|notice|changelog|citation|copying)(\.(txt|md|rst))?", re.IGNORECASE)
 _SAVED_INFO = re.compile(r"dataset_infos?\.json", re.IGNORECASE)
 _UNREADABLE_DATA = re.compile(
     r".*\.(gz|zstd?|bz2|xz|lz4|br|snappy|zip|7z|tar|tgz|xlsx?|ods|orc|avro|pq|jsonlines|(jsonl?|csv|tsv|txt)[.-]\d+)",
@@ -41,27 +54,65 @@ class FileFormat(NamedTuple):
     compression: str | None
 
 
-def file_format(path: str) -> FileFormat | None:
-    """By the file's ending, in any case; None for one that is not read."""
+def file_format(path: str, document: str = "line") -> FileFormat | None:
+    """By the file's ending, in any case; None for one that is not read. Paragraphs and whole files are of any text."""
     stem, ending = splitext(basename(path).lower())
     compression = COMPRESSIONS.get(ending)
     if compression:
         ending = splitext(stem)[1]
-    name = FILE_FORMATS.get(ending)
+    name = FILE_FORMATS.get(ending) if document == "line" else "text"
     # Tables compress their own parts, and cannot be read without seeking.
     if name is None or (compression and name in ("parquet", "arrow")):
         return None
     return FileFormat(name, ending, compression)
 
 
-def find_files(path: Any, storage: Storage, on_fault: OnFault = stop_at) -> list[FileInfo]:
+def find_files(path: Any, storage: Storage, on_fault: OnFault = stop_at, document: str = "line") -> list[FileInfo]:
     """The data files of a file, glob or folder, sorted; or of a list of these, in the list's order."""
     listing = Listing[FileInfo](
         lambda file: [file.path],
         "a file, a glob, a folder, or a list of these.",
         lambda file: f"data.path names {file.path} twice. List it once; data=blend repeats data by weight.",
     )
+    if document != "line":
+        return listing.gather(path, lambda entry: _find_documents(entry, storage, document), on_fault)
     return listing.gather(path, lambda entry: _find(entry, storage), on_fault)
+
+
+def _find_documents(path: str, storage: Storage, document: str) -> list[FileInfo]:
+    """A file that is named, or whose ending a glob spells, may have any ending. In a folder it must be a known one."""
+    found, root = storage.find(path), full_name(path)
+    if not found:
+        raise DataError(f"data.path={path} matches no file.")
+    shared = len(dirname(re.split(r"[*?[]", root + "/")[0]))
+    is_named = found[0].path == root
+    is_spelt = is_named or re.search(r"[*?[].*\.\w+$", basename(root))
+    files, others = [], []
+    for file in found:
+        form, usual = file_format(file.path, document), file_format(file.path)
+        holds_records = usual is not None and usual.name != "text"
+        if holds_records and is_spelt:
+            raise ConfigError(
+                f"data.document={document} is for text files, and {file.path} holds records, each of which is a "
+                "document. Unset data.document."
+            )
+        is_text = form is not None and (is_spelt or form.ending in TEXT_ENDINGS)
+        is_aside = _LEFTOVER.search(file.path[shared:]) or _NOTICE.fullmatch(basename(file.path))
+        if is_named or (is_text and not is_aside):
+            files.append(file)
+        else:
+            others.append(basename(file.path))
+    if not files:
+        raise DataError(
+            f"data.path={path} holds no text file for data.document={document}, only {others[:5]}. "
+            "For another ending, spell it in a glob such as 'corpus/**/*.ext'."
+        )
+    if others:
+        warn_once(
+            f"data.path={path}: passed over {len(others)} files that are not known as prose or source code, or are "
+            f"notices, such as {others[:5]}. If they are data, name them in a list or by a glob."
+        )
+    return files
 
 
 def _find(path: str, storage: Storage) -> list[FileInfo]:

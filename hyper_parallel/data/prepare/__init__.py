@@ -4,6 +4,7 @@ The input's blocks are grouped into units, which can be read apart. A unit gives
 out larger than its stored size, as a compressed file does. The cuts depend on the data alone, so ranks need not talk.
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -15,16 +16,17 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.budget import Budget
 from hyper_parallel.data.cache import cached_folder, disk_errors
-from hyper_parallel.data.errors import DataError, RecordError, check_integer
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, MANIFEST_VERSION, Manifest, shard_name
-from hyper_parallel.data.logger import logger
+from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.documents import Documents, make_documents
 from hyper_parallel.data.prepare.inputs import Input
 from hyper_parallel.data.prepare.output import Cursor, Output, Receipt, ShardWriter
 from hyper_parallel.data.prepare.pool import core_count, ordered_map
 from hyper_parallel.data.prepare.progress import Progress
+from hyper_parallel.data.prepare.reading import READING_NAME, READING_VERSION, Reading, compare
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.transform import Transform
 
@@ -35,6 +37,8 @@ _SHARD_BYTES = 64 << 20
 _MOST_UNITS = 1024
 _CHUNK_BYTES = 256 << 10
 _NAMED_ERRORS = 5
+# Comparing this many bytes of records with their tokens takes too little time to be worth a cache entry.
+_COMPARED_EACH_TIME = 1 << 20
 _IF_A_WORKER_DIES = "Run again to go on from the finished shards; task=prepare can use fewer, with task.workers."
 
 
@@ -52,6 +56,7 @@ class Preparation:
     """An input and a transform. `assets` are JSON values for whatever else decides the tokens.
 
     max_skipped: how many bad records may become empty documents. It is no part of `key`.
+    notes: the transform's, over all records, once `cached` or `write` has given a whole folder.
     """
 
     def __init__(
@@ -71,19 +76,57 @@ class Preparation:
         self.vocab_size, self.pad_id, self.tokenizer_name = vocab_size, pad_id, tokenizer_name
         self.vocab_fingerprint = vocab_fingerprint
         self.storage = storage or Storage()
+        self.notes: Counter[str] = Counter()
         self._transform, self._budget = Transform(transform), Budget(max_skipped, "preparing")
         self.key = fingerprint(PREPARE_VERSION, MANIFEST_VERSION, source.key(), self._transform.prepared_key(), assets)
 
-    def cached(self, cache_dir: str | Path) -> Path:
-        """The prepared folder in the cache, which one process builds while the others wait."""
+    def cached(self, cache_dir: str | Path, *, quiet: bool = False) -> Path:
+        """The prepared folder in the cache, which one process builds while the others wait. Rank 0 reports on it."""
+        is_told = not quiet and global_rank() == 0
+        folder = self._entry(cache_dir, self.key)
+        reading = self._reading(str(folder), cache_dir)
+        if reading.differs is not None:
+            # Beside the old entry, which a job of the older release may be reading.
+            stale, folder = folder, self._entry(cache_dir, fingerprint(self.key, READING_VERSION))
+            if is_told:
+                logger.warning(
+                    "An older release misread this data, as at %s, so its cache entry %s is not used and can be "
+                    "deleted. A state that was saved with it does not resume.",
+                    reading.differs,
+                    stale,
+                )
+            reading = self._reading(str(folder), cache_dir)
+        self.notes, manifest = reading.notes, Manifest.read(str(folder), self.storage)
+        # Stored data may have been made under a looser data.on_error than today's.
+        self._check(manifest)
+        if is_told:
+            _report(manifest)
+        return folder
 
+    def _entry(self, cache_dir: str | Path, name: str) -> Path:
         def build(folder: Path) -> None:
-            logger.info("Tokenising into %s, once.", folder.with_name(self.key))
+            logger.info("Tokenising into %s, once.", folder.with_name(name))
             self._write(str(folder), None, core_count(), 0, 1)
 
-        folder = cached_folder(cache_dir, "prepared", self.key, build, resume=True)
-        self._report(Manifest.read(str(folder), self.storage))
-        return folder
+        return cached_folder(cache_dir, "prepared", name, build, resume=True)
+
+    def _reading(self, folder: str, cache_dir: str | Path | None = None) -> Reading:
+        """A folder that does not say how it was read is compared with its records; a large one only once."""
+        reading = Reading.read(folder, self.storage)
+        if reading is not None or not self._transform.is_built_in:
+            return reading or Reading(Counter())
+        if cache_dir is None or sum(self.source.block_sizes()) <= _COMPARED_EACH_TIME:
+            return compare(folder, self.source, self._transform, self.storage)
+
+        def build(verdict: Path) -> None:
+            logger.info("An older release wrote %s. Comparing it with its records, once.", folder)
+            reading = compare(folder, self.source, self._transform, self.storage)
+            (verdict / READING_NAME).write_text(json.dumps(reading.to_dict()))
+
+        # By its manifest's time too, since an entry may be deleted and written again.
+        key = fingerprint(self.key, READING_VERSION, self.storage.info(f"{folder}/{MANIFEST_NAME}").stamp)
+        verdict = cached_folder(cache_dir, "compared", key, build)
+        return Reading.read(str(verdict), self.storage) or self._reading(folder)
 
     def write(
         self, output: str, *, shard_bytes: int | None = None, workers: int | None = None, rank: int = 0, ranks: int = 1
@@ -96,7 +139,15 @@ class Preparation:
         with disk_errors(local.local, "cache_dir" if local.remote else "task.output"):
             manifest = self._write(output, shard_bytes, workers or core_count(), rank, ranks)
         if manifest is not None:
-            self._report(manifest)
+            reading = self._reading(local.path)
+            if reading.differs is not None:
+                raise ConfigError(
+                    f"task.output={local.path} was prepared by an older release, which misread this data, as at "
+                    f"{reading.differs}. Delete it, or choose another task.output."
+                )
+            self.notes = reading.notes
+            self._check(manifest)
+            _report(manifest)
         return manifest
 
     def _write(self, path: str, shard_bytes: int | None, workers: int, rank: int, ranks: int) -> Manifest | None:
@@ -206,6 +257,9 @@ class Preparation:
         tokenizer = vocab_size, self.pad_id, self.tokenizer_name
         manifest = Manifest(self.key, *tokenizer, self.source.names, errors, shards, self.vocab_fingerprint)
         self._check(manifest)
+        if self._transform.notebook and all(receipt.reading == READING_VERSION for receipt in receipts):
+            notes = sum((Counter(receipt.notes) for receipt in receipts), Counter[str]())
+            output.write_json(READING_NAME, Reading(notes).to_dict())
         output.write_json(MANIFEST_NAME, manifest.to_dict())
         return manifest
 
@@ -224,22 +278,21 @@ class Preparation:
                 f"dropped as empty or without a target, and {totals['skipped']:,} skipped as bad. {cause}"
             )
 
-    def _report(self, manifest: Manifest) -> None:
-        # Stored data may have been made under a looser data.on_error than today's.
-        self._check(manifest)
-        totals = manifest.totals()
-        logger.info(
-            "{records:,} records: {tokens:,} tokens, {targets:,} targets; "
-            "{dropped:,} dropped as empty or without a target.".format(**totals)
+
+def _report(manifest: Manifest) -> None:
+    totals = manifest.totals()
+    logger.info(
+        "{records:,} records: {tokens:,} tokens, {targets:,} targets; "
+        "{dropped:,} dropped as empty or without a target.".format(**totals)
+    )
+    if unrendered := sum((Counter(shard.unrendered) for shard in manifest.shards), Counter[str]()):
+        logger.warning(
+            "The chat template left out data, which is not trained on (conversations: %s). To keep all of it, "
+            "set data.model_assets.chat_template to another template, such as chatml.",
+            ", ".join(f"{kind} in {count:,}" for kind, count in sorted(unrendered.items())),
         )
-        if unrendered := sum((Counter(shard.unrendered) for shard in manifest.shards), Counter[str]()):
-            logger.warning(
-                "The chat template left out data, which is not trained on (conversations: %s). To keep all of it, "
-                "set data.model_assets.chat_template to another template, such as chatml.",
-                ", ".join(f"{kind} in {count:,}" for kind, count in sorted(unrendered.items())),
-            )
-        if totals["skipped"]:
-            logger.warning("Skipped %d bad records, such as:\n  %s", totals["skipped"], "\n  ".join(manifest.errors))
+    if totals["skipped"]:
+        logger.warning("Skipped %d bad records, such as:\n  %s", totals["skipped"], "\n  ".join(manifest.errors))
 
 
 def _group_blocks(sizes: list[int], most: int) -> list[range]:

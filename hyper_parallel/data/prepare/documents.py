@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ class Documents(NamedTuple):
 
     counts: each record's documents.  dropped: records that gave no token.
     errors: the position of each bad record, and its error, which is a `RecordError` where it may be skipped.
-    unrendered: how much the transform's counter of that name grew.
+    unrendered: how much the transform's counter of that name grew.  notes: the same, for its notebook.
     """
 
     tokens: np.ndarray
@@ -31,13 +32,14 @@ class Documents(NamedTuple):
     dropped: int
     errors: list[tuple[int, DataError]]
     unrendered: Counter[str]
+    notes: Mapping[str, int] = MappingProxyType({})
 
 
 def make_documents(transform: Any, records: Sequence[Any]) -> Documents:
     documents: list[tuple[np.ndarray, np.ndarray | None]] = []
     counts, errors, dropped = [], [], 0
     transform = Transform.of(transform)
-    before = transform.unrendered
+    before, noted = transform.unrendered, transform.notes
     for position, outcome in enumerate(transform.apply(records)):
         try:
             if isinstance(outcome, RecordError):
@@ -60,7 +62,9 @@ def make_documents(transform: Any, records: Sequence[Any]) -> Documents:
     tokens = tokens.astype(smallest_dtype(tokens.max(initial=0)))
     mask = None if masks is None else np.concatenate(masks)
     unrendered = transform.unrendered - before
-    return Documents(tokens, lengths, mask, masked, np.array(counts), dropped, errors, unrendered)
+    return Documents(
+        tokens, lengths, mask, masked, np.array(counts), dropped, errors, unrendered, transform.notes - noted
+    )
 
 
 def _unstorable(fault: str) -> DataError:

@@ -27,9 +27,13 @@ class FileInput:
     def __init__(self, files: RecordFiles) -> None:
         self._files = files
         self.names: list[str | None] = [file.path for file in files.files]
+        self.unread_columns = files.unread_columns
 
     def key(self) -> str:
         return self._files.cache_key()
+
+    def block_count(self) -> int:
+        return len(self._files.blocks)
 
     def block_sizes(self) -> list[int]:
         return [block.size for block in self._files.blocks]
@@ -61,9 +65,13 @@ class DatasetInput:
     def __init__(self, source: Any) -> None:
         self._source, self._records = source, TransformedDataset(source, None)
         self.names: list[str | None] = [None]
+        self.unread_columns: list[str] = []
 
     def key(self) -> str:
         return f"{type(self._source).__qualname__} {len(self._records)} {source_key(self._source)}"
+
+    def block_count(self) -> int:
+        return -(-len(self._records) // _BLOCK_RECORDS)
 
     def block_sizes(self) -> list[int]:
         count = len(self._records)

@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +16,7 @@ from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, SHARD_NAME, Mani
 from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.documents import Documents
+from hyper_parallel.data.prepare.reading import READING_VERSION
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.file_info import full_name, is_remote
 from hyper_parallel.data.versions import NewerFormatError, from_stored
@@ -29,12 +30,15 @@ class Receipt:
     """Proof that a shard is whole. The first record of its runs is left 0, since earlier shards may be unfinished.
 
     next: where the unit's next shard begins; None after its last.
+    reading: the READING_VERSION that its records were read by.
     """
 
     shard: Shard
     largest_id: int
     errors: list[str]
     next: Cursor | None
+    notes: dict[str, int] = field(default_factory=dict)
+    reading: int = 1
 
 
 class Output:
@@ -126,6 +130,7 @@ class ShardWriter:
         self._runs: list[list[int]] = []
         self._records = self._dropped = self._skipped = self._largest_id = 0
         self._unrendered: Counter[str] = Counter()
+        self._notes: Counter[str] = Counter()
         self.errors: list[str] = []
 
     def add(self, raws: list[RawRecord], documents: Documents) -> None:
@@ -141,6 +146,7 @@ class ShardWriter:
         self._records += len(raws)
         self._dropped += documents.dropped
         self._unrendered += documents.unrendered
+        self._notes.update(documents.notes)
         self._skipped += len(documents.errors)
 
     def finish(self, following: Cursor | None) -> None:
@@ -148,7 +154,10 @@ class ShardWriter:
         pair.close()
         counts = self._records, pair.documents, pair.tokens, pair.targets, self._dropped, self._skipped
         shard = Shard(self._name, *counts, pair.masked, self._runs, dict(sorted(self._unrendered.items())))
-        self._output.publish(self._stage, Receipt(shard, self._largest_id, self.errors, following))
+        notes = dict(sorted(self._notes.items()))
+        self._output.publish(
+            self._stage, Receipt(shard, self._largest_id, self.errors, following, notes, READING_VERSION)
+        )
 
     def discard(self) -> None:
         self._pair.discard()

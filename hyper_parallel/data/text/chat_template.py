@@ -12,12 +12,13 @@ import numpy as np
 
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, suggest
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.logger import logger
+from hyper_parallel.data.logger import global_rank, logger
+from hyper_parallel.data.notes import kind_of, note, subject_of
 from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation
 from hyper_parallel.data.text.encoder import Encoder, Span, check_unicode
 from hyper_parallel.data.text.templates.built_in import BUILT_IN_TEMPLATES
 from hyper_parallel.data.text.templates.dialect import Dialect
-from hyper_parallel.data.text.templates.marks import REASONING, MarkedMessages, tag_pattern
+from hyper_parallel.data.text.templates.marks import REASONING, TAG, MarkedMessages, tag_pattern
 from hyper_parallel.data.text.templates.turn_layout import ADVICE, TurnLayout
 
 # What a template that prints today's date is told, so that the same record gives the same tokens on any day.
@@ -25,6 +26,8 @@ TEMPLATE_DATE = "2025-01-01"
 # Raise it when a conversation would get other text or spans, so that no old cache is served.
 MASK_VERSION = 1
 MAX_TEMPLATE_BYTES = 1 << 20
+# In place of a template: a prompt and its completion are joined as they are.
+NO_TEMPLATE = "none"
 
 _OPTION = "data.model_assets.chat_template"
 _BUILT_INS = " or ".join(BUILT_IN_TEMPLATES)
@@ -33,6 +36,8 @@ _RESERVED = (
     *("messages", "conversation", "tools", "chat_template", "tokenize"),
     *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask", "sanitize_control_tokens"),
 )
+_SWITCH = re.compile(r"[\w/.-]{1,20}")
+_MOST_VARIANTS = 64
 
 
 class Rendering(NamedTuple):
@@ -62,14 +67,14 @@ class _Renderer:
     def _layout_tags(self) -> re.Pattern[str]:
         return tag_pattern(self.source, [self._end_of_text, *self.layout.stops])
 
-    def render(self, conversation: Conversation, train_on: str) -> Rendering:
-        dialect, tools = self.dialect, conversation.tools
+    def render(self, conversation: Conversation, train_on: str, variables: Mapping[str, Any]) -> Rendering:
+        dialect, tools = self.dialect, self.dialect.tools_of(conversation)
         messages = dialect.adapt(conversation)
-        text = dialect.apply(messages, tools)
+        text = dialect.apply(messages, tools, variables=variables)
         check_unicode(text)
         marked = MarkedMessages(messages, text, self._source_tags if train_on == "all" else self._layout_tags)
         try:
-            pieces, unrendered = marked.locate(dialect.apply(marked.messages, tools))
+            pieces, unrendered = marked.locate(dialect.apply(marked.messages, tools, variables=variables))
         except RecordError:
             pieces, unrendered = None, frozenset()
         if tools and not dialect.renders_tools:
@@ -122,6 +127,10 @@ class ChatTemplate:
             for name in ("default", "tool_use")
             if name in named
         ]
+        self._variants: dict[str, _Renderer] = {}
+        sources = " ".join(renderer.source for renderer in self._renderers)
+        self._keys = set(re.findall(r"[.'\"](\w+)", sources))
+        self._variables = set(re.findall(r"\w+", sources)).difference(_RESERVED)
         self._escaped = None
         if getattr(self.tokenizer, "sanitize_control_tokens", False):
             self._escaped = tag_pattern("", filter(str.strip, self.tokenizer.get_added_vocab()))
@@ -130,7 +139,7 @@ class ChatTemplate:
         """Raise now if no conversation could be masked with this template."""
         check_choice("data.train_on", train_on, TRAIN_ON)
         layouts = [] if train_on == "all" else [renderer.layout for renderer in self._renderers]
-        if not all(layout.closes_last_turn for layout in layouts):
+        if not all(layout.closes_last_turn for layout in layouts) and global_rank() == 0:
             logger.warning(
                 "The chat template puts no end-of-turn token after a conversation's last answer, "
                 "so last answers do not teach the model to stop."
@@ -147,7 +156,42 @@ class ChatTemplate:
                 f"it holds the special token {found[0]}, and the tokenizer is set to sanitize_control_tokens, "
                 "under which targets cannot be found."
             )
-        return self._renderers[-1 if conversation.tools else 0].render(conversation, train_on)
+        variables = {name: each for name, each in (conversation.options or {}).items() if name in self._variables}
+        rendering = self._renderer(bool(conversation.tools), variables).render(conversation, train_on, variables)
+        return rendering._replace(spans=[]) if conversation.is_rejected else rendering
+
+    def _renderer(self, has_tools: bool, variables: Mapping[str, Any]) -> _Renderer:
+        """A record's switches may change how turns open, so each setting of them is probed. Its texts are not."""
+        renderer = self._renderers[-has_tools]
+        switches = {name: each for name, each in variables.items() if _SWITCH.fullmatch(str(each))}
+        if not switches:
+            return renderer
+        key = repr([has_tools, sorted(switches.items())])
+        if key not in self._variants:
+            if len(self._variants) == _MOST_VARIANTS:
+                self._variants.clear()
+            try:
+                self._variants[key] = _Renderer(self.tokenizer, renderer.source, self.options | switches)
+            except ConfigError as error:
+                raise RecordError(f"its chat_template_kwargs do not suit the template. {error}") from None
+        return self._variants[key]
+
+    def notes(self, conversation: Conversation) -> set[str]:
+        """The conversation's, as they stand under this template, which may read keys that others do not."""
+        notes = {
+            each for each in conversation.notes if kind_of(each) != "message_key" or subject_of(each) not in self._keys
+        }
+        options = conversation.options or {}
+        return notes | {note("option", name) for name in options if name not in self._variables and options[name] != ""}
+
+    @cached_property
+    def markup(self) -> str | None:
+        """What opens an answer, if no ordinary text would hold it."""
+        try:
+            header = self._renderers[0].layout.header.strip()
+        except ConfigError:
+            return None
+        return header if re.search(TAG, header) else None
 
     def encode(self, conversation: Conversation, train_on: str = "assistant") -> tuple[np.ndarray, np.ndarray]:
         """The ids, and which of them are targets."""

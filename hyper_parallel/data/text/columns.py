@@ -1,10 +1,12 @@
 """Finding a record's columns by name, whatever their case."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.errors import RecordError
+from hyper_parallel.data.online.listing import file_format
 
 _MOST_LISTED = 40
 
@@ -41,3 +43,12 @@ def first_value(record: Mapping[str, Any], names: Iterable[str]) -> Any:
 def check_record(record: Any) -> None:
     if not isinstance(record, Mapping):
         raise RecordError(f"it is of type {type(record).__name__}, and a record must be an object with named columns.")
+
+
+def is_from_csv(record: Mapping[str, Any]) -> bool:
+    return _is_csv(str(record.get(ONLINE_SOURCE_PATH_KEY)))
+
+
+@lru_cache(maxsize=64)
+def _is_csv(path: str) -> bool:
+    return (form := file_format(path)) is not None and form.name == "csv"

@@ -1,31 +1,36 @@
 """Raw records with their transform, as the options of `data=text`, `chat` and `stream` describe them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from hyper_parallel.data.budget import skip_limit
-from hyper_parallel.data.dataset import Dataset
+from hyper_parallel.data.dataset import Dataset, RecordDataset
 from hyper_parallel.data.demo import demo_chat, demo_text, demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice
 from hyper_parallel.data.indexed import IndexedDataset
-from hyper_parallel.data.logger import logger
+from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.data.map_style import TransformedDataset
+from hyper_parallel.data.metadata import SampleTable, measure_sample
 from hyper_parallel.data.online.files import RecordFiles, split_paths
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.prepare import Preparation
-from hyper_parallel.data.prepare.inputs import DatasetInput, FileInput, source_key
+from hyper_parallel.data.prepare.inputs import DatasetInput, FileInput, Input, source_key
 from hyper_parallel.data.splits import SplitWeights, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_fingerprint
-from hyper_parallel.data.text.chat_template import build_chat_template
+from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_template
+from hyper_parallel.data.text.survey import Survey, survey, tell
 from hyper_parallel.data.text.text_transform import build_text_transform
 from hyper_parallel.data.transform import Transform, check_transform
 from hyper_parallel.data.vocabulary import Vocabulary
 
-_READ_OPTIONS = ("max_record_bytes", "csv_delimiter", "csv_header_line", "csv_quotes")
+_READ_OPTIONS = ("max_record_bytes", "csv_delimiter", "csv_header_line", "csv_quotes", "document")
+_SEARCHED_FOR_A_SAMPLE = 1024
 
 
 class Corpus:
@@ -57,6 +62,8 @@ class Corpus:
         path, split, split_name = split_paths(path, split, split_name)
         # Before any work: a trainer asks for a valid split only to learn whether there is one.
         split_shares(split, split_name)
+        # Other splits of the same files would only repeat it.
+        self._is_told = split_name == "train" and global_rank() == 0
         self._split: dict[str, Any] = {"split": split, "split_name": split_name}
         self._errors: dict[str, Any] = {"on_error": on_error, "max_skipped": max_skipped}
         self._source, self._cache, self._chat_template = source, cache, chat_template
@@ -64,6 +71,8 @@ class Corpus:
         self._storage = storage or Storage(cache_dir=self._cache_dir)
         self._read_options = {name: options.pop(name) for name in _READ_OPTIONS if name in options}
 
+        if self._read_options.get("document", "line") != "line" and (source is not None or kind != "text"):
+            raise ConfigError("data.document says how text files are cut, and this data is not text files. Unset it.")
         if path is None and source is None:
             if kind == "identity":
                 raise ConfigError("data.kind=identity has no demo data. Set data.path.")
@@ -87,11 +96,14 @@ class Corpus:
             records = FileInput(files).parse([raw] if (raw := next(raws, None)) else [])
         return any(isinstance(each, Mapping) and "input_ids" in each for each in records)
 
-    def _files(self, columns: Any) -> RecordFiles:
-        return RecordFiles(self._path, storage=self._storage, columns=columns, **self._read_options)
+    def _files(self, columns: Any, optional: Sequence[str] = ()) -> RecordFiles:
+        return RecordFiles(
+            self._path, storage=self._storage, columns=columns, optional_columns=optional, **self._read_options
+        )
 
     def files(self) -> RecordFiles:
-        return self._files(Transform(self.transform).columns)
+        transform = Transform(self.transform)
+        return self._files(transform.columns, transform.optional_columns)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -113,7 +125,9 @@ class Corpus:
         assets = []
         if not self._is_ours and self._tokenizer is not None:
             assets.append(tokenizer_fingerprint(self._tokenizer))
-            if self._chat_template is None:
+            if self._chat_template == NO_TEMPLATE:
+                assets.append(NO_TEMPLATE)
+            elif self._chat_template is None:
                 assets.append(self._tokenizer.chat_template)
             else:
                 assets.append(build_chat_template(self._chat_template, self._tokenizer).fingerprint())
@@ -135,18 +149,47 @@ class Corpus:
             dataset = TransformedDataset(self._source, self.transform, **self._split, **self._errors)
             if self._cache:
                 logger.info("data.source has no cache_key(), so its records are transformed as they are read.")
-            return self._described(dataset)
+            return self._surveyed(dataset, DatasetInput(self._source))
         if not self._cache:
             records = IndexedRecords(self.files(), self._cache_dir)
-            return self._described(TransformedDataset(records, self.transform, **self._split, **self._errors))
+            dataset = TransformedDataset(records, self.transform, **self._split, **self._errors)
+            return self._surveyed(dataset, FileInput(records.files))
         preparation = self.preparation()
-        cached = IndexedDataset(f"{preparation.cached(self._cache_dir)}/", storage=self._storage, **self._split)
+        folder = preparation.cached(self._cache_dir, quiet=not self._is_told)
+        cached = IndexedDataset(f"{folder}/", storage=self._storage, **self._split)
         # The files may have moved since they were cached, and origins should name them where they are.
         assert cached.pairs[0].manifest is not None
         manifest = replace(cached.pairs[0].manifest, sources=preparation.source.names)
         cached.pairs = [pair._replace(manifest=manifest) for pair in cached.pairs]
+        if self._is_told:
+            self.tell_of(preparation, cached)
         return self._described(cached)
 
     def stream(self, interleave: int) -> Dataset:
         dataset = StreamDataset(self.files(), self.transform, interleave=interleave, **self._split, **self._errors)
+        return self._surveyed(dataset, FileInput(dataset.files))
+
+    def tell_of(self, preparation: Preparation, stored: IndexedDataset) -> None:
+        """From what was stored, so that a warm cache says all that a cold one does without reading a record."""
+        assert stored.pairs[0].manifest is not None
+        totals = stored.pairs[0].manifest.totals()
+        first = np.flatnonzero(stored.metadata(np.arange(min(len(stored), _SEARCHED_FOR_A_SAMPLE))).tokens)[:1]
+        samples = [sample for at in first.tolist() if (sample := stored[at])]
+        records = totals["records"] - totals["skipped"]
+        self._tell(Survey(records, True, preparation.notes, totals["dropped"], samples, {}), preparation.source)
+
+    def _surveyed(self, dataset: RecordDataset, source: Input) -> Dataset:
+        """Every rank surveys, so that none repeats later what rank 0 says now. A user's transform is not run."""
+        transform = Transform(self.transform)
+        if transform.notebook is not None and transform.is_built_in:
+            found = survey(source, transform)
+            transform.notebook.said = {*found.notes, *found.unrendered}
+            dataset.surveyed = SampleTable.of(list(map(measure_sample, found.samples)))
+            if self._is_told:
+                self._tell(found, source)
         return self._described(dataset)
+
+    def _tell(self, found: Survey, source: Input) -> None:
+        names = source.names
+        name = f"{names[0] or 'the dataset'}" + f" and {len(names) - 1:,} more" * (len(names) > 1)
+        tell(found, name, self._tokenizer, source.unread_columns)

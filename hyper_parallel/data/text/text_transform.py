@@ -2,37 +2,77 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, suggest
-from hyper_parallel.data.fields import Sample, has_weights
+from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.notes import Notebook, note
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
-from hyper_parallel.data.text.chat_template import TEMPLATE_DATE, Rendering, build_chat_template
-from hyper_parallel.data.text.columns import check_record, column_names, find_column, list_columns
-from hyper_parallel.data.text.conversation import (
-    TRAIN_ON,
-    Conversation,
-    check_keys,
-    read_conversation,
-)
+from hyper_parallel.data.text.chat_template import NO_TEMPLATE, TEMPLATE_DATE, Rendering, build_chat_template
+from hyper_parallel.data.text.columns import check_record, column_names, find_column, is_from_csv, list_columns
+from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation, check_keys, check_roles, read_conversation
 from hyper_parallel.data.text.encoder import Encoder, check_unicode
+from hyper_parallel.data.text.specials import SpecialTokens
+from hyper_parallel.data.text.tokenised import (
+    BOUNDARY_COLUMNS,
+    TOKEN_COLUMNS,
+    are_ids_of,
+    is_tokenised,
+    masked_samples,
+    read_tokenised,
+)
 
-# Part of every fingerprint: raise it when a record would give other ids or labels, so that no old cache is served.
+# Part of every fingerprint: raise it when all records would give other ids or labels, so that no old cache is served.
+# When only some would, raise prepare's READING_VERSION, which keeps the entries of the others.
 TRANSFORM_VERSION = 1
-_TOKEN_COLUMNS = ["input_ids", "labels", "attention_mask", "loss_mask", "completion_mask", "assistant_masks"]
+_TOKEN_NAMES = {*TOKEN_COLUMNS, *BOUNDARY_COLUMNS}
 
 Outcome = list[Sample] | RecordError
 
 
 class _Transform:
+    """`_read` gives a record's samples, or something else; all the latter of a batch go through one `_encode`."""
+
+    optional_columns: Sequence[str] = tuple(BOUNDARY_COLUMNS)
+
+    def __init__(self) -> None:
+        self.notebook = Notebook()
+
+    def _read(self, record: Mapping[str, Any], notes: set[str]) -> Any:
+        raise NotImplementedError
+
+    def _encode(self, waiting: list[Any]) -> list[Any]:
+        raise NotImplementedError
+
+    def _outcomes(self, records: Sequence[Any], encode: Callable[[list[Any]], list[Any]]) -> list[Any]:
+        outcomes: list[Any] = []
+        for record in records:
+            notes: set[str] = set()
+            try:
+                check_record(record)
+                outcomes.append(self._read(record, notes))
+                self.notebook.add(notes)
+            except RecordError as error:
+                outcomes.append(error)
+        waiting = [index for index, outcome in enumerate(outcomes) if not isinstance(outcome, list | RecordError)]
+        if waiting:
+            for index, samples in zip(waiting, encode([outcomes[index] for index in waiting]), strict=True):
+                outcomes[index] = samples
+        return outcomes
+
     def batch(self, records: Sequence[Any]) -> list[Outcome]:
         """Each record's samples, or its error."""
-        raise NotImplementedError
+        return self._outcomes(records, self._encode)
+
+    def reread(self, records: Sequence[Any]) -> list[Outcome | None]:
+        """`batch`, with None for a record that every release has read alike."""
+        return self._outcomes(records, self._encode)
 
     def __call__(self, record: Any) -> list[Sample]:
         (outcome,) = self.batch([record])
@@ -41,86 +81,49 @@ class _Transform:
         return outcome
 
 
-def _in_two_stages(
-    records: Sequence[Any], read: Callable[[Any], Any], encode: Callable[[list[Any]], list[list[Sample]]]
-) -> list[Outcome]:
-    """`read` each record to a list of samples or to something else; all the latter go through one `encode`."""
-    outcomes: list[Any] = []
-    for record in records:
-        try:
-            outcomes.append(read(record))
-        except RecordError as error:
-            outcomes.append(error)
-    waiting = [index for index, outcome in enumerate(outcomes) if not isinstance(outcome, list | RecordError)]
-    if waiting:
-        for index, samples in zip(waiting, encode([outcomes[index] for index in waiting]), strict=True):
-            outcomes[index] = samples
-    return outcomes
-
-
-def _masked_samples(ids: np.ndarray, mask: np.ndarray) -> list[Sample]:
-    return [{"input_ids": ids, "labels": np.where(mask, ids, IGNORE_INDEX)}] if mask[1:].any() else []
-
-
 class IdentityDataTransform(_Transform):
     """For records that hold `input_ids`, and perhaps `labels` or a mask. With a tokenizer, ids must be its own."""
 
     def __init__(self, tokenizer: Any = None) -> None:
-        self.columns: list[str] | None = _TOKEN_COLUMNS
+        super().__init__()
+        self.columns: list[str] | None = TOKEN_COLUMNS
+        self.tokenizer = tokenizer
         self._id_limit = 2**31 if tokenizer is None else len(tokenizer)
+        self._encoder = None if tokenizer is None else Encoder(tokenizer)
 
     def fingerprint(self) -> str:
         return fingerprint("identity", TRANSFORM_VERSION, self._id_limit)
 
-    def batch(self, records: Sequence[Any]) -> list[Outcome]:
-        return _in_two_stages(records, self.read, list)
-
     def read(self, record: Any) -> list[Sample]:
         check_record(record)
-        fields = {name: values for name in _TOKEN_COLUMNS if (values := self._integers(record, name)) is not None}
-        if "input_ids" not in fields:
-            raise RecordError(f"it has no input_ids; {list_columns(record)}.")
-        for name, values in fields.items():
-            if len(values) != len(fields["input_ids"]):
-                raise RecordError(f"it has {len(fields['input_ids'])} input_ids but {len(values)} {name}.")
-        if (attended := fields.pop("attention_mask", None)) is not None:
-            fields = {name: values[attended != 0] for name, values in fields.items()}
-        ids = fields.pop("input_ids")
-        if len(outside := ids[(ids < 0) | (ids >= self._id_limit)]):
-            raise RecordError(
-                f"its input_ids hold {outside[0]}, and the tokenizer's ids are 0 to {self._id_limit - 1}."
-            )
-        if not fields:
-            return [{"input_ids": ids}] if len(ids) else []
-        for name in fields.keys() - {"labels"}:
-            if has_weights(fields[name]):
-                raise RecordError(f"its {name} holds values other than 0 and 1, and a mask cannot weigh tokens.")
-        masks = [values != (IGNORE_INDEX if name == "labels" else 0) for name, values in fields.items()]
-        mask = np.logical_and.reduce(masks)
-        if "labels" in fields and (fields["labels"] != ids)[mask].any():
-            raise RecordError(
-                f"its labels differ from its input_ids. Each must be the id at the same place, or {IGNORE_INDEX}; "
-                "do not shift them."
-            )
-        return _masked_samples(ids, mask)
+        return self._read(record, set())
 
-    @staticmethod
-    def _integers(record: Mapping[str, Any], name: str) -> np.ndarray | None:
-        column = find_column(record, name)
-        if column is None or record[column] is None:
-            return None
-        try:
-            values = np.asarray(record[column])
-        except ValueError:
-            values = np.asarray(None)
-        is_flags = "mask" in name and values.dtype.kind in "bf" and np.isin(values, (0, 1)).all()
-        if values.ndim != 1 or (values.size and values.dtype.kind not in "iu" and not is_flags):
-            raise RecordError(f"its {name} must be a flat list of integers.")
-        return values.astype(np.int64)
+    def _read(self, record: Mapping[str, Any], notes: set[str]) -> list[Sample]:
+        column = find_column(record, "text")
+        source = None if column is None else (column, record[column], f"data=text data.text_key={column}")
+        return self.read_beside(record, notes, source, "data=text data.text_key=input_ids")
 
+    def read_beside(
+        self, record: Mapping[str, Any], notes: set[str], source: tuple[str, Any, str] | None, trust: str
+    ) -> list[Sample]:
+        """source: a column that the ids may have been made of, its text, and the setting that would read it instead.
 
-def _is_tokenised(record: Mapping[str, Any]) -> bool:
-    return record.get("input_ids") is not None
+        trust: the setting that takes the ids unchecked.
+        """
+        samples = read_tokenised(record, self._id_limit, notes)
+        used = _TOKEN_NAMES
+        if source is not None and isinstance(source[1], str) and source[1].strip():
+            column, text, instead = source
+            used = used | {column.strip().lower()}
+            notes.add(note("ids_used", column, instead))
+            ids = np.concatenate([sample["input_ids"] for sample in samples] or [[]])
+            if len(ids) and self._encoder is not None and not are_ids_of(text, ids, self._encoder):
+                raise RecordError(
+                    f"its input_ids do not spell its {column}, so they come from another tokenizer. Set tokenizer.name "
+                    f"to that one, or {instead} to tokenise anew. If the two are unrelated, set {trust}."
+                )
+        notes.update(note("other_column", name) for name in column_names(record) if name.strip().lower() not in used)
+        return samples
 
 
 def _frame(encoder: Encoder) -> tuple[list[int], int]:
@@ -135,6 +138,12 @@ def _frame(encoder: Encoder) -> tuple[list[int], int]:
     return encoder.start_ids, end
 
 
+@lru_cache(maxsize=256)
+def _column_notes(columns: tuple[Any, ...], used: str) -> list[str]:
+    others = [note("other_column", name) for name in column_names(dict.fromkeys(columns)) if name != used]
+    return [note("column", f"{used} → text"), *others]
+
+
 class PlaintextTransform(_Transform):
     """One document a record: the tokenizer's start token if it adds one, the text, and end-of-text, each once."""
 
@@ -143,38 +152,43 @@ class PlaintextTransform(_Transform):
             raise ConfigError(
                 f"data.text_key={text_key!r} must be a column's name; quote one that looks like a number."
             )
-        self._encoder = Encoder(tokenizer)
+        super().__init__()
+        self._encoder, self._specials = Encoder(tokenizer), SpecialTokens(tokenizer)
         self._identity = IdentityDataTransform(tokenizer)
         self._start, self._end = _frame(self._encoder)
         self.tokenizer, self.text_key = tokenizer, text_key
-        self.columns: list[str] | None = ["text", *_TOKEN_COLUMNS] if text_key in (None, "input_ids") else [text_key]
+        self.columns: list[str] | None = ["text", *TOKEN_COLUMNS] if text_key in (None, "input_ids") else [text_key]
+        self.optional_columns = self.optional_columns if len(self.columns) > 1 else ()
 
     def fingerprint(self) -> str:
         return fingerprint("text", TRANSFORM_VERSION, tokenizer_fingerprint(self.tokenizer), self.text_key, self._start)
 
-    def batch(self, records: Sequence[Any]) -> list[Outcome]:
-        return _in_two_stages(records, self._read, self._encode)
+    def reread(self, records: Sequence[Any]) -> list[Outcome | None]:
+        return self._outcomes(records, lambda texts: [None] * len(texts))
 
-    def _read(self, record: Any) -> str | list[Sample]:
-        check_record(record)
+    def _read(self, record: Mapping[str, Any], notes: set[str]) -> str | list[Sample]:
         column = find_column(record, self.text_key or "text")
-        if _is_tokenised(record) and (self.text_key is None or column in (None, "input_ids")):
-            return self._identity.read(record)
+        if is_tokenised(record) and (self.text_key is None or column in (None, "input_ids")):
+            source = (column, record[column], f"data.text_key={column}") if column and not self.text_key else None
+            return self._identity.read_beside(record, notes, source, "data.text_key=input_ids")
         if column is None:
             names = column_names(record)
             # A reader that was given `columns` may hand over `labels` alone, from a file that has more.
-            if self.text_key is not None or len(names) != 1 or names[0].lower() in _TOKEN_COLUMNS:
+            if self.text_key is not None or len(names) != 1 or names[0].lower() in TOKEN_COLUMNS:
                 wanted = self.text_key or "text"
                 raise RecordError(
                     f"it has no column {wanted}; {list_columns(record)}. Set data.text_key.{suggest(wanted, names)}"
                 )
             column = names[0]
+            if is_from_csv(record):
+                notes.add(note("lone_column", repr(column[:60])))
         text = record.get(column)
         if not isinstance(text, str):
             found = "null" if text is None else f"of type {type(text).__name__}"
             hint = " For conversations, use data=chat." if isinstance(text, list) else ""
             raise RecordError(f"its column {column} is {found}, not text.{hint}")
         check_unicode(text)
+        notes.update(_column_notes(tuple(record), column), self._specials.notes(text))
         return text if text and not text.isspace() else []
 
     def _encode(self, texts: list[str]) -> list[list[Sample]]:
@@ -190,6 +204,15 @@ class PlaintextTransform(_Transform):
                 ids.append(end)
             samples.append([{"input_ids": np.fromiter(ids, np.int64, len(ids))}])
         return samples
+
+
+def _text_of(conversation: Conversation) -> str:
+    texts = []
+    for message in conversation.messages:
+        content = message["content"]
+        texts += [message["reasoning_content"]] if "reasoning_content" in message else []
+        texts.append(content if isinstance(content, str) else "".join(part.get("text", "") for part in content))
+    return "\n".join(texts)
 
 
 class TextConversationTransform(_Transform):
@@ -209,58 +232,88 @@ class TextConversationTransform(_Transform):
         on_unrendered: str = "warn",
         template_date: str = TEMPLATE_DATE,
         template_options: Mapping[str, Any] | None = None,
+        roles: Mapping[str, str] | None = None,
     ) -> None:
+        super().__init__()
         check_choice("data.train_on", train_on, TRAIN_ON)
         check_choice("data.on_unrendered", on_unrendered, ("warn", "error"))
         self.tokenizer, self.train_on, self.on_unrendered = tokenizer, train_on, on_unrendered
-        self.keys = check_keys(keys)
+        self.keys, self.roles = check_keys(keys), check_roles(roles)
         # All of them: chat files are narrow, and an error must be able to list what is there.
         self.columns: list[str] | None = None
         self.unrendered: Counter[str] = Counter()
-        self._encoder = Encoder(tokenizer)
+        self._encoder, self._specials = Encoder(tokenizer), SpecialTokens(tokenizer)
         self._identity = IdentityDataTransform(tokenizer)
-        self.template = None
+        self.template, self._joins = None, chat_template == NO_TEMPLATE
         # Without a template, bare pairs and tokenised records still work, so the error waits for a conversation.
-        if chat_template is not None or getattr(tokenizer, "chat_template", None):
+        if not self._joins and (chat_template is not None or getattr(tokenizer, "chat_template", None)):
             self.template = build_chat_template(chat_template, tokenizer, date=template_date, options=template_options)
             self.template.check(train_on)
 
     def fingerprint(self) -> str:
-        template = self.template and self.template.fingerprint()
-        options = [self.train_on, self.keys, self.on_unrendered]
+        template = NO_TEMPLATE if self._joins else self.template and self.template.fingerprint()
+        options = [self.train_on, self.keys, self.on_unrendered, *[self.roles] * bool(self.roles)]
         return fingerprint("chat", TRANSFORM_VERSION, tokenizer_fingerprint(self.tokenizer), template, options)
 
-    def batch(self, records: Sequence[Any]) -> list[Outcome]:
-        return _in_two_stages(records, self._read, self._encode)
-
-    def _read(self, record: Any) -> Rendering | list[Sample]:
-        check_record(record)
-        if _is_tokenised(record):
-            return self._identity.read(record)
-        conversation = read_conversation(record, self.keys)
-        if not conversation.messages:
+    def _read(self, record: Mapping[str, Any], notes: set[str]) -> Rendering | list[Sample]:
+        if is_tokenised(record) and not self._names_its_text(record):
+            return self._identity.read_beside(record, notes, self._source_of_ids(record), "+data.keys.messages=false")
+        conversation = read_conversation(record, self.keys, self.roles)
+        notes.update(self.template.notes(conversation) if self.template else conversation.notes)
+        if not conversation.messages or conversation.is_rejected:
             return []
         for number, message in enumerate(conversation.messages, 1):
             if not isinstance(message["content"], str) and any(part["type"] != "text" for part in message["content"]):
                 raise RecordError(f"message {number} holds an image, a video or audio. Use data=omni.")
-        if self.template is None and conversation.is_pair:
+        if self._joins or (self.template is None and conversation.is_pair):
             rendering = self._join_pair(conversation)
         else:
             rendering = (self.template or build_chat_template(None, self.tokenizer)).render(conversation, self.train_on)
+        if not self._joins:
+            text = _text_of(conversation)
+            notes.update(self._specials.notes(text))
+            if self.template and self.template.markup and self.template.markup in text:
+                notes.add(note("templated", self.template.markup))
         if rendering.unrendered:
             self._report(rendering.unrendered)
         return rendering if rendering.spans else []
 
+    def _names_its_text(self, record: Mapping[str, Any]) -> bool:
+        return any(find_column(record, name) for place in ("messages", "prompt") if (name := self.keys.get(place)))
+
+    def _source_of_ids(self, record: Mapping[str, Any]) -> tuple[str, Any, str] | None:
+        if self.keys.get("messages") is False:
+            return None
+        with suppress(RecordError):
+            text = _text_of(read_conversation(record, self.keys, self.roles))
+            return "conversation", text, "data.keys.messages or data.keys.prompt to its column"
+        column = find_column(record, "text")
+        return None if column is None else (column, record[column], f"data=text data.text_key={column}")
+
     def _join_pair(self, conversation: Conversation) -> Rendering:
-        prompt, completion = (message["content"] for message in conversation.messages)
+        messages = conversation.messages
+        if (
+            [each["role"] for each in messages] != ["user", "assistant"]
+            or conversation.tools
+            or "tool_calls" in messages[1]
+        ):
+            raise RecordError(
+                f"it is more than a prompt and a completion, which is all that data.model_assets.chat_template="
+                f"{NO_TEMPLATE} can join. Set a template, such as chatml."
+            )
+        prompt, completion = (_text_of(Conversation([{"content": each["content"]}])) for each in messages)
+        lost = frozenset(["reasoning"] * ("reasoning_content" in messages[1]))
         check_unicode(prompt + completion)
         start_ids, end_id = _frame(self._encoder)
         start, end = ("".join(self.tokenizer.convert_ids_to_tokens(ids)) for ids in (start_ids, [end_id]))
+        if self._joins and completion.rstrip().endswith(end):  # a template may put a line break after it
+            completion = completion.rstrip()
         prompt, completion = start + prompt.removeprefix(start), completion.removesuffix(end)
         text = prompt + completion + end
         if self.train_on == "all":
-            return Rendering(text, [(0, len(text))])
-        return Rendering(text, [(len(prompt), len(text))] if completion.strip() else [])
+            return Rendering(text, [(0, len(text))], lost)
+        is_trained = completion.strip() and 1 not in conversation.untrained
+        return Rendering(text, [(len(prompt), len(text))] if is_trained else [], lost)
 
     def _report(self, kinds: frozenset[str]) -> None:
         advice = "To keep all of it, set data.model_assets.chat_template to another template, such as chatml"
@@ -271,7 +324,7 @@ class TextConversationTransform(_Transform):
             )
         self.unrendered.update(kinds)
         # At 1, 10, 100 and so on: the scale shows, and the log stays short.
-        if any(str(self.unrendered[kind]).rstrip("0") == "1" for kind in kinds):
+        if any(str(self.unrendered[kind]).rstrip("0") == "1" for kind in self.notebook.unsaid(kinds)):
             counts = ", ".join(f"{kind} in {count:,}" for kind, count in sorted(self.unrendered.items()))
             logger.warning(
                 f"The chat template leaves out data, which is not trained on "
@@ -280,7 +333,7 @@ class TextConversationTransform(_Transform):
 
     def _encode(self, renderings: list[Rendering]) -> list[list[Sample]]:
         texts, spans, _ = zip(*renderings, strict=True)
-        return [_masked_samples(ids, mask) for ids, mask in self._encoder.encode_spans(texts, spans)]
+        return [masked_samples(ids, mask) for ids, mask in self._encoder.encode_spans(texts, spans)]
 
 
 def build_text_transform(
@@ -289,7 +342,9 @@ def build_text_transform(
     """The transform for `kind`. `options` are those of TextConversationTransform; another kind's are not used."""
     check_choice("data.kind", kind, ("text", "chat", "identity"))
     for name in options:
-        check_choice("An option", name, ("train_on", "keys", "on_unrendered", "template_date", "template_options"))
+        check_choice(
+            "An option", name, ("train_on", "keys", "on_unrendered", "template_date", "template_options", "roles")
+        )
     if kind == "identity":
         return IdentityDataTransform(tokenizer)
     if kind == "text":

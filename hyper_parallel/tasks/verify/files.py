@@ -19,14 +19,19 @@ def scan_files(
     checks: SampleChecks, paths: Sequence[Any], transform: Transform, options: Mapping[str, Any], records_a_chunk: int
 ) -> None:
     """`paths` has one for each split. `options` are the builder's; those that `RecordFiles` names go to it."""
-    found = (file for path in paths for file in find_files(path, options["storage"], checks.findings.add_unreadable))
+    document = options.get("document", "line")
+    found = (
+        file
+        for path in paths
+        for file in find_files(path, options["storage"], checks.findings.add_unreadable, document)
+    )
     sizes = {file.path: file.size for file in found}
     reading = {name: options[name] for name in inspect.signature(RecordFiles).parameters if name in options}
     del reading["path"]
     done, total = 0, max(sum(sizes.values()), 1)
     for path, size in sizes.items():
         try:
-            files = RecordFiles(path, columns=transform.columns, **reading)
+            files = RecordFiles(path, columns=transform.columns, optional_columns=transform.optional_columns, **reading)
             source, read = FileInput(files), 0
             block_sizes = source.block_sizes()
         except UserError as error:

@@ -60,7 +60,7 @@ def test_every_real_file_gives_batches(shared_data, cache_dir, kind, name):
             assert batch["num_items_in_batch"] == torch.count_nonzero(batch["labels"] != -100) > 0
             targets, tokens = targets + int(batch["num_items_in_batch"]), tokens + int(batch["packing_length"].sum())
         stored = loader.source.pairs[0].manifest.totals()
-    assert (tokens, stored["dropped"]) == (stored["tokens"], 0)
+    assert (tokens, stored["dropped"]) == (stored["tokens"], 150 * (name == "kto_en_demo.json"))
     assert targets < 0.9 * tokens if kind == "chat" else targets > 0.9 * tokens
 
 

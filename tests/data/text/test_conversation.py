@@ -88,7 +88,7 @@ def test_media_parts_are_kept_and_a_structured_result_becomes_json():
         ({"messages": [{"content": "a"}]}, "message 1 has no role"),
         ({"messages": [{"role": "user", "body": "q"}]}, "has no content.*role, body"),
         ({"messages": [Q, A | {"weight": 0.5}]}, "weight or loss flag 0.5"),
-        ({"messages": [Q | {"content": 7}]}, "must be text, not int"),
+        ({"messages": [Q | {"content": b"q"}]}, "must be text, not bytes"),
         ({"messages": [Q | {"content": [{"type": "hologram"}]}]}, "hologram"),
         ({"messages": [Q | {"tool_calls": [CALL]}]}, "only an assistant"),
         ({"messages": [A | {"tool_calls": [{"function": {}}]}]}, "no function name"),
@@ -111,7 +111,8 @@ def test_a_misspelt_key_is_refused_with_the_nearest():
 
 _WORDS = """
 messages role content user assistant tool tool_calls function name arguments tools type text image prompt completion
-history system weight thinking function_call from value
+history system weight thinking function_call from value chosen rejected label loss_mask parts tool_use tool_result input
+reasoning candidates functionCall function_calls functions chat_template_kwargs human tool_call toolSpec inlineData
 """
 WORDS = st.sampled_from(_WORDS.split())
 JSON = st.recursive(

@@ -14,6 +14,7 @@ from tests.data.text.tokenizers_offline import byte_tokenizer
 
 QA = {"question": "the weather?", "answer": "sunny"}
 CHAT_FILES = {
+    "dpo_en_demo.json": 300,
     "glaive_toolcall_en_demo.json": 300,
     "glaive_toolcall_zh_demo.json": 300,
     "gsm8k_test.jsonl": 1319,
@@ -199,13 +200,15 @@ def test_a_bad_setting_is_refused_at_once(tokenizer, options, cause):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHAT_FILES)
 def test_every_row_of_a_real_chat_file_gives_a_sample_with_no_setting(smollm, shared_data, name):
-    outcomes = build_text_transform("chat", tokenizer=smollm).batch(read_records(shared_data / "chat" / name))
-    assert [len(samples) for samples in outcomes] == [1] * CHAT_FILES[name]
+    records = read_records(shared_data / "chat" / name)
+    outcomes = build_text_transform("chat", tokenizer=smollm).batch(records)
+    assert len(records) == CHAT_FILES[name]
+    assert [len(samples) for samples in outcomes] == [record.get("label", True) for record in records]
 
 
 @pytest.mark.slow
 def test_real_conversations_have_the_tokenizers_own_ids_and_their_answers_as_targets(smollm, shared_data):
-    records = read_records(shared_data / "chat/kto_en_demo.json")[:60]
+    records = [each for each in read_records(shared_data / "chat/kto_en_demo.json") if each["label"]][:60]
     for record, samples in zip(records, build_text_transform("chat", tokenizer=smollm).batch(records), strict=True):
         assert samples[0]["input_ids"].tolist() == smollm.apply_chat_template(record["messages"], return_dict=False)
         answers = [message["content"] for message in record["messages"] if message["role"] == "assistant"]

@@ -67,21 +67,24 @@ class CsvReader(TextReader):
         end = 0
         with self.open() as stream:
             for number, line in enumerate(split_lines(stream, _HEADER_BYTES), 1):
-                end += len(line)
+                end += (size := len(line))
                 if len(line) > _HEADER_BYTES and not candidates:
                     raise DataError(f"line {number} of {path} is too long for a header: over {_HEADER_BYTES} bytes.")
-                if len(line) > _HEADER_BYTES or len(candidates) == (1 if chosen else _HEADER_LINES):
+                if len(line) > _HEADER_BYTES or len(candidates) == (_HEADER_LINES if chosen is None else 1):
                     break
                 line = line.removeprefix(BOM_UTF8)
                 if told := re.fullmatch(rb'"?sep=([\t -~])"?\s*', line):
                     marks = self.options.csv_delimiter or told[1].decode()
                 elif number >= (chosen or 1) and line.strip(b'" \r\n' + marks.encode()):
                     names, cells, delimiter = self._split_header(line, marks)
-                    candidates.append((names, Header(delimiter, cells, [], number, end)))
+                    rows_start = end - size if chosen == 0 else end
+                    candidates.append((names, Header(delimiter, cells, [], number, rows_start)))
         if not candidates:
             if chosen:
                 raise ConfigError(f"data.csv_header_line={chosen} is past the last line of {path}.")
             return None
+        if chosen == 0:
+            return self._no_header(candidates[0][1])
         # What stands above the first line that names a wanted column is a title.
         names, header = next((x for x in candidates if has_wanted(x[0], wanted)), candidates[0])
         if wanted is None:
@@ -99,6 +102,18 @@ class CsvReader(TextReader):
         spaces = [cell.startswith(b" ") for cell in header.cells]
         positions = [(names.index(name), new) for name, new in columns.items()]
         return header._replace(columns=positions, is_spaced=not spaces[0] and all(spaces[1:]))
+
+    def _no_header(self, first: Header) -> Header:
+        """Columns go by their number, and the only one is the text."""
+        count = len(first.cells)
+        names = ["text"] if count == 1 else [f"column_{number + 1}" for number in range(count)]
+        columns = select_columns(names, self.options.columns, self.file.path)
+        positions = [(names.index(name), new) for name, new in columns.items()]
+        return first._replace(cells=[name.encode() for name in names], columns=positions)
+
+    def column_names(self) -> list[str]:
+        cells = self.header.cells if self.header else []
+        return [cell.decode(errors="backslashreplace").strip() for cell in cells]
 
     def _split_header(self, line: bytes, marks: str) -> tuple[list[str], list[bytes], bytes]:
         """By the delimiter that gives a wanted column, and then the most columns."""
@@ -133,6 +148,7 @@ class CsvReader(TextReader):
                     start, number = start + len(line), number + 1
                     continue
                 lines, size = [line], len(line)
+                line = line if start else line.removeprefix(BOM_UTF8)
                 cells = dialect.split(line, iter(next_of_row, b"")) if size <= limit else None
                 count = len(lines)
                 data: Any

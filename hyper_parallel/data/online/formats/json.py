@@ -4,12 +4,14 @@ import json
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from hyper_parallel.data.errors import DataError, RecordError
 from hyper_parallel.data.online.block import Block, Cuts, whole_file
-from hyper_parallel.data.online.columns import excerpt, has_wanted, match_columns
+from hyper_parallel.data.online.columns import SAMPLED_RECORDS, excerpt, has_wanted, lone_column, match_columns
 from hyper_parallel.data.online.formats.text import CHUNK_BYTES, Scanned, TextReader, decode
 
 # Far below Python's own limit, which depends on the caller's stack: every process must refuse the same records.
@@ -95,6 +97,15 @@ class JsonReader(TextReader):
             return "lines" if first.endswith(b"]") and second.startswith((b"[", b"{")) else "array"
         goes_on = first.endswith((b"{", b"[")) or (first.endswith(b",") and second.startswith(b'"'))
         return "objects" if first.startswith(b"{") and second and goes_on else "lines"
+
+    @cached_property
+    def lone_column(self) -> str | None:
+        records = []
+        with suppress(DataError):  # damage is reported where reading meets it
+            for data, *_ in islice(self.scan(0, float("inf"), 1), SAMPLED_RECORDS):
+                with suppress(RecordError):
+                    records += [parse_json(data, None, False)] if isinstance(data, bytes) else []
+        return lone_column(records)
 
     def unit(self) -> str:
         return "line" if self.layout == "lines" else "record"

@@ -68,6 +68,15 @@ class TableReader:
 
     def __init__(self, file: FileInfo, form: FileFormat, storage: Storage, options: ReadOptions) -> None:
         self.file, self.form, self.storage, self.options = file, form, storage, options
+        self._names: list[str] = []
+
+    def check(self) -> None:
+        raise NotImplementedError
+
+    def column_names(self) -> list[str]:
+        """Whether they are read or not."""
+        self.check()
+        return self._names
 
     def number(self, place: int) -> int:
         return place + 1
@@ -140,7 +149,7 @@ class ParquetReader(TableReader):
         with self._open() as source:
             table = pq.ParquetFile(source)
             metadata, names = table.metadata, table.schema_arrow.names
-        firsts = [0]
+        self._names, firsts = names, [0]
         for group in range(metadata.num_row_groups):
             firsts.append(firsts[-1] + metadata.row_group(group).num_rows)
         return metadata, select_columns(names, self.options.columns, self.file.path) if firsts[-1] else {}, firsts
@@ -196,6 +205,7 @@ class ArrowReader(TableReader):
             # The format lets a stream end after any batch, but a writer that finished leaves this mark.
             if not is_file and source.read(8) != b"\xff" * 4 + bytes(4):
                 warn_once(f"{self.file.path} has no end-of-stream mark, so it may have been cut short.")
+        self._names = names
         return count, select_columns(names, self.options.columns, self.file.path)
 
     def check(self) -> None:

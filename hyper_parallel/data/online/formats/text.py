@@ -88,6 +88,10 @@ class TextReader:
         """Raise what is wrong with the file as a whole."""
         self.head()
 
+    def column_names(self) -> list[str]:
+        """Those of a table, whether they are read or not."""
+        return []
+
     def head(self) -> bytes:
         """The first bytes of the text."""
         if self._head is None:

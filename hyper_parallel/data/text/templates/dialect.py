@@ -5,11 +5,15 @@ the other form, many print nothing, or Python's spelling of it. Probe conversati
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, RecordError
 from hyper_parallel.data.text.conversation import Conversation, Message
+from hyper_parallel.data.text.conversation.names import WRITTEN_CALLS, WRITTEN_TOOLS
+from hyper_parallel.data.text.conversation.tools import parse_written_calls, read_tools
 
 # Digits, because a template may change the case of letters.
 SYSTEM, ASKED, ANSWERED, REASONED, NAME, VALUE, RESULT, AGAIN, TOOL = (f"73910{n}46285" for n in range(9))
@@ -36,6 +40,14 @@ def _parts(*texts: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text} for text in texts]
 
 
+def _with_parsed_calls(message: Message) -> Message:
+    """Calls that cannot be parsed stay as they are, and are reported as left out."""
+    parsed = message.get("tool_calls") or parse_written_calls(message[WRITTEN_CALLS])
+    if not parsed:
+        return message
+    return {key: value for key, value in message.items() if key != WRITTEN_CALLS} | {"tool_calls": parsed}
+
+
 class Dialect:
     """A template's source, its variables, and the forms that it was found to read."""
 
@@ -45,6 +57,8 @@ class Dialect:
         self._no_lists: set[str] = set()
         self._object_arguments = self._string_arguments = True
         self._needs_content = True
+        self._printed: dict[tuple[str, str], bool] = {}
+        self._quoted = set(re.findall(r"['\"](\w+)(?=['\"])", source))
         self._learn_turns()
         self._learn_content("system", lambda content: [says("system", content), says("user", ASKED)])
         self._learn_calls()
@@ -52,7 +66,13 @@ class Dialect:
         questions = [says("system", SYSTEM), says("user", ASKED)], [says("user", ASKED)]
         self.renders_tools = any(TOOL in self.probe(messages, _TOOLS) for messages in questions)
 
-    def apply(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+    def apply(
+        self,
+        messages: list[Message],
+        tools: Any = None,
+        prompt: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """The tokenizer's own rendering."""
         try:
             return self._tokenizer.apply_chat_template(
@@ -61,7 +81,7 @@ class Dialect:
                 chat_template=self._source,
                 add_generation_prompt=prompt,
                 tokenize=False,
-                **self._variables,
+                **{**self._variables, **(variables or {})},
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RecordError(f"the chat template fails on it ({str(error).strip()[:300]}).") from None
@@ -85,12 +105,42 @@ class Dialect:
                 if any(part["type"] != "text" for part in content):
                     raise RecordError(f"message {index + 1} holds media, and the chat template takes only text there.")
                 message = message | {"content": "".join(part["text"] for part in content)}
+            if conversation.own_roles and conversation.own_roles.get(index) in self._quoted:
+                message = message | {"role": conversation.own_roles[index]}
+            if WRITTEN_CALLS in message and role == "assistant" and not self._prints(role, WRITTEN_CALLS):
+                message = _with_parsed_calls(message)
             if "tool_calls" in message:
                 message = message | {"tool_calls": [self._adapt_call(call, index) for call in message["tool_calls"]]}
                 if index in conversation.contentless and not self._needs_content:
                     del message["content"]
             messages.append(message)
         return messages
+
+    def tools_of(self, conversation: Conversation) -> list[dict[str, Any]] | None:
+        """Its own, or else those that a message holds where this template does not look."""
+        for message in () if conversation.tools else conversation.messages:
+            for key in WRITTEN_TOOLS:
+                if message.get(key) and not self._prints(message["role"], key):
+                    with suppress(RecordError):
+                        return read_tools(message[key])
+        return conversation.tools
+
+    def _prints(self, role: str, key: str) -> bool:
+        """Whether it prints that key of a message."""
+        if (role, key) not in self._printed:
+            messages = [
+                *[says("system", SYSTEM)] * (role == "system"),
+                says("user", ASKED),
+                says("assistant", ANSWERED),
+            ]
+            texts = []
+            for value in (TOOL, _TOOLS):
+                with suppress(RecordError):
+                    texts.append(
+                        self.apply([each | {key: value} if each["role"] == role else each for each in messages])
+                    )
+            self._printed[role, key] = TOOL in "".join(texts)
+        return self._printed[role, key]
 
     def _adapt_call(self, call: dict[str, Any], index: int) -> dict[str, Any]:
         arguments = call["function"]["arguments"]

@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.text.conversation import REASONING_KEYS, Message
+from hyper_parallel.data.text.conversation.names import ROLES, WRITTEN_CALLS
 
 CONTENT, REASONING, CALL, ARGUMENT = range(4)
 TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
@@ -85,7 +86,7 @@ class MarkedMessages:
             elif kind == REASONING or (role == "assistant" and number in self._edges):
                 lost.add("reasoning")
             else:
-                lost.add(_LOSSES[role])
+                lost.add(_LOSSES[ROLES[role]])
         return frozenset(lost)
 
     def _mark_message(self, message: Message, index: int) -> Message:
@@ -102,6 +103,8 @@ class MarkedMessages:
             marked |= {key: reasoning for key in REASONING_KEYS if message.get(key) == message["reasoning_content"]}
         if "tool_calls" in message:
             marked["tool_calls"] = [self._mark_call(call, index) for call in message["tool_calls"]]
+        if message["role"] == "assistant" and WRITTEN_CALLS in message:
+            marked[WRITTEN_CALLS] = self._wrap(message[WRITTEN_CALLS], index, CALL)
         return marked
 
     def _mark_call(self, call: dict[str, Any], index: int) -> dict[str, Any]:

@@ -1,0 +1,138 @@
+"""What was noticed in records as they were read, counted by record, and the words for it.
+
+A note is a string, so that counts of them pass between processes and into JSON as they are.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from hyper_parallel.data.logger import logger, printable
+
+_BETWEEN = "\t"
+# Records whose keys are data would otherwise give a note each.
+MAX_NOTES = 1000
+_MOST_LISTED, _MOST_TOLD = 12, 100
+_UNUSED_KEY = "If one is a flag or holds data, rename it to a key that docs/chat.md lists."
+
+
+class Wording(NamedTuple):
+    """`text` takes a note's subjects by position, or `all` the notes of its kind as a list. `records` is a count."""
+
+    text: str
+    is_warning: bool = True
+
+
+WORDINGS = {
+    "column": Wording("Columns: {all}.", False),
+    "other_column": Wording("Unused columns: {all}.", False),
+    "unused": Wording("Unused columns, which are not trained on: {all}. To use one, name it in data.keys."),
+    "rival": Wording(
+        "The columns {0} and {1} could both be the {2}, and differ in {records}. {0} is used, and {1} is not. "
+        "Choose with +data.keys.{2}={0} or +data.keys.{2}={1}."
+    ),
+    "replaced": Wording("The column {0} takes the place of the messages' own last answer in {records}."),
+    "rejected_column": Wording("Rejected answers are unused, and never trained on: {all}."),
+    "rejected": Wording(
+        "The column {0} marks the answer as rejected in {records}, which are not trained on. "
+        "If it means something else, set +data.keys.label=false."
+    ),
+    "zero_label": Wording(
+        "The column {0} is 0 in {records}, which ARE trained on, since it may be a class. "
+        "If it marks rejected answers, set +data.keys.label={0}; if not, +data.keys.label=false."
+    ),
+    "message_key": Wording(f"Keys of messages that are not used: {{all}}. {_UNUSED_KEY}"),
+    "call_key": Wording(f"Keys of tool calls that are not used: {{all}}. {_UNUSED_KEY}"),
+    "part_key": Wording("Keys of content parts that are not used: {all}. A flag counts only on a whole message."),
+    "part": Wording("Content parts that hold no text, and are left out: {all}."),
+    "option": Wording("Entries of chat_template_kwargs that the chat template does not read: {all}."),
+    "as_json": Wording(
+        "A list or an object stands where text should, and is written as JSON: {all}. "
+        "To take a value out of a column, give data.keys a path, such as +data.keys.completion=answer.text."
+    ),
+    "alternating": Wording("Messages that are bare texts are taken as the user's and the assistant's in turn.", False),
+    "no_prompt": Wording("The prompt is empty in {records}. If another column holds it, set +data.keys.prompt=."),
+    "templated": Wording(
+        "The text already holds the chat template's markup ({0}) in {records}, so it is wrapped twice. To join "
+        "a prompt and its completion as they are, set data.model_assets.chat_template=none."
+    ),
+    "special": Wording(
+        "Records hold the text of special tokens, which the tokenizer reads as those tokens: {all}. "
+        "If that is not meant, take it out of the data."
+    ),
+    "lone_column": Wording(
+        "The first line of a CSV, {0}, is taken as its header and is not trained on. If it is a document, set "
+        "data.csv_header_line=0; if it is the header, data.text_key confirms that."
+    ),
+    "ids_used": Wording("In {records} with both {0} and input_ids, the input_ids are used. To tokenise anew, set {1}."),
+    "packed": Wording("Rows that are already packed are taken apart at their boundaries: {all}.", False),
+    "plain_labels": Wording("Every token is a target in {records}, which are read as plain text and split.", False),
+}
+
+
+def note(kind: str, *subjects: object) -> str:
+    return _BETWEEN.join([kind, *(" ".join(str(subject).split())[:80] for subject in subjects)])
+
+
+def kind_of(noted: str) -> str:
+    return noted.partition(_BETWEEN)[0]
+
+
+def subject_of(noted: str) -> str:
+    return noted.partition(_BETWEEN)[2]
+
+
+class Notebook:
+    """A transform's counts. Once `said` holds what was told at the start, any other is told when first met."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.said: set[str] | None = None
+        self.is_quiet = False
+
+    def add(self, notes: Iterable[str]) -> None:
+        counts = self.counts
+        for each in notes:
+            if each in counts:
+                counts[each] += 1
+            elif len(counts) < MAX_NOTES:
+                counts[each] = 1
+                if self.said is not None and len(counts) < _MOST_TOLD and self.unsaid([each]):
+                    for remark in remarks({each: 1}):
+                        if remark.is_warning:
+                            logger.warning("Further into the data, and not counted beyond the first: %s", remark.text)
+
+    def unsaid(self, subjects: Iterable[str]) -> list[str]:
+        return [] if self.is_quiet else [each for each in subjects if each not in (self.said or ())]
+
+
+class Remark(NamedTuple):
+    """A sentence about `count` records."""
+
+    kind: str
+    text: str
+    is_warning: bool
+    count_of_records: int
+
+
+def remarks(counts: Mapping[str, int], records: int | None = None) -> list[Remark]:
+    """In the order of `WORDINGS`. A list gives no count for what holds of all `records`."""
+    found = []
+    for kind, (text, is_warning) in WORDINGS.items():
+        own = sorted((each for each in counts if kind_of(each) == kind), key=lambda each: (-counts[each], each))
+        if own and "{all}" in text:
+            listed = [
+                subject_of(each) + f" ({_records(counts[each])})" * (is_warning or counts[each] != records)
+                for each in own[:_MOST_LISTED]
+            ]
+            more = f" and {len(own) - _MOST_LISTED:,} more" * (len(own) > _MOST_LISTED)
+            found.append(Remark(kind, printable(text.format(all=", ".join(listed) + more)), is_warning, counts[own[0]]))
+            continue
+        for each in own[:_MOST_LISTED]:
+            sentence = text.format(*each.split(_BETWEEN)[1:], records=_records(counts[each]))
+            found.append(Remark(kind, printable(sentence), is_warning, counts[each]))
+    return found
+
+
+def _records(count: int) -> str:
+    return f"{count:,} record{'s' * (count != 1)}"

@@ -1,0 +1,244 @@
+"""A record of any usual chat shape, as messages and tools. `names.py` holds the dialects."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from hyper_parallel.data.errors import ConfigError, RecordError, check_choice
+from hyper_parallel.data.notes import note
+from hyper_parallel.data.text.columns import check_record, column_names, list_columns
+from hyper_parallel.data.text.conversation.names import REASONING_KEYS, REASONING_SETTINGS, ROLES, USUAL_KEYS
+from hyper_parallel.data.text.conversation.outline import Outline, Outliner
+from hyper_parallel.data.text.conversation.parts import part_kind, reasoning_text
+from hyper_parallel.data.text.conversation.places import Places
+from hyper_parallel.data.text.conversation.tools import read_tools
+from hyper_parallel.data.text.conversation.turns import Message, Said, Turns, give_reasoning
+from hyper_parallel.data.text.conversation.values import as_flag, as_text, from_json, is_blank, structure_of
+
+__all__ = [
+    "REASONING_KEYS",
+    "TRAIN_ON",
+    "USUAL_KEYS",
+    "Conversation",
+    "Message",
+    "Preference",
+    "check_keys",
+    "check_roles",
+    "read_conversation",
+    "read_preference",
+]
+
+TRAIN_ON = ("assistant", "last", "all")
+
+
+class Conversation(NamedTuple):
+    """Messages in the form that chat templates read.
+
+    A message has a `role` of ROLE_SUPPORTED and a `content`: a string, or a list of parts whose `type` is text,
+    image, video or audio. It may have `reasoning_content`, `tool_calls`, and any other key of the record's.
+    """
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    # Messages that the record keeps out of the loss: by a flag, or as part of a prompt.
+    untrained: frozenset[int] = frozenset()
+    # A bare prompt and completion, which mean something without a template too.
+    is_pair: bool = False
+    # Messages with tool calls whose content is "" because they had none. Some templates tell the two apart.
+    contentless: frozenset[int] = frozenset()
+    # The record's label marks its answer as bad, so nothing of it is a target.
+    is_rejected: bool = False
+    # The record's own variables for the template.
+    options: Mapping[str, Any] | None = None
+    # By message, the record's word for its role, for a template that knows that word.
+    own_roles: Mapping[int, str] | None = None
+    # How the record was understood: see data/notes.py.
+    notes: frozenset[str] = frozenset()
+
+
+class Preference(NamedTuple):
+    """Two whole conversations whose first `shared` messages are the same, and are untrained."""
+
+    chosen: Conversation
+    rejected: Conversation
+    shared: int
+
+
+def check_keys(keys: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Each value is a column, a dotted path into one, or false for a place that no column fills."""
+    if keys is not None and not isinstance(keys, Mapping):
+        raise ConfigError(f"data.keys={keys!r} must be a mapping, such as {{prompt: query, completion: reply}}.")
+    given = {field: name for field, name in (keys or {}).items() if name is not None}
+    for field, name in given.items():
+        check_choice("A key of data.keys", field, USUAL_KEYS)
+        if (not isinstance(name, str) or not name) and (name is not False or field in ("role", "content")):
+            raise ConfigError(f"data.keys.{field}={name!r} must be a column's name.")
+    return given
+
+
+def check_roles(roles: Mapping[Any, str] | None) -> dict[str, str]:
+    if roles is not None and not isinstance(roles, Mapping):
+        raise ConfigError(f"data.roles={roles!r} must be a mapping, such as {{customer: user, agent: assistant}}.")
+    for name, role in (roles or {}).items():
+        if not isinstance(role, str) or role not in ROLES:
+            check_choice(f"data.roles.{name}", role, ("system", "user", "assistant", "tool", "tool_call"))
+    return {str(name).strip().lower(): role for name, role in (roles or {}).items()}
+
+
+def read_conversation(
+    record: Mapping[str, Any], keys: Mapping[str, Any] | None = None, roles: Mapping[str, str] | None = None
+) -> Conversation:
+    """Of a preference pair, the chosen side. The record is left as it was."""
+    places, turns, outline = _open(record, keys, roles)
+    return _read(places, turns, outline)[0]
+
+
+def read_preference(
+    record: Mapping[str, Any], keys: Mapping[str, Any] | None = None, roles: Mapping[str, str] | None = None
+) -> Preference:
+    """Both sides of a record that has a chosen and a rejected answer."""
+    sides = []
+    for is_chosen in (True, False):
+        places, turns, outline = _open(record, keys, roles)
+        if not outline.answer or not outline.rejected:
+            raise RecordError(
+                f"it has no chosen and rejected answer; {list_columns(record)}. "
+                "Name them with +data.keys.chosen= and +data.keys.rejected=."
+            )
+        answer = outline.answer if is_chosen else outline.rejected
+        sides.append(_read(places, turns, outline._replace(answer=answer, is_context=True), is_chosen))
+    (chosen, shared), (rejected, _) = sides
+    return Preference(chosen, rejected, shared)
+
+
+def _open(
+    record: Any, keys: Mapping[str, Any] | None, roles: Mapping[str, str] | None
+) -> tuple[Places, Turns, Outline]:
+    check_record(record)
+    notes: set[str] = set()
+    places, turns = Places(record, keys or {}, notes), Turns(keys or {}, roles or {}, notes)
+    return places, turns, Outliner(places, turns).outline()
+
+
+def _read(places: Places, turns: Turns, outline: Outline, is_chosen: bool = True) -> tuple[Conversation, int]:
+    """The conversation, and how many of its messages are its history."""
+    given = [*outline.history, *outline.answer]
+    has_system = bool(given) and _add_system(places, turns, given[0])
+    shared = 0
+    for number, (turn, trained) in enumerate(
+        zip(given, _mask(places, turns, given, len(outline.history)), strict=True)
+    ):
+        is_history = number < len(outline.history)
+        try:
+            turns.add(turn, trained and not (is_history and outline.is_context))
+        except RecordError as error:
+            raise RecordError(f"message {number + 1} {error}") from None
+        shared = len(turns.messages) if is_history else shared
+    messages = turns.messages
+    if is_chosen:
+        _add_reasoning(places, messages)
+    options = _options(places)
+    tools = read_tools(places.first("tools")) or turns.tools or read_tools(options.pop("tools", None))
+    is_rejected = _is_rejected(places)
+    places.note_unused()
+    conversation = Conversation(
+        messages,
+        tools,
+        frozenset(range(len(messages)) if is_rejected else turns.untrained),
+        outline.is_pair and not has_system and not tools,
+        frozenset(turns.contentless),
+        is_rejected,
+        options or None,
+        turns.own_roles or None,
+        frozenset(places.notes),
+    )
+    return conversation, shared
+
+
+def _add_system(places: Places, turns: Turns, first: Any) -> bool:
+    """A system message among the turns wins over the column."""
+    found = [each for each in places.all("system") if each.value]
+    if not found:
+        return False
+    if turns.role_of(first) == "system":
+        if found[0].value in (first.values() if isinstance(first, Mapping) else first):
+            places.pass_over(found[0])
+        return False
+    value = places.take("system", found[0], found)
+    inner = places.structured(value)
+    if (isinstance(inner, Mapping) and "parts" in inner) or (isinstance(inner, list) and all(map(part_kind, inner))):
+        value = inner
+    if isinstance(value, Mapping) and "parts" not in value:
+        value = value.get("content", value)
+    try:
+        turns.add(Said("system", value))
+    except RecordError as error:
+        raise RecordError(f"its system prompt {error}") from None
+    return True
+
+
+def _mask(places: Places, turns: Turns, given: Sequence[Any], history: int) -> list[bool]:
+    """From a column with a flag for each turn, or for each of the assistant's. Any other is left unused."""
+    for found in places.all("mask")[:1]:
+        values = structure_of(found.value)
+        flags = list(map(as_flag, values)) if isinstance(values, list | tuple) else []
+        answers = [at for at, turn in enumerate(given) if turns.role_of(turn) == "assistant"]
+        owners = next((each for each in (range(len(given)), range(history), answers) if len(each) == len(flags)), ())
+        if owners and None in flags:
+            raise RecordError(f"its {found.column} holds values other than 0 and 1, and a mask cannot weigh turns.")
+        if owners:
+            places.take("mask", found)
+            by_turn = dict(zip(owners, flags, strict=True))
+            return [bool(by_turn.get(at, True)) for at in range(len(given))]
+        if places.keys.get("mask"):
+            raise RecordError(f"its {found.column} must hold a 0 or a 1 for each of its {len(given)} messages.")
+    return [True] * len(given)
+
+
+def _add_reasoning(places: Places, messages: list[Message]) -> None:
+    """A column of reasoning belongs to the last answer, unless that has its own."""
+    found = [
+        each
+        for each in places.all("reasoning")
+        if isinstance(each.value, str | list) and str(each.value).strip().lower() not in (*REASONING_SETTINGS, "", "[]")
+    ]
+    if not found or not messages or messages[-1]["role"] != "assistant":
+        return
+    try:
+        reasoning = reasoning_text(found[0].value, places.notes)
+    except RecordError:
+        return
+    last = messages[-1]
+    content = last["content"]
+    written = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    if reasoning.strip() in written or reasoning == last.get("reasoning_content"):
+        places.pass_over(found[0])
+    elif "reasoning_content" not in last and "</think>" not in written:
+        places.take("reasoning", found[0], found)
+        give_reasoning(last, reasoning)
+
+
+def _options(places: Places) -> dict[str, Any]:
+    options = from_json(places.first("template_options"), "its chat_template_kwargs")
+    if not is_blank(options) and not isinstance(options, Mapping):
+        raise RecordError(f"its chat_template_kwargs must be an object, not of type {type(options).__name__}.")
+    return {str(name): value for name, value in (options or {}).items() if value is not None}
+
+
+def _is_rejected(places: Places) -> bool:
+    """A label of true or false judges the answer. One of 1 or 0 may as well be a class."""
+    for found in places.all("label")[:1]:
+        flag, is_named = as_flag(found.value), bool(places.keys.get("label"))
+        if flag is None:
+            if is_named:
+                raise RecordError(f"its {found.column} (data.keys.label) is {found.value!r:.60}, not true or false.")
+            return False
+        is_word = as_text(found.value, "").strip().isalpha()
+        columns = {name.strip().lower() for name in column_names(places.record)}
+        if is_named or is_word or found.name != "label" or columns == {"prompt", "completion", "label"}:
+            places.take("label", found)
+            if not flag:
+                places.notes.add(note("rejected", found.column))
+            return not flag
+        if not flag:
+            places.pass_over(found, "zero_label")
+    return False

@@ -1,0 +1,148 @@
+"""Content as a list of parts: text and media, and the reasoning, calls and results that some vendors put there."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hyper_parallel.data.constants import MODALITY
+from hyper_parallel.data.errors import RecordError
+from hyper_parallel.data.notes import note
+from hyper_parallel.data.text.conversation.names import (
+    CALL_IDS,
+    CALL_NAMES,
+    MEDIA_SOURCES,
+    PART_KINDS,
+    RESULT_BODIES,
+    TEXT_BODIES,
+)
+from hyper_parallel.data.text.conversation.tools import read_calls, read_tools, unused_keys
+from hyper_parallel.data.text.conversation.values import as_text, dig, first_key, is_blank
+
+Content = str | list[dict[str, Any]]
+
+
+def part_kind(part: Any, typed: bool = False) -> str | None:
+    """None for what is no part. With `typed`, one that has no `type` is none."""
+    if not isinstance(part, Mapping):
+        return None
+    name = part.get("type")
+    if name is None and not typed:
+        name = first_key(part, PART_KINDS)
+    return PART_KINDS.get(name) if isinstance(name, str) else None
+
+
+def holds_parts(value: Any) -> bool:
+    """For a place where any JSON may stand, so that only what could be nothing else is taken for parts."""
+
+    def is_part(part: Any) -> bool:
+        return part_kind(part, typed=True) in ("text", "result", *MODALITY) or part_kind(part) == "result"
+
+    return isinstance(value, list | tuple) and all(map(is_part, value))
+
+
+class Parts:
+    """One content, taken apart. `results` are whole tool messages."""
+
+    def __init__(self, content: Any, notes: set[str]) -> None:
+        self._notes = notes
+        self._shown: list[dict[str, Any]] = []
+        self._text = ""
+        self.reasoning: list[str] = []
+        self.calls: list[dict[str, Any]] = []
+        self.results: list[dict[str, Any]] = []
+        self.tools: list[dict[str, Any]] = []
+        if isinstance(content, Mapping):
+            if isinstance(content.get("parts"), list):
+                content = content["parts"]
+            elif part_kind(content, typed=True) or (part_kind(content) and len(content) == 1):
+                content = [content]
+        if isinstance(content, list | tuple):
+            for part in content:
+                self._add({"text": part} if isinstance(part, str) else part)
+        else:
+            self._text = as_text(content, "has a content that")
+            if isinstance(content, Mapping):
+                notes.add(note("as_json", "a message's content"))
+
+    @property
+    def content(self) -> Content:
+        return self._shown or self._text
+
+    def _add(self, part: Any) -> None:
+        kind = part_kind(part)
+        if kind is None:
+            found = part.get("type") or ", ".join(map(str, part)) if isinstance(part, Mapping) else type(part).__name__
+            raise RecordError(
+                f"has a content part of type {found!r:.60}; use text, image, video or audio, "
+                "or reasoning, a tool call or a tool result."
+            )
+        # Parquet and Arrow give every part every key, with nulls.
+        part = {key: value for key, value in part.items() if value is not None}
+        name = str(part.get("type") or first_key(part, PART_KINDS))
+        # The data lies beside the type, or in an object under the type's name.
+        inner = part[name] if isinstance(part.get(name), Mapping) else part
+        if inner is not part and kind in ("call", "result", "reasoning"):
+            self._notes.update(unused_keys("part_key", part, [name]))
+        if kind == "text" and not part.pop("thought", False):
+            self._shown.append({"type": "text", "text": self._body(part, "text")})
+        elif kind in ("text", "reasoning"):
+            self.reasoning.append(self._body(inner, "reasoning"))
+        elif kind == "call":
+            written = None if first_key(inner, CALL_NAMES) else first_key(inner, (*TEXT_BODIES, name))
+            self.calls += read_calls(inner[written] if written else inner, self._notes)
+        elif kind == "result":
+            self.results.append(self._result(inner))
+        elif kind == "json":
+            self._shown.append(
+                {"type": "text", "text": as_text(part.get("json", part.get("value")), "has a part that")}
+            )
+        elif kind == "tools":
+            self.tools += read_tools(part.get("value", part.get("tools"))) or []
+        elif kind == "hidden":
+            self._notes.add(note("part", name))
+        else:
+            self._shown.append(_medium(kind, part, inner))
+
+    def _body(self, part: Mapping[str, Any], kind: str) -> str:
+        key = next((key for key in TEXT_BODIES if not is_blank(part.get(key))), None) or first_key(part, TEXT_BODIES)
+        if key is None and kind == "text":
+            raise RecordError("has a text part that must be text, not null.")
+        self._notes.update(unused_keys("part_key", part, [key]))
+        body = part[key] if key else ""
+        if kind == "reasoning" and isinstance(body, list | Mapping):
+            return reasoning_text(body, self._notes)
+        return as_text(body, f"has a {kind} part that")
+
+    def _result(self, part: Mapping[str, Any]) -> dict[str, Any]:
+        keys = [first_key(part, names) for names in (RESULT_BODIES, CALL_IDS, CALL_NAMES)]
+        body, identity, name = (key and part[key] for key in keys)
+        succeeded = ["is_error"] * (part.get("is_error") is False)
+        self._notes.update(unused_keys("part_key", part, [*keys, *succeeded]))
+        if isinstance(body, list) and all(part_kind(each) and (len(each) == 1 or "type" in each) for each in body):
+            content = Parts(body, self._notes).content
+        else:
+            content = as_text(body, "has a tool result that")
+        message = {"role": "tool", "content": content, "tool_call_id": identity, "name": name}
+        return {key: value for key, value in message.items() if value is not None}
+
+
+def reasoning_text(value: Any, notes: set[str]) -> str:
+    if not isinstance(value, list | tuple | Mapping):
+        return as_text(value, "has reasoning that")
+    parts = Parts([value] if isinstance(value, Mapping) else value, notes)
+    if parts.calls or parts.results or any(part["type"] != "text" for part in parts.content if isinstance(part, dict)):
+        raise RecordError("has reasoning that must be text.")
+    return "\n\n".join([*parts.reasoning, *(part["text"] for part in parts.content if isinstance(part, dict))])
+
+
+def _medium(kind: str, part: dict[str, Any], inner: Mapping[str, Any]) -> dict[str, Any]:
+    if kind == "file":
+        mime = str(inner.get("mimeType") or inner.get("mime_type"))
+        if (kind := mime.partition("/")[0]) not in MODALITY:
+            raise RecordError(f"has a file of type {mime!r:.60}; use text, image, video or audio.")
+    for path, key in MEDIA_SOURCES.items():
+        if isinstance(source := dig(inner, path), str | bytes):
+            return {"type": kind, "bytes" if isinstance(source, bytes) else key: source}
+    part = part | {"type": kind}
+    if (link := part.pop(f"{kind}_url", None)) is not None:
+        part["url"] = link.get("url") if isinstance(link, Mapping) else link
+    return part

@@ -1,0 +1,89 @@
+"""A value as text, a flag or a structure, alike whether JSON, a table or a CSV cell held it."""
+
+import ast
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from hyper_parallel.data.errors import RecordError
+
+_FLAG_WORDS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+UNREADABLE_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+
+
+def is_missing(value: Any) -> bool:
+    """A null, an empty cell, or the NaN that pandas writes for either."""
+    return value is None or (not value if isinstance(value, str) else isinstance(value, float) and value != value)
+
+
+def is_blank(value: Any) -> bool:
+    return is_missing(value) or (isinstance(value, list | tuple | Mapping) and not value)
+
+
+def first_key(owner: Mapping[str, Any], names: Iterable[str]) -> str | None:
+    return next((name for name in names if owner.get(name) is not None), None)
+
+
+def as_text(value: Any, subject: str) -> str:
+    """A number or an object is its JSON, as a CSV would hold it."""
+    if isinstance(value, str):
+        return value
+    if is_missing(value):
+        return ""
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError):
+        raise RecordError(f"{subject} must be text, not {type(value).__name__}.") from None
+
+
+def as_flag(value: Any) -> bool | None:
+    """None for anything but true, false, 1 and 0."""
+    if isinstance(value, str):
+        return _FLAG_WORDS.get(value.strip().lower())
+    return bool(value) if isinstance(value, int | float) and value in (0, 1) else None
+
+
+def from_json(value: Any, subject: str) -> Any:
+    """Text is JSON, or the Python spelling of a list or a dict that pandas leaves in a CSV."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        if value.lstrip().startswith(("[", "{")):
+            with suppress(*UNREADABLE_LITERAL):
+                return json.loads(json.dumps(ast.literal_eval(value.strip())))
+        raise RecordError(f"{subject} cannot be read as JSON ({error}).") from None
+
+
+def structure_of(value: Any) -> Any:
+    """The list or object that a text spells, or else the value as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(RecordError):
+            return from_json(value, "")
+    return value
+
+
+def as_list(value: Any, subject: str) -> list[Any]:
+    value = from_json(value, subject)
+    # `datasets` stores a sequence of objects as an object of lists.
+    if isinstance(value, Mapping) and len(value) > 1 and all(isinstance(each, list) for each in value.values()):
+        with suppress(ValueError):
+            return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+    if not isinstance(value, list | tuple):
+        raise RecordError(f"{subject} must be a list, not of type {type(value).__name__}.")
+    return list(value)
+
+
+def dig(value: Any, path: str) -> Any:
+    """What a dotted path of keys and positions leads to, or None."""
+    for step in path.split("."):
+        value = structure_of(value)
+        if isinstance(value, Mapping):
+            value = value.get(step)
+        elif isinstance(value, list | tuple) and step.removeprefix("-").isdecimal():
+            value = value[int(step)] if -len(value) <= int(step) < len(value) else None
+        else:
+            return None
+    return value

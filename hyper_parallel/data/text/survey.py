@@ -1,0 +1,123 @@
+"""What was understood of a corpus, said once at the start: its columns, what is unused, and one sample."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby, islice
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from hyper_parallel.data.constants import IGNORE_INDEX
+from hyper_parallel.data.errors import DataError, RecordError
+from hyper_parallel.data.fields import Sample
+from hyper_parallel.data.logger import logger, printable
+from hyper_parallel.data.notes import kind_of, note, remarks
+from hyper_parallel.data.online.block import RawRecord
+from hyper_parallel.data.prepare.inputs import Input
+from hyper_parallel.data.transform import Transform
+
+# Records that have not all been read are judged by the first, whose file every rank has opened anyway.
+_RECORDS, _BYTES = 512, 1 << 20
+_SHOWN_STRETCHES, _SHOWN_CHARACTERS = 8, 200
+NOTABLE_SHARE = 0.01
+
+
+class Survey(NamedTuple):
+    """Counts over `records`, which are all of the corpus if it `is_whole`.
+
+    samples: some of theirs.  dropped: those that gave none.  unrendered: as a transform counts it.
+    """
+
+    records: int
+    is_whole: bool
+    notes: Mapping[str, int]
+    dropped: int
+    samples: Sequence[Sample]
+    unrendered: Mapping[str, int]
+
+
+def survey(source: Input, transform: Transform) -> Survey:
+    """Of the first records. Bad ones are left for reading to meet, and the transform's counts as they were."""
+    notebook = transform.notebook
+    assert notebook is not None
+    raws: list[RawRecord] = []
+    room, is_whole = _BYTES, False
+    with suppress(DataError):
+        for raw, size, _ in (each for block in range(source.block_count()) for each in source.read(block, 0)):
+            if len(raws) == _RECORDS or room <= 0:
+                break
+            raws.append(raw)
+            room -= size
+        else:
+            is_whole = True
+    counts, notebook.counts, notebook.is_quiet = notebook.counts, Counter(), True
+    before = transform.unrendered
+    try:
+        outcomes = [each for each in transform.apply(source.parse(raws)) if not isinstance(each, RecordError)]
+    except DataError:
+        outcomes = []
+    finally:
+        notes, notebook.counts, notebook.is_quiet = notebook.counts, counts, False
+    unrendered = transform.unrendered - before
+    if unrendered:
+        cast(Any, transform.function).unrendered -= unrendered
+    samples = [sample for outcome in outcomes for sample in outcome]
+    return Survey(len(outcomes), is_whole, notes, sum(not outcome for outcome in outcomes), samples, unrendered)
+
+
+def tell(found: Survey, name: str, tokenizer: Any, unread_columns: Sequence[str] = ()) -> None:
+    """`unread_columns` are those of a table that the transform was not handed."""
+    if not found.records:
+        return
+    name, notes = printable(name), dict(found.notes)
+    notes |= {note("other_column", column): found.records for column in unread_columns}
+    extent = f"{found.records:,} record{'s' * (found.records != 1)}"
+    scope = name if found.is_whole else f"the first {extent} of {name}"
+    said = remarks(notes, found.records)
+    lines = [f"Reading {scope}.", *(each.text for each in said if not each.is_warning)]
+    if found.samples:
+        lines.append(f"A sample, with its targets in ⟦ ⟧: {show_sample(found.samples[0], tokenizer)}")
+    logger.info("%s", "\n  ".join(lines))
+    warnings = [each.text for each in said if each.is_warning]
+    if found.unrendered:
+        kinds = ", ".join(f"{kind} in {count:,}" for kind, count in sorted(found.unrendered.items()))
+        warnings.append(
+            f"The chat template leaves out data, which is not trained on (conversations: {kinds}). To keep all of it, "
+            "set data.model_assets.chat_template to another template, such as chatml."
+        )
+    explained = sum(count for each, count in notes.items() if kind_of(each) == "rejected")
+    if found.dropped - explained > NOTABLE_SHARE * found.records:
+        warnings.append(
+            f"{found.dropped:,} of {extent} ({found.dropped / found.records:.1%}) are dropped as empty or without a "
+            "target. task=verify names them."
+        )
+    for warning in warnings:
+        logger.warning("In %s: %s", scope, warning)
+
+
+def show_sample(sample: Sample, tokenizer: Any) -> str:
+    """On one line of a bounded length."""
+    stretches = list(islice(_stretches(sample), 2 * _SHOWN_STRETCHES))
+    shown = []
+    for ids, is_target in stretches[:_SHOWN_STRETCHES]:
+        half = _SHOWN_CHARACTERS // 2
+        head, tail = (_decode(part, tokenizer) for part in (ids[: 4 * half], ids[-4 * half :]))
+        text = head if len(ids) <= 4 * half and len(head) <= 3 * half else f"{head[:half]} … {tail[-half:]}"
+        text = printable(text).replace("⟦", "\\u27e6").replace("⟧", "\\u27e7").replace("\n", "\\n")
+        shown.append(f"⟦{text}⟧" if is_target else text)
+    return "".join(shown) + " …" * (len(stretches) > _SHOWN_STRETCHES)
+
+
+def _stretches(sample: Sample) -> Iterator[tuple[list[int], bool]]:
+    ids = np.asarray(sample["input_ids"])
+    targets = np.asarray(sample.get("labels", ids)) != IGNORE_INDEX
+    start = 0
+    for is_target, run in groupby(targets.tolist()):
+        stop = start + sum(1 for _ in run)
+        yield ids[start:stop].tolist(), is_target
+        start = stop
+
+
+def _decode(ids: list[int], tokenizer: Any) -> str:
+    return " ".join(map(str, ids)) if tokenizer is None else str(tokenizer.decode(ids))

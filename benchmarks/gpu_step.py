@@ -1,20 +1,19 @@
 """Useful tokens a second under each packing and balance mode, with one device standing in for every rank.
 
-Each rank's micro-batches go forward and backward through a Llama with variable-length attention, and a step takes as
+Each rank's micro-batches go forward and backward through a prepared Llama, and a step takes as
 long as its slowest rank. Gradient exchange and the optimizer are left out. Lengths are log-normal(7, 1.6), clipped to
 a row. A default run is 3,840 micro-batches of 32k tokens, for an 80 GB GPU; --ranks 16 takes a quarter of the time.
 """
 
 import argparse
-import inspect
 import sys
 import time
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
+import hyper_parallel as hp
 from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.get_batch import GetBatch
 from hyper_parallel.batching.pack_fn import FieldPacker
@@ -74,7 +73,7 @@ def make_loader(corpus: Corpus, options: argparse.Namespace, setting: str, rank:
         ),
         sampler=Sampler(sampler_type="cyclic", seed=0),
         constructor=build_constructor(FieldPacker(), RowCollator(), seq_len=options.seq_len, dataset=corpus),
-        get_batch=GetBatch(flatten=True),
+        get_batch=GetBatch(),
         global_batch_size=options.ranks * options.rows,
         drop_last=True,
         dp_rank=rank,
@@ -100,51 +99,9 @@ def typical_steps(predicted: Steps, count: int) -> np.ndarray:
     return np.unique(order[(2 * np.arange(count) + 1) * len(order) // (2 * count)])
 
 
-def fused_attention(query: Any, key: Any, value: Any, edges: Any, longest: int, scale: float) -> torch.Tensor:
-    """Causal attention inside each segment, by torch's own FlashAttention. Tensors are [tokens, heads, channels]."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    tensors = (tensor.contiguous() for tensor in (query, key, value))
-    return varlen_attn(*tensors, edges, edges, longest, longest, scale=scale, window_size=(-1, 0))
-
-
-def looped_attention(query: Any, key: Any, value: Any, edges: Any, longest: int, scale: float) -> torch.Tensor:
-    """The same, a segment at a time, on any device."""
-    parts = (tensor.transpose(0, 1)[None].split(edges.diff().tolist(), dim=2) for tensor in (query, key, value))
-    outputs = [scaled_dot_product_attention(*each, is_causal=True, scale=scale) for each in zip(*parts, strict=True)]
-    return torch.cat(outputs, dim=2)[0].transpose(0, 1)
-
-
-def attention(module: Any, query: Any, key: Any, value: Any, mask: None, *, scaling: float, **inputs: Any) -> Any:
-    """As transformers calls it: [1, heads, tokens, channels] in, and [1, tokens, heads, channels] out."""
-    kernel = looped_attention if query.is_cpu else fused_attention
-    tensors = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return kernel(*tensors, inputs["cu_seq_lens_q"], inputs["max_length_q"], scaling)[None], None
-
-
-def check_gpu(device: torch.device) -> None:
-    """Stop unless the fused kernel exists here and agrees with attention over each sample alone."""
-    if not torch.cuda.is_available():
-        sys.exit("There is no CUDA device. Use --predict-only, or --device cpu for a tiny run.")
-    try:
-        from torch.nn.attention.varlen import varlen_attn
-    except ImportError:
-        varlen_attn = None
-    if varlen_attn is None or not {"scale", "window_size"} <= inspect.signature(varlen_attn).parameters.keys():
-        sys.exit(f"torch {torch.__version__} lacks the varlen_attn that this needs. Install torch 2.13 or later.")
-    torch.cuda.set_device(device.index or 0)
-    if torch.cuda.get_device_capability() < (8, 0):
-        sys.exit("FlashAttention in bf16 needs compute capability 8.0 (A100) or later.")
-    tensors = torch.randn(3, 512, 4, 64, device=device, dtype=torch.bfloat16)
-    edges = torch.tensor([0, 1, 200, 512], device=device, dtype=torch.int32)
-    fused = fused_attention(*tensors, edges, 312, 0.125).float()
-    torch.testing.assert_close(fused, looped_attention(*tensors.float(), edges, 312, 0.125), atol=0.03, rtol=0.03)
-
-
 def build_model(options: argparse.Namespace, device: torch.device) -> torch.nn.Module:
-    from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
-    AttentionInterface.register("packed_rows", attention)
     config = LlamaConfig(
         vocab_size=options.vocab,
         hidden_size=options.hidden,
@@ -155,7 +112,8 @@ def build_model(options: argparse.Namespace, device: torch.device) -> torch.nn.M
     )
     torch.manual_seed(0)
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    return AutoModelForCausalLM.from_config(config, attn_implementation="packed_rows", dtype=dtype).to(device).train()
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=options.attention, dtype=dtype)
+    return hp.prepare_model(model.to(device).train())
 
 
 def time_micro_batch(model: torch.nn.Module, model_inputs: dict[str, Any], loss_inputs: dict[str, Any]) -> float:
@@ -164,9 +122,8 @@ def time_micro_batch(model: torch.nn.Module, model_inputs: dict[str, Any], loss_
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    labels = {name: loss_inputs[name] for name in ("labels", "shift_labels", "num_items_in_batch")}
     start = now()
-    model(**model_inputs, **labels).loss.backward()
+    hp.loss_share(model, model_inputs, loss_inputs).backward()
     return now() - start
 
 
@@ -205,6 +162,7 @@ def read_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu, which makes every size tiny")
     parser.add_argument("--predict-only", action="store_true", help="the cost model alone: no device, no model")
+    parser.add_argument("--attention", default="sdpa", help="or a flash implementation")
     parser.add_argument("--quick", action="store_true", help="8 ranks and one step of each setting")
     meanings = {"rows": "a rank, in a step", "steps": "timed for each setting", "samples": "in the epoch"}
     for name, value in FULL.items():
@@ -228,7 +186,9 @@ def main(arguments: list[str] | None = None) -> None:
     options = read_options(arguments)
     device, corpus = torch.device(options.device), Corpus(options)
     if device.type != "cpu" and not options.predict_only:
-        check_gpu(device)
+        if not torch.cuda.is_available():
+            sys.exit("There is no CUDA device. Use --predict-only, or --device cpu for a tiny run.")
+        torch.cuda.set_device(device.index or 0)
     epochs = {setting: predict(make_loader(corpus, options, setting)) for setting in SETTINGS}
     print(
         f"{options.ranks} ranks x {options.rows} rows x {options.seq_len:,} tokens; {options.samples:,} samples; "

@@ -8,6 +8,7 @@ python train.py data=chat data.path=chats.jsonl model=pretrained model.name=Hugg
 """
 
 import argparse
+import itertools
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -16,23 +17,12 @@ import hyper_parallel as hp
 from hyper_parallel.data.text import build_chat_template, build_tokenizer
 
 
-def loss_share(model, loader, batch):
-    """This micro-batch's part of the mean loss over its step's targets."""
-    model_inputs, loss_inputs = loader.get_batch(batch)
-    del loss_inputs["loss_mask"]
-    return model(**model_inputs, **loss_inputs).loss
-
-
 @torch.no_grad()
 def held_out_loss(model, loader):
     model.eval()
-    total = targets = 0
-    for batch in loader:
-        if count := int((batch["labels"] != -100).sum()):
-            total += loss_share(model, loader, batch).item() * int(batch["num_items_in_batch"])
-            targets += count
+    logprobs = torch.cat([hp.target_logprobs(model, *loader.get_batch(batch)) for batch in loader])
     model.train()
-    return total / targets
+    return -logprobs.mean().item()
 
 
 def finetune(data, output, name, template, steps, lr, overrides):
@@ -44,23 +34,20 @@ def finetune(data, output, name, template, steps, lr, overrides):
         ]
     )
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    model = hp.prepare_model(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     with hp.build_dataloader(cfg) as loader, hp.build_dataloader(cfg, split="valid") as valid:
         print(f"held-out loss before: {held_out_loss(model, valid):.4f}")
-        loss = 0.0
-        for number, batch in enumerate(loader, 1):
-            share = loss_share(model, loader, batch)
-            share.backward()
-            loss += share.item()
-            if number % loader.micro_batches_per_step == 0:
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-                print(f"step {loader.step}  loss {loss:.4f}")
-                loss = 0.0
-                if loader.step == steps:
-                    break
+        for step in itertools.islice(loader.steps(), steps):
+            loss = 0.0
+            for batch in step:
+                share = hp.loss_share(model, *loader.get_batch(batch))
+                share.backward()
+                loss += share.item()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            print(f"step {loader.step}  loss {loss:.4f}")
         print(f"held-out loss after:  {held_out_loss(model, valid):.4f}")
 
     tokenizer = build_tokenizer(name)

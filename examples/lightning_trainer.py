@@ -18,7 +18,7 @@ from hyper_parallel.trainer.models import build_tiny_model
 
 class LanguageModel(lightning.LightningModule):
     def setup(self, stage):
-        self.model = build_tiny_model(dataset=self.trainer.datamodule.loader.source)
+        self.model = hp.prepare_model(build_tiny_model(dataset=self.trainer.datamodule.loader.source))
 
     def training_step(self, batch):
         loss = self.trainer.datamodule.training_loss(self.model, batch)

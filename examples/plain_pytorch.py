@@ -20,7 +20,7 @@ from hyper_parallel.trainer.models import build_tiny_model
 
 def train(folder, steps, overrides=()):
     loader = hp.build_dataloader(hp.compose_config(["dataloader.device=cpu", *overrides]))
-    model = DistributedDataParallel(build_tiny_model(dataset=loader.source))
+    model = DistributedDataParallel(hp.prepare_model(build_tiny_model(dataset=loader.source)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
     def state():
@@ -34,29 +34,21 @@ def train(folder, steps, overrides=()):
         set_state_dict(model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
 
     while loader.step < steps:
-        loss = torch.zeros(())
-        for number, batch in enumerate(loader, 1):
-            model_inputs, loss_inputs = loader.get_batch(batch)
-            ends_step = number % loader.micro_batches_per_step == 0
-            with nullcontext() if ends_step else model.no_sync():
-                share = model(
-                    **model_inputs,
-                    labels=loss_inputs["labels"],
-                    shift_labels=loss_inputs["shift_labels"],
-                    num_items_in_batch=loss_inputs["num_items_in_batch"],
-                ).loss
-                (share * loader.dp_size).backward()  # DDP averages over ranks, and the shares must add up
-            loss += share.detach()
-            if ends_step:
-                optimizer.step()
-                optimizer.zero_grad()
-                dist.all_reduce(loss)
-                if dist.get_rank() == 0:
-                    print(f"step {loader.step}  loss {loss:.4f}")
-                loss.zero_()
-                if loader.step >= steps:
-                    dcp.save(state(), checkpoint_id=Path(folder) / f"step-{loader.step:08d}")
-                    break
+        for step in loader.steps():
+            loss = torch.zeros(())
+            for number, batch in enumerate(step, 1):
+                with nullcontext() if number == len(step) else model.no_sync():
+                    share = hp.loss_share(model, *loader.get_batch(batch))
+                    (share * loader.dp_size).backward()  # DDP averages over ranks, and the shares must add up
+                loss += share.detach()
+            optimizer.step()
+            optimizer.zero_grad()
+            dist.all_reduce(loss)
+            if dist.get_rank() == 0:
+                print(f"step {loader.step}  loss {loss:.4f}")
+            if loader.step >= steps:
+                dcp.save(state(), checkpoint_id=Path(folder) / f"step-{loader.step:08d}")
+                break
     loader.close()
     return model.module
 

@@ -31,7 +31,7 @@ def train(folder, steps, overrides=()):
         ddp_find_unused_parameters=False,
     )
     with hp.build_dataloader(hp.compose_config(list(overrides))) as loader:
-        trainer = PackedTrainer(build_tiny_model(dataset=loader.source), args, loader=loader)
+        trainer = PackedTrainer(hp.prepare_model(build_tiny_model(dataset=loader.source)), args, loader=loader)
         trainer.train(resume_from_checkpoint=get_last_checkpoint(folder) if Path(folder).is_dir() else None)
     return trainer.model
 

@@ -8,16 +8,30 @@ from hyper_parallel.aliases import AliasFinder
 
 if TYPE_CHECKING:
     from hyper_parallel.distributed_data.packing import pack_lengths
+    from hyper_parallel.modeling.loss import loss_share, target_logprobs
+    from hyper_parallel.modeling.prepare import check_model, prepare_model
     from hyper_parallel.trainer.build import build_dataloader
     from hyper_parallel.trainer.config.composition import compose_config
 
-__all__ = ["build_dataloader", "compose_config", "pack_lengths"]
+__all__ = [
+    "build_dataloader",
+    "check_model",
+    "compose_config",
+    "loss_share",
+    "pack_lengths",
+    "prepare_model",
+    "target_logprobs",
+]
 
 # Lazy, so that the packer alone costs neither torch nor Hydra.
 _EXPORTS = {
     "build_dataloader": "hyper_parallel.trainer.build",
+    "check_model": "hyper_parallel.modeling.prepare",
     "compose_config": "hyper_parallel.trainer.config.composition",
     "pack_lengths": "hyper_parallel.distributed_data.packing",
+    "loss_share": "hyper_parallel.modeling.loss",
+    "prepare_model": "hyper_parallel.modeling.prepare",
+    "target_logprobs": "hyper_parallel.modeling.loss",
 }
 
 sys.meta_path.insert(0, AliasFinder())

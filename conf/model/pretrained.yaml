@@ -5,6 +5,7 @@ model:
   name: null  # a hub name or a folder
   attn_implementation: null  # null: transformers' choice; or eager, sdpa, flash_attention_2, ...
   trust_remote_code: false
+  form: null  # null: the fastest form of input that is proven right; see docs/model.md
 tokenizer:
   name: ${model.name}
 train:

@@ -23,3 +23,8 @@ def builder_arguments(parts: LoaderParts, config: DatasetConfig) -> dict[str, An
     bound = replace(config, target=target).build(**runtime, cache_dir=parts.cache_dir, storage=parts.storage)
     # The signature of a partial has its bound arguments as defaults.
     return {name: each.default for name, each in inspect.signature(bound).parameters.items()}
+
+
+def configured_template(config: DatasetConfig, args: Any) -> Any:
+    """The chat template that the section names; None for the tokenizer's own."""
+    return replace(config, target=Target(lambda chat_template: chat_template), data_transform=None).build(args=args)

@@ -1,6 +1,5 @@
 """`task=train`: build the loader and the model, resume, train, save and sum up."""
 
-import copy
 import math
 import time
 from contextlib import ExitStack
@@ -13,7 +12,9 @@ from omegaconf import DictConfig
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, StateError
 from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.distributed_data.stats import shares_of
+from hyper_parallel.modeling.kernels import is_flash
 from hyper_parallel.modeling.limits import ModelLimits
+from hyper_parallel.tasks.export import export_model
 from hyper_parallel.trainer.build import build_dataloader
 from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint
 from hyper_parallel.trainer.config.target import Target, plain
@@ -22,7 +23,7 @@ from hyper_parallel.trainer.launch.ranks import add_up, check_agreement, from_ra
 from hyper_parallel.trainer.launch.stop import StopRequest
 from hyper_parallel.trainer.loop import Loop
 from hyper_parallel.trainer.metrics import MetricsFile
-from hyper_parallel.trainer.models import needs_flat_rows, no_model
+from hyper_parallel.trainer.models import build_pretrained_model, no_model
 from hyper_parallel.trainer.progress import StepDisplay, print_summary
 from hyper_parallel.trainer.run_folder import run_folder
 
@@ -40,9 +41,8 @@ def run(args: DictConfig) -> dict[str, Any]:
                 f"parallel.{name}={args.parallel[name]} needs a trainer that splits the model, and this loop only "
                 "copies it to each rank. Set model=none to try the loader, or use build_dataloader in your trainer."
             )
-    if needs_flat_rows(model_target.arguments.get("attn_implementation")) and "flatten" in args.dataloader.get_batch:
-        args = copy.deepcopy(args)
-        args.dataloader.get_batch.flatten = True
+    if is_flash(attention := model_target.arguments.get("attn_implementation")) and not config.bf16:
+        raise ConfigError(f"model.attn_implementation={attention} takes only 16-bit values. Set train.bf16=true.")
 
     device, folder = join_process_group(), run_folder()
     settings = {name: value for name, value in plain(args, "").items() if name not in ("cache_dir", "storage")}
@@ -65,7 +65,10 @@ def run(args: DictConfig) -> dict[str, Any]:
         with StopRequest() as stop:
             summary = _train(loop, valid_loader, folder, stop)
             if global_rank() == 0:
+                if model_target.callable is build_pretrained_model:
+                    summary["model"] = str(export_model(model, folder / "model", args, loader.source))
                 print_summary(summary)
+            add_up()  # a rank that left early would have the launcher end the one that writes
     return summary
 
 

@@ -15,6 +15,7 @@ from hyper_parallel.data.errors import UserError
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.modeling.loss import loss_share
+from hyper_parallel.modeling.prepare import ensure_prepared
 from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.feed import over_epochs
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
@@ -37,7 +38,8 @@ class Loop:
         self.optimizer: torch.optim.Optimizer | None = None
         if model is not None:
             self._limits = ModelLimits.of(model)
-            self._replica: Any = _replicate(model.to(device).train(), device)
+            ensure_prepared(model.to(device).train())
+            self._replica: Any = _replicate(model, device)
             self.optimizer = _build_optimizer(model, config)
 
     @property
@@ -97,7 +99,7 @@ class Loop:
         def share(model_inputs: Any, loss_inputs: Any) -> torch.Tensor:
             self._limits.check(model_inputs, loss_inputs)
             with self._autocast():
-                return loss_share(self.model, model_inputs, loss_inputs)
+                return loss_share(self.model, model_inputs, loss_inputs, auxiliary=False)
 
         self.model.eval()
         loss = validation_loss(loader, share, self.config.eval_steps)

@@ -41,6 +41,8 @@ def print_summary(summary: dict[str, Any]) -> None:
     for name, counts in summary.get("sources", {}).items():
         share = counts["tokens"] / max(summary["tokens"], 1)
         rows.append((f"Source {name}", f"{counts['tokens']:,} tokens ({share:.1%})"))
+    if "model" in summary:
+        rows.append(("Model", summary["model"]))
     rows.append(("Run folder", summary["folder"]))
     if "exit_code" in summary:
         rows.append(("Stopped", f"to go on, add \"train.resume='{summary['folder']}'\" to the same command"))

@@ -9,6 +9,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.modeling.loss import loss_share
+from hyper_parallel.modeling.prepare import ensure_prepared
 from hyper_parallel.trainer.feed import check_ranks, over_epochs
 from hyper_parallel.trainer.validation import validation_loss
 
@@ -41,6 +42,8 @@ class PackedTrainer(Trainer):
                 raise ConfigError("This data has no length that is known ahead. Set max_steps.") from None
         args.gradient_accumulation_steps, args.ignore_data_skip = loader.micro_batches_per_step, True
         self.loader = loader
+        if model is not None:
+            ensure_prepared(model)  # before the Trainer wraps it
         super().__init__(model, args, eval_dataset=None if valid_loader is None else _Inputs(valid_loader), **options)
         # With this, and a count from get_batch_samples, the Trainer takes the loss as already weighted.
         self.model_accepts_loss_kwargs = True
@@ -64,7 +67,9 @@ class PackedTrainer(Trainer):
             raise ConfigError("There is nothing to evaluate on. Give PackedTrainer a valid_loader.")
 
         def share(model_inputs: Any, loss_inputs: Any) -> torch.Tensor:
-            return loss_share(self.model, self._prepare_inputs(model_inputs), self._prepare_inputs(loss_inputs))
+            return loss_share(
+                self.model, self._prepare_inputs(model_inputs), self._prepare_inputs(loss_inputs), auxiliary=False
+            )
 
         self.model.eval()
         loss = validation_loss(self.eval_dataset.loader if eval_dataset is None else eval_dataset, share)

@@ -10,7 +10,6 @@ from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, check_integer
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.vocabulary import Vocabulary
-from hyper_parallel.modeling.positions import fit_positions, position_axes
 
 MAX_TINY_VOCABULARY = 2**21
 
@@ -83,11 +82,14 @@ def build_pretrained_model(
     name: str | None = None,
     attn_implementation: str | None = None,
     trust_remote_code: bool = False,
+    form: str | None = None,
     seed: int = 0,
 ) -> torch.nn.Module:
-    """A causal language model, or one that also reads images or audio, with float32 weights."""
+    """A causal language model, or one that also reads images or audio, with float32 weights. It is prepared."""
     if not name:
         raise ConfigError("model=pretrained needs model.name: a hub name or a folder.")
+    from hyper_parallel.modeling.prepare import prepare_model
+
     config = load_model_config(name, trust_remote_code)
     torch.manual_seed(seed % 2**64)
     with _loading(name):
@@ -98,13 +100,7 @@ def build_pretrained_model(
             trust_remote_code=trust_remote_code,
             use_safetensors=True,
         )
-    # A model with encoders may refuse a probe of text alone; those with multi-axis positions are known to take one.
-    takes_probe = not config.sub_configs or position_axes(model) > 1
-    if not needs_flat_rows(attn_implementation) and takes_probe and _mixes_samples(model):
-        logger.warning(
-            f"{name} lets packed samples see each other, whatever their position_ids. packing=none avoids that."
-        )
-    return model
+    return prepare_model(model, form)
 
 
 def load_model_config(name: str, trust_remote_code: bool = False) -> Any:
@@ -124,11 +120,6 @@ def _loading(name: str) -> Iterator[None]:
         raise ConfigError(f"model.name={name} cannot be loaded: {cause}") from error
 
 
-def needs_flat_rows(attn_implementation: str | None) -> bool:
-    """Whether that attention kernel finds the samples by `cu_seq_lens`, in one flattened row."""
-    return "flash" in (attn_implementation or "")
-
-
 def _auto_class(config: Any) -> Any:
     import transformers
 
@@ -138,12 +129,3 @@ def _auto_class(config: Any) -> Any:
     if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and "audio_config" in config.sub_configs:
         return transformers.AutoModelForSeq2SeqLM
     return transformers.AutoModelForCausalLM
-
-
-@torch.no_grad()
-def _mixes_samples(model: Any) -> bool:
-    """Whether a row's second sample changes with its first, as in recurrent models and those without positions."""
-    rows = torch.tensor([[3, 4, 7, 8], [5, 6, 7, 8]])
-    inputs = {"input_ids": rows, "position_ids": torch.tensor([[0, 1, 0, 1]] * 2), "use_cache": False}
-    logits = model(**fit_positions(model, inputs)).logits[:, 2:]
-    return not torch.allclose(logits[0], logits[1], rtol=1e-4, atol=1e-4)

@@ -14,7 +14,12 @@ def model_attention_ratio(cfg: Any) -> int:
         raise ConfigError(
             "packing.attention_ratio=auto needs model=pretrained and model.name. Otherwise give a number."
         )
-    config = load_model_config(name, cfg.model.get("trust_remote_code", False)).get_text_config()
+    return config_attention_ratio(load_model_config(name, cfg.model.get("trust_remote_code", False)))
+
+
+def config_attention_ratio(config: Any) -> int:
+    """From a transformers config."""
+    config = config.get_text_config()
     width = getattr(config, "intermediate_size", None)
     # A mixture of experts spends its time on the experts that a token is sent to.
     if active := getattr(config, "num_experts_per_tok", None):

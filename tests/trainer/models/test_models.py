@@ -10,6 +10,7 @@ from hyper_parallel.data.omni.layout import MediaLayout
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.models import build_pretrained_model, build_tiny_model, find_vocab_size
+from tests.modeling.families import logprobs_alone, micro_batches, some_rows, tiny_model
 from tests.runs import SMALL, train
 
 
@@ -85,17 +86,8 @@ def tiny_audio_model():
     return transformers.Qwen2AudioForConditionalGeneration(config)
 
 
-def test_a_model_that_ignores_position_ids_is_found_out(tmp_path, logged):
-    bloom = transformers.BloomConfig(vocab_size=16, hidden_size=16, n_layer=1, n_head=2, initializer_range=0.5)
-    reloaded(build_tiny_model(vocab_size=16), tmp_path / "llama")
-    assert logged == []
-    reloaded(transformers.BloomForCausalLM(bloom), tmp_path / "bloom")
-    assert len(logged) == 1 and "bloom lets packed samples see each other" in logged[0]
-
-
-def test_a_model_with_multi_axis_positions_keeps_packed_text_samples_apart(tmp_path, logged):
+def test_a_model_with_multi_axis_positions_keeps_packed_text_samples_apart(tmp_path):
     model = reloaded(tiny_vision_model(), tmp_path / "model")
-    assert logged == []
 
     options = ["model=pretrained", f"model.name={tmp_path / 'model'}", "train.max_steps=1"]
     with hp.build_dataloader(hp.compose_config([*SMALL, "dataloader.micro_batch_size=6"])) as loader:
@@ -116,3 +108,15 @@ def test_each_kind_of_model_is_loaded_by_its_own_class(tmp_path, build):
 def test_the_rate_warms_up_then_falls_to_a_tenth():
     config = TrainConfig(lr=1.0, warmup_steps=2, decay_steps=6)
     assert [config.lr_at(step) for step in (1, 2, 4, 6, 9)] == pytest.approx([0.5, 1, 0.55, 0.1, 0.1])
+
+
+def test_a_model_that_ignores_position_ids_keeps_its_samples_apart_however_it_is_called(tmp_path):
+    model, rows = reloaded(tiny_model("bloom"), tmp_path), some_rows()
+    ((model_inputs, loss_inputs),) = micro_batches(rows, 4)
+    loss = model(**model_inputs, labels=loss_inputs["labels"]).loss
+    assert loss.item() == pytest.approx(-logprobs_alone(model, rows).mean().item(), abs=1e-5)
+
+
+def test_flash_attention_is_refused_without_sixteen_bits(gpt2, tmp_path):
+    with pytest.raises(ConfigError, match=r"Set train\.bf16=true"):
+        train(tmp_path, *gpt2, "model.attn_implementation=flash_attention_2")

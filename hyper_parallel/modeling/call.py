@@ -1,0 +1,155 @@
+"""The inputs that a model gets for packed rows under a form, and the way back from its outputs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from hyper_parallel.data.constants import IGNORE_INDEX
+from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.logger import warn_once
+from hyper_parallel.modeling.attention import plain_implementation
+from hyper_parallel.modeling.form import Form
+from hyper_parallel.modeling.kernels import is_flash
+from hyper_parallel.modeling.patch import Patch
+from hyper_parallel.modeling.positions import fit_positions
+from hyper_parallel.modeling.segments import Rows, Segments
+
+OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+def _per_token(inputs: Mapping[str, Any], shape: tuple[int, int]) -> dict[str, int]:
+    """The inputs that have a value for each token, and the dimension of their rows."""
+    found = {}
+    for name, value in inputs.items():
+        if name == "inputs_embeds" and value is not None:
+            found[name] = 0
+        elif torch.is_tensor(value) and value.shape[-2:] == shape and "_values" not in name and "grid" not in name:
+            found[name] = value.ndim - 2
+    return found
+
+
+def flattened(inputs: Mapping[str, Any], segments: Segments) -> dict[str, Any]:
+    flat = {
+        name: inputs[name].flatten(dim, dim + 1).unsqueeze(dim)
+        for name, dim in _per_token(inputs, segments.shape).items()
+    }
+    edges, longest = segments.edges, int(segments.lengths.max())
+    return {**inputs, **flat, **dict(zip(OFFSETS, (edges, edges, longest, longest), strict=True))}
+
+
+def _take_rows(inputs: Mapping[str, Any], rows: Rows) -> dict[str, Any]:
+    """Media need no change, since the samples keep their order."""
+    fill = rows.groups[0].real_tokens() == 0
+    moved = {}
+    for name, dim in _per_token(inputs, rows.whole.shape).items():
+        (moved[name],) = rows.take(inputs[name], dim)
+        if name not in ("position_ids", "text_position_ids", "inputs_embeds"):
+            moved[name] = moved[name].masked_fill(fill, IGNORE_INDEX if "labels" in name else 0)
+    return {**inputs, **moved}
+
+
+def _targets_in(inputs: Mapping[str, Any]) -> torch.Tensor | None:
+    if inputs.get("shift_labels") is not None:
+        return inputs["shift_labels"]
+    labels = inputs.get("labels")
+    return None if labels is None else torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+
+
+class Call:
+    """`args` and `inputs` go to the model, whose samples and targets then lie as `segments` and `targets` say.
+
+    inner: the transformers model in `model`, if any.  scored: the targets, where the loss makes the call.
+    `segments` is None for inputs that are no packed samples.
+    """
+
+    def __init__(
+        self, model: Any, inner: Any, form: Form, args: tuple[Any, ...], inputs: Mapping[str, Any], scored: Any
+    ) -> None:
+        self.args, self.inputs, self._inner, self._form = args, dict(inputs), inner, form
+        self.targets: Any = _targets_in(inputs) if scored is None else scored
+        self.segments: Any = None
+        self.head: Patch | None = None
+        self._given: Any = None
+        self._rows: Rows | None = None
+        if form.kind == "given":
+            return
+        named = dict(zip(["input_ids"], args, strict=False)) | self.inputs
+        has_tokens = any(named.get(name) is not None for name in ("input_ids", "inputs_embeds"))
+        segments = Segments.of(named, self.targets) if has_tokens and "cp_token_index" not in named else None
+        if segments is None:
+            self._check_as_given(type(model).__name__, scored is not None)
+        elif scored is not None or segments.are_packed or segments.padding.any():
+            self.segments = self._given = segments
+            self.args, self.inputs = (), dict(fit_positions(model, self._lay_out(named)))
+
+    def _lay_out(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        kind, mask = self._form.kind, inputs.get("attention_mask")
+        if kind == "packed" and (self._needs_offsets(inputs) if mask is None else mask.ndim == 4):
+            kind = "rows"
+        if self._inner is not None or kind == "rows":
+            inputs = {name: value for name, value in inputs.items() if name not in OFFSETS}
+        if kind != "packed":
+            inputs.pop("attention_mask", None)
+        if kind == "rows":
+            inputs = self._in_rows(inputs)
+        elif kind == "flat":
+            inputs = flattened(inputs, self.segments)
+            self.segments = replace(self.segments, shape=(1, int(self.segments.lengths.sum())))
+        if self._inner is not None:
+            inputs["use_cache"] = False
+            if kind in ("samples", "rows"):
+                # It also keeps transformers from looking for packed samples, and the padding out of a router's loss.
+                inputs["attention_mask"] = self.segments.real_tokens()
+        return inputs
+
+    def _needs_offsets(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether only `cu_seq_lens` tell where the samples are, and the model reads positions."""
+        if self._inner is None or inputs.get("cu_seq_lens_q") is None:
+            return False
+        by_positions = Segments.of({**inputs, "cu_seq_lens_q": None}, self.targets)
+        return by_positions is None or by_positions.starts.tolist() != self.segments.starts.tolist()
+
+    def _in_rows(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if torch.is_tensor(kept := inputs.get("logits_to_keep", 0)) or kept:
+            raise ConfigError("logits_to_keep counts places in a packed row, and this model gets a row a sample.")
+        self._rows = rows = self.segments.in_one_group
+        (self.segments,) = rows.groups
+        inputs, self.targets = _take_rows(inputs, rows), _take_rows({"labels": self.targets}, rows)["labels"]
+        positions = inputs.get("position_ids")
+        if self._inner is not None and positions is not None and positions.ndim == 2:
+            counted = torch.arange(positions.shape[1], device=positions.device)
+            if ((positions == counted) | (self.segments.real_tokens() == 0)).all():
+                del inputs["position_ids"]  # some models count from another number than 0
+        return inputs
+
+    def _check_as_given(self, name: str, is_scored: bool) -> None:
+        """Such inputs reach the model as they are, unless that is known to be wrong."""
+        mask, inner = self.inputs.get("attention_mask"), self._inner
+        config: Any = None if inner is None else inner.config.get_text_config()
+        advice = "If the model does handle that, call hp.prepare_model(model, form='given')."
+        if "cp_token_index" in self.inputs:
+            if inner is not None and plain_implementation(inner, config) is not None:
+                raise ConfigError(f"{name} would attend within one context slice of parallel.cp only. {advice}")
+            warn_once(f"It is not checked that {name} keeps samples apart across the slices of parallel.cp.")
+        elif is_scored and mask is not None and getattr(mask, "ndim", 0) == 4 and inner is not None:
+            is_local = any(getattr(config, each, None) for each in ("sliding_window", "attention_chunk_size"))
+            if is_local or self._form.apart or self._form.kind == "rows" or is_flash(config._attn_implementation):
+                raise ConfigError(f"Some layers of {name} would not follow a 4-D attention_mask of your own. {advice}")
+            mask = torch.where(mask, 0, torch.finfo(inner.dtype).min) if mask.dtype == torch.bool else mask
+            self.inputs["attention_mask"] = mask.to(inner.dtype)
+
+    @property
+    def moves_tokens(self) -> bool:
+        return self.segments is not self._given
+
+    def put_back(self, value: Any) -> Any:
+        """An output with a value for each token, in the places that the tokens were given in."""
+        rows, width = self.segments.shape
+        if not torch.is_tensor(value) or value.ndim != 3 or value.shape[0] != rows or value.shape[1] < width:
+            return value
+        if self.head is not None and value.shape[:2] == (1, 1):
+            return value  # the one token that the loss lets the output layer give
+        value = value[:, -width:]  # behind any virtual tokens
+        return value[0].unflatten(0, self._given.shape) if self._rows is None else self._rows.put_back([value])

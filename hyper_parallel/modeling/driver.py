@@ -1,0 +1,116 @@
+"""Runs a model on packed rows in a given form. Between such calls the model is as it was."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from hyper_parallel.modeling.attention import switch_off, switch_on
+from hyper_parallel.modeling.auxiliary import rescale_auxiliary_loss
+from hyper_parallel.modeling.boundaries import rotate_by_sample, run_by_sample
+from hyper_parallel.modeling.call import Call
+from hyper_parallel.modeling.decoder import language_model, text_configs
+from hyper_parallel.modeling.form import Form
+from hyper_parallel.modeling.head import Scoring
+from hyper_parallel.modeling.patch import Patch, gathers_weights, unwrap
+from hyper_parallel.modeling.segments import Segments
+
+_CACHES = ("cache", "past_key_values", "cache_params")
+
+
+class Driver:
+    """Takes over `model.forward`. With `watches` it also does so for direct calls with packed rows.
+
+    scoring: set by the loss for the one call that follows.
+    """
+
+    def __init__(self, model: torch.nn.Module, form: Form, watches: bool) -> None:
+        self.model, self.form, self.watches = model, form, watches
+        self.inner = language_model(model)
+        self.configs = text_configs(self.inner)
+        self.scoring: Scoring | None = None
+        self._apart, self._rotaries = (
+            [Patch.on(module) for module in model.modules() if isinstance(module, kinds)]
+            for kinds in (form.apart, form.rotaries)
+        )
+        self._trains = False
+        for module in model.modules():
+            if (earlier := Driver.found_on(module)) is not None:
+                earlier.release()
+        Patch.on(model).run = self
+
+    @staticmethod
+    def found_on(model: Any) -> "Driver | None":
+        patch = Patch.found_on(model)
+        return patch.run if patch is not None and isinstance(patch.run, Driver) else None
+
+    def release(self) -> None:
+        self._set_up(None)
+        Patch.on(self.model).run = None
+
+    def __call__(self, forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
+        may_be_packed = self.watches and inputs.get("position_ids") is not None and len(args) <= 1
+        if self.scoring is None and not (may_be_packed and all(inputs.get(name) is None for name in _CACHES)):
+            if not self._trains:
+                return forward(*args, **inputs)
+            self._set_up(None)
+            return self._finish(forward(*args, **inputs), None)
+        call = self._begin(args, inputs)
+        try:
+            output = forward(*call.args, **call.inputs)
+        finally:
+            self._end(call)
+        return self._finish(output, call)
+
+    @torch.compiler.disable
+    def _begin(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> Call:
+        scoring, self.scoring = self.scoring, None
+        call = Call(self.model, self.inner, self.form, args, inputs, None if scoring is None else scoring.targets)
+        if scoring is not None and scoring.tail is not None:
+            head = unwrap(self.inner.get_output_embeddings())
+            call.head = Patch.on(head)
+            is_plain = type(head).forward is torch.nn.Linear.forward and call.head.replaced is None
+            call.head.run = partial(scoring.run_head, head, is_plain, call.targets)
+        self._set_up(call.segments)
+        return call
+
+    @torch.compiler.disable
+    def _end(self, call: Call) -> None:
+        self._set_up(None)
+        if call.head is not None:
+            call.head.run = None
+
+    @torch.compiler.disable
+    def _finish(self, output: Any, call: Call | None) -> Any:
+        # A user's own class of output holds its tensors as attributes.
+        is_tree = isinstance(output, torch.Tensor | tuple | list | dict)
+        values = output if is_tree else getattr(output, "__dict__", {})
+        if call is not None:
+            rescale_auxiliary_loss(self.inner, output, call.inputs, call.targets)
+            moved = tree_map(call.put_back, values) if call.moves_tokens else values
+            if is_tree:
+                output = values = moved
+            else:
+                values.update(moved)
+        # Checkpointed layers run again in the backward pass, perhaps after other calls. It enters this call's graph
+        # through one of these tensors, and finishes a later call's graph before it begins an earlier one's.
+        for leaf in tree_leaves(values):
+            if torch.is_tensor(leaf) and leaf.grad_fn is not None:
+                leaf.register_hook(partial(self._before_backward, None if call is None else call.segments))
+                self._trains = True
+        return output
+
+    def _before_backward(self, segments: Segments | None, _: torch.Tensor) -> None:
+        self._set_up(segments)
+        torch.autograd.Variable._execution_engine.queue_callback(partial(self._set_up, None))
+
+    @torch.compiler.disable
+    def _set_up(self, segments: Segments | None) -> None:
+        for config in self.configs if self.form.kind == "samples" else ():
+            switch_off(config) if segments is None else switch_on(self.inner, config, segments)
+        for patch in self._apart:
+            patch.run = None if segments is None else partial(run_by_sample, segments, gathers_weights(patch.module))
+        for patch in self._rotaries:
+            patch.run = None if segments is None else partial(rotate_by_sample, segments)

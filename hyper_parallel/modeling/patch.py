@@ -1,0 +1,94 @@
+"""A stand-in for one module's `forward`, and the way through the wrappers around a model."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# By the module that defines each, so that none is imported only to be looked for.
+_WRAPPERS = {
+    "torch.nn.parallel.distributed": ("DistributedDataParallel", "module"),
+    "torch.distributed.fsdp.fully_sharded_data_parallel": ("FullyShardedDataParallel", "module"),
+    "torch._dynamo.eval_frame": ("OptimizedModule", "_orig_mod"),
+    "deepspeed.runtime.engine": ("DeepSpeedEngine", "module"),
+}
+_ATTRIBUTE = "_hyper_parallel_patch"
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def unwrap(model: Any) -> Any:
+    """The model inside DDP, FSDP, DeepSpeed and `torch.compile`."""
+    for module, (name, inner) in _WRAPPERS.items():
+        if _is(model, module, name):
+            return unwrap(getattr(model, inner))
+    return model
+
+
+def is_pretrained(module: Any) -> bool:
+    """Whether it is a transformers model."""
+    return _is(module, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_fully_sharded(module: Any) -> bool:
+    return _is(module, "torch.distributed.fsdp", "FSDPModule")
+
+
+def gathers_weights(module: torch.nn.Module) -> bool:
+    """Whether calling its `forward` starts a collective."""
+    inner = list(module.modules())[1:]
+    sharded = (
+        is_fully_sharded(each) or _is(each, "torch.distributed.fsdp", "FullyShardedDataParallel") for each in inner
+    )
+    return any(sharded) or any(hasattr(weight, "ds_id") for weight in module.parameters())
+
+
+class Patch:
+    """Calls `run(forward, ...)` while that is set, and is the module's own `forward` otherwise.
+
+    Unlike a hook it also meets callers that skip `__call__`, as PEFT does. It is copied and pickled with its module.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.module, self.replaced = module, vars(module).get("forward")
+        self.run: Callable[..., Any] | None = None
+
+    @classmethod
+    def on(cls, module: torch.nn.Module) -> "Patch":
+        if _ATTRIBUTE not in vars(module):
+            vars(module)["forward"] = vars(module)[_ATTRIBUTE] = cls(module)
+        return vars(module)[_ATTRIBUTE]
+
+    @staticmethod
+    def found_on(module: Any) -> "Patch | None":
+        return vars(module).get(_ATTRIBUTE)
+
+    @staticmethod
+    def strip(attributes: dict[str, Any]) -> None:
+        """Take it out of a copy of a module's attributes."""
+        patch = attributes.pop(_ATTRIBUTE, None)
+        if patch is not None and attributes.get("forward") is patch:
+            del attributes["forward"]
+            attributes |= {"forward": patch.replaced} if patch.replaced else {}
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """`generate` and the Trainer read its signature."""
+        return self.replaced or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __name__(self) -> str:
+        return "forward"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.run is not None:
+            return self.run(self._forward, *args, **kwargs)
+        return self._forward(*args, **kwargs)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)

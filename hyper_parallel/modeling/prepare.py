@@ -1,0 +1,150 @@
+"""`prepare_model` and `check_model`."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from hyper_parallel.data.errors import ConfigError, check_choice
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.logger import logger
+from hyper_parallel.modeling.decoder import language_model, text_configs
+from hyper_parallel.modeling.driver import Driver
+from hyper_parallel.modeling.form import KINDS, Form
+from hyper_parallel.modeling.kernels import is_flash
+from hyper_parallel.modeling.patch import unwrap
+from hyper_parallel.modeling.positions import position_axes
+from hyper_parallel.modeling.proof import Unprovable, proving
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+# Rounding can tip a random router's choice, so a model is refused only when a second twin fails too.
+_SEEDS = (0, 1)
+_UNCHECKED = "If you know that it keeps packed samples apart, call hp.prepare_model(model, form='given')."
+
+
+def prepare_model(model: Model, form: str | None = None) -> Model:
+    """Prove a form of input right for this model, and use the fastest whenever it is called with packed rows.
+
+    The same object comes back, with the same weights and names; any other call runs as before. Call it after the last
+    change to the model's layers, and before DDP or FSDP. It waits for no other rank, and the weights may be on `meta`.
+    form: only this one of `samples`, `packed`, `flat` and `rows` is tried; `given` proves and changes nothing.
+    """
+    if form is not None:
+        check_choice("form", form, KINDS)
+    if not isinstance(model, torch.nn.Module):
+        raise ConfigError(f"prepare_model takes a torch.nn.Module, not a {type(model).__name__}.")
+    try:
+        _attach(unwrap(model), form, watches=True)
+    except Unprovable as error:
+        raise Unprovable(f"{error} {_UNCHECKED}") from error.__cause__
+    return model
+
+
+def form_of(model: Any) -> Form | None:
+    """What was chosen for it; None if nothing was yet."""
+    driver = Driver.found_on(unwrap(model))
+    return None if driver is None else driver.form
+
+
+def ensure_prepared(model: Any) -> tuple[Any, Driver]:
+    """What to call, and its driver. A model that the user has not prepared is driven for the loss alone."""
+    model = model if isinstance(model, torch.nn.Module) else _as_module(model)
+    root = unwrap(model)
+    if (driver := Driver.found_on(root)) is not None:
+        return model, driver
+    # An adapter may have been put around a prepared model.
+    watches = any(inner.watches for inner in map(Driver.found_on, root.modules()) if inner is not None)
+    try:
+        return model, _attach(root, None, watches)
+    except Unprovable as error:
+        if language_model(root) is not None:
+            raise Unprovable(f"{error} {_UNCHECKED}") from error.__cause__
+        # A model of the user's own may read fields that no probe has.
+        logger.warning("%s So it is not known whether its packed samples see each other. %s", error, _UNCHECKED)
+        return model, Driver(root, Form("given"), watches=False)
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, **inputs: Any) -> Any:
+        return self.function(**inputs)
+
+
+_as_module = lru_cache(maxsize=1)(_Function)
+
+
+def _attach(model: torch.nn.Module, kind: str | None, watches: bool) -> Driver:
+    form = Form("given") if kind == "given" else _agree(model, kind, _prove(model, kind))
+    logger.info("Prepared %s: %s.", type(language_model(model) or model).__name__, form)
+    return Driver(model, form, watches)
+
+
+def _prove(model: torch.nn.Module, kind: str | None) -> Form:
+    for seed in _SEEDS:
+        with proving(model, seed) as proof:
+            form = proof.first_right([each for each in proof.kinds() if kind in (None, each)])
+        if form is not None:
+            return form
+    faults = "; ".join(f"{name}: {fault}" for name, fault in proof.faults.items()) or f"{kind} does not apply to it"
+    raise ConfigError(
+        f"No form of input gives {type(model).__name__} what each sample gives alone ({faults}). It must be causal: "
+        f"a token's output may not depend on later tokens or other rows. {_UNCHECKED}"
+    )
+
+
+def _agree(model: torch.nn.Module, kind: str | None, form: Form) -> Form:
+    """The first rank's choice holds. It is left in the job's store, so nobody waits for a rank that never comes."""
+    if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
+        return form
+    configs = [(config.to_json_string(), config._attn_implementation) for config in text_configs(language_model(model))]
+    key = fingerprint([(name, type(module).__qualname__) for name, module in model.named_modules()], configs, kind)
+    store = dist.distributed_c10d._get_default_store()
+    agreed = store.compare_set(f"hyper_parallel/form/{key}", "", form.kind).decode() or form.kind
+    return form if agreed == form.kind else _prove(model, agreed)
+
+
+def check_model(model: torch.nn.Module, model_inputs: Mapping[str, Any]) -> None:
+    """Raise unless `model(**model_inputs)` gives each sample of such packed rows what it gives alone.
+
+    For a program that calls the model itself. The model is not changed, and one call at the start is enough.
+    """
+    root = unwrap(model)
+    if (driver := Driver.found_on(root)) is not None and driver.watches:
+        return
+    if (fault := _fault_of_inputs(root, model_inputs)) is None:
+        with proving(root) as proof:
+            if proof.rotaries:
+                fault = f"{proof.rotaries[0].__name__} chooses its frequencies by the longest sample or padding"
+            elif "flat" in proof.kinds() and "cu_seq_lens_q" in model_inputs and proof.try_form(Form("flat"))[0]:
+                return
+            elif not proof.try_form(None)[0]:
+                fault = proof.faults["given"]
+    if fault is not None:
+        raise ConfigError(
+            f"{type(root).__name__} is wrong on packed rows: {fault}. Call model = hp.prepare_model(model) first."
+        )
+
+
+def _fault_of_inputs(root: torch.nn.Module, inputs: Mapping[str, Any]) -> str | None:
+    """What a twin, which reads text under plain attention, cannot show."""
+    model, mask, is_flat = language_model(root), inputs.get("attention_mask"), "cu_seq_lens_q" in inputs
+    if model is None:
+        return None
+    config = text_configs(model)[0]
+    if is_flash(config._attn_implementation) and len(inputs["input_ids"]) > 1 and not is_flat:
+        return "flash attention finds packed samples in a micro-batch of one row only"
+    if is_flat and any("_values" in name for name in inputs):
+        return "the cu_seq_lens of dataloader.get_batch.flatten would reach its media encoder"
+    if position_axes(root) > 1 and inputs["position_ids"].ndim == 2:
+        return "it needs positions on several axes (dataloader.get_batch.position_axes)"
+    if torch.is_tensor(mask) and mask.ndim == 4:
+        if is_flash(config._attn_implementation) or getattr(config, "sliding_window", None):
+            return "its attention does not follow a 4-D attention_mask"
+        if mask.dtype != model.dtype:
+            return f"the attention_mask is {mask.dtype}, and the model {model.dtype}"
+    return None

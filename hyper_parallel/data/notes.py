@@ -27,6 +27,10 @@ WORDINGS = {
     "column": Wording("Columns: {all}.", False),
     "other_column": Wording("Unused columns: {all}.", False),
     "unused": Wording("Unused columns, which are not trained on: {all}. To use one, name it in data.keys."),
+    "unread_media": Wording(
+        "Columns that look like media, and are not read beside a record's other media: {all}. "
+        "+data.keys.images=, videos= or audios= says which is read."
+    ),
     "rival": Wording(
         "The columns {0} and {1} could both be the {2}, and differ in {records}. {0} is used, and {1} is not. "
         "Choose with +data.keys.{2}={0} or +data.keys.{2}={1}."

@@ -1,5 +1,6 @@
 """The builder of `data=omni`. Pillow, PyAV and transformers are imported only when it runs."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from typing import Any
 from hyper_parallel.data.constants import TYPE2INDEX
 from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
+from hyper_parallel.data.logger import global_rank
 from hyper_parallel.data.omni.layout import MediaLayout
 from hyper_parallel.data.online.options import MAX_RECORD_BYTES
 from hyper_parallel.data.registry import DATASET_REGISTRY
@@ -17,6 +19,7 @@ from hyper_parallel.data.transform import Transform
 from hyper_parallel.data.vocabulary import Vocabulary
 
 TokenIds = Mapping[str, int | str] | None
+_ABOUT_MEDIA = re.compile(r"(^its |^it has |refuses its |<)(image|video|audio)|media tokens")
 
 
 @DATASET_REGISTRY.register("omni")
@@ -25,7 +28,10 @@ def build_omni_dataset(
     path: Any = None,
     split: SplitWeights = None,
     train_on: str = "assistant",
-    keys: Mapping[str, str] | None = None,
+    keys: Mapping[str, Any] | None = None,
+    roles: Mapping[str, str] | None = None,
+    media_root: str | None = None,
+    caption_prompt: str = "",
     processor_options: Mapping[str, Any] | None = None,
     fps: float = 2.0,
     max_frames: int = 32,
@@ -58,6 +64,7 @@ def build_omni_dataset(
     from hyper_parallel.data.budget import skip_limit
     from hyper_parallel.data.omni.choice import choose_transform, demo_path
     from hyper_parallel.data.omni.dataset import OmniDataset
+    from hyper_parallel.data.omni.records import no_media_error
     from hyper_parallel.data.omni.survey import Survey
     from hyper_parallel.data.online.files import RecordFiles, split_paths
     from hyper_parallel.data.online.record_index import IndexedRecords
@@ -68,6 +75,7 @@ def build_omni_dataset(
     limit = skip_limit(on_error, max_skipped)
     cache_dir = str(cache_dir or default_cache_dir())
     storage = storage or Storage(cache_dir=cache_dir)
+    is_training = split_name == "train"
     path, split, split_name = split_paths(path, split, split_name)
     split_shares(split, split_name)
 
@@ -88,6 +96,13 @@ def build_omni_dataset(
         csv_quotes=csv_quotes,
     )
     survey = Survey(IndexedRecords(files, cache_dir), transform, cache_dir, limit=limit, workers=measure_workers)
+    # Records that were skipped for their media have been reported, and show that the corpus has some.
+    has_media = survey.modalities or any(_ABOUT_MEDIA.search(cause) for cause in survey.errors.values())
+    if data_transform is None and is_training:
+        if global_rank() == 0:
+            survey.tell(tokenizer, inputs)
+        if not has_media:
+            raise no_media_error(path)
     layout = adapter.media_layout or (processor.layout() if processor else MediaLayout())
     layout = replace(layout, position_axes=max(layout.position_axes, survey.position_axes))
     if dummy_media:

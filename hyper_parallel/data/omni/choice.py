@@ -25,14 +25,17 @@ def choose_transform(options: Mapping[str, Any]) -> tuple[Any, MediaProcessor | 
         raise ConfigError(f"data.processor_options={settings!r} must be a mapping of settings.")
     check_transform(transform)
     decoder = MediaDecoder(**named("storage", "fps", "max_frames", "max_pixels", "max_seconds"))
-    locator = MediaLocator(options["allow_urls"])
+    locator = MediaLocator(options["allow_urls"], options.get("media_root"))
     if transform is not None:
+        for name in filter(options.get, ("media_root", "caption_prompt")):
+            raise ConfigError(f"data.data_transform reads its records itself, so data.{name} has no effect. Unset it.")
         if tokenizer is None or options["input_token_ids"] or processor_class(tokenizer.name_or_path) is None:
             return transform, None
         return transform, MediaProcessor(tokenizer, settings)
     tokenizer = build_tokenizer(demo_processor(options["cache_dir"])) if tokenizer is None else tokenizer
     processor = MediaProcessor(tokenizer, settings)
     own = named("chat_template", "train_on", "keys", "patch_cost", "second_cost")
+    own |= {name: options[name] for name in ("roles", "caption_prompt") if name in options}
     return OmniTransform(processor, decoder=decoder, locator=locator, **own), processor
 
 

@@ -3,17 +3,19 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, TiffImagePlugin
 
 from hyper_parallel.data.errors import ConfigError, DataError, MediaError, RecordError, check_integer, check_number
-from hyper_parallel.data.omni.references import Reference
+from hyper_parallel.data.omni.pixels import eight_bit_grey
+from hyper_parallel.data.omni.references import Member, Reference
 from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.storage.ranged_file import RangedFile
 
 # Pillow hands EPS to another program, and FFmpeg's playlist formats open further files and URLs.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -29,7 +31,7 @@ _EXIF_TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SEEK_SECONDS = 10.0
+_SEEK_SECONDS, _BOXES = 10.0, 16
 # A remote video up to this size is fetched in one request, and a larger one by ranges.
 _WHOLE_VIDEO_BYTES = 256 << 20
 # Codecs add and drop a little at the ends. More than this is a file that was cut short.
@@ -42,6 +44,13 @@ class VideoShape(NamedTuple):
     frames: int
     height: int
     width: int
+
+
+class _Length(NamedTuple):
+    """`frames` is 0 where the container does not say."""
+
+    seconds: float
+    frames: int
 
 
 @dataclass(frozen=True)
@@ -68,35 +77,34 @@ class MediaDecoder:
     def image(self, reference: Reference) -> Image.Image:
         """Upright and in RGB, with white behind what is transparent. Of an animation, the first frame."""
         with self._image(reference, whole=True) as (image, orientation):
+            if image.mode.startswith(("I", "F")):
+                image = eight_bit_grey(image)
             image.load()
-            if image.mode.startswith("I"):
-                # Pillow would clip 16-bit grey to white.
-                image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             image = image.convert("RGB")
             return image.transpose(_EXIF_TURNS[orientation]) if orientation in _EXIF_TURNS else image
 
     def video_shape(self, reference: Reference) -> VideoShape:
-        with self._stream(reference) as (_, stream, seconds):
-            return VideoShape(len(self._frame_times(stream, seconds)), stream.height, stream.width)
+        with self._stream(reference) as (_, stream, length):
+            return VideoShape(len(self._frame_times(length)), stream.height, stream.width)
 
     def frames(self, reference: Reference) -> Iterator[Image.Image]:
         """Upright frames, `fps` a second, or `max_frames` spread over the whole where that is fewer."""
-        with self._stream(reference, whole=True) as (container, stream, seconds):
+        with self._stream(reference, whole=True) as (container, stream, length):
             size = stream.width, stream.height
-            for frame in _frames_at(container, stream, self._frame_times(stream, seconds)):
+            for frame in _frames_at(container, stream, self._frame_times(length)):
                 image = Image.fromarray(frame.to_ndarray(width=size[0], height=size[1], format="rgb24"))
                 yield image.rotate(90 * round(frame.rotation / 90), expand=True) if frame.rotation else image
 
     def audio_shape(self, reference: Reference, rate: int) -> int:
         """How many samples `audio` gives."""
-        with self._stream(reference) as (_, _, seconds):
+        with self._stream(reference) as (_, _, (seconds, _)):
             return round(seconds * rate)
 
     def audio(self, reference: Reference, rate: int) -> np.ndarray:
         """The mean of the channels, as float32 at `rate`."""
-        with self._stream(reference, whole=True) as (container, stream, seconds):
+        with self._stream(reference, whole=True) as (container, stream, (seconds, _)):
             samples = np.zeros(round(seconds * rate), np.float32)
             filled = 0
             for chunk in _mono_chunks(container, stream, rate):
@@ -109,8 +117,9 @@ class MediaDecoder:
                 raise ValueError(f"it ends after {filled / rate:.2f} of {seconds:.2f} s")
             return samples
 
-    def _frame_times(self, stream: Any, seconds: float) -> np.ndarray:
-        count = min(max(round(seconds * self.fps), 1), self.max_frames, stream.frames or self.max_frames)
+    def _frame_times(self, length: _Length) -> np.ndarray:
+        seconds, frames = length
+        count = min(max(round(seconds * self.fps), 1), self.max_frames, frames or self.max_frames)
         return np.arange(count) * (seconds / count)
 
     def _check_pixels(self, reference: Reference, width: int, height: int) -> None:
@@ -119,19 +128,33 @@ class MediaDecoder:
                 f"{reference} is {width} x {height}, over data.max_pixels={self.max_pixels}. Shrink it, or raise that."
             )
 
+    def _open(self, reference: Reference, whole: bool) -> BinaryIO:
+        source = reference.source
+        if isinstance(source, Member):
+            _, shard, first, size = source
+
+            def fetch(start: int, stop: int) -> bytes:
+                return self.storage.read_ranges([(shard, first + start, first + stop)])[0]
+
+            if not whole or size > _WHOLE_VIDEO_BYTES:
+                return io.BufferedReader(RangedFile(fetch, size))
+            source = fetch(0, size)
+        elif isinstance(source, str) and self.storage.is_ranged(source) and (whole or source.endswith(_UNTIMED)):
+            is_small = reference.modality != "video" or self.storage.info(source).size <= _WHOLE_VIDEO_BYTES
+            source = self.storage.read_bytes(source) if is_small else source
+        return io.BytesIO(source) if isinstance(source, bytes) else self.storage.open(source)
+
     @contextmanager
     def _file(self, reference: Reference, whole: bool) -> Iterator[BinaryIO]:
-        source = reference.source
         try:
-            if isinstance(source, str) and self.storage.is_ranged(source) and (whole or source.endswith(_UNTIMED)):
-                is_small = reference.modality != "video" or self.storage.info(source).size <= _WHOLE_VIDEO_BYTES
-                source = self.storage.read_bytes(source) if is_small else source
-            with io.BytesIO(source) if isinstance(source, bytes) else self.storage.open(source) as file:
+            with self._open(reference, whole) as file:
                 yield file
         except (RecordError, ConfigError):
             raise
         except DataError as error:
-            raise MediaError(f"its {reference.modality} cannot be read: {error}") from None
+            hint = " A relative one lies beside the record's file, or under data.media_root."
+            cause = f"{error}{hint * str(error).endswith('Check the path.')}"
+            raise MediaError(f"its {reference.modality} cannot be read: {cause}") from None
         except Image.UnidentifiedImageError:
             raise MediaError(f"{reference} is damaged, or is none of {', '.join(_IMAGE_FORMATS)}.") from None
         except Exception as error:  # Decoders raise almost anything on damaged bytes.
@@ -145,32 +168,41 @@ class MediaDecoder:
                 image = Image.open(file, formats=_IMAGE_FORMATS)
             except Image.DecompressionBombError as error:
                 raise MediaError(f"{reference} is too large for any data.max_pixels ({error})") from None
+            except Image.UnidentifiedImageError:
+                if file.seek(0) == 0 and file.read(4) in TiffImagePlugin.PREFIXES:
+                    raise MediaError(
+                        f"{reference} is damaged, or is a TIFF that Pillow cannot decode, such as one in colour with "
+                        "32 bits a channel. Convert it to PNG."
+                    ) from None
+                raise
             self._check_pixels(reference, *image.size)
             # Pillow turns a TIFF by itself, and a PNG's own getexif would decode the pixels.
             orientation = 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
             yield image, orientation if orientation in _EXIF_TURNS else 1
 
     @contextmanager
-    def _stream(self, reference: Reference, whole: bool = False) -> Iterator[tuple[Any, Any, float]]:
+    def _stream(self, reference: Reference, whole: bool = False) -> Iterator[tuple[Any, Any, _Length]]:
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-        with (
-            self._file(reference, whole) as file,
-            av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
-        ):
+        with self._file(reference, whole) as file, ExitStack() as stack:
+            is_fragmented = _is_fragmented(file)
+            container = stack.enter_context(av.open(file, "r", container_options=options, metadata_errors="ignore"))
             streams = getattr(container.streams, reference.modality)
             if not streams:
                 raise MediaError(f"{reference} has no {reference.modality} stream.")
             stream = streams[0]
             if reference.modality == "video":
                 self._check_pixels(reference, stream.width, stream.height)
-            seconds = self._seconds(container, stream)
-            if seconds > self.max_seconds:
+            length = self._count(container, stream) if is_fragmented else self._length(container, stream)
+            if length.seconds > self.max_seconds:
                 raise MediaError(
                     f"{reference} is longer than data.max_seconds={self.max_seconds}. Cut it, or raise that."
                 )
-            if seconds <= 0:
+            if length.seconds <= 0:
                 raise MediaError(f"{reference} is empty.")
-            yield container, stream, seconds
+            yield container, stream, length
+
+    def _length(self, container: Any, stream: Any) -> _Length:
+        return _Length(self._seconds(container, stream), stream.frames)
 
     def _seconds(self, container: Any, stream: Any) -> float:
         if stream.duration and container.format.name not in _UNTIMED:
@@ -179,15 +211,36 @@ class MediaDecoder:
             # Matroska keeps a stream's end there.
             hours, minutes, seconds = map(float, tag.groups())
             return 3600 * hours + 60 * minutes + seconds - float((stream.start_time or 0) * stream.time_base)
-        # Packets are counted, not decoded. The container's own duration is that of its longest stream.
-        start, end = stream.start_time or 0, 0
+        # The container's own duration is that of its longest stream.
+        return self._count(container, stream).seconds
+
+    def _count(self, container: Any, stream: Any) -> _Length:
+        """From its packets, which are not decoded."""
+        start, end, packets = stream.start_time or 0, 0, 0
         for packet in container.demux(stream):
             if packet.pts is not None:
-                end = max(end, packet.pts + (packet.duration or 1))
+                end, packets = max(end, packet.pts + (packet.duration or 1)), packets + 1
             if (end - start) * stream.time_base > self.max_seconds:
                 break
         container.seek(0, stream=stream)
-        return float((end - start) * stream.time_base)
+        return _Length(float((end - start) * stream.time_base), packets)
+
+
+def _is_fragmented(file: BinaryIO) -> bool:
+    """Whether it is an MP4 with a fragment among its first boxes. Its header then covers only what comes before."""
+    position = 0
+    try:
+        for _ in range(_BOXES):
+            file.seek(position)
+            header = file.read(16)
+            size, kind = int.from_bytes(header[:4], "big"), header[4:8]
+            size = int.from_bytes(header[8:], "big") if size == 1 else size
+            if kind == b"moof" or not 8 <= size < 1 << 48 or (position == 0 and kind != b"ftyp"):
+                break
+            position += size
+        return kind == b"moof"
+    finally:
+        file.seek(0)
 
 
 def _frames_at(container: Any, stream: Any, times: np.ndarray) -> Iterator[Any]:
@@ -204,9 +257,13 @@ def _frames_at(container: Any, stream: Any, times: np.ndarray) -> Iterator[Any]:
     shown, coming = None, next(frames, None)
     for time in times.tolist():
         if can_seek and coming is not None and time - coming[0] > _SEEK_SECONDS:
-            container.seek(start + int(time / stream.time_base), stream=stream)
-            frames = timed(time)
-            shown, coming = None, next(frames, None)
+            # A fragmented MP4 seeks by decoding times, and so may land after the frame.
+            for earlier in (time, time - _SEEK_SECONDS, 0):
+                container.seek(start + int(earlier / stream.time_base), stream=stream)
+                frames = timed(earlier)
+                shown, coming = None, next(frames, None)
+                if coming is not None and coming[0] <= time + 1e-3:
+                    break
         # Some containers round times to milliseconds.
         while coming is not None and (shown is None or coming[0] <= time + 1e-3):
             shown, coming = coming, next(frames, None)

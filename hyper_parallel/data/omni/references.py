@@ -5,36 +5,55 @@ import binascii
 import os
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from hyper_parallel.data.constants import MODALITY, ONLINE_SOURCE_PATH_KEY, TYPE2INDEX
+from hyper_parallel.data.constants import MODALITY, ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.errors import ConfigError, MediaError, RecordError
-from hyper_parallel.data.storage.file_info import is_remote
-from hyper_parallel.data.storage.secrets import redact
-from hyper_parallel.data.text.columns import first_value
-from hyper_parallel.data.text.conversation import Conversation
+from hyper_parallel.data.logger import printable
+from hyper_parallel.data.omni.columns import MODALITIES, Listed, as_media, listed_media, member_named
+from hyper_parallel.data.online.formats.tar import MEMBER_KEY
+from hyper_parallel.data.storage.file_info import FileInfo, full_name, is_remote
+from hyper_parallel.data.storage.secrets import check_urls, redact
+from hyper_parallel.data.text.conversation import Conversation, Message
 
-MODALITIES = tuple(TYPE2INDEX["input"])
 _MARKER = re.compile(f"<({'|'.join(MODALITIES)})>")
+# How JPEG, PNG, GIF, and WebP or WAV begin in base64.
+_BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40,}=*\s*")
+
+
+class Member(NamedTuple):
+    """Where a medium lies inside a tar shard."""
+
+    name: str
+    shard: FileInfo
+    start: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"{printable(self.name)} in {self.shard.path}"
 
 
 class Reference(NamedTuple):
-    """One image, video or sound: an absolute path, a URL, or its bytes."""
+    """One image, video or sound: an absolute path, a URL, a member of a tar shard, or its bytes."""
 
     modality: str
-    source: str | bytes
+    source: str | Member | bytes
 
     def __str__(self) -> str:
-        name = redact(self.source) if isinstance(self.source, str) else f"of {len(self.source)} bytes"
+        name = f"of {len(self.source)} bytes" if isinstance(self.source, bytes) else redact(str(self.source))
         return f"its {self.modality} {name}"
 
 
 class MediaLocator:
-    """Finds a record's media. A record may name its own store, and what `allow_urls` adds: URL prefixes, or true."""
+    """Finds a record's media. A record may name its own store, and what `allow_urls` adds: URL prefixes, or true.
 
-    def __init__(self, allow_urls: Sequence[str] | bool | None = None) -> None:
+    root: the folder or URL under which relative paths lie, in place of the record's own folder.
+    """
+
+    def __init__(self, allow_urls: Sequence[str] | bool | None = None, root: Any = None) -> None:
         prefixes = [] if allow_urls is None or isinstance(allow_urls, bool) else allow_urls
         if not isinstance(prefixes, list | tuple) or not all(
             isinstance(url, str) and is_remote(url) for url in prefixes
@@ -44,63 +63,92 @@ class MediaLocator:
             )
         self.allow_all = allow_urls is True
         self.prefixes = sorted(url.rstrip("/") + "/" for url in prefixes)
+        is_place = isinstance(root, str | os.PathLike) and root and (is_remote(root) or os.path.isdir(full_name(root)))
+        if root is not None and not is_place:
+            raise ConfigError(f"data.media_root={redact(str(root))} must be a folder that exists, or a URL.")
+        self.root = None if root is None else full_name(root)
+        if self.root is not None and is_remote(self.root):
+            check_urls("data.media_root", self.root)
+            self.prefixes.append(f"{self.root}/")
 
-    def extract(self, record: Mapping[str, Any], conversation: Conversation) -> tuple[Conversation, list[Reference]]:
-        """The conversation with a bare typed part for each of its media, and those media in order."""
-        listed = {modality: _listed(record, modality) for modality in MODALITIES}
-        taken = dict.fromkeys(MODALITIES, 0)
-        messages, found = [], []
-        for message in conversation.messages:
-            content = message["content"]
-            if isinstance(content, str) and not _MARKER.search(content):
-                messages.append(message)
-                continue
-            parts = []
-            for part in _split_at_markers(content) if isinstance(content, str) else content:
-                if (modality := part["type"]) in MODALITY:
-                    value = _own_source(part)
-                    if value is None:
-                        value = listed[modality][taken[modality]] if taken[modality] < len(listed[modality]) else None
-                        taken[modality] += 1
-                    found.append((modality, value))
-                    # Some templates look for the key, and others for the type.
-                    part = {"type": modality, modality: modality}
-                parts.append(part)
-            messages.append(message | {"content": parts})
+    def identity(self) -> dict[str, Any]:
+        """For cache keys, which were the same before there was a root."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def extract(
+        self, record: Mapping[str, Any], conversation: Conversation, listed: Mapping[str, Listed] | None = None
+    ) -> tuple[Conversation, list[Reference]]:
+        """The conversation with a bare typed part for each of its media, and those media in order.
+
+        Listed media of a modality that the conversation does not place go before the first user message's text.
+        """
+        waiting = {modality: list(each.values) for modality, each in (listed or listed_media(record, {})).items()}
+        messages = [_with_parts(message) for message in conversation.messages]
+        bare, whole = _count(messages)
+        unplaced = [name for name in MODALITIES if not bare[name] and not whole[name] for _ in waiting[name]]
+        first = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
+        if unplaced and first is not None:
+            parts = [{"type": modality} for modality in unplaced]
+            messages[first] = messages[first] | {"content": parts + _parts(messages[first]["content"])}
+            bare.update(unplaced)
         for modality in MODALITIES:
-            if taken[modality] != len(listed[modality]):
+            if bare[modality] != len(waiting[modality]):
                 raise RecordError(
-                    f"it has {taken[modality]} <{modality}> markers or bare {modality} parts, and "
-                    f"{len(listed[modality])} in its {modality}s list. Give one for each. Text that only mentions "
-                    f"<{modality}> belongs in a part of type text."
+                    f"it has {bare[modality]} <{modality}> markers or bare {modality} parts, and "
+                    f"{len(waiting[modality])} in its {modality}s list. Give one for each. Text that only mentions "
+                    f"<{modality}> belongs in a part of type text. +data.keys.{modality}s= names another column."
                 )
-        references = [self.locate(record, modality, value) for modality, value in found]
+        references = []
+
+        def located(part: Mapping[str, Any]) -> Mapping[str, Any]:
+            if (modality := part["type"]) not in MODALITY:
+                return part
+            value = _own_source(part)
+            references.append(self.locate(record, modality, waiting[modality].pop(0) if value is None else value))
+            # Some templates look for the key, and others for the type.
+            return {"type": modality, modality: modality}
+
+        messages = [
+            each if isinstance(each["content"], str) else each | {"content": list(map(located, each["content"]))}
+            for each in messages
+        ]
         return conversation._replace(messages=messages), references
 
     def locate(self, record: Mapping[str, Any], modality: str, value: Any) -> Reference:
-        """From a path, a URL, a data: URL, bytes, or the {bytes, path} that `datasets` writes."""
+        """From a path, a URL, a data: URL, base64, bytes, a tar member, or the {bytes, path} that `datasets` writes."""
+        home = record.get(ONLINE_SOURCE_PATH_KEY) or ""
+        if member := member_named(record, value):
+            return Reference(modality, _member(member, home))
         if isinstance(value, Mapping):
             value = value.get("bytes") or value.get("path") or value.get("url")
         if isinstance(value, str) and value.startswith("data:"):
             value = _from_base64(value.partition(",")[2])
+        elif isinstance(value, str) and _BASE64.fullmatch(value):
+            value = _from_base64(value)
         if not isinstance(value, str | bytes) or not value:
             raise MediaError(f"its {modality} must be a path, a URL or bytes, not {value!r:.60}.")
         if isinstance(value, bytes):
             return Reference(modality, value)
-        home = record.get(ONLINE_SOURCE_PATH_KEY) or ""
         if is_remote(value):
             return Reference(modality, self._permitted(value, home))
-        path = value.removeprefix("file://")
-        if not is_remote(home):
-            return Reference(modality, os.path.abspath(os.path.join(os.path.dirname(home), path)))
-        if os.path.isabs(path) and not self.allow_all:
+        return Reference(modality, self._resolve(value.removeprefix("file://"), home))
+
+    def _resolve(self, path: str, home: str) -> str:
+        folder = self.root or posixpath.dirname(home)
+        if is_remote(folder) and not os.path.isabs(path):
+            store, key = _split_url(folder)
+            return self._permitted(store + posixpath.normpath(posixpath.join("/", key, path))[1:], home)
+        local = os.path.abspath(os.path.join(folder, path))
+        # As Windows or a spreadsheet writes it, unless a file really has that name.
+        if (tidy := path.strip().replace("\\", "/")) != path and not os.path.exists(local):
+            local = os.path.abspath(os.path.join(folder, tidy))
+        is_in_root = self.root is not None and local.startswith(os.path.join(self.root, ""))
+        if is_remote(home) and not self.allow_all and not is_in_root:
             raise RecordError(
                 f"it is in a remote store and names the local file {path}. Use a relative path, "
                 "or set data.allow_urls=true."
             )
-        store, key = _split_url(home)
-        url = store + posixpath.normpath(posixpath.join("/", posixpath.dirname(key), path))[1:]
-        return Reference(modality, path if os.path.isabs(path) else self._permitted(url, home))
+        return local
 
     def _permitted(self, url: str, home: str) -> str:
         if self.allow_all:
@@ -118,6 +166,13 @@ class MediaLocator:
         return url
 
 
+def _member(value: Mapping[str, Any], home: str) -> Member:
+    match value[MEMBER_KEY]:
+        case [int(start), int(size), int(shard_size), str(stamp)]:
+            return Member(str(value.get("path")), FileInfo(home, shard_size, stamp), start, size)
+    raise RecordError(f"it has the key {MEMBER_KEY}, which only the reader of tar shards may give.")
+
+
 def _split_url(url: str) -> tuple[str, str]:
     """The scheme with the bucket or host, ending in a slash, and the rest."""
     scheme, _, rest = url.partition("://")
@@ -125,9 +180,39 @@ def _split_url(url: str) -> tuple[str, str]:
     return f"{scheme}://{store}/", key
 
 
-def _listed(record: Mapping[str, Any], modality: str) -> list[Any]:
-    values = first_value(record, (f"{modality}s", modality))
-    return list(values) if isinstance(values, list | tuple) else [values] if values else []
+def count_parts(conversation: Conversation) -> tuple[Counter[str], Counter[str]]:
+    """By modality: the markers and bare parts, and the parts that hold their own medium."""
+    return _count([_with_parts(message) for message in conversation.messages])
+
+
+def _count(messages: Sequence[Message]) -> tuple[Counter[str], Counter[str]]:
+    counts: tuple[Counter[str], Counter[str]] = Counter(), Counter()
+    for message in messages:
+        for part in () if isinstance(message["content"], str) else message["content"]:
+            if part["type"] in MODALITY:
+                counts[_own_source(part) is not None][part["type"]] += 1
+    return counts
+
+
+def _parts(content: Any) -> list[Any]:
+    return list(_split_at_markers(content) if isinstance(content, str) else content)
+
+
+def _with_parts(message: Message) -> Message:
+    """Its markers as parts. Media that the message lists itself fill those, or else go before its text."""
+    content = message["content"]
+    own = [(name, key) for name in MODALITIES for key in (f"{name}s", name) if as_media(message.get(key))]
+    if not own and isinstance(content, str) and not _MARKER.search(content):
+        return message
+    parts = _parts(content)
+    for modality, key in reversed(own):
+        given = [{"type": modality, modality: value} for value in as_media(message[key])]
+        places = [at for at, part in enumerate(parts) if part["type"] == modality and _own_source(part) is None]
+        if places and len(places) != len(given):
+            raise RecordError(f"a message has {len(places)} <{modality}> markers, and {len(given)} in its own {key}.")
+        filled = dict(zip(places, given, strict=False))
+        parts = [filled.get(at, part) for at, part in enumerate(parts)] if places else given + parts
+    return {key: value for key, value in message.items() if key not in {key for _, key in own}} | {"content": parts}
 
 
 def _split_at_markers(text: str) -> Iterator[dict[str, Any]]:

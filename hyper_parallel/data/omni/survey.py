@@ -1,6 +1,7 @@
 """The measuring pass: what the planner needs of every record, kept in the cache."""
 
 import json
+from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
@@ -17,8 +18,10 @@ from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import derive_seed, fingerprint, spread
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import SampleInfo, SampleTable, count_placeholders, measure_sample
+from hyper_parallel.data.notes import MAX_NOTES
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.prepare.pool import core_count, ordered_map
+from hyper_parallel.data.text import survey as telling
 from hyper_parallel.data.transform import Transform
 
 SURVEY_VERSION = 1
@@ -38,6 +41,7 @@ class Measure(NamedTuple):
 
 
 _DROPPED = Measure(SampleInfo(0, []), 0, frozenset(), 1)
+_Chunk = tuple[list[list[Measure] | str], Counter[str]]
 
 
 def measure(sample: Sample) -> Measure:
@@ -78,6 +82,20 @@ def _measure_records(
     return results
 
 
+def _shown(sample: Sample, token_ids: Mapping[str, int]) -> Sample:
+    ids = sample["input_ids"]
+    kept = (ids >= 0) | (np.diff(ids, prepend=0) != 0)
+    for modality, token in token_ids.items():
+        ids = np.where(ids == TYPE2INDEX["input"][modality], token, ids)
+    return {"input_ids": ids[kept], "labels": sample["labels"][kept]}
+
+
+def _measure_chunk(records: IndexedRecords, transform: Transform, indices: Sequence[int]) -> _Chunk:
+    """With what the transform noted of these records, since a worker's counts stay in the worker."""
+    before = transform.notes
+    return _measure_records(records, transform, indices), transform.notes - before
+
+
 class Survey:
     """`table` has a row a sample; `places` its record and its digest; `errors` the bad records and their causes.
 
@@ -102,6 +120,7 @@ class Survey:
             self.digest: str = summary["digest"]
             self.modalities: list[str] = summary["modalities"]
             self.position_axes: int = summary["position_axes"]
+            self.notes: dict[str, int] = summary.get("notes", {})
             self._open()
             if not (changes := self._changes()):
                 break
@@ -117,6 +136,17 @@ class Survey:
             raise DataError(f"None of the {len(records)} records has anything to train on.{first}")
         for index, cause in list(self.errors.items())[:5]:
             logger.warning("Skipping %s (one of %d): %s", records.where(index), len(self.errors), cause)
+
+    def tell(self, tokenizer: Any, token_ids: Mapping[str, int]) -> None:
+        """Say what was understood of the records, and show the first sample with each medium as one token."""
+        records, tokens = self.records, self.table.columns[:, 0]
+        first = int(self.record_of[np.argmax(tokens > 0)])
+        (outcome,) = transform_at(records, self.adapter.measuring(), [first])
+        samples = [] if isinstance(outcome, RecordError) else [_shown(sample, token_ids) for sample in outcome]
+        good, dropped = len(records) - len(self.errors), int(np.count_nonzero(tokens == 0)) - len(self.errors)
+        files = records.files.files
+        name = files[0].path + f" and {len(files) - 1:,} more" * (len(files) > 1)
+        telling.tell(telling.Survey(good, True, self.notes, dropped, samples, {}), name, tokenizer)
 
     def _open(self) -> None:
         arrays = [np.load(self.folder / f"{name}.npy", mmap_mode="r") for name in ("columns", "spans", "places")]
@@ -151,11 +181,11 @@ class Survey:
                     changes[index] = now
         return changes
 
-    def _chunks(self) -> Generator[tuple[range, list[list[Measure] | str]], None, None]:
+    def _chunks(self) -> Generator[tuple[range, _Chunk], None, None]:
         count = len(self.records)
         chunks = [range(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK)]
         workers = 1 if len(chunks) <= _FEW_CHUNKS else self.workers
-        measure_chunk = partial(_measure_records, self.records, self.adapter)
+        measure_chunk = partial(_measure_chunk, self.records, self.adapter)
         return ordered_map(measure_chunk, chunks, workers, "Lower data.measure_workers.")
 
     def _build(self, folder: Path) -> None:
@@ -163,8 +193,10 @@ class Survey:
         tables, places, index, axes = [], [], 0, 1
         errors: dict[int, str] = {}
         modalities: set[str] = set()
+        notes: Counter[str] = Counter()
         with closing(self._chunks()) as chunks:
-            for _, results in chunks:
+            for _, (results, noted) in chunks:
+                notes += noted
                 found = []
                 for result in results:
                     if isinstance(result, str):
@@ -185,6 +217,7 @@ class Survey:
             "digest": fingerprint(table.columns, arrays["places"]),
             "modalities": sorted(modalities),
             "position_axes": axes,
+            "notes": dict(notes.most_common(MAX_NOTES)),
             "tokens": int(table.columns[:, 0].sum()),
         }
         (folder / "summary.json").write_text(json.dumps(summary))

@@ -11,12 +11,13 @@ from hyper_parallel.data.errors import RecordError, check_number
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.notes import Notebook
 from hyper_parallel.data.omni.decoder import MediaDecoder
 from hyper_parallel.data.omni.processor import Expansion, MediaProcessor
+from hyper_parallel.data.omni.records import RecordReader
 from hyper_parallel.data.omni.references import MediaLocator, Reference
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import Rendering, build_chat_template
-from hyper_parallel.data.text.conversation import check_keys, read_conversation
 from hyper_parallel.data.text.encoder import Encoder, Span
 
 # Raise it when a record would give other ids, labels or costs.
@@ -39,7 +40,9 @@ class OmniTransform:
         decoder: MediaDecoder | None = None,
         locator: MediaLocator | None = None,
         train_on: str = "assistant",
-        keys: Mapping[str, str] | None = None,
+        keys: Mapping[str, Any] | None = None,
+        roles: Mapping[str, str] | None = None,
+        caption_prompt: str = "",
         patch_cost: float = 0.25,
         second_cost: float = 12.0,
     ) -> None:
@@ -48,12 +51,14 @@ class OmniTransform:
         self.processor, self.decoder, self.locator = processor, decoder or MediaDecoder(), locator or MediaLocator()
         self.template = build_chat_template(chat_template, processor.processor)
         self.template.check(train_on)
+        self.reader = RecordReader(self.locator, self.decoder.storage, keys, caption_prompt, roles)
         self.train_on, self.keys, self.patch_cost, self.second_cost = (
             train_on,
-            check_keys(keys),
+            self.reader.keys,
             patch_cost,
             second_cost,
         )
+        self.notebook, self.has_met_media = Notebook(), False
         self._encoder = Encoder(processor.tokenizer)
         self._start_ids = self._encoder.start_ids
         tokens = "|".join(f"(?P<{modality}>{re.escape(token)})" for modality, token in processor.tokens.items())
@@ -63,34 +68,38 @@ class OmniTransform:
     def fingerprint(self) -> str:
         decoder, tokenizer = self.decoder, tokenizer_fingerprint(self.processor.tokenizer)
         options = [self.train_on, self.keys, self.patch_cost, self.second_cost, decoder.fps, decoder.max_frames]
+        options += [option for option in (self.reader.caption_prompt, self.reader.roles) if option]
         return fingerprint(
             TRANSFORM_VERSION, tokenizer, self.processor.fingerprint(), self.template.fingerprint(), options
         )
 
     def cache_key(self) -> str:
         """Adds the limits, which decide only which records are refused."""
-        return fingerprint(self.fingerprint(), self.decoder.max_pixels, self.decoder.max_seconds, vars(self.locator))
+        return fingerprint(
+            self.fingerprint(), self.decoder.max_pixels, self.decoder.max_seconds, self.locator.identity()
+        )
 
     def dummy(self, modality: str) -> Sample:
         return self.processor.dummy(modality)
 
     def measure(self, record: Mapping[str, Any]) -> list[Sample]:
-        rendering, references = self._render(record)
-        if rendering.unrendered - self._unrendered:
-            self._unrendered |= rendering.unrendered
+        renderings, references = self._render(record)
+        unrendered = {kind for rendering in renderings for kind in rendering.unrendered}
+        if unrendered - self._unrendered:
+            self._unrendered |= unrendered
             logger.warning(
                 "The chat template leaves out %s, which is not trained on. Set data.model_assets.chat_template.",
-                " and ".join(sorted(rendering.unrendered)),
+                " and ".join(sorted(unrendered)),
             )
         shapes = [self._shape(reference) for reference in references]
         expansions = [
             self.processor.measure(item.modality, shape) for item, shape in zip(references, shapes, strict=True)
         ]
         sounds = sum(shape for item, shape in zip(references, shapes, strict=True) if item.modality == "audio")
-        return self._samples(rendering, references, expansions, sounds)
+        return [sample for each in renderings for sample in self._samples(each, references, expansions, sounds)]
 
     def __call__(self, record: Mapping[str, Any]) -> list[Sample]:
-        rendering, references = self._render(record)
+        renderings, references = self._render(record)
         found, sounds = {}, 0
         media: Sample = {}
         for modality in dict.fromkeys(reference.modality for reference in references):
@@ -100,7 +109,7 @@ class OmniTransform:
             found[modality] = iter(own)
             media |= fields
         expansions = [next(found[reference.modality]) for reference in references]
-        samples = self._samples(rendering, references, expansions, sounds)
+        samples = [sample for each in renderings for sample in self._samples(each, references, expansions, sounds)]
         return [self.processor.with_positions(sample | media) for sample in samples]
 
     def _shape(self, reference: Reference) -> Any:
@@ -117,15 +126,17 @@ class OmniTransform:
             return self.decoder.audio(reference, self.processor.sounds.sampling_rate)
         return self.decoder.image(reference) if reference.modality == "image" else self.decoder.frames(reference)
 
-    def _render(self, record: Mapping[str, Any]) -> tuple[Rendering, list[Reference]]:
-        conversation, references = self.locator.extract(record, read_conversation(record, self.keys))
+    def _render(self, record: Mapping[str, Any]) -> tuple[list[Rendering], list[Reference]]:
+        conversations, references = self.reader.read(record)
+        self.has_met_media |= bool(references)
+        self.notebook.add(self.template.notes(conversations[0]))
         for reference in references:
             if reference.modality not in self.processor.tokens:
                 raise RecordError(
                     f"it has {reference.modality}, and with {self.processor.name} the loader takes only "
                     f"{', '.join(['text', *self.processor.tokens])}. Set tokenizer.name, or data.data_transform."
                 )
-        return self.template.render(conversation, self.train_on), references
+        return [self.template.render(conversation, self.train_on) for conversation in conversations], references
 
     def _samples(
         self, rendering: Rendering, references: Sequence[Reference], expansions: Sequence[Expansion], sounds: int

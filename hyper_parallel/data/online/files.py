@@ -15,6 +15,7 @@ from hyper_parallel.data.online.columns import check_lone_column, match_columns
 from hyper_parallel.data.online.formats.csv import CsvReader
 from hyper_parallel.data.online.formats.document import DocumentReader, document_text
 from hyper_parallel.data.online.formats.json import JsonReader, parse_json
+from hyper_parallel.data.online.formats.tar import TarReader
 from hyper_parallel.data.online.formats.text import TextReader
 from hyper_parallel.data.online.listing import FileFormat, file_format, find_files
 from hyper_parallel.data.online.options import BLOCK_BYTES, MAX_RECORD_BYTES, ReadOptions
@@ -105,7 +106,7 @@ class RecordFiles:
         vars(self).update(state)
         self._reader = lru_cache(_KEPT_READERS)(self._make_reader)
 
-    def _make_reader(self, file: int) -> "TextReader | ParquetReader | ArrowReader":
+    def _make_reader(self, file: int) -> "TextReader | ParquetReader | ArrowReader | TarReader":
         form = self.formats[file]
         arguments = (self.files[file], form, self.storage, self.options)
         if form.name in ("parquet", "arrow"):
@@ -114,6 +115,8 @@ class RecordFiles:
             return ParquetReader(*arguments) if form.name == "parquet" else ArrowReader(*arguments)
         if self.options.document != "line":
             return DocumentReader(*arguments)
+        if form.name == "tar":
+            return TarReader(*arguments)
         return {"json": JsonReader, "csv": CsvReader, "text": TextReader}[form.name](*arguments)
 
     @cached_property

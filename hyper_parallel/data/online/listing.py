@@ -15,6 +15,7 @@ from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.file_info import FileInfo, full_name
 
 FILE_FORMATS = ONLINE_FILE_FORMATS | {".ndjson": "json", ".tsv": "csv", ".txt": "text", ".feather": "arrow"}
+FILE_FORMATS[".tar"] = "tar"
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
 # Of prose and source code, which a folder offers as paragraphs or whole files.
@@ -62,7 +63,7 @@ def file_format(path: str, document: str = "line") -> FileFormat | None:
         ending = splitext(stem)[1]
     name = FILE_FORMATS.get(ending) if document == "line" else "text"
     # Tables compress their own parts, and cannot be read without seeking.
-    if name is None or (compression and name in ("parquet", "arrow")):
+    if name is None or (compression and name in ("parquet", "arrow", "tar")):
         return None
     return FileFormat(name, ending, compression)
 
@@ -128,6 +129,9 @@ def _find(path: str, storage: Storage) -> list[FileInfo]:
     # Only what lies below the part that the user spelled out is judged.
     shared = spelled_length(path)
     leftovers = {file for file in found if _LEFTOVER.search(file.path[shared:])}
+    # img2dataset and WebDataset describe their shards in files beside them.
+    shards = {file.path[:-4] for file in found if file.path.lower().endswith(".tar")}
+    leftovers |= {file for file in found if shards and _describes_shards(file.path, shards)}
     files, unknown = [], []
     doubtful = [file.path for file in sorted(leftovers) if file_format(file.path)]
     for file in _without_saved_extras([file for file in found if file not in leftovers], path, storage):
@@ -158,6 +162,11 @@ def _find(path: str, storage: Storage) -> list[FileInfo]:
         _tell_once(f"data.path={path}: passed over {others} files that hold no records, such as notes and media.")
     _warn_of_mixtures(files, path)
     return files
+
+
+def _describes_shards(path: str, shards: set[str]) -> bool:
+    stem = re.sub(r"(\.parquet|(_stats)?\.json)$", "", path)
+    return (stem != path and stem in shards) or basename(path) in ("sizes.json", "_info.json", "shardindex.json")
 
 
 def _is_asked_for(name: str, pattern: str) -> bool:

@@ -10,7 +10,6 @@ from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.omni.references import Reference
 from hyper_parallel.data.omni.transform import OmniTransform
 from hyper_parallel.data.storage.secrets import redact
-from hyper_parallel.data.text.conversation import read_conversation
 
 _SIDE, _FRAMES, _WAVE_SIZE, _WAVE_RATE = 160, 6, (320, 64), 8000
 
@@ -28,12 +27,12 @@ def media_of(dataset: Any, index: int) -> list[Medium]:
     if not isinstance(transform, OmniTransform):
         return []
     record = dataset.record(index)
-    _, references = transform.locator.extract(record, read_conversation(record, transform.keys))
+    _, references = transform.reader.read(record)
     return [_describe(reference, transform.decoder) for reference in references]
 
 
 def _describe(reference: Reference, decoder: Any) -> Medium:
-    name = redact(reference.source) if isinstance(reference.source, str) else "held in the record"
+    name = "held in the record" if isinstance(reference.source, bytes) else redact(str(reference.source))
     try:
         if reference.modality == "image":
             pictures = [decoder.image(reference)]

@@ -50,6 +50,7 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
         return
     if kind == "omni":
         from hyper_parallel.data.omni.choice import choose_transform, demo_path
+        from hyper_parallel.data.omni.records import no_media_error
 
         transform, processor = choose_transform(options)
         if processor is not None:
@@ -58,6 +59,8 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
         paths = [demo_path(parts.cache_dir, processor) if path is None else path for path in paths]
         # One record at a time, since decoded media are large.
         scan_files(checks, paths, Transform.of(transform), options, 1)
+        if options["data_transform"] is None and checks.samples and not transform.has_met_media:
+            checks.findings.add_unreadable(no_media_error(options["path"]))
     else:
         whole = {name: value for name, value in options.items() if name != "interleave"}
         corpus = Corpus(**{"kind": kind, **whole, "path": paths[0], "split": None})

@@ -71,7 +71,7 @@ def test_the_targets_are_those_of_the_text_without_its_media(tmp_path, build, vi
         (chat("<image>", "A.", images=["gone.png"]), "gone.png does not exist"),
         (chat("<image>", "A.", images=["a.jsonl"]), "is damaged"),
         (chat("<image><image>", "A.", images=["a.png"]), "2 <image> markers"),
-        (chat("No marker.", "A.", images=["a.png"]), "0 <image> markers"),
+        (chat("<image>", "A.", images=["a.png"] * 2), "1 <image> markers"),
         (chat("<image>", "A.", images=[7]), "must be a path"),
         (chat("<image>", "A.", images=["thin.png"]), "aspect ratio"),
         (chat("<|image_pad|>", "A."), "its text holds"),
@@ -215,7 +215,7 @@ def test_a_transform_that_varies_is_refused(tmp_path, build):
 
 
 def test_the_yaml_repeats_the_builders_defaults():
-    options = yaml.safe_load((Path(__file__).parents[3] / "conf" / "data" / "omni.yaml").read_text())
+    options = yaml.safe_load((Path(__file__).parents[3] / "conf" / "data" / "omni.yaml").read_text())["data"]
     defaults = {name: parameter.default for name, parameter in inspect.signature(build_omni_dataset).parameters.items()}
     given = {"split_name", "storage", "cache_dir", "tokenizer", "chat_template", "data_transform"}
     assert {name: None if value == {} else value for name, value in options.items() if name in defaults} == {

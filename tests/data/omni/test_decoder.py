@@ -1,4 +1,6 @@
+import struct
 import threading
+import zlib
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -205,3 +207,55 @@ def test_a_url_is_fetched_only_once_it_is_allowed(tmp_path, build):
             assert build(path, allow_urls=[site])[0]["image_grid_thw"].tolist() == [[1, 4, 4]]
         finally:
             server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "flags", ["frag_keyframe", "frag_every_frame", "frag_keyframe+empty_moov", "dash+global_sidx", "cmaf"]
+)
+@pytest.mark.parametrize(("rate", "options"), [(20, {}), (1, {"max_frames": 3}), (1, {"max_frames": 99})])
+def test_a_fragmented_mp4_gives_the_frames_of_a_plain_one(tmp_path, flags, rate, options):
+    def numbers(name, **muxing):
+        with av.open(str(tmp_path / name), "w", options=muxing) as container:
+            stream = container.add_stream("libx264", rate=rate, options={"g": "4"})
+            stream.width, stream.height = 32, 16
+            for number in range(60):
+                container.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (32, 16), (4 * number,) * 3))))
+            container.mux(stream.encode(None))
+        reference, decoder = Reference("video", str(tmp_path / name)), MediaDecoder(**options)
+        return decoder.video_shape(reference), [round(np.mean(frame) / 4) for frame in decoder.frames(reference)]
+
+    assert numbers("fragments.mp4", movflags=flags) == numbers("plain.mp4")
+
+
+def tiff(values, deflate=False):
+    """Spelled out, since Pillow writes neither unsigned 32 bits nor colour in them."""
+    order, channels = values.dtype.str[0], values.shape[1] if values.ndim > 1 else 1
+    data = zlib.compress(values.tobytes()) if deflate else values.tobytes()
+    tags = {256: len(values), 257: 1, 258: 8 * values.itemsize, 259: 8 if deflate else 1, 262: 1 + (channels > 1)}
+    tags |= {273: 134, 277: channels, 278: 1, 279: len(data), 339: " uif".index(values.dtype.kind)}
+    entries = b"".join(struct.pack(f"{order}HHIHxx", tag, 3, 1, value) for tag, value in tags.items())
+    start = {"<": b"II", ">": b"MM"}[order] + struct.pack(f"{order}HIH", 42, 8, len(tags))
+    return Reference("image", start + entries + bytes(4) + data)
+
+
+@pytest.mark.parametrize("deflate", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "black", "white"),
+    [
+        *[(dtype, 0, white) for dtype in ("<f4", ">f4") for white in (1, 5, 255, 4000, 65535, 1e9)],
+        *[(dtype, 0, white) for dtype in ("<i4", ">i4") for white in (255, 1023, 65535, 10**6, 2**31 - 1)],
+        *[("<u4", 0, white) for white in (255, 65535, 2**32 - 1)],
+        ("<f4", -1, 1),
+        (">i2", -1024, 3071),
+    ],
+)
+def test_a_32_bit_tiff_keeps_its_greys(dtype, black, white, deflate):
+    reference = tiff(np.linspace(black, white, 256).round(9).astype(dtype), deflate)
+    assert np.abs(np.asarray(MediaDecoder().image(reference))[0, :, 0] - np.arange(256)).max() <= 1
+
+
+def test_a_dim_tiff_is_not_brightened_and_one_that_cannot_be_decoded_says_why():
+    for values in (np.array([0.302, np.nan], "<f4"), np.array([77 * 257, 0], "<i4"), np.array([77 << 24, 0], "<u4")):
+        assert np.asarray(MediaDecoder().image(tiff(values)))[0, :, 0].tolist() == [77, 0]
+    with pytest.raises(RecordError, match="32 bits a channel"):
+        MediaDecoder().image_shape(tiff(np.ones((4, 3), "<f4")))

@@ -1,0 +1,174 @@
+"""A record as conversations and their media. A caption is a conversation of one exchange."""
+
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_choice
+from hyper_parallel.data.notes import note
+from hyper_parallel.data.omni.columns import (
+    MODALITIES,
+    Listed,
+    listed_media,
+    named_value,
+    unread_error,
+    unread_media,
+)
+from hyper_parallel.data.omni.references import MediaLocator, Member, Reference, count_parts
+from hyper_parallel.data.online.formats.tar import is_member
+from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.text.columns import check_record, column_names, find_column, is_from_csv, list_columns
+from hyper_parallel.data.text.conversation import USUAL_KEYS, Conversation, check_keys, check_roles, read_conversation
+from hyper_parallel.data.text.conversation.values import is_blank, structure_of
+
+_MEDIA_KEYS = tuple(f"{modality}s" for modality in MODALITIES)
+_CAPTIONS = (
+    *("caption", "captions", "text", "txt", "transcript", "transcription", "sentence"),
+    *("description", "alt_text", "title"),
+)
+_SPOKEN_PLACES = ("messages", "prompt", "completion", "chosen")
+# A message's own lists of media are read here, and not with its text.
+_OWN_LISTS = {note("message_key", key) for key in (*MODALITIES, *_MEDIA_KEYS)}
+_TEXT_COLUMNS = {name.lower().partition(".")[0] for names in USUAL_KEYS.values() for name in names} | {*_CAPTIONS}
+_BESIDE_CAPTIONS = (".jpg", ".png", ".jpeg", ".webp", ".mp4", ".wav", ".flac", ".mp3")
+
+
+def no_media_error(path: Any) -> DataError:
+    return DataError(
+        f"No record that is trained on in {path} has an image, a video or a sound, so the model would see none. Name "
+        "their column with +data.keys.images=, +data.keys.videos= or +data.keys.audios=. For text, use data=chat."
+    )
+
+
+class RecordReader:
+    """keys: those of `data=chat`, and images, videos, audios and caption.  caption_prompt: what a caption answers."""
+
+    def __init__(
+        self,
+        locator: MediaLocator,
+        storage: Storage,
+        keys: Mapping[str, Any] | None = None,
+        caption_prompt: str = "",
+        roles: Mapping[str, str] | None = None,
+    ) -> None:
+        if not isinstance(caption_prompt, str):
+            raise ConfigError(f"data.caption_prompt={caption_prompt!r} must be text.")
+        self.locator, self.storage, self.caption_prompt = locator, storage, caption_prompt
+        own = {}
+        if isinstance(keys, Mapping):
+            for place in keys:
+                check_choice("A key of data.keys", place, [*USUAL_KEYS, *_MEDIA_KEYS, "caption"])
+            own = {place: name for place, name in keys.items() if place not in USUAL_KEYS and name is not None}
+            keys = {place: name for place, name in keys.items() if place in USUAL_KEYS}
+        for place, name in own.items():
+            if not (name and isinstance(name, str)) and (name is not False or place == "caption"):
+                raise ConfigError(f"data.keys.{place}={name!r} must be a column's name.")
+        self._text_keys, self.roles = check_keys(keys), check_roles(roles)
+        self.keys = self._text_keys | own
+        self._media_keys = {place: name for place, name in own.items() if place != "caption"}
+        self._text_columns = _TEXT_COLUMNS | {name.partition(".")[0].lower() for name in self.keys.values() if name}
+
+    def read(self, record: Mapping[str, Any]) -> tuple[list[Conversation], list[Reference]]:
+        """One conversation, or one for each caption. All have a bare typed part for each of the same media."""
+        check_record(record)
+        record = self._with_file_beside(record)
+        listed = listed_media(record, self._media_keys)
+        try:
+            conversations = self._conversations(record, listed)
+        except RecordError:
+            if not any(each.values for each in listed.values()) and not _is_spoken(record):
+                self._unread(record, listed, [])
+            raise
+        listed = _without_hearsay(listed, conversations[0])
+        extracted = [self.locator.extract(record, conversation, listed) for conversation in conversations]
+        references = extracted[0][1]
+        if any(others != references for _, others in extracted):
+            raise RecordError("its captions place its media differently. Take the markers out of them.")
+
+        unread = self._unread(record, listed, references)
+        used = {column: name for name, each in listed.items() if each.values for column in each.columns}
+        explained = {note("unused", column) for column in (*unread, *used, *_members_read(record, references))}
+        notes = set(conversations[0].notes - explained - _OWN_LISTS)
+        notes.update(note("column", f"{column} → {modality}s") for column, modality in used.items())
+        notes.update(note("unread_media", column) for column in unread)
+        return [conversation._replace(notes=frozenset(notes)) for conversation, _ in extracted], references
+
+    def _with_file_beside(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A line of a.txt is a caption of the a.jpg beside it."""
+        stem, ending = posixpath.splitext(record.get(ONLINE_SOURCE_PATH_KEY) or "")
+        if ending.lower() != ".txt":
+            return record
+        folder, name = self.locator.root or posixpath.dirname(stem), posixpath.basename(stem)
+        for other in (*_BESIDE_CAPTIONS, *map(str.upper, _BESIDE_CAPTIONS)):
+            if self.storage.exists(f"{folder}/{name}{other}"):
+                return {**record, "file_name": name + other}
+        raise RecordError(f"it is taken for a caption, and there is no {folder}/{name}{', '.join(_BESIDE_CAPTIONS)}.")
+
+    def _conversations(self, record: Mapping[str, Any], listed: Mapping[str, Listed]) -> list[Conversation]:
+        taken = {column for each in listed.values() for column in each.columns}.difference(self._text_keys.values())
+        rest = {column: value for column, value in record.items() if column not in taken}
+        has_media = any(each.values for each in listed.values())
+        found = self._captions(rest) if has_media else []
+        if not found:
+            return [read_conversation(rest, self._text_keys, self.roles)]
+        (column, value), *others = found
+        notes = {note("column", f"{column} → caption")}
+        notes.update(note("rival", column, name, "caption") for name, other in others if other and other != value)
+        notes.update(note("other_column", name) for name in column_names(rest) if name not in dict(found))
+        if is_from_csv(record) and isinstance(spelt := structure_of(value), list):
+            value = spelt
+        captions = value if isinstance(value, list) else [value]
+        if not captions or not all(isinstance(caption, str) and caption.strip() for caption in captions):
+            raise RecordError(f"its caption, in the column {column}, is empty, or is neither text nor a list of texts.")
+        question = {"role": "user", "content": self.caption_prompt}
+        return [
+            Conversation([question, {"role": "assistant", "content": caption}], notes=frozenset(notes))
+            for caption in captions
+        ]
+
+    def _captions(self, record: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        """The columns that could be its caption, the best first. A conversation has none."""
+        if named := self.keys.get("caption"):
+            column, value = named_value(record, named)
+            if column is None:
+                raise RecordError(f"it has no column {named} (data.keys.caption); {list_columns(record)}.")
+            return [(column, value)]
+        if any(map(self._text_keys.get, _SPOKEN_PLACES)) or _is_spoken(record):
+            return []
+        found = [(column, record[column]) for name in _CAPTIONS if (column := find_column(record, name))]
+        return sorted(found, key=lambda each: is_blank(each[1]))
+
+    def _unread(
+        self, record: Mapping[str, Any], listed: Mapping[str, Listed], references: list[Reference]
+    ) -> list[str]:
+        """The other columns that look like media. A user who names a column of media has said which are inputs."""
+        if self._media_keys:
+            return []
+        read = {column for each in listed.values() for column in each.columns}
+        unread = unread_media(record, {*read, *_members_read(record, references), *self._text_columns})
+        if unread and not references:
+            raise unread_error(*next(iter(unread.items())))
+        return list(unread)
+
+
+def _is_spoken(record: Mapping[str, Any]) -> bool:
+    """Whether it is a conversation, whatever captions it has."""
+    return any(not is_blank(named_value(record, name)[1]) for place in _SPOKEN_PLACES for name in USUAL_KEYS[place])
+
+
+def _members_read(record: Mapping[str, Any], references: list[Reference]) -> list[str]:
+    names = [each.source.name for each in references if isinstance(each.source, Member)]
+    return [column for column, value in record.items() if is_member(value) and value.get("path") in names]
+
+
+def _without_hearsay(listed: Mapping[str, Listed], conversation: Conversation) -> dict[str, Listed]:
+    """Beside other media, a column such as video_path that no marker asks for says only where those came from."""
+    if not any(each.is_guess for each in listed.values()):
+        return dict(listed)
+    bare, whole = count_parts(conversation)
+    has_others = whole or any(each.values and not each.is_guess for each in listed.values())
+    return {
+        modality: Listed([]) if each.is_guess and has_others and not bare[modality] else each
+        for modality, each in listed.items()
+    }

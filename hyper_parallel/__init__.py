@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 from hyper_parallel.aliases import AliasFinder
 
 if TYPE_CHECKING:
+    from hyper_parallel.batching.step import pack_step
     from hyper_parallel.distributed_data.packing import pack_lengths
-    from hyper_parallel.modeling.loss import loss_share, target_logprobs
+    from hyper_parallel.modeling.loss import loss_share, sample_logprobs, target_logprobs
     from hyper_parallel.modeling.prepare import check_model, prepare_model
     from hyper_parallel.trainer.build import build_dataloader
     from hyper_parallel.trainer.config.composition import compose_config
@@ -19,7 +20,9 @@ __all__ = [
     "compose_config",
     "loss_share",
     "pack_lengths",
+    "pack_step",
     "prepare_model",
+    "sample_logprobs",
     "target_logprobs",
 ]
 
@@ -30,6 +33,8 @@ _EXPORTS = {
     "compose_config": "hyper_parallel.trainer.config.composition",
     "pack_lengths": "hyper_parallel.distributed_data.packing",
     "loss_share": "hyper_parallel.modeling.loss",
+    "pack_step": "hyper_parallel.batching.step",
+    "sample_logprobs": "hyper_parallel.modeling.loss",
     "prepare_model": "hyper_parallel.modeling.prepare",
     "target_logprobs": "hyper_parallel.modeling.loss",
 }

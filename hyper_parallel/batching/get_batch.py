@@ -14,6 +14,7 @@ from hyper_parallel.data.constants import (
 )
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
 from hyper_parallel.data.fields import (
+    EXTRA,
     FOR_THE_LOSS,
     NOT_FOR_THE_MODEL,
     SHIFTED,
@@ -70,15 +71,39 @@ class GetBatch:
         self.token_fields = Fields(field_dims, layout.field_dims).per_token
 
     def __call__(self, batch: Mapping[str, Any]) -> tuple[Inputs, Inputs]:
-        if not isinstance(batch, Mapping) or not all(name in batch for name in ("input_ids", "labels", "position_ids")):
+        is_shared = isinstance(batch, Mapping) and "prefix_parents" in batch
+        needed = ("input_ids", "target_ids" if is_shared else "labels", "position_ids")
+        if not isinstance(batch, Mapping) or not all(name in batch for name in needed):
             raise ConfigError(
                 "GetBatch needs a dict with input_ids, labels and position_ids. "
                 "If dataloader.collate_fn gives something else, set dataloader.get_batch too."
             )
-        fields = dict(batch)
+        fields = {name: value for name, value in batch.items() if not name.startswith(EXTRA)}
+        extras = {name.removeprefix(EXTRA): batch[name] for name in batch.keys() - fields.keys()}
+        if is_shared:
+            self.check_sharing()
+            fields["input_ids"] = fields["input_ids"].clamp(min=0)
+        else:
+            extras = self._align(fields, extras)
+        model_inputs = {
+            self.input_names.get(name, name): fields[name] for name in fields if name not in NOT_FOR_THE_MODEL
+        }
+        # A cache, like a mask, turns off transformers' detection of packed samples.
+        model_inputs["use_cache"] = False
+        return model_inputs, {name: fields[name] for name in FOR_THE_LOSS if name in fields} | extras
+
+    def check_sharing(self) -> None:
+        for option, is_set in (("parallel.cp", self.cp_size > 1), ("dataloader.get_batch.flatten", self.flatten)):
+            if is_set:
+                raise ConfigError(f"packing.share_prefixes=true does not go with {option}. Unset one of them.")
+
+    def _align(self, fields: Inputs, extras: Inputs) -> Inputs:
+        """Shift, flatten and slice `fields`. Returns the part of `extras` that belongs to this rank's targets."""
         self._replace_placeholders(fields)
         _shift(fields)
         self._stack_positions(fields)
+        if extras and self.cp_size > 1:
+            fields["token_target"] = fields["loss_mask"].flatten().cumsum(0).view_as(fields["labels"]) - 1
         if self.flatten:
             for name in self.token_fields & fields.keys():
                 fields[name] = fields[name].flatten(-2).unsqueeze(-2)
@@ -86,12 +111,12 @@ class GetBatch:
             _describe_segments(fields)
         if self.cp_size > 1:
             self._slice_context(fields)
-        model_inputs = {
-            self.input_names.get(name, name): fields[name] for name in fields if name not in NOT_FOR_THE_MODEL
-        }
-        # A cache, like a mask, turns off transformers' detection of packed samples.
-        model_inputs["use_cache"] = False
-        return model_inputs, {name: fields[name] for name in FOR_THE_LOSS if name in fields}
+        if "token_sample" in fields:
+            fields["target_sample"] = fields["token_sample"][fields["loss_mask"]].long()
+        if "token_target" not in fields:
+            return extras
+        own = fields.pop("token_target")[fields["loss_mask"]]
+        return {name: values[own] for name, values in extras.items()}
 
     def _replace_placeholders(self, fields: Inputs) -> None:
         given = fields["input_ids"]

@@ -20,7 +20,8 @@ from hyper_parallel.data.constants import (
     PAD_TOKEN_ID,
     TYPE2INDEX,
 )
-from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer, suggest
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_choice, check_integer, suggest
+from hyper_parallel.data.groups import GROUP_KEYS, cut_lengths, member_lengths
 
 Sample = dict[str, Any]
 FieldDims = Mapping[str, int | None]
@@ -31,9 +32,30 @@ NEVER_TARGETS = [PAD_TOKEN_ID, *TYPE2INDEX["input"].values()]
 REBUILT = {"input_ids", "labels", "loss_mask", "attention_mask", "position_ids", "text_position_ids"}
 # These describe the token that is predicted, so they move one place to the left with the labels.
 SHIFTED = ("stream_loss_mask",)
-FOR_THE_LOSS = (*OMNI_LOSS_INPUT_FIELDS, "shift_labels", "num_items_in_batch")
+# In a micro-batch, the values of `fields.NAME` for each target are under this and NAME.
+EXTRA = "fields."
+# With shared prefixes: the flat place that predicts each target, its id, and each sample's last place and targets.
+SHARED_TARGETS = ("target_places", "target_ids", "sample_ends", "sample_targets")
+OF_PAIRS = ("pairs", "num_pairs_in_batch")
+FOR_THE_LOSS = (
+    *SHARED_TARGETS,
+    *OF_PAIRS,
+    *OMNI_LOSS_INPUT_FIELDS,
+    "shift_labels",
+    "num_items_in_batch",
+    "target_sample",
+    "sample_source",
+)
 # With an attention_mask, transformers would let packed samples attend to each other.
-NOT_FOR_THE_MODEL = {*FOR_THE_LOSS, *OMNI_INTERNAL_FIELDS, "attention_mask", "next_token"}
+NOT_FOR_THE_MODEL = {
+    *FOR_THE_LOSS,
+    *OMNI_INTERNAL_FIELDS,
+    "attention_mask",
+    "next_token",
+    "token_sample",
+    "sample_address",
+    "sample_group",
+}
 
 _BUILT_IN = DEFAULT_FIELD_PACK_DIMS | dict.fromkeys(OMNI_CP_TOKEN_FIELDS, PER_TOKEN)
 _ON_PADDING = {"labels": IGNORE_INDEX, "token_types": -1}
@@ -47,11 +69,16 @@ class Fields:
 
     dims: `PER_TOKEN` for one value a token; the dimension to join on for media and other values of a whole sample;
         None for a field that is left out.
+    extras: the `fields` setting: values for the loss alone, each of a whole `sample` or of each `token`.
     restarts: each piece of a split sample counts its positions from 0, as it does in a row of ours.
     """
 
     def __init__(
-        self, field_dims: FieldDims | None = None, media_dims: FieldDims | None = None, restarts: bool = False
+        self,
+        field_dims: FieldDims | None = None,
+        media_dims: FieldDims | None = None,
+        restarts: bool = False,
+        extras: Mapping[str, str] | None = None,
     ) -> None:
         if field_dims is not None and not isinstance(field_dims, Mapping):
             raise ConfigError(
@@ -63,12 +90,17 @@ class Fields:
             if name in OMNI_CP_TOKEN_FIELDS and dim != PER_TOKEN:
                 raise ConfigError(f"field_dims.{name}={dim} cannot be: {name} has one value a token. Remove the entry.")
         self.dims: dict[str, int | None] = {**_BUILT_IN, **(media_dims or {}), **(field_dims or {})}
-        self.restarts = restarts
+        self.restarts, self.extras = restarts, check_extras(extras, self.dims)
 
     @property
     def per_token(self) -> set[str]:
         """What a micro-batch is flattened and sliced by."""
-        return {"shift_labels", *(name for name, dim in self.dims.items() if dim == PER_TOKEN)}
+        return {
+            "shift_labels",
+            "token_sample",
+            "token_target",
+            *(name for name, dim in self.dims.items() if dim == PER_TOKEN),
+        }
 
     def cut(self, sample: Any, start: int, stop: int) -> Sample:
         """Tokens `start` to `stop`. What belongs to the whole sample, such as media, stays with the first piece.
@@ -81,17 +113,50 @@ class Fields:
                 "or set packing.oversized to drop or single."
             )
         length, piece = len(sample["input_ids"]), {}
+        kept: Any = slice(start, stop)
+        if sample.get("group_lengths") is not None:
+            whole, lengths = member_lengths(sample), cut_lengths(sample, stop)
+            kept = np.flatnonzero(np.arange(length) < np.repeat(np.cumsum(whole) - whole + lengths, whole))
         for name, value in sample.items():
             dim = self.dims.get(name, PER_TOKEN if _last_size(value) == length else None)
-            if value is None or dim is None:
+            if name == "group_lengths" and value is not None:
+                piece[name] = lengths[lengths > 0]
+            elif name in self.extras:
+                piece[name] = self.extra(sample, name)[kept] if self.extras[name] == "token" else value
+            elif value is None or dim is None:
                 piece[name] = value
             elif dim == PER_TOKEN:
-                piece[name] = _one_a_token(name, _to_array(value), length)[..., start:stop]
+                piece[name] = _one_a_token(name, to_array(value), length)[..., kept]
             elif start == 0:
                 piece[name] = value
         if self.restarts and np.ndim(piece.get("position_ids", 0)) == 1:
             piece["position_ids"] = piece["position_ids"] - start
         return piece
+
+    def extra(self, sample: Mapping[str, Any], name: str) -> np.ndarray:
+        """One of `extras`, with tokens as its first dimension. A `token` field may be given for the targets alone."""
+        if sample.get(name) is None:
+            raise DataError(f"A sample has no {name}, which fields.{name} declares.{suggest(name, sample)}")
+        try:
+            values, length = to_array(sample[name]), len(sample["input_ids"])
+            if values.dtype.kind not in "biuf":
+                raise ValueError
+        except ValueError:
+            raise DataError(f"A sample's {name} must hold only numbers, in lists of equal lengths.") from None
+        if self.extras[name] == "sample":
+            return np.broadcast_to(values, (length, *values.shape))
+        if values.shape[:1] == (length,):
+            return values
+        mask = target_mask(sample)
+        targets = np.arange(1, length) if mask is None else np.flatnonzero(mask[1:]) + 1
+        if values.shape[:1] != targets.shape:
+            raise DataError(
+                f"A sample's {name} has shape {values.shape}, and fields.{name}=token needs a value for each of its "
+                f"{length} tokens, or of its {len(targets)} targets, first."
+            )
+        spread = np.zeros((length, *values.shape[1:]), values.dtype)
+        spread[targets] = values
+        return spread
 
     def arrays(self, sample: Any) -> dict[str, np.ndarray]:
         """A sample's declared fields, checked. Strings and scalars that nobody declared are left out."""
@@ -106,7 +171,7 @@ class Fields:
                 if _is_tensor(value):
                     raise unknown_field(name, self.dims)
             elif value is not None and (dim := self.dims[name]) is not None:
-                array = _to_array(value)
+                array = to_array(value)
                 if dim == PER_TOKEN:
                     arrays[name] = _one_a_token(name, array, length, name in REBUILT and name != "position_ids")
                 else:
@@ -126,6 +191,16 @@ class Fields:
                 "by them. Leave them out, and give samples that were already packed one by one."
             )
         return arrays
+
+
+def check_extras(extras: Any, dims: FieldDims = _BUILT_IN) -> dict[str, str]:
+    if not isinstance(extras, Mapping | None):
+        raise ConfigError(f"fields={extras!r} must map names to sample or token, as +fields.advantage=sample does.")
+    for name, kind in (extras or {}).items():
+        check_choice(f"fields.{name}", kind, ("sample", "token"))
+        if name in dims or name in NOT_FOR_THE_MODEL or name in GROUP_KEYS:
+            raise ConfigError(f"fields.{name} has the name of a built-in field, or of one in field_dims. Rename it.")
+    return dict(extras or {})
 
 
 def _one_a_token(name: str, array: np.ndarray, length: int, flat: bool = False) -> np.ndarray:
@@ -153,7 +228,7 @@ def _last_size(value: Any) -> int | None:
     return value.shape[-1]
 
 
-def _to_array(value: Any) -> np.ndarray:
+def to_array(value: Any) -> np.ndarray:
     if not isinstance(value, np.ndarray) and _is_torch(value):
         # NumPy has no bfloat16, and float32 holds it exactly.
         return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
@@ -178,15 +253,22 @@ def target_mask(sample: Mapping[str, Any]) -> np.ndarray | None:
 
     A first token is never a target, whatever this says of it.
     """
-    masks = [np.asarray(sample[key]) != 0 for key in ("loss_mask", "stream_loss_mask") if sample.get(key) is not None]
+    masks = [to_array(sample[key]) != 0 for key in ("loss_mask", "stream_loss_mask") if sample.get(key) is not None]
     if sample.get("labels") is not None:
-        masks.append(np.asarray(sample["labels"]) != IGNORE_INDEX)
-    ids = np.asarray(sample.get("input_ids", ()))
+        masks.append(to_array(sample["labels"]) != IGNORE_INDEX)
+    ids = to_array(sample.get("input_ids", ()))
     if ids.size and ids.min() < 0:
         masks.append(~np.isin(ids, NEVER_TARGETS))
     if len({mask.shape for mask in masks}) > 1:
         raise RecordError(f"its labels and loss masks differ in shape: {', '.join(str(mask.shape) for mask in masks)}")
     return np.logical_and.reduce(masks) if masks else None
+
+
+def count_sample_targets(sample: Mapping[str, Any]) -> int:
+    mask, length = target_mask(sample), len(sample["input_ids"])
+    if mask is not None and mask.shape != (length,):
+        raise RecordError(f"its labels or loss mask have shape {mask.shape}, and it has {length} tokens.")
+    return max(length - 1, 0) if mask is None else int(mask[1:].sum())
 
 
 def resolve_pad_id(pad_id: int | None) -> int:
@@ -200,7 +282,8 @@ def unknown_field(name: str, dims: FieldDims) -> ConfigError:
     return ConfigError(
         f"A sample has the tensor field {name}, and nothing says how to pack it.{suggest(name, dims)} Declare it with "
         f"+dataloader.pack_fn.field_dims.{name}=-1 if it has one value a token, =0 to join it on its first "
-        "dimension as media are, or =null to leave it out."
+        "dimension as media are, or =null to leave it out. "
+        f"If it is for the loss alone, set +fields.{name}=token or =sample."
     )
 
 

@@ -27,6 +27,7 @@ class Constructor(ABC):
     seq_len: the row length that it was built for, if it has one.
     takes_tokens: it can be given `TokenPayloads`.  takes_next_token: it reads the token that follows a row.
     pads_to_longest: its micro-batches are as wide as their longest row, not `seq_len`.
+    takes_groups, shares_prefixes: it takes groups apart; it holds the common beginnings of a row's samples once.
     sample_fields: how a sample is cut into pieces for it.
     """
 
@@ -34,6 +35,8 @@ class Constructor(ABC):
     takes_tokens = False
     takes_next_token = False
     pads_to_longest = False
+    takes_groups = False
+    shares_prefixes = False
     sample_fields = Fields()
 
     @abstractmethod

@@ -9,11 +9,11 @@ import torch
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.modeling.kernels import Attention, find_kernel, is_flash
-from hyper_parallel.modeling.segments import Segments
+from hyper_parallel.modeling.segments import OFFSETS, Segments
 
 NAME = "hyper_parallel"
 # Arguments of a layer that describe the whole micro-batch.
-_OF_THE_WHOLE = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_OF_THE_WHOLE = ("position_ids", *OFFSETS)
 
 
 class Switch(NamedTuple):
@@ -90,21 +90,30 @@ class SampleMask:
             raise ConfigError("This model's mask reads the row, and a layer of it needs each sample in its own row.")
         return SampleMask(self.switch._replace(segments=segments), self.request)
 
-    def of_sample(self, length: int, start: int = 0) -> torch.Tensor | None:
+    def of_sample(self, length: int, before: int = 0, start: int = 0) -> torch.Tensor | None:
+        """For the last `length` tokens of a sample that has `before` more."""
+        if before and not self.is_causal:
+            raise ConfigError("This model's mask reads the row, so its samples cannot share their beginnings.")
         row, column = (0, 0) if self.is_causal else divmod(start, self.switch.segments.shape[1])
         allows = self.request["mask_function"]
 
         def within(batch: Any, head: Any, query: Any, key: Any) -> Any:
             return allows(batch + row, head, query + column, key + column)
 
-        own = {"batch_size": 1, "q_length": length, "kv_length": length, "attention_mask": None}
+        own = {
+            "batch_size": 1,
+            "q_length": length,
+            "q_offset": before,
+            "kv_length": before + length,
+            "attention_mask": None,
+        }
         return _mask_function(self.switch.plain)(**self.request | own | {"mask_function": within})
 
     @cached_property
     def of_each(self) -> list[torch.Tensor | None]:
         segments = self.switch.segments
-        places = zip(segments.lengths.tolist(), segments.starts.tolist(), segments.padding, strict=True)
-        return [None if is_padding else self.of_sample(length, start) for length, start, is_padding in places]
+        places = zip(segments.lengths.tolist(), segments.before.tolist(), segments.starts.tolist(), strict=True)
+        return [None if skip else self.of_sample(*place) for place, skip in zip(places, segments.padding, strict=True)]
 
 
 @torch.compiler.disable
@@ -139,20 +148,19 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any =
         )
     function = partial(_function(switch.plain, module), module)
 
-    def plain(*arguments: Any) -> torch.Tensor:
-        *trial, lengths = arguments
-        masks = list(map(mask.of_sample, lengths))
-        return _loop(partial(function, **options | {"dropout": 0.0}), trial, lengths, masks, [False] * len(lengths))
+    def plain(trial: Sequence[torch.Tensor], runs: Segments) -> torch.Tensor:
+        return _loop(partial(function, **options | {"dropout": 0.0}), trial, runs, mask.over(runs).of_each)
 
-    longest, local = int(segments.lengths.max()), mask.request.get("local_size")
+    longest, local = int((segments.before + segments.lengths).max()), mask.request.get("local_size")
     window = local if local is not None and options.get("sliding_window") == local else None
     kernel = None
     if mask.is_causal and (local is None or window is not None or longest <= local):
-        kernel = find_kernel(Attention(module, switch.own, window, options), states, plain)
+        attention = Attention(module, switch.own, window, options, segments.prefixes is not None)
+        kernel = find_kernel(attention, states, plain)
     if kernel is not None:
-        output = kernel(*states, segments.edges.to(query.device), longest)
+        output = kernel(states, segments)
     else:
-        output = _loop(partial(function, **options), states, segments.lengths.tolist(), mask.of_each, segments.padding)
+        output = _loop(partial(function, **options), states, segments, mask.of_each)
     return output.unflatten(0, segments.shape), None
 
 
@@ -165,10 +173,13 @@ def _beyond(module: Any, what: str) -> ConfigError:
 
 
 def _loop(
-    function: Callable[..., Any], states: Sequence[torch.Tensor], lengths: list[int], masks: list[Any], padding: Any
+    function: Callable[..., Any], states: Sequence[torch.Tensor], runs: Segments, masks: list[Any]
 ) -> torch.Tensor:
+    lengths, key_lengths = runs.lengths.tolist(), (runs.before + runs.lengths).tolist()
     # Split, not sliced: each slice's backward pass would fill a tensor of the whole size.
-    samples = zip(*(state[None].transpose(1, 2).split(lengths, 2) for state in states), masks, padding, strict=True)
+    queries = states[0][None].transpose(1, 2).split(lengths, 2)
+    keys, values = (runs.keys_from(state)[None].transpose(1, 2).split(key_lengths, 2) for state in states[1:])
+    samples = zip(queries, keys, values, masks, runs.padding, strict=True)
     outputs = [
         None if is_padding else function(query, key, value, mask if mask is None else mask.to(query.device))[0][0]
         for query, key, value, mask, is_padding in samples

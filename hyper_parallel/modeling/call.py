@@ -14,9 +14,7 @@ from hyper_parallel.modeling.form import Form
 from hyper_parallel.modeling.kernels import is_flash
 from hyper_parallel.modeling.patch import Patch
 from hyper_parallel.modeling.positions import fit_positions
-from hyper_parallel.modeling.segments import Rows, Segments
-
-OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+from hyper_parallel.modeling.segments import OFFSETS, Rows, Segments
 
 
 def _per_token(inputs: Mapping[str, Any], shape: tuple[int, int]) -> dict[str, int]:
@@ -73,6 +71,11 @@ class Call:
         self.head: Patch | None = None
         self._given: Any = None
         self._rows: Rows | None = None
+        if "prefix_parents" in inputs and not form.shares:
+            raise ConfigError(
+                f"{type(model).__name__} cannot take shared prefixes. Call it through hp.loss_share or "
+                "hp.target_logprobs, which unshare them, or set packing.share_prefixes=false."
+            )
         if form.kind == "given":
             return
         named = dict(zip(["input_ids"], args, strict=False)) | self.inputs
@@ -89,7 +92,7 @@ class Call:
         if kind == "packed" and (self._needs_offsets(inputs) if mask is None else mask.ndim == 4):
             kind = "rows"
         if self._inner is not None or kind == "rows":
-            inputs = {name: value for name, value in inputs.items() if name not in OFFSETS}
+            inputs = {name: value for name, value in inputs.items() if name not in (*OFFSETS, "prefix_parents")}
         if kind != "packed":
             inputs.pop("attention_mask", None)
         if kind == "rows":

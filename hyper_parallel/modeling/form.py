@@ -20,12 +20,14 @@ class Form(NamedTuple):
     apart: classes of layer that get each sample in a row of its own.
     rotaries: classes of rotary embedding that get one sample at a time.
     tail: how logits follow from the output layer; None where that is unknown, and all are made.
+    shares: whether samples that begin alike may hold those tokens once.
     """
 
     kind: str
     apart: tuple[type, ...] = ()
     rotaries: tuple[type, ...] = ()
     tail: Tail | None = None
+    shares: bool = False
 
     def __str__(self) -> str:
         parts = [KINDS[self.kind]]

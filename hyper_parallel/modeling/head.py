@@ -49,10 +49,13 @@ class Scoring:
 
     The output layer works them out, while a sharded model has its weights at hand, and gives the model one token's
     values to go on with. Those come back as the model's logits, through whatever wraps it.
+    listed: the flat places that predict the targets, and their ids, where a place may predict several.
     """
 
-    def __init__(self, targets: torch.Tensor, summed: bool, tail: Tail | None) -> None:
-        self.targets, self.summed, self.tail = targets, summed, tail
+    def __init__(
+        self, targets: torch.Tensor, summed: bool, tail: Tail | None, listed: tuple[torch.Tensor, ...] | None = None
+    ) -> None:
+        self.targets, self.summed, self.tail, self._listed = targets, summed, tail, listed
         self._values: torch.Tensor | None = None
 
     @torch.compiler.disable
@@ -60,30 +63,33 @@ class Scoring:
         """In place of `head.forward`. `targets` are laid out as the model's input is, behind any virtual tokens."""
         if self.tail is None or any(hasattr(each, "device_mesh") for each in (hidden, getattr(head, "weight", None))):
             return forward(hidden)  # tensor parallelism has its own way with logits
-        targets = targets.to(hidden.device)
-        is_target = targets != IGNORE_INDEX
-        states, wanted = hidden[:, -targets.shape[1] :][is_target], targets[is_target]
+        states, wanted = self._select(hidden, targets)
         with torch.no_grad():
-            size = chunk_size(forward(hidden[:1, :1]).shape[-1], hidden.device)
+            first = forward(hidden[:1, :1])
+        size = chunk_size(first.shape[-1], hidden.device)
         if self.summed and is_plain and torch.is_grad_enabled():
-            self._values = _SummedLogprobs.apply(states, head.weight, head.bias, wanted, self.tail, size)
+            self._values, first = _SummedLogprobs.apply(states, head.weight, head.bias, wanted, self.tail, size, first)
         else:
             run = partial(checkpoint, use_reentrant=False) if torch.is_grad_enabled() else lambda work, *a: work(*a)
             chunks = zip(states.split(size), wanted.split(size), strict=True) if len(wanted) else ()
             values = torch.cat([states[:0, 0].float(), *(run(_chunk, forward, self.tail, *each) for each in chunks)])
             self._values = values.sum() if self.summed else values
-        # Made last, so that the backward pass comes this way first and meets the hooks that gather the weights again.
-        first = forward(hidden[:1, :1])
+            # Made last, so that the backward pass comes this way first and meets the hooks that gather the weights.
+            first = forward(hidden[:1, :1]) if torch.is_grad_enabled() else first
         self._first = first.detach().clone()
         return first
+
+    def _select(self, values: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The values that predict a target, and the targets."""
+        flat = targets.flatten()
+        places, wanted = self._listed or ((at := (flat != IGNORE_INDEX).nonzero()[:, 0]), flat[at])
+        values = values[:, -targets.shape[1] :] if values.ndim == 3 else values
+        return values.flatten(0, -2).index_select(0, places.to(values.device)), wanted.to(values.device)
 
     def result(self, logits: torch.Tensor) -> torch.Tensor:
         """From what the model returned."""
         if self._values is None or self.tail is None:
-            targets = self.targets.to(logits.device)
-            is_target = targets != IGNORE_INDEX
-            logits = logits[:, -targets.shape[1] :] if logits.ndim == 3 else logits.view(*targets.shape, -1)
-            values = logprobs_from(logits[is_target], targets[is_target])
+            values = logprobs_from(*self._select(logits, self.targets))
             return values.sum() if self.summed else values
         if not self.tail.gives(self._first, logits.detach()):
             raise ConfigError(
@@ -100,10 +106,13 @@ def _chunk(forward: Callable[..., Any], tail: Tail, states: torch.Tensor, target
 
 
 class _SummedLogprobs(torch.autograd.Function):
-    """A sum's gradient is known up to a factor, so it is taken with each chunk and no logits are made twice."""
+    """A sum's gradient is known up to a factor, so it is taken with each chunk and no logits are made twice.
+
+    `token` comes out again as a part of the graph, for wrappers that follow the model's output to its weights.
+    """
 
     @staticmethod
-    def forward(ctx: Any, states: Any, weight: Any, bias: Any, targets: Any, tail: Tail, size: int) -> torch.Tensor:
+    def forward(ctx: Any, states: Any, weight: Any, bias: Any, targets: Any, tail: Tail, size: int, token: Any) -> Any:
         kind = states.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
         exact = torch.promote_types(dtype, torch.float32)
@@ -133,9 +142,11 @@ class _SummedLogprobs(torch.autograd.Function):
                 if grads[2] is not None:
                     grads[2] += grad.sum(0, dtype=exact)
         ctx.save_for_backward(*grads)
-        return total
+        return total, token.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, factor: torch.Tensor) -> tuple[Any, ...]:
-        return *(None if grad is None else grad * -factor for grad in ctx.saved_tensors), None, None, None
+    def backward(ctx: Any, factor: torch.Tensor, _: torch.Tensor) -> tuple[Any, ...]:
+        # In place, which spares a copy of the weights' size, unless the graph is kept for another pass.
+        scale = torch.mul if torch._C._autograd._get_current_graph_task_keep_graph() else torch.Tensor.mul_
+        return *(None if grad is None else scale(grad, -factor) for grad in ctx.saved_tensors), None, None, None, None

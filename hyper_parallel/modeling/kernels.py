@@ -1,19 +1,22 @@
 """GPU kernels that attend within all samples in one call. Each is compared with the plain loop before it is used."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from hyper_parallel.data.logger import logger
+from hyper_parallel.modeling.segments import OFFSETS, Segments
 
-# Queries, keys and values as [tokens, heads, size], the samples' offsets and the longest length.
-Kernel = Callable[..., torch.Tensor]
+# From queries, keys and values as [tokens, heads, size].
+Kernel = Callable[[Sequence[torch.Tensor], Segments], torch.Tensor]
 
 DEVICES = {"cuda"}
 # What changes attention's result, and torch's kernel does not take.
 _BEYOND_VARLEN = ("softcap", "s_aux", "position_bias")
-_TRIAL_LENGTHS = [5, 70, 1, 33]
+_TRIAL_LENGTHS = np.array([5, 70, 1, 33])
+_TRIAL_PREFIXES = [np.arange(0), np.arange(0), np.arange(5, 60), np.arange(5, 45)]
 _verdicts: dict[Any, bool] = {}
 
 
@@ -24,45 +27,54 @@ class Attention(NamedTuple):
     implementation: str
     window: int | None
     options: Mapping[str, Any]
+    shares: bool
 
 
 def is_flash(implementation: str | None) -> bool:
     return "flash" in (implementation or "")
 
 
+def _arguments(states: Sequence[torch.Tensor], runs: Segments) -> tuple[Any, ...]:
+    """Where a run has more keys than queries, the kernels take its queries for the last of them."""
+    query, key, value = states
+    edges = runs.edges.to(query.device), runs.key_edges.to(query.device)
+    longest = int(runs.lengths.max()), int((runs.before + runs.lengths).max())
+    return query, runs.keys_from(key), runs.keys_from(value), *edges, *longest
+
+
 def _varlen(attention: Attention) -> Kernel:
-    def run(query: Any, key: Any, value: Any, edges: torch.Tensor, longest: int) -> Any:
+    def run(states: Sequence[torch.Tensor], runs: Segments) -> Any:
         from torch.nn.attention import varlen
 
+        query, key, value, *offsets = _arguments(states, runs)
         window = -1 if attention.window is None else attention.window - 1
         options = {"scale": attention.options.get("scaling"), "enable_gqa": query.shape[1] != key.shape[1]}
-        return varlen.varlen_attn(query, key, value, edges, edges, longest, longest, window_size=(window, 0), **options)
+        return varlen.varlen_attn(query, key, value, *offsets, window_size=(window, 0), **options)
 
     return run
 
 
 def _flash(attention: Attention) -> Kernel:
-    def run(query: Any, key: Any, value: Any, edges: torch.Tensor, longest: int) -> Any:
+    def run(states: Sequence[torch.Tensor], runs: Segments) -> Any:
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
         module, name = attention.module, attention.implementation
-        options = {key: value for key, value in attention.options.items() if key != "position_ids"}
-        options |= {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": longest, "max_length_k": longest}
+        options = dict(attention.options)
+        query, key, value, *offsets = _arguments(states, runs)
+        options |= dict(zip(OFFSETS, offsets, strict=True))
         # transformers loads the kernel that the config names.
         ours, module.config._attn_implementation_internal = module.config._attn_implementation, name
         try:
-            states = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-            return ALL_ATTENTION_FUNCTIONS[name](module, *states, None, **options)[0][0]
+            rows = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+            return ALL_ATTENTION_FUNCTIONS[name](module, *rows, None, **options)[0][0]
         finally:
             module.config._attn_implementation_internal = ours
 
     return run
 
 
-def find_kernel(
-    attention: Attention, states: tuple[torch.Tensor, ...], plain: Callable[..., torch.Tensor]
-) -> Kernel | None:
-    """One that gave `plain(query, key, value, lengths)`'s result and gradients on such states, if there is any."""
+def find_kernel(attention: Attention, states: tuple[torch.Tensor, ...], plain: Kernel) -> Kernel | None:
+    """One that gave `plain`'s result and gradients on such states, if there is any."""
     query, options = states[0], attention.options
     if query.device.type not in DEVICES or query.dtype not in (torch.float16, torch.bfloat16):
         return None
@@ -73,22 +85,33 @@ def find_kernel(
         make = _varlen
     else:
         return None
-    key = make, query.device, query.dtype, tuple(state.shape[1:] for state in states), attention.window, special
+    key = (
+        make,
+        query.device,
+        query.dtype,
+        *(state.shape[1:] for state in states),
+        attention.window,
+        special,
+        attention.shares,
+    )
     if key not in _verdicts:
-        _verdicts[key] = _agrees(make(attention._replace(options={**options, "dropout": 0.0})), plain, states)
+        trial = make(attention._replace(options={**options, "dropout": 0.0}))
+        _verdicts[key] = _agrees(trial, plain, states, attention.shares)
     return make(attention) if _verdicts[key] else None
 
 
-def _agrees(kernel: Kernel, plain: Callable[..., torch.Tensor], like: tuple[torch.Tensor, ...]) -> bool:
-    device, tokens = like[0].device, sum(_TRIAL_LENGTHS)
+def _agrees(kernel: Kernel, plain: Kernel, like: tuple[torch.Tensor, ...], shares: bool) -> bool:
+    tokens = int(_TRIAL_LENGTHS.sum())
+    runs = Segments(
+        (1, tokens), _TRIAL_LENGTHS, _TRIAL_LENGTHS < 0, like[0].device, _TRIAL_PREFIXES if shares else None
+    )
     # Apart from the graph, so that a checkpoint around the caller records the same with and without this trial.
     unrecorded = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
     with torch.inference_mode(False), torch.enable_grad(), unrecorded:
         generator = torch.Generator().manual_seed(0)
         states = [torch.randn(tokens, *each.shape[1:], generator=generator).to(each).requires_grad_() for each in like]
-        edges = torch.tensor([0, *_TRIAL_LENGTHS], device=device).cumsum(0).int()
         try:
-            outputs = [plain(*states, _TRIAL_LENGTHS), kernel(*states, edges, max(_TRIAL_LENGTHS))]
+            outputs = [plain(states, runs), kernel(states, runs)]
             expected, found = ([out, *torch.autograd.grad(out, states, outputs[0].detach())] for out in outputs)
             pairs = zip(expected, found, strict=True)
             fault = None if all((a - b).float().norm() <= 0.05 * a.float().norm() for a, b in pairs) else "other values"

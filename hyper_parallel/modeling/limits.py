@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hyper_parallel.batching.targets import target_ids
 from hyper_parallel.data.errors import ConfigError
 
 
@@ -35,7 +36,7 @@ class ModelLimits:
 
     def check(self, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> None:
         if self.vocab_size is not None:
-            largest = int(torch.maximum(model_inputs["input_ids"].max(), loss_inputs["shift_labels"].max()))
+            largest = int(torch.cat([model_inputs["input_ids"].flatten(), target_ids(loss_inputs).flatten()]).max())
             if largest >= self.vocab_size:
                 raise ConfigError(
                     f"The data holds the token id {largest}, and the model's vocabulary has {self.vocab_size} ids. "

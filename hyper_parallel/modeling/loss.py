@@ -5,11 +5,17 @@ from typing import Any
 
 import torch
 
+from hyper_parallel.batching.targets import count_targets, target_ids
+from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.logger import warn_once
 from hyper_parallel.modeling.auxiliary import auxiliary_loss, share_of_step
 from hyper_parallel.modeling.head import Scoring
 from hyper_parallel.modeling.prepare import ensure_prepared
 from hyper_parallel.modeling.proof import logits_of
+from hyper_parallel.modeling.tree import unshared
+
+__all__ = ["count_targets", "loss_share", "sample_logprobs", "target_logprobs"]
 
 
 def loss_share(
@@ -20,22 +26,39 @@ def loss_share(
     With `auxiliary`, a mixture of experts' own loss is added, times this micro-batch's share of the step's targets.
     A model that was not prepared is proven now.
     """
-    targets, count = loss_inputs["shift_labels"], loss_inputs["num_items_in_batch"]
-    total, extra = _score(model, model_inputs, targets, summed=True)
+    count = loss_inputs["num_items_in_batch"]
+    total, extra = _score(model, model_inputs, loss_inputs, summed=True)
     share = -total / count
-    return share if extra is None or not auxiliary else share + extra * share_of_step(targets, count)
+    return share if extra is None or not auxiliary else share + extra * share_of_step(target_ids(loss_inputs), count)
 
 
 def target_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:
     """One float32 value for each target, by sample and then by token."""
-    return _score(model, model_inputs, loss_inputs["shift_labels"], summed=False)[0]
+    return _score(model, model_inputs, loss_inputs, summed=False)[0]
+
+
+def sample_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:
+    """The sums of `target_logprobs` by `target_sample`, up to the last sample that has a target or is in a pair."""
+    logprobs, owners = target_logprobs(model, model_inputs, loss_inputs), loss_inputs["target_sample"]
+    named = torch.cat([owners, loss_inputs.get("pairs", owners).flatten(), owners.new_full((1,), -1)])
+    return logprobs.new_zeros(int(named.max()) + 1).index_add(0, owners.to(logprobs.device), logprobs)
 
 
 def _score(
-    model: Any, model_inputs: Mapping[str, Any], targets: torch.Tensor, summed: bool
+    model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], summed: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     model, driver = ensure_prepared(model)
-    driver.scoring = scoring = Scoring(targets, summed, driver.form.tail)
+    targets, listed = loss_inputs.get("shift_labels"), None
+    if targets is None and driver.form.shares:
+        listed = places, ids = loss_inputs["target_places"], loss_inputs["target_ids"]
+        targets = torch.full_like(model_inputs["input_ids"], IGNORE_INDEX).put_(places, ids)
+    elif targets is None:
+        warn_once(
+            f"{type(driver.inner or driver.model).__name__} cannot take shared prefixes, so it gets each sample whole, "
+            "in longer rows than packing.seq_len. Set packing.share_prefixes=false."
+        )
+        model_inputs, targets = unshared(model_inputs, loss_inputs)
+    driver.scoring = scoring = Scoring(targets, summed, driver.form.tail, listed)
     try:
         output = model(**model_inputs)
     finally:

@@ -133,6 +133,8 @@ def check_model(model: torch.nn.Module, model_inputs: Mapping[str, Any]) -> None
 def _fault_of_inputs(root: torch.nn.Module, inputs: Mapping[str, Any]) -> str | None:
     """What a twin, which reads text under plain attention, cannot show."""
     model, mask, is_flat = language_model(root), inputs.get("attention_mask"), "cu_seq_lens_q" in inputs
+    if "prefix_parents" in inputs:
+        return "it knows nothing of shared prefixes"
     if model is None:
         return None
     config = text_configs(model)[0]

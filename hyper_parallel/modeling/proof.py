@@ -28,6 +28,7 @@ from hyper_parallel.modeling.twin import Sketching, make_twin
 _LENGTHS = ((9, 8, 6), (3, 17, 3))
 _SHAPE = (2, 23)
 _WATCHED = ((0, 17, 23), (0, 9, 17), (1, 3, 20))
+_SHARED = 7
 _MOST_CLASSES = 4
 _FAR = 1 << 24
 
@@ -193,7 +194,7 @@ class Proof:
             for _ in range(_MOST_CLASSES + 1):
                 is_right, leaking = self.try_form(form)
                 if is_right:
-                    return form._replace(tail=self._find_tail())
+                    return form._replace(tail=self._find_tail(), shares=self._can_share(form))
                 if leaking is None or leaking in form.apart or kind == "rows":
                     break
                 form = form._replace(apart=(*form.apart, leaking))
@@ -244,6 +245,25 @@ class Proof:
                     hooks.enter_context(layer.register_forward_hook(partial(shift, None)))
             logits = logits_of(self.twin(**fit_positions(self.twin, inputs)))
         return _watched(logits[:, -_SHAPE[1] :]), trace
+
+    def _can_share(self, form: Form) -> bool:
+        """Whether a watched sample gives the same as a branch of another, with the rest of that one in between."""
+        if form != Form("samples"):
+            return False
+        row, start, stop = _WATCHED[-1]
+        own, other = self._batches[0]["input_ids"][row, start:stop], self._batches[1]["input_ids"][0]
+        branch = _SHAPE[1] - len(own) + _SHARED
+        ids, positions, parents = other.clone(), torch.arange(_SHAPE[1]), torch.arange(_SHAPE[1]) - 1
+        places = torch.cat([positions[:_SHARED], positions[branch:]])
+        ids[places], positions[places], parents[branch] = own, torch.arange(len(own)), _SHARED - 1
+        driver = Driver(self.twin, form._replace(shares=True), watches=True)
+        try:
+            output = self.twin(input_ids=ids[None], position_ids=positions[None], prefix_parents=parents[None])
+            return not _differ(self._alone[-len(own) :], logits_of(output)[0, places])
+        except Exception:  # a model's own code may raise anything
+            return False
+        finally:
+            driver.release()
 
     def _find_tail(self) -> Tail | None:
         """Have the output layer give known values, and see what logits come of them."""

@@ -10,26 +10,33 @@ import torch
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.metadata import expand_ranges
+from hyper_parallel.modeling.tree import begins_a_run, flat_parents, prefixes_of
 
+OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 # Samples share a padded call while the shortest is at least this part of the longest.
 _ALIKE = 0.75
 
 
 @dataclass(frozen=True)
 class Segments:
-    """Runs of tokens that cover `shape` = (rows, width) in order. Those marked in `padding` need not be computed."""
+    """Runs of tokens that cover `shape` = (rows, width) in order. Those marked in `padding` need not be computed.
+
+    prefixes: where samples share their beginnings, the flat places of the tokens that come before each run.
+    """
 
     shape: tuple[int, int]
     lengths: np.ndarray
     padding: np.ndarray
     device: torch.device
+    prefixes: list[np.ndarray] | None = None
 
     @classmethod
     def of(cls, inputs: Mapping[str, Any], targets: torch.Tensor | None = None) -> "Segments | None":
         """From a model's inputs. None where a mask asks for something else than separate samples."""
         tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
         rows, width = tokens.shape[:2]
-        begins = _beginnings(inputs, rows, width)
+        parents = flat_parents(inputs["prefix_parents"]) if "prefix_parents" in inputs else None
+        begins = _beginnings(inputs, rows, width) if parents is None else begins_a_run(parents)
         if begins is None:
             return None
         starts = np.flatnonzero(begins)
@@ -43,6 +50,10 @@ class Segments:
             padding = ((starts + lengths) % width == 0) & ~np.logical_or.reduceat(
                 used.numpy(force=True).ravel(), starts
             )
+        if parents is not None:
+            padding &= parents[starts] < 0
+            if (parents[starts] >= 0).any():
+                return cls((rows, width), lengths, padding, tokens.device, prefixes_of(parents, starts))
         if padding.all():  # one token keeps every weight in the backward pass, which other ranks wait for
             lengths, padding = np.concatenate([[1, lengths[0] - 1], lengths[1:]]), np.concatenate([[False], padding])
             lengths, padding = lengths[lengths > 0], padding[lengths > 0]
@@ -55,7 +66,26 @@ class Segments:
     @cached_property
     def edges(self) -> torch.Tensor:
         """As `cu_seq_lens`."""
-        return torch.from_numpy(np.append(self.starts, np.prod(self.shape)).astype(np.int32)).to(self.device)
+        return edges_of(self.lengths, self.device)
+
+    @cached_property
+    def before(self) -> np.ndarray:
+        """How many tokens of other runs each one attends to."""
+        return np.zeros_like(self.lengths) if self.prefixes is None else np.array(list(map(len, self.prefixes)))
+
+    @cached_property
+    def key_edges(self) -> torch.Tensor:
+        return self.edges if self.prefixes is None else edges_of(self.before + self.lengths, self.device)
+
+    def keys_from(self, states: torch.Tensor) -> torch.Tensor:
+        """From [tokens, ...]: for each run in turn, its prefix and then its own."""
+        return states if self.prefixes is None else states.index_select(0, self._key_places.to(states.device))
+
+    @cached_property
+    def _key_places(self) -> torch.Tensor:
+        runs = zip(self.prefixes or (), self.starts, self.starts + self.lengths, strict=True)
+        parts = [part for prefix, start, stop in runs for part in (prefix, np.arange(start, stop))]
+        return torch.from_numpy(np.concatenate(parts)).to(self.device)
 
     @property
     def are_packed(self) -> bool:
@@ -79,6 +109,10 @@ class Segments:
                     groups.append([])
                 groups[-1].append(number)
         return Rows(self, list(map(np.array, groups)))
+
+
+def edges_of(lengths: np.ndarray, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)).to(device)
 
 
 def _beginnings(inputs: Mapping[str, Any], rows: int, width: int) -> np.ndarray | None:

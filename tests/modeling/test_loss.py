@@ -164,3 +164,10 @@ def test_a_mask_of_the_users_own_is_followed_or_refused():
 def test_a_context_slice_is_refused_for_a_model_that_attends_within_it():
     with pytest.raises(ConfigError, match=r"one context slice of parallel\.cp"):
         packed_gradient(tiny_model("llama"), cp_size=2)
+
+
+def test_a_graph_that_is_kept_gives_its_gradient_again():
+    model = tiny_model("phi")
+    loss = hp.loss_share(model, *micro_batches(ROWS, 4)[0])
+    (3 * loss).backward(retain_graph=True)
+    assert distance(gradient_of(model, [loss]), gradient_alone(model)) < 1e-4

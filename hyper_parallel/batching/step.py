@@ -1,0 +1,105 @@
+"""`pack_step`: the samples of one step, such as rollouts, as balanced micro-batches for every rank."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from hyper_parallel.batching.collate_fn import RowCollator
+from hyper_parallel.batching.get_batch import GetBatch, Inputs
+from hyper_parallel.batching.pack_fn import FieldPacker
+from hyper_parallel.batching.target_constructor import TargetConstructor
+from hyper_parallel.data.errors import DataError, check_bool, check_integer
+from hyper_parallel.data.fields import count_sample_targets, to_array
+from hyper_parallel.distributed_data.cost import AttentionCost
+from hyper_parallel.distributed_data.delivery.device import resolve_device, to_device
+from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN
+from hyper_parallel.distributed_data.packing.waves import pack_shared_waves, pack_waves
+from hyper_parallel.distributed_data.schedule import MAX_BATCH_SIZE
+
+
+class PackedStep:
+    """`indices[rank][micro_batch]` lists which of the samples are there. A micro-batch is one row, with no padding."""
+
+    def __init__(
+        self, samples: Sequence[Mapping[str, Any]], indices: list[list[list[int]]], constructor: TargetConstructor
+    ) -> None:
+        self.indices, self._samples, self._constructor = indices, samples, constructor
+
+    @cached_property
+    def num_items_in_batch(self) -> int:
+        """The targets of all samples. Counting them checks each sample, so every rank refuses the same one."""
+        total, fields = 0, self._constructor.sample_fields
+        for number, sample in enumerate(self._samples):
+            try:
+                total += count_sample_targets(sample)
+                for name in fields.extras:
+                    fields.extra(sample, name)
+            except DataError as error:
+                raise DataError(f"samples[{number}]: {error}") from None
+        return total
+
+    def batches(self, rank: int, device: Any = "auto") -> Iterator[tuple[Inputs, Inputs]]:
+        """`(model_inputs, loss_inputs)`, in which `target_sample` is an index into the samples.
+
+        A rank with less work gets micro-batches that hold no sample, and must run them as the others do.
+        """
+        check_integer("rank", rank, least=0, most=len(self.indices) - 1)
+        count, device = torch.tensor(max(self.num_items_in_batch, 1)), resolve_device(device)
+        if self._constructor.sample_fields.extras and not all(self.indices[rank]):
+            self._constructor.build([[self._samples[0]]])  # shows it the fields' shapes
+        for indices in self.indices[rank]:
+            batch = self._constructor.build([[self._samples[index] for index in indices]])
+            model_inputs, loss_inputs = GetBatch()(to_device(batch | {"num_items_in_batch": count}, device, None))
+            own = torch.tensor(indices, dtype=torch.int64, device=device)
+            yield model_inputs, loss_inputs | {"target_sample": own[loss_inputs["target_sample"]]}
+
+
+def pack_step(
+    samples: Sequence[Mapping[str, Any]],
+    seq_len: int,
+    dp_size: int = 1,
+    *,
+    share_prefixes: bool = False,
+    fields: Mapping[str, str] | None = None,
+    cost_model: Callable[..., np.ndarray] | None = None,
+) -> PackedStep:
+    """All `samples`, dicts of `input_ids`, optional `labels` and `fields`, as one step. Every rank gets the same plan.
+
+    All ranks have as many micro-batches, of at most `seq_len` tokens, and their k-th ones cost about the same.
+    """
+    check_integer("seq_len", seq_len, most=MAX_SEQ_LEN)
+    check_integer("dp_size", dp_size, most=MAX_BATCH_SIZE)
+    check_bool("share_prefixes", share_prefixes)
+    collator = RowCollator()
+    collator.trims = True
+    constructor = TargetConstructor(
+        FieldPacker(), collator, seq_len=seq_len, fields=fields, share_prefixes=share_prefixes
+    )
+    samples, cost_model = list(samples), cost_model or AttentionCost()
+    lengths = _lengths(samples, seq_len)
+    if share_prefixes:
+        waves = pack_shared_waves([to_array(sample["input_ids"]) for sample in samples], cost_model, seq_len, dp_size)
+    else:
+        costs = np.asarray(cost_model(lengths, np.arange(len(lengths) + 1), None), np.int64)
+        waves = pack_waves(lengths, costs, seq_len, dp_size)
+    indices: list[list[list[int]]] = [[[] for _ in range(waves.count)] for _ in range(dp_size)]
+    for index, row in enumerate(waves.rows.tolist()):
+        indices[row % dp_size][row // dp_size].append(index)
+    return PackedStep(samples, indices, constructor)
+
+
+def _lengths(samples: Sequence[Any], seq_len: int) -> np.ndarray:
+    if not samples:
+        raise DataError("pack_step needs at least one sample.")
+    lengths = []
+    for number, sample in enumerate(samples):
+        ids = sample.get("input_ids") if isinstance(sample, Mapping) else None
+        if ids is None or not len(ids) or getattr(ids, "ndim", 1) != 1 or "group_lengths" in sample:
+            raise DataError(f"samples[{number}] must be a dict whose input_ids are one sequence of one or more ids.")
+        if len(ids) > seq_len:
+            raise DataError(f"seq_len={seq_len} is shorter than samples[{number}] ({len(ids)} tokens). Raise it.")
+        lengths.append(len(ids))
+    return np.array(lengths, np.int64)

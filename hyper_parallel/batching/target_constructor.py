@@ -1,0 +1,111 @@
+"""Micro-batches for post-training: groups taken apart, `fields` for each target, and shared prefixes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hyper_parallel.batching.collate_fn import RowCollator
+from hyper_parallel.batching.pack_fn import FieldPacker
+from hyper_parallel.batching.sharing import share_rows
+from hyper_parallel.data.constants import IGNORE_INDEX
+from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.fields import EXTRA, Fields
+from hyper_parallel.data.groups import GROUP_KEYS, member_lengths
+from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
+from hyper_parallel.distributed_data.schema import PackingBinPlan, SampleKey
+
+_SHARABLE = {"input_ids", "labels", "position_ids", "cu_seq_lens", "packing_length"}
+
+
+class TargetConstructor(PackingDataConstructor):
+    """Its micro-batches also number their samples, and `sample_group` says which payload each is a part of.
+
+    like: for each field, an empty array of its dtype and trailing dimensions, for a micro-batch with no sample.
+    """
+
+    takes_groups = True
+    pack_fn: FieldPacker
+    collate_fn: RowCollator
+
+    def __init__(
+        self,
+        pack_fn: FieldPacker,
+        collate_fn: RowCollator,
+        *,
+        seq_len: int,
+        fields: Mapping[str, str] | None = None,
+        share_prefixes: bool = False,
+        pairs: bool = False,
+    ) -> None:
+        super().__init__(pack_fn, collate_fn, seq_len=seq_len)
+        self.sample_fields = Fields(pack_fn.field_dims, restarts=True, extras=fields)
+        self.shares_prefixes, self.pairs, self.pads_to_longest = share_prefixes, pairs, collate_fn.trims
+        self.like: dict[str, np.ndarray] = {}
+
+    def construct(self, plan: Sequence[PackingBinPlan], payloads: Mapping[SampleKey, Any]) -> Any:
+        bins = list(plan)
+        self._check(bins, payloads)
+        return self.build([[payloads[key] for key in row.sample_keys] for row in bins])
+
+    def build(self, rows: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, torch.Tensor]:
+        parts = [[self._members(given) for given in row] for row in rows]
+        samples = [[sample for group in row for sample in group] for row in parts]
+        batch = self.collate_fn([self.pack_fn(row, self.seq_len) for row in samples])
+        lengths = np.array([len(sample["input_ids"]) for row in samples for sample in row], np.int64)
+        is_real = np.arange(batch["labels"].shape[1]) < batch["packing_length"].numpy()[:, None]
+        labels = batch["labels"].numpy()[is_real]
+        groups = np.array([len(group) for row in parts for group in row], np.int64)
+        more = {"sample_group": np.repeat(np.arange(len(groups)), groups)}
+        given = [each for row in rows for each in row]
+        if self.pairs:
+            if not all(each.get("is_pair") for each in given):
+                raise DataError("Pairs cannot be trained on beside samples that are no pairs. Give only pairs.")
+            more["pairs"] = np.arange(len(lengths)).reshape(-1, 2)
+        for name in self.sample_fields.extras:
+            more[EXTRA + name] = self._by_target(name, given, labels != IGNORE_INDEX)
+        if self.shares_prefixes:
+            if others := batch.keys() - _SHARABLE:
+                raise ConfigError(
+                    f"Samples with {min(others)} cannot share their beginnings, since it may differ where their ids "
+                    "do not. Declare a value for the loss in fields, or set packing.share_prefixes=false."
+                )
+            tokens = (np.split(each, np.cumsum(lengths)[:-1]) for each in (batch["input_ids"].numpy()[is_real], labels))
+            each_sample = zip(*tokens, strict=True)
+            shared = [[next(each_sample) for _ in row] for row in samples]
+            batch, more = (
+                {},
+                share_rows(shared, 1 if self.pads_to_longest else self.seq_len, self.collate_fn.pad_id) | more,
+            )
+        else:
+            more["token_sample"] = np.full(is_real.shape, -1, np.int32)
+            more["token_sample"][is_real] = np.repeat(np.arange(len(lengths)), lengths)
+        return batch | {name: torch.from_numpy(values) for name, values in more.items()}
+
+    def _members(self, given: Mapping[str, Any]) -> list[dict[str, Any]]:
+        if not isinstance(given, Mapping) or given.get("input_ids") is None:
+            return [given]  # type: ignore[list-item]  # for the packer to refuse
+        own = {name: value for name, value in given.items() if name not in (*self.sample_fields.extras, *GROUP_KEYS)}
+        if given.get("group_lengths") is None:
+            return [own]
+        stops = np.cumsum(member_lengths(given)).tolist()
+        if stops[-1] != len(given["input_ids"]):
+            raise DataError(
+                f"A group's group_lengths add up to {stops[-1]}, and it has {len(own['input_ids'])} tokens."
+            )
+        return [self.sample_fields.cut(own, start, stop) for start, stop in zip([0, *stops], stops, strict=False)]
+
+    def _by_target(self, name: str, given: Sequence[Mapping[str, Any]], is_target: np.ndarray) -> np.ndarray:
+        values = [self.sample_fields.extra(each, name) for each in given]
+        if not values:
+            return self.like.get(name, np.empty(0, np.float32)).copy()
+        if len(shapes := {each.shape[1:] for each in values}) > 1:
+            raise DataError(
+                f"Samples differ in the trailing dimensions of {name}: {sorted(shapes)}. Give all the same."
+            )
+        masks = np.split(is_target, np.cumsum(list(map(len, values)))[:-1])
+        joined = np.concatenate([each[mask] for each, mask in zip(values, masks, strict=True)])
+        joined = joined.astype({"f": np.float32, "b": bool}.get(joined.dtype.kind, np.int64), copy=False)
+        self.like[name] = joined[:0].copy()
+        return joined

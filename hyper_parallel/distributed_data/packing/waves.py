@@ -1,0 +1,128 @@
+"""Packing one step for ranks that wait for each other at every micro-batch. A wave is the k-th row of all ranks."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.kernel import kernel
+from hyper_parallel.distributed_data.packing import pack_lengths
+from hyper_parallel.distributed_data.packing.prefixes import Sorted, bundle, common_with_previous, sort_by_prefix
+
+# In sixteenths of the tokens: the largest items, which go into waves by size. The rest then level the rows.
+_LARGE_SHARES = (0, 4, 8, 10, 12, 13, 14, 15)
+# A further wave must save this part of the step's time.
+_WORTH = 50
+_BUNDLE_SIZES = 8
+
+
+class Waves(NamedTuple):
+    """Item i goes to row `rows[i]`, which is micro-batch `row // ranks` of rank `row % ranks`.
+
+    time: the sum over the waves of their costliest row.
+    """
+
+    rows: np.ndarray
+    count: int
+    time: int
+
+
+def pack_waves(sizes: np.ndarray, costs: np.ndarray, seq_len: int, ranks: int) -> Waves:
+    """As few waves as will do, each of rows that cost alike. Sizes are from 1 to `seq_len`."""
+    tight = pack_lengths(sizes, seq_len)
+    by_cost = np.argsort(np.argsort(-np.bincount(tight, costs), kind="stable"))
+    fewest = -(-len(by_cost) // ranks)
+    best = _timed(by_cost[tight], costs, fewest, ranks)
+    order = np.argsort(-costs, kind="stable")
+    in_order, ends = (sizes[order], costs[order]), np.cumsum(sizes[order])
+    for count in (fewest, fewest + 1):
+        for share in _LARGE_SHARES:
+            firsts = np.searchsorted(ends, np.arange(count + 1) * (int(ends[-1]) * share // 16) // count, "right")
+            rows = np.empty(len(order), np.int64)
+            if _fill(*in_order, firsts, seq_len, ranks, rows):
+                found = _timed(rows[np.argsort(order)], costs, count, ranks)
+                if found.time < best.time - (best.time // _WORTH if count > best.count else 0):
+                    best = found
+        if best.time <= -(-int(costs.sum()) // ranks) * (_WORTH + 1) // _WORTH:
+            break
+    return best
+
+
+def pack_shared_waves(
+    sequences: Sequence[np.ndarray], cost_model: Callable[..., np.ndarray], seq_len: int, ranks: int
+) -> Waves:
+    """The same for samples whose common beginnings count once in a row.
+
+    Large bundles share the most and small ones balance best, so several sizes are tried.
+    """
+    stems, lengths = sort_by_prefix(sequences), np.array(list(map(len, sequences)), np.int64)
+    ranked = np.argsort(stems.order)
+    # What all begin with is in every row, so it is set aside; but each keeps a token.
+    root = min(int(stems.common[1:].min(initial=seq_len)), int(lengths.min()) - 1)
+    above = Sorted(stems.order, np.maximum(stems.common - root, 0))
+
+    def cost_of(items: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Of each run of `items`, which are in sorted order within it."""
+        common = common_with_previous(stems, ranked[items])
+        common[starts[:-1]] = root
+        return np.asarray(cost_model(lengths[items], starts, None) - cost_model(common, starts, None), np.int64)
+
+    def grouped(owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        items = np.lexsort((ranked, owners))
+        return items, np.append(np.unique(owners[items], return_index=True)[1], len(items))
+
+    best, most, fixed = None, seq_len - root, int(cost_model(np.array([root]), np.arange(2), None)[0])
+    for _ in range(_BUNDLE_SIZES):
+        bundles, owners = bundle(above, lengths - root, most), np.empty(len(lengths), np.int64)
+        for number, each in enumerate(bundles):
+            owners[each.items] = number
+        sizes = np.array([each.size for each in bundles], np.int64)
+        found = pack_waves(sizes, cost_of(*grouped(owners)), seq_len - root, ranks)
+        items, starts = grouped(rows := found.rows[owners])
+        costs = cost_of(items, starts) + fixed
+        found = _timed(rows[items[starts[:-1]]], costs, found.count, ranks)._replace(rows=rows)
+        if best is None or found.time < best.time - (best.time // _WORTH if found.count > best.count else 0):
+            best = found
+        if len(bundles) == len(lengths) or found.time * ranks <= int(costs.sum()) * (_WORTH + 1) // _WORTH:
+            break
+        most = max(len(each.items) > 1 and each.size for each in bundles) * 2 // 3
+    assert best is not None
+    return best
+
+
+def _timed(rows: np.ndarray, costs: np.ndarray, count: int, ranks: int) -> Waves:
+    loads = np.zeros(count * ranks, np.int64)
+    np.add.at(loads, rows, costs)
+    return Waves(rows, count, int(loads.reshape(count, ranks).max(axis=1).sum()))
+
+
+@kernel
+def _fill(sizes: np.ndarray, costs: np.ndarray, firsts: np.ndarray, seq_len: int, ranks: int, rows: np.ndarray) -> bool:
+    """Deal items `firsts[k]:firsts[k + 1]` to wave k, and the rest to the rows that are furthest behind their wave.
+
+    Items come costliest first. False if one finds no room.
+    """
+    waves = len(firsts) - 1
+    behind, room = np.zeros(waves * ranks, np.int64), np.full(waves * ranks, seq_len, np.int64)
+    for wave in range(waves + 1):
+        low, high = (wave * ranks, (wave + 1) * ranks) if wave < waves else (0, waves * ranks)
+        # Rows by their lead, and apart from them those that were too full for an item, by their room.
+        open_rows, full_rows = [(behind[row], row) for row in range(low, high)], [(room[0], low)]
+        heapq.heapify(open_rows)
+        full_rows.pop()
+        for item in range(firsts[wave], firsts[wave + 1] if wave < waves else len(sizes)):
+            while full_rows and -full_rows[0][0] >= sizes[item]:
+                row = heapq.heappop(full_rows)[1]
+                heapq.heappush(open_rows, (behind[row], row))
+            while open_rows and room[open_rows[0][1]] < sizes[item]:
+                row = heapq.heappop(open_rows)[1]
+                heapq.heappush(full_rows, (-room[row], row))
+            if not open_rows:
+                return False
+            row = rows[item] = open_rows[0][1]
+            behind[row] += costs[item]
+            room[row] -= sizes[item]
+            heapq.heapreplace(open_rows, (behind[row], row))
+        behind[low:high] -= behind[low:high].max()
+    return True

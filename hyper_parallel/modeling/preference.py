@@ -1,0 +1,43 @@
+"""Direct preference optimisation on packed pairs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.functional import logsigmoid
+
+from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.modeling.loss import sample_logprobs
+
+# The `sample` fields that hold a reference's summed log-probabilities, as TRL names its columns.
+REFERENCE_FIELDS = ("ref_chosen_logps", "ref_rejected_logps")
+
+
+def dpo_share(
+    model: Any, reference: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], beta: float = 0.1
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """This micro-batch's share of the step's mean loss over pairs, and each pair's margin of reward.
+
+    reference: a model, or None to read `REFERENCE_FIELDS`.
+    """
+    if "pairs" not in loss_inputs:
+        raise ConfigError("DPO needs pairs, and this micro-batch has none. Set data=preference.")
+    pairs = loss_inputs["pairs"]
+    with torch.no_grad():
+        known = (
+            _from_fields(loss_inputs)
+            if reference is None
+            else sample_logprobs(reference, model_inputs, loss_inputs)[pairs]
+        )
+    rewards = beta * (sample_logprobs(model, model_inputs, loss_inputs)[pairs] - known)
+    margins = rewards[:, 0] - rewards[:, 1]
+    return -logsigmoid(margins).sum() / loss_inputs["num_pairs_in_batch"], margins.detach()
+
+
+def _from_fields(loss_inputs: Mapping[str, Any]) -> torch.Tensor:
+    if not all(name in loss_inputs for name in REFERENCE_FIELDS):
+        raise ConfigError(
+            f"With no reference model, set {' and '.join(f'+fields.{name}=sample' for name in REFERENCE_FIELDS)}."
+        )
+    firsts = torch.searchsorted(loss_inputs["target_sample"], loss_inputs["pairs"][:, 0].contiguous())
+    return torch.stack([loss_inputs[name][firsts].float() for name in REFERENCE_FIELDS], dim=1)

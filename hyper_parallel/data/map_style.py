@@ -178,11 +178,15 @@ class DatasetWithoutLengths(RecordDataset):
         return fingerprint(len(self), self._items.fingerprint())
 
 
-def _without_nulls(value: Any) -> Any:
+def is_from_datasets(value: Any) -> bool:
+    return type(value).__module__.startswith("datasets.")
+
+
+def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_without_nulls(item) for item in value]
+        return [without_nulls(item) for item in value]
     return value
 
 
@@ -213,7 +217,7 @@ class TransformedDataset(RecordDataset):
         self._items = OneAtATime(records)
         self._range = split_range(split, split_name, len(records))
         # `datasets` keeps rows in Arrow structs, which give each nested dict the keys of all the others, as nulls.
-        self._from_arrow = type(records).__module__.startswith("datasets.")
+        self._from_arrow = is_from_datasets(records)
         # Ids keep their meaning through a transform, though it may add others.
         given = Vocabulary.declared_by(records)
         self.declare_vocabulary(
@@ -225,7 +229,7 @@ class TransformedDataset(RecordDataset):
 
     def _record(self, index: int) -> Any:
         record = self._items[index]
-        return {key: _without_nulls(value) for key, value in record.items()} if self._from_arrow else record
+        return {key: without_nulls(value) for key, value in record.items()} if self._from_arrow else record
 
     def read_records(self, items: Sequence[int]) -> list[Any]:
         """The records before the transform, with a `RecordError` (the cause only) in place of a bad one."""

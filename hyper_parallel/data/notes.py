@@ -12,6 +12,8 @@ from hyper_parallel.data.logger import logger, printable
 _BETWEEN = "\t"
 # Records whose keys are data would otherwise give a note each.
 MAX_NOTES = 1000
+# A loss of data beyond this share is warned of.
+NOTABLE_SHARE = 0.01
 _MOST_LISTED, _MOST_TOLD = 12, 100
 _UNUSED_KEY = "If one is a flag or holds data, rename it to a key that docs/chat.md lists."
 
@@ -69,6 +71,9 @@ WORDINGS = {
         "data.csv_header_line=0; if it is the header, data.text_key confirms that."
     ),
     "ids_used": Wording("In {records} with both {0} and input_ids, the input_ids are used. To tokenise anew, set {1}."),
+    "token_column": Wording(
+        "Arrays beside input_ids that are not used, and reach no model: {all}. If one is a mask, name it loss_mask."
+    ),
     "packed": Wording("Rows that are already packed are taken apart at their boundaries: {all}.", False),
     "plain_labels": Wording("Every token is a target in {records}, which are read as plain text and split.", False),
 }

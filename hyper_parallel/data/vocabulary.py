@@ -21,6 +21,10 @@ def is_tokenizer(value: Any) -> bool:
     return any(kind.__name__ == "PreTrainedTokenizerBase" for kind in type(value).__mro__)
 
 
+def is_processor(value: Any) -> bool:
+    return any(kind.__name__ == "ProcessorMixin" for kind in type(value).__mro__)
+
+
 def vocab_fingerprint_of(tokenizer: Any) -> str:
     """For a transformers tokenizer."""
     if hasattr(tokenizer, "backend_tokenizer"):

@@ -15,6 +15,7 @@ from hyper_parallel.data.windows import Order, Position, Readers, Window, open_w
 from hyper_parallel.distributed_data.balance import deal_rows, group_rows
 from hyper_parallel.distributed_data.planner import Planner, Samples
 from hyper_parallel.distributed_data.schema import Bins
+from hyper_parallel.distributed_data.shortfall import Shortfalls
 from hyper_parallel.distributed_data.state import Cursor, State
 from hyper_parallel.distributed_data.stats import Stats
 
@@ -97,6 +98,7 @@ class Schedule:
         self.batch_size, self.micro_batch_size, self.dp_size = int(global_batch_size), int(micro_batch_size), dp_size
         self.micro_batches = self.batch_size // (dp_size * self.micro_batch_size)
         self.dataset = dataset
+        self.shortfalls = None if planner.keep_all else Shortfalls(dataset, planner)
         self.source = open_windows(dataset, Order(sampler, planner.window, dp_size, planner.kept_tokens))
         self.sharded = dp_size > 1 and (sampler.data_sharding or dataset.sharded)
         self.balance = "none" if self.sharded else planner.balance
@@ -167,6 +169,8 @@ class Schedule:
         self, window: Window, start: Position, cursor: Cursor, resumed: Cursor | None, row: int, samples: Samples
     ) -> tuple[Bins, Stats, _Mark]:
         bins, stats = self.planner.plan(window, samples)
+        if self.shortfalls is not None:
+            self.shortfalls.see(window, None if samples.counts_by_reading else samples.count_targets)
         checksum = zlib.crc32(bins.stops.astype("<i8").data, zlib.crc32(bins.row_starts.astype("<i8").data))
         grouping = resumed.grouping if resumed else None
         if self.balance == "window" and not resumed:

@@ -23,6 +23,7 @@ from hyper_parallel.trainer.config.data import DataLoaderConfig, DatasetConfig
 from hyper_parallel.trainer.config.plugins import import_plugins
 from hyper_parallel.trainer.config.schema import ParallelConfig, read_section
 from hyper_parallel.trainer.config.target import Target, plain, plain_section
+from hyper_parallel.trainer.objects import with_dataset
 
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
 _LOADER_DEFAULTS = {name: each.default for name, each in inspect.signature(PackingDataLoader).parameters.items()}
@@ -32,10 +33,13 @@ _LOADER_DEFAULTS["dp_size"] = 1
 class LoaderParts:
     """The sections that a loader is built from, checked. Making this reads no data."""
 
-    def __init__(self, cfg: Any, split: str = "train", base: Any = None) -> None:
+    def __init__(
+        self, cfg: Any, split: str = "train", base: Any = None, dataset: Any = None, tokenizer: Any = None
+    ) -> None:
         check_choice("split", split, ONLINE_SPLIT_NAMES)
         import_plugins(cfg)
         self.cfg, self.split, self.base = cfg, split, base
+        self._given_dataset, self._given_tokenizer = dataset, tokenizer
         if not isinstance(cfg.cache_dir, str | Path):
             raise ConfigError(f"cache_dir={cfg.cache_dir} must be the path of a folder.")
         self.cache_dir = str(Path(cfg.cache_dir).expanduser())
@@ -92,6 +96,10 @@ class LoaderParts:
             "seed": self.cfg.seed,
             "seq_len": self.seq_len,
         }
+        if self._given_tokenizer is not None:
+            runtime["tokenizer"] = self._given_tokenizer
+        if self._given_dataset is not None:
+            return _build_dataset(*with_dataset(self.data, self._given_dataset, runtime))
         openers = {name: partial(_build_dataset, source, runtime) for name, source in self.sources.items()}
         return _build_dataset(self.data, {**runtime, "openers": openers})
 
@@ -210,11 +218,14 @@ def build_dataloader(
     dp_size: int | None = None,
     cp_rank: int | None = None,
     base: Any = None,
+    dataset: Any = None,
+    tokenizer: Any = None,
 ) -> PackingDataLoader:
     """This rank's loader: by `mesh`, by the given ranks, or else by torch.distributed and `cfg.parallel`.
 
     Raises `EmptySplitError` where `split` has no data. `base` goes to a dataset builder that asks for it.
+    `dataset`, a list or a `datasets.Dataset`, stands for `data.path`; a `tokenizer` or processor for its name.
     """
-    parts = LoaderParts(cfg, split, base)
+    parts = LoaderParts(cfg, split, base, dataset, tokenizer)
     sizes = {name: getattr(parts.parallel, name) for name in ("tp", "cp", "pp")}
     return parts.dataloader(find_topology(mesh=mesh, dp_rank=dp_rank, dp_size=dp_size, cp_rank=cp_rank, **sizes))

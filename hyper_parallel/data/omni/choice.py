@@ -12,6 +12,7 @@ from hyper_parallel.data.omni.references import MediaLocator
 from hyper_parallel.data.omni.transform import OmniTransform
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer
 from hyper_parallel.data.transform import check_transform
+from hyper_parallel.data.vocabulary import is_processor
 
 
 def choose_transform(options: Mapping[str, Any]) -> tuple[Any, MediaProcessor | None]:
@@ -29,6 +30,8 @@ def choose_transform(options: Mapping[str, Any]) -> tuple[Any, MediaProcessor | 
     if transform is not None:
         for name in filter(options.get, ("media_root", "caption_prompt")):
             raise ConfigError(f"data.data_transform reads its records itself, so data.{name} has no effect. Unset it.")
+        if is_processor(tokenizer):
+            return transform, MediaProcessor(tokenizer, settings)
         if tokenizer is None or options["input_token_ids"] or processor_class(tokenizer.name_or_path) is None:
             return transform, None
         return transform, MediaProcessor(tokenizer, settings)

@@ -12,6 +12,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES, pr
 from transformers.utils import cached_file
 
 from hyper_parallel.data.errors import ConfigError, suggest
+from hyper_parallel.data.vocabulary import is_processor
 
 _FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json", "config.json")
 
@@ -38,6 +39,12 @@ def processor_class(name: str) -> Any:
 
 def load_processor(tokenizer: Any, options: Mapping[str, Any] | None = None) -> Any:
     """The processor that is stored beside `tokenizer`. `options` replace its saved settings."""
+    if is_processor(tokenizer):  # a program's own, as it has changed it
+        if options:
+            raise ConfigError("data.processor_options do not reach a processor that is passed in. Set them on it.")
+        given = copy.deepcopy(tokenizer)
+        given.chat_template = given.chat_template or given.tokenizer.chat_template
+        return given
     name = tokenizer.name_or_path
     kind = processor_class(name)
     if kind is None:

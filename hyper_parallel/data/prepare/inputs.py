@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hyper_parallel.data.map_style import TransformedDataset
+from hyper_parallel.data.map_style import TransformedDataset, is_from_datasets
 from hyper_parallel.data.online.files import RawRecord, RecordFiles
 
 # A dataset does not say how large its records are, so each stands for this many bytes.
@@ -56,7 +56,7 @@ def source_key(source: Any) -> str | None:
     if callable(getattr(source, "cache_key", None)):
         return str(source.cache_key())
     # `datasets` keys its own cache on this. A subclass may read its rows in another way.
-    return getattr(source, "_fingerprint", None) if type(source).__module__.startswith("datasets.") else None
+    return getattr(source, "_fingerprint", None) if is_from_datasets(source) else None
 
 
 class DatasetInput:

@@ -37,6 +37,9 @@ _RESERVED = (
     *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask", "sanitize_control_tokens"),
 )
 _SWITCH = re.compile(r"[\w/.-]{1,20}")
+_MESSAGE_KEY = re.compile(
+    r"""\b(?:\w*message|msg|m|turn|messages\[[^]]*\])(?:\.get\(['"]|\[['"]|\.)(\w+)|['"](\w+)['"] in \w*(?:message|msg)"""
+)
 _MOST_VARIANTS = 64
 
 
@@ -129,7 +132,7 @@ class ChatTemplate:
         ]
         self._variants: dict[str, _Renderer] = {}
         sources = " ".join(renderer.source for renderer in self._renderers)
-        self._keys = set(re.findall(r"[.'\"](\w+)", sources))
+        self._keys = {key for found in _MESSAGE_KEY.findall(sources) for key in found}
         self._variables = set(re.findall(r"\w+", sources)).difference(_RESERVED)
         self._escaped = None
         if getattr(self.tokenizer, "sanitize_control_tokens", False):

@@ -1,5 +1,6 @@
 """Raw records with their transform, as the options of `data=text`, `chat` and `stream` describe them."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.metadata import SampleTable, measure_sample
+from hyper_parallel.data.online.columns import SAMPLED_RECORDS, lone_column
 from hyper_parallel.data.online.files import RecordFiles, split_paths
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.online.stream import StreamDataset
@@ -25,9 +27,9 @@ from hyper_parallel.data.storage import Storage, default_cache_dir
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_template
 from hyper_parallel.data.text.survey import Survey, survey, tell
-from hyper_parallel.data.text.text_transform import build_text_transform
+from hyper_parallel.data.text.text_transform import PlaintextTransform, build_text_transform
 from hyper_parallel.data.transform import Transform, check_transform
-from hyper_parallel.data.vocabulary import Vocabulary
+from hyper_parallel.data.vocabulary import Vocabulary, is_processor
 
 _READ_OPTIONS = ("max_record_bytes", "csv_delimiter", "csv_header_line", "csv_quotes", "document")
 _SEARCHED_FOR_A_SAMPLE = 1024
@@ -66,6 +68,9 @@ class Corpus:
         self._is_told = split_name == "train" and global_rank() == 0
         self._split: dict[str, Any] = {"split": split, "split_name": split_name}
         self._errors: dict[str, Any] = {"on_error": on_error, "max_skipped": max_skipped}
+        if is_processor(tokenizer):
+            processor, tokenizer = tokenizer, copy.copy(tokenizer.tokenizer)
+            tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
         self._source, self._cache, self._chat_template = source, cache, chat_template
         self._cache_dir = cache_dir or default_cache_dir()
         self._storage = storage or Storage(cache_dir=self._cache_dir)
@@ -83,6 +88,10 @@ class Corpus:
         if data_transform is None:
             kind = "identity" if tokenizer is None and self._is_tokenised() else kind
             data_transform = build_text_transform(kind, tokenizer=tokenizer, chat_template=chat_template, **options)
+            if source is not None and isinstance(data_transform, PlaintextTransform):
+                records = TransformedDataset(source, None)
+                first = records.read_records(range(min(len(records), SAMPLED_RECORDS)))
+                data_transform.lone_column = lone_column(first) or ""
         check_transform(data_transform)
         self.transform = data_transform
 
@@ -131,6 +140,8 @@ class Corpus:
                 assets.append(self._tokenizer.chat_template)
             else:
                 assets.append(build_chat_template(self._chat_template, self._tokenizer).fingerprint())
+        if self._is_ours:
+            self.transform.notebook.is_quiet = True  # the totals are told, once they are known
         return Preparation(
             FileInput(self.files()) if self._source is None else DatasetInput(self._source),
             self.transform,

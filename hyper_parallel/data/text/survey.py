@@ -12,7 +12,7 @@ from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import DataError, RecordError
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.logger import logger, printable
-from hyper_parallel.data.notes import kind_of, note, remarks
+from hyper_parallel.data.notes import NOTABLE_SHARE, kind_of, note, remarks
 from hyper_parallel.data.online.block import RawRecord
 from hyper_parallel.data.prepare.inputs import Input
 from hyper_parallel.data.transform import Transform
@@ -20,7 +20,6 @@ from hyper_parallel.data.transform import Transform
 # Records that have not all been read are judged by the first, whose file every rank has opened anyway.
 _RECORDS, _BYTES = 512, 1 << 20
 _SHOWN_STRETCHES, _SHOWN_CHARACTERS = 8, 200
-NOTABLE_SHARE = 0.01
 
 
 class Survey(NamedTuple):

@@ -13,6 +13,7 @@ from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.notes import Notebook, note
+from hyper_parallel.data.online.columns import check_lone_column
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import NO_TEMPLATE, TEMPLATE_DATE, Rendering, build_chat_template
 from hyper_parallel.data.text.columns import check_record, column_names, find_column, is_from_csv, list_columns
@@ -23,6 +24,7 @@ from hyper_parallel.data.text.tokenised import (
     BOUNDARY_COLUMNS,
     TOKEN_COLUMNS,
     are_ids_of,
+    is_numbers,
     is_tokenised,
     masked_samples,
     read_tokenised,
@@ -122,7 +124,9 @@ class IdentityDataTransform(_Transform):
                     f"its input_ids do not spell its {column}, so they come from another tokenizer. Set tokenizer.name "
                     f"to that one, or {instead} to tokenise anew. If the two are unrelated, set {trust}."
                 )
-        notes.update(note("other_column", name) for name in column_names(record) if name.strip().lower() not in used)
+        for name in column_names(record):
+            if name.strip().lower() not in used:
+                notes.add(note("token_column" if is_numbers(record.get(name)) else "other_column", name))
         return samples
 
 
@@ -157,6 +161,8 @@ class PlaintextTransform(_Transform):
         self._identity = IdentityDataTransform(tokenizer)
         self._start, self._end = _frame(self._encoder)
         self.tokenizer, self.text_key = tokenizer, text_key
+        # For records that no file's reader has checked: the one column that may stand for the text, or "" for none.
+        self.lone_column: str | None = None
         self.columns: list[str] | None = ["text", *TOKEN_COLUMNS] if text_key in (None, "input_ids") else [text_key]
         self.optional_columns = self.optional_columns if len(self.columns) > 1 else ()
 
@@ -180,6 +186,8 @@ class PlaintextTransform(_Transform):
                     f"it has no column {wanted}; {list_columns(record)}. Set data.text_key.{suggest(wanted, names)}"
                 )
             column = names[0]
+            if self.lone_column is not None:
+                check_lone_column({column: None}, lambda: self.lone_column)
             if is_from_csv(record):
                 notes.add(note("lone_column", repr(column[:60])))
         text = record.get(column)

@@ -29,6 +29,12 @@ def is_tokenised(record: Mapping[str, Any]) -> bool:
     return not is_missing(record.get("input_ids"))
 
 
+def is_numbers(value: Any) -> bool:
+    """Whether it is an array, as a mask or weights would be."""
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return isinstance(first, int | float | list) or bool(getattr(value, "ndim", 0))
+
+
 def masked_samples(ids: np.ndarray, mask: np.ndarray) -> list[Sample]:
     return [{"input_ids": ids, "labels": np.where(mask, ids, IGNORE_INDEX)}] if mask[1:].any() else []
 

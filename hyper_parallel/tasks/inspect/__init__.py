@@ -44,6 +44,7 @@ def run(
     cfg, history = args, None
     changed: list[str] = []
     notes: list[str] = []
+    losses: list[str] = []
     if run is not None:
         folder = Path(str(run)).expanduser()
         if folder.resolve() == run_folder().resolve():
@@ -71,6 +72,9 @@ def run(
             evidence.append("This data has no lengths ahead of time, so one process read it up to this step.")
         if step in loader.skip_steps:
             notes.append("train.skip_steps passes over this step, so these rows are not trained on.")
+        if (shortfalls := loader.schedule.shortfalls) is not None:
+            losses = shortfalls.sentences(notable=False)
+            notes += shortfalls.sentences(notable=True)
         viewer = RowViewer(loader, parts)
         rows = viewer.rows(found)
     notes += viewer.notes
@@ -78,7 +82,8 @@ def run(
     title = f"Step {step:,}, rank {dp_rank} of {dp_size}"
     facts = [
         f"Epoch {found.epoch + 1}. The rank has {len(rows):,} of the step's {plural(loader.global_batch_size, 'row')}. "
-        f"The whole step has {plural(found.tokens, 'token')} and {plural(found.targets, 'target')}.",
+        f"The whole step has {plural(found.tokens, 'token')} and {plural(found.targets, 'target')}."
+        + "".join(f" {sentence}" for sentence in losses),
         *evidence,
     ]
     page = run_folder() / "inspect.html"

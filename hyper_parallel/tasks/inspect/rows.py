@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
-from hyper_parallel.data.dataset import Origin
+from hyper_parallel.data.dataset import MeasuredDataset, Origin
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.fields import target_mask
 from hyper_parallel.data.omni.dataset import OmniDataset
@@ -34,11 +34,12 @@ class ShownSample:
     stretches: list[Stretch]
     media: list[Any] = field(default_factory=list)
     lost: bool = False
+    truncated: int = 0
 
     @property
     def counts(self) -> str:
         outcome = "failed to load, and became padding" if self.lost else plural(int(self.targets.sum()), "target")
-        return f"tokens {self.start:,}:{self.stop:,}, {outcome}"
+        return f"tokens {self.start:,}:{self.stop:,}, {outcome}" + _dropped(self.truncated)
 
     def to_dict(self) -> dict[str, Any]:
         counts = {"start": self.start, "stop": self.stop, "targets": int(self.targets.sum()), "lost": self.lost}
@@ -61,10 +62,15 @@ class ShownRow:
             return f"micro-batch {self.micro_batch}, empty: it only fills the step"
         targets = sum(int(sample.targets.sum()) for sample in self.samples)
         counts = plural(len(self.samples), "sample"), plural(self.tokens, "token"), plural(targets, "target")
-        return f"micro-batch {self.micro_batch}, {', '.join(counts)}, {self.padding:,} padding"
+        dropped = _dropped(sum(sample.truncated for sample in self.samples))
+        return f"micro-batch {self.micro_batch}, {', '.join(counts)}, {self.padding:,} padding{dropped}"
 
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "samples": [sample.to_dict() for sample in self.samples]}
+
+
+def _dropped(tokens: int) -> str:
+    return f", {plural(tokens, 'more token')} cut off and dropped" * bool(tokens)
 
 
 class RowViewer:
@@ -118,6 +124,9 @@ class RowViewer:
             span = slice(first, first + stop - start)
             stretches = decode_stretches(ids[span], targets[span], self._tokenizer(piece.origin.source))
             shown = ShownSample(origin, start, stop, ids[span], targets[span], stretches, lost=piece.sample is None)
+            if isinstance(source, MeasuredDataset) and not source.documents:
+                metadata = source.metadata(np.array([piece.dataset_index % MAX_SAMPLES]))
+                shown.truncated = int((metadata.tokens - self._loader.schedule.planner.kept_tokens(metadata))[0])
             if isinstance(source, OmniDataset) and not start:
                 from hyper_parallel.tasks.inspect.media import media_of
 

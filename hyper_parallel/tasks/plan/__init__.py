@@ -59,7 +59,8 @@ def run(
 
 def _notes(summary: dict[str, Any], forecast: Forecast) -> list[str]:
     """What limits these figures, and what to try next."""
-    notes, sharded = [], forecast.schedule.sharded
+    shortfalls, sharded = forecast.schedule.shortfalls, forecast.schedule.sharded
+    notes = shortfalls.sentences(notable=True) if shortfalls else []
     if forecast.reads:
         notes.append("This data has no lengths ahead of time, so it was read and transformed to measure it.")
     if not summary["whole_epoch"]:

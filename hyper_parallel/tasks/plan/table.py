@@ -23,7 +23,8 @@ def heading(summary: dict[str, Any]) -> str:
 
 def one_line(summary: dict[str, Any]) -> str:
     extent = "" if summary["whole_epoch"] else " (part of the epoch)"
-    return f"{plural(summary['steps'], 'step')}{extent}, score {summary['score']:.3f}"
+    dropped = f", {percent(summary['dropped_share'])} of tokens dropped" * bool(summary["dropped_tokens"])
+    return f"{plural(summary['steps'], 'step')}{extent}, score {summary['score']:.3f}{dropped}"
 
 
 def figure_rows(summary: dict[str, Any]) -> list[tuple[str, str, str]]:

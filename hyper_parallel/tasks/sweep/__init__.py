@@ -73,6 +73,7 @@ def print_ranking(console: Console, ranking: Ranking) -> None:
     notes = [
         "Score: useful tokens per unit of predicted time, padding charged.",
         "Cut: samples split or truncated. Dropped: tokens never trained on.",
+        "A job that drops more than another is ranked after it, whatever its score.",
     ]
     if any(key.lstrip("+").startswith(_COST_KEYS) for key in ranking.swept):
         notes.append("These jobs differ in their cost model, so their scores are not in the same unit.")

@@ -51,7 +51,10 @@ class Job:
 
 
 class Ranking:
-    """groups: the jobs of each `seq_len`, best first.  swept: the keys whose values differ between jobs."""
+    """groups: the jobs of each `seq_len`: those that drop least by their score, and then the rest by what they drop.
+
+    swept: the keys whose values differ between jobs.
+    """
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         keys = dict.fromkeys(key for job in jobs for key in job.settings)
@@ -60,6 +63,10 @@ class Ranking:
         self.groups: dict[Any, list[Job]] = {}
         for job in sorted((job for job in jobs if job.figures), key=lambda job: (job.seq_len, -job.figures["score"])):
             self.groups.setdefault(job.seq_len, []).append(job)
+        for group in self.groups.values():
+            # Dropping the samples that pack badly or cost most raises the score, and must not win by it.
+            least = min(job.figures["dropped_share"] for job in group)
+            group.sort(key=lambda job: max(job.figures["dropped_share"], least + _TOLERANCE))
 
     def label(self, job: Job) -> str:
         """What sets a job apart in its group. A key loses its section unless another would then look the same."""

@@ -1,18 +1,23 @@
 """`task=verify`: read a corpus whole, and report what would stop or spoil a run."""
 
+import copy
+import tempfile
 from typing import Any
 
 from omegaconf import DictConfig
 from rich.console import Console
 from rich.text import Text
 
-from hyper_parallel.data.errors import ConfigError, DataError, check_integer
+from hyper_parallel.data.errors import ConfigError, DataError, UserError, check_integer
 from hyper_parallel.data.progress import ProgressDisplay
+from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.vocabulary import vocab_fingerprint_of
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader
+from hyper_parallel.distributed_data.forecast import Forecast
+from hyper_parallel.distributed_data.topology import Topology
 from hyper_parallel.tasks.data_section import configured_tokenizer
 from hyper_parallel.tasks.inspect.terminal import one_line
-from hyper_parallel.tasks.report.wording import plural
+from hyper_parallel.tasks.report.wording import percent, plural
 from hyper_parallel.tasks.verify.findings import Findings
 from hyper_parallel.tasks.verify.pairs import Vocabularies
 from hyper_parallel.tasks.verify.samples import SampleChecks
@@ -41,12 +46,14 @@ def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
                 checks.limits["the model"] = model_size
             _check_source(checks, parts, config, earlier)
             checked.append(checks)
+    _check_first_step(checked, parts)
 
     findings = sorted((each for checks in checked for each in checks.findings), key=lambda each: not each.is_error)
-    fit = not any(each.is_error for each in findings)
+    has_error, left_out = any(each.is_error for each in findings), max(checks.left_out for checks in checked)
     summary = {
-        "fit": fit,
-        "exit_code": int(not fit),
+        "fit": not has_error and left_out <= 0.5,
+        "exit_code": int(has_error),
+        "left_out_share": left_out,
         **{name: sum(getattr(checks, name) for checks in checked) for name in ("samples", "tokens", "targets")},
         "sources": list(map(_totals, checked)),
         "findings": [each.to_dict() for each in findings],
@@ -77,10 +84,28 @@ def _check_source(
         earlier.append(found[0])
         for (key, one), (other_key, other) in [(found[0], earlier[0]), *((each, found[0]) for each in found[1:])]:
             findings.add("tokenizer", key != other_key, [f"{one}, but {other}. Their vocabularies differ."])
+    if not any(finding.is_error for finding in findings):
+        checks.check_losses()
     if not checks.targets and not any(finding.is_error for finding in findings):
         findings.add(
             "nothing_to_train", 1, [f"None of its {plural(checks.samples, 'sample')} has a target that is kept."]
         )
+
+
+def _check_first_step(checked: list[SampleChecks], parts: LoaderParts) -> None:
+    """Where a short step is dropped, a small corpus may give none. Only planning tells, and it costs little then."""
+    drops = parts.cfg.dataloader.drop_last or parts.data.target.callable is DATASET_REGISTRY.get("gpt")
+    is_small = sum(checks.tokens for checks in checked) <= 2 * parts.cfg.dataloader.global_batch_size * parts.seq_len
+    if not drops or not is_small or any(finding.is_error for checks in checked for finding in checks.findings):
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        trial = copy.copy(parts)
+        trial.cache_dir = scratch
+        try:
+            with trial.dataloader(Topology(0, 1)) as loader:
+                next(Forecast(loader).run(1), None)
+        except UserError as error:
+            checked[0].findings.add("refused", 1, [error])
 
 
 def _model_vocab_size(args: DictConfig) -> int | None:
@@ -129,6 +154,9 @@ def _print(console: Console, summary: dict[str, Any]) -> None:
             ("The corpus is NOT fit to train on", "bold red"),
             f": {plural(errors, 'error')}, {plural(warnings, 'warning')}.",
         )
+    elif not summary["fit"]:
+        verdict = f"A run would start, but leave out {percent(summary['left_out_share'])} of the records"
+        line("\n", (verdict, "bold yellow"), " of a source." if len(summary["sources"]) > 1 else ".")
     else:
         line("\n", ("The corpus is fit to train on.", "bold green"), " Warnings do not stop a run." * bool(warnings))
     line(f"Summary: {one_line(str(run_folder() / 'summary.json'))}")

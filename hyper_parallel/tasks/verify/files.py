@@ -43,8 +43,6 @@ def scan_files(
                 checks.show((done + read) / total)
             read += block_size
         done += size
-    for kind, count in transform.unrendered.items():
-        checks.findings.add("unrendered", count, [], error=False, detail=kind)
 
 
 def _load(source: FileInput, transform: Transform, raws: Sequence[Any]) -> Any:

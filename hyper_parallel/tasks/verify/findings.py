@@ -16,9 +16,13 @@ TITLES = {
     "media": "Records with missing or corrupt media",
     "transform": "Records on which the transform fails, which data.on_error cannot skip",
     "nothing_to_train": "Nothing to train on",
+    "refused": "Settings under which training refuses this data",
+    "mostly_lost": "Most of the data would not be trained on",
     "too_long": "Samples too long for a row",
     "no_target": "Samples with no target, which are not trained on",
     "no_target_kept": "Samples with no target left after truncation at packing.seq_len",
+    "truncated": "Samples that are truncated",
+    "misread": "Records that may not be read as they are meant",
     "unrendered": "Conversations with data that the chat template leaves out",
     "skipped_at_prepare": "Bad records that task=prepare skipped",
 }

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
-from hyper_parallel.data.errors import ConfigError, DataError, MediaError, RecordError
+from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, MediaError, RecordError
 from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable
+from hyper_parallel.data.notes import remarks
 from hyper_parallel.data.progress import ProgressDisplay
+from hyper_parallel.data.splits import SplitWeights, split_range
+from hyper_parallel.data.transform import Transform
 from hyper_parallel.tasks.verify.findings import Findings
 
 Where = Callable[[int], object]
@@ -33,6 +36,8 @@ class SampleChecks:
         self.compared: dict[str, int] = {}
         self.samples = self.tokens = self.targets = 0
         self.largest_id: int | None = None
+        # What training would leave out: bad records, samples with no target, and what is too long for a row.
+        self._bad = self._untrained = self._too_long = self._lost_targets = self._longest = 0
 
     def show(self, done: float) -> None:
         name = f" {self.findings.source}" if self.findings.source else ""
@@ -55,17 +60,69 @@ class SampleChecks:
         left = whole if np.array_equal(kept, tokens) else count_targets(kept)
         refused = (tokens > planner.seq_len) & (planner.oversized == "error")
         dropped = (kept == 0) & (whole > 0)
+        truncated = (kept < tokens) & (left > 0)
         fate = "packing.oversized=error stops at them" if planner.oversized == "error" else "they are dropped"
         for kind, chosen, detail in (
             ("no_target", whole == 0, ""),
             ("too_long", refused | dropped, f"packing.seq_len={planner.seq_len}, and {fate}"),
             ("no_target_kept", (whole > 0) & (kept > 0) & (left == 0), f"raise it from {planner.seq_len}"),
+            ("truncated", truncated, f"at packing.seq_len={planner.seq_len}"),
         ):
             found = np.flatnonzero(chosen)
             examples = (f"{where(at)}" + f" (length {tokens[at]:,})" * bool(tokens[at]) for at in found.tolist())
             is_error = kind == "too_long" and planner.oversized == "error"
             self.findings.add(kind, len(found), examples, error=is_error, detail=detail)
+        self._check_refusals(metadata, where)
+        self._untrained += int((whole == 0).sum())
+        self._too_long += int(((whole > 0) & (left == 0)).sum())
+        self._lost_targets += int((whole - left).sum())
+        self._longest = max(self._longest, int(tokens[kept < tokens].max(initial=0)))
         self.add_totals(len(tokens), int(tokens.sum()), int(left.sum()))
+
+    def _check_refusals(self, metadata: Metadata, where: Where) -> None:
+        planner, none = self._planner, np.zeros(len(metadata.tokens), np.int64)
+        patches = none if metadata.patches is None else metadata.patches
+        rules = []
+        if planner.strategy == "concat":
+            whole = sum((each for each in (metadata.masked, metadata.uncut) if each is not None), patches) > 0
+            rules.append((whole, "packing=concat cannot take samples with a loss mask or media; use packing=tight"))
+        if planner.oversized == "error" and planner.max_patches is not None:
+            cause = f"packing.oversized=error stops at samples over packing.max_patches={planner.max_patches}"
+            rules.append((patches > planner.max_patches, cause))
+        for chosen, detail in rules:
+            found = np.flatnonzero(chosen)
+            self.findings.add("refused", len(found), map(where, found.tolist()), detail=detail)
+
+    def check_split(self, split: SplitWeights) -> None:
+        try:
+            split_range(split, "train", max(self._bad + self.samples, 1))
+        except EmptySplitError as error:
+            self.findings.add("refused", 1, [error])
+
+    def check_losses(self) -> None:
+        """Once all is read. Either cause is an error where it alone takes more than half."""
+        trainable, targets = self.samples - self._untrained, self.targets + self._lost_targets
+        if self.targets and self._untrained > trainable:
+            cause = f"{self._untrained:,} of {self.samples:,} samples are empty, rejected or without a target."
+            self.findings.add("mostly_lost", 1, [cause])
+        if self.targets and (2 * self._too_long > trainable or self._lost_targets > self.targets):
+            cause = (
+                f"{self._too_long:,} of {trainable:,} samples and {self._lost_targets / targets:.1%} of the targets "
+                f"do not fit a row. packing.seq_len={self._longest} would keep them."
+            )
+            self.findings.add("mostly_lost", 1, [cause])
+
+    @property
+    def left_out(self) -> float:
+        """The share of records and samples that is not trained on, for whatever cause."""
+        return (self._bad + self._untrained + self._too_long) / max(self._bad + self.samples, 1)
+
+    def add_notes(self, transform: Transform) -> None:
+        for kind, count in transform.unrendered.items():
+            self.findings.add("unrendered", count, [], error=False, detail=kind)
+        for remark in remarks(transform.notes):
+            if remark.is_warning:
+                self.findings.add("misread", remark.count_of_records, [], error=False, detail=remark.text)
 
     def add_totals(self, samples: int, tokens: int, targets: int) -> None:
         self.samples, self.tokens, self.targets = self.samples + samples, self.tokens + tokens, self.targets + targets
@@ -115,6 +172,7 @@ class SampleChecks:
         def describe() -> str:
             return str(error) if place is None else f"{place()}: {error}"
 
+        self._bad += 1
         self.findings.add_one("media" if isinstance(error, MediaError) else "bad_record", describe)
 
 

@@ -47,6 +47,7 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
             paths = [corpus for path in paths for corpus in parse_blend(path)[0]]
         token_options = TokenOptions(options["token_dtype"], options["eod_id"], eod_has_other_use=kind == "gpt")
         PairScan(checks, parts.storage, vocabularies, kind == "gpt").run(paths, token_options)
+        checks.check_split(options["split"])
         return
     if kind == "omni":
         from hyper_parallel.data.omni.choice import choose_transform, demo_path
@@ -69,6 +70,10 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
         else:
             paths = [[file.path for file in corpus.files().files] if path is None else path for path in paths]
             scan_files(checks, paths, Transform.of(corpus.transform), options, RECORDS_A_CHUNK)
+        transform = corpus.transform
+    checks.add_notes(Transform.of(transform))
+    if kind != "stream":
+        checks.check_split(options["split"])
     checks.findings.allow_skips(skip_limit(options["on_error"], options["max_skipped"]))
 
 

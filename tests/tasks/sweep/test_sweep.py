@@ -86,14 +86,15 @@ def test_only_rank_zero_of_a_sweep_makes_the_table(cli, tmp_path, monkeypatch):
     assert code == 0 and "Best" not in output and not (tmp_path / "sweep" / "sweep.csv").exists()
 
 
-def test_a_winner_that_cuts_or_drops_says_so_and_the_best_that_does_not_follows():
+def test_no_job_wins_by_dropping_and_after_a_winner_that_cuts_comes_the_best_that_does_not():
     jobs = [job(0, "a=0", time=2000), job(1, "a=1", dropped_tokens=100), job(2, "a=2", time=1100, split_samples=50)]
     assert printed([*jobs, job(3, "a=3", time=1250)]).splitlines()[-4:] == [
-        "Best at seq_len 4,096: job 1, which drops 10.0% of tokens",
-        "  a=1",
-        "Gentler, scoring 20.0% less: job 3",
+        "Best at seq_len 4,096: job 2, which cuts 50.0% of samples",
+        "  a=2",
+        "Gentler, scoring 12.0% less: job 3",
         "  a=3",
     ]
+    assert "job 1, which drops 10.0% of tokens" in printed([jobs[1], job(2, "a=2", time=500, dropped_tokens=200)])
     assert "which cuts 50.0% of samples" in printed(jobs[2:]) and "Gentler" not in printed(jobs[2:])
 
 

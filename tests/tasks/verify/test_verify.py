@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import re
 import sys
 
 import numpy as np
@@ -145,7 +146,7 @@ def test_bad_records_are_counted_with_a_few_places(tmp_path, verify, tokenizer, 
     path = tmp_path / "[red]\x1b.jsonl"
     path.write_text('{"text": "Good."}\n{"text": \n{"text": 5}\n' * 4)
     summary = verify("data=text", f"data.path={tmp_path}/*.jsonl", tokenizer, "task.examples=3", *options)
-    assert counts(summary) == [(severity, "bad_record", 8)] and summary["samples"] == 4
+    assert counts(summary) == [(severity, "bad_record", 8)] and summary["samples"] == 4 and not summary["fit"]
     assert [each.partition(":")[0] for each in summary["findings"][0]["examples"]] == [
         f"line {n} of {path}" for n in (2, 3, 5)
     ]
@@ -268,3 +269,29 @@ def test_each_bad_record_of_a_users_dataset_is_placed_once(verify):
         "record 2 of the dataset: it is torn.",
         "record 3 of the dataset: its input_ids hold the negative id -7.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("override", "kind", "cause"),
+    [
+        ("packing=concat", "refused", "record|line"),
+        ("data.split=[1,99]", "refused", "gives train none of the 3"),
+        ("dataloader.drop_last=true", "refused", "drop_last"),
+        ("packing.seq_len=8", "mostly_lost", "packing.seq_len=40 would keep"),
+    ],
+)
+def test_data_that_training_refuses_or_mostly_drops_is_not_fit(verify, tmp_path, override, kind, cause):
+    records = [{"input_ids": [5] * size, "labels": [-100] * (size - 2) + [5, 5]} for size in (4, 30, 40)]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    options = ["data=chat", f"data.path={tmp_path}/a.jsonl"]
+    assert verify(*options)["fit"]
+    error = verify(*options, override)["findings"][0]
+    assert (error["severity"], error["kind"]) == ("error", kind) and re.search(cause, error["examples"][0])
+
+
+def test_what_would_be_said_of_the_records_is_a_warning(verify, tmp_path, tokenizer):
+    (tmp_path / "a.jsonl").write_text('{"problem": "2+2?", "solution": "4", "response": "5"}')
+    summary = verify("data=chat", f"data.path={tmp_path}/a.jsonl", tokenizer)
+    assert (
+        counts(summary) == [("warning", "misread", 1)] and "response and solution" in summary["findings"][0]["detail"]
+    )

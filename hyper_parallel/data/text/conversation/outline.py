@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.notes import note
 from hyper_parallel.data.text.columns import find_column, list_columns
-from hyper_parallel.data.text.conversation.names import LOOSE_MESSAGES, QUESTIONS, REFERENCE_ANSWERS
+from hyper_parallel.data.text.conversation.names import LOOSE_MESSAGES, QUESTIONS, REFERENCE_ANSWERS, ROLES
 from hyper_parallel.data.text.conversation.parts import Parts, part_kind
 from hyper_parallel.data.text.conversation.places import Found, Places
 from hyper_parallel.data.text.conversation.turns import Said, Turns
@@ -171,7 +171,7 @@ class Outliner:
         text = as_text(found.value, f"its {found.column}")
         if found.name in ("chosen", "rejected") and (start := _SPEAKER.match(text)) and start[1] == "Human":
             pieces = _SPEAKER.split(text)[1:]
-            return [Said(speaker, said) for speaker, said in zip(pieces[::2], pieces[1::2], strict=True)]
+            return [Said(ROLES[speaker.lower()], said) for speaker, said in zip(pieces[::2], pieces[1::2], strict=True)]
         return [Said(role, text)]
 
     def _say_the_same(self, first: Sequence[Any], second: Sequence[Any]) -> bool:

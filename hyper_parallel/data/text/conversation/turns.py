@@ -134,16 +134,19 @@ class Turns:
             if key is None and not said and not any(find_column(turn, name) for name in self._content_keys):
                 self._known(role)
                 raise RecordError(f"has no content; {list_columns(turn)}. Name the key with +data.keys.content=.")
-            self._add(role, content, rest, trained, is_parts=key == "parts")
+            self._add(role, content, rest, trained, key)
         elif sides := self._sides(rest):
             contents = {role: rest.pop(key) for role, key in sides.items()}
             for role, content in contents.items():
                 if role == "user" or not is_missing(content):
                     self._add(role, content, rest if role == list(contents)[-1] else {}, trained)
+        elif isinstance(rest.get("parts"), list):
+            # Gemini leaves out the role of what is sent to the model.
+            self._add("user", rest.pop("parts"), rest, trained, "parts")
         elif role := self.role_of(rest):
             # An item of OpenAI's Responses: a part with no message around it.
             flags = {key: rest.pop(key) for key in LOSS_FLAGS if key in rest}
-            self._add(role, [rest], flags, trained, is_parts=True, continues=role == "assistant")
+            self._add(role, [rest], flags, trained, "parts", continues=role == "assistant")
         else:
             raise RecordError(f"has no role; {list_columns(turn)}. Name the key with +data.keys.role=.")
 
@@ -156,18 +159,17 @@ class Turns:
         return alias
 
     def _add(
-        self, given: Any, content: Any, rest: Message, trained: bool, is_parts: bool = False, continues: bool = False
+        self, given: Any, content: Any, rest: Message, trained: bool, key: str | None = None, continues: bool = False
     ) -> None:
-        """`rest` holds the turn's other keys, which stay on the message for a template that reads them."""
+        """`key` held the content. `rest` holds the others, which stay on the message for a template that reads them."""
         alias, notes = self._known(given), self._notes
         role, trained = ROLES[alias], _pop_flags(rest) and trained
         written = next(filter(None, (rest.pop(key, None) for key in CALLS_KEYS)), None)
         if not isinstance(rest.get(WRITTEN_CALLS, ""), str):
             written = written or rest.pop(WRITTEN_CALLS)
-        had_content = content is not None
         if alias in (*CALL_ROLES, *JOINED_CALL_ROLES) and not written:
-            written, content, had_content = content, None, False
-        if role == "tool" and not (is_parts or isinstance(content, str | None) or holds_parts(content)):
+            written, content = content, None
+        if role == "tool" and not (key == "parts" or isinstance(content, str | None) or holds_parts(content)):
             content = _result_json(content)
         parts = Parts(content, notes)
         calls = parts.calls + (read_calls(written, notes) if written else [])
@@ -175,12 +177,10 @@ class Turns:
         if role != "assistant" and (calls or reasoning or parts.reasoning):
             raise RecordError(f"has the role {role}, and only an assistant can have tool calls or reasoning.")
         self.tools += parts.tools
-        notes.update(unused_keys("message_key", rest, (*_READ_KEYS, *["name"] * (role == "tool"))))
+        schemas = [name for name in WRITTEN_TOOLS if name in rest and self._is_tools(rest[name])]
+        notes.update(unused_keys("message_key", rest, (*_READ_KEYS, *schemas, *["name"] * (role == "tool"))))
         if role != "assistant" and rest.get(WRITTEN_CALLS):
             notes.add(note("message_key", WRITTEN_CALLS))
-        for key in WRITTEN_TOOLS:
-            if note("message_key", key) in notes and self._is_tools(rest.get(key)):
-                notes.remove(note("message_key", key))
 
         message = rest | {"role": role, "content": parts.content}
         if calls:
@@ -195,7 +195,7 @@ class Turns:
             self._append(result, trained)
         if role == "assistant" or parts.content or not parts.results:
             if not self._join(message, trained, continues or alias in JOINED_CALL_ROLES):
-                if calls and not parts.content and not (had_content and isinstance(content, str | list)):
+                if calls and not parts.content and (key != "content" or parts.calls or alias in JOINED_CALL_ROLES):
                     self.contentless.add(len(self.messages))
                 if alias in TEMPLATE_ROLES:
                     self.own_roles[len(self.messages)] = alias

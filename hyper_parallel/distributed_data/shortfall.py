@@ -1,0 +1,136 @@
+"""What the length of a row will cost in data, foreseen from some of the samples and said once at the start."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.blend.dataset import BlendDataset
+from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
+from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.hashing import spread
+from hyper_parallel.data.logger import global_rank, logger, printable
+from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.notes import NOTABLE_SHARE
+from hyper_parallel.data.windows import Window, source_slots
+
+# Enough to tell a share of 1% from none, in a time that does not grow with the corpus.
+_MEASURED, _MEASURED_BY_READING = 8192, 1024
+
+CountTargets = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+
+class Shortfall(NamedTuple):
+    """Of `samples` and their `tokens`. Plain text that is split loses nothing, and is not counted as cut.
+
+    keeps_all, keeps_most: the seq_len at which none would be too long, and at which at most 1% would.
+    """
+
+    samples: int
+    tokens: int
+    cut: int
+    dropped: int
+    lost_tokens: int
+    seq_len: int
+    keeps_all: int
+    keeps_most: int
+    is_whole: bool
+
+    @classmethod
+    def of(
+        cls, metadata: Metadata, indices: np.ndarray, count_targets: CountTargets | None, planner: Any, is_whole: bool
+    ) -> "Shortfall":
+        """Without `count_targets`, a sample that truncation leaves no target counts as cut and not as dropped."""
+        tokens, kept = metadata.tokens, np.array(planner.kept_tokens(metadata))
+        cut = (kept > 0) & (kept < tokens)
+        if metadata.masked is not None:
+            asked = np.flatnonzero(cut & metadata.masked)
+            if len(asked) and count_targets is not None:
+                kept[asked] *= count_targets(indices[asked], np.zeros_like(asked), kept[asked]) > 0
+            if planner.oversized == "split":  # which parts an answer from its question
+                cut |= metadata.masked & (tokens > planner.seq_len)
+        dropped = (kept == 0) & (tokens > 0)
+        samples, longest = int(np.count_nonzero(tokens)), np.sort(tokens[cut | dropped])[::-1]
+        spared = np.searchsorted(np.cumsum(longest), NOTABLE_SHARE * tokens.sum(), "right")
+        keeps_all, keeps_most = (int(longest[min(at, len(longest) - 1)]) if len(longest) else 0 for at in (0, spared))
+        total, cuts, drops, lost = (int(each.sum()) for each in (tokens, cut & ~dropped, dropped, tokens - kept))
+        return cls(samples, total, cuts, drops, lost, planner.seq_len, keeps_all, keeps_most, is_whole)
+
+    @property
+    def is_notable(self) -> bool:
+        return self.cut + self.dropped > NOTABLE_SHARE * self.samples or self.lost_tokens > NOTABLE_SHARE * self.tokens
+
+    def __str__(self) -> str:
+        scope = (
+            f"the data's {self.samples:,} samples"
+            if self.is_whole
+            else f"the {self.samples:,} samples that were measured"
+        )
+        if not self.cut + self.dropped:
+            return f"None of {scope} is truncated or dropped at packing.seq_len={self.seq_len}."
+        if self.keeps_all <= self.seq_len:
+            fix = "Their media are over packing.max_patches; raise it to keep them."
+        else:
+            most = f", and {self.keeps_most} all but 1%" * (self.keeps_most < self.keeps_all)
+            fix = f"packing.seq_len={self.keeps_all} would keep them all{most}."
+        return (
+            f"Of {scope}, packing.seq_len={self.seq_len} cuts {self.cut:,} ({self.cut / self.samples:.1%}) and drops "
+            f"{self.dropped:,} ({self.dropped / self.samples:.1%}), so that {self.lost_tokens / self.tokens:.1%} "
+            f"of the tokens are never trained on. {fix}"
+        )
+
+
+class Shortfalls:
+    """Those of a dataset, by the name of each source. Rank 0 warns of any that is over 1%.
+
+    A source that is measured only as it is read is judged by what was read to open it, and then by the first window.
+    """
+
+    def __init__(self, dataset: Dataset, planner: Any) -> None:
+        self.found: dict[str | None, Shortfall] = {}
+        self._planner, self._unmeasured = planner, dict[int, str | None]()
+        sources = dataset.opened if isinstance(dataset, BlendDataset) else {None: dataset}
+        for name, source in sources.items() if global_rank() == 0 and not dataset.gives_rows else ():
+            if isinstance(source, MeasuredDataset):
+                # Damage is reported by the plan that meets it.
+                with suppress(DataError):
+                    self._measure(name, source)
+                continue
+            if isinstance(source, RecordDataset) and source.surveyed:
+                rows = np.arange(len(source.surveyed))
+                self._add(name, source.surveyed.metadata(rows), rows, source.surveyed.count_targets, False)
+            if name not in self.found or not self.found[name].is_notable:
+                self._unmeasured[0 if name is None else dataset.source_names.index(name)] = name
+
+    def _measure(self, name: str | None, source: MeasuredDataset) -> None:
+        indices = spread(len(source), _MEASURED_BY_READING if source.counts_by_reading else _MEASURED)
+        counter = None if source.counts_by_reading else source.count_targets
+        self._add(name, source.metadata(indices), indices, counter, len(indices) == len(source))
+
+    def see(self, window: Window, count_targets: CountTargets | None) -> None:
+        """Called with each window that is planned. Only the first that has samples is looked at."""
+        if self._unmeasured and len(window.indices):
+            unmeasured, self._unmeasured = self._unmeasured, {}
+            for slot, name in unmeasured.items():
+                own = np.flatnonzero((source_slots(window.indices) == slot) | (name is None))
+                if len(own):
+                    self._add(name, window.metadata.select(own), window.indices[own], count_targets, False)
+
+    def _add(
+        self,
+        name: str | None,
+        metadata: Metadata,
+        indices: np.ndarray,
+        count_targets: CountTargets | None,
+        is_whole: bool,
+    ) -> None:
+        self.found[name] = found = Shortfall.of(metadata, indices, count_targets, self._planner, is_whole)
+        if found.is_notable:
+            logger.warning("%s", self._sentence(name))
+
+    def _sentence(self, name: str | None) -> str:
+        return ("" if name is None else f"Source {printable(name)}: ") + str(self.found[name])
+
+    def sentences(self, notable: bool) -> list[str]:
+        return [self._sentence(name) for name, found in self.found.items() if found.is_notable == notable]

@@ -38,7 +38,8 @@ _RESERVED = (
 )
 _SWITCH = re.compile(r"[\w/.-]{1,20}")
 _MESSAGE_KEY = re.compile(
-    r"""\b(?:\w*message|msg|m|turn|messages\[[^]]*\])(?:\.get\(['"]|\[['"]|\.)(\w+)|['"](\w+)['"] in \w*(?:message|msg)"""
+    r"""\b(?:\w*message|msg|m|turn|messages\[[^]]*\])(?:\.get\(['"]|\[['"]|\.)(\w+)"""
+    r"""|['"](\w+)['"] in \w*(?:message|msg)"""
 )
 _MOST_VARIANTS = 64
 

@@ -25,7 +25,7 @@ from hyper_parallel.data.storage.file_info import FileInfo
 TOKEN_INDEX_VERSION = 1
 _HEAD_BYTES, _PIECE_ITEMS = 16 << 10, 1 << 18
 # A local piece fits the processor's cache. A remote one is several requests, which go side by side.
-_LOCAL_BYTES, _REMOTE_BYTES = 1 << 20, 32 << 20
+_LOCAL_BYTES, _REMOTE_BYTES = 2 << 20, 32 << 20
 _NOT_TOKENS = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
     b"PK\x03\x04": "a zip archive, such as torch.save or np.savez writes. Leave it out of data.path by a glob",
@@ -124,7 +124,7 @@ class _Scan:
     def __init__(self, file: FileInfo, contents: Contents, dtype: np.dtype, eod_id: int | str | None) -> None:
         self._file, self._offset, self._dtype = file, contents.offset, dtype
         self._count = (file.size - contents.offset) // dtype.itemsize
-        self._row = contents.row or self._count
+        self._row = contents.row or self._count or 1
         if eod_id is None and self._count:
             raise ConfigError(
                 f"{file.path} has no index of its documents. Set data.eod_id to the token that ends one, such as "
@@ -134,27 +134,40 @@ class _Scan:
         self.eods = None if self._eod_id is None else 0
 
     def ends(self, storage: Storage) -> Iterator[np.ndarray]:
-        width = self._dtype.itemsize
-        step = (_REMOTE_BYTES if storage.is_ranged(self._file) else _LOCAL_BYTES) // width
-        for first in range(0, self._count, step):
-            stop = min(first + step, self._count)
-            ends = np.arange(first // self._row + 1, stop // self._row + 1) * self._row
-            if self.eods is not None:
-                (data,) = storage.read_ranges([(self._file, self._offset + first * width, self._offset + stop * width)])
-                found = np.flatnonzero(np.frombuffer(data, self._dtype) == self._eod_id) + first + 1
-                self.eods += len(found)
-                ends = np.union1d(ends, found) if len(ends) else found
-            yield ends
+        if self.eods is None:
+            for first in range(0, self._count, _PIECE_ITEMS * self._row):
+                yield self._row_ends(first, min(first + _PIECE_ITEMS * self._row, self._count))
+            return
+        first = 0
+        for piece in _pieces(self._file, self._offset, storage):
+            ids = piece.view(self._dtype)
+            found, ends = np.flatnonzero(ids == self._eod_id) + first + 1, self._row_ends(first, first + len(ids))
+            self.eods, first = self.eods + len(found), first + len(ids)
+            yield np.union1d(ends, found) if len(ends) else found
+
+    def _row_ends(self, first: int, stop: int) -> np.ndarray:
+        return np.arange(first // self._row + 1, stop // self._row + 1) * self._row
+
+
+def _pieces(file: FileInfo, offset: int, storage: Storage) -> Iterator[np.ndarray]:
+    """Its bytes from `offset` on. A local file is mapped, since copying it would take longer than searching it."""
+    if storage.is_ranged(file):
+        for start in range(offset, file.size, _REMOTE_BYTES):
+            yield np.frombuffer(
+                storage.read_ranges([(file, start, min(start + _REMOTE_BYTES, file.size))])[0], np.uint8
+            )
+    elif offset < file.size:
+        with storage.open(file) as stream:
+            content = np.asarray(np.memmap(stream, np.uint8, "r"))
+        yield from (content[start : start + _LOCAL_BYTES] for start in range(offset, file.size, _LOCAL_BYTES))
 
 
 def _loss_flags(loss: FileInfo, count: int, storage: Storage) -> Iterator[np.ndarray]:
     if loss.size != count:
         raise DataError(f"{loss.path} has {loss.size:,} bytes, not one for each of {count:,} tokens. {COPY_AGAIN}")
-    step = _REMOTE_BYTES if storage.is_ranged(loss) else _LOCAL_BYTES
-    for start in range(0, count, step):
-        flags = np.frombuffer(storage.read_ranges([(loss, start, min(start + step, count))])[0], np.uint8)
+    for flags in _pieces(loss, 0, storage):
         if flags.max() > 1:
-            raise DataError(f"{loss.path} is damaged: byte {start + flags.argmax():,} is neither 0 nor 1. {COPY_AGAIN}")
+            raise DataError(f"{loss.path} is damaged: it holds the byte {flags.max()}, not only 0 and 1. {COPY_AGAIN}")
         yield flags
 
 

@@ -182,6 +182,7 @@ def test_what_may_be_a_mistake_is_said(tmp_path, folder, read, logged):
     (folder / "val.ds.metadata").write_text(f"llama\n{TOKENS}\n1 kT")
     (folder / "unused.npy").write_bytes(bytes(4000))
     (folder / "unused.csv.gz").write_bytes(gzip.compress(b""))
+    (folder / "void.bin").write_bytes(np.pad(np.array([20240520, 1, 0], "<i4"), (0, 253)).tobytes())
     llmc(folder / "with", DOCUMENTS)
     llmc(folder / "without", [[1, 2, 3]])
     assert len(read(folder, eod_id=EOD)) == 3 + 2 * len(DOCUMENTS) + 1

@@ -17,6 +17,7 @@ defaults:
 seed: 1234
 cache_dir: ${hp.cache_dir:}  # $HYPER_PARALLEL_CACHE, or ~/.cache/hyper_parallel
 plugins: []                  # modules to import, so that they can register formats
+phases: []                   # each {start: tokens, seq_len, global_batch_size, weights}; see docs/recipes.md
 
 storage:
   _target_: hyper_parallel.data.storage.Storage
@@ -34,6 +35,8 @@ data:
       trust_remote_code: ${tokenizer.trust_remote_code}
     chat_template: null  # the tokenizer's own, a built-in name, a .jinja file or a _target_
   data_transform: null   # a _target_ that turns a record into samples
+  max_passes: null       # how often the data may be gone through; in a blend, each source has its own
+  exclude: null          # a JSONL file of documents to pass over; likewise
 
 packing:
   _target_: hyper_parallel.distributed_data.planner.Planner
@@ -52,6 +55,8 @@ dataloader:
   global_batch_size: 24
   micro_batch_size: 1
   drop_last: false
+  order_version: 2   # 1: blends restart every source each epoch, and a document's pieces stay together
+  provenance: false  # true: batches say which source, file and record each sample is from
   data_rearrange_map: null
   data_sharding: false
   use_background_prefetcher: true

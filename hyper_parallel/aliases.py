@@ -11,7 +11,6 @@ from typing import Any
 # `module` to its new path, which gives the very same module object; or `module:name` to `module` or `module:name`.
 # A name's entry is under today's path of the module that it left. Paths are inside hyper_parallel.
 MOVED = {
-    "trainer.models:needs_flat_rows": "modeling.kernels:is_flash",
     "batching.fields": "data.fields",
     "data.blend:WEIGHT_UNITS": "data.blend.dataset",
     "data.blend:Weight": "data.blend.dataset",
@@ -102,6 +101,7 @@ MOVED = {
     "trainer.lightning_adapter": "trainer.adapters.lightning",
     "trainer.loss": "modeling.loss",
     "trainer.model_limits": "modeling.limits",
+    "trainer.models:needs_flat_rows": "modeling.kernels:is_flash",
     "trainer.omni_model": "trainer.models.omni",
     "trainer.positions": "modeling.positions",
     "trainer.progress:SECONDS_BETWEEN_LINES": "data.progress",

@@ -1,7 +1,9 @@
 """What the loader asks of a dataset. Indices, starts and stops are int64 arrays of one length."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence, Sized
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,20 @@ class Origin(NamedTuple):
     def __str__(self) -> str:
         place = f"record {self.record} of {self.file or 'the dataset'}"
         return f"{place} (source {self.source})" if self.source else place
+
+
+class Shard(NamedTuple):
+    """A file's worth of consecutive records, or of a stream's blocks."""
+
+    name: str
+    size: int
+
+
+class SourceLimits(NamedTuple):
+    """How often a dataset may be gone through, and what to pass over. A record of 0 stands for a whole file."""
+
+    max_passes: float | None = None
+    exclude: tuple[Origin, ...] = ()
 
 
 class TokenSpans(NamedTuple):
@@ -61,7 +77,10 @@ class Dataset(ABC):
     counts_by_reading: `count_targets` reads payloads, so it is asked for the coming steps and not for a window.
     source_names: those of a blend.  sharded: each data-parallel rank draws from a part of its own.
     gives_rows: its samples are finished rows in a fixed order, so it takes no transform and joins no blend.
+    source_limits: its `max_passes` and `exclude`.
     first_position, drop_last: where its first epoch starts, and whether it never trains on a short last step.
+
+    A record's address is two integers: (0, index) in a dataset that has a length, and (file, place) in a stream.
     """
 
     vocab_size: int | None = None
@@ -80,6 +99,7 @@ class Dataset(ABC):
     gives_rows: bool = False
     first_position: int = 0
     drop_last: bool = False
+    source_limits = SourceLimits()
 
     def declare_vocabulary(self, vocabulary: Vocabulary) -> None:
         """`Vocabulary.declared_by(dataset)` reads it back."""
@@ -92,6 +112,52 @@ class Dataset(ABC):
     def former_fingerprints(self) -> dict[str, str]:
         """What older states call this same data, each with today's fingerprint."""
         return {}
+
+    def list_shards(self) -> list[Shard]:
+        """The parts that may come and go on resume, in order; none where it is known only as a whole."""
+        return []
+
+    def identify_shards(self) -> list[str]:
+        """A fingerprint of each, which does not depend on the others."""
+        return []
+
+    def origin_at(self, group: int, place: int) -> Origin:
+        """Of the record with this address."""
+        return Origin(None, place + 1)
+
+    def file_ranges(self) -> list[tuple[str | None, range]]:
+        """Stretches of indices whose origins are one file's, with rising records."""
+        ranges, first, indices = [], 0, range(len(self) if isinstance(self, Sized) else 0)
+        while first < len(indices):
+            file = self.origin_at(0, first).file
+            stop = bisect_left(indices, True, first, key=lambda index: self.origin_at(0, index).file != file)
+            ranges.append((file, range(first, stop)))
+            first = stop
+        return ranges
+
+    @cached_property
+    def _ranges_by_file(self) -> dict[str | None, list[range]]:
+        by_file: dict[str | None, list[range]] = {}
+        for file, indices in self.file_ranges():
+            by_file.setdefault(file, []).append(indices)
+        return by_file
+
+    def origin_files(self) -> list[str | None]:
+        """The files that its origins name."""
+        return list(self._ranges_by_file)
+
+    def find_records(self, file: str | None, records: Sequence[int]) -> list[list[tuple[int, range]]]:
+        """The addresses of each of a file's records, as (group, places); for 0, of all of them."""
+
+        def narrow(indices: range, record: int) -> range:
+            edges = (edge(indices, record, key=number_of) for edge in (bisect_left, bisect_right))
+            return indices[slice(*edges)] if record else indices
+
+        def number_of(index: int) -> int:
+            return self.origin_at(0, index).record
+
+        ranges = self._ranges_by_file[file]
+        return [[(0, found) for indices in ranges if (found := narrow(indices, record))] for record in records]
 
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken | None:
         """From about `max_tokens` tokens at most; None where the ids cannot be had cheaply."""
@@ -131,6 +197,9 @@ class MeasuredDataset(Dataset):
     def origin(self, index: int) -> Origin:
         return Origin(None, index + 1)
 
+    def origin_at(self, group: int, place: int) -> Origin:
+        return self.origin(place)
+
     def __getitem__(self, index: int) -> Sample | None:
         indices = np.array([range(len(self))[index]])
         return self.read(indices, np.zeros(1, np.int64), self.metadata(indices).tokens)[0]
@@ -155,3 +224,9 @@ class RecordDataset(Dataset):
 
     @abstractmethod
     def origin(self, item: Any) -> Origin: ...
+
+    def address(self, item: Any) -> tuple[int, int]:
+        return 0, item if isinstance(item, int) else -1
+
+    def origin_at(self, group: int, place: int) -> Origin:
+        return self.origin(place)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.budget import skip_limit
-from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RecordDataset, RowLimits
+from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RecordDataset, RowLimits, Shard
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.fields import Fields, target_mask
 from hyper_parallel.data.hashing import fingerprint, spread, stable_content
 from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable, measure_sample
+from hyper_parallel.data.online.files import identify_files
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.splits import SplitWeights, split_range
 from hyper_parallel.data.transform import UNNAMED, Transform, attempt, check_transform
@@ -244,6 +245,20 @@ class TransformedDataset(RecordDataset):
     def origin(self, item: int) -> Origin:
         index = self._range[item]
         return self.records.origin(index) if isinstance(self.records, IndexedRecords) else Origin(None, index + 1)
+
+    def file_ranges(self) -> list[tuple[str | None, range]]:
+        if not isinstance(self.records, IndexedRecords):
+            return super().file_ranges()
+        edges = np.clip(np.array(self.records.first_records()) - self._range.start, 0, len(self)).tolist()
+        return [(file.path, range(*edges[at : at + 2])) for at, file in enumerate(self.records.files.files)]
+
+    def list_shards(self) -> list[Shard]:
+        if not isinstance(self.records, IndexedRecords) or len(self) < len(self.records):
+            return []
+        return [Shard(str(file), len(indices)) for file, indices in self.file_ranges()]
+
+    def identify_shards(self) -> list[str]:
+        return identify_files(self.records.files, self._transform.fingerprint(), self.list_shards())
 
     def where(self, item: int) -> str:
         """The place for a message."""

@@ -140,6 +140,13 @@ class SampleTable:
     def __len__(self) -> int:
         return len(self.columns)
 
+    def select(self, rows: np.ndarray) -> "SampleTable":
+        columns = self.columns[rows]
+        counts = np.maximum(columns[:, 5], 0)
+        spans = self.spans[expand_ranges(columns[:, 4], counts)]
+        columns[:, 4] = np.cumsum(counts) - counts
+        return SampleTable(columns, spans)
+
     def after(self, count: int) -> "SampleTable":
         """The table without its first `count` samples."""
         columns = self.columns[count:].copy()

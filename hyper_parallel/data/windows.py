@@ -52,6 +52,7 @@ class Window(NamedTuple):
     """`here` gives this window again, even under other weights; `after` is where the next one starts.
 
     `parts` holds the bounds of each rank's own samples, where ranks own shards.
+    `own_rows` marks samples that get a row to themselves.
     """
 
     indices: np.ndarray
@@ -61,6 +62,7 @@ class Window(NamedTuple):
     last: bool
     skipped: int = 0
     parts: np.ndarray | None = None
+    own_rows: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,9 @@ def take_indices(dataset: Dataset, slot: int, indices: np.ndarray, readers: Read
     return readers.measure(slot, indices[mine.start : mine.stop].tolist())
 
 
-def count_skipped(dataset: Dataset, before: int, errors: Sequence[str], readers: Readers | None) -> int:
+def count_skipped(
+    dataset: Dataset, before: int, errors: Sequence[str], readers: Readers | None, quiet: bool = False
+) -> int:
     """The epoch's bad records so far. Past the dataset's limit, every rank raises the same error."""
     if not errors:
         return before
@@ -132,7 +136,7 @@ def count_skipped(dataset: Dataset, before: int, errors: Sequence[str], readers:
     budget = Budget(dataset.max_skipped)
     if not budget.allows(before + len(errors)):
         raise budget.refusal(errors[max(budget.limit - before, 0)])
-    if readers.rank == 0:
+    if readers.rank == 0 and not quiet:
         for error in errors[: max(_WARNED_RECORDS - before, 0)]:
             logger.warning("Skipped %s", error)
     return before + len(errors)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, check_integer
@@ -43,6 +44,12 @@ class Constructor(ABC):
     def construct(self, plan: Sequence[PackingBinPlan], payloads: Mapping[SampleKey, Any]) -> Any:
         """One micro-batch."""
 
+    def resized(self, seq_len: int) -> "Constructor":
+        """For a phase with rows of another length. Override it if more than `seq_len` depends on that."""
+        constructor = copy(self)
+        constructor.seq_len = None if self.seq_len is None else seq_len
+        return constructor
+
 
 class _UsersConstructor(Constructor):
     def __init__(self, given: Any) -> None:
@@ -52,6 +59,12 @@ class _UsersConstructor(Constructor):
 
     def construct(self, plan: Sequence[PackingBinPlan], payloads: Mapping[SampleKey, Any]) -> Any:
         return self._given.construct(plan, payloads)
+
+    def resized(self, seq_len: int) -> Constructor:
+        given = copy(self._given)
+        if self.seq_len is not None:
+            given.seq_len = seq_len
+        return _UsersConstructor(given)
 
 
 def as_constructor(constructor: Any) -> Constructor:

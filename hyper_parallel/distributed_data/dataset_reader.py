@@ -13,6 +13,7 @@ from hyper_parallel.data.dataset import TokenSpans
 from hyper_parallel.data.errors import ConfigError, RecordError, check_bool, check_integer, suggest
 from hyper_parallel.data.metadata import SampleInfo, SampleTable, measure_sample, measure_with
 from hyper_parallel.distributed_data.data_constructor import as_constructor
+from hyper_parallel.distributed_data.provenance import Addresses, add_provenance
 from hyper_parallel.distributed_data.schema import Bins, MicroBatchPlan, TokenPayloads
 
 OWNED_OPTIONS = (
@@ -70,10 +71,14 @@ class WorkerOptions:
 
 
 class ReadJob(NamedTuple):
-    """The rows of some of one rank's micro-batches, and for each of those the targets in its whole step."""
+    """The rows of some of one rank's micro-batches, and for each of those the targets in its whole step.
+
+    seq_len: that of the rows, where it may not be the reader's.
+    """
 
     bins: Bins
     num_items: list[int]
+    seq_len: int | None = None
 
 
 class LoadJob(NamedTuple):
@@ -112,7 +117,9 @@ class DatasetReader:
         micro_batch_size: int,
         rank: int = 0,
         metadata_fn: Callable[[Any], SampleInfo | int] | None = None,
+        provenance: bool = False,
     ) -> None:
+        self.provenance = provenance
         self.dataset, self.constructor, self.metadata_fn = dataset, constructor, metadata_fn or measure_sample
         self.seq_len, self.micro_batch_size, self.rank = seq_len, micro_batch_size, rank
         declared = as_constructor(constructor)
@@ -121,8 +128,11 @@ class DatasetReader:
     def source(self, slot: int) -> Any:
         return self.dataset.source(slot) if self.dataset.source_names else self.dataset
 
-    def build(self, job: ReadJob, samples: Any = None) -> Iterator[Built]:
-        """Read once, from `samples` or else the dataset, and construct each micro-batch when it is asked for."""
+    def build(self, job: ReadJob, samples: Any = None, addresses: Addresses | None = None) -> Iterator[Built]:
+        """Read once, from `samples` or else the dataset, and construct each micro-batch when it is asked for.
+
+        addresses: of the samples that were read ahead of planning, for `provenance`.
+        """
         samples = self.dataset if samples is None else samples
         row_starts, indices, starts, stops = job.bins[:4]
         as_tokens = self._takes_tokens and samples is self.dataset and samples.read_tokens is not None
@@ -130,33 +140,39 @@ class DatasetReader:
             read = TokenSpans(np.empty(0, np.uint16), np.zeros(1, np.int64)) if as_tokens else []
         else:
             read = (samples.read_tokens if as_tokens else samples.read)(indices, starts, stops)
-        rows = self.micro_batch_size
+        rows, seq_len = self.micro_batch_size, job.seq_len or self.seq_len
+        constructor = self.constructor if seq_len == self.seq_len else as_constructor(self.constructor).resized(seq_len)
         edges = row_starts[::rows].tolist()
         for number, num_items in enumerate(job.num_items):
             first, stop = edges[number : number + 2]
             own_rows = row_starts[number * rows : (number + 1) * rows + 1] - first
             plan = MicroBatchPlan(
-                own_rows, indices[first:stop], starts[first:stop], stops[first:stop], self.seq_len, self.rank
+                own_rows, indices[first:stop], starts[first:stop], stops[first:stop], seq_len, self.rank
             )
             if isinstance(read, TokenSpans):
                 spans = TokenSpans(read.tokens, read.offsets[first : stop + 1], read.mask)
-                built = Built(self.constructor.construct(plan, TokenPayloads(plan, spans)))
+                built = Built(constructor.construct(plan, TokenPayloads(plan, spans)))
             else:
-                built = self._construct(plan, read[first:stop])
+                built, plan = self._construct(constructor, plan, read[first:stop])
+            if self.provenance:
+                add_provenance(built.batch, plan, addresses or {})
             if isinstance(built.batch, MutableMapping):
                 built.batch["num_items_in_batch"] = torch.from_numpy(np.array(num_items, np.int64))
             yield built
 
-    def _construct(self, plan: MicroBatchPlan, payloads: Sequence[Any]) -> Built:
+    def _construct(
+        self, constructor: Any, plan: MicroBatchPlan, payloads: Sequence[Any]
+    ) -> tuple[Built, MicroBatchPlan]:
+        """The micro-batch, and its plan without the samples that failed."""
         lost = np.array([payload is None for payload in payloads], bool)
         lost_tokens = int((plan.stops - plan.starts)[lost].sum())
         if lost.any():
             row_starts = np.concatenate([[0], np.cumsum(~lost)])[plan.row_starts]
             kept = (column[~lost] for column in (plan.indices, plan.starts, plan.stops))
-            plan = MicroBatchPlan(row_starts, *kept, self.seq_len, self.rank)  # type: ignore[call-arg]
+            plan = MicroBatchPlan(row_starts, *kept, plan.seq_len, self.rank)  # type: ignore[call-arg]
             payloads = [payload for payload in payloads if payload is not None]
         by_key = {plan.key(slot): payload for slot, payload in enumerate(payloads)}
-        return Built(self.constructor.construct(list(plan), by_key), int(lost.sum()), lost_tokens)
+        return Built(constructor.construct(list(plan), by_key), int(lost.sum()), lost_tokens), plan
 
     def load(self, job: LoadJob) -> Loaded:
         source = self.source(job.slot)

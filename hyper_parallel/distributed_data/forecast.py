@@ -1,15 +1,12 @@
 """What a loader will deliver to all its ranks, worked out a block of steps at a time."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyper_parallel.data.windows import Window
-from hyper_parallel.distributed_data.planner import Samples
+from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.route import Route
-from hyper_parallel.distributed_data.schedule import Block
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.distributed_data.share import RankLoads, Share
 from hyper_parallel.distributed_data.stats import Stats, shares_of
@@ -41,29 +38,6 @@ class ShownRows(NamedTuple):
     bins: Bins
 
 
-class _WatchedPlanner:
-    """A planner that notes the lengths it is shown, and its rows before `balance=window` regroups them."""
-
-    def __init__(self, planner: Any) -> None:
-        self._planner, self.lengths = planner, LengthHistogram(planner.seq_len)
-        self._rows = [np.empty((2, 0), np.int64)]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._planner, name)
-
-    def plan(self, window: Window, samples: Samples) -> tuple[Bins, Stats]:
-        bins, stats = self._planner.plan(window, samples)
-        self.lengths.add(window.metadata.tokens)
-        self._rows.append(np.stack([bins.tokens, bins.costs]))
-        return bins, stats
-
-    def take_rows(self, count: int) -> np.ndarray:
-        """The tokens and costs of the next rows, as [2, count]; those that only fill the last step are zero."""
-        rows = np.concatenate(self._rows, axis=1)
-        self._rows = [rows[:, count:]]
-        return np.pad(rows[:, :count], ((0, 0), (0, max(count - rows.shape[1], 0))))
-
-
 class Forecast:
     """The counts of a new loader's first epoch, in memory that does not grow with it. `run` fills them in.
 
@@ -73,14 +47,12 @@ class Forecast:
     """
 
     def __init__(self, loader: Any) -> None:
-        self._loader, self._planner = loader, _WatchedPlanner(loader.schedule.planner)
-        self.schedule = copy.copy(loader.schedule)
-        self.schedule.planner = self._planner
+        self._loader, self.schedule = loader, loader.schedule
         self._share = Share(self.schedule, loader.source, 0, loader.skip_steps)
         self.reads: bool = self.schedule.source.exchanges
         self._route = Route(self.schedule, loader.reader)
         self.stats, self.unbalanced = Stats(blend=loader.stats.blend), Stats()
-        self.lengths, self.ladders = self._planner.lengths, np.zeros((2, loader.dp_size))
+        self.lengths, self.ladders = LengthHistogram(self.schedule.planner.seq_len), np.zeros((2, loader.dp_size))
         self.shown: ShownRows | None = None
         self.whole_epoch, self.empty_rows = False, 0
 
@@ -93,9 +65,11 @@ class Forecast:
                 steps = steps[steps < max_steps - block.start.step]
             for step in np.intersect1d(list(rare), steps).tolist():
                 self.stats.add(rare[step])
-            ungrouped = self._planner.take_rows(block.bins.rows)
+            for mark in block.marks:
+                if 0 <= mark.row < block.bins.rows + (block.following is not None):
+                    self.lengths.add(mark.lengths)
             if len(steps):
-                self._count(block, steps, ungrouped)
+                self._count(block, steps, block.ungrouped())
             if block.following is not None and stop <= (max_steps or stop):
                 self.stats.add(self._share.leftover())
                 self.whole_epoch = True
@@ -106,8 +80,8 @@ class Forecast:
     def _count(self, block: Block, steps: np.ndarray, ungrouped: np.ndarray) -> None:
         schedule, bins = self.schedule, block.bins
         dealt, in_turn = schedule.deal(block, steps), schedule.deal(block, steps, balanced=False)
-        before = RankLoads.of(schedule, ungrouped[0][in_turn], ungrouped[1][in_turn])
-        after = RankLoads.of(schedule, bins.tokens[dealt], bins.costs[dealt])
+        before = RankLoads.of(schedule, ungrouped[0][in_turn], ungrouped[1][in_turn], block.seq_len)
+        after = RankLoads.of(schedule, bins.tokens[dealt], bins.costs[dealt], block.seq_len)
         for stats, ladder, loads in zip((self.unbalanced, self.stats), self.ladders, (before, after), strict=True):
             totals: dict[str, Any] = {name: int(column.sum()) for name, column in loads.by_step().items()}
             stats.add(Stats(steps=len(steps), rows=dealt.size, **totals))
@@ -118,7 +92,7 @@ class Forecast:
             self.stats.add(self._share.with_sources(bins.take(dealt.ravel()), None))
         if self.shown is None:
             # The first ranks' rows, or an even spread of rank 0's where it has more than are shown.
-            places = np.arange(min(schedule.batch_size, SHOWN_ROWS))
+            places = np.arange(min(block.batch_size, SHOWN_ROWS))
             places = places * max(dealt.shape[2], len(places)) // len(places)
             step = block.start.step + int(steps[0]) + 1
             self.shown = ShownRows(step, places // dealt.shape[2], bins.take(dealt[0].ravel()[places]))

@@ -3,19 +3,21 @@
 import atexit
 import threading
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from hyper_parallel.data.dataset import Dataset, RowLimits
-from hyper_parallel.data.errors import ConfigError, check_integer
+from hyper_parallel.data.dataset import Dataset, Origin, RowLimits
+from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.map_style import as_dataset
+from hyper_parallel.data.mixture.leg import Leg
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.data_constructor import Constructor, PackingDataConstructor, as_constructor
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, WorkerOptions
@@ -26,16 +28,20 @@ from hyper_parallel.distributed_data.delivery.step import Step
 from hyper_parallel.distributed_data.delivery.workers import JobFeed, JobRunner, run_jobs, stop_workers, unchanged
 from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.planner import Planner
+from hyper_parallel.distributed_data.provenance import origins_of
+from hyper_parallel.distributed_data.recipe import read_phases
 from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.share import Share, Ticket
-from hyper_parallel.distributed_data.state import Cursor, State
+from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State
 from hyper_parallel.distributed_data.stats import Stats
 from hyper_parallel.distributed_data.topology import Topology, find_topology
 
 _INTERRUPTED = "The loader was closed, moved or iterated anew. Start a new iteration."
 
 
-def fit_together(dataset: Dataset, sampler: Sampler, planner: Planner, constructor: Constructor) -> None:
+def fit_together(
+    dataset: Dataset, sampler: Sampler, planner: Planner, constructor: Constructor, phases: Sequence[Any] = ()
+) -> None:
     """Refuse parts that disagree, and tell the dataset how its samples will be cut."""
     if constructor.seq_len not in (None, planner.seq_len):
         raise ConfigError(f"The constructor's seq_len={constructor.seq_len} is not the planner's {planner.seq_len}.")
@@ -45,7 +51,8 @@ def fit_together(dataset: Dataset, sampler: Sampler, planner: Planner, construct
             "pad=longest, and not data=gpt. Unset it."
         )
     dataset.check_loader(sampler, planner, constructor)
-    whole_tokens = 0 if planner.strategy == "concat" else planner.seq_len
+    shortest = min([planner.seq_len, *(phase.seq_len for phase in read_phases(phases) if phase.seq_len)])
+    whole_tokens = 0 if planner.strategy == "concat" else shortest
     dataset.fit_rows(RowLimits(constructor.sample_fields, whole_tokens, planner.max_patches is not None))
 
 
@@ -55,6 +62,7 @@ class PackingDataLoader(StatefulDataLoader):
     With `restart`, for evaluation, every iteration starts from the beginning instead.
     Ranks come from `topology`, or `dp_rank` and `dp_size`, or else torch.distributed.
     With no `constructor`, a micro-batch is a tuple of rows, each a tuple of samples.
+    `order_version` is for a fresh run: a state goes on in its own.
     """
 
     def __init__(
@@ -70,6 +78,9 @@ class PackingDataLoader(StatefulDataLoader):
         micro_batch_size: int = 1,
         drop_last: bool = False,
         skip_steps: Collection[int] = (),
+        phases: Sequence[Any] = (),
+        order_version: int = STATE_VERSION,
+        provenance: bool = False,
         restart: bool = False,
         topology: Topology | None = None,
         dp_rank: int | None = None,
@@ -92,7 +103,10 @@ class PackingDataLoader(StatefulDataLoader):
         planner, sampler = planner or Planner(), sampler or Sampler()
         constructor = constructor or PackingDataConstructor(seq_len=planner.seq_len)
         self.source = as_dataset(dataset)
-        fit_together(self.source, sampler, planner, as_constructor(constructor))
+        fit_together(self.source, sampler, planner, as_constructor(constructor), phases)
+        check_bool("dataloader.provenance", provenance)
+        if provenance and self.source.gives_rows:
+            raise ConfigError("A row of data=gpt is one sample of many documents. Set dataloader.provenance=false.")
         self.topology = ranks = topology or find_topology(dp_rank=dp_rank, dp_size=dp_size)
         self.dp_rank, self.dp_size = ranks.dp_rank, ranks.dp_size
         self.cp_rank, self.cp_size = ranks.cp_rank, ranks.cp_size
@@ -104,11 +118,12 @@ class PackingDataLoader(StatefulDataLoader):
             micro_batch_size=micro_batch_size,
             dp_size=ranks.dp_size,
             drop_last=drop_last or (not restart and self.source.drop_last),
+            phases=phases,
+            order_version=order_version,
         )
         if metadata_fn is not None and not self.schedule.source.exchanges:
             logger.warning("dataloader.metadata_fn has no effect, because the dataset gives its own lengths.")
-        self.global_batch_size, self.micro_batch_size = self.schedule.batch_size, self.schedule.micro_batch_size
-        self.micro_batches_per_step = self.schedule.micro_batches
+        self.micro_batch_size, self.source_names = self.schedule.micro_batch_size, self.schedule.course.names
         self.reader = DatasetReader(
             self.source,
             constructor,
@@ -116,6 +131,7 @@ class PackingDataLoader(StatefulDataLoader):
             micro_batch_size=self.micro_batch_size,
             rank=ranks.dp_rank,
             metadata_fn=metadata_fn,
+            provenance=provenance,
         )
         self.stats = Stats(blend=self.source if self.source.source_names else None)
         self.restart, self.device, self.exchange_timeout = restart, device, exchange_timeout
@@ -156,6 +172,51 @@ class PackingDataLoader(StatefulDataLoader):
         return self.cursor.step
 
     @property
+    def tokens_seen(self) -> dict[str, int] | None:
+        """Each source's real tokens in those steps. None in a run that began before states counted them."""
+        return self.schedule.course.tokens_by_name(self.cursor)
+
+    @property
+    def has_run_out(self) -> bool:
+        """Whether every source has reached its `max_passes`."""
+        return self.schedule.course.has_run_out(self.cursor)
+
+    @property
+    def order_version(self) -> int:
+        return self.schedule.course.version
+
+    @property
+    def _leg(self) -> Leg:
+        timeline = self.schedule.course.timeline
+        return timeline.at(self.cursor.total if len(timeline.legs) > 1 else 0)
+
+    @property
+    def seq_len(self) -> int:
+        """Like the next two, that of the step which the next micro-batch belongs to."""
+        return self._leg.seq_len
+
+    @property
+    def global_batch_size(self) -> int:
+        return self._leg.global_batch_size
+
+    @global_batch_size.setter
+    def global_batch_size(self, size: int) -> None:
+        # A subclass may note its own argument, before or after it has called this class's __init__.
+        if "schedule" in vars(self) and size != self.global_batch_size:
+            raise ConfigError(
+                f"Setting a loader's batch size would change no step. Give it phases=[{{start: ..., "
+                f"global_batch_size: {size}}}], or build it with that size and load this one's state."
+            )
+
+    @property
+    def micro_batches_per_step(self) -> int:
+        return self.schedule.micro_batches_of(self.global_batch_size)
+
+    def origins(self, batch: Any) -> list[Origin]:
+        """Where each sample of a micro-batch came from. It needs `provenance`, and never communicates."""
+        return origins_of(batch, self.source, self.source_names)
+
+    @property
     def skip_steps(self) -> frozenset[int]:
         """Steps, numbered from 1, that are passed over unread. Setting it ends an iteration that is under way."""
         return self._skip_steps
@@ -187,8 +248,7 @@ class PackingDataLoader(StatefulDataLoader):
 
     def fingerprints(self) -> dict[str, Any]:
         """What all ranks must agree on."""
-        state = self.schedule.state(self.cursor)
-        return {**state.data, **state.settings, **(state.layout or {})}
+        return self.schedule.course.fingerprints(self.cursor)
 
     def get_batch(self, batch: Any) -> Any:
         """`(model_inputs, loss_inputs)`: on the device, shifted, and sliced for this context rank."""
@@ -219,10 +279,16 @@ class PackingDataLoader(StatefulDataLoader):
             raise TypeError("This loader has no length, because its samples are measured only as they are read.")
         cursor = self.schedule.start() if self.restart else self.cursor
         if self._length is None or self._length[0] != cursor.epoch:
-            steps = cursor.epoch_step + sum(block.steps for block in self.schedule.blocks(cursor, self.reader.dataset))
-            before = cursor.step - cursor.epoch_step
-            steps -= sum(before < step <= before + steps for step in self._skip_steps)
-            self._length = cursor.epoch, steps * self.micro_batches_per_step
+            skipped = np.array(sorted(self._skip_steps), np.int64)
+
+            def count(before: int, steps: int, batch_size: int) -> int:
+                steps -= int(np.diff(skipped.searchsorted([before, before + steps], "right"))[0])
+                return steps * self.schedule.micro_batches_of(batch_size)
+
+            stretches = self.schedule.course.epoch_so_far(cursor)
+            blocks = self.schedule.blocks(cursor, self.reader.dataset)
+            stretches += [(block.start.step, block.steps, block.batch_size) for block in blocks]
+            self._length = cursor.epoch, sum(count(*stretch) for stretch in stretches)
         return self._length[1]
 
     def __iter__(self) -> Iterator[Any]:
@@ -250,7 +316,7 @@ class PackingDataLoader(StatefulDataLoader):
         try:
             for built, ticket, self._staged in iteration:
                 if announce and begins_step and built is not None:
-                    yield self.micro_batches_per_step - self.cursor.micro_batch
+                    yield self.schedule.micro_batches_of(ticket.block.batch_size) - self.cursor.micro_batch
                     if self._iteration is not iteration:
                         raise RuntimeError(_INTERRUPTED)
                 self._place, begins_step = ticket, ticket.totals is not None

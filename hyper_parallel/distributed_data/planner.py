@@ -1,6 +1,7 @@
 """A window's metadata to bins. Stored states depend on the order that comes out."""
 
 from collections.abc import Callable
+from copy import copy
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -126,12 +127,24 @@ class Planner:
         fate = self._fates(metadata)
         return np.where(fate == _DROP, 0, np.where(fate == _TRUNCATE, self.seq_len, metadata.tokens))
 
+    def splits(self, metadata: Metadata) -> np.ndarray:
+        """Which samples are cut into pieces."""
+        return self._fates(metadata) == _SPLIT
+
+    def resized(self, seq_len: int) -> "Planner":
+        """For rows of another length."""
+        planner = copy(self)
+        planner.seq_len = seq_len
+        return planner
+
     def plan(self, window: Window, samples: Samples) -> tuple[Bins, Stats]:
         """The window's bins, and the counts of what was read, cut and dropped."""
         metadata = window.metadata
         fate = self._fates(metadata)
         self._refuse(window, fate, samples)
         pieces = self._cut(metadata.tokens, fate)
+        if window.own_rows is not None:
+            pieces = pieces._replace(alone=pieces.alone | window.own_rows[pieces.sample])
         if metadata.masked is not None and not self.keep_all:
             pieces = _with_targets(pieces, window, metadata.masked, samples)
         if window.parts is None:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.data.dataset import Origin
+from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import ReadJob
 from hyper_parallel.distributed_data.delivery.workers import run_jobs
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.route import Route
-from hyper_parallel.distributed_data.schedule import Block
 from hyper_parallel.distributed_data.state import Cursor
 
 
@@ -72,8 +72,10 @@ class Replay:
         samples = source.read(bins.indices, bins.starts, bins.stops) if len(bins.indices) else []
         # Media are decoded once, so that a sample cannot fail in one read and not in the other.
         payloads = source if source is reader.dataset and source.read_tokens else _AlreadyRead(samples)
-        job = ReadJob(bins, [max(targets, 1)] * self.schedule.micro_batches)
-        batches = [built.batch for built in reader.build(job, payloads)]
+        job = ReadJob(bins, [max(targets, 1)] * self.schedule.micro_batches_of(size), block.seq_len)
+        batches = [
+            built.batch for built in reader.build(job, payloads, None if source is reader.dataset else source.addresses)
+        ]
 
         spans = zip(bins.indices.tolist(), bins.starts.tolist(), bins.stops.tolist(), samples, strict=True)
         pieces = [Piece(index, start, stop, known.origin(index), sample) for index, start, stop, sample in spans]

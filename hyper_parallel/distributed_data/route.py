@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader
 from hyper_parallel.distributed_data.exchange import Exchange
 from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.planner import Samples
-from hyper_parallel.distributed_data.schedule import Block, Schedule
+from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.distributed_data.state import Cursor
 
@@ -45,7 +46,7 @@ class Route:
     def release(self, block: Block) -> None:
         """Forget the block's samples now."""
         if self._exchange is not None:
-            self._exchange.keep_only(block.held)
+            self._exchange.keep_only(block.held, block.pooled)
 
     def payloads(self, bins: Bins, replica_of_row: np.ndarray | None = None, replicas: Sequence[int] = (0,)) -> Any:
         """What this rank's rows among `bins` are read from. Collective; by default every row comes here."""

@@ -7,9 +7,10 @@ import numpy as np
 
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.windows import source_slots
+from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import ReadJob
 from hyper_parallel.distributed_data.planner import Samples
-from hyper_parallel.distributed_data.schedule import Block, Schedule
+from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.distributed_data.stats import Stats
 
@@ -51,10 +52,10 @@ class RankLoads(NamedTuple):
     times: np.ndarray
 
     @classmethod
-    def of(cls, schedule: Schedule, tokens: np.ndarray, costs: np.ndarray) -> "RankLoads":
+    def of(cls, schedule: Schedule, tokens: np.ndarray, costs: np.ndarray, seq_len: int = 0) -> "RankLoads":
         """From the tokens and costs of dealt rows, as [steps, ranks, rows]."""
-        micro_batches = tokens.reshape(*tokens.shape[:2], schedule.micro_batches, schedule.micro_batch_size)
-        least = 1 if schedule.planner.pad == "longest" else schedule.planner.seq_len
+        micro_batches = tokens.reshape(*tokens.shape[:2], -1, schedule.micro_batch_size)
+        least = 1 if schedule.planner.pad == "longest" else seq_len or schedule.planner.seq_len
         widths = np.maximum(micro_batches.max(axis=3, keepdims=True), least)
         padding = (widths - micro_batches).ravel()
         # A row's padding is one segment, which a model works through like a sample of that length.
@@ -89,14 +90,7 @@ class Share:
 
     def __init__(self, schedule: Schedule, dataset: Dataset, dp_rank: int, skip_steps: Collection[int]) -> None:
         self.schedule, self.dp_rank, self.skip_steps = schedule, dp_rank, np.array(sorted(skip_steps), np.int64)
-        self.sources = len(dataset.source_names)
-        micro_tokens = schedule.micro_batch_size * schedule.planner.seq_len
-        self.micro_batches_a_job = max(dataset.tokens_per_read // micro_tokens, 1)
-        self.steps_dealt = max(
-            min(_DEALT_TOKENS // (micro_tokens * schedule.micro_batches), _DEALT_ROWS // schedule.batch_size), 1
-        )
-        if dataset.counts_by_reading:
-            self.steps_dealt = min(self.steps_dealt, -(-self.micro_batches_a_job // schedule.micro_batches))
+        self.dataset, self.sources = dataset, len(dataset.source_names)
         self._uncounted = Stats()
         self._waiting = False
 
@@ -113,19 +107,27 @@ class Share:
         kept = self.kept_steps(block)
         more = self.rare_counts(block, kept.tolist())
         schedule, rows = self.schedule, self.schedule.micro_batch_size
-        for first in range(0, len(kept), self.steps_dealt):
-            steps = kept[first : first + self.steps_dealt]
+        micro_batches, micro_tokens = schedule.micro_batches_of(block.batch_size), rows * block.seq_len
+        a_job = max(self.dataset.tokens_per_read // micro_tokens, 1)
+        steps_dealt = max(min(_DEALT_TOKENS // (micro_tokens * micro_batches), _DEALT_ROWS // block.batch_size), 1)
+        if self.dataset.counts_by_reading:
+            steps_dealt = min(steps_dealt, -(-a_job // micro_batches))
+        for first in range(0, len(kept), steps_dealt):
+            steps = kept[first : first + steps_dealt]
             dealt = schedule.deal(block, steps)
             totals = self._totals(block, steps, dealt, more, samples)
             mine = block.bins.take(dealt[:, self.dp_rank].ravel())
             tickets, items = [], []
             for step, total in zip(steps.tolist(), totals, strict=True):
-                tickets += [Ticket(block, step, micro, None) for micro in range(1, schedule.micro_batches)]
+                tickets += [Ticket(block, step, micro, None) for micro in range(1, micro_batches)]
                 tickets.append(Ticket(block, step + 1, 0, total))
-                items += [max(total.targets, 1)] * schedule.micro_batches
-            for start in range(block.start.micro_batch if steps[0] == 0 else 0, len(tickets), self.micro_batches_a_job):
-                stop = min(start + self.micro_batches_a_job, len(tickets))
-                yield ReadJob(mine.between(start * rows, stop * rows), items[start:stop]), tickets[start:stop]
+                items += [max(total.targets, 1)] * micro_batches
+            for start in range(block.start.micro_batch if steps[0] == 0 else 0, len(tickets), a_job):
+                stop = min(start + a_job, len(tickets))
+                yield (
+                    ReadJob(mine.between(start * rows, stop * rows), items[start:stop], block.seq_len),
+                    tickets[start:stop],
+                )
 
     def rare_counts(self, block: Block, kept: list[int]) -> dict[int, Stats]:
         """A skipped step's counts, and its tokens as dropped, go to the next step that is delivered."""
@@ -146,7 +148,7 @@ class Share:
     def _totals(
         self, block: Block, steps: np.ndarray, dealt: np.ndarray, more: dict[int, Stats], samples: Samples
     ) -> list[StepTotals]:
-        loads = RankLoads.of(self.schedule, block.bins.tokens[dealt], block.bins.costs[dealt])
+        loads = RankLoads.of(self.schedule, block.bins.tokens[dealt], block.bins.costs[dealt], block.seq_len)
         tokens, padding, *costs = (column.tolist() for column in loads.by_step().values())
         if samples.counts_by_reading:
             each = (_step_bins(block, step) for step in steps.tolist())

@@ -46,6 +46,9 @@ class Stats:
             if name != "blend":
                 setattr(self, name, getattr(self, name) + value)
 
+    def negated(self) -> "Stats":
+        return Stats(**{name: -value for name, value in vars(self).items() if name != "blend"})
+
     def to_dict(self) -> dict[str, Any]:
         counts = {name: value for name, value in vars(self).items() if name not in ("blend", "by_source")}
         if self.blend is not None:

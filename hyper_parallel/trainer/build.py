@@ -1,15 +1,19 @@
 """The config's `_target_`s to a loader."""
 
 import inspect
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from hyper_parallel.batching.context_parallel import CP_LAYOUTS
+from hyper_parallel.data.blend import BLEND_KEYS
+from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
 from hyper_parallel.data.map_style import TransformedDataset, as_dataset
+from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer
 from hyper_parallel.distributed_data.data_constructor import default_collate_fn, default_pack_fn
@@ -17,7 +21,8 @@ from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
 from hyper_parallel.distributed_data.delivery.iteration import check_options
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.planner import Planner
-from hyper_parallel.distributed_data.schedule import check_batch_size
+from hyper_parallel.distributed_data.recipe import read_phases
+from hyper_parallel.distributed_data.schedule import check_batch_size, check_phases
 from hyper_parallel.distributed_data.topology import Topology, find_topology
 from hyper_parallel.trainer.config.data import DataLoaderConfig, DatasetConfig
 from hyper_parallel.trainer.config.plugins import import_plugins
@@ -25,6 +30,7 @@ from hyper_parallel.trainer.config.schema import ParallelConfig, read_section
 from hyper_parallel.trainer.config.target import Target, plain, plain_section
 from hyper_parallel.trainer.objects import with_dataset
 
+_LIMITS = ("max_passes", "exclude")
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
 _LOADER_DEFAULTS = {name: each.default for name, each in inspect.signature(PackingDataLoader).parameters.items()}
 _LOADER_DEFAULTS["dp_size"] = 1
@@ -48,6 +54,7 @@ class LoaderParts:
         self.storage = Target.from_config(cfg.storage, "storage").build(cache_dir=self.cache_dir)
 
         data = plain_section(cfg.data, "data")
+        self.limits = {name: data.pop(name, None) for name in _LIMITS if not _is_builders_own(data, name)}
         self.sources = {name: _source(name, source, data) for name, source in _blend_sources(data).items()}
         self.data = DatasetConfig.from_config({**data, "_recursive_": False} if self.sources else data)
 
@@ -61,6 +68,9 @@ class LoaderParts:
         for check in (WorkerOptions, check_options, check_batch_size):
             names = inspect.signature(check).parameters
             check(**{name: loader.get(name, default) for name, default in _LOADER_DEFAULTS.items() if name in names})
+
+        self.phases = plain(cfg.get("phases"), "phases") or []
+        check_phases(self.phases, loader.get("micro_batch_size", 1), 1)
 
         packing = plain_section(cfg.packing, "packing")
         costs = packing.pop("cost_model", None)
@@ -101,12 +111,20 @@ class LoaderParts:
         if self._given_dataset is not None:
             return _build_dataset(*with_dataset(self.data, self._given_dataset, runtime))
         openers = {name: partial(_build_dataset, source, runtime) for name, source in self.sources.items()}
-        return _build_dataset(self.data, {**runtime, "openers": openers})
+        dataset = _build_dataset(self.data, {**runtime, "openers": openers})
+        if self.split == "train" and any(value is not None for value in self.limits.values()):
+            if dataset.source_names:
+                raise ConfigError("In a blend, max_passes and exclude belong to a source: data.sources.NAME.exclude.")
+            dataset.source_limits = read_limits("data", **self.limits, storage=self.storage)
+        return dataset
 
     def dataloader(self, topology: Topology) -> PackingDataLoader:
         check_batch_size(self.cfg.dataloader.global_batch_size, self.cfg.dataloader.micro_batch_size, topology.dp_size)
         planner, sampler = self.planner, self.sampler()
         dataset = self.dataset()
+        # Before the callbacks are built, which go by the sources that are open.
+        for phase in read_phases(self.phases) if self.split == "train" and isinstance(dataset, BlendDataset) else ():
+            dataset.open_weighted(phase.weights or {})  # type: ignore[attr-defined]
         pad_ids = [slot.arguments.get("pad_id") for slot in (self.slots.get("pack_fn"), self.loader.collate_fn) if slot]
         shared = {
             "args": self.cfg,
@@ -123,10 +141,15 @@ class LoaderParts:
             pack_fn=pack_fn, collate_fn=collate_fn, seq_len=self.seq_len, pad=planner.pad, **shared
         )
         if self.split == "train":
-            mode = {"skip_steps": plain(self.cfg.get("train", {}).get("skip_steps"), "train.skip_steps") or ()}
+            mode: dict[str, Any] = {
+                "skip_steps": plain(self.cfg.get("train", {}).get("skip_steps"), "train.skip_steps") or ()
+            }
+            mode |= {"phases": self.phases} if self.phases else {}
+            # A config that was saved before there were versions means the first.
+            mode |= {} if "order_version" in self.cfg.dataloader else {"order_version": 1}
         else:
-            mode = {"restart": True, "drop_last": False}
-        return self.loader.build(
+            mode = {"restart": True, "drop_last": False, "order_version": 1}
+        return self._loader_with(mode).build(
             args=self.cfg,
             dataset=dataset,
             planner=planner,
@@ -138,6 +161,19 @@ class LoaderParts:
             **mode,
         )
 
+    def _loader_with(self, mode: dict[str, Any]) -> DataLoaderConfig:
+        """As configured options, these also reach a subclass that takes them through its **kwargs."""
+        target = self.loader.target
+        takes_any = any(
+            each.kind is each.VAR_KEYWORD for each in inspect.signature(target.callable).parameters.values()
+        )
+        if "phases" in mode and not (takes_any or target.accepts("phases")):
+            raise ConfigError("dataloader._target_ takes no phases. Have it pass them on to PackingDataLoader.")
+        if not (takes_any and inspect.isclass(target.callable) and issubclass(target.callable, PackingDataLoader)):
+            return self.loader
+        options = {name: None for name in ("phases", "order_version") if name in mode}
+        return replace(self.loader, target=Target(**{**target.to_dict(), "_target_": target.callable, **options}))
+
 
 def _callback(target: Target[Any] | None, shared: dict[str, Any]) -> Any:
     """A value that the callback's own section sets wins over what the dataset knows."""
@@ -145,6 +181,12 @@ def _callback(target: Target[Any] | None, shared: dict[str, Any]) -> Any:
         return None
     own = target.arguments
     return target.build_callback(**{name: value for name, value in shared.items() if own.get(name) is None})
+
+
+def _is_builders_own(data: dict[str, Any], name: str) -> bool:
+    """A user's builder may have an option of that name."""
+    head = {key: data.get(key) for key in ("type", "_target_")}
+    return name in data and DatasetConfig.from_config(head).target.accepts(name)
 
 
 def _blend_sources(data: dict[str, Any]) -> dict[str, Any]:
@@ -160,7 +202,7 @@ def _source(name: str, node: Any, blend: dict[str, Any]) -> DatasetConfig:
     """A source takes the blend's tokenizer and chat template unless it has its own."""
     key = f"data.sources.{name}"
     values = plain_section(node, key)
-    values.pop("weight", None)
+    values = {name: value for name, value in values.items() if name not in BLEND_KEYS}
     own = plain_section(values.get("model_assets") or {}, f"{key}.model_assets")
     shared = plain_section(blend.get("model_assets") or {}, "data.model_assets")
     values["model_assets"] = own if "_target_" in own else {**shared, **own}

@@ -123,11 +123,12 @@ def test_the_length_is_that_of_the_whole_epoch_after_a_load():
     ],
 )
 def test_what_cannot_be_resumed_exactly_is_refused_by_name(change, message):
-    _, state = run_job(lambda: Measured(LENGTHS), most=1, balance="window")
-    loader = make_loader(**{"dataset": Measured(LENGTHS), "balance": "window", **change})
-    with pytest.raises(StateError, match=message):
-        loader.load_state_dict(state)
-    assert loader.step == 0
+    for version in (1,) if "seq_len" in change else (1, 2):
+        _, state = run_job(lambda: Measured(LENGTHS), most=1, balance="window", order_version=version)
+        loader = make_loader(**{"dataset": Measured(LENGTHS), "balance": "window", **change})
+        with pytest.raises(StateError, match=message):
+            loader.load_state_dict(state)
+        assert loader.step == 0
 
 
 def test_data_sharding_resumes_on_the_same_number_of_ranks_only():
@@ -151,7 +152,7 @@ def test_a_change_that_the_fingerprint_misses_is_noticed_in_the_window():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"format": None}, "not a hyper_parallel loader state"),
         ({"bins": -1}, "damaged: its bins"),
         ({"window": "{"}, "damaged: its window"),

@@ -125,8 +125,8 @@ def lay_out(folder):
         store.rm("/stored", recursive=True)
 
 
-def open_case(name, cache_dir):
-    cfg = hp.compose_config([*LOADERS[name], *SHAPE, f"cache_dir={cache_dir}"])
+def open_case(name, cache_dir, *overrides):
+    cfg = hp.compose_config([*LOADERS[name], *SHAPE, *overrides, f"cache_dir={cache_dir}"])
     return hp.build_dataloader(cfg, **RANKS.get(name, ONE_RANK))
 
 

@@ -43,7 +43,7 @@ def _among_the_inputs(inputs, monkeypatch):
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_loader_starts_and_resumes_as_it_did(name, tmp_path):
     stored = read(f"loaders/{name}")
-    with open_case(name, tmp_path) as loader:
+    with open_case(name, tmp_path, "dataloader.order_version=1") as loader:
         if name not in AMBIGUOUS:
             assert json.loads(json.dumps(loader.fingerprints())) == stored["fingerprints"]
         assert next_digests(loader, len(stored["before"])) == stored["before"]

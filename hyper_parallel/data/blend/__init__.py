@@ -7,13 +7,17 @@ from typing import Any
 
 from hyper_parallel.data.blend.dataset import BlendDataset, read_weight
 from hyper_parallel.data.errors import ConfigError, EmptySplitError
+from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage
 
+# What a source's section says to the blend, and not to the source's own builder.
+BLEND_KEYS = ("weight", "max_passes", "exclude")
+
 
 def _open_by_type(name: str, options: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
-    own = {key: value for key, value in options.items() if key not in ("type", "weight")}
+    own = {key: value for key, value in options.items() if key not in BLEND_KEYS and key != "type"}
     if "type" not in options:
         raise ConfigError(f"data.sources.{name} needs a type: one of {', '.join(DATASET_REGISTRY)}.")
     builder = DATASET_REGISTRY.get(options["type"])
@@ -37,7 +41,7 @@ def build_blend_dataset(
     openers: Mapping[str, Callable[[], Any]] | None = None,
     source_options: Mapping[str, Any] | None = None,
 ) -> BlendDataset:
-    """Each source is `{type, weight, ...that type's options}`; with none, the demo text and chat are blended.
+    """Each source is `{type, weight, max_passes, exclude, ...that type's options}`; with none, demo data is blended.
 
     `source_options`, such as a tokenizer, go to each source that takes them. `openers` replace the registry.
     An evaluation split gives each sample of each source once, whatever the strategies.
@@ -47,7 +51,13 @@ def build_blend_dataset(
     shared |= source_options or {}
     opened = {name: partial(_open_by_type, name, options, shared) for name, options in sources.items()}
     weights = {name: options.get("weight", 1) for name, options in sources.items()}
-    if split_name != "train":
+    limits = {}
+    if split_name == "train":
+        limits = {
+            name: read_limits(f"data.sources.{name}", options.get("max_passes"), options.get("exclude"), storage)
+            for name, options in sources.items()
+        }
+    else:
         weights = {name: max(value for _, value in read_weight(name, weight)) for name, weight in weights.items()}
         blend_strategy, stopping_strategy = "global_interleave", "all_exhausted_without_replacement"
     return BlendDataset(
@@ -57,4 +67,5 @@ def build_blend_dataset(
         blend_strategy=blend_strategy,
         stopping_strategy=stopping_strategy,
         optional=split_name != "train",
+        limits=limits,
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from hyper_parallel.data.blend.windows import BlendWindows
 from hyper_parallel.data.constants import ONLINE_BLEND_STRATEGIES, ONLINE_STOPPING_STRATEGIES
-from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RowLimits, TokenSpans
+from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RowLimits, SourceLimits, TokenSpans
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.map_style import as_dataset, is_map_style
@@ -31,15 +31,16 @@ def _is_in_range(number: Any) -> bool:
     return number == 0 or 1e-30 <= float(number) <= 1e30
 
 
-def read_weight(name: str, weight: Any) -> list[list[float]]:
+def read_weight(name: str, weight: Any, option: str | None = None) -> list[list[float]]:
     points: Any = [[0, weight]] if isinstance(weight, Real) else weight
     try:
         numbers = [number for tokens, value in points for number in (tokens, value)]
     except (TypeError, ValueError):
         numbers = []
+    option = option or f"data.sources.{name}.weight"
     if not numbers or not all(map(_is_in_range, numbers)) or numbers[::2] != sorted(numbers[::2]):
         raise ConfigError(
-            f"data.sources.{name}.weight={weight} must be 0, a number from 1e-30 to 1e30, or a schedule of "
+            f"{option}={weight} must be 0, a number from 1e-30 to 1e30, or a schedule of "
             "[tokens, weight] points in rising order, such as [[0,3],[1e9,1]]."
         )
     return [[float(tokens), float(value)] for tokens, value in points]
@@ -56,6 +57,7 @@ class BlendDataset(Dataset):
     """`sources` maps each name to a dataset, or to a function that opens it when it is first needed.
 
     Sources are ordered by name. With `optional`, one that raises `EmptySplitError` is left out.
+    `limits` holds what `read_limits` gives, for those that have any.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class BlendDataset(Dataset):
         blend_strategy: str = "global_interleave",
         stopping_strategy: str = "first_exhausted",
         optional: bool = False,
+        limits: Mapping[str, SourceLimits] | None = None,
     ) -> None:
         check_choice("data.weight_unit", weight_unit, WEIGHT_UNITS)
         check_choice("data.blend_strategy", blend_strategy, ONLINE_BLEND_STRATEGIES)
@@ -81,7 +84,7 @@ class BlendDataset(Dataset):
         self.opened: dict[str, Any] = {}
         # The records in a pass over each stream, once one has been completed.
         self.stream_sizes: dict[str, int] = {}
-        self._unopened = dict(sources)
+        self._unopened, self._source_limits = dict(sources), limits or {}
         self._limits: RowLimits | None = None
         wanted = [name for name, points in self.weights.items() if any(value for _, value in points)]
         if not wanted:
@@ -113,9 +116,17 @@ class BlendDataset(Dataset):
                 )
             if self._limits is not None:
                 source.fit_rows(self._limits)
+            if any(self._source_limits.get(name, ())):
+                source.source_limits = self._source_limits[name]
             self.opened[name] = source
             self._describe_sources()
         return self.opened[name]
+
+    def open_weighted(self, weights: Mapping[str, Sequence[Sequence[float]]]) -> None:
+        """Open the sources that have a weight at some time."""
+        for name, points in weights.items():
+            if name in self.weights and any(value for _, value in points):
+                self.open(name)
 
     def _describe_sources(self) -> None:
         sources = {f"data.sources.{name}": self.opened[name] for name in sorted(self.opened)}

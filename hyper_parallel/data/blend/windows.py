@@ -1,4 +1,4 @@
-"""The windows of a blend: the records of all sources, merged by when each is due."""
+"""The windows of a blend in version 1 of the order: the records of all sources, merged by when each is due."""
 
 import math
 from bisect import bisect_right
@@ -24,6 +24,14 @@ def _weight_at(points: list[list[float]], tokens: int) -> float:
         return points[min(following, len(points) - 1)][1]
     (start, low), (stop, high) = points[following - 1 : following + 1]
     return low + (high - low) * ((tokens - start) / (stop - start))
+
+
+def weights_at(schedules: Mapping[str, list[list[float]]], tokens: int) -> dict[str, float]:
+    """Those that are above 0."""
+    weights = {name: _weight_at(points, tokens) for name, points in schedules.items()}
+    if not any(weights.values()):
+        raise ConfigError(f"Every weight of data.sources is 0 at {tokens:,} tokens. Keep one above 0 throughout.")
+    return {name: weight for name, weight in weights.items() if weight}
 
 
 class Blend(Protocol):
@@ -72,7 +80,7 @@ class BlendWindows:
 
     def window(self, epoch: int, position: Position, readers: Readers | None) -> Window:
         blend = self.blend
-        weights = position.get("weights") or self._weights(position["tokens"])
+        weights = position.get("weights") or weights_at(blend.weights, position["tokens"])
         # By the sources in use, so that one opened only to finish a resumed window has no say in later ones.
         size = position.get("size") or self.order.window_size(
             not all(isinstance(blend.opened[name], MeasuredDataset) for name in weights)
@@ -116,12 +124,6 @@ class BlendWindows:
         here = {**position, "weights": weights, "size": size}
         indices, last = np.concatenate([indices for indices, _ in parts]), len(after["ended"]) == self.parts
         return Window(indices, metadata, here, after, last, skipped, bounds if self.parts > 1 else None)
-
-    def _weights(self, tokens: int) -> dict[str, float]:
-        weights = {name: _weight_at(points, tokens) for name, points in self.blend.weights.items()}
-        if not any(weights.values()):
-            raise ConfigError(f"Every weight of data.sources is 0 at {tokens:,} tokens. Keep one above 0 throughout.")
-        return {name: weight for name, weight in weights.items() if weight}
 
     def _fill(self, draws: list[SourceDraw], size: int) -> float | None:
         """Draw `size` records. If the epoch ends among them, return when."""

@@ -37,7 +37,7 @@ class MappedPairs:
         self.index_files = [IndexFile(p.idx.path, self._memory[at[p.idx.path] :][: p.idx.size]) for p in pairs]
         rows = [self._lay_out(pair, index, at) for pair, index in zip(pairs, self.index_files, strict=True)]
         self._layout = np.array(rows, gather.LAYOUT)
-        counts = self._layout[f"{unit}s"]
+        self.sizes = counts = self._layout[f"{unit}s"]
         self.count = int(counts.sum())
         self._firsts = np.cumsum(counts) - counts
         self.masked = any(pair.mask for pair in pairs)

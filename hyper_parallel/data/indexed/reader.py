@@ -1,12 +1,13 @@
 """Any number of .bin/.idx pairs as one dataset."""
 
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
-from hyper_parallel.data.dataset import MeasuredDataset, Origin, TokenSpans
+from hyper_parallel.data.dataset import MeasuredDataset, Origin, Shard, TokenSpans
 from hyper_parallel.data.errors import DataError, EmptyDataError, check_choice
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint, spread
@@ -32,6 +33,8 @@ class IndexedDataset(MeasuredDataset):
     """
 
     tokens_per_read = 1 << 19
+    # For a cache, whose pairs are cut anew when the files that it was made from come or go.
+    shards_are_files = False
 
     def __init__(
         self,
@@ -148,6 +151,44 @@ class IndexedDataset(MeasuredDataset):
                 return Origin(pair.manifest.sources[source], first + item)
             item -= count
         raise DataError(f"{pair.idx.path} does not match the manifest of its folder. {MEND}")
+
+    def file_ranges(self) -> list[tuple[str | None, range]]:
+        stretches: list[tuple[str | None, int]] = []
+        for pair, size in zip(self.pairs, self._open.sizes.tolist(), strict=True):
+            if pair.manifest is None or pair.shard is None:
+                stretches.append((pair.bin.path, size))
+                continue
+            stops = np.cumsum([count for _, _, count in pair.shard.runs])
+            if pair.shard.documents > pair.shard.records:
+                records = self._storage.read_bytes(self._storage.info(f"{pair.prefix}.records"))
+                stops = np.frombuffer(records, "<i8").searchsorted(stops)
+            files = (pair.manifest.sources[source] for source, _, _ in pair.shard.runs)
+            stretches += zip(files, np.diff(stops, prepend=0).tolist(), strict=True)
+        edges = (np.cumsum([0, *(size for _, size in stretches)]) - self._range.start).clip(0, len(self)).tolist()
+        return [(file, range(*edges[at : at + 2])) for at, (file, _) in enumerate(stretches)]
+
+    def list_shards(self) -> list[Shard]:
+        # A split is a range of all documents, which moves when a shard comes or goes.
+        if len(self) < self._open.count:
+            return []
+        if self.shards_are_files:
+            by_file = groupby(self.file_ranges(), key=lambda stretch: stretch[0])
+            return [Shard(str(file), sum(len(indices) for _, indices in own)) for file, own in by_file]
+        return [Shard(pair.prefix, size) for pair, size in zip(self.pairs, self._open.sizes.tolist(), strict=True)]
+
+    def identify_shards(self) -> list[str]:
+        sizes = [shard.size for shard in self.list_shards()]
+        firsts = np.cumsum([0, *sizes]).tolist()
+        probes = [first + spread(size, 4) for first, size in zip(firsts, sizes, strict=False)]
+        indices = np.concatenate(probes)
+        stops = np.minimum(self.metadata(indices).tokens, 256)
+        tokens, offsets, _ = self.read_tokens(indices, np.zeros_like(stops), stops)
+        edges, prints = offsets[np.cumsum([0, *map(len, probes)])], []
+        for at, size in enumerate(sizes):
+            measured = self._open.locate(firsts[at] + spread(size, 256))
+            own = tokens[edges[at] : edges[at + 1]].astype(np.int64)
+            prints.append(fingerprint(size, measured.lengths, measured.targets, own))
+        return prints
 
     def fingerprint(self) -> str:
         """The same for the same documents, however they are spread over pairs and whatever their dtype."""

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
 from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY, ONLINE_SPLIT_NAMES
-from hyper_parallel.data.dataset import Origin
+from hyper_parallel.data.dataset import Origin, Shard
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError, check_choice, suggest
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.online.block import FAULT_KEY, Block, BlockList, Cuts, RawRecord
@@ -187,3 +187,13 @@ class RecordFiles:
     def where(self, raw: Sequence[Any]) -> str:
         """The place for a message, such as `line 17 of a.jsonl`."""
         return f"{self._reader(raw[0]).where(raw[1])} of {self.files[raw[0]].path}"
+
+
+def identify_files(files: RecordFiles, code: str, shards: Sequence[Shard]) -> list[str]:
+    """A fingerprint of each file as `code` reads it, whichever others are beside it."""
+    with ThreadPoolExecutor(16) as pool:
+        contents = pool.map(lambda file: files.storage.fingerprint([file]), files.files)
+    return [
+        fingerprint(READER_VERSION, content, form.name, form.compression, files.options.identity(), code, shard.size)
+        for content, form, shard in zip(contents, files.formats, shards, strict=True)
+    ]

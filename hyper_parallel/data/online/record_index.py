@@ -3,6 +3,7 @@
 import json
 import os
 from array import array
+from bisect import bisect_left
 from pathlib import Path
 from typing import Any
 
@@ -88,11 +89,18 @@ class IndexedRecords:
     def __len__(self) -> int:
         return self._count
 
-    def _entry(self, index: int) -> list[int]:
-        index = range(self._count)[index]
+    def _entries(self) -> np.ndarray:
         if self._table is None:
             self._table = np.memmap(self._folder / "index", np.int64, "r", shape=(self._count, _FIELDS))
-        return list(self._table[index].tolist())
+        return self._table
+
+    def _entry(self, index: int) -> list[int]:
+        index = range(self._count)[index]
+        return list(self._entries()[index].tolist())
+
+    def first_records(self) -> list[int]:
+        """The number of each file's first record, and then of all records."""
+        return [bisect_left(self._entries()[:, 0], file) for file in range(len(self.files.files) + 1)]
 
     def read(self, indices: Any) -> list[RawRecord]:
         """The raw records, for `files.parse`. Those in remote files are fetched together."""

@@ -5,17 +5,19 @@ One rank reads a lane, but which one has no bearing on the order.
 """
 
 import hashlib
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hyper_parallel.data.budget import skip_limit
-from hyper_parallel.data.dataset import Origin, RecordDataset
+from hyper_parallel.data.dataset import Origin, RecordDataset, Shard
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_integer
 from hyper_parallel.data.hashing import derive_seed, fingerprint, shuffled_order
-from hyper_parallel.data.online.files import RecordFiles
+from hyper_parallel.data.online.files import RecordFiles, identify_files
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.splits import SplitWeights, split_shares
 from hyper_parallel.data.transform import UNNAMED, Transform
@@ -25,19 +27,28 @@ from hyper_parallel.data.windows import Order, Position, Readers, Taken, Window,
 Place = list[int] | None
 
 
+class LaneOrder(NamedTuple):
+    """An order of `size` blocks, which `key` identifies. `block` gives the number of the one at a position, or -1."""
+
+    key: Any
+    size: int
+    block: Callable[[int], int]
+
+
 class _Lane:
     """An open lane. It looks one record ahead, so that its end is known with its last record."""
 
-    def __init__(self, records: Generator[tuple[Any, list[int]], None, None], epoch: int, name: str) -> None:
-        self.records, self.order = records, (epoch, name)
+    def __init__(self, records: Generator[tuple[Any, list[int]], None, None], order: Any) -> None:
+        self.records, self.order = records, order
         self.next: Any
         self.place: Place
         self.next, self.place = next(records, (None, None))
 
-    def take(self, count: int) -> list[Any]:
-        taken: list[Any] = []
-        while len(taken) < count and self.place is not None:
-            taken.append(self.next)
+    def take(self, count: float, stop: Place = None) -> list[tuple[int, Any]]:
+        """Records, each with its block's position."""
+        taken: list[tuple[int, Any]] = []
+        while len(taken) < count and self.place is not None and (stop is None or self.place < stop):
+            taken.append((self.place[0], self.next))
             self.next, self.place = next(self.records, (None, None))
         return taken
 
@@ -61,7 +72,7 @@ class StreamDataset(RecordDataset):
         self.shares, self.split_name = split_shares(split, split_name), split_name
         self.max_skipped = skip_limit(on_error, max_skipped)
         self._transform = Transform(transform)
-        self._lanes: dict[tuple[int, int], _Lane] = {}
+        self._lanes: dict[tuple[Any, int], _Lane] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lanes": {}}
@@ -87,6 +98,42 @@ class StreamDataset(RecordDataset):
     def origin(self, item: Any) -> Origin:
         return self.files.origin(item)
 
+    def address(self, item: Any) -> tuple[int, int]:
+        return item[0], item[1]
+
+    def origin_at(self, group: int, place: int) -> Origin:
+        return self.origin((group, place))
+
+    def origin_files(self) -> list[str | None]:
+        return [file.path for file in self.files.files]
+
+    def find_records(self, file: str | None, records: Sequence[int]) -> list[list[tuple[int, range]]]:
+        number, files = self.origin_files().index(file), self.files
+        blocks = files.blocks[slice(*self._first_blocks[number : number + 2])] if any(records) else []
+        places = np.fromiter((raw.place for block in blocks for raw, _ in files.read_block(block)), np.int64)
+
+        def number_at(at: int) -> int:
+            return self.origin_at(number, int(places[at])).record
+
+        def find(record: int) -> list[tuple[int, range]]:
+            at = bisect_left(range(len(places)), record, key=number_at)
+            return [(number, range(places[at], places[at] + 1))] if at < len(places) and number_at(at) == record else []
+
+        return [find(record) if record else [(number, range(1 << 62))] for record in records]
+
+    @cached_property
+    def _first_blocks(self) -> list[int]:
+        blocks, files = self.files.blocks, range(len(self.files.files) + 1)
+        return [bisect_left(blocks, file, key=lambda block: block.file) for file in files]
+
+    def list_shards(self) -> list[Shard]:
+        # A split goes by each file's number, which changes when another comes or goes.
+        sizes = np.diff(self._first_blocks).tolist() if self.shares == (0, 1) else []
+        return [Shard(file.path, size) for file, size in zip(self.files.files, sizes, strict=False)]
+
+    def identify_shards(self) -> list[str]:
+        return identify_files(self.files, self._transform.fingerprint(), self.list_shards())
+
     def windows(self, order: Order) -> "StreamWindows":
         return StreamWindows(self, order)
 
@@ -100,16 +147,15 @@ class StreamDataset(RecordDataset):
         return {"lanes": [[lane, 0] for lane in range(lanes)], "turn": 0, "at": 0}
 
     def _records(
-        self, sampler: Sampler, epoch: int, name: str, shard: tuple[int, int], place: list[int], lanes: int
+        self, order: LaneOrder, shard: tuple[int, int], place: list[int], lanes: int
     ) -> Generator[tuple[Any, list[int]], None, None]:
         """A lane's records from `place` on, each with the place that gives it again."""
-        blocks = self._blocks(shard)
         part, parts = shard if len(self.files.blocks) < shard[1] else (0, 1)
         low, high = self.shares
         first, offset = place
-        for position in range(first, len(blocks), lanes):
-            block = self.files.blocks[blocks[sampler.indices(np.array([position]), len(blocks), epoch, name)[0]]]
-            for record, following in self.files.read_block(block, offset):
+        for position in range(first, order.size, lanes):
+            block = order.block(position)
+            for record, following in self.files.read_block(self.files.blocks[block], offset) if block >= 0 else ():
                 if (low, high, parts) == (0, 1, 1):
                     yield record, [position, offset]
                 else:
@@ -132,36 +178,94 @@ class StreamDataset(RecordDataset):
         shard: tuple[int, int] = (0, 1),
     ) -> tuple[Taken, Position]:
         """The next `count` records, or all that are left, and the position after them. Collective."""
+        blocks = self._blocks(shard)
+
+        def block(at: int) -> int:
+            return blocks[sampler.indices(np.array([at]), len(blocks), epoch, name)[0]]
+
+        order = LaneOrder((name, epoch), len(blocks), block)
         places: list[Place] = list(position["lanes"])
         mine: list[tuple[int, Any]] = []
         turn, total = position["turn"], 0
         while total < count and any(places):
             live = [lane % len(places) for lane in range(turn, turn + len(places)) if places[lane % len(places)]]
-            each, extra = divmod(count - total, len(live))
-            turn, read = live[extra], {}
-            for number, lane in enumerate(live):
-                place = places[lane]
-                if (slot + shard[0] + lane) % readers.size == readers.rank and place and each + (number < extra):
-                    # Out of the cache while it is read, so that a failed read is not mistaken for the lane's end.
-                    opened = self._lanes.pop((shard[0], lane), None)
-                    if opened is None or (opened.order, opened.place) != ((epoch, name), place):
-                        opened = _Lane(self._records(sampler, epoch, name, shard, place, len(places)), epoch, name)
-                    read[lane] = opened.take(each + (number < extra))
-                    self._lanes[shard[0], lane] = opened
-            reports = readers.gather([[lane, len(read[lane]), self._lanes[shard[0], lane].place] for lane in read])
-            for lane, size, place in sorted(report for rank in reports for report in rank):
-                mine += enumerate(read.get(lane, ()), total)
-                places[lane], total = place, total + size
+            turn = live[(count - total) % len(live)]
+            for _, size, read in self._read_round(order, places, _shared(count - total, live), readers, slot, shard):
+                mine += enumerate((record for _, record in read), total)
+                total += size
 
         key = derive_seed(sampler.seed, name, epoch, position["at"])
         goes_to = shuffled_order(total, key) if sampler.shuffles else np.arange(total)
-        readers_of = (goes_to * readers.size // max(total, 1)).tolist()
-        parcels: list[list[Any]] = [[] for _ in range(readers.size)]
-        for number, record in mine:
-            parcels[readers_of[number]].append([int(goes_to[number]), list(record)])
-        arrived = sorted((entry for parcel in readers.swap(parcels) for entry in parcel), key=lambda entry: entry[0])
-        taken = readers.measure(slot, [record for _, record in arrived])
+        taken = _measure([(int(goes_to[number]), record) for number, record in mine], total, readers, slot)
         return taken, {"lanes": places, "turn": turn, "at": position["at"] + total}
+
+    def read_lanes(
+        self, order: LaneOrder, starts: list[Place], until: int | list[Place], readers: Readers, slot: int
+    ) -> tuple[Taken, np.ndarray, list[Place]]:
+        """A number of records, or those up to a place in each lane, lane after lane. Collective.
+
+        Also gives each one's block position and address, as [records, 3], and the places after them.
+        """
+        places, sizes = list(starts), [0] * len(starts)
+        mine: dict[int, list[tuple[int, Any]]] = {}
+        while (live := [lane for lane, place in enumerate(places) if place]) and sum(sizes) != until:
+            if isinstance(until, int):
+                # The lanes that are furthest behind get the odd records.
+                wanted = _shared(until - sum(sizes), sorted(live, key=lambda lane: places[lane] or []))
+            else:
+                wanted = {lane: (math.inf, until[lane]) for lane in live}
+            for lane, size, read in self._read_round(order, places, wanted, readers, slot, (0, 1), order.key[0]):
+                mine.setdefault(lane, []).extend(read)
+                sizes[lane] += size
+            if not isinstance(until, int):
+                break
+        firsts = np.cumsum([0, *sizes]).tolist()
+        numbered = [entry for lane, read in mine.items() for entry in enumerate(read, firsts[lane])]
+        own = np.array([(number, at, *self.address(record)) for number, (at, record) in numbered], np.int64)
+        found = np.concatenate(readers.gather(own.reshape(-1, 4)))
+        taken = _measure([(number, record) for number, (_, record) in numbered], firsts[-1], readers, slot)
+        return taken, found[np.argsort(found[:, 0]), 1:], places
+
+    def _read_round(
+        self,
+        order: LaneOrder,
+        places: list[Place],
+        wanted: Mapping[int, tuple[float, Place]],
+        readers: Readers,
+        slot: int,
+        shard: tuple[int, int],
+        name: str | None = None,
+    ) -> list[tuple[int, int, list[tuple[int, Any]]]]:
+        """Move `places` on by a count or to a stop. Gives each lane, its count, and its records if read here."""
+        read, reports = {}, []
+        for lane, limits in wanted.items():
+            place, kept = places[lane], (shard[0] if name is None else name, lane)
+            if (slot + shard[0] + lane) % readers.size == readers.rank and place:
+                # Out of the cache while it is read, so that a failed read is not mistaken for the lane's end.
+                opened = self._lanes.pop(kept, None)
+                if opened is None or (opened.order, opened.place) != (order.key, place):
+                    opened = _Lane(self._records(order, shard, place, len(places)), order.key)
+                read[lane] = opened.take(*limits)
+                self._lanes[kept] = opened
+                reports.append([lane, len(read[lane]), opened.place])
+        reports = sorted(report for rank in readers.gather(reports) for report in rank)
+        for lane, _, place in reports:
+            places[lane] = place
+        return [(lane, size, read.get(lane, [])) for lane, size, _ in reports]
+
+
+def _shared(count: int, lanes: list[int]) -> dict[int, tuple[float, Place]]:
+    each, extra = divmod(count, len(lanes))
+    return {lane: (each + (number < extra), None) for number, lane in enumerate(lanes) if each or number < extra}
+
+
+def _measure(numbered: list[tuple[int, Any]], total: int, readers: Readers, slot: int) -> Taken:
+    """Share the records that were read evenly among all ranks, in the order of their numbers."""
+    parcels: list[list[Any]] = [[] for _ in range(readers.size)]
+    for number, record in numbered:
+        parcels[number * readers.size // total].append([number, list(record)])
+    arrived = sorted((entry for parcel in readers.swap(parcels) for entry in parcel), key=lambda entry: entry[0])
+    return readers.measure(slot, [record for _, record in arrived])
 
 
 def has_ended(position: Position) -> bool:
@@ -169,7 +273,7 @@ def has_ended(position: Position) -> bool:
 
 
 class StreamWindows:
-    """The windows of one stream."""
+    """The windows of one stream, in version 1 of the order."""
 
     exchanges = True
 

@@ -174,6 +174,7 @@ class Corpus:
         cached.pairs = [pair._replace(manifest=manifest) for pair in cached.pairs]
         if self._is_told:
             self.tell_of(preparation, cached)
+        cached.shards_are_files = True
         return self._described(cached)
 
     def stream(self, interleave: int) -> Dataset:

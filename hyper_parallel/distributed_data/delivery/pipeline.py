@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, ReadJob
 from hyper_parallel.distributed_data.exchange import Received
 from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.route import Route, RunJobs
-from hyper_parallel.distributed_data.schedule import Block
 from hyper_parallel.distributed_data.share import Share, Ticket
 from hyper_parallel.distributed_data.state import Cursor
 from hyper_parallel.distributed_data.topology import Topology
@@ -118,7 +118,7 @@ class ExchangePipeline:
             blocks, received = arrival
             for block in blocks:
                 for job, tickets in self._share.jobs(block, self._route.samples):
-                    yield from zip(self._reader.build(job, received), tickets, strict=True)
+                    yield from zip(self._reader.build(job, received, received.addresses), tickets, strict=True)
             if block.following is not None:
                 yield _end(block)
                 return

@@ -11,6 +11,7 @@ from hyper_parallel.data.permutation import INDEX_BITS, MAX_SAMPLES
 from hyper_parallel.data.windows import Taken, source_slots
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, Loaded, LoadJob
 from hyper_parallel.distributed_data.exchange.peers import Peers
+from hyper_parallel.distributed_data.provenance import Addresses
 from hyper_parallel.distributed_data.schema import Bins
 
 # Without workers, a job is as large as a tokenizer's own threads want it; with them, small enough to spread evenly.
@@ -25,8 +26,8 @@ def _serials(indices: np.ndarray) -> np.ndarray:
 class Received:
     """The samples of one block that other ranks read for this one. Those measured ahead are read from the dataset."""
 
-    def __init__(self, dataset: Any, pieces: dict[tuple[int, int], Any]) -> None:
-        self.dataset, self.pieces = dataset, pieces
+    def __init__(self, dataset: Any, pieces: dict[tuple[int, int], Any], addresses: Addresses | None = None) -> None:
+        self.dataset, self.pieces, self.addresses = dataset, pieces, addresses
 
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[Any]:
         own = indices >= 0
@@ -51,8 +52,8 @@ class Exchange:
         self.gather, self.swap = peers.gather, peers.swap
         self._run_jobs = run_jobs or (lambda jobs: map(reader.load, jobs))
         self._workers = workers
-        # Every rank's view of the samples from serial `_first` on, and this rank's own samples with their records.
-        self._first = 0
+        # Every rank's view of the samples with these serials, and this rank's own samples with their records.
+        self._serials, self._measured = np.empty(0, np.int64), 0
         self._table = SampleTable.of([])
         self._holders = np.empty(0, np.int64)
         self._held: dict[int, tuple[Any, Any]] = {}
@@ -72,7 +73,9 @@ class Exchange:
         self._table = SampleTable.concatenate([self._table, *map(SampleTable, columns, spans)])
         self._holders = np.concatenate([self._holders, np.repeat(np.arange(self.size), sizes)])
         rows = np.arange(first, len(self._table))
-        indices = ~((slot << INDEX_BITS) | (rows + self._first))
+        serials, self._measured = self._measured + rows - first, self._measured + len(rows)
+        self._serials = np.concatenate([self._serials, serials])
+        indices = ~((slot << INDEX_BITS) | serials)
         samples = (sample for part in loaded for sample in part.samples)
         records = (item for item, count in zip(items, counts.tolist(), strict=True) for _ in range(count))
         mine = indices[self._holders[first:] == self.rank].tolist()
@@ -84,9 +87,12 @@ class Exchange:
             indices, self._table.metadata(rows), np.repeat(np.arange(len(counts)), counts), len(counts), errors
         )
 
+    def _rows(self, indices: np.ndarray) -> np.ndarray:
+        return self._serials.searchsorted(_serials(indices))
+
     def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         targets, own = np.empty(len(indices), np.int64), indices >= 0
-        targets[~own] = self._table.count_targets(_serials(indices[~own]) - self._first, starts[~own], stops[~own])
+        targets[~own] = self._table.count_targets(self._rows(indices[~own]), starts[~own], stops[~own])
         if own.any():
             targets[own] = self.reader.dataset.count_targets(indices[own], starts[own], stops[own])
         return targets
@@ -108,23 +114,24 @@ class Exchange:
         """Move each row's samples to every rank of the replica that it was dealt to; -1 is none."""
         replicas = np.repeat(replica_of_row, np.diff(bins.row_starts))
         moved = np.flatnonzero((bins.indices < 0) & (replicas >= 0))
-        rows = _serials(bins.indices[moved]) - self._first
+        rows = self._rows(bins.indices[moved])
         mine = self._holders[rows] == self.rank
         moved, lengths = moved[mine], self._table.columns[rows[mine], 0]
         parcels: dict[int, list[Any]] = {replica: [] for replica in peer_replicas}
         columns = (column[moved].tolist() for column in (replicas, bins.indices, bins.starts, bins.stops))
         for replica, index, start, stop, length in zip(*columns, lengths.tolist(), strict=True):
-            sample = self._held[index][0]
-            parcels[replica].append(
-                [index, start, sample if stop - start == length else self.reader.fields.cut(sample, start, stop)]
-            )
+            sample, item = self._held[index]
+            piece = sample if stop - start == length else self.reader.fields.cut(sample, start, stop)
+            address = self.reader.source(~index >> INDEX_BITS).address(item) if self.reader.provenance else ()
+            parcels[replica].append([index, start, piece, *address])
         arrived = self.swap([parcels[replica] for replica in peer_replicas])
-        pieces = {(index, start): piece for parcel in arrived for index, start, piece in parcel}
-        return Received(self.reader.dataset, pieces)
+        pieces = {(index, start): piece for parcel in arrived for index, start, piece, *_ in parcel}
+        addresses = {entry[0]: entry[3:] for parcel in arrived for entry in parcel} if self.reader.provenance else None
+        return Received(self.reader.dataset, pieces, addresses)
 
-    def keep_only(self, bins: Bins) -> None:
-        """Forget every sample but those of `bins`."""
-        indices = bins.indices[bins.indices < 0]
+    def keep_only(self, bins: Bins, pooled: Sequence[np.ndarray] = ()) -> None:
+        """Forget every sample but those of `bins`, and those whose indices are `pooled`."""
+        indices = np.concatenate([own[own < 0] for own in (bins.indices, *pooled)])
         self._held = {index: self._held[index] for index in indices.tolist() if index in self._held}
-        drop = int(_serials(indices).min()) - self._first if len(indices) else len(self._table)
-        self._table, self._holders, self._first = self._table.after(drop), self._holders[drop:], self._first + drop
+        rows = np.unique(self._rows(indices))
+        self._table, self._holders, self._serials = self._table.select(rows), self._holders[rows], self._serials[rows]

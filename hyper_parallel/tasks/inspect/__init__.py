@@ -11,8 +11,8 @@ from rich.console import Console
 from hyper_parallel.data.errors import ConfigError, StateError, check_bool, check_integer
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.progress import ProgressDisplay
+from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.replay import RankStep, Replay
-from hyper_parallel.distributed_data.schedule import Block
 from hyper_parallel.distributed_data.state import Cursor
 from hyper_parallel.distributed_data.topology import Topology
 from hyper_parallel.tasks.dp_size import training_dp_size

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, StateError
-from hyper_parallel.distributed_data.schedule import Block, Schedule
+from hyper_parallel.distributed_data.block import Block
+from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.state import Cursor, State
 from hyper_parallel.trainer.checkpoint import Checkpoint, list_checkpoints, named_checkpoints
 
@@ -87,7 +88,7 @@ class History:
         """Whether the replay stands where the next checkpoint does. The block must hold that checkpoint's step."""
         assert self.after is not None
         cursor = block.cursor(self.after.step - block.start.step)
-        return json.loads(json.dumps(cursor)) == list(State.from_dict(self.after.loader).cursor)
+        return json.loads(json.dumps(cursor[:8])) == list(State.from_dict(self.after.loader).cursor[:8])
 
 
 def _readable(paths: list[Path]) -> list[Checkpoint]:

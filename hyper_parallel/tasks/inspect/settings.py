@@ -28,6 +28,7 @@ _SECTIONS = (
     "parallel",
     "launcher",
     "train",
+    "phases",
 )
 # What choosing from a group sets.
 _GROUPS = {"packing": "packing.strategy", "sampler": "dataloader.sampler_type"}

@@ -144,8 +144,8 @@ def test_weights_and_sources_can_change_on_resume_with_nothing_lost_or_repeated(
     assert tokens_of(steps + more + rest) == all_tokens("a", "b", "c")
 
 
-def test_a_retired_source_finishes_its_window_and_may_then_be_removed():
-    _, state = run_job(blend({"a": 1, "b": 1}), most=1, window=20)
+def test_in_the_first_order_a_retired_source_finishes_its_window_and_may_then_be_removed():
+    _, state = run_job(blend({"a": 1, "b": 1}), most=1, window=20, order_version=1)
     with pytest.raises(StateError, match=r"data.sources.b was removed.*weight=0"):
         run_job(blend({"a": 1}), state=state, window=20)
     steps, state = run_job(blend({"a": 1, "b": 0}), state=state, most=3, window=20)
@@ -155,7 +155,8 @@ def test_a_retired_source_finishes_its_window_and_may_then_be_removed():
 
 @pytest.mark.parametrize("weight", [0, 1])
 def test_other_data_under_the_same_name_is_refused(weight):
-    _, state = run_job(blend({"a": 1, "b": 1}), most=1)
+    # In version 2, a source without weight is not opened, and is looked at when it gets one.
+    _, state = run_job(blend({"a": 1, "b": 1}), most=1, order_version=1 + weight)
     with pytest.raises(StateError, match=r"other data.*data.sources.b"):
         run_job(lambda: BlendDataset({"a": source("a"), "b": source("c")}, {"a": 1, "b": weight}), state=state)
 
@@ -241,17 +242,17 @@ def test_a_stream_with_no_record_is_refused_for_training(tmp_path):
         take_steps(make_loader(BlendDataset({"a": source("a"), "b": empty})))
 
 
-def test_a_source_that_changes_the_route_leaves_the_current_window_as_it_was():
+def test_in_the_first_order_a_source_that_changes_the_route_leaves_the_current_window_as_it_was():
     def make(weight):
         # Truncation leaves the long samples no target.
         sources = {"a": Measured([6, 40] * 30, masked=True), "b": lambda: source("b", Unmeasured)}
         return lambda: BlendDataset(sources, {"a": 1, "b": weight})
 
-    head, state = run_job(make(0), most=1)
-    assert head + run_job(make(1), state=state)[0] == run_job(make(0))[0]
+    head, state = run_job(make(0), most=1, order_version=1)
+    assert head + run_job(make(1), state=state)[0] == run_job(make(0), order_version=1)[0]
 
 
-def test_the_only_source_of_media_cannot_be_retired_unopened_inside_its_window():
+def test_in_the_first_order_the_only_source_of_media_cannot_be_retired_unopened_inside_its_window():
     def with_media():
         dataset = source("b")
         dataset.media_token_ids = {-200: 5}
@@ -260,7 +261,7 @@ def test_the_only_source_of_media_cannot_be_retired_unopened_inside_its_window()
     def make(weight):
         return lambda: BlendDataset({"a": source("a"), "b": with_media}, {"a": 1, "b": weight})
 
-    _, state = run_job(make(1), most=1, window=20)
+    _, state = run_job(make(1), most=1, window=20, order_version=1)
     with pytest.raises(StateError, match="tiny weight"):
         run_job(make(0), state=state, window=20)
     assert max(tokens_of(run_job(make(1e-30), state=state, window=20)[0][-2:])) < SPAN

@@ -1,0 +1,103 @@
+"""A source's `exclude` list: documents to pass over, named as task=inspect names them."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.data.dataset import Dataset, Origin, SourceLimits
+from hyper_parallel.data.errors import ConfigError, check_number
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.storage import Storage
+
+MAX_LIST_BYTES = 64 << 20
+_SHAPE = '{"file": "a.jsonl", "record": 17}, or {"file": "a.jsonl"} for all of a file'
+
+
+def read_limits(
+    option: str, max_passes: Any = None, exclude: Any = None, storage: Storage | None = None
+) -> SourceLimits:
+    """`option` is the source's section. `exclude` is a JSONL file, or a list of what its lines would hold."""
+    if max_passes is not None:
+        check_number(f"{option}.max_passes", max_passes)
+    entries = tuple(dict.fromkeys(read_origins(f"{option}.exclude", exclude, storage or Storage())))
+    return SourceLimits(max_passes, entries)
+
+
+def read_origins(option: str, given: Any, storage: Storage) -> Iterator[Origin]:
+    """A record of 0 stands for the whole file."""
+    if isinstance(given, str | Path):
+        file = storage.info(str(given))
+        if file.size > MAX_LIST_BYTES:
+            raise ConfigError(f"{option}={given} is over the limit of {MAX_LIST_BYTES >> 20} MiB. Filter the data.")
+        for number, line in enumerate(storage.read_bytes(file).splitlines(), 1):
+            if line.strip():
+                try:
+                    entry = json.loads(line)
+                except (ValueError, RecursionError):
+                    entry = None
+                yield _read_entry(entry, f"Line {number} of {option}={given}")
+    elif isinstance(given, Sequence):
+        yield from (_read_entry(entry, f"Entry {number} of {option}") for number, entry in enumerate(given, 1))
+    elif given is not None:
+        raise ConfigError(f"{option} must be a JSONL file or a list, with entries such as {_SHAPE}.")
+
+
+def _read_entry(entry: Any, place: str) -> Origin:
+    entry = entry._asdict() if isinstance(entry, Origin) else entry
+    if isinstance(entry, Mapping):
+        file, record, source = (entry.get(name) for name in Origin._fields)
+        is_whole_file = file is not None and entry.keys() <= {"file", "source"}
+        is_record = type(record) is int and record > 0
+        if isinstance(file, str | None) and isinstance(source, str | None) and (is_whole_file or is_record):
+            return Origin(file, record or 0, source)
+    raise ConfigError(f"{place} must be like {_SHAPE}. Records count from 1.")
+
+
+def identify(entries: Sequence[Origin]) -> list[Any]:
+    """What a state keeps of a list. Files may move."""
+    return [len(entries), fingerprint([[(entry.file or "").rpartition("/")[2], entry.record] for entry in entries])]
+
+
+class Documents:
+    """The records of a dataset that some origins name. `unknown` holds the origins that name none."""
+
+    def __init__(self, dataset: Dataset, entries: Sequence[Origin]) -> None:
+        self.unknown: list[Origin] = []
+        files = dataset.origin_files() if entries else []
+        by_name = defaultdict(list)
+        for file in files:
+            by_name[(file or "").rpartition("/")[2]].append(file)
+        wanted = defaultdict(list)
+        for entry in entries:
+            matches = _nearest(entry.file, by_name[(entry.file or "").rpartition("/")[2]])
+            if len(matches) > 1:
+                raise ConfigError(f"{entry.file} may mean {matches[0]} or {matches[1]}. Give more of its path.")
+            (wanted[matches[0]] if matches else self.unknown).append(entry)
+        spans = defaultdict(list)
+        for file, own in wanted.items():
+            for entry, found in zip(own, dataset.find_records(file, [entry.record for entry in own]), strict=True):
+                self.unknown += [] if found else [entry]
+                for group, places in found:
+                    spans[group].append((places.start, places.stop))
+        self._bounds = {group: np.sort(np.array(own, np.int64), axis=0).T for group, own in spans.items()}
+
+    def hold(self, addresses: np.ndarray) -> np.ndarray:
+        """Which of these addresses, as [records, 2], are among them."""
+        held = np.zeros(len(addresses), bool)
+        for group in self._bounds.keys() & np.unique(addresses[:, 0]).tolist() if self._bounds else ():
+            (starts, stops), own = self._bounds[group], addresses[:, 0] == group
+            held[own] = starts.searchsorted(addresses[own, 1], "right") > stops.searchsorted(addresses[own, 1], "right")
+        return held
+
+
+def _nearest(file: str | None, candidates: list[str | None]) -> list[str | None]:
+    """Those of one name whose paths end most like `file`. Where the file itself is gone, a namesake is not it."""
+    if file in candidates:
+        return [file]
+    parts = [part for part in (file or "").split("/") if part != "."]
+    tails = [each for each in candidates if (each or "").split("/")[-len(parts) :] == parts]
+    return tails or [each for each in candidates if (each or "").split("/")[-2:] == parts[-2:]]

@@ -46,6 +46,7 @@ MOVED = {
     "data.progress:Progress": "data.prepare.progress",
     "data.progress:Ticker": "data.progress:ProgressDisplay",
     "data.sample": "data.fields",
+    "data.storage.client:MissingObjectError": "data.storage.replies",
     "data.storage.ranges:RangedFile": "data.storage.ranged_file",
     "data.storage:full_name": "data.storage.file_info",
     "data.storage_client": "data.storage.client",

@@ -56,7 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault in STATUSES:
             status, code = STATUSES[fault]
             content = f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode()
-            headers = {"content-length": str(len(content))}
+            headers = {"content-length": str(len(content)), **proxy.fault_headers}
         else:
             status, headers, content = proxy.forward(self.command, self.path, self.headers, body)
         content = b"" if self.command == "HEAD" else content
@@ -99,6 +99,7 @@ class Proxy(ThreadingHTTPServer):
 
     def reset(self):
         self.requests, self._faults, self.delay, self.dropped_headers = [], [], 0, ()
+        self.fault_headers = {}
         self.on_request = lambda method, path: None
 
     def fail(self, fault, times=1, method="GET", containing=""):

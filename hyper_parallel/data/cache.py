@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from hyper_parallel.data.atomic import publish
-from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.errors import StoreError
 from hyper_parallel.data.logger import logger
 
 _DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST}
@@ -23,7 +23,7 @@ def disk_errors(folder: str | Path, option: str) -> Iterator[None]:
     except OSError as error:
         if error.errno not in _DISK_ERRORS:
             raise
-        raise DataError(
+        raise StoreError(
             f"Cannot write to {folder}: {error}. Make room there, or set {option} to another folder, and run again."
         ) from error
 

@@ -23,6 +23,10 @@ class DataError(UserError):
     """Data is missing, damaged or out of reach."""
 
 
+class StoreError(DataError):
+    """A store or a disk has failed, or has changed under the run. No record is to blame, so none is skipped."""
+
+
 class EmptyDataError(DataError):
     """The files are whole, and hold no sample."""
 

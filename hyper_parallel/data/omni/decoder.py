@@ -11,11 +11,20 @@ import av
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin
 
-from hyper_parallel.data.errors import ConfigError, DataError, MediaError, RecordError, check_integer, check_number
+from hyper_parallel.data.errors import (
+    ConfigError,
+    DataError,
+    MediaError,
+    RecordError,
+    StoreError,
+    check_integer,
+    check_number,
+)
 from hyper_parallel.data.omni.pixels import eight_bit_grey
 from hyper_parallel.data.omni.references import Member, Reference
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.ranged_file import RangedFile
+from hyper_parallel.data.storage.streams import Stream
 
 # Pillow hands EPS to another program, and FFmpeg's playlist formats open further files and URLs.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -137,7 +146,7 @@ class MediaDecoder:
                 return self.storage.read_ranges([(shard, first + start, first + stop)])[0]
 
             if not whole or size > _WHOLE_VIDEO_BYTES:
-                return io.BufferedReader(RangedFile(fetch, size))
+                return Stream(RangedFile(fetch, size))
             source = fetch(0, size)
         elif isinstance(source, str) and self.storage.is_ranged(source) and (whole or source.endswith(_UNTIMED)):
             is_small = reference.modality != "video" or self.storage.info(source).size <= _WHOLE_VIDEO_BYTES
@@ -149,9 +158,11 @@ class MediaDecoder:
         try:
             with self._open(reference, whole) as file:
                 yield file
-        except (RecordError, ConfigError):
+        except (RecordError, ConfigError, StoreError):
             raise
         except DataError as error:
+            if isinstance(reference.source, Member):  # its whole shard has gone
+                raise StoreError(str(error)) from None
             hint = " A relative one lies beside the record's file, or under data.media_root."
             cause = f"{error}{hint * str(error).endswith('Check the path.')}"
             raise MediaError(f"its {reference.modality} cannot be read: {cause}") from None

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from hyper_parallel.data.atomic import publish
-from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.errors import ConfigError, DataError, StoreError
 from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, SHARD_NAME, Manifest, Shard
 from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
 from hyper_parallel.data.online.files import RawRecord
@@ -55,7 +55,7 @@ class Output:
         if f"{self.path}/{MANIFEST_NAME}" in names:
             try:
                 manifest = Manifest.read(self.path, self.storage)
-            except NewerFormatError:
+            except (NewerFormatError, StoreError):
                 raise
             except DataError:
                 self._refuse(f"a {MANIFEST_NAME} that this release did not write")

@@ -1,13 +1,11 @@
 """Files, wherever they are: on a local disk, or behind an fsspec URL such as s3:// or msc://."""
 
 import glob
-import io
 import os
 import re
 import shutil
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +17,7 @@ from hyper_parallel.data.errors import ConfigError, DataError, check_choice, che
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.storage.file_info import File, FileInfo, Location, absolute, changed, is_remote, name_of
 from hyper_parallel.data.storage.secrets import check_options, check_urls, redact
+from hyper_parallel.data.storage.streams import LocalFile, Stream, explained
 
 if TYPE_CHECKING:
     from hyper_parallel.data.storage.remote import ObjectStore
@@ -32,21 +31,11 @@ def default_cache_dir() -> str:
     return os.path.expanduser(os.environ.get("HYPER_PARALLEL_CACHE") or "~/.cache/hyper_parallel")
 
 
-@contextmanager
-def _explained(path: str, verb: str = "read") -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
-            raise DataError(f"{path} does not exist. Check the path.") from None
-        raise DataError(f"Cannot {verb} {path}: {error.strerror or error}.") from None
-
-
 def _walk(folder: str, parents: tuple[str, ...] = ()) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in parents:  # a link back to a folder above
         return
-    with _explained(folder):
+    with explained(folder):
         entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
     for entry in entries:
         yield from _walk(entry.path, (*parents, real)) if entry.is_dir() else [entry.path]
@@ -96,7 +85,7 @@ class Storage:
         if is_remote(path):
             return self._objects.info(name_of(path))
         path = absolute(path)
-        with _explained(path):
+        with explained(path):
             status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise DataError(f"{path} is not a regular file. Name a file.")
@@ -128,10 +117,8 @@ class Storage:
 
             known = self._known(file)
             raw = RangedFile(lambda start, stop: self._objects.read_ranges([(known, start, stop)])[0], known.size)
-            return io.BufferedReader(raw)
-        path = self.local_path(file)
-        with _explained(path):
-            return open(path, "rb")
+            return Stream(raw)
+        return Stream(LocalFile(self._on_disk(file)))
 
     def read_bytes(self, file: File) -> bytes:
         if self.is_ranged(file) and not isinstance(file, FileInfo):
@@ -186,7 +173,7 @@ class Storage:
             self._objects.upload(source, name_of(path))
             return
         target = Path(absolute(path))
-        with _explained(str(target), "write"):
+        with explained(str(target), "write"):
             target.parent.mkdir(parents=True, exist_ok=True)
             with atomic_file(target) as partial:
                 shutil.copyfile(source, partial)
@@ -209,12 +196,9 @@ class Storage:
     def _known(self, file: File) -> FileInfo:
         return file if isinstance(file, FileInfo) else self.info(file)
 
+    def _on_disk(self, file: File) -> FileInfo:
+        return self.info(self.local_path(file)) if is_remote(file) else self._known(file)._replace(path=absolute(file))
+
     def _read_local(self, file: FileInfo, spans: Sequence[tuple[int, int, int]]) -> dict[int, bytes]:
-        parts = {}
-        with self.open(file) as stream, _explained(redact(file.path)):
-            for position, start, stop in spans:
-                stream.seek(start)
-                parts[position] = stream.read(stop - start)
-                if len(parts[position]) != stop - start:
-                    raise changed(file.path)
-        return parts
+        with LocalFile(self._on_disk(file)) as stream:
+            return {position: stream.read_range(start, stop) for position, start, stop in spans}

@@ -4,8 +4,10 @@ import os
 import re
 from typing import NamedTuple
 
-from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.errors import DataError, StoreError
 from hyper_parallel.data.storage.secrets import redact
+
+WEB_PROTOCOLS = ("http", "https")
 
 
 class FileInfo(NamedTuple):
@@ -26,8 +28,12 @@ def is_remote(path: File) -> bool:
     return re.match(r"(?!file://)[A-Za-z][\w+.:-]*://", name_of(path)) is not None
 
 
+def protocol_of(url: str) -> str:
+    return url.partition("://")[0]
+
+
 def changed(path: str) -> DataError:
-    return DataError(f"{redact(path)} changed during the run. Restore it, or start again; give new data a new name.")
+    return StoreError(f"{redact(path)} changed during the run. Restore it, or start again; give new data a new name.")
 
 
 def name_of(file: File) -> str:

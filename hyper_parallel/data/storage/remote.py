@@ -10,23 +10,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hyper_parallel.data.errors import DataError
-from hyper_parallel.data.storage.client import (
-    S3_PROTOCOLS,
-    WEB_PROTOCOLS,
-    Client,
-    MissingObjectError,
-    get_s3_object,
-    protocol_of,
-    stamp_of,
-)
-from hyper_parallel.data.storage.file_info import FileInfo, changed
+from hyper_parallel.data.errors import DataError, StoreError
+from hyper_parallel.data.storage.client import S3_PROTOCOLS, Client, get_s3_object, list_s3_folder, stamp_of
+from hyper_parallel.data.storage.file_info import WEB_PROTOCOLS, FileInfo, changed, protocol_of
 from hyper_parallel.data.storage.ranges import merge_ranges, split_range
+from hyper_parallel.data.storage.replies import MissingObjectError
 from hyper_parallel.data.storage.secrets import redact
 
 T = TypeVar("T")
 # A URL, and what its store says of it.
 Entry = tuple[str, Mapping[str, Any]]
+# Stores of plain keys, where one name can be both an object and a folder.
+_KEYED_PROTOCOLS = (*S3_PROTOCOLS, "msc", "gs", "gcs")
+_FOLDER = {"type": "directory"}
 
 
 class ObjectStore:
@@ -45,11 +41,11 @@ class ObjectStore:
         return any(not _is_folder(details) for _, details in self._entry(url))
 
     def find(self, url: str) -> list[FileInfo]:
-        url = url if url.endswith("://") else url.rstrip("/")
+        wants_folder, url = url.endswith("/"), url if url.endswith("://") else url.rstrip("/")
         is_glob = glob.has_magic(url) and protocol_of(url) not in WEB_PROTOCOLS
         if is_glob and glob.has_magic(url.split("/")[2]):
             raise DataError(f"{redact(url)} has a wildcard in its bucket or profile. List each one in the path.")
-        entries = self._entry(url)
+        entries = self._named(url, wants_folder)
         if not entries and is_glob:
             entries = self._matches(url)
         files = [entry for entry in self._with_all_below(entries) if not _is_folder(entry[1])]
@@ -93,7 +89,7 @@ class ObjectStore:
     def _fetch(self, file: FileInfo, start: int, stop: int) -> bytes:
         def whole(data: bytes) -> bytes:
             if stop - start < len(data) == file.size:
-                raise DataError(f"The server of {redact(file.path)} ignores byte ranges. Name a copy of the file.")
+                raise StoreError(f"The server of {redact(file.path)} ignores byte ranges. Name a copy of the file.")
             if len(data) != stop - start:
                 raise OSError(f"asked for {stop - start:,} bytes and got {len(data):,}")
             return data
@@ -128,16 +124,34 @@ class ObjectStore:
         except MissingObjectError:
             return []
 
+    def _named(self, url: str, wants_folder: bool) -> list[Entry]:
+        """The object or folder at `url`. A store answers with the object where there are both."""
+        entries = self._entry(url)
+        if not entries or _is_folder(details := entries[0][1]) or protocol_of(url) not in _KEYED_PROTOCOLS:
+            return entries
+        # Naming a file of data costs no listing.
+        is_data = details["size"] and "." in url.rpartition("/")[2] and not wants_folder
+        if is_data or not self._children([(url, _FOLDER)]):
+            return entries
+        return [(url, _FOLDER), *(entries if details["size"] and not wants_folder else ())]
+
     def _children(self, entries: Sequence[Entry]) -> list[Entry]:
         """What the folders among `entries` hold. msc's own `find` and `glob` use threads that do not survive a fork."""
 
         def children(url: str) -> list[Entry]:
-            def listing(system: Any, path: str) -> list[Entry]:
+            def listing(system: Any, path: str) -> list[tuple[str, Mapping[str, Any]]]:
+                if protocol_of(url) in S3_PROTOCOLS:
+                    return list_s3_folder(system, url.partition("://")[2])
                 items = [(item["name"].strip("/"), item) for item in system.ls(path, detail=True)]
-                # Some tools store a folder as an empty object of its own name.
-                return [(f"{url}/{name.rpartition('/')[2]}", item) for name, item in items if name != path.strip("/")]
+                return [(name.rpartition("/")[2], item) for name, item in items if name != path.strip("/")]
 
-            return self._client.request(url, listing, "list")
+            items = self._client.request(url, listing, "list")
+            # Some tools store a folder as an empty object of its own name, with or without the slash.
+            markers = {"", *(name for name, item in items if _is_folder(item))}
+            kept = [(name, item) for name, item in items if _is_folder(item) or item["size"] or name not in markers]
+            found = [(f"{url}/{name}", item) for name, item in kept if name]
+            # As on a disk, `a//b` lies in `a`.
+            return found + (children(f"{url}/") if any(not name and _is_folder(item) for name, item in kept) else [])
 
         listings = self._map(children, [url for url, details in entries if _is_folder(details)])
         return [entry for listing in listings for entry in listing]
@@ -153,7 +167,7 @@ class ObjectStore:
         """The same matches as a local glob, listing only the folders that it can reach."""
         parts = pattern.split("/")
         fixed = next(position for position, part in enumerate(parts) if glob.has_magic(part))
-        entries = self._entry("/".join(parts[:fixed]))
+        entries = self._named("/".join(parts[:fixed]), wants_folder=True)
         for part in parts[fixed:]:
             if part == "**":
                 entries = self._with_all_below([entry for entry in entries if _is_folder(entry[1])])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import hyper_parallel as hp
-from hyper_parallel.data.errors import RecordError
+from hyper_parallel.data.errors import RecordError, StoreError
 from hyper_parallel.data.omni.demo import demo_processor
 from hyper_parallel.modeling.loss import loss_share
 from hyper_parallel.tasks.cli import run_job
@@ -125,6 +125,19 @@ def test_media_blend_with_text_in_the_same_rows(album, tmp_path, cache_dir):
         assert loss_share(model, model_inputs, loss_inputs).isfinite()
         mixed += "pixel_values" in batch and end_of_text in batch["input_ids"]
     assert mixed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "said"), [("error", "HTTP 500"), ("denied", "Access is denied")])
+def test_an_outage_is_never_a_bad_record(album, tmp_path, store, fault, said):
+    remote = [*album, f"data.path={store.upload(tmp_path, 's3')}/album.jsonl", *store.overrides, "storage.retries=0"]
+    remote += ["data.on_error=skip", "+storage.options.config_kwargs.retries.total_max_attempts=1"]
+    for _ in ("measuring", "reading"):
+        store.proxy.fail(fault, 1000, containing=".png")
+        with pytest.raises(StoreError, match=said):
+            steps_of(remote)
+        store.proxy.reset()
+        assert steps_of(remote) == steps_of(album)
 
 
 @pytest.mark.slow

@@ -6,13 +6,14 @@ import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 from fsspec.registry import _registry
 
-from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.errors import ConfigError, DataError, StoreError
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage import ranges as storage_ranges
 from tests.object_store import SECRET
@@ -302,3 +303,47 @@ def test_a_server_that_ignores_ranges_and_a_wildcard_bucket_are_refused_at_once(
     with pytest.raises(DataError, match="wildcard in its bucket"):
         storage.find("s3://corp*/a")
     assert len(store.proxy.requests) == 1
+
+
+def test_keys_with_two_slashes_are_found_under_their_own_names(store):
+    url, storage = store.url(), store.storage()
+    contents = {f"{url}/{name}": name.encode() for name in ("/a.txt", "a.txt", "sub///b.txt")}
+    for name, content in contents.items():
+        store.write(name, content)
+    assert {file.path: storage.read_bytes(file) for file in storage.find(url)} == contents
+    assert [file.path for file in storage.find(f"{url}//*.txt")] == [f"{url}//a.txt"]
+    assert [file.path for file in storage.find(f"{url}/s*/*.txt")] == [f"{url}/sub///b.txt"]
+
+
+@both
+def test_an_object_does_not_hide_the_folder_of_its_name(store, protocol):
+    url, storage = store.url(protocol), store.storage()
+    for name, content in {"empty": b"", "empty/a": b"1", "full": b"2", "full/b": b"3", "alone": b""}.items():
+        store.write(f"{url}/{name}", content)
+
+    def found(pattern):
+        return [file.path.removeprefix(f"{url}/") for file in storage.find(f"{url}/{pattern}")]
+
+    assert found("empty") == found("empty/") == found("empty/*") == ["empty/a"]
+    assert found("full/") == found("full/*") == ["full/b"]
+    assert found("full") == ["full", "full/b"]
+    assert found("alone") == ["alone"]
+    assert found("") == ["alone", "empty/a", "full", "full/b"]
+
+
+@pytest.mark.parametrize("protocol", ["s3", "msc", "http"])
+def test_a_store_that_asks_for_a_wait_gets_it_up_to_a_limit(store, protocol, monkeypatch):
+    url, waits = store.spell(store.write(f"{store.url()}/a", b"text"), protocol), []
+    monkeypatch.setattr("hyper_parallel.data.storage.client.sleep", waits.append)
+    for asked in ("7", "86400", "Fri, 01 Jan 2100 00:00:00 GMT", "Sat, 01 Jan 2000 00:00:00 GMT", "soon"):
+        store.proxy.fault_headers = {"Retry-After": asked}
+        store.proxy.fail("too_many")
+        assert store.storage().read_bytes(url) == b"text"
+    assert waits == [7, 300, 300, 0, 0]
+
+
+def test_a_stores_fault_ends_the_block_even_if_a_decoder_hid_it(store):
+    storage, file = one_object(store, "s3", retries=0)
+    store.proxy.fail("error")
+    with pytest.raises(StoreError, match="HTTP 500"), storage.open(file) as stream, suppress(Exception):
+        stream.read(10)

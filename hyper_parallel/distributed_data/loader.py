@@ -19,6 +19,7 @@ from hyper_parallel.data.logger import logger
 from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture.leg import Leg
 from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.distributed_data.agreement import Agreement
 from hyper_parallel.distributed_data.data_constructor import Constructor, PackingDataConstructor, as_constructor
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, WorkerOptions
 from hyper_parallel.distributed_data.delivery.device import Staged, resolve_device, to_device
@@ -64,6 +65,9 @@ class PackingDataLoader(StatefulDataLoader):
     With no `constructor`, a micro-batch is a tuple of rows, each a tuple of samples.
     `order_version` is for a fresh run: a state goes on in its own.
     """
+
+    # Accelerate's `prepare` then returns the loader as it is, and its `save_state` and `load_state` include it.
+    _is_accelerate_prepared = use_stateful_dataloader = True
 
     def __init__(
         self,
@@ -142,6 +146,7 @@ class PackingDataLoader(StatefulDataLoader):
         self._iteration: Iteration | None = None
         self._peers: Peers | None = None
         self._staged: Staged | None = None
+        self._agreement = Agreement(ranks)
         self.skip_steps = skip_steps
 
         generator = torch.Generator().manual_seed(derive_seed(sampler.seed, "workers", ranks.dp_rank))
@@ -306,6 +311,9 @@ class PackingDataLoader(StatefulDataLoader):
         self._end_iteration()
         if self.restart:
             self._place = self.schedule.start()
+        if self._agreement.is_due:
+            place = {"the epoch": self.epoch, "the step": self.step, "the micro-batch": self.cursor.micro_batch}
+            self._agreement.compare({**self.fingerprints(), **place, "train.skip_steps": sorted(self._skip_steps)})
         share = Share(self.schedule, self.source, self.dp_rank, self._skip_steps)
         depth = self.prefetch_batches if self.use_background_prefetcher else 0
         device = resolve_device(self.device)
@@ -360,6 +368,7 @@ class PackingDataLoader(StatefulDataLoader):
         iteration, self._iteration = self._iteration, None
         if iteration is not None:
             atexit.unregister(self._end_iteration)
+            self._agreement.withdraw()
             iteration.stop(failure)
             if failure is not None or not self.persistent_workers:
                 stop_workers(self)

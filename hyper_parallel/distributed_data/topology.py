@@ -8,10 +8,8 @@ import numpy as np
 import torch.distributed as dist
 
 from hyper_parallel.data.errors import ConfigError, check_integer
-
-_DATA_DIMS = ("dp", "ddp", "fsdp", "data", "batch", "replicate", "shard")
-_CONTEXT_DIMS = ("cp", "context")
-_MODEL_DIMS = ("tp", "pp", "tensor", "pipeline", "model")
+from hyper_parallel.distributed_data.mesh import mesh_grid
+from hyper_parallel.distributed_data.slurm import step_task
 
 
 @dataclass(frozen=True)
@@ -53,13 +51,24 @@ def find_topology(
     if mesh is not None:
         if given:
             raise ConfigError("Pass either mesh, or dp_rank, dp_size and cp_rank, but not both.")
-        return _from_grid(mesh.mesh.numpy(force=True), _mesh_kinds(mesh))
+        return _from_grid(mesh_grid(mesh, {"tp": tp, "cp": cp, "pp": pp}))
     if given:
         if (dp_rank is None) != (dp_size is None) or (dp_rank is None and _world_size() > 1):
             raise ConfigError("Pass both dp_rank and dp_size, or leave every rank to torch.distributed.")
+        if cp > 1 and cp_rank is None:
+            raise ConfigError(
+                f"parallel.cp={cp} needs cp_rank beside dp_rank, or every rank would get the first slice. Pass it, or "
+                "leave parallel.cp out if your trainer slices the rows."
+            )
         return Topology(dp_rank or 0, 1 if dp_size is None else dp_size, cp_rank or 0, cp)
     world = _world_size()
     if world > 1 and not dist.is_initialized():
+        if "WORLD_SIZE" not in os.environ:
+            raise ConfigError(
+                f"srun started {world} tasks but torch.distributed is not initialised, so all would get the same rows. "
+                "Call hyper_parallel.trainer.launch.ranks.join_process_group() before building the loader, or pass "
+                "dp_rank and dp_size."
+            )
         raise ConfigError(
             f"WORLD_SIZE is {world} but torch.distributed is not initialised, so every rank would get the same rows. "
             "Call init_process_group before building the loader, or pass dp_rank and dp_size."
@@ -71,41 +80,17 @@ def find_topology(
         )
     if world == 1:
         return Topology()
-    return _from_grid(np.arange(world).reshape(pp, -1, cp, tp), ["model", "data", "context", "model"])
+    return _from_grid(np.arange(world).reshape(pp, -1, cp, tp).transpose(1, 2, 0, 3).reshape(-1, cp, pp * tp))
 
 
 def _world_size() -> int:
     initialised = dist.is_available() and dist.is_initialized()
-    return dist.get_world_size() if initialised else int(os.environ.get("WORLD_SIZE", "1"))
+    return dist.get_world_size() if initialised else int(os.environ.get("WORLD_SIZE") or step_task().total)
 
 
-def _mesh_kinds(mesh: Any) -> list[str]:
-    if mesh.mesh_dim_names is None and mesh.ndim == 1:
-        return ["data"]
-    kinds = []
-    for name, size in zip(mesh.mesh_dim_names or [""] * mesh.ndim, mesh.shape, strict=True):
-        words = set(name.lower().split("_"))
-        found = [
-            kind
-            for kind, known in (("data", _DATA_DIMS), ("context", _CONTEXT_DIMS), ("model", _MODEL_DIMS))
-            if words.intersection(known)
-        ]
-        if len(found) != 1 and size > 1:
-            raise ConfigError(
-                f"It is unclear whether the mesh dimension {name!r} divides the data. Name each dimension dp (or "
-                "dp_replicate, dp_shard, fsdp), cp, tp or pp, or pass dp_rank and dp_size instead."
-            )
-        kinds.append(found[0] if found else "model")
-    return kinds
-
-
-def _from_grid(grid: np.ndarray, kinds: list[str]) -> Topology:
-    axes = {kind: [axis for axis, each in enumerate(kinds) if each == kind] for kind in ("data", "context", "model")}
-    shape = [int(np.prod([grid.shape[axis] for axis in group])) for group in axes.values()]
-    grid = grid.transpose([axis for group in axes.values() for axis in group]).reshape(shape)
-    places = np.argwhere(grid == dist.get_rank())
-    if not len(places):
-        raise ConfigError(f"Rank {dist.get_rank()} is not in the mesh that was passed.")
-    replicas = np.repeat(np.arange(shape[0]), shape[1] * shape[2])
+def _from_grid(grid: np.ndarray) -> Topology:
+    """From global ranks as [replica, context slice, copy]."""
+    dp_rank, cp_rank, _ = np.argwhere(grid == dist.get_rank())[0].tolist()
+    replicas = np.repeat(np.arange(len(grid)), grid[0].size)
     peers = tuple(grid.ravel().tolist()) if grid.size > 1 else ()
-    return Topology(int(places[0, 0]), shape[0], int(places[0, 1]), shape[1], peers, tuple(replicas.tolist()))
+    return Topology(dp_rank, grid.shape[0], cp_rank, grid.shape[1], peers, tuple(replicas.tolist()))

@@ -17,8 +17,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from hyper_parallel.data.atomic import atomic_file
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.logger import enable_logging, global_rank
+from hyper_parallel.data.logger import enable_logging, global_rank, logger
 from hyper_parallel.data.storage.secrets import check_no_credentials
+from hyper_parallel.distributed_data.slurm import step_task
 from hyper_parallel.trainer.config import checks, composition
 from hyper_parallel.trainer.config.target import Target, plain
 from hyper_parallel.trainer.launch import failure
@@ -119,7 +120,9 @@ def _run_reporting(cfg: DictConfig) -> Summary:
         if ranks is None and nproc > 1 and not _is_single_process(_task(cfg)):
             return _run_on_ranks(cfg, nproc)
         if ranks is not None and nproc not in (1, ranks):
-            raise ConfigError(f"launcher.nproc={nproc}, but torchrun has started {ranks} ranks. Leave it out.")
+            starter = "srun" if step_task().total == ranks else "torchrun"
+            raise ConfigError(f"launcher.nproc={nproc}, but {starter} has started {ranks} ranks. Leave it out.")
+        _warn_if_requeued(cfg, folder)
         summary = run_job(cfg, folder)
         if summary.get("exit_code") in _STOPPED:
             # Wait for rank 0's summary: once one rank has exited with an error code, the launcher ends the others.
@@ -130,6 +133,15 @@ def _run_reporting(cfg: DictConfig) -> Summary:
         if launched_ranks() is not None:
             _leave(1)
         return {"exit_code": 1}
+
+
+def _warn_if_requeued(cfg: DictConfig, folder: str) -> None:
+    is_new = os.environ.get("HYPER_PARALLEL_STARTED", "\0") in folder and cfg.task._target_.endswith(".train.run")
+    if is_new and os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and global_rank() == 0:
+        logger.warning(
+            "Slurm has requeued this job, but its run folder is new, so what it trained before is not resumed. "
+            "Set hydra.run.dir=outputs/$SLURM_JOB_ID."
+        )
 
 
 def _run_on_ranks(cfg: DictConfig, nproc: int) -> Summary:

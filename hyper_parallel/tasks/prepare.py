@@ -7,30 +7,39 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.errors import ConfigError, check_bool
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.prepare.pool import core_count
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.text.corpus import Corpus
+from hyper_parallel.distributed_data.slurm import Part, array_task, step_task
 from hyper_parallel.tasks.data_section import builder_arguments
 from hyper_parallel.tasks.report.wording import plural
 from hyper_parallel.trainer.build import LoaderParts
+from hyper_parallel.trainer.launch.ranks import launched_ranks
 
 
 def run(
-    args: Any, output: str | None = None, workers: int | None = None, shard_bytes: int | None = None
+    args: Any, output: str | None = None, workers: int | None = None, shard_bytes: int | None = None, array: bool = True
 ) -> dict[str, Any]:
-    """Write this rank's shards to `output`. The last rank to end writes the manifest."""
+    """Write this rank's shards to `output`. The last rank to end writes the manifest.
+
+    array: the jobs of a Slurm array divide the work too.
+    """
     if not isinstance(output, str) or not output:
         raise ConfigError("task=prepare needs a folder or a URL to write to. Set, for example, task.output=corpus/web.")
+    check_bool("task.array", array)
+    job, jobs = array_task() if array else Part()
+    ranks = launched_ranks() or int(os.environ.get("WORLD_SIZE", "1"))
+    rank = int(os.environ.get("RANK", "0"))
     started = time.monotonic()
     corpus = _corpus(args)
     preparation = corpus.preparation()
     if workers is None:
-        workers = max(core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
-    rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    manifest = preparation.write(output, shard_bytes=shard_bytes, workers=workers, rank=rank, ranks=ranks)
+        workers = _own_cores(ranks)
+    part = {"rank": job * ranks + rank, "ranks": jobs * ranks}
+    manifest = preparation.write(output, shard_bytes=shard_bytes, workers=workers, **part)
     summary = {"output": output, "finished": manifest is not None, "seconds": round(time.monotonic() - started, 3)}
     if manifest is None:
         logger.info(
@@ -38,6 +47,8 @@ def run(
             "if none does, check that all ranks see the same folder, and run this again.",
             output,
         )
+        if jobs > 1:
+            logger.info("The %d jobs of this array divide the files. If each has its own, set task.array=false.", jobs)
         return summary
     with closing(IndexedDataset(f"{output.rstrip('/')}/", storage=preparation.storage)) as stored:
         corpus.tell_of(preparation, stored)
@@ -48,6 +59,12 @@ def run(
         f"Train on them with: data=indexed {shlex.quote(f'data.path={output}')}"
     )
     return summary | {"shards": len(manifest.shards), **totals}
+
+
+def _own_cores(ranks: int) -> int:
+    if step_task().total == ranks and (granted := os.environ.get("SLURM_CPUS_PER_TASK")):
+        return min(core_count(), int(granted))
+    return max(core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
 
 
 def _corpus(args: Any) -> Corpus:

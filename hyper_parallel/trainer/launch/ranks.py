@@ -1,4 +1,4 @@
-"""The ranks of a job, as torchrun's environment describes them, and what they tell each other."""
+"""The ranks of a job, as torchrun's or Slurm's environment describes them, and what they tell each other."""
 
 import functools
 import os
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.distributed_data.slurm import step_task, torchrun_variables
 
 # torch is imported inside functions, as `--help` and tasks in one process need none of it.
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ class Stores(NamedTuple):
 
 
 def launched_ranks() -> int | None:
-    """How many ranks a launcher started, or None where none did."""
+    """How many ranks a launcher started, or None where none did. A task of `srun` gets torchrun's variables here."""
+    os.environ.update(torchrun_variables())
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
@@ -65,7 +67,13 @@ def share_text(key: str, text: str) -> str:
         return text
     if os.environ["RANK"] == "0":
         stores.launch.compare_set(key, "", text)
-    return stores.launch.get(key).decode()
+    text = stores.launch.get(key).decode()
+    # With no agent to hold the store it ends with rank 0, which therefore stays until all have read.
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        stores.attempt.set(f"{key}/read/{os.environ['RANK']}", "")
+        if os.environ["RANK"] == "0":
+            stores.attempt.wait([f"{key}/read/{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))])
+    return text
 
 
 def join_process_group() -> "torch.device":
@@ -76,16 +84,17 @@ def join_process_group() -> "torch.device":
     import torch
     import torch.distributed as dist
 
-    device = torch.device("cpu")
+    device, size = torch.device("cpu"), launched_ranks() or 1
     if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        # Slurm can show each task its own GPU and no other.
+        has_own = torch.cuda.device_count() == 1 and "SLURM_GPUS_PER_TASK" in os.environ and step_task().total == size
+        device = torch.device("cuda", 0 if has_own else int(os.environ.get("LOCAL_RANK", "0")))
         if device.index >= torch.cuda.device_count():
             raise ConfigError(
                 f"This node has more ranks than its {torch.cuda.device_count()} GPUs. Lower launcher.nproc "
                 "(or torchrun's --nproc-per-node), or set CUDA_VISIBLE_DEVICES= to train on the CPU."
             )
         torch.cuda.set_device(device)
-    size = launched_ranks() or 1
     if size > 1 and not dist.is_initialized():
         stores = connect()
         if stores is None:
@@ -109,6 +118,8 @@ def add_up(*values: float) -> list[float]:
 
     sums = torch.tensor([*values, 0], dtype=torch.float64)
     if dist.is_initialized():
+        # Another trainer's process group may have NCCL alone.
+        sums = sums.to(dist.distributed_c10d._get_object_coll_device())
         dist.all_reduce(sums)
     return sums.tolist()[:-1]
 

@@ -28,10 +28,10 @@ NAME, SEQ_LEN, LAYERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4096, 6
 MIXES = [[64] * 64, [256] * 16, [1024] * 4, [2048, *[128] * 16], [2048] * 2, [3072, 512, 512], [4096]]
 
 
-def build_model(options):
+def build_model(options, layers=LAYERS):
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    config = transformers.AutoConfig.from_pretrained(NAME, num_hidden_layers=LAYERS)
+    config = transformers.AutoConfig.from_pretrained(NAME, num_hidden_layers=layers)
     dtype = torch.float32 if options.device == "cpu" else torch.bfloat16
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=options.attention)
     return model.to(options.device).train()

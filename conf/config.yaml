@@ -18,6 +18,7 @@ seed: 1234
 cache_dir: ${hp.cache_dir:}  # $HYPER_PARALLEL_CACHE, or ~/.cache/hyper_parallel
 plugins: []                  # modules to import, so that they can register formats
 phases: []                   # each {start: tokens, seq_len, global_batch_size, weights}; see docs/recipes.md
+fields: {}                   # values for the loss: +fields.advantage=sample, +fields.old_logprobs=token
 
 storage:
   _target_: hyper_parallel.data.storage.Storage
@@ -46,6 +47,7 @@ packing:
   balance: step           # none | step | window
   attention_ratio: 20480  # or auto, from the size of model=pretrained
   pad: seq_len            # or longest: a micro-batch is as wide as its longest row
+  share_prefixes: false   # true: samples of a row that begin alike hold those tokens once
   max_patches: null       # a cap on image patches in a row
   cost_model:
     _target_: hyper_parallel.distributed_data.cost.AttentionCost

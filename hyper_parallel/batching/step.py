@@ -85,7 +85,7 @@ def pack_step(
     else:
         costs = np.asarray(cost_model(lengths, np.arange(len(lengths) + 1), None), np.int64)
         waves = pack_waves(lengths, costs, seq_len, dp_size)
-    indices: list[list[list[int]]] = [[[] for _ in range(waves.count)] for _ in range(dp_size)]
+    indices: list[list[list[int]]] = [[[] for _ in range(waves.depth)] for _ in range(dp_size)]
     for index, row in enumerate(waves.rows.tolist()):
         indices[row % dp_size][row // dp_size].append(index)
     return PackedStep(samples, indices, constructor)

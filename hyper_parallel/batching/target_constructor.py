@@ -57,7 +57,7 @@ class TargetConstructor(PackingDataConstructor):
         is_real = np.arange(batch["labels"].shape[1]) < batch["packing_length"].numpy()[:, None]
         labels = batch["labels"].numpy()[is_real]
         groups = np.array([len(group) for row in parts for group in row], np.int64)
-        more = {"sample_group": np.repeat(np.arange(len(groups)), groups)}
+        more: dict[str, np.ndarray] = {"sample_group": np.repeat(np.arange(len(groups)), groups)}
         given = [each for row in rows for each in row]
         if self.pairs:
             if not all(each.get("is_pair") for each in given):
@@ -72,12 +72,10 @@ class TargetConstructor(PackingDataConstructor):
                     "do not. Declare a value for the loss in fields, or set packing.share_prefixes=false."
                 )
             tokens = (np.split(each, np.cumsum(lengths)[:-1]) for each in (batch["input_ids"].numpy()[is_real], labels))
-            each_sample = zip(*tokens, strict=True)
+            each_sample: Any = zip(*tokens, strict=True)
             shared = [[next(each_sample) for _ in row] for row in samples]
-            batch, more = (
-                {},
-                share_rows(shared, 1 if self.pads_to_longest else self.seq_len, self.collate_fn.pad_id) | more,
-            )
+            more |= share_rows(shared, 1 if self.pads_to_longest else self.seq_len, self.collate_fn.pad_id)
+            batch = {}
         else:
             more["token_sample"] = np.full(is_real.shape, -1, np.int32)
             more["token_sample"][is_real] = np.repeat(np.arange(len(lengths)), lengths)

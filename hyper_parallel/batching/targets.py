@@ -16,3 +16,10 @@ def target_ids(loss_inputs: Mapping[str, Any]) -> torch.Tensor:
 def count_targets(loss_inputs: Mapping[str, Any]) -> int:
     """Those of this micro-batch."""
     return int((target_ids(loss_inputs) != IGNORE_INDEX).sum())
+
+
+def loss_items(loss_inputs: Mapping[str, Any]) -> tuple[int, int]:
+    """What a loss is the mean over, pairs or else targets: those of this micro-batch, and of its step."""
+    if "pairs" in loss_inputs:
+        return len(loss_inputs["pairs"]), int(loss_inputs["num_pairs_in_batch"])
+    return count_targets(loss_inputs), int(loss_inputs["num_items_in_batch"])

@@ -9,6 +9,7 @@ import torch
 
 from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.pack_fn import FieldPacker
+from hyper_parallel.batching.target_constructor import TargetConstructor
 from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, DataError
@@ -132,11 +133,19 @@ def build_constructor(
     seq_len: int,
     dataset: Any = None,
     pad: str = "seq_len",
+    fields: Mapping[str, str] | None = None,
+    share_prefixes: bool = False,
 ) -> PackingDataConstructor:
     """The compiled constructor wherever it gives the same batches, and the general one elsewhere."""
     if type(pack_fn) is FieldPacker and type(collate_fn) is RowCollator:
         collate_fn = copy(_with_one_pad_id(pack_fn, collate_fn))
         collate_fn.trims = pad == "longest"
+        groups, pairs = (
+            isinstance(dataset, Dataset) and getattr(dataset, name) for name in ("has_groups", "has_pairs")
+        )
+        if fields or share_prefixes or groups or pairs:
+            options: Any = {"fields": fields, "share_prefixes": share_prefixes, "pairs": pairs}
+            return TargetConstructor(pack_fn, collate_fn, seq_len=seq_len, **options)
         is_compiled = isinstance(dataset, Dataset) and dataset.read_tokens is not None
         constructor = (TokenConstructor if is_compiled else PackingDataConstructor)(
             pack_fn, collate_fn, seq_len=seq_len

@@ -97,6 +97,8 @@ class Dataset(ABC):
     source_names: Sequence[str] = ()
     sharded: bool = False
     gives_rows: bool = False
+    has_groups: bool = False
+    has_pairs: bool = False
     first_position: int = 0
     drop_last: bool = False
     source_limits = SourceLimits()

@@ -91,7 +91,10 @@ class Block:
         return Cursor(epoch, step + steps, epoch_step + steps, *place, micro_batch, rest=rest, **past)
 
     def ungrouped(self) -> np.ndarray:
-        """The tokens and costs that its rows would have without `balance=window`, as [2, rows]."""
-        parts = [np.stack([mark.ungrouped.tokens, mark.ungrouped.costs])[:, max(-mark.row, 0) :] for mark in self.marks]
+        """The tokens, costs and widths that its rows would have without `balance=window`, as [3, rows]."""
+        parts = [
+            np.stack([mark.ungrouped.tokens, mark.ungrouped.costs, mark.ungrouped.widths])[:, max(-mark.row, 0) :]
+            for mark in self.marks
+        ]
         rows = np.concatenate(parts, axis=1)[:, : self.bins.rows]
         return np.pad(rows, ((0, 0), (0, self.bins.rows - rows.shape[1])))

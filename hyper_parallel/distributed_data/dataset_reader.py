@@ -74,11 +74,13 @@ class ReadJob(NamedTuple):
     """The rows of some of one rank's micro-batches, and for each of those the targets in its whole step.
 
     seq_len: that of the rows, where it may not be the reader's.
+    num_samples: for each micro-batch, the samples or groups in its whole step.
     """
 
     bins: Bins
     num_items: list[int]
     seq_len: int | None = None
+    num_samples: Sequence[int] = ()
 
 
 class LoadJob(NamedTuple):
@@ -158,6 +160,8 @@ class DatasetReader:
                 add_provenance(built.batch, plan, addresses or {})
             if isinstance(built.batch, MutableMapping):
                 built.batch["num_items_in_batch"] = torch.from_numpy(np.array(num_items, np.int64))
+                if self.dataset.has_pairs and job.num_samples:
+                    built.batch["num_pairs_in_batch"] = torch.tensor(job.num_samples[number])
             yield built
 
     def _construct(

@@ -80,13 +80,16 @@ class Forecast:
     def _count(self, block: Block, steps: np.ndarray, ungrouped: np.ndarray) -> None:
         schedule, bins = self.schedule, block.bins
         dealt, in_turn = schedule.deal(block, steps), schedule.deal(block, steps, balanced=False)
-        before = RankLoads.of(schedule, ungrouped[0][in_turn], ungrouped[1][in_turn], block.seq_len)
-        after = RankLoads.of(schedule, bins.tokens[dealt], bins.costs[dealt], block.seq_len)
+        before = RankLoads.of(
+            schedule, ungrouped[0][in_turn], ungrouped[1][in_turn], block.seq_len, ungrouped[2][in_turn]
+        )
+        after = RankLoads.of(schedule, bins.tokens[dealt], bins.costs[dealt], block.seq_len, bins.widths[dealt])
         for stats, ladder, loads in zip((self.unbalanced, self.stats), self.ladders, (before, after), strict=True):
             totals: dict[str, Any] = {name: int(column.sum()) for name, column in loads.by_step().items()}
             stats.add(Stats(steps=len(steps), rows=dealt.size, **totals))
             ladder += np.sort(loads.costs, axis=1).sum(axis=0)[::-1]
         self.stats.targets += int(bins.targets[dealt].sum())
+        self.stats.shared_tokens += int((bins.tokens - bins.widths)[dealt].sum())
         self.empty_rows += int((bins.tokens[dealt] == 0).sum())
         if self._share.sources:
             self.stats.add(self._share.with_sources(bins.take(dealt.ravel()), None))

@@ -51,6 +51,12 @@ def fit_together(
             "packing.pad=longest needs the built-in dataloader.pack_fn, collate_fn and constructor, built with "
             "pad=longest, and not data=gpt. Unset it."
         )
+    for is_needed, is_there, cause in (
+        (planner.share_prefixes, constructor.shares_prefixes, "packing.share_prefixes=true needs"),
+        (planner.takes_groups, constructor.takes_groups, "Pairs and groups of turns need"),
+    ):
+        if is_needed and not is_there:
+            raise ConfigError(f"{cause} the built-in dataloader.pack_fn, collate_fn and constructor, and not data=gpt.")
     dataset.check_loader(sampler, planner, constructor)
     shortest = min([planner.seq_len, *(phase.seq_len for phase in read_phases(phases) if phase.seq_len)])
     whole_tokens = 0 if planner.strategy == "concat" else shortest
@@ -107,6 +113,7 @@ class PackingDataLoader(StatefulDataLoader):
         planner, sampler = planner or Planner(), sampler or Sampler()
         constructor = constructor or PackingDataConstructor(seq_len=planner.seq_len)
         self.source = as_dataset(dataset)
+        planner = planner.for_groups() if self.source.has_groups or self.source.has_pairs else planner
         fit_together(self.source, sampler, planner, as_constructor(constructor), phases)
         check_bool("dataloader.provenance", provenance)
         if provenance and self.source.gives_rows:

@@ -1,7 +1,9 @@
 """A drawn window's rows, in an order that keeps every step close to the mixture. Stored states depend on it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +25,10 @@ class _AsSamples:
     def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         offsets = self._drawn.starts[indices]
         return self._samples.count_targets(self._drawn.indices[indices], starts + offsets, stops + offsets)
+
+    def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Any]:
+        offsets = self._drawn.starts[indices]
+        return self._samples.read(self._drawn.indices[indices], starts + offsets, stops + offsets)
 
     def origin(self, index: int) -> Origin:
         return self._samples.origin(int(self._drawn.indices[index]))
@@ -127,6 +133,9 @@ class MixedPlan:
         first, is_piece = (drawn.starts[which] == 0) & (tokens > 0), tokens < drawn.lengths[which]
         split, truncated = is_piece | (parts > 1), (parts > 0) & (kept < tokens)
         oversized = (kept > self.planner.seq_len) & (parts == 1)
+        if placed.shared is not None:
+            in_wide_rows = placed.indices[np.repeat(placed.widths > self.planner.seq_len, np.diff(placed.row_starts))]
+            oversized &= np.isin(np.arange(len(drawn.indices)), in_wide_rows)[which]
         if self.planner.max_patches is not None and metadata.patches is not None:
             oversized |= (metadata.patches[which] > self.planner.max_patches) & (parts > 0)
         read = int(tokens.sum())

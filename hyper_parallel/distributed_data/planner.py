@@ -1,6 +1,6 @@
 """A window's metadata to bins. Stored states depend on the order that comes out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from hyper_parallel.data.dataset import Origin
-from hyper_parallel.data.errors import ConfigError, DataError, check_choice, check_integer
+from hyper_parallel.data.errors import ConfigError, DataError, check_bool, check_choice, check_integer
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.metadata import Metadata, expand_ranges
 from hyper_parallel.data.windows import Window
 from hyper_parallel.distributed_data.cost import AttentionCost
+from hyper_parallel.distributed_data.outlines import Outlines
 from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN, MAX_WEIGHT, PACKING_VERSION, STRATEGIES, pack_lengths
+from hyper_parallel.distributed_data.packing.prefixes import PREFIXES_VERSION
 from hyper_parallel.distributed_data.schema import Bins, sum_by_row
 from hyper_parallel.distributed_data.stats import Stats
 
@@ -31,6 +33,9 @@ class Samples(Protocol):
     def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray: ...
 
     def origin(self, index: int) -> Origin: ...
+
+    def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Any]:
+        """Asked only for groups and shared prefixes."""
 
 
 class _Pieces(NamedTuple):
@@ -81,6 +86,8 @@ class Planner:
     """
 
     pad = "seq_len"
+    share_prefixes = False
+    takes_groups = False
 
     def __init__(
         self,
@@ -95,11 +102,17 @@ class Planner:
         cost_model: Callable[..., np.ndarray] | None = None,
         keep_all: bool = False,
         pad: str = "seq_len",
+        share_prefixes: bool = False,
     ) -> None:
         check_integer("packing.seq_len", seq_len, most=MAX_SEQ_LEN)
         check_choice("packing.strategy", strategy, (*STRATEGIES, "concat"))
         check_choice("packing.balance", balance, BALANCE_MODES)
         check_choice("packing.pad", pad, ("seq_len", "longest"))
+        check_bool("packing.share_prefixes", share_prefixes)
+        if share_prefixes and strategy == "concat":
+            raise ConfigError(
+                "packing.share_prefixes=true keeps samples whole, and packing=concat cuts them. Unset one."
+            )
         if window is not None:
             check_integer("packing.window", window, most=MAX_WINDOW)
         if oversized is not None:
@@ -110,7 +123,7 @@ class Planner:
         self.oversized = None if keep_all and oversized == "drop" else oversized
         self.balance = "step" if keep_all and balance == "window" else balance
         self.cost_model = cost_model or AttentionCost(attention_ratio)
-        self.keep_all, self.pad = keep_all, pad
+        self.keep_all, self.pad, self.share_prefixes = keep_all, pad, share_prefixes
 
     def settings(self) -> dict[str, Any]:
         """What must be the same for a state to resume."""
@@ -120,7 +133,19 @@ class Planner:
             "packing.oversized": self.oversized,
             "packing.max_patches": self.max_patches,
             "packing version": PACKING_VERSION,
+            **({"packing.share_prefixes": f"true, in version {PREFIXES_VERSION}"} if self.share_prefixes else {}),
         }
+
+    def for_groups(self) -> "Planner":
+        """For data whose samples are groups, which must each stay in one row."""
+        if self.strategy == "concat" or self.oversized == "split":
+            setting = "packing=concat" if self.strategy == "concat" else "packing.oversized=split"
+            raise ConfigError(
+                f"{setting} would part a pair, or the turns of a conversation, from each other. Unset it."
+            )
+        planner = copy(self)
+        planner.takes_groups = True
+        return planner
 
     def kept_tokens(self, metadata: Metadata) -> np.ndarray:
         """How much of each sample the oversized policy keeps."""
@@ -141,17 +166,22 @@ class Planner:
         """The window's bins, and the counts of what was read, cut and dropped."""
         metadata = window.metadata
         fate = self._fates(metadata)
+        outlines = self._read_outlines(window, fate, samples)
         self._refuse(window, fate, samples)
         pieces = self._cut(metadata.tokens, fate)
+        if outlines is not None and self.takes_groups:
+            for at in np.flatnonzero(fate[pieces.sample] == _TRUNCATE).tolist():
+                pieces.stops[at] = outlines.longest_fit(int(pieces.sample[at]), self.seq_len)
+            pieces = pieces.select(pieces.stops > 0)
         if window.own_rows is not None:
             pieces = pieces._replace(alone=pieces.alone | window.own_rows[pieces.sample])
         if metadata.masked is not None and not self.keep_all:
             pieces = _with_targets(pieces, window, metadata.masked, samples)
         if window.parts is None:
-            bins, pieces = self._pack(pieces, window, samples)
+            bins, pieces = self._pack(pieces, window, samples, outlines)
         else:
             bounds = np.searchsorted(pieces.sample, window.parts)
-            packed = [self._pack(pieces.select(slice(*part)), window, samples) for part in pairwise(bounds)]
+            packed = [self._pack(pieces.select(slice(*part)), window, samples, outlines) for part in pairwise(bounds)]
             bins = _interleave([part for part, _ in packed])
             pieces = _Pieces(*map(np.concatenate, zip(*(part for _, part in packed), strict=True)))
         return bins, self._count(window, fate, pieces, bins)
@@ -172,6 +202,20 @@ class Planner:
         if self.max_patches is not None and metadata.patches is not None:
             fate[metadata.patches > self.max_patches] = hopeless
         return fate
+
+    def _read_outlines(self, window: Window, fate: np.ndarray, samples: Samples) -> Outlines | None:
+        """A group that fits a row once its beginnings are shared has its fate changed here."""
+        metadata = window.metadata
+        if self.share_prefixes and any(each is not None and each.any() for each in (metadata.uncut, metadata.patches)):
+            raise ConfigError("Samples with media cannot share their beginnings. Set packing.share_prefixes=false.")
+        if not self.share_prefixes and not self.takes_groups:
+            return None
+        wanted = np.flatnonzero(metadata.tokens > 0 if self.share_prefixes else fate == _TRUNCATE)
+        outlines = Outlines(samples.read, window.indices, metadata.tokens, wanted, self.share_prefixes)
+        for place in np.flatnonzero(fate != _FITS).tolist() if self.share_prefixes and self.takes_groups else ():
+            if outlines.size(place, 0, int(metadata.tokens[place])) <= self.seq_len:
+                fate[place] = _FITS
+        return outlines
 
     def _refuse(self, window: Window, fate: np.ndarray, samples: Samples) -> None:
         metadata = window.metadata
@@ -221,7 +265,9 @@ class Planner:
         stops = np.where(alone, stops, np.minimum(stops, row_begins + self.seq_len))
         return _Pieces(sample, starts, stops, alone), rows[~alone]
 
-    def _pack(self, pieces: _Pieces, window: Window, samples: Samples) -> tuple[Bins, _Pieces]:
+    def _pack(
+        self, pieces: _Pieces, window: Window, samples: Samples, outlines: Outlines | None = None
+    ) -> tuple[Bins, _Pieces]:
         metadata = window.metadata
         if self.strategy == "concat":
             pieces, rows = self._cut_at_row_ends(pieces)
@@ -230,7 +276,12 @@ class Planner:
             caps: dict[str, Any] = {}
             if self.max_patches is not None and metadata.patches is not None and metadata.patches.any():
                 caps = {"weights": shared.first_only(metadata.patches), "max_weight": self.max_patches}
-            rows = pack_lengths(shared.stops - shared.starts, self.seq_len, self.strategy, **caps)
+            if outlines is not None and self.share_prefixes and self.strategy != "none":
+                rows = outlines.rows(shared[:3], self.seq_len, self.strategy)
+            elif self.strategy == "none":  # a group may be longer than the row that it shares its way into
+                rows = np.arange(len(shared.sample))
+            else:
+                rows = pack_lengths(shared.stops - shared.starts, self.seq_len, self.strategy, **caps)
         row_of = np.empty(len(pieces.alone), np.int64)
         row_of[~pieces.alone] = rows
         row_of[pieces.alone] = rows.max(initial=-1) + 1 + np.arange(len(row_of) - len(rows))
@@ -243,9 +294,16 @@ class Planner:
         if samples.counts_by_reading:
             targets = np.zeros(len(costs), np.int64)
         else:
-            targets = sum_by_row(samples.count_targets(indices, pieces.starts, pieces.stops), row_starts)
+            counts = samples.count_targets(indices, pieces.starts, pieces.stops)
+            if outlines is not None and self.takes_groups:  # a pair that is cut keeps a beginning of each side
+                for at in np.flatnonzero(lengths < metadata.tokens[pieces.sample]).tolist():
+                    counts[at] = sum(outlines.targets(int(pieces.sample[at]), int(lengths[at])))
+            targets = sum_by_row(counts, row_starts)
         tokens = sum_by_row(lengths, row_starts)
-        return Bins(row_starts, indices, pieces.starts, pieces.stops, tokens, targets, costs), pieces
+        bins = Bins(row_starts, indices, pieces.starts, pieces.stops, tokens, targets, costs)
+        if outlines is not None and self.share_prefixes:
+            bins = outlines.shared(bins, pieces.sample, self.cost_model)
+        return bins, pieces
 
     def _count(self, window: Window, fate: np.ndarray, pieces: _Pieces, bins: Bins) -> Stats:
         tokens = window.metadata.tokens
@@ -258,7 +316,9 @@ class Planner:
             split_samples=int(split.sum()),
             split_tokens=int(tokens[split].sum()),
             truncated_samples=int(truncated.sum()),
-            truncated_tokens=int((tokens[truncated] - self.seq_len).sum()),
+            truncated_tokens=int(
+                tokens[truncated].sum() - (pieces.stops - pieces.starts)[truncated[pieces.sample]].sum()
+            ),
             oversized_samples=int(pieces.alone.sum()),
             dropped_samples=int(np.count_nonzero(tokens[counts == 0])),
             dropped_tokens=read - int(bins.tokens.sum()),

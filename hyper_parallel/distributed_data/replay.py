@@ -72,7 +72,8 @@ class Replay:
         samples = source.read(bins.indices, bins.starts, bins.stops) if len(bins.indices) else []
         # Media are decoded once, so that a sample cannot fail in one read and not in the other.
         payloads = source if source is reader.dataset and source.read_tokens else _AlreadyRead(samples)
-        job = ReadJob(bins, [max(targets, 1)] * self.schedule.micro_batches_of(size), block.seq_len)
+        count = self.schedule.micro_batches_of(size)
+        job = ReadJob(bins, [max(targets, 1)] * count, block.seq_len, [max(len(whole.indices), 1)] * count)
         batches = [
             built.batch for built in reader.build(job, payloads, None if source is reader.dataset else source.addresses)
         ]

@@ -35,6 +35,7 @@ class Bins(NamedTuple):
     """Many bins as int64 arrays. Row r holds samples `row_starts[r]` to `row_starts[r + 1]`.
 
     `indices`, `starts` and `stops` have an entry a sample; `tokens`, `targets` and `costs` have one a row.
+    So has `shared`, where prefixes are shared: the tokens that the row does not hold again.
     """
 
     row_starts: np.ndarray
@@ -44,6 +45,12 @@ class Bins(NamedTuple):
     tokens: np.ndarray
     targets: np.ndarray
     costs: np.ndarray
+    shared: np.ndarray | None = None
+
+    @property
+    def widths(self) -> np.ndarray:
+        """The places that each row fills."""
+        return self.tokens if self.shared is None else self.tokens - self.shared
 
     @property
     def rows(self) -> int:
@@ -57,7 +64,10 @@ class Bins(NamedTuple):
     @classmethod
     def concatenate(cls, parts: Sequence["Bins"]) -> "Bins":
         sizes = np.concatenate([[0], *(np.diff(part.row_starts) for part in parts)])
-        return cls(np.cumsum(sizes), *map(np.concatenate, zip(*(part[1:] for part in parts), strict=True)))
+        joined = cls(np.cumsum(sizes), *map(np.concatenate, zip(*(part[1:-1] for part in parts), strict=True)))
+        if all(part.shared is None for part in parts):
+            return joined
+        return joined._replace(shared=joined.tokens - np.concatenate([part.widths for part in parts]))
 
     def take(self, rows: np.ndarray) -> "Bins":
         firsts = self.row_starts[rows]
@@ -72,7 +82,8 @@ class Bins(NamedTuple):
 
     def _select(self, row_starts: np.ndarray, samples: Any, rows: Any) -> "Bins":
         by_sample = self.indices[samples], self.starts[samples], self.stops[samples]
-        return Bins(row_starts, *by_sample, self.tokens[rows], self.targets[rows], self.costs[rows])
+        shared = None if self.shared is None else self.shared[rows]
+        return Bins(row_starts, *by_sample, self.tokens[rows], self.targets[rows], self.costs[rows], shared)
 
 
 def sum_by_row(values: np.ndarray, row_starts: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """One rank's share of the schedule: what to read, and what each delivery means."""
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,9 +53,11 @@ class RankLoads(NamedTuple):
     times: np.ndarray
 
     @classmethod
-    def of(cls, schedule: Schedule, tokens: np.ndarray, costs: np.ndarray, seq_len: int = 0) -> "RankLoads":
-        """From the tokens and costs of dealt rows, as [steps, ranks, rows]."""
-        micro_batches = tokens.reshape(*tokens.shape[:2], -1, schedule.micro_batch_size)
+    def of(
+        cls, schedule: Schedule, tokens: np.ndarray, costs: np.ndarray, seq_len: int = 0, filled: Any = None
+    ) -> "RankLoads":
+        """From the tokens and costs of dealt rows, as [steps, ranks, rows], and the places that they fill if fewer."""
+        micro_batches = (tokens if filled is None else filled).reshape(*tokens.shape[:2], -1, schedule.micro_batch_size)
         least = 1 if schedule.planner.pad == "longest" else seq_len or schedule.planner.seq_len
         widths = np.maximum(micro_batches.max(axis=3, keepdims=True), least)
         padding = (widths - micro_batches).ravel()
@@ -118,6 +121,7 @@ class Share:
             totals = self._totals(block, steps, dealt, more, samples)
             mine = block.bins.take(dealt[:, self.dp_rank].ravel())
             tickets, items = [], []
+            in_step = np.diff(block.bins.row_starts[:: block.batch_size])[steps].clip(1).repeat(micro_batches).tolist()
             for step, total in zip(steps.tolist(), totals, strict=True):
                 tickets += [Ticket(block, step, micro, None) for micro in range(1, micro_batches)]
                 tickets.append(Ticket(block, step + 1, 0, total))
@@ -125,7 +129,9 @@ class Share:
             for start in range(block.start.micro_batch if steps[0] == 0 else 0, len(tickets), a_job):
                 stop = min(start + a_job, len(tickets))
                 yield (
-                    ReadJob(mine.between(start * rows, stop * rows), items[start:stop], block.seq_len),
+                    ReadJob(
+                        mine.between(start * rows, stop * rows), items[start:stop], block.seq_len, in_step[start:stop]
+                    ),
                     tickets[start:stop],
                 )
 
@@ -148,7 +154,9 @@ class Share:
     def _totals(
         self, block: Block, steps: np.ndarray, dealt: np.ndarray, more: dict[int, Stats], samples: Samples
     ) -> list[StepTotals]:
-        loads = RankLoads.of(self.schedule, block.bins.tokens[dealt], block.bins.costs[dealt], block.seq_len)
+        loads = RankLoads.of(
+            self.schedule, block.bins.tokens[dealt], block.bins.costs[dealt], block.seq_len, block.bins.widths[dealt]
+        )
         tokens, padding, *costs = (column.tolist() for column in loads.by_step().values())
         if samples.counts_by_reading:
             each = (_step_bins(block, step) for step in steps.tolist())
@@ -158,6 +166,9 @@ class Share:
         rare = [more.get(step) for step in steps.tolist()]
         if self.sources:
             rare = [self.with_sources(_step_bins(block, step), stats) for step, stats in zip(steps, rare, strict=True)]
+        if block.bins.shared is not None:
+            for number, shared in enumerate(block.bins.shared[dealt].sum(axis=(1, 2)).tolist()):
+                rare[number] = replace(rare[number] or Stats(), shared_tokens=shared)
         return list(map(StepTotals, tokens, padding, targets, *costs, rare))
 
     def with_sources(self, bins: Bins, stats: Stats | None) -> Stats:

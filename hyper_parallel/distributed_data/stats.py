@@ -14,6 +14,7 @@ class Stats:
     What is read, cut or dropped counts when its window's first row is delivered, so
     `tokens_read == tokens + dropped_tokens` holds at the end of each epoch.
     `dropped_tokens` includes `truncated_tokens`, skipped steps and what `drop_last` leaves out.
+    `shared_tokens` are those of `tokens` that a row does not hold again, under `packing.share_prefixes`.
     `cost`, `idle_cost` and `predicted_time` are in the cost model's units, summed over ranks.
     """
 
@@ -37,6 +38,7 @@ class Stats:
     skipped_records: int = 0
     lost_samples: int = 0
     lost_tokens: int = 0
+    shared_tokens: int = 0
     # The blend whose sources are counted, and their delivered samples and tokens as [2, sources].
     blend: Any = field(default=None, repr=False, compare=False)
     by_source: np.ndarray | int = field(default=0, repr=False, compare=False)
@@ -64,7 +66,9 @@ def shares_of(counts: Mapping[str, Any]) -> dict[str, float]:
 
     return {
         "score": share(counts["tokens"], counts["predicted_time"]),
-        "padding_share": share(counts["padding"], counts["padding"] + counts["tokens"]),
+        "padding_share": share(
+            counts["padding"], counts["padding"] + counts["tokens"] - counts.get("shared_tokens", 0)
+        ),
         "idle_share": share(counts["idle_cost"], counts["idle_cost"] + counts["cost"]),
         "cut_share": share(counts["split_samples"] + counts["truncated_samples"], counts["samples_read"]),
         "dropped_share": share(counts["dropped_tokens"], counts["tokens_read"]),

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hyper_parallel.modeling.head import Tail
+from hyper_parallel.modeling.linear_head import Tail
 
 # The fastest first.
 KINDS = {

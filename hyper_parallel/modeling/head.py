@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -10,30 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.modeling.linear_head import LinearLogprobs, Tail
 
 # Logits made at once. Fewer would pass over the weights too often for what a GPU can multiply.
 _CPU_LOGITS, _GPU_LOGITS = 1 << 24, 1 << 28
 _FEWEST_TARGETS = 64
-
-
-class Tail(NamedTuple):
-    """What a model does to its output layer's values to make them logits: it scales them, and may cap them softly."""
-
-    scale: float = 1.0
-    cap: float | None = None
-
-    def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        values = values.float()
-        if self.cap is not None:
-            return torch.tanh(values * (self.scale / self.cap)) * self.cap
-        return values if self.scale == 1 else values * self.scale
-
-    def gives(self, values: torch.Tensor, logits: torch.Tensor) -> bool:
-        if values.shape != logits.shape:
-            return False
-        ours = self(values).to(logits.device)
-        rounding = max(1e-5, 4 * max(torch.finfo(each.dtype).eps for each in (values, logits)))
-        return not ((ours - logits).abs() > rounding * ours.abs().max()).any()
 
 
 def chunk_size(vocab_size: int, device: torch.device) -> int:
@@ -67,8 +48,9 @@ class Scoring:
         with torch.no_grad():
             first = forward(hidden[:1, :1])
         size = chunk_size(first.shape[-1], hidden.device)
-        if self.summed and is_plain and torch.is_grad_enabled():
-            self._values, first = _SummedLogprobs.apply(states, head.weight, head.bias, wanted, self.tail, size, first)
+        if is_plain and torch.is_grad_enabled():
+            layer = head.weight, head.bias
+            self._values, first = LinearLogprobs.apply(states, *layer, wanted, self.tail, size, self.summed, first)
         else:
             run = partial(checkpoint, use_reentrant=False) if torch.is_grad_enabled() else lambda work, *a: work(*a)
             chunks = zip(states.split(size), wanted.split(size), strict=True) if len(wanted) else ()
@@ -103,50 +85,3 @@ class Scoring:
 
 def _chunk(forward: Callable[..., Any], tail: Tail, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return logprobs_from(tail(forward(states[None])[0]), targets)
-
-
-class _SummedLogprobs(torch.autograd.Function):
-    """A sum's gradient is known up to a factor, so it is taken with each chunk and no logits are made twice.
-
-    `token` comes out again as a part of the graph, for wrappers that follow the model's output to its weights.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, states: Any, weight: Any, bias: Any, targets: Any, tail: Tail, size: int, token: Any) -> Any:
-        kind = states.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-        exact = torch.promote_types(dtype, torch.float32)
-        wanted = zip((states, weight, bias), ctx.needs_input_grad, strict=False)
-        grads = [torch.zeros_like(given, dtype=exact) if is_needed else None for given, is_needed in wanted]
-        total = states.new_zeros((), dtype=exact)
-        with torch.autocast(kind, enabled=False):
-            matrix, space = weight.to(dtype), states.new_empty(min(size, len(states)), len(weight), dtype=dtype)
-            for first in range(0, len(states), size):
-                inputs, places = states[first : first + size].to(dtype), targets[first : first + size, None]
-                logits = torch.mm(inputs, matrix.T, out=space[: len(inputs)])
-                logits = (logits if bias is None else logits.add_(bias)).to(exact)
-                if tail != Tail():
-                    logits = tail(logits)
-                slope = tail.scale if tail.cap is None else tail.scale * (1 - (logits / tail.cap) ** 2)
-                logprobs = torch.log_softmax(logits, 1, out=logits)
-                total += logprobs.gather(1, places).sum()
-                # Of the loss, which is the negative of the sum.
-                grad = logprobs.exp_().scatter_add_(1, places, logprobs.new_full(places.shape, -1))
-                grad = (grad if tail == Tail() else grad.mul_(slope)).to(dtype)
-                if grads[0] is not None:
-                    grads[0][first : first + size] = grad @ matrix
-                if grads[1] is not None and dtype == exact:
-                    grads[1].addmm_(grad.T, inputs)
-                elif grads[1] is not None:
-                    grads[1] += grad.T @ inputs
-                if grads[2] is not None:
-                    grads[2] += grad.sum(0, dtype=exact)
-        ctx.save_for_backward(*grads)
-        return total, token.clone()
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, factor: torch.Tensor, _: torch.Tensor) -> tuple[Any, ...]:
-        # In place, which spares a copy of the weights' size, unless the graph is kept for another pass.
-        scale = torch.mul if torch._C._autograd._get_current_graph_task_keep_graph() else torch.Tensor.mul_
-        return *(None if grad is None else scale(grad, -factor) for grad in ctx.saved_tensors), None, None, None, None

@@ -26,6 +26,10 @@ def loss_share(
     With `auxiliary`, a mixture of experts' own loss is added, times this micro-batch's share of the step's targets.
     A model that was not prepared is proven now.
     """
+    if "pairs" in loss_inputs:
+        warn_once(
+            "loss_share on pairs trains on the rejected answers too. Use modeling.preference.dpo_share, or data=chat."
+        )
     count = loss_inputs["num_items_in_batch"]
     total, extra = _score(model, model_inputs, loss_inputs, summed=True)
     share = -total / count

@@ -69,10 +69,13 @@ class Patch:
     @staticmethod
     def strip(attributes: dict[str, Any]) -> None:
         """Take it out of a copy of a module's attributes."""
-        patch = attributes.pop(_ATTRIBUTE, None)
-        if patch is not None and attributes.get("forward") is patch:
+        patch: Any = attributes.pop(_ATTRIBUTE, None)
+        if patch is None:
+            return
+        replaced = patch.replaced
+        if attributes.get("forward") is patch:
             del attributes["forward"]
-            attributes |= {"forward": patch.replaced} if patch.replaced else {}
+            attributes |= {"forward": replaced} if replaced else {}
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

@@ -16,8 +16,8 @@ from hyper_parallel.modeling.call import flattened
 from hyper_parallel.modeling.decoder import language_model, text_configs
 from hyper_parallel.modeling.driver import Driver
 from hyper_parallel.modeling.form import Form
-from hyper_parallel.modeling.head import Tail
 from hyper_parallel.modeling.kernels import is_flash
+from hyper_parallel.modeling.linear_head import Tail
 from hyper_parallel.modeling.patch import Patch, is_pretrained
 from hyper_parallel.modeling.positions import fit_positions
 from hyper_parallel.modeling.segments import Segments

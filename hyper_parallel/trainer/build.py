@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from hyper_parallel.batching.context_parallel import CP_LAYOUTS
+from hyper_parallel.batching.get_batch import GetBatch
 from hyper_parallel.data.blend import BLEND_KEYS
 from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
+from hyper_parallel.data.fields import check_extras
 from hyper_parallel.data.map_style import TransformedDataset, as_dataset
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer
-from hyper_parallel.distributed_data.data_constructor import default_collate_fn, default_pack_fn
+from hyper_parallel.distributed_data.data_constructor import as_constructor, default_collate_fn, default_pack_fn
 from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
 from hyper_parallel.distributed_data.delivery.iteration import check_options
 from hyper_parallel.distributed_data.loader import PackingDataLoader
@@ -69,6 +71,7 @@ class LoaderParts:
             names = inspect.signature(check).parameters
             check(**{name: loader.get(name, default) for name, default in _LOADER_DEFAULTS.items() if name in names})
 
+        self.fields = check_extras(plain(cfg.get("fields"), "fields"))
         self.phases = plain(cfg.get("phases"), "phases") or []
         check_phases(self.phases, loader.get("micro_batch_size", 1), 1)
 
@@ -106,6 +109,7 @@ class LoaderParts:
             "seed": self.cfg.seed,
             "seq_len": self.seq_len,
         }
+        runtime |= {"fields": self.fields} if self.fields else {}
         if self._given_tokenizer is not None:
             runtime["tokenizer"] = self._given_tokenizer
         if self._given_dataset is not None:
@@ -137,9 +141,16 @@ class LoaderParts:
         }
         pack_fn = _callback(self.slots.get("pack_fn"), shared) or default_pack_fn
         collate_fn = _callback(self.loader.collate_fn, shared) or default_collate_fn
-        constructor = self.slots["constructor"].build(
-            pack_fn=pack_fn, collate_fn=collate_fn, seq_len=self.seq_len, pad=planner.pad, **shared
-        )
+        shape = {"seq_len": self.seq_len, "pad": planner.pad, "share_prefixes": planner.share_prefixes}
+        shape |= {"fields": self.fields} if self.fields else {}
+        constructor = self.slots["constructor"].build(pack_fn=pack_fn, collate_fn=collate_fn, **shape, **shared)
+        if self.fields and not as_constructor(constructor).sample_fields.extras:
+            raise ConfigError(
+                "fields needs the built-in dataloader.pack_fn, collate_fn and constructor, and not data=gpt."
+            )
+        get_batch = _callback(self.loader.get_batch, shared)
+        if planner.share_prefixes and isinstance(get_batch, GetBatch):
+            get_batch.check_sharing()
         if self.split == "train":
             mode: dict[str, Any] = {
                 "skip_steps": plain(self.cfg.get("train", {}).get("skip_steps"), "train.skip_steps") or ()
@@ -155,7 +166,7 @@ class LoaderParts:
             planner=planner,
             sampler=sampler,
             constructor=constructor,
-            get_batch=_callback(self.loader.get_batch, shared),
+            get_batch=get_batch,
             metadata_fn=_callback(self.slots.get("metadata_fn"), shared),
             topology=topology,
             **mode,

@@ -19,6 +19,7 @@ from hyper_parallel.modeling.prepare import ensure_prepared
 from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.feed import over_epochs
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
+from hyper_parallel.trainer.objective import choose_dpo
 from hyper_parallel.trainer.validation import validation_loss
 
 Metrics = dict[str, Any]
@@ -39,6 +40,7 @@ class Loop:
         if model is not None:
             self._limits = ModelLimits.of(model)
             ensure_prepared(model.to(device).train())
+            self._dpo = choose_dpo(loader, model, config.dpo_beta)
             self._replica: Any = _replicate(model, device)
             self.optimizer = _build_optimizer(model, config)
 
@@ -68,7 +70,9 @@ class Loop:
                 is_last = number == loader.micro_batches_per_step
                 with nullcontext() if is_last or self._replica is self.model else self._replica.no_sync():
                     with self._autocast():
-                        share = loss_share(self._replica, model_inputs, loss_inputs)
+                        share = (loss_share if self._dpo is None else self._dpo.share)(
+                            self._replica, model_inputs, loss_inputs
+                        )
                     # DDP averages the ranks' gradients, and the shares must add up.
                     (share * loader.dp_size).backward()
                 loss += share.detach()
@@ -91,7 +95,7 @@ class Loop:
             group["lr"] = lr
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return {"loss": loss, "grad_norm": norm, "lr": lr}
+        return {"loss": loss, "grad_norm": norm, "lr": lr} | ({} if self._dpo is None else self._dpo.end_step())
 
     def validate(self, loader: Any) -> float | None:
         assert self.model is not None
@@ -99,6 +103,8 @@ class Loop:
         def share(model_inputs: Any, loss_inputs: Any) -> torch.Tensor:
             self._limits.check(model_inputs, loss_inputs)
             with self._autocast():
+                if self._dpo is not None:
+                    return self._dpo.share(self.model, model_inputs, loss_inputs)
                 return loss_share(self.model, model_inputs, loss_inputs, auxiliary=False)
 
         self.model.eval()
@@ -140,5 +146,6 @@ def _build_optimizer(model: torch.nn.Module, config: TrainConfig) -> torch.optim
 def _hash_rows(batch: Any, trimmed: bool) -> int:
     """A sum, so that it does not depend on which rank or micro-batch holds a row."""
     widths = batch["packing_length"].tolist() if trimmed else [None] * len(batch["input_ids"])
-    rows = zip(batch["input_ids"].numpy(force=True), batch["labels"].numpy(force=True), widths, strict=True)
+    second = batch["labels" if "labels" in batch else "prefix_parents"]
+    rows = zip(batch["input_ids"].numpy(force=True), second.numpy(force=True), widths, strict=True)
     return sum(zlib.crc32(ids[:width].tobytes() + labels[:width].tobytes()) for ids, labels, width in rows)

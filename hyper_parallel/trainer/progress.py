@@ -14,7 +14,11 @@ class StepDisplay:
         self._display = ProgressDisplay(total, step, is_output=True)
 
     def show(self, metrics: dict[str, Any]) -> None:
-        losses = [f"{name.replace('_', ' ')} {metrics[name]:.4f}" for name in ("loss", "valid_loss") if name in metrics]
+        losses = [
+            f"{name.replace('_', ' ')} {metrics[name]:.4f}"
+            for name in ("loss", "margin", "valid_loss")
+            if name in metrics
+        ]
         parts = [f"step {metrics['step']}{self._of_total}", *losses, f"{metrics['tokens_per_second']:,.0f} tokens/s"]
         self._display.show("  ".join(parts), metrics["step"], keep="valid_loss" in metrics)
 

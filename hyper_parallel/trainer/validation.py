@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.data.constants import IGNORE_INDEX
+from hyper_parallel.batching.targets import loss_items
 from hyper_parallel.trainer.launch.ranks import add_up
 
 
@@ -16,7 +16,7 @@ def validation_loss(loader: Any, share: Callable[[Any, Any], torch.Tensor], step
     total, count = 0.0, 0
     for batch in itertools.islice(loader, None if steps is None else steps * loader.micro_batches_per_step):
         model_inputs, loss_inputs = loader.get_batch(batch)
-        total += share(model_inputs, loss_inputs).item() * int(loss_inputs["num_items_in_batch"])
-        count += int((loss_inputs["shift_labels"] != IGNORE_INDEX).sum())
+        own, in_step = loss_items(loss_inputs)
+        total, count = total + share(model_inputs, loss_inputs).item() * in_step, count + own
     total, targets = add_up(total, count)
     return total / targets if targets else None

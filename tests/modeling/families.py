@@ -43,7 +43,8 @@ EYES = SMALL | {"image_size": 8, "patch_size": 4}
 
 TEXT = {
     "llama": DENSE,
-    "llama dynamic": DENSE | {"max_position_embeddings": 12, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}},
+    "llama dynamic": DENSE
+    | {"max_position_embeddings": 12, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}},
     "mistral": DENSE | {"sliding_window": 5},
     "qwen2": DENSE | {"tie_word_embeddings": True},
     "qwen3": HEADS,
@@ -66,27 +67,84 @@ TEXT = {
     "mixtral": DENSE | LOCAL_MOE,
     "qwen3_moe": HEADS | MOE,
     "gpt_oss": HEADS | LOCAL_MOE | SLIDING,
-    "deepseek_v3": DENSE | LATENT | {"num_key_value_heads": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+    "deepseek_v3": DENSE
+    | LATENT
+    | {
+        "num_key_value_heads": 4,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+    },
     # Its temperature rises only past the proof's rows, and within the test's.
-    "llama4_text": HEADS | LOCAL_MOE | {"intermediate_size_mlp": 48, "attention_chunk_size": 6, "no_rope_layers": [1, 0], "floor_scale": 30, "attn_scale": 2.0},
+    "llama4_text": HEADS
+    | LOCAL_MOE
+    | {
+        "intermediate_size_mlp": 48,
+        "attention_chunk_size": 6,
+        "no_rope_layers": [1, 0],
+        "floor_scale": 30,
+        "attn_scale": 2.0,
+    },
     "qwen3_next": HEADS | MOE | DELTA | {"shared_expert_intermediate_size": 16},
     "qwen3_5_text": HEADS | DELTA | {"head_dim": 32, "rope_parameters": MROPE},
     "mamba": BASE | {"state_size": 4},
     "mamba2": BASE | {"num_heads": 8, "head_dim": 8, "state_size": 4, "n_groups": 1, "chunk_size": 8},
-    "jamba": DENSE | MOE | {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "use_mamba_kernels": False},
+    "jamba": DENSE
+    | MOE
+    | {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "use_mamba_kernels": False},
     "bamba": DENSE | MAMBA | {"attn_layer_indices": [1]},
     "falcon_h1": HEADS | MAMBA | {"mamba_d_ssm": 64, "lm_head_multiplier": 0.5},
     "lfm2": DENSE | {"layer_types": ["conv", "full_attention"]},
-    "granitemoehybrid": DENSE | MAMBA | LOCAL_MOE | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 16},
-    "nemotron_h": HEADS | {"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 8, "use_mamba_kernels": False},
+    "granitemoehybrid": DENSE
+    | MAMBA
+    | LOCAL_MOE
+    | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 16},
+    "nemotron_h": HEADS
+    | {
+        "layers_block_type": ["mamba", "attention"],
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 4,
+        "n_groups": 1,
+        "chunk_size": 8,
+        "use_mamba_kernels": False,
+    },
     "recurrent_gemma": DENSE | {"block_types": ["recurrent", "attention"], "lru_width": 32, "attention_window_size": 5},
 }
 VISION = {
-    "llava": {"text_config": DENSE | {"model_type": "llama"}, "vision_config": EYES | {"model_type": "clip_vision_model"}, "vision_feature_layer": -1},
-    "idefics3": {"text_config": DENSE | {"model_type": "llama"}, "vision_config": EYES, "scale_factor": 1, "pad_token_id": 0},
+    "llava": {
+        "text_config": DENSE | {"model_type": "llama"},
+        "vision_config": EYES | {"model_type": "clip_vision_model"},
+        "vision_feature_layer": -1,
+    },
+    "idefics3": {
+        "text_config": DENSE | {"model_type": "llama"},
+        "vision_config": EYES,
+        "scale_factor": 1,
+        "pad_token_id": 0,
+    },
     "gemma3": {"text_config": HEADS | SLIDING, "vision_config": EYES, "mm_tokens_per_image": 4},
-    "qwen2_vl": {"text_config": DENSE | {"rope_parameters": MROPE}, "vision_config": {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1, "spatial_merge_size": 1}},
-    "lfm2_vl": {"text_config": TEXT["lfm2"], "vision_config": SMALL | {"patch_size": 2, "num_patches": 16}, "projector_hidden_size": 16, "downsample_factor": 2},
+    "qwen2_vl": {
+        "text_config": DENSE | {"rope_parameters": MROPE},
+        "vision_config": {
+            "depth": 1,
+            "embed_dim": 16,
+            "hidden_size": 32,
+            "num_heads": 2,
+            "patch_size": 2,
+            "temporal_patch_size": 1,
+            "spatial_merge_size": 1,
+        },
+    },
+    "lfm2_vl": {
+        "text_config": TEXT["lfm2"],
+        "vision_config": SMALL | {"patch_size": 2, "num_patches": 16},
+        "projector_hidden_size": 16,
+        "downsample_factor": 2,
+    },
 }
 
 
@@ -117,7 +175,11 @@ def _picture(family, ids, random):
         positions = np.array([[0, *(1 + np.array(axis)), *after] for axis in ([0] * 4, [0, 0, 1, 1], [0, 1, 0, 1])])
         return {"pixel_values": pixels(4, 12), "image_grid_thw": np.array([[1, 2, 2]]), "position_ids": positions}
     if family == "lfm2_vl":
-        return {"pixel_values": pixels(1, 16, 12), "spatial_shapes": np.array([[4, 4]]), "pixel_attention_mask": np.ones((1, 16), np.int64)}
+        return {
+            "pixel_values": pixels(1, 16, 12),
+            "spatial_shapes": np.array([[4, 4]]),
+            "pixel_attention_mask": np.ones((1, 16), np.int64),
+        }
     if family == "gemma3":
         return {"pixel_values": pixels(1, 3, 8, 8), "token_type_ids": (ids < 0).astype(np.int64)}
     return {"pixel_values": pixels(1, 1, 3, 8, 8) if family == "idefics3" else pixels(1, 3, 8, 8)}
@@ -155,7 +217,11 @@ def logprobs_alone(model, rows):
     found = []
     for sample in (sample for row in rows for sample in row if len(sample["input_ids"]) > 1):
         ids, targets = torch.tensor(sample["input_ids"])[None], torch.tensor(sample["labels"][1:])
-        media = {name: torch.tensor(value) for name, value in sample.items() if name not in ("input_ids", "labels", "position_ids")}
+        media = {
+            name: torch.tensor(value)
+            for name, value in sample.items()
+            if name not in ("input_ids", "labels", "position_ids")
+        }
         if "token_type_ids" in media:
             media["token_type_ids"] = media["token_type_ids"][None]
         if "image_grid_thw" in media:
@@ -165,7 +231,9 @@ def logprobs_alone(model, rows):
                 module(torch.zeros(1), torch.zeros(1, 1).long())
             if hasattr(module, "rope_deltas"):
                 module.rope_deltas = None
-        logits = model(input_ids=ids.masked_fill(ids < 0, IMAGE), use_cache=False, **media).logits[0, -ids.shape[1] : -1]
+        logits = model(input_ids=ids.masked_fill(ids < 0, IMAGE), use_cache=False, **media).logits[
+            0, -ids.shape[1] : -1
+        ]
         found.append(-cross_entropy(logits.float(), targets, reduction="none")[targets != -100])
     return torch.cat(found)
 

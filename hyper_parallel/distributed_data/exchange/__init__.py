@@ -11,6 +11,7 @@ from hyper_parallel.data.permutation import INDEX_BITS, MAX_SAMPLES
 from hyper_parallel.data.windows import Taken, source_slots
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, Loaded, LoadJob
 from hyper_parallel.distributed_data.exchange.peers import Peers
+from hyper_parallel.distributed_data.outlines import outline
 from hyper_parallel.distributed_data.provenance import Addresses
 from hyper_parallel.distributed_data.schema import Bins
 
@@ -96,6 +97,19 @@ class Exchange:
         if own.any():
             targets[own] = self.reader.dataset.count_targets(indices[own], starts[own], stops[own])
         return targets
+
+    def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Any]:
+        """What decides how these pieces are grouped and shared, on every rank. Collective."""
+        lengths, mine = self._table.columns[:, 0], []
+        for index, start, stop in zip(indices.tolist(), starts.tolist(), stops.tolist(), strict=True):
+            if index in self._held:
+                sample = self._held[index][0]
+                is_whole = stop - start == lengths[self._rows(np.array(index))]
+                mine.append(
+                    [index, start, outline(sample if is_whole else self.reader.fields.cut(sample, start, stop))]
+                )
+        pieces = {(index, start): piece for parcel in self.gather(mine) for index, start, piece in parcel}
+        return Received(self.reader.dataset, pieces).read(indices, starts, stops)
 
     def origin(self, index: int) -> Origin:
         """Collective, since only its reader knows."""

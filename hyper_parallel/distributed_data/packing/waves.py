@@ -20,11 +20,12 @@ _BUNDLE_SIZES = 8
 class Waves(NamedTuple):
     """Item i goes to row `rows[i]`, which is micro-batch `row // ranks` of rank `row % ranks`.
 
+    depth: how many waves there are.
     time: the sum over the waves of their costliest row.
     """
 
     rows: np.ndarray
-    count: int
+    depth: int
     time: int
 
 
@@ -42,7 +43,7 @@ def pack_waves(sizes: np.ndarray, costs: np.ndarray, seq_len: int, ranks: int) -
             rows = np.empty(len(order), np.int64)
             if _fill(*in_order, firsts, seq_len, ranks, rows):
                 found = _timed(rows[np.argsort(order)], costs, count, ranks)
-                if found.time < best.time - (best.time // _WORTH if count > best.count else 0):
+                if found.time < best.time - (best.time // _WORTH if count > best.depth else 0):
                     best = found
         if best.time <= -(-int(costs.sum()) // ranks) * (_WORTH + 1) // _WORTH:
             break
@@ -81,8 +82,8 @@ def pack_shared_waves(
         found = pack_waves(sizes, cost_of(*grouped(owners)), seq_len - root, ranks)
         items, starts = grouped(rows := found.rows[owners])
         costs = cost_of(items, starts) + fixed
-        found = _timed(rows[items[starts[:-1]]], costs, found.count, ranks)._replace(rows=rows)
-        if best is None or found.time < best.time - (best.time // _WORTH if found.count > best.count else 0):
+        found = _timed(rows[items[starts[:-1]]], costs, found.depth, ranks)._replace(rows=rows)
+        if best is None or found.time < best.time - (best.time // _WORTH if found.depth > best.depth else 0):
             best = found
         if len(bundles) == len(lengths) or found.time * ranks <= int(costs.sum()) * (_WORTH + 1) // _WORTH:
             break

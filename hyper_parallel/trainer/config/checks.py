@@ -8,7 +8,7 @@ from hyper_parallel.data.storage.secrets import check_no_credentials
 from hyper_parallel.trainer.config.schema import SECTIONS, read_section
 from hyper_parallel.trainer.config.target import Target, plain
 
-_VALUES = ("seed", "cache_dir", "plugins", "phases")
+_VALUES = ("seed", "cache_dir", "plugins", "phases", "fields")
 _TARGETS = ("data", "dataloader", "packing", "storage", "model", "task")
 
 

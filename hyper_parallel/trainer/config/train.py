@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from hyper_parallel.data.errors import ConfigError, check_integer
+from hyper_parallel.data.errors import ConfigError, check_integer, check_number
 
 
 @dataclass
@@ -25,6 +25,7 @@ class TrainConfig:
     max_grad_norm: float | None = 1.0
     bf16: bool = False
     hash_rows: bool = False
+    dpo_beta: float = 0.1
 
     def __post_init__(self) -> None:
         for name in ("max_steps", "epochs", "save_every", "keep_checkpoints", "eval_every"):
@@ -38,6 +39,7 @@ class TrainConfig:
         for name in ("lr", "weight_decay"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise ConfigError(f"train.{name}={getattr(self, name)} must be a finite number of at least 0.")
+        check_number("train.dpo_beta", self.dpo_beta)
         if self.max_grad_norm is not None and not self.max_grad_norm > 0:
             raise ConfigError(f"train.max_grad_norm={self.max_grad_norm} must be above 0, or null for no clipping.")
 

@@ -1,0 +1,56 @@
+"""What the built-in loop minimises: DPO on pairs, and cross-entropy on anything else."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.logger import logger
+from hyper_parallel.modeling.preference import REFERENCE_FIELDS, dpo_share
+from hyper_parallel.trainer.launch.ranks import add_up
+
+
+class Dpo:
+    """The reference is in `fields`, or else the model as it is built, before any checkpoint is loaded into it."""
+
+    def __init__(self, model: torch.nn.Module, beta: float, fields: Mapping[str, str]) -> None:
+        self._beta, self._sums = beta, [0.0, 0, 0]
+        self._reference = None
+        if not all(name in fields for name in REFERENCE_FIELDS):
+            self._reference = copy.deepcopy(model).eval().requires_grad_(False)
+        # Dropout would make the model differ from its reference before it has learnt anything.
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+            if isinstance(getattr(module, "attention_dropout", None), float):
+                vars(module)["attention_dropout"] = 0.0
+
+    def share(self, model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:
+        share, margins = dpo_share(model, self._reference, model_inputs, loss_inputs, self._beta)
+        if torch.is_grad_enabled():
+            more = margins.sum().item(), (margins > 0).sum().item(), len(margins)
+            self._sums = [total + each for total, each in zip(self._sums, more, strict=True)]
+        return share
+
+    def end_step(self) -> dict[str, float]:
+        """The step's mean margin of reward, and the share of its pairs in which the chosen side leads. Collective."""
+        (margin, ahead, pairs), self._sums = add_up(*self._sums), [0.0, 0, 0]
+        return {"margin": margin / max(pairs, 1), "accuracy": ahead / max(pairs, 1)}
+
+
+def choose_dpo(loader: Any, model: torch.nn.Module, beta: float) -> Dpo | None:
+    """Also says which of `fields` the loop will not use."""
+    fields, has_pairs = loader.reader.fields.extras, loader.source.has_pairs
+    if "label" in fields and not has_pairs:
+        raise ConfigError(
+            "fields.label keeps the answers that are labelled bad, and this loop would train on them. "
+            "Unset it, or use a loss of your own."
+        )
+    reads_reference = has_pairs and all(name in fields for name in REFERENCE_FIELDS)
+    if unused := [name for name in fields if not (reads_reference and name in REFERENCE_FIELDS)]:
+        logger.warning(
+            "This loop's loss does not use fields.%s. Only a loss of your own does.", ", fields.".join(unused)
+        )
+    return Dpo(model, beta, fields) if has_pairs else None

@@ -1,0 +1,60 @@
+import math
+
+import pytest
+import torch
+
+import hyper_parallel as hp
+from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.modeling.preference import dpo_share
+from hyper_parallel.tasks.cli import run_job
+from tests.distributed_data.test_outlines import Stored, some_pairs
+from tests.modeling.families import tiny_model
+from tests.runs import read_metrics
+
+PAIRS = ["data._target_=tests.trainer.test_objective.pairs", "packing.seq_len=64", "dataloader.global_batch_size=12"]
+PAIRS += ["model.vocab_size=1000", "model.hidden_size=16", "model.layers=1", "dataloader.micro_batch_size=12"]
+REFERENCE = ["+fields.ref_chosen_logps=sample", "+fields.ref_rejected_logps=sample"]
+
+
+def pairs(fields=(), split_name="train"):
+    kept = ("input_ids", "labels", "group_lengths", "is_pair", *fields)
+    given = [each | {"ref_chosen_logps": -3.0 - each["number"], "ref_rejected_logps": -1.0} for each in some_pairs(8)]
+    dataset = Stored([{name: each[name] for name in kept} for each in given])
+    dataset.has_pairs = dataset.has_groups = True
+    return dataset
+
+
+@pytest.mark.slow
+def test_dpo_raises_the_margin_alike_with_sharing_and_across_a_resume(tmp_path):
+    def train(folder, steps, *overrides):
+        summary = run_job(hp.compose_config([*PAIRS, f"train.max_steps={steps}", *overrides]), tmp_path / folder)
+        return summary, read_metrics(tmp_path / folder, "margin")
+
+    summary, margins = train("whole", 4)
+    assert margins == sorted(set(margins)) and margins[0] == pytest.approx(0, abs=1e-6)
+    assert summary["valid_loss"] < summary["loss"] < summary["first_loss"] == pytest.approx(math.log(2))
+    shared = ["packing.share_prefixes=true", "train.hash_rows=true"]
+    train("shared", 2, *shared)
+    assert train("shared", 4, *shared)[1] == pytest.approx(margins, abs=1e-4)
+
+
+def test_a_references_log_probabilities_may_come_from_fields():
+    model = tiny_model("llama", vocab_size=1000)
+    with hp.build_dataloader(hp.compose_config([*PAIRS, *REFERENCE, "+fields.number=sample"])) as loader:
+        model_inputs, loss_inputs = loader.get_batch(next(iter(loader)))
+    share, margins = dpo_share(model, None, model_inputs, loss_inputs, beta=0.5)
+    chosen, rejected = hp.sample_logprobs(model, model_inputs, loss_inputs).view(-1, 2).T
+    expected = 0.5 * (chosen - rejected + 2 + loss_inputs["number"].unique_consecutive())
+    torch.testing.assert_close(margins, expected)
+    torch.testing.assert_close(share, -torch.nn.functional.logsigmoid(expected).mean())
+
+
+def test_what_the_loop_would_misuse_or_ignore_is_said(tmp_path, logged):
+    run_job(hp.compose_config([*PAIRS, "+fields.number=sample", "train.max_steps=1", "train.eval_steps=0"]), tmp_path)
+    assert any("does not use fields.number" in message for message in logged)
+    with hp.build_dataloader(hp.compose_config(PAIRS)) as loader:
+        model_inputs, loss_inputs = loader.get_batch(next(iter(loader)))
+    hp.loss_share(tiny_model("llama", vocab_size=1000), model_inputs, loss_inputs)
+    assert any("trains on the rejected answers too" in message for message in logged)
+    with pytest.raises(ConfigError, match=r"set \+fields\.ref_chosen_logps=sample"):
+        dpo_share(None, None, model_inputs, loss_inputs)

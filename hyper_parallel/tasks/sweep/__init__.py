@@ -62,9 +62,14 @@ def _read_job(config: DictConfig, job_return: JobReturn) -> Job:
     summary = json.loads(Path(folder, "summary.json").read_text(encoding="utf-8")) if succeeded else None
     try:
         seq_len = config.packing.seq_len
+        drops_steps = (
+            bool(config.train.skip_steps or config.dataloader.drop_last) and config.packing.oversized != "drop"
+        )
     except OmegaConfBaseException:
-        seq_len = None
-    return Job(config.hydra.job.num, filter_overrides(job_return.overrides or ()), seq_len, folder, summary)
+        seq_len, drops_steps = None, False
+    return Job(
+        config.hydra.job.num, filter_overrides(job_return.overrides or ()), seq_len, folder, summary, drops_steps
+    )
 
 
 def print_ranking(console: Console, ranking: Ranking) -> None:
@@ -73,7 +78,7 @@ def print_ranking(console: Console, ranking: Ranking) -> None:
     notes = [
         "Score: useful tokens per unit of predicted time, padding charged.",
         "Cut: samples split or truncated. Dropped: tokens never trained on.",
-        "A job that drops more than another is ranked after it, whatever its score.",
+        "A job that drops more long samples than another is ranked after it, whatever its score.",
     ]
     if any(key.lstrip("+").startswith(_COST_KEYS) for key in ranking.swept):
         notes.append("These jobs differ in their cost model, so their scores are not in the same unit.")

@@ -20,18 +20,32 @@ _COLUMNS = (
 
 @dataclass(frozen=True)
 class Job:
-    """`summary` is None for a job that failed."""
+    """`summary` is None for a job that failed.
+
+    drops_steps: what it drops beyond truncation is whole steps, which are not chosen for their cost.
+    """
 
     number: int
     overrides: Sequence[str]
     seq_len: int | None
     folder: str
     summary: dict[str, Any] | None
+    drops_steps: bool = False
 
     @cached_property
     def figures(self) -> dict[str, Any]:
         """Empty unless the job delivered, or planned, a step."""
         return self.summary | shares_of(self.summary) if self.summary and self.summary.get("predicted_time") else {}
+
+    @property
+    def dropped_for_length(self) -> float:
+        """The share of tokens whose loss could have raised its score."""
+        figures = self.figures
+        return (
+            figures["truncated_tokens"] / max(figures["tokens_read"], 1)
+            if self.drops_steps
+            else figures["dropped_share"]
+        )
 
     @property
     def status(self) -> str:
@@ -65,8 +79,8 @@ class Ranking:
             self.groups.setdefault(job.seq_len, []).append(job)
         for group in self.groups.values():
             # Dropping the samples that pack badly or cost most raises the score, and must not win by it.
-            least = min(job.figures["dropped_share"] for job in group)
-            group.sort(key=lambda job: max(job.figures["dropped_share"], least + _TOLERANCE))
+            least = min(job.dropped_for_length for job in group)
+            group.sort(key=lambda job: max(job.dropped_for_length, least + _TOLERANCE))
 
     def label(self, job: Job) -> str:
         """What sets a job apart in its group. A key loses its section unless another would then look the same."""

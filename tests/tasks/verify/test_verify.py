@@ -67,6 +67,7 @@ def test_a_clean_corpus_is_fit_and_all_its_splits_are_read(tmp_path, verify, tok
         "stream": [f"data.path={text}", tokenizer],
         "chat": [f"data.path={write_records(tmp_path / 'chat.jsonl', [chat('Hi', 'Hello')] * 6)}", tokenizer],
         "omni": [f"data.path={write_album(tmp_path, 6)}"],
+        "gpt": [f"data.path={pair}", "packing.seq_len=2", "dataloader.global_batch_size=2"],
         "dummy": ["data.num_samples=6"],
         "blend": [
             f"+data.sources.a={{type:indexed,path:{pair},weight:0}}",
@@ -75,6 +76,11 @@ def test_a_clean_corpus_is_fit_and_all_its_splits_are_read(tmp_path, verify, tok
     }.get(kind, [f"data.path={pair}"])
     summary = verify(f"data={kind}", *options, "data.split=[1,1,1]")
     assert summary["fit"] and not summary["findings"] and summary["samples"] == (9 if kind == "blend" else 6)
+
+
+def test_too_few_tokens_for_one_gpt_sample_are_not_fit(tmp_path, verify):
+    (finding,) = verify("data=gpt", f"data.path={write_pair(tmp_path / 'pair', [[1, 2, 3]])}")["findings"]
+    assert finding["kind"] == "refused" and "a sample takes 513" in finding["examples"][0]
 
 
 def test_every_damaged_pair_is_reported_and_the_rest_is_read(tmp_path, verify):

@@ -63,7 +63,7 @@ MOVED = {
     "distributed_data.peers": "distributed_data.exchange.peers",
     "distributed_data.pipeline": "distributed_data.delivery.pipeline",
     "distributed_data.prefetch": "distributed_data.delivery.prefetch",
-    "distributed_data.wire": "distributed_data.exchange.wire",
+    "distributed_data.wire": "data.wire",
     "distributed_data.workers": "distributed_data.delivery.workers",
     "modeling.loss:validation_loss": "trainer.validation",
     "tasks.chart": "tasks.report.chart",

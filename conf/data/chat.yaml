@@ -8,7 +8,7 @@ data:
   split: null   # train, valid and test weights, such as [969,30,1]
   cache: true   # tokenise once into cache_dir; false transforms records as they are read
 
-  train_on: assistant          # assistant, last or all
+  train_on: assistant          # assistant, last, each_turn or all
   keys: null                   # columns with unusual names, such as +data.keys.prompt=query
   roles: null                  # roles with unusual names, such as +data.roles.customer=user
   on_unrendered: warn          # or error, where the chat template leaves data out

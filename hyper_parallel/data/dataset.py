@@ -10,6 +10,7 @@ import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.fields import Fields, Sample
+from hyper_parallel.data.groups import declared_groups
 from hyper_parallel.data.metadata import Metadata, SampleTable
 from hyper_parallel.data.omni.layout import MediaLayout
 from hyper_parallel.data.vocabulary import ATTRIBUTES, LargestToken, Vocabulary
@@ -78,6 +79,7 @@ class Dataset(ABC):
     source_names: those of a blend.  sharded: each data-parallel rank draws from a part of its own.
     gives_rows: its samples are finished rows in a fixed order, so it takes no transform and joins no blend.
     source_limits: its `max_passes` and `exclude`.
+    has_groups: its samples may be groups, as groups.py describes them.  has_pairs: all of them are pairs.
     first_position, drop_last: where its first epoch starts, and whether it never trains on a short last step.
 
     A record's address is two integers: (0, index) in a dataset that has a length, and (file, place) in a stream.
@@ -106,6 +108,10 @@ class Dataset(ABC):
     def declare_vocabulary(self, vocabulary: Vocabulary) -> None:
         """`Vocabulary.declared_by(dataset)` reads it back."""
         vars(self).update(zip(ATTRIBUTES, vocabulary, strict=True))
+
+    def declare_groups(self, giver: Any) -> None:
+        """Take them from the user's dataset, or the transform, that gives its samples."""
+        self.has_groups, self.has_pairs = declared_groups(giver)
 
     @abstractmethod
     def fingerprint(self) -> str:

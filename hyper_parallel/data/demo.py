@@ -42,6 +42,18 @@ def demo_chat(cache_dir: str | Path) -> str:
     return _jsonl(cache_dir, "chat", _conversations)
 
 
+def demo_preference(cache_dir: str | Path) -> str:
+    """A JSONL file of `demo_chat`'s first questions. The answer is chosen, and the same in capitals is rejected."""
+
+    def pairs() -> Iterator[dict[str, Any]]:
+        for line in Path(demo_chat(cache_dir)).read_text().splitlines():
+            question, answer = json.loads(line)["messages"][:2]
+            if len(text := answer["content"]) < 200 and text != text.upper():
+                yield {"prompt": [question], "chosen": [answer], "rejected": [answer | {"content": text.upper()}]}
+
+    return _jsonl(cache_dir, "preference", pairs)
+
+
 def demo_tokenizer(cache_dir: str | Path) -> str:
     """A folder that AutoTokenizer loads: a small byte-level BPE with the chatml tokens and template."""
 

@@ -1,10 +1,12 @@
 """`data=dummy`: seeded synthetic samples, computed from their index."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from hyper_parallel.data.dataset import MeasuredDataset, TokenSpans
 from hyper_parallel.data.errors import check_integer
-from hyper_parallel.data.fields import Sample
+from hyper_parallel.data.fields import Sample, refuse_extras
 from hyper_parallel.data.hashing import derive_seed, fingerprint, hash_integers
 from hyper_parallel.data.metadata import Metadata, expand_ranges
 from hyper_parallel.data.permutation import MAX_SAMPLES
@@ -28,7 +30,9 @@ class DummyDataset(MeasuredDataset):
         split: SplitWeights = None,
         split_name: str = "train",
         seed: int = 1234,
+        fields: Mapping[str, str] | None = None,
     ) -> None:
+        refuse_extras(fields, "dummy")
         check_integer("data.num_samples", num_samples, most=MAX_SAMPLES)
         check_integer("data.min_length", min_length)
         check_integer("data.max_length", max_length, least=min_length, most=2**31 - 1)

@@ -203,13 +203,22 @@ def check_extras(extras: Any, dims: FieldDims = _BUILT_IN) -> dict[str, str]:
     return dict(extras or {})
 
 
+def refuse_extras(extras: Mapping[str, str] | None, kind: str) -> None:
+    """For a builder whose samples cannot have any."""
+    if extras:
+        raise ConfigError(
+            f"fields.{min(extras)} is declared, and data={kind} cannot give it. "
+            "Remove it, or use data=text, chat, preference or stream."
+        )
+
+
 def _one_a_token(name: str, array: np.ndarray, length: int, flat: bool = False) -> np.ndarray:
     if (array.shape if flat else array.shape[-1:]) != (length,):
         raise DataError(f"A sample's {name} has shape {array.shape}, and needs one value for each of {length} tokens.")
     return array
 
 
-def _is_torch(value: Any) -> bool:
+def is_torch(value: Any) -> bool:
     # This layer runs without torch, and a value can be a tensor only once somebody has imported it.
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
@@ -217,7 +226,7 @@ def _is_torch(value: Any) -> bool:
 def _is_tensor(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and (isinstance(value[0], Number) or _is_tensor(value[0]))
-    return (isinstance(value, np.ndarray) or _is_torch(value)) and value.ndim > 0
+    return (isinstance(value, np.ndarray) or is_torch(value)) and value.ndim > 0
 
 
 def _last_size(value: Any) -> int | None:
@@ -229,7 +238,7 @@ def _last_size(value: Any) -> int | None:
 
 
 def to_array(value: Any) -> np.ndarray:
-    if not isinstance(value, np.ndarray) and _is_torch(value):
+    if not isinstance(value, np.ndarray) and is_torch(value):
         # NumPy has no bfloat16, and float32 holds it exactly.
         return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
     return np.asarray(value)

@@ -14,6 +14,12 @@ from hyper_parallel.data.errors import DataError
 GROUP_KEYS = ("group_lengths", "is_pair")
 
 
+def declared_groups(giver: Any) -> tuple[bool, bool]:
+    """A dataset's or a transform's `has_groups` and `has_pairs`. Pairs are groups."""
+    has_groups, has_pairs = (bool(getattr(giver, name, False)) for name in ("has_groups", "has_pairs"))
+    return has_groups or has_pairs, has_pairs
+
+
 def join_group(samples: Sequence[Mapping[str, Any]], is_pair: bool = False) -> dict[str, Any]:
     """From samples of `input_ids` and optional `labels`."""
     lengths = np.array([len(sample["input_ids"]) for sample in samples], np.int64)

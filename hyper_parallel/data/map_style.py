@@ -25,6 +25,7 @@ _PROBED_SAMPLES, _PROBED_RECORDS = 8, 16
 def as_dataset(dataset: Any) -> Dataset:
     """One with a `lengths` array takes the direct route, and any other the exchange route."""
     if isinstance(dataset, Dataset):
+        dataset.declare_groups(dataset)
         return dataset
     if isinstance(dataset, Mapping):
         raise _several(dataset, "samples")
@@ -85,6 +86,7 @@ class DatasetWithLengths(MeasuredDataset):
             raise DataError(f"The dataset's lengths must be one integer for each of its {len(dataset)} samples.")
         self.counts_by_reading = any(_has_mask(dataset[int(at)]) for at in spread(len(dataset), _PROBED_SAMPLES))
         self.declare_vocabulary(Vocabulary.declared_by(dataset))
+        self.declare_groups(dataset)
         self._limits, self._has_media = RowLimits(Fields(), 0, False), False
 
     def __len__(self) -> int:
@@ -162,6 +164,7 @@ class DatasetWithoutLengths(RecordDataset):
     def __init__(self, dataset: Any) -> None:
         self.dataset, self._items = dataset, OneAtATime(dataset)
         self.declare_vocabulary(Vocabulary.declared_by(dataset))
+        self.declare_groups(dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -213,6 +216,7 @@ class TransformedDataset(RecordDataset):
             )
         check_transform(transform)
         self.records, self.transform, self._transform = records, transform, Transform(transform)
+        self.declare_groups(records if transform is None else transform)
         if len(records) == 0:
             raise DataError("The data holds no records. Check data.path.")
         self._items = OneAtATime(records)

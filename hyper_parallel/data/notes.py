@@ -43,6 +43,15 @@ WORDINGS = {
         "The column {0} marks the answer as rejected in {records}, which are not trained on. "
         "If it means something else, set +data.keys.label=false."
     ),
+    "equal": Wording("The chosen and the rejected answer are the same in {records}, which are left out."),
+    "joined": Wording(
+        "The prompt and the answers are bare texts in {records}, and are joined without the tokenizer's chat "
+        "template. To make conversations of them, set data.model_assets.chat_template=tokenizer."
+    ),
+    "other_turns": Wording(
+        "The two sides go on with turns that are not the assistant's in {records}. Those are targets too, "
+        "as is all that follows the shared history."
+    ),
     "zero_label": Wording(
         "The column {0} is 0 in {records}, which ARE trained on, since it may be a class. "
         "If it marks rejected answers, set +data.keys.label={0}; if not, +data.keys.label=false."

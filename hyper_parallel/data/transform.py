@@ -39,6 +39,7 @@ class Transform:
     columns: the only ones that it reads.  unrendered: a counter of the data that it left out, by kind.
     optional_columns: those that it reads too where a table has them.
     notebook: a `Notebook` of how it understood its records.  reread(records): see `reread`.
+    has_groups, has_pairs: true if its samples are groups, or pairs, as `join_group` makes them.
     vocabulary: the `Vocabulary` of the ids that it gives.
     measure(record), dummy(modality), media_layout, processor: see docs/omni.md.
     """

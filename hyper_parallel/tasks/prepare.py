@@ -72,7 +72,7 @@ def _corpus(args: Any) -> Corpus:
     parts = LoaderParts(args)
     config = parts.data
     builder = config.target.callable
-    kind = next((name for name in ("text", "chat") if DATASET_REGISTRY.get(name) is builder), None)
+    kind = next((name for name in ("text", "chat", "preference") if DATASET_REGISTRY.get(name) is builder), None)
     if kind is None:
         raise ConfigError("task=prepare tokenises raw files. Add data=text or data=chat.")
     if isinstance(config.target.arguments.get("path"), Mapping):

@@ -14,7 +14,7 @@ from hyper_parallel.data.text.conversation.names import USUAL_KEYS
 from hyper_parallel.trainer.config.data import DatasetConfig
 from hyper_parallel.trainer.config.target import Target, dotted_name
 
-_TAKERS = ("indexed", "text", "chat", "stream", "omni")
+_TAKERS = ("indexed", "text", "chat", "preference", "stream", "omni")
 
 
 def with_dataset(config: DatasetConfig, dataset: Any, runtime: dict[str, Any]) -> tuple[DatasetConfig, dict[str, Any]]:

@@ -40,6 +40,7 @@ def build_blend_dataset(
     cache_dir: str | None = None,
     openers: Mapping[str, Callable[[], Any]] | None = None,
     source_options: Mapping[str, Any] | None = None,
+    fields: Mapping[str, str] | None = None,
 ) -> BlendDataset:
     """Each source is `{type, weight, max_passes, exclude, ...that type's options}`; with none, demo data is blended.
 
@@ -48,7 +49,7 @@ def build_blend_dataset(
     """
     sources = sources or {"text": {"type": "indexed", "weight": 3}, "chat": {"type": "chat", "weight": 1}}
     shared = {"split": split, "split_name": split_name, "storage": storage, "cache_dir": cache_dir}
-    shared |= source_options or {}
+    shared |= {"fields": fields, **(source_options or {})}
     opened = {name: partial(_open_by_type, name, options, shared) for name, options in sources.items()}
     weights = {name: options.get("weight", 1) for name, options in sources.items()}
     limits = {}

@@ -132,6 +132,13 @@ class BlendDataset(Dataset):
         sources = {f"data.sources.{name}": self.opened[name] for name in sorted(self.opened)}
         vocabularies = {name: Vocabulary.declared_by(source) for name, source in sources.items()}
         self.declare_vocabulary(Vocabulary.merge(vocabularies, _different_tokenizers, unanimous=False))
+        paired = {source.has_pairs: name for name, source in sources.items()}
+        if len(paired) > 1:
+            raise ConfigError(
+                f"{paired[True]} holds preference pairs and {paired[False]} does not, and one loss cannot take both. "
+                "Blend pairs only with pairs."
+            )
+        self.has_pairs, self.has_groups = True in paired, any(source.has_groups for source in sources.values())
         self.media_layout = merge_layouts(source.media_layout for source in sources.values())
         self.skipped_records = sum(source.skipped_records for source in sources.values())
         measured = [source for source in sources.values() if isinstance(source, MeasuredDataset)]

@@ -9,6 +9,7 @@ from typing import Any
 from hyper_parallel.data.constants import TYPE2INDEX
 from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
+from hyper_parallel.data.fields import refuse_extras
 from hyper_parallel.data.logger import global_rank
 from hyper_parallel.data.omni.layout import MediaLayout
 from hyper_parallel.data.online.options import MAX_RECORD_BYTES
@@ -56,9 +57,12 @@ def build_omni_dataset(
     tokenizer: Any = None,
     chat_template: Any = None,
     data_transform: Any = None,
+    fields: Mapping[str, str] | None = None,
 ) -> MeasuredDataset:
     """Conversations with images, video and audio, for the processor that is stored beside `tokenizer`."""
     options = dict(locals())
+    if data_transform is None:  # a transform of the user's may give them itself
+        refuse_extras(fields, "omni")
     if find_spec("PIL") is None or find_spec("av") is None:
         raise ConfigError("data=omni needs Pillow and PyAV. Run: pip install 'hyper-parallel[omni]'")
     from hyper_parallel.data.budget import skip_limit

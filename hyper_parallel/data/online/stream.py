@@ -72,6 +72,7 @@ class StreamDataset(RecordDataset):
         self.shares, self.split_name = split_shares(split, split_name), split_name
         self.max_skipped = skip_limit(on_error, max_skipped)
         self._transform = Transform(transform)
+        self.declare_groups(transform)
         self._lanes: dict[tuple[Any, int], _Lane] = {}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from hyper_parallel.data.prepare.output import Cursor, Output, Receipt, ShardWri
 from hyper_parallel.data.prepare.pool import core_count, ordered_map
 from hyper_parallel.data.prepare.progress import Progress
 from hyper_parallel.data.prepare.reading import READING_NAME, READING_VERSION, Reading, compare
+from hyper_parallel.data.prepare.totals import NAMED_ERRORS, check_totals, report_totals
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.transform import Transform
 
@@ -36,7 +37,6 @@ _SHARD_BYTES = 64 << 20
 # Larger inputs get larger shards, which keeps well under the reader's limit on pairs even for compressed text.
 _MOST_UNITS = 1024
 _CHUNK_BYTES = 256 << 10
-_NAMED_ERRORS = 5
 # Comparing this many bytes of records with their tokens takes too little time to be worth a cache entry.
 _COMPARED_EACH_TIME = 1 << 20
 _IF_A_WORKER_DIES = "Run again to go on from the finished shards; task=prepare can use fewer, with task.workers."
@@ -220,9 +220,8 @@ class Preparation:
                     if documents is not None:
                         for position, error in documents.errors:
                             skipped, named = skipped + 1, named + 1
-                            # Finding a line's number can take a pass over its file, so few are named.
                             if (
-                                named <= _NAMED_ERRORS
+                                named <= NAMED_ERRORS
                                 or not self._budget.allows(skipped)
                                 or not isinstance(error, RecordError)
                             ):
@@ -252,7 +251,7 @@ class Preparation:
         for shard in (receipt.shard for receipt in receipts if receipt.shard.records):
             shards.append(replace(shard, runs=[[file, counted[file] + 1, size] for file, _, size in shard.runs]))
             counted.update({file: size for file, _, size in shard.runs})
-        errors = [error for receipt in receipts for error in receipt.errors][:_NAMED_ERRORS]
+        errors = [error for receipt in receipts for error in receipt.errors][:NAMED_ERRORS]
         vocab_size = max([self.vocab_size or 1, *(receipt.largest_id + 1 for receipt in receipts)])
         tokenizer = vocab_size, self.pad_id, self.tokenizer_name
         manifest = Manifest(self.key, *tokenizer, self.source.names, errors, shards, self.vocab_fingerprint)
@@ -264,35 +263,12 @@ class Preparation:
         return manifest
 
     def _check(self, manifest: Manifest) -> None:
-        totals = manifest.totals()
-        example = next(iter(manifest.errors), "")
-        self._budget.check(totals["skipped"], example)
-        if not totals["records"]:
-            raise DataError("The data holds no records. Check data.path.")
-        if not totals["targets"]:
-            cause = (
-                f"The first bad one is {example}" if example else "Check data.text_key, data.keys and data.train_on."
-            )
-            raise DataError(
-                f"None of the {totals['records']:,} records has a token to train on: {totals['dropped']:,} were "
-                f"dropped as empty or without a target, and {totals['skipped']:,} skipped as bad. {cause}"
-            )
+        check_totals(manifest.totals(), manifest.errors, self._budget)
 
 
 def _report(manifest: Manifest) -> None:
-    totals = manifest.totals()
-    logger.info(
-        "{records:,} records: {tokens:,} tokens, {targets:,} targets; "
-        "{dropped:,} dropped as empty or without a target.".format(**totals)
-    )
-    if unrendered := sum((Counter(shard.unrendered) for shard in manifest.shards), Counter[str]()):
-        logger.warning(
-            "The chat template left out data, which is not trained on (conversations: %s). To keep all of it, "
-            "set data.model_assets.chat_template to another template, such as chatml.",
-            ", ".join(f"{kind} in {count:,}" for kind, count in sorted(unrendered.items())),
-        )
-    if totals["skipped"]:
-        logger.warning("Skipped %d bad records, such as:\n  %s", totals["skipped"], "\n  ".join(manifest.errors))
+    unrendered = sum((Counter(shard.unrendered) for shard in manifest.shards), Counter[str]())
+    report_totals(manifest.totals(), manifest.errors, unrendered)
 
 
 def _group_blocks(sizes: list[int], most: int) -> list[range]:

@@ -87,6 +87,8 @@ def _storable(sample: Any) -> tuple[np.ndarray, np.ndarray | None]:
         if key == "input_ids" or value is None:
             continue
         if key not in ("labels", "loss_mask", "attention_mask"):
+            if key == "group_lengths":
+                raise DataError("its sample is a group. Give data.data_transform has_groups = True, or has_pairs.")
             if not isinstance(value, str | int | float | np.generic):
                 raise _unstorable(f"has the field {key}")
             continue

@@ -1,10 +1,11 @@
-"""The builders of `data=indexed`, `text`, `chat` and `stream`."""
+"""The builders of `data=indexed`, `text`, `chat`, `preference` and `stream`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.demo import demo_indexed
+from hyper_parallel.data.fields import refuse_extras
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.indexed.token_file import TokenOptions
 from hyper_parallel.data.online.options import MAX_RECORD_BYTES
@@ -25,8 +26,10 @@ def build_indexed_text_dataset(
     split_name: str = "train",
     storage: Storage | None = None,
     cache_dir: str | None = None,
+    fields: Mapping[str, str] | None = None,
 ) -> IndexedDataset:
     """Megatron .bin/.idx pairs, such as task=prepare writes, and other tools' token files."""
+    refuse_extras(fields, "indexed")
     if path is None:
         path = demo_indexed(cache_dir or default_cache_dir())
     storage, options = storage or Storage(cache_dir=cache_dir), TokenOptions(token_dtype, eod_id)
@@ -54,6 +57,7 @@ def build_online_text_mapping_dataset(
     tokenizer: Any = None,
     chat_template: Any = None,
     data_transform: Any = None,
+    fields: Mapping[str, str] | None = None,
 ) -> Dataset:
     """Plain text, one document a record."""
     return Corpus(kind="text", **locals()).mapping()
@@ -84,9 +88,40 @@ def build_online_chat_mapping_dataset(
     tokenizer: Any = None,
     chat_template: Any = None,
     data_transform: Any = None,
+    fields: Mapping[str, str] | None = None,
 ) -> Dataset:
     """Conversations, with the loss on the turns that `train_on` picks."""
     return Corpus(kind="chat", **locals()).mapping()
+
+
+@DATASET_REGISTRY.register("preference")
+def build_preference_dataset(
+    *,
+    path: Any = None,
+    source: Any = None,
+    split: SplitWeights = None,
+    cache: bool = True,
+    keys: Mapping[str, Any] | None = None,
+    roles: Mapping[str, str] | None = None,
+    on_unrendered: str = "warn",
+    template_date: str = TEMPLATE_DATE,
+    template_options: Mapping[str, Any] | None = None,
+    on_error: str = "raise",
+    max_skipped: int = 1000,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    csv_delimiter: str | None = None,
+    csv_header_line: int | None = None,
+    csv_quotes: bool = True,
+    split_name: str = "train",
+    storage: Storage | None = None,
+    cache_dir: str | None = None,
+    tokenizer: Any = None,
+    chat_template: Any = None,
+    data_transform: Any = None,
+    fields: Mapping[str, str] | None = None,
+) -> Dataset:
+    """Pairs of a chosen and a rejected answer to one history."""
+    return Corpus(kind="preference", **locals()).mapping()
 
 
 @DATASET_REGISTRY.register("stream")
@@ -116,8 +151,9 @@ def build_online_iterable_dataset(
     tokenizer: Any = None,
     chat_template: Any = None,
     data_transform: Any = None,
+    fields: Mapping[str, str] | None = None,
 ) -> Dataset:
-    """Text, conversations or token ids, read as they are needed with no pass over the files."""
+    """Text, conversations, pairs or token ids, read as they are needed with no pass over the files."""
     options = dict(locals())
     del options["interleave"]
     return Corpus(**options).stream(interleave)

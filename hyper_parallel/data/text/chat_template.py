@@ -28,6 +28,10 @@ MASK_VERSION = 1
 MAX_TEMPLATE_BYTES = 1 << 20
 # In place of a template: a prompt and its completion are joined as they are.
 NO_TEMPLATE = "none"
+# The tokenizer's own template, by name: for bare preference pairs, which are otherwise joined.
+OWN_TEMPLATE = "tokenizer"
+# For `train_on`: a sample for each answer, in which it is the last.
+EACH_TURN = "each_turn"
 
 _OPTION = "data.model_assets.chat_template"
 _BUILT_INS = " or ".join(BUILT_IN_TEMPLATES)
@@ -78,7 +82,9 @@ class _Renderer:
         check_unicode(text)
         marked = MarkedMessages(messages, text, self._source_tags if train_on == "all" else self._layout_tags)
         try:
-            pieces, unrendered = marked.locate(dialect.apply(marked.messages, tools, variables=variables))
+            # Earlier reasoning is not lost where each turn has a sample of its own.
+            reasons_from = len(messages) - 1 if train_on == EACH_TURN else 0
+            pieces, unrendered = marked.locate(dialect.apply(marked.messages, tools, variables=variables), reasons_from)
         except RecordError:
             pieces, unrendered = None, frozenset()
         if tools and not dialect.renders_tools:
@@ -89,7 +95,7 @@ class _Renderer:
             raise RecordError(f"the chat template rewrites its text in a way that cannot be followed. {ADVICE}")
         # A turn with nothing of its content or calls in the text is no answer, whatever the template puts there.
         trained = {piece.message for piece in pieces if piece.kind != REASONING} - conversation.untrained
-        if train_on == "last":
+        if train_on in ("last", EACH_TURN):
             trained &= {max((at for at, each in enumerate(messages) if each["role"] == "assistant"), default=-1)}
         spans = self.layout.spans(text, pieces, messages)
         return Rendering(text, [(start, stop) for start, stop, index in spans if index in trained], unrendered)
@@ -155,14 +161,35 @@ class ChatTemplate:
             check_choice("data.train_on", train_on, TRAIN_ON)
         if not conversation.messages:
             return Rendering("", [])
+        renderer, variables = self._choose(conversation)
+        rendering = renderer.render(conversation, train_on, variables)
+        return rendering._replace(spans=[]) if conversation.is_rejected else rendering
+
+    def render_turns(self, conversation: Conversation) -> list[Rendering]:
+        """For each answer that is trained on, the conversation as it stood when that answer was written."""
+        renderer, variables = self._choose(conversation)
+        messages = conversation.messages
+        return [
+            renderer.render(conversation._replace(messages=messages[: at + 1]), EACH_TURN, variables)
+            for at, message in enumerate(messages)
+            if message["role"] == "assistant" and at not in conversation.untrained
+        ]
+
+    def render_prompt(self, conversation: Conversation, count: int) -> str:
+        """What a model would be given to answer the first `count` messages."""
+        renderer, variables = self._choose(conversation)
+        dialect = renderer.dialect
+        return dialect.apply(dialect.adapt(conversation)[:count], dialect.tools_of(conversation), True, variables)
+
+    def _choose(self, conversation: Conversation) -> tuple[_Renderer, dict[str, Any]]:
+        """Its renderer, and those of its variables that the template reads."""
         if self._escaped and (found := self._escaped.search(str((conversation.messages, conversation.tools)))):
             raise RecordError(
                 f"it holds the special token {found[0]}, and the tokenizer is set to sanitize_control_tokens, "
                 "under which targets cannot be found."
             )
         variables = {name: each for name, each in (conversation.options or {}).items() if name in self._variables}
-        rendering = self._renderer(bool(conversation.tools), variables).render(conversation, train_on, variables)
-        return rendering._replace(spans=[]) if conversation.is_rejected else rendering
+        return self._renderer(bool(conversation.tools), variables), variables
 
     def _renderer(self, has_tools: bool, variables: Mapping[str, Any]) -> _Renderer:
         """A record's switches may change how turns open, so each setting of them is probed. Its texts are not."""
@@ -218,7 +245,7 @@ def build_chat_template(
                 "Give them to it as date and options."
             )
         return chat_template
-    source = None if chat_template is None else _read_source(chat_template, _text_tokenizer(tokenizer))
+    source = None if chat_template in (None, OWN_TEMPLATE) else _read_source(chat_template, _text_tokenizer(tokenizer))
     return ChatTemplate(tokenizer, source, date=date, options=options)
 
 

@@ -1,4 +1,4 @@
-"""Raw records with their transform, as the options of `data=text`, `chat` and `stream` describe them."""
+"""Raw records with their transform, as the options of `data=text`, `chat`, `preference` and `stream` describe them."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.budget import skip_limit
-from hyper_parallel.data.dataset import Dataset, RecordDataset
-from hyper_parallel.data.demo import demo_chat, demo_text, demo_tokenizer
+from hyper_parallel.data.budget import Budget, skip_limit
+from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
+from hyper_parallel.data.demo import demo_chat, demo_preference, demo_text, demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice
+from hyper_parallel.data.fields import check_extras
+from hyper_parallel.data.groups import declared_groups
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.data.map_style import TransformedDataset
@@ -22,10 +24,15 @@ from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.prepare import Preparation
 from hyper_parallel.data.prepare.inputs import DatasetInput, FileInput, Input, source_key
+from hyper_parallel.data.prepare.samples import cache_samples
+from hyper_parallel.data.prepare.totals import check_totals, report_totals
 from hyper_parallel.data.splits import SplitWeights, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
+from hyper_parallel.data.stored_samples import StoredSamples
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_template
+from hyper_parallel.data.text.field_columns import WithFields
+from hyper_parallel.data.text.preference import build_preference_transform
 from hyper_parallel.data.text.survey import Survey, survey, tell
 from hyper_parallel.data.text.text_transform import PlaintextTransform, build_text_transform
 from hyper_parallel.data.transform import Transform, check_transform
@@ -33,6 +40,7 @@ from hyper_parallel.data.vocabulary import Vocabulary, is_processor
 
 _READ_OPTIONS = ("max_record_bytes", "csv_delimiter", "csv_header_line", "csv_quotes", "document")
 _SEARCHED_FOR_A_SAMPLE = 1024
+_DEMOS = {"text": demo_text, "chat": demo_chat, "preference": demo_preference}
 
 
 class Corpus:
@@ -54,9 +62,11 @@ class Corpus:
         data_transform: Any,
         source: Any = None,
         cache: bool = False,
+        fields: Mapping[str, str] | None = None,
         **options: Any,
     ) -> None:
-        check_choice("data.kind", kind, ("text", "chat", "identity"))
+        check_choice("data.kind", kind, ("text", "chat", "preference", "identity"))
+        self._fields = check_extras(fields)
         check_bool("data.cache", cache)
         if source is not None and path is not None:
             raise ConfigError("data.source and data.path are both set, and each names the data. Unset one.")
@@ -81,11 +91,13 @@ class Corpus:
         if path is None and source is None:
             if kind == "identity":
                 raise ConfigError("data.kind=identity has no demo data. Set data.path.")
-            path = (demo_chat if kind == "chat" else demo_text)(self._cache_dir)
+            path = _DEMOS[kind](self._cache_dir)
             tokenizer = build_tokenizer(demo_tokenizer(self._cache_dir)) if tokenizer is None else tokenizer
         self._path, self._tokenizer = path, tokenizer
         self._is_ours = data_transform is None
-        if data_transform is None:
+        if data_transform is None and kind == "preference":
+            data_transform = build_preference_transform(tokenizer, chat_template, **options)
+        elif data_transform is None:
             kind = "identity" if tokenizer is None and self._is_tokenised() else kind
             data_transform = build_text_transform(kind, tokenizer=tokenizer, chat_template=chat_template, **options)
             if source is not None and isinstance(data_transform, PlaintextTransform):
@@ -93,7 +105,8 @@ class Corpus:
                 first = records.read_records(range(min(len(records), SAMPLED_RECORDS)))
                 data_transform.lone_column = lone_column(first) or ""
         check_transform(data_transform)
-        self.transform = data_transform
+        self._bare_transform = data_transform
+        self.transform = WithFields(data_transform, self._fields, self._is_ours) if self._fields else data_transform
 
     def _is_tokenised(self) -> bool:
         """Whether the first record holds input_ids, so that no tokenizer is needed."""
@@ -125,12 +138,40 @@ class Corpus:
         return dataset
 
     def preparation(self) -> Preparation:
+        if self._keeps_whole_samples():
+            what = f"fields.{min(self._fields)}" if self._fields else "groups, such as pairs or data.train_on=each_turn"
+            raise ConfigError(
+                f"Prepared data holds only token ids and loss masks, so it cannot hold {what}. "
+                "Train on the raw files: data.cache=true tokenises them once."
+            )
         if self._source is not None and source_key(self._source) is None:
             raise ConfigError(
                 "data.source has no cache_key(), so prepared data could not be matched to it. "
                 "Give it one that returns a string which changes with any of its records."
             )
-        # A user's transform may have been handed these, and its fingerprint may not cover them.
+        return Preparation(
+            self._input(),
+            self.transform,
+            assets=self._assets(),
+            storage=self._storage,
+            max_skipped=self._skip_limit,
+            vocab_size=self.vocabulary.size,
+            pad_id=self.vocabulary.pad_id,
+            tokenizer_name=self.vocabulary.name,
+            vocab_fingerprint=self.vocabulary.fingerprint,
+        )
+
+    def _keeps_whole_samples(self) -> bool:
+        return bool(self._fields) or declared_groups(self.transform)[0]
+
+    def _input(self) -> Input:
+        """For a pass over all the records."""
+        if self._is_ours:
+            self.transform.notebook.is_quiet = True  # the totals are told, once they are known
+        return FileInput(self.files()) if self._source is None else DatasetInput(self._source)
+
+    def _assets(self) -> list[Any]:
+        """A user's transform may have been handed these, and its fingerprint may not cover them."""
         assets = []
         if not self._is_ours and self._tokenizer is not None:
             assets.append(tokenizer_fingerprint(self._tokenizer))
@@ -140,19 +181,7 @@ class Corpus:
                 assets.append(self._tokenizer.chat_template)
             else:
                 assets.append(build_chat_template(self._chat_template, self._tokenizer).fingerprint())
-        if self._is_ours:
-            self.transform.notebook.is_quiet = True  # the totals are told, once they are known
-        return Preparation(
-            FileInput(self.files()) if self._source is None else DatasetInput(self._source),
-            self.transform,
-            assets=assets,
-            storage=self._storage,
-            max_skipped=self._skip_limit,
-            vocab_size=self.vocabulary.size,
-            pad_id=self.vocabulary.pad_id,
-            tokenizer_name=self.vocabulary.name,
-            vocab_fingerprint=self.vocabulary.fingerprint,
-        )
+        return assets
 
     def mapping(self) -> Dataset:
         """The cached dataset, or one that transforms records as they are read."""
@@ -165,6 +194,8 @@ class Corpus:
             records = IndexedRecords(self.files(), self._cache_dir)
             dataset = TransformedDataset(records, self.transform, **self._split, **self._errors)
             return self._surveyed(dataset, FileInput(records.files))
+        if self._keeps_whole_samples():
+            return self._cached_samples()
         preparation = self.preparation()
         folder = preparation.cached(self._cache_dir, quiet=not self._is_told)
         cached = IndexedDataset(f"{folder}/", storage=self._storage, **self._split)
@@ -177,6 +208,26 @@ class Corpus:
         cached.shards_are_files = True
         return self._described(cached)
 
+    def _cached_samples(self) -> Dataset:
+        source, transform = self._input(), Transform(self.transform)
+        key = [Transform(self._bare_transform).prepared_key(), self._assets(), self._fields]
+        folder = cache_samples(
+            source, transform, key, self._cache_dir, self._skip_limit, lambda: self.learn_shapes(source)
+        )
+        cached = StoredSamples(folder, source.names, self._fields, **self._split)
+        cached.declare_groups(self.transform)
+        summary = cached.summary
+        check_totals(summary.totals, summary.errors, Budget(self._skip_limit, "preparing"))
+        if self._is_told:
+            report_totals(summary.totals, summary.errors, summary.unrendered)
+            self._tell_of_stored(cached, summary.totals, summary.notes, source)
+        return self._described(cached)
+
+    def learn_shapes(self, source: Input) -> None:
+        """From the first records, so that one whose field has another shape is a bad one wherever it is read."""
+        if self._fields:
+            self.transform.learn_shapes(survey(source, Transform(self.transform)).samples)
+
     def stream(self, interleave: int) -> Dataset:
         dataset = StreamDataset(self.files(), self.transform, interleave=interleave, **self._split, **self._errors)
         return self._surveyed(dataset, FileInput(dataset.files))
@@ -184,14 +235,19 @@ class Corpus:
     def tell_of(self, preparation: Preparation, stored: IndexedDataset) -> None:
         """From what was stored, so that a warm cache says all that a cold one does without reading a record."""
         assert stored.pairs[0].manifest is not None
-        totals = stored.pairs[0].manifest.totals()
+        self._tell_of_stored(stored, stored.pairs[0].manifest.totals(), preparation.notes, preparation.source)
+
+    def _tell_of_stored(
+        self, stored: MeasuredDataset, totals: Mapping[str, int], notes: Mapping[str, int], source: Input
+    ) -> None:
         first = np.flatnonzero(stored.metadata(np.arange(min(len(stored), _SEARCHED_FOR_A_SAMPLE))).tokens)[:1]
         samples = [sample for at in first.tolist() if (sample := stored[at])]
         records = totals["records"] - totals["skipped"]
-        self._tell(Survey(records, True, preparation.notes, totals["dropped"], samples, {}), preparation.source)
+        self._tell(Survey(records, True, notes, totals["dropped"], samples, {}), source)
 
     def _surveyed(self, dataset: RecordDataset, source: Input) -> Dataset:
-        """Every rank surveys, so that none repeats later what rank 0 says now. A user's transform is not run."""
+        """Every rank surveys, so that none repeats later what rank 0 says now. A user's transform is not told of."""
+        self.learn_shapes(source)
         transform = Transform(self.transform)
         if transform.notebook is not None and transform.is_built_in:
             found = survey(source, transform)

@@ -11,8 +11,9 @@ import numpy as np
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import DataError, RecordError
 from hyper_parallel.data.fields import Sample
+from hyper_parallel.data.groups import member_lengths, members
 from hyper_parallel.data.logger import logger, printable
-from hyper_parallel.data.notes import NOTABLE_SHARE, kind_of, note, remarks
+from hyper_parallel.data.notes import NOTABLE_SHARE, Notebook, kind_of, note, remarks
 from hyper_parallel.data.online.block import RawRecord
 from hyper_parallel.data.prepare.inputs import Input
 from hyper_parallel.data.transform import Transform
@@ -38,8 +39,7 @@ class Survey(NamedTuple):
 
 def survey(source: Input, transform: Transform) -> Survey:
     """Of the first records. Bad ones are left for reading to meet, and the transform's counts as they were."""
-    notebook = transform.notebook
-    assert notebook is not None
+    notebook = transform.notebook or Notebook()
     raws: list[RawRecord] = []
     room, is_whole = _BYTES, False
     with suppress(DataError):
@@ -50,6 +50,7 @@ def survey(source: Input, transform: Transform) -> Survey:
             room -= size
         else:
             is_whole = True
+    was_quiet = notebook.is_quiet
     counts, notebook.counts, notebook.is_quiet = notebook.counts, Counter(), True
     before = transform.unrendered
     try:
@@ -57,7 +58,7 @@ def survey(source: Input, transform: Transform) -> Survey:
     except DataError:
         outcomes = []
     finally:
-        notes, notebook.counts, notebook.is_quiet = notebook.counts, counts, False
+        notes, notebook.counts, notebook.is_quiet = notebook.counts, counts, was_quiet
     unrendered = transform.unrendered - before
     if unrendered:
         cast(Any, transform.function).unrendered -= unrendered
@@ -75,7 +76,13 @@ def tell(found: Survey, name: str, tokenizer: Any, unread_columns: Sequence[str]
     scope = name if found.is_whole else f"the first {extent} of {name}"
     said = remarks(notes, found.records)
     lines = [f"Reading {scope}.", *(each.text for each in said if not each.is_warning)]
-    if found.samples:
+    if found.samples and found.samples[0].get("group_lengths") is not None:
+        group = found.samples[0]
+        shown = [show_sample(member, tokenizer) for member in _members(group)[:2]]
+        names = ("Chosen", "Rejected") if group.get("is_pair") else ("Its first", "Its second")
+        lines.append(f"A group of {len(group['group_lengths'])} samples, with their targets in ⟦ ⟧.")
+        lines += [f"{name}: {text}" for name, text in zip(names, shown, strict=False)]
+    elif found.samples:
         lines.append(f"A sample, with its targets in ⟦ ⟧: {show_sample(found.samples[0], tokenizer)}")
     logger.info("%s", "\n  ".join(lines))
     warnings = [each.text for each in said if each.is_warning]
@@ -85,7 +92,7 @@ def tell(found: Survey, name: str, tokenizer: Any, unread_columns: Sequence[str]
             f"The chat template leaves out data, which is not trained on (conversations: {kinds}). To keep all of it, "
             "set data.model_assets.chat_template to another template, such as chatml."
         )
-    explained = sum(count for each, count in notes.items() if kind_of(each) == "rejected")
+    explained = sum(count for each, count in notes.items() if kind_of(each) in ("rejected", "equal"))
     if found.dropped - explained > NOTABLE_SHARE * found.records:
         warnings.append(
             f"{found.dropped:,} of {extent} ({found.dropped / found.records:.1%}) are dropped as empty or without a "
@@ -93,6 +100,12 @@ def tell(found: Survey, name: str, tokenizer: Any, unread_columns: Sequence[str]
         )
     for warning in warnings:
         logger.warning("In %s: %s", scope, warning)
+
+
+def _members(group: Sample) -> list[Sample]:
+    ids, lengths = np.asarray(group["input_ids"]), member_lengths(group)
+    parts = members(ids, lengths), members(np.asarray(group.get("labels", ids)), lengths)
+    return [{"input_ids": own, "labels": labels} for own, labels in zip(*parts, strict=True)]
 
 
 def show_sample(sample: Sample, tokenizer: Any) -> str:

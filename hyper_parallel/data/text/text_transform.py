@@ -10,12 +10,20 @@ import numpy as np
 
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, suggest
 from hyper_parallel.data.fields import Sample
+from hyper_parallel.data.groups import join_group
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.notes import Notebook, note
 from hyper_parallel.data.online.columns import check_lone_column
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
-from hyper_parallel.data.text.chat_template import NO_TEMPLATE, TEMPLATE_DATE, Rendering, build_chat_template
+from hyper_parallel.data.text.chat_template import (
+    EACH_TURN,
+    NO_TEMPLATE,
+    TEMPLATE_DATE,
+    ChatTemplate,
+    Rendering,
+    build_chat_template,
+)
 from hyper_parallel.data.text.columns import check_record, column_names, find_column, is_from_csv, list_columns
 from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation, check_keys, check_roles, read_conversation
 from hyper_parallel.data.text.encoder import Encoder, check_unicode
@@ -224,7 +232,7 @@ def _text_of(conversation: Conversation) -> str:
 
 
 class TextConversationTransform(_Transform):
-    """One sample a conversation, with `labels` on the turns that `train_on` picks.
+    """One sample a conversation, with `labels` on the turns that `train_on` picks; for `each_turn`, a group.
 
     A record that is left with no target gives no sample. `unrendered` counts, by kind, the conversations in which
     the template left data out.
@@ -243,7 +251,8 @@ class TextConversationTransform(_Transform):
         roles: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__()
-        check_choice("data.train_on", train_on, TRAIN_ON)
+        check_choice("data.train_on", train_on, (*TRAIN_ON, EACH_TURN))
+        self.has_groups = train_on == EACH_TURN
         check_choice("data.on_unrendered", on_unrendered, ("warn", "error"))
         self.tokenizer, self.train_on, self.on_unrendered = tokenizer, train_on, on_unrendered
         self.keys, self.roles = check_keys(keys), check_roles(roles)
@@ -256,35 +265,42 @@ class TextConversationTransform(_Transform):
         # Without a template, bare pairs and tokenised records still work, so the error waits for a conversation.
         if not self._joins and (chat_template is not None or getattr(tokenizer, "chat_template", None)):
             self.template = build_chat_template(chat_template, tokenizer, date=template_date, options=template_options)
-            self.template.check(train_on)
+            self.template.check("last" if self.has_groups else train_on)
 
     def fingerprint(self) -> str:
         template = NO_TEMPLATE if self._joins else self.template and self.template.fingerprint()
         options = [self.train_on, self.keys, self.on_unrendered, *[self.roles] * bool(self.roles)]
         return fingerprint("chat", TRANSFORM_VERSION, tokenizer_fingerprint(self.tokenizer), template, options)
 
-    def _read(self, record: Mapping[str, Any], notes: set[str]) -> Rendering | list[Sample]:
+    def _read(self, record: Mapping[str, Any], notes: set[str]) -> Any:
         if is_tokenised(record) and not self._names_its_text(record):
             return self._identity.read_beside(record, notes, self._source_of_ids(record), "+data.keys.messages=false")
         conversation = read_conversation(record, self.keys, self.roles)
         notes.update(self.template.notes(conversation) if self.template else conversation.notes)
         if not conversation.messages or conversation.is_rejected:
             return []
+        self._check_text(conversation, notes)
+        if self._joins or (self.template is None and conversation.is_pair):
+            renderings = [self._join_pair(conversation)]
+        elif self.has_groups:
+            renderings = self._needed_template().render_turns(conversation)
+        else:
+            renderings = [self._needed_template().render(conversation, self.train_on)]
+        self._report(renderings)
+        return tuple(each for each in renderings if each.spans) or []
+
+    def _needed_template(self) -> ChatTemplate:
+        return self.template or build_chat_template(None, self.tokenizer)
+
+    def _check_text(self, conversation: Conversation, notes: set[str]) -> None:
         for number, message in enumerate(conversation.messages, 1):
             if not isinstance(message["content"], str) and any(part["type"] != "text" for part in message["content"]):
                 raise RecordError(f"message {number} holds an image, a video or audio. Use data=omni.")
-        if self._joins or (self.template is None and conversation.is_pair):
-            rendering = self._join_pair(conversation)
-        else:
-            rendering = (self.template or build_chat_template(None, self.tokenizer)).render(conversation, self.train_on)
         if not self._joins:
             text = _text_of(conversation)
             notes.update(self._specials.notes(text))
             if self.template and self.template.markup and self.template.markup in text:
                 notes.add(note("templated", self.template.markup))
-        if rendering.unrendered:
-            self._report(rendering.unrendered)
-        return rendering if rendering.spans else []
 
     def _names_its_text(self, record: Mapping[str, Any]) -> bool:
         return any(find_column(record, name) for place in ("messages", "prompt") if (name := self.keys.get(place)))
@@ -298,7 +314,7 @@ class TextConversationTransform(_Transform):
         column = find_column(record, "text")
         return None if column is None else (column, record[column], f"data=text data.text_key={column}")
 
-    def _join_pair(self, conversation: Conversation) -> Rendering:
+    def _join_pair(self, conversation: Conversation, even_empty: bool = False) -> Rendering:
         messages = conversation.messages
         if (
             [each["role"] for each in messages] != ["user", "assistant"]
@@ -320,10 +336,13 @@ class TextConversationTransform(_Transform):
         text = prompt + completion + end
         if self.train_on == "all":
             return Rendering(text, [(0, len(text))], lost)
-        is_trained = completion.strip() and 1 not in conversation.untrained
+        is_trained = (even_empty or completion.strip()) and 1 not in conversation.untrained
         return Rendering(text, [(len(prompt), len(text))] if is_trained else [], lost)
 
-    def _report(self, kinds: frozenset[str]) -> None:
+    def _report(self, renderings: Sequence[Rendering]) -> None:
+        """What the template left out of one record."""
+        if not (kinds := {kind for each in renderings for kind in each.unrendered}):
+            return
         advice = "To keep all of it, set data.model_assets.chat_template to another template, such as chatml"
         if self.on_unrendered == "error":
             raise RecordError(
@@ -339,9 +358,15 @@ class TextConversationTransform(_Transform):
                 f"(conversations so far in this process: {counts}). {advice}."
             )
 
-    def _encode(self, renderings: list[Rendering]) -> list[list[Sample]]:
-        texts, spans, _ = zip(*renderings, strict=True)
-        return [masked_samples(ids, mask) for ids, mask in self._encoder.encode_spans(texts, spans)]
+    def _encode(self, waiting: list[Any]) -> list[list[Sample]]:
+        made = [[sample for each in own for sample in masked_samples(*each)] for own in self._encode_each(waiting)]
+        return [[join_group(samples)] if samples and self.has_groups else samples for samples in made]
+
+    def _encode_each(self, waiting: Sequence[Sequence[Rendering]]) -> list[list[tuple[np.ndarray, np.ndarray]]]:
+        """The ids and the mask of each record's renderings."""
+        texts, spans, _ = zip(*(each for own in waiting for each in own), strict=True)
+        encoded = iter(self._encoder.encode_spans(texts, spans))
+        return [[next(encoded) for _ in own] for own in waiting]
 
 
 def build_text_transform(

@@ -40,6 +40,18 @@ def masked_samples(ids: np.ndarray, mask: np.ndarray) -> list[Sample]:
 
 
 def read_tokenised(record: Mapping[str, Any], id_limit: int, notes: set[str]) -> list[Sample]:
+    return _read(record, id_limit, notes)[0]
+
+
+def token_places(record: Mapping[str, Any]) -> tuple[int, list[np.ndarray]]:
+    """How many input_ids a record has, and which of them each of its samples holds."""
+    _, kept, pieces = _read(record, 2**63 - 1, set())
+    places = np.flatnonzero(kept)
+    return len(kept), [places[piece] for piece in pieces]
+
+
+def _read(record: Mapping[str, Any], id_limit: int, notes: set[str]) -> tuple[list[Sample], np.ndarray, list[slice]]:
+    """The samples; which tokens are no padding; and each sample's part of those."""
     fields = {name: values for name in TOKEN_COLUMNS if (values := _integers(record, name)) is not None}
     if "input_ids" not in fields:
         raise RecordError(f"it has no input_ids; {list_columns(record)}.")
@@ -48,7 +60,8 @@ def read_tokenised(record: Mapping[str, Any], id_limit: int, notes: set[str]) ->
             raise RecordError(f"it has {len(fields['input_ids'])} input_ids but {len(values)} {name}.")
     notes.update(note("column", f"{name} → tokens") for name in fields)
     attended = fields.pop("attention_mask", None)
-    cuts = _cuts(record, np.ones_like(fields["input_ids"]) if attended is None else attended, notes)
+    kept = np.ones_like(fields["input_ids"]) if attended is None else attended
+    cuts = _cuts(record, kept, notes)
     if attended is not None:
         fields = {name: values[attended != 0] for name, values in fields.items()}
     ids = fields.pop("input_ids")
@@ -56,7 +69,7 @@ def read_tokenised(record: Mapping[str, Any], id_limit: int, notes: set[str]) ->
         raise RecordError(f"its input_ids hold {outside[0]}, and the tokenizer's ids are 0 to {id_limit - 1}.")
     pieces = [slice(*span) for span in pairwise([0, *cuts, len(ids)]) if span[0] < span[1]]
     if not fields:
-        return [{"input_ids": ids[piece]} for piece in pieces]
+        return [{"input_ids": ids[piece]} for piece in pieces], kept, pieces
     for name in fields.keys() - {"labels"}:
         if has_weights(fields[name]):
             raise RecordError(f"its {name} holds values other than 0 and 1, and a mask cannot weigh tokens.")
@@ -69,8 +82,9 @@ def read_tokenised(record: Mapping[str, Any], id_limit: int, notes: set[str]) ->
     # Packers mask each sample's first token, which is no target anyway.
     if pieces and (all(mask[piece][1:].all() for piece in pieces) and mask.any() if cuts else mask.all()):
         notes.add(note("plain_labels"))
-        return [{"input_ids": ids[piece]} for piece in pieces]
-    return [sample for piece in pieces for sample in masked_samples(ids[piece], mask[piece])]
+        return [{"input_ids": ids[piece]} for piece in pieces], kept, pieces
+    pieces = [piece for piece in pieces if mask[piece][1:].any()]
+    return [sample for piece in pieces for sample in masked_samples(ids[piece], mask[piece])], kept, pieces
 
 
 def _integers(record: Mapping[str, Any], name: str) -> np.ndarray | None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.distributed_data.exchange.wire import decode, encode
+from hyper_parallel.data.wire import decode, encode
 
 _groups_made: Counter[tuple[int, ...]] = Counter()
 

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from hyper_parallel.data.dataset import MeasuredDataset
@@ -41,6 +42,12 @@ def samples_of(dataset):
         return [sample for at in range(len(dataset)) if len((sample := dataset[at])["input_ids"])]
     items = raw_records(dataset.files) if hasattr(dataset, "files") else range(len(dataset))
     return [each for outcome in dataset.load(items) for each in (outcome if isinstance(outcome, list) else [outcome])]
+
+
+def members_of(group):
+    cuts = np.cumsum(group["group_lengths"])[:-1]
+    parts = (np.split(group[name], cuts) for name in ("input_ids", "labels"))
+    return [{"input_ids": ids, "labels": labels} for ids, labels in zip(*parts, strict=True)]
 
 
 def targets_of(tokenizer, sample):

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.wire import decode, encode
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
-from hyper_parallel.distributed_data.exchange.wire import decode, encode
 from hyper_parallel.distributed_data.topology import find_topology
 from tests.corpus import Unmeasured, join_ranks, make_loader, run_job, some_lengths, take_steps
 from tests.ranks import run_ranks

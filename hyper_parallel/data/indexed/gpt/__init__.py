@@ -10,6 +10,7 @@ import numpy as np
 from hyper_parallel.data.constants import ONLINE_SPLIT_COUNT, ONLINE_SPLIT_NAMES
 from hyper_parallel.data.demo import demo_indexed
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_bool, check_choice, check_integer
+from hyper_parallel.data.fields import refuse_extras
 from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.indexed.gpt.dataset import GPTDataset
 from hyper_parallel.data.indexed.gpt.tables import MAX_ENTRIES, normalize
@@ -44,8 +45,10 @@ def build_gpt_dataset(
     seed: int = 1234,
     storage: Storage | None = None,
     cache_dir: str | None = None,
+    fields: Mapping[str, str] | None = None,
 ) -> GPTDataset:
     """Documents shuffled, joined and cut into windows of `seq_len` + 1 tokens, and the windows shuffled."""
+    refuse_extras(fields, "gpt")
     flags = {
         "reset_position_ids": reset_position_ids,
         "reset_attention_mask": reset_attention_mask,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice
 from hyper_parallel.data.notes import note
-from hyper_parallel.data.text.columns import check_record, column_names, list_columns
+from hyper_parallel.data.text.columns import check_record, column_names
 from hyper_parallel.data.text.conversation.names import REASONING_KEYS, REASONING_SETTINGS, ROLES, USUAL_KEYS
 from hyper_parallel.data.text.conversation.outline import Outline, Outliner
 from hyper_parallel.data.text.conversation.parts import part_kind, reasoning_text
@@ -88,22 +88,21 @@ def read_conversation(
     record: Mapping[str, Any], keys: Mapping[str, Any] | None = None, roles: Mapping[str, str] | None = None
 ) -> Conversation:
     """Of a preference pair, the chosen side. The record is left as it was."""
-    places, turns, outline = _open(record, keys, roles)
-    return _read(places, turns, outline)[0]
+    places, turns, outliner = _open(record, keys, roles)
+    return _read(places, turns, outliner.outline())[0]
 
 
 def read_preference(
-    record: Mapping[str, Any], keys: Mapping[str, Any] | None = None, roles: Mapping[str, str] | None = None
+    record: Mapping[str, Any],
+    keys: Mapping[str, Any] | None = None,
+    roles: Mapping[str, str] | None = None,
+    as_texts: bool = False,
 ) -> Preference:
-    """Both sides of a record that has a chosen and a rejected answer."""
+    """Both sides of a record that has a chosen and a rejected answer. `as_texts` seeks no turns in two bare texts."""
     sides = []
     for is_chosen in (True, False):
-        places, turns, outline = _open(record, keys, roles)
-        if not outline.answer or not outline.rejected:
-            raise RecordError(
-                f"it has no chosen and rejected answer; {list_columns(record)}. "
-                "Name them with +data.keys.chosen= and +data.keys.rejected=."
-            )
+        places, turns, outliner = _open(record, keys, roles)
+        outline = outliner.pair(as_texts)
         answer = outline.answer if is_chosen else outline.rejected
         sides.append(_read(places, turns, outline._replace(answer=answer, is_context=True), is_chosen))
     (chosen, shared), (rejected, _) = sides
@@ -112,11 +111,11 @@ def read_preference(
 
 def _open(
     record: Any, keys: Mapping[str, Any] | None, roles: Mapping[str, str] | None
-) -> tuple[Places, Turns, Outline]:
+) -> tuple[Places, Turns, Outliner]:
     check_record(record)
     notes: set[str] = set()
     places, turns = Places(record, keys or {}, notes), Turns(keys or {}, roles or {}, notes)
-    return places, turns, Outliner(places, turns).outline()
+    return places, turns, Outliner(places, turns)
 
 
 def _read(places: Places, turns: Turns, outline: Outline, is_chosen: bool = True) -> tuple[Conversation, int]:

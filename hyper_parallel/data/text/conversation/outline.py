@@ -29,6 +29,17 @@ class Outline(NamedTuple):
     is_pair: bool = False
 
 
+def _of_texts(chosen: str, rejected: str) -> Outline:
+    """The prompt is what they begin with. It is cut where TRL cuts it."""
+    last = min(len(chosen), len(rejected)) - 1
+    at = next((at for at, (one, other) in enumerate(zip(chosen, rejected, strict=False)) if one != other), None)
+    at = last if at is None else at - chosen.endswith(" ", 0, at)
+    if not at and chosen != rejected:
+        raise RecordError("it has no prompt, and its two answers do not begin alike. Name one with +data.keys.prompt=.")
+    better, worse = ([Said("assistant", text[at:])] for text in (chosen, rejected))
+    return Outline([Said("user", chosen[:at])], better, worse, True, True)
+
+
 class Outliner:
     """`turns` is only asked what is a turn, and whose."""
 
@@ -44,6 +55,41 @@ class Outliner:
         if listed and not wants_pair:
             return self._of_messages(self._as_turns(places.take("messages", listed[0], listed), "its messages"))
         return self._of_prompt()
+
+    def pair(self, as_texts: bool) -> Outline:
+        """The outline of a record that must have both answers. An empty text is one, and a null is not."""
+        places = self._places
+        answers, chosen, rejected = self._answer_columns()
+        sides = [self._spoken(each[0], "assistant", set()) for each in (chosen, rejected) if each]
+        if len(sides) == 2 and not places.all("messages") and not places.has("prompt"):
+            texts = [places.structured(each[0].value) for each in (chosen, rejected)]
+            if all(isinstance(text, str) for text in texts) and (as_texts or len(sides[0]) == 1):
+                places.take("chosen", chosen[0])
+                places.take("rejected", rejected[0])
+                return _of_texts(*texts)
+        outline = self.outline()
+        if len(sides) == 2 and all(map(self._is_whole, sides)):
+            better, worse = sides
+            # The last turn of the shorter one is an answer even where the other goes on from it.
+            last = min(len(better), len(worse)) - 1
+            if not (shared := next((at for at in range(last) if better[at] != worse[at]), last)):
+                raise RecordError("its chosen and rejected conversations differ from their first message on.")
+            return Outline(better[:shared], better[shared:], worse[shared:], True)
+        nothing = [Said("assistant", "")]
+        if not outline.rejected and places.empty_text("rejected"):
+            outline = outline._replace(rejected=nothing)
+        is_null = outline.answer == nothing and not (answers or chosen or places.empty_text("chosen"))
+        if is_null or not outline.answer or not outline.rejected:
+            raise RecordError(
+                f"it has no chosen and rejected answer; {list_columns(places.record)}. "
+                "Name them with +data.keys.chosen= and +data.keys.rejected=."
+            )
+        is_bare = all(isinstance(turn, Said) for turn in outline.rejected)
+        return outline._replace(is_pair=outline.is_pair and is_bare)
+
+    def _is_whole(self, turns: Sequence[Any]) -> bool:
+        """Whether a column's turns are a conversation from its start, and not only an answer."""
+        return len(turns) > 1 and self._turns.role_of(turns[0]) in ("system", "user")
 
     def _could_be_messages(self, found: Found) -> bool:
         if found.name not in LOOSE_MESSAGES:
@@ -128,7 +174,7 @@ class Outliner:
         answer = self._answer(picked)
         places.take("chosen" if is_chosen else "completion", picked, [*answers, *chosen])
         worse = self._rejected()
-        if is_chosen and len(answer) > 1 and self._turns.role_of(answer[0]) in ("system", "user"):
+        if is_chosen and self._is_whole(answer):
             # Each side holds the whole conversation, so the history is what they share.
             shared = next((at for at, pair in enumerate(zip(answer, worse, strict=False)) if pair[0] != pair[1]), 0)
             shared = shared or len(answer) - 1

@@ -58,6 +58,11 @@ class Places:
         """Whether a column for it is there, even an empty one."""
         return any(map(self._find, self._names[place]))
 
+    def empty_text(self, place: str) -> Found | None:
+        """A column for it that holds "", which `all` passes over as it does a null."""
+        found = filter(None, map(self._find, self._names[place]))
+        return next((each for each in found if isinstance(each.value, str) and not each.value), None)
+
     def all(self, place: str) -> list[Found]:
         """The columns that hold something for it and are not taken, the best first."""
         if not (names := self._names[place]):

@@ -49,14 +49,17 @@ class MarkedMessages:
         self._edges: dict[int, tuple[str, str]] = {}
         self.messages = [self._mark_message(message, index) for index, message in enumerate(messages)]
 
-    def locate(self, marked_text: str) -> tuple[list[Piece] | None, frozenset[str]]:
-        """The pieces in the text's order, or None where marks changed the text; and the kinds of data left out."""
+    def locate(self, marked_text: str, reasons_from: int = 0) -> tuple[list[Piece] | None, frozenset[str]]:
+        """The pieces in the text's order, or None where marks changed the text; and the kinds of data left out.
+
+        The reasoning of messages before `reasons_from` is not missed.
+        """
         parts = marked_text.split(self._fence)
         plain, numbers = parts[::2], parts[1::2]
         missing = set(map(str, range(len(self._owners)))).symmetric_difference(numbers)
         if not all(number.isdecimal() and int(number) < len(self._owners) for number in missing):
             return None, frozenset()
-        lost = self._name_losses(map(int, missing)) if missing else frozenset()
+        lost = self._name_losses(map(int, missing), reasons_from) if missing else frozenset()
         places = list(accumulate(map(len, plain)))
         if "".join(plain) != self._text or numbers[::2] != numbers[1::2]:
             return None, lost
@@ -75,7 +78,7 @@ class MarkedMessages:
             pieces.append(Piece(start, stop, message, kind))
         return pieces, lost
 
-    def _name_losses(self, numbers: Iterable[int]) -> frozenset[str]:
+    def _name_losses(self, numbers: Iterable[int], reasons_from: int) -> frozenset[str]:
         lost = set()
         for number in numbers:
             message, kind = self._owners[number]
@@ -84,7 +87,7 @@ class MarkedMessages:
                 lost.add("tool calls")
             # What a template cuts out of an answer at one of its tags is reasoning that was written inline.
             elif kind == REASONING or (role == "assistant" and number in self._edges):
-                lost.add("reasoning")
+                lost.update(["reasoning"] * (message >= reasons_from))
             else:
                 lost.add(_LOSSES[ROLES[role]])
         return frozenset(lost)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.fields import is_torch
 
 _ALIGNMENT = 16
 _PLAIN = frozenset({int, float, str, bool, type(None)})
@@ -39,11 +39,13 @@ def encode(value: Any) -> bytes:
             return {"dict": [describe(list(item)), describe(list(item.values()))]}
         if isinstance(item, bytes | bytearray):
             return {"bytes": store(bytes(item))}
-        if isinstance(item, torch.Tensor):
+        if is_torch(item):
+            import torch
+
             data = item.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
             return {"tensor": [*store(data), str(item.dtype).removeprefix("torch."), list(item.shape)]}
         raise DataError(
-            f"A sample holds a {type(item).__name__}, which cannot be sent to another rank. "
+            f"A sample holds a {type(item).__name__}, which cannot be sent to another rank, or cached. "
             "Use dicts and lists of arrays, tensors, bytes, strings and numbers."
         )
 
@@ -67,6 +69,8 @@ def decode(buffer: np.ndarray) -> Any:
         if kind == "bytes":
             return data.tobytes()
         if kind == "tensor":
+            import torch
+
             dtype = getattr(torch, parts[2])
             return (torch.from_numpy(data).view(dtype) if len(data) else torch.empty(0, dtype=dtype)).reshape(parts[3])
         array = data.view(parts[2]).reshape(parts[3])

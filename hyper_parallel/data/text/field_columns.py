@@ -1,0 +1,137 @@
+"""The `fields` setting on the side of the data: a record's columns, checked, become values of its samples."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.data.errors import DataError, RecordError, suggest
+from hyper_parallel.data.fields import Fields, Sample, count_sample_targets, to_array
+from hyper_parallel.data.groups import declared_groups
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.notes import note
+from hyper_parallel.data.text.columns import column_names, find_column, list_columns
+from hyper_parallel.data.text.conversation.values import as_flag, from_json, is_missing
+from hyper_parallel.data.text.tokenised import is_tokenised, token_places
+from hyper_parallel.data.transform import Outcome, Transform
+
+
+class WithFields:
+    """A transform, with `fields` added to each sample that it has not given them itself.
+
+    hides: the transform is not shown their columns, so it neither calls them unused nor drops a false `label`.
+    shapes: each field's dimensions beyond tokens, once they are known.
+    """
+
+    def __init__(self, transform: Any, fields: Mapping[str, str], hides: bool = False) -> None:
+        self._inner, self._fields, self._hides = Transform(transform), Fields(extras=fields), hides
+        inner = self._inner
+        self.columns = inner.columns and list(dict.fromkeys([*inner.columns, *sorted(fields)]))
+        self.optional_columns, self.notebook, self.vocabulary = inner.optional_columns, inner.notebook, inner.vocabulary
+        self.has_groups, self.has_pairs = declared_groups(transform)
+        self.unrendered: Counter[str] = getattr(transform, "unrendered", Counter())
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    def fingerprint(self) -> str:
+        return fingerprint("fields", self._inner.fingerprint(), self._fields.extras)
+
+    def learn_shapes(self, samples: Sequence[Sample]) -> None:
+        for name in self._fields.extras:
+            for shape, _ in Counter(self._fields.extra(each, name).shape[1:] for each in samples).most_common(1):
+                self.shapes[name] = shape
+
+    def batch(self, records: Sequence[Any]) -> list[Outcome]:
+        outcomes = self._inner.apply(list(map(self._shown, records)))
+        for at, (record, samples) in enumerate(zip(records, outcomes, strict=True)):
+            if not isinstance(samples, RecordError):
+                try:
+                    outcomes[at] = self._add(record, samples)
+                except RecordError as error:
+                    outcomes[at] = error
+        return outcomes
+
+    def __call__(self, record: Any) -> list[Sample]:
+        (outcome,) = self.batch([record])
+        if isinstance(outcome, RecordError):
+            raise outcome
+        return outcome
+
+    def _shown(self, record: Any) -> Any:
+        if not self._hides or not isinstance(record, Mapping):
+            return record
+        try:
+            hidden = {find_column(record, name) for name in self._fields.extras}
+        except RecordError as error:
+            return error
+        return {column: value for column, value in record.items() if column not in hidden}
+
+    def _add(self, record: Any, samples: list[Any]) -> list[Any]:
+        if not all(isinstance(sample, Mapping) and "input_ids" in sample for sample in samples):
+            raise RecordError("its sample is not a dict with input_ids, so it cannot have fields.")
+        samples, notes = list(map(dict, samples)), []
+        for name, kind in self._fields.extras.items():
+            if all(sample.get(name) is not None for sample in samples):
+                values = [_numbers(name, sample[name]) for sample in samples]
+            else:
+                given = _numbers(name, _column(record, name))
+                is_whole = kind == "sample" or not given.ndim
+                values = [given] * len(samples) if is_whole else self._divide(name, given, record, samples)
+            notes.append(note("column", f"{name} → fields.{name}"))
+            for sample, value in zip(samples, values, strict=True):
+                sample[name] = value
+                self._check(sample, name)
+        if self.notebook is not None:
+            self.notebook.add(notes)
+        return samples
+
+    def _divide(self, name: str, values: np.ndarray, record: Any, samples: list[Sample]) -> list[np.ndarray]:
+        """Each sample's part of a record's values: one for each token, each target, or each of its own input_ids."""
+        tokens, targets = [len(sample["input_ids"]) for sample in samples], list(map(count_sample_targets, samples))
+        for sizes in (tokens, targets):
+            if sum(sizes) == len(values):
+                return np.split(values, np.cumsum(sizes)[:-1])
+        if self._hides and is_tokenised(record):
+            length, places = token_places(record)
+            if len(values) == length and len(places) == len(samples):
+                return [values[own] for own in places]
+        raise RecordError(
+            f"its {name} has {len(values)} values, and fields.{name}=token needs one for each of its "
+            f"{sum(tokens)} tokens, or of its {sum(targets)} targets."
+        )
+
+    def _check(self, sample: Sample, name: str) -> None:
+        try:
+            shape = self._fields.extra(sample, name).shape[1:]
+        except DataError as error:
+            raise RecordError(str(error).replace("A sample's", "its", 1)) from None
+        if shape != self.shapes.get(name, shape):
+            raise RecordError(
+                f"its {name} has the shape {shape} for each {self._fields.extras[name]}, "
+                f"and that of the first records has {self.shapes[name]}."
+            )
+
+
+def _column(record: Any, name: str) -> Any:
+    columns = record if isinstance(record, Mapping) else {}
+    if (column := find_column(columns, name)) is None:
+        raise RecordError(
+            f"it has no column {name}, which fields.{name} declares; {list_columns(columns)}."
+            f"{suggest(name, column_names(columns))}"
+        )
+    if is_missing(columns[column]):
+        raise RecordError(f"its {column} is empty, and fields.{name} needs a value in every record.")
+    return columns[column]
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    """In the dtype that a micro-batch has, whether JSON, a table or a CSV cell held them."""
+    if isinstance(value, str):
+        flag = as_flag(value) if value.strip().isalpha() else None
+        value = from_json(value, f"its {name}") if flag is None else flag
+    with suppress(ValueError, OverflowError):
+        values = to_array(value)
+        if values.dtype.kind in "biu" or (values.dtype.kind == "f" and not np.isnan(values).any()):
+            return values.astype({"f": np.float32, "b": bool}.get(values.dtype.kind, np.int64))
+    raise RecordError(f"its {name} must hold only numbers, with no null or NaN, in lists of equal lengths.")

@@ -1,3 +1,3 @@
-# Is this corpus fit to train on? Reads all of it. The exit code is 0 if it is, and 1 if not.
+# Is this corpus fit to train on? Reads all of it. The exit code is 1 after an error, and 0 otherwise.
 _target_: hyper_parallel.tasks.verify.run
 examples: 5  # shown for each kind of finding

@@ -33,6 +33,8 @@ class IndexedDataset(MeasuredDataset):
     """
 
     tokens_per_read = 1 << 19
+    # Older states know its plain documents with a mask that hides nothing.
+    was_masked = False
     # For a cache, whose pairs are cut anew when the files that it was made from come or go.
     shards_are_files = False
 
@@ -192,13 +194,23 @@ class IndexedDataset(MeasuredDataset):
 
     def fingerprint(self) -> str:
         """The same for the same documents, however they are spread over pairs and whatever their dtype."""
+        return self._fingerprint(as_masked=False)
+
+    def former_fingerprints(self) -> dict[str, str]:
+        return {self._fingerprint(as_masked=True): self.fingerprint()} if self.was_masked else {}
+
+    def _fingerprint(self, as_masked: bool) -> str:
         measured = self._open.locate(self._items(spread(len(self), 1024)))
         indices = spread(len(self), 64)
         stops = np.minimum(self.metadata(indices).tokens, 1024)
         tokens, _, mask = self.read_tokens(indices, np.zeros_like(stops), stops)
         total = sum(index.token_count for index in self.index_files)
         sizes = [self._range.start, len(self), self._open.count, total]
-        return fingerprint("indexed", sizes, measured.lengths, measured.targets, tokens.astype(np.int64), mask)
+        targets = measured.targets
+        if as_masked:
+            targets = np.where((targets == NO_MASK) & (measured.lengths > 0), measured.lengths - 1, targets)
+            mask = np.ones(len(tokens), bool) if mask is None else mask
+        return fingerprint("indexed", sizes, measured.lengths, targets, tokens.astype(np.int64), mask)
 
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken:
         """The largest id in all pairs, whatever the split, from about `max_tokens` tokens at most."""

@@ -18,6 +18,7 @@ from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.metadata import SampleTable, measure_sample
+from hyper_parallel.data.notes import note
 from hyper_parallel.data.online.columns import SAMPLED_RECORDS, lone_column
 from hyper_parallel.data.online.files import RecordFiles, split_paths
 from hyper_parallel.data.online.record_index import IndexedRecords
@@ -199,6 +200,7 @@ class Corpus:
         preparation = self.preparation()
         folder = preparation.cached(self._cache_dir, quiet=not self._is_told)
         cached = IndexedDataset(f"{folder}/", storage=self._storage, **self._split)
+        cached.was_masked = note("plain_labels") in preparation.notes
         # The files may have moved since they were cached, and origins should name them where they are.
         assert cached.pairs[0].manifest is not None
         manifest = replace(cached.pairs[0].manifest, sources=preparation.source.names)

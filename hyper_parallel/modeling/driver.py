@@ -14,7 +14,7 @@ from hyper_parallel.modeling.call import Call
 from hyper_parallel.modeling.decoder import language_model, text_configs
 from hyper_parallel.modeling.form import Form
 from hyper_parallel.modeling.head import Scoring
-from hyper_parallel.modeling.patch import Patch, gathers_weights, unwrap
+from hyper_parallel.modeling.patch import Patch, gathers_weights, is_pretrained, unwrap
 from hyper_parallel.modeling.segments import Segments
 
 _CACHES = ("cache", "past_key_values", "cache_params")
@@ -35,10 +35,12 @@ class Driver:
             [Patch.on(module) for module in model.modules() if isinstance(module, kinds)]
             for kinds in (form.apart, form.rotaries)
         )
-        self._trains = False
-        for module in model.modules():
-            if (earlier := Driver.found_on(module)) is not None:
-                earlier.release()
+        self._trains = self._is_set_up = self._is_paused = False
+        # A model inside this one may be prepared too, and must leave this one's calls alone.
+        inside = list(model.modules())[1:]
+        self._inside = [module for module in inside if is_pretrained(module) or Driver.found_on(module)]
+        if (earlier := Driver.found_on(model)) is not None:
+            earlier.release()
         Patch.on(model).run = self
 
     @staticmethod
@@ -51,12 +53,14 @@ class Driver:
         Patch.on(self.model).run = None
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
+        if self._is_paused:
+            return forward(*args, **inputs)
         may_be_packed = self.watches and inputs.get("position_ids") is not None and len(args) <= 1
         if self.scoring is None and not (may_be_packed and all(inputs.get(name) is None for name in _CACHES)):
-            if not self._trains:
-                return forward(*args, **inputs)
-            self._set_up(None)
-            return self._finish(forward(*args, **inputs), None)
+            if self._is_set_up:  # by a backward pass that failed
+                self._set_up(None)
+            output = forward(*args, **inputs)
+            return self._finish(output, None) if self._trains and torch.is_grad_enabled() else output
         call = self._begin(args, inputs)
         try:
             output = forward(*call.args, **call.inputs)
@@ -74,13 +78,19 @@ class Driver:
             is_plain = type(head).forward is torch.nn.Linear.forward and call.head.replaced is None
             call.head.run = partial(scoring.run_head, head, is_plain, call.targets)
         self._set_up(call.segments)
+        self._pause_inside(True)
         return call
 
     @torch.compiler.disable
     def _end(self, call: Call) -> None:
         self._set_up(None)
+        self._pause_inside(False)
         if call.head is not None:
             call.head.run = None
+
+    def _pause_inside(self, is_paused: bool) -> None:
+        for driver in filter(None, map(Driver.found_on, self._inside)):
+            driver._is_paused = is_paused
 
     @torch.compiler.disable
     def _finish(self, output: Any, call: Call | None) -> Any:
@@ -108,6 +118,7 @@ class Driver:
 
     @torch.compiler.disable
     def _set_up(self, segments: Segments | None) -> None:
+        self._is_set_up = segments is not None
         for config in self.configs if self.form.kind == "samples" else ():
             switch_off(config) if segments is None else switch_on(self.inner, config, segments)
         for patch in self._apart:

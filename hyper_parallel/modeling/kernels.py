@@ -36,7 +36,7 @@ def is_flash(implementation: str | None) -> bool:
 
 def _arguments(states: Sequence[torch.Tensor], runs: Segments) -> tuple[Any, ...]:
     """Where a run has more keys than queries, the kernels take its queries for the last of them."""
-    query, key, value = states
+    query, key, value = (state.contiguous() for state in states)
     edges = runs.edges.to(query.device), runs.key_edges.to(query.device)
     longest = int(runs.lengths.max()), int((runs.before + runs.lengths).max())
     return query, runs.keys_from(key), runs.keys_from(value), *edges, *longest

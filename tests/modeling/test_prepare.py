@@ -205,3 +205,13 @@ def test_check_model_refuses_inputs_that_the_model_would_misread(family, change,
     change(model, inputs)
     with pytest.raises(ConfigError, match=message):
         hp.check_model(model, inputs)
+
+
+def test_a_model_and_its_decoder_can_both_be_prepared_and_called():
+    model = tiny_model("lfm2")
+    hp.prepare_model(model.model)
+    assert_right(hp.prepare_model(model))
+    ((model_inputs, _),) = micro_batches(ROWS[:1], 1)
+    last = torch.tensor(ROWS[0][-1]["input_ids"])[None]
+    found = model.model(**model_inputs).last_hidden_state[:, -last.shape[1] :]
+    torch.testing.assert_close(found, model.model(last).last_hidden_state, atol=1e-4, rtol=1e-4)

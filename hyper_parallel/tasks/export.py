@@ -19,8 +19,8 @@ from hyper_parallel.tasks.data_section import configured_template, configured_to
 from hyper_parallel.trainer.build import LoaderParts
 
 
-def export_model(model: Any, folder: Path, args: Any, dataset: Dataset) -> Path:
-    """The folder appears whole or not at all, in place of an earlier one."""
+def export_model(model: Any, folder: Path, args: Any, dataset: Dataset, weights: Any = None) -> Path:
+    """The folder appears whole or not at all, in place of an earlier one. `weights` stand for a sharded model's."""
     partial, old = folder.with_name(".model.partial"), folder.with_name(".model.old")
     tokenizer, processor = _assets(model, args, dataset)
     if tokenizer is not None and (template := _template(args, tokenizer)) is not None:
@@ -31,7 +31,7 @@ def export_model(model: Any, folder: Path, args: Any, dataset: Dataset) -> Path:
     try:
         for stale in (partial, old):
             shutil.rmtree(stale, ignore_errors=True)
-        model.save_pretrained(partial)
+        model.save_pretrained(partial, state_dict=weights)
         if processor is not None:
             _save_processor(processor, partial)
         elif tokenizer is not None:

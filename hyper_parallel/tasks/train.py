@@ -16,7 +16,7 @@ from hyper_parallel.modeling.kernels import is_flash
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.tasks.export import export_model
 from hyper_parallel.trainer.build import build_dataloader
-from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint
+from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint, save_shards
 from hyper_parallel.trainer.config.target import Target, plain
 from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.launch.ranks import add_up, check_agreement, from_rank_zero, join_process_group, world_size
@@ -26,6 +26,7 @@ from hyper_parallel.trainer.metrics import MetricsFile
 from hyper_parallel.trainer.models import build_pretrained_model, no_model
 from hyper_parallel.trainer.progress import StepDisplay, print_summary
 from hyper_parallel.trainer.run_folder import run_folder
+from hyper_parallel.trainer.sharding import is_sharded, whole_weights
 
 DEMO_STEPS = 25
 # Counting an epoch's steps plans all of it, which is too slow for a progress bar on a larger dataset.
@@ -64,9 +65,11 @@ def run(args: DictConfig) -> dict[str, Any]:
             logger.warning(f"The run has already ended at step {loader.step}. Raise train.max_steps or train.epochs.")
         with StopRequest() as stop:
             summary = _train(loop, valid_loader, folder, stop)
+            exports = model_target.callable is build_pretrained_model
+            weights = whole_weights(model) if exports and is_sharded(model) else None
             if global_rank() == 0:
-                if model_target.callable is build_pretrained_model:
-                    summary["model"] = str(export_model(model, folder / "model", args, loader.source))
+                if exports:
+                    summary["model"] = str(export_model(model, folder / "model", args, loader.source, weights))
                 print_summary(summary)
             add_up()  # a rank that left early would have the launcher end the one that writes
     return summary
@@ -125,6 +128,8 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest) -> di
 
     def save() -> None:
         state = loader.state_dict()
+        if loop.model is not None and loop.optimizer is not None and is_sharded(loop.model):
+            save_shards(folder, loop.model, loop.optimizer)
         if is_first_rank:
             metrics_file.sync()
             options: Any = {"resumed_from": config.resume, "keep": config.keep_checkpoints}

@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, load_model, save_file, save_model
+from safetensors.torch import load_model, save_file, save_model
 
 from hyper_parallel.data.atomic import publish, sync
 from hyper_parallel.data.errors import StateError
+from hyper_parallel.data.logger import global_rank
 from hyper_parallel.data.versions import NewerFormatError, refuse_unknown_keys
+from hyper_parallel.trainer.launch.ranks import add_up, world_size
+from hyper_parallel.trainer.sharding import is_sharded
+from hyper_parallel.trainer.shards import load_shards, read_moments, save_shard
 
 CHECKPOINT_VERSION = 1
 FOLDER = "checkpoints"
@@ -56,11 +60,14 @@ class Checkpoint:
         return checkpoint
 
     def load_weights(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        if MODEL not in self.files:
+        if not self._paths("model"):
             raise StateError(f"{self.path} was saved with model=none and holds no weights. Resume with model=none.")
         try:
-            load_model(model, self.path / MODEL)
-            moments = load_file(self.path / OPTIMIZER)
+            if MODEL in self.files and not is_sharded(model):
+                load_model(model, self.path / MODEL)
+            else:
+                load_shards(model, self._paths("model"))
+            moments = read_moments(model, self._paths("optimizer"))
         except SafetensorError as error:
             raise _damaged(self.path, error) from error
         except RuntimeError as error:
@@ -76,6 +83,10 @@ class Checkpoint:
             if name in places:
                 state["state"].setdefault(places[name], {})[part] = tensor
         optimizer.load_state_dict(state)
+
+    def _paths(self, kind: str) -> list[Path]:
+        """One file, or under `train.fsdp` one of each rank."""
+        return [self.path / name for name in sorted(self.files) if name.startswith(kind)]
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -119,17 +130,18 @@ def save_checkpoint(
     resumed_from: str | None = None,
     keep: int | None = None,
 ) -> Path:
-    """Write a checkpoint, then remove all but the last `keep`. Only one process may call it for a run."""
+    """Write a checkpoint, then remove all but the last `keep`. Only one process may call it for a run.
+
+    For a sharded model, every rank calls `save_shards` first.
+    """
     path, scratch = run / FOLDER / f"step-{step:08d}", run / FOLDER / ".partial"
     try:
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(parents=True)
-        if model is not None and optimizer is not None:
-            save_model(model, str(scratch / MODEL))
-            names = _parameter_names(model, optimizer)
-            state = optimizer.state_dict()["state"]
-            moments = {f"{names[at]}/{part}": value.contiguous() for at in state for part, value in state[at].items()}
-            save_file(moments, scratch / OPTIMIZER)
+        if not is_sharded(model):
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir(parents=True)
+            if model is not None and optimizer is not None:
+                save_model(model, str(scratch / MODEL))
+                save_file(_moments(model, optimizer), scratch / OPTIMIZER)
         manifest = {
             "version": CHECKPOINT_VERSION,
             "step": step,
@@ -145,8 +157,36 @@ def save_checkpoint(
             # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
             shutil.rmtree(old.rename(scratch))
     except (OSError, SafetensorError) as error:
-        raise StateError(f"Cannot write {path}: {error}. Free some space, or choose another hydra.run.dir.") from error
+        raise _unwritable(path, error) from error
     return path
+
+
+def save_shards(run: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """This rank's part of the next checkpoint. Collective."""
+    scratch, rank, ranks = run / FOLDER / ".partial", global_rank(), world_size()
+    try:
+        if rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
+        add_up()
+        scratch.mkdir(parents=True, exist_ok=True)
+        for kind, tensors in (("model", model.state_dict(keep_vars=True)), ("optimizer", _moments(model, optimizer))):
+            save_shard(tensors, scratch / f"{kind}-{rank:05d}-of-{ranks:05d}.safetensors", rank)
+        add_up()
+    except (OSError, SafetensorError) as error:
+        raise _unwritable(scratch, error) from error
+    if rank == 0 and len(list(scratch.glob("*.safetensors"))) != 2 * ranks:
+        raise StateError(
+            f"Some ranks' files are not in {scratch}. Under train.fsdp, all nodes must share hydra.run.dir."
+        )
+
+
+def _moments(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
+    names, state = _parameter_names(model, optimizer), optimizer.state_dict()["state"]
+    return {f"{names[at]}/{part}": value.contiguous() for at in state for part, value in state[at].items()}
+
+
+def _unwritable(path: Path, error: Exception) -> StateError:
+    return StateError(f"Cannot write {path}: {error}. Free some space, or choose another hydra.run.dir.")
 
 
 def _parameter_names(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:

@@ -20,6 +20,7 @@ from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.feed import over_epochs
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
 from hyper_parallel.trainer.objective import choose_dpo
+from hyper_parallel.trainer.sharding import shard_model, whole
 from hyper_parallel.trainer.validation import validation_loss
 
 Metrics = dict[str, Any]
@@ -39,9 +40,12 @@ class Loop:
         self.optimizer: torch.optim.Optimizer | None = None
         if model is not None:
             self._limits = ModelLimits.of(model)
-            ensure_prepared(model.to(device).train())
+            shards = config.fsdp and world_size() > 1
+            ensure_prepared((model if shards else model.to(device)).train())
             self._dpo = choose_dpo(loader, model, config.dpo_beta)
-            self._replica: Any = _replicate(model, device)
+            if shards and self._dpo is not None and self._dpo.reference is not None:
+                shard_model(self._dpo.reference, device)
+            self._replica: Any = shard_model(model, device) if shards else _replicate(model, device)
             self.optimizer = _build_optimizer(model, config)
 
     @property
@@ -85,7 +89,8 @@ class Loop:
     def _update(self, loss: float) -> Metrics:
         assert self.model is not None and self.optimizer is not None
         step, lr = self.loader.step, self.config.lr_at(self.loader.step)
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.max_grad_norm or math.inf).item()
+        norm: Any = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.max_grad_norm or math.inf)
+        norm = whole(norm).item()
         if not math.isfinite(loss + norm):
             raise UserError(
                 f"Step {step} has loss {loss} and gradient norm {norm}. Lower train.lr, or look at its rows with "

@@ -17,9 +17,9 @@ class Dpo:
 
     def __init__(self, model: torch.nn.Module, beta: float, fields: Mapping[str, str]) -> None:
         self._beta, self._sums = beta, [0.0, 0, 0]
-        self._reference = None
+        self.reference = None
         if not all(name in fields for name in REFERENCE_FIELDS):
-            self._reference = copy.deepcopy(model).eval().requires_grad_(False)
+            self.reference = copy.deepcopy(model).eval().requires_grad_(False)
         # Dropout would make the model differ from its reference before it has learnt anything.
         for module in model.modules():
             if isinstance(module, torch.nn.Dropout):
@@ -28,7 +28,7 @@ class Dpo:
                 vars(module)["attention_dropout"] = 0.0
 
     def share(self, model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:
-        share, margins = dpo_share(model, self._reference, model_inputs, loss_inputs, self._beta)
+        share, margins = dpo_share(model, self.reference, model_inputs, loss_inputs, self._beta)
         if torch.is_grad_enabled():
             more = margins.sum().item(), (margins > 0).sum().item(), len(margins)
             self._sums = [total + each for total, each in zip(self._sums, more, strict=True)]

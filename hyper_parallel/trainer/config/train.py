@@ -26,6 +26,7 @@ class TrainConfig:
     bf16: bool = False
     hash_rows: bool = False
     dpo_beta: float = 0.1
+    fsdp: bool = False
 
     def __post_init__(self) -> None:
         for name in ("max_steps", "epochs", "save_every", "keep_checkpoints", "eval_every"):

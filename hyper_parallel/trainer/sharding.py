@@ -1,0 +1,53 @@
+"""`train.fsdp`: a model whose weights, gradients and moments are divided among the ranks by FSDP2."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.data.logger import logger
+from hyper_parallel.modeling.decoder import language_model
+
+
+def shard_model(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    """Layers go to the device one at a time, so the whole model never has to fit it."""
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    layers = _layers(model)
+    if not layers:
+        logger.warning("train.fsdp finds no list of layers in the model, so each rank gathers all of it at once.")
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    assert isinstance(model, FSDPModule)
+    # A rank's rows may hold no media, or reach no token of some expert.
+    model.set_reduce_scatter_unused_params(True)
+    return model
+
+
+def _layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Those that every rank calls once a micro-batch, which a media encoder's are not."""
+    inner = language_model(model)
+    decoder = model if inner is None else inner.get_decoder()
+    lists = [each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList)]
+    return list(max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=()))
+
+
+def is_sharded(model: torch.nn.Module | None) -> bool:
+    return isinstance(model, FSDPModule)
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Collective, if it is sharded."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def whole_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """On rank 0's CPU, with tied weights still one tensor; empty on the other ranks. Collective."""
+    weights, gathered = {}, {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor not in gathered:
+            found = whole(tensor.detach())
+            gathered[tensor] = found.cpu() if dist.get_rank() == 0 else torch.empty(0)
+        if dist.get_rank() == 0:
+            weights[name] = gathered[tensor]
+    return weights

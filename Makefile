@@ -32,6 +32,7 @@ $(BIN)/pip:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[dev]'
+	$(PIP) --no-deps torchtitan
 	touch $@ .venv/.core
 
 .venv/.bench: .venv/.dev

@@ -48,6 +48,7 @@ packing:
   attention_ratio: 20480  # or auto, from the size of model=pretrained
   pad: seq_len            # or longest: a micro-batch is as wide as its longest row
   share_prefixes: false   # true: samples of a row that begin alike hold those tokens once
+  pad_multiple: 1         # each sample takes the room of a multiple of this, for Megatron's context slices
   max_patches: null       # a cap on image patches in a row
   cost_model:
     _target_: hyper_parallel.distributed_data.cost.AttentionCost

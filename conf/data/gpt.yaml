@@ -22,6 +22,9 @@ data:
 packing:
   balance: none
 
+parallel:
+  cp_layout: zigzag
+
 dataloader:
   constructor:
     _target_: hyper_parallel.batching.gpt_batch.GPTConstructor

@@ -58,7 +58,10 @@ def fit_together(
         if is_needed and not is_there:
             raise ConfigError(f"{cause} the built-in dataloader.pack_fn, collate_fn and constructor, and not data=gpt.")
     dataset.check_loader(sampler, planner, constructor)
-    shortest = min([planner.seq_len, *(phase.seq_len for phase in read_phases(phases) if phase.seq_len)])
+    lengths = [phase.seq_len for phase in read_phases(phases) if phase.seq_len]
+    for length in lengths:
+        planner.check_row_length(length)
+    shortest = min([planner.seq_len, *lengths])
     whole_tokens = 0 if planner.strategy == "concat" else shortest
     dataset.fit_rows(RowLimits(constructor.sample_fields, whole_tokens, planner.max_patches is not None))
 

@@ -88,6 +88,7 @@ class Planner:
     pad = "seq_len"
     share_prefixes = False
     takes_groups = False
+    pad_multiple = 1
 
     def __init__(
         self,
@@ -103,6 +104,7 @@ class Planner:
         keep_all: bool = False,
         pad: str = "seq_len",
         share_prefixes: bool = False,
+        pad_multiple: int = 1,
     ) -> None:
         check_integer("packing.seq_len", seq_len, most=MAX_SEQ_LEN)
         check_choice("packing.strategy", strategy, (*STRATEGIES, "concat"))
@@ -124,6 +126,17 @@ class Planner:
         self.balance = "step" if keep_all and balance == "window" else balance
         self.cost_model = cost_model or AttentionCost(attention_ratio)
         self.keep_all, self.pad, self.share_prefixes = keep_all, pad, share_prefixes
+        self.pad_multiple = pad_multiple
+        check_integer("packing.pad_multiple", pad_multiple)
+        self.check_row_length(seq_len)
+
+    def check_row_length(self, seq_len: int) -> None:
+        if seq_len % self.pad_multiple:
+            raise ConfigError(f"packing.pad_multiple={self.pad_multiple} must divide the seq_len of {seq_len}.")
+        if self.pad_multiple > 1 and (self.share_prefixes or self.takes_groups):
+            raise ConfigError("packing.pad_multiple does not go with pairs, groups or shared prefixes. Unset it.")
+        if self.pad_multiple > 1 and self.strategy == "concat":
+            raise ConfigError("packing=concat fills each row, and leaves no room for packing.pad_multiple. Use tight.")
 
     def settings(self) -> dict[str, Any]:
         """What must be the same for a state to resume."""
@@ -134,6 +147,7 @@ class Planner:
             "packing.max_patches": self.max_patches,
             "packing version": PACKING_VERSION,
             **({"packing.share_prefixes": f"true, in version {PREFIXES_VERSION}"} if self.share_prefixes else {}),
+            **({"packing.pad_multiple": self.pad_multiple} if self.pad_multiple > 1 else {}),
         }
 
     def for_groups(self) -> "Planner":
@@ -145,6 +159,7 @@ class Planner:
             )
         planner = copy(self)
         planner.takes_groups = True
+        planner.check_row_length(self.seq_len)
         return planner
 
     def kept_tokens(self, metadata: Metadata) -> np.ndarray:
@@ -281,7 +296,9 @@ class Planner:
             elif self.strategy == "none":  # a group may be longer than the row that it shares its way into
                 rows = np.arange(len(shared.sample))
             else:
-                rows = pack_lengths(shared.stops - shared.starts, self.seq_len, self.strategy, **caps)
+                lengths, unit = shared.stops - shared.starts, self.pad_multiple
+                room = lengths if unit == 1 else -(-lengths // unit)
+                rows = pack_lengths(room, self.seq_len // unit, self.strategy, **caps)
         row_of = np.empty(len(pieces.alone), np.int64)
         row_of[~pieces.alone] = rows
         row_of[pieces.alone] = rows.max(initial=-1) + 1 + np.arange(len(row_of) - len(rows))

@@ -1,9 +1,12 @@
-"""A loader's micro-batches as one stream over its epochs."""
+"""A loader's micro-batches as one stream over its epochs, and what other trainers need of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError
+
+_PLAIN = {"input_ids", "position_ids", "use_cache", "labels", "shift_labels", "loss_mask", "num_items_in_batch"}
+_PROVENANCE = {"target_sample", "sample_source"}
 
 
 def over_epochs(loader: Any, epochs: int | None = None) -> Iterator[Any]:
@@ -19,6 +22,25 @@ def over_epochs(loader: Any, epochs: int | None = None) -> Iterator[Any]:
                 "An epoch of this data gives no step. Lower dataloader.global_batch_size, "
                 "set dataloader.drop_last=false, or check what packing.oversized drops."
             )
+
+
+def check_even_steps(loader: Any, trainer: str) -> None:
+    if len({phase.global_batch_size for phase in loader.schedule.course.phases}) > 1:
+        raise ConfigError(
+            f"{trainer} keeps one batch size, so phases cannot change global_batch_size. Stop the run there, and "
+            "resume it with the new size."
+        )
+
+
+def plain_inputs(model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], trainer: str) -> tuple[Any, Any, Any]:
+    """Ids, positions and shifted labels, for a trainer that would lose anything else."""
+    if others := sorted({*model_inputs, *loss_inputs} - _PLAIN - _PROVENANCE):
+        raise ConfigError(
+            f"{trainer} takes only ids, positions and labels, and this batch also has {', '.join(others)}. Use text "
+            "without fields, pairs, packing.share_prefixes or dataloader.get_batch.flatten"
+            + (", and give data=gpt's two reset flags one value." if "attention_mask" in others else ".")
+        )
+    return model_inputs["input_ids"], model_inputs["position_ids"], loss_inputs["shift_labels"]
 
 
 def check_ranks(loader: Any, world_size: int) -> None:

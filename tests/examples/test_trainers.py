@@ -1,9 +1,10 @@
-"""Each example, stopped on two ranks and resumed on two and on one, must end with the weights of a simple loop."""
+"""Each example, ended on two ranks and resumed on two and on one, must reach the weights of a simple loop."""
 
 import itertools
 import os
 import shutil
 import sys
+from functools import cache
 from importlib import import_module
 from unittest import mock
 
@@ -19,6 +20,7 @@ from hyper_parallel.tasks.cli import run_job
 from hyper_parallel.trainer.feed import over_epochs
 from hyper_parallel.trainer.models import build_tiny_model
 from hyper_parallel.trainer.validation import validation_loss
+from tests.examples.training import Killed, as_under_torchrun, weights
 from tests.ranks import run_ranks
 from tests.runs import ROOT, SMALL
 
@@ -26,12 +28,12 @@ pytestmark = pytest.mark.slow
 
 STOP, END = 5, 10
 MOMENTUM = {"plain_pytorch": 0.9, "transformers_trainer": 0.0, "lightning_trainer": 0.9}
+MOMENTUM |= {"accelerate_loop": 0.9, "fsdp2": 0.9}
+# These save every STOP steps, and are broken off in the middle of a later one.
+BROKEN_OFF = ("transformers_trainer", "accelerate_loop", "fsdp2")
 
 
-def weights(model):
-    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
-
-
+@cache
 def simple_loop(momentum):
     """Plain SGD, which shows a wrong scale, on whole steps."""
     with hp.build_dataloader(hp.compose_config([*SMALL, "dataloader.micro_batch_size=6"])) as loader:
@@ -45,31 +47,34 @@ def simple_loop(momentum):
     return weights(model)
 
 
-def run_example(name, folder, steps):
+def run_example(name, folder, steps, dies_after=None):
     """Its weights, and how many micro-batches the loader delivered."""
-    delivered, iterate = [], PackingDataLoader.__iter__
+    delivered, get_batch = [], PackingDataLoader.get_batch
 
-    def counting(self):
-        for batch in iterate(self):
-            delivered.append(1)
-            yield batch
+    def counting(self, batch):
+        if len(delivered) == dies_after:
+            raise Killed
+        delivered.append(1)
+        return get_batch(self, batch)
 
     options = {"devices": dist.get_world_size() if dist.is_initialized() else 1} if "lightning" in name else {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PackingDataLoader, "__iter__", counting)
+        patch.setattr(PackingDataLoader, "get_batch", counting)
         model = import_module(f"examples.{name}").train(str(folder), steps, SMALL, **options)
     return weights(model), len(delivered)
 
 
 def stop_and_resume(folder):
-    rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, GROUP_RANK="0")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", TORCHELASTIC_RUN_ID="test")
+    as_under_torchrun()
     results = {}
     for name in MOMENTUM:
-        run_example(name, folder / name, STOP)
+        if name in BROKEN_OFF:
+            with pytest.raises(Killed):
+                run_example(name, folder / name, END, dies_after=3 * (STOP + 1) + 1)
+        else:
+            run_example(name, folder / name, STOP)
         dist.barrier()
-        if rank == "0":
+        if dist.get_rank() == 0:
             shutil.copytree(folder / name, folder / f"{name}-stopped")
         dist.barrier()
         results[name] = run_example(name, folder / name, END)
@@ -99,7 +104,7 @@ def test_an_example_resumes_on_two_ranks_with_no_replay_and_the_right_scale(two_
 
 @pytest.mark.parametrize("name", MOMENTUM)
 def test_an_example_resumes_on_another_number_of_ranks(two_ranks, name, own_environment):
-    if name == "plain_pytorch":
+    if name in ("plain_pytorch", "fsdp2"):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         found, delivered = run_example(name, two_ranks[0] / f"{name}-stopped", END)

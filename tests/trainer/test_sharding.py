@@ -15,6 +15,8 @@ from tests.ranks import run_ranks
 from tests.runs import read_metrics, train
 
 pytestmark = pytest.mark.slow
+# Ranks get different media, and DPO has a second model.
+OTHER_DATA = ("omni", "preference")
 
 
 def fine_tune(folder, name, steps, *more):
@@ -22,9 +24,11 @@ def fine_tune(folder, name, steps, *more):
     return train(folder / name, *options, "train.eval_every=2", "train.save_every=2", f"train.max_steps={steps}", *more)
 
 
-def with_media(folder, name, cache_dir, *more):
-    options = ["data=omni", f"cache_dir={cache_dir}", "dataloader.global_batch_size=2", "packing=none"]
-    run_job(hp.compose_config([*options, "train.max_steps=4", "train.eval_steps=0", *more]), folder / name)
+def on_other_data(folder, cache_dir, *more):
+    options = [f"cache_dir={cache_dir}", "dataloader.global_batch_size=2", "packing=none", "packing.pad=longest"]
+    options += ["train.max_steps=3", "train.eval_steps=0", *more]
+    for data in OTHER_DATA:
+        run_job(hp.compose_config([f"data={data}", *options]), folder / data)
 
 
 def sharded_runs(folder, cache_dir):
@@ -34,7 +38,7 @@ def sharded_runs(folder, cache_dir):
     dist.barrier()
     for name in ("sharded", "whole, then sharded"):
         fine_tune(folder, name, 6, "train.fsdp=true")
-    with_media(folder, "sharded media", cache_dir, "train.fsdp=true")
+    on_other_data(folder / "sharded", cache_dir, "train.fsdp=true")
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +48,7 @@ def folder(tmp_path_factory, cache_dir):
     build_tiny_model(vocab_size=65, hidden_size=16).save_pretrained(folder / "base")
     fine_tune(folder, "whole", 6)
     fine_tune(folder, "whole, then sharded", 3)
-    with_media(folder, "media", cache_dir)
+    on_other_data(folder / "whole", cache_dir)
     run_ranks(2, sharded_runs, folder, cache_dir, timeout=400)
     fine_tune(folder, "sharded, then whole", 6, "train.fsdp=true")
     return folder
@@ -72,8 +76,8 @@ def test_another_models_shards_are_refused(folder):
         train(folder / "other", "data.split=[8,2,0]", f"train.resume={folder}/sharded")
 
 
-def test_ranks_whose_rows_hold_other_media_stay_in_step(folder):
+@pytest.mark.parametrize("data", OTHER_DATA)
+def test_media_and_pairs_give_the_steps_of_one_process(folder, data):
     for key in ("loss", "grad_norm"):
-        assert read_metrics(folder / "sharded media", key) == pytest.approx(
-            read_metrics(folder / "media", key), abs=1e-3
-        )
+        found, expected = (read_metrics(folder / run / data, key) for run in ("sharded", "whole"))
+        assert found == pytest.approx(expected, abs=1e-3)

@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from hyper_parallel.data.errors import ConfigError, EmptySplitError
 from hyper_parallel.modeling.loss import loss_share
 from hyper_parallel.trainer.build import build_dataloader
-from hyper_parallel.trainer.feed import check_ranks, over_epochs
+from hyper_parallel.trainer.feed import check_even_steps, check_ranks, over_epochs
 
 
 class PackedDataModule(LightningDataModule):
@@ -38,6 +38,7 @@ class PackedDataModule(LightningDataModule):
                 self.valid_loader = None
         trainer, micro_batches = self.trainer, self.loader.micro_batches_per_step
         check_ranks(self.loader, trainer.world_size)
+        check_even_steps(self.loader, "Lightning")
         if stage == "fit" and trainer.max_steps < 0:
             raise ConfigError("Set Trainer(max_steps=...): Lightning sees the loader's epochs as one endless epoch.")
         if trainer.accumulate_grad_batches not in (1, micro_batches):

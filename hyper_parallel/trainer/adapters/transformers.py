@@ -2,23 +2,44 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError, StateError
+from hyper_parallel.data.logger import logger
 from hyper_parallel.modeling.loss import loss_share
-from hyper_parallel.modeling.prepare import ensure_prepared
-from hyper_parallel.trainer.feed import check_ranks, over_epochs
+from hyper_parallel.modeling.prepare import ensure_prepared, prepare_model
+from hyper_parallel.trainer.feed import check_even_steps, check_ranks, over_epochs
 from hyper_parallel.trainer.validation import validation_loss
 
 STATE_KEY = "hyper_parallel_loader"
 _LOSS_KEYS = ("shift_labels", "num_items_in_batch")
+# What the loader decides in place of an option of the Trainer or of TRL's SFTConfig.
+_LOADERS_OWN = {
+    "train_dataset": "build_dataloader's dataset",
+    "data_collator": "dataloader.collate_fn",
+    "max_length": "packing.seq_len",
+    "packing_strategy": "packing=",
+    "truncation_mode": "packing.oversized",
+    "assistant_only_loss": "data.train_on",
+    "completion_only_loss": "data.train_on",
+    "chat_template_path": "data.model_assets.chat_template",
+    "dataset_text_field": "data.text_key",
+    "eos_token": "the tokenizer's eos_token",
+}
+_REFUSED = {
+    "auto_find_batch_size": "Set dataloader.micro_batch_size.",
+    "loss_type": "Pass compute_loss_func for another loss.",
+    "router_aux_loss_coef": "Set it, and output_router_logits, in the model's config.",
+}
 
 
 class PackedTrainer(Trainer):
-    """A `Trainer` whose batches, batch sizes and place in the data come from `loader`.
+    """A `Trainer` whose batches, batch sizes, epochs and place in the data come from `loader`.
 
     Build the loaders after `args`, which makes the process group. It sets `gradient_accumulation_steps` and
     `ignore_data_skip` on `args`, and an unset `max_steps` from `num_train_epochs` and the first epoch's length.
@@ -28,38 +49,74 @@ class PackedTrainer(Trainer):
         self, model: Any, args: TrainingArguments, *, loader: Any, valid_loader: Any = None, **options: Any
     ) -> None:
         check_ranks(loader, args.world_size)
-        if args.n_gpu > 1:
-            raise ConfigError("One process sees several GPUs. Start it with torchrun, or set CUDA_VISIBLE_DEVICES.")
+        check_even_steps(loader, "PackedTrainer")
+        _check_options(args, options)
         if args.gradient_accumulation_steps not in (1, loader.micro_batches_per_step):
             raise ConfigError(
                 f"gradient_accumulation_steps={args.gradient_accumulation_steps}, but a step of the loader has "
                 f"{loader.micro_batches_per_step} micro-batches. Leave it out, and set dataloader.global_batch_size."
             )
+        epoch_steps = math.inf
         if args.max_steps <= 0:
             try:
-                args.max_steps = math.ceil(args.num_train_epochs * len(loader) / loader.micro_batches_per_step)
+                epoch_steps = len(loader) / loader.micro_batches_per_step
             except TypeError:
                 raise ConfigError("This data has no length that is known ahead. Set max_steps.") from None
+            args.max_steps = math.ceil(args.num_train_epochs * epoch_steps)
         args.gradient_accumulation_steps, args.ignore_data_skip = loader.micro_batches_per_step, True
         self.loader = loader
         if model is not None:
-            ensure_prepared(model)  # before the Trainer wraps it
+            _prepare(model, bool(args.label_smoothing_factor or options.get("compute_loss_func")))
         super().__init__(model, args, eval_dataset=None if valid_loader is None else _Inputs(valid_loader), **options)
+        if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
+            raise ConfigError(
+                "PackedTrainer gives each rank its own rows, so it takes no tensor, context or sequence parallelism. "
+                "Use the loader in a loop of your own, with mesh=accelerator.torch_device_mesh."
+            )
         # With this, and a count from get_batch_samples, the Trainer takes the loss as already weighted.
         self.model_accepts_loss_kwargs = True
-        self.add_callback(_KeepLoaderState(loader))
+        self.add_callback(_FollowLoader(loader, epoch_steps))
 
     def get_train_dataloader(self) -> Any:
-        # Not a DataLoader, which Accelerate would shard again.
+        # With no length, so that an epoch ends when the loader's does.
         return _Inputs(self.loader)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
+        if self.state.global_step >= self.state.max_steps:  # a finished run that was started again
+            self.control.should_training_stop = True
+            return [], None
         batches = [next(epoch_iterator) for _ in range(num_batches)]
         return batches, batches[0]["num_items_in_batch"]
 
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        prepared = super()._prepare_inputs(inputs)
+        if isinstance(inputs, _Batch):
+            prepared.loss_inputs = self._prepare_input(inputs.loss_inputs)
+        return prepared
+
     def compute_loss(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> torch.Tensor:
         model_inputs = {name: value for name, value in inputs.items() if name not in _LOSS_KEYS}
-        return loss_share(model, model_inputs, inputs) * self.loader.dp_size
+        loss_inputs = inputs.loss_inputs if isinstance(inputs, _Batch) else {}
+        loss_inputs = loss_inputs | {name: inputs[name] for name in _LOSS_KEYS if name in inputs}
+        return self._share(model, model_inputs, loss_inputs, auxiliary=True) * self.loader.dp_size
+
+    def _share(self, model: Any, model_inputs: Any, loss_inputs: Any, auxiliary: bool) -> torch.Tensor:
+        if self.compute_loss_func is None and self.label_smoother is None:
+            return loss_share(model, model_inputs, loss_inputs, auxiliary=auxiliary)
+        option = "label_smoothing_factor" if self.compute_loss_func is None else "compute_loss_func"
+        if "shift_labels" not in loss_inputs:
+            raise ConfigError(f"{option} needs a label for each token. Set packing.share_prefixes=false.")
+        _prepare(model, is_called=True)
+        targets, count = loss_inputs["shift_labels"], loss_inputs["num_items_in_batch"]
+        if self.compute_loss_func is None:
+            logits = model(**model_inputs)["logits"][:, -targets.shape[1] :]
+            return self.label_smoother({"logits": logits.float()}, targets, num_items_in_batch=count)
+        if "labels" not in loss_inputs or (targets[:, -1] != IGNORE_INDEX).any():
+            raise ConfigError(
+                "compute_loss_func shifts the labels itself, and would lose the last target of each row of data=gpt. "
+                "Use data=indexed, or override compute_loss and read inputs['shift_labels']."
+            )
+        return self.compute_loss_func(model(**model_inputs), loss_inputs["labels"], num_items_in_batch=count)
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         """The mean loss over `valid_loader`, or over another loader given as `eval_dataset`."""
@@ -67,9 +124,8 @@ class PackedTrainer(Trainer):
             raise ConfigError("There is nothing to evaluate on. Give PackedTrainer a valid_loader.")
 
         def share(model_inputs: Any, loss_inputs: Any) -> torch.Tensor:
-            return loss_share(
-                self.model, self._prepare_inputs(model_inputs), self._prepare_inputs(loss_inputs), auxiliary=False
-            )
+            inputs = self._prepare_inputs(model_inputs), self._prepare_inputs(loss_inputs)
+            return self._share(self.model, *inputs, auxiliary=False)
 
         self.model.eval()
         loss = validation_loss(self.eval_dataset.loader if eval_dataset is None else eval_dataset, share)
@@ -79,6 +135,32 @@ class PackedTrainer(Trainer):
         return metrics
 
 
+def _prepare(model: Any, is_called: bool) -> None:
+    """A loss that takes all logits calls the model itself, which must then part the samples in any call."""
+    if not ensure_prepared(model)[1].watches and is_called:
+        prepare_model(model)
+
+
+def _check_options(args: TrainingArguments, options: dict[str, Any]) -> None:
+    if args.n_gpu > 1:
+        raise ConfigError("One process sees several GPUs. Start it with torchrun, or set CUDA_VISIBLE_DEVICES.")
+    named = [each for each in fields(args) if each.name in _LOADERS_OWN | _REFUSED]
+    given = {each.name: getattr(args, each.name) for each in named if getattr(args, each.name) != each.default}
+    for name in given.keys() & _REFUSED:
+        raise ConfigError(f"PackedTrainer does not take {name}={given[name]}. {_REFUSED[name]}")
+    given |= {name: value for name, value in options.items() if value is not None}
+    for name in sorted(given.keys() & _LOADERS_OWN):
+        logger.warning("%s has no effect under PackedTrainer, where %s decides.", name, _LOADERS_OWN[name])
+    if "compute_metrics" in given:
+        logger.warning("compute_metrics has no effect under PackedTrainer, whose evaluate() gives the loss alone.")
+
+
+class _Batch(dict[str, Any]):
+    """The model's inputs and `_LOSS_KEYS`, with all `loss_inputs` beside them."""
+
+    loss_inputs: dict[str, Any]
+
+
 class _Inputs:
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -86,20 +168,27 @@ class _Inputs:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for batch in over_epochs(self.loader):
             model_inputs, loss_inputs = self.loader.get_batch(batch)
-            yield model_inputs | {name: loss_inputs[name] for name in _LOSS_KEYS}
+            inputs = _Batch(model_inputs | {name: loss_inputs[name] for name in _LOSS_KEYS if name in loss_inputs})
+            inputs.loss_inputs = loss_inputs
+            yield inputs
 
 
-class _KeepLoaderState(TrainerCallback):
-    """Keeps the loader's state inside `trainer_state.json`, so that a checkpoint has both or neither."""
+class _FollowLoader(TrainerCallback):
+    """Ends epochs with the loader's, and keeps its state in `trainer_state.json`: a checkpoint has both or neither."""
 
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
+    def __init__(self, loader: Any, epoch_steps: float) -> None:
+        self.loader, self.epoch_steps, self.epoch = loader, epoch_steps, 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if STATE_KEY in state.stateful_callbacks:
             self.loader.load_state_dict(state.stateful_callbacks[STATE_KEY])
         elif state.global_step:
             raise StateError("This checkpoint holds no loader state, as PackedTrainer did not write it.")
+        self.epoch = self.loader.epoch
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         state.stateful_callbacks[STATE_KEY] = self.loader.state_dict()
+        done = self.loader.cursor.epoch_step
+        state.epoch = self.loader.epoch + done / max(self.epoch_steps, done + 1)
+        control.should_epoch_stop |= self.loader.epoch != self.epoch
+        self.epoch = self.loader.epoch

@@ -1,0 +1,83 @@
+"""Our loader as the data iterator of Megatron-LM or Megatron Bridge."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import torch
+
+from hyper_parallel.batching.get_batch import GetBatch
+from hyper_parallel.batching.megatron_batch import dense_batch, packed_batch
+from hyper_parallel.data.errors import ConfigError, check_integer
+from hyper_parallel.data.indexed.gpt.dataset import GPTDataset
+from hyper_parallel.trainer.feed import check_even_steps, over_epochs, plain_inputs
+
+
+class MegatronIterator:
+    """Endless micro-batches with Megatron's keys, on the CPU: an `external` dataloader.
+
+    The rows of `data=gpt` stay rows. Any others become one packed sequence, for `packed_seq_params`.
+    cp_size: the context size, where Megatron slices the batch itself. Under `parallel.cp` it comes sliced.
+    attention_mask: for `data=gpt`, Megatron's dense mask; by default under `data.reset_attention_mask`.
+    """
+
+    def __init__(self, loader: Any, cp_size: int = 1, attention_mask: bool | None = None) -> None:
+        check_integer("cp_size", cp_size)
+        check_even_steps(loader, "Megatron")
+        if cp_size > 1 and loader.cp_size > 1:
+            raise ConfigError(f"cp_size={cp_size} would slice again what parallel.cp has sliced. Leave one out.")
+        planner, slices = loader.schedule.planner, cp_size * loader.cp_size
+        self.loader, self._multiple = loader, planner.pad_multiple
+        self._is_dense = isinstance(loader.source, GPTDataset)
+        if attention_mask and not self._is_dense:
+            raise ConfigError("Packed rows take no attention_mask. Give the model packed_seq_params(batch).")
+        by_default = self._is_dense and loader.source.reset_attention_mask
+        self._has_mask = by_default if attention_mask is None else attention_mask
+        option, size = ("seq_len", planner.seq_len) if self._is_dense else ("pad_multiple", planner.pad_multiple)
+        if slices > 1 and size % (2 * slices):
+            raise ConfigError(
+                f"Megatron cuts each sequence into {2 * slices} equal parts for {slices} context ranks. "
+                f"Set packing.{option} to a multiple of {2 * slices}."
+            )
+        self._whole = GetBatch(dataset=loader.source)
+        self._batches: Iterator[Any] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> dict[str, torch.Tensor]:
+        loader = self.loader
+        self._batches = self._batches or over_epochs(loader)
+        batch = next(self._batches)
+        inputs = plain_inputs(*self._whole(batch), "Megatron")
+        if self._is_dense:
+            edges = batch["cu_seq_lens"] if self._has_mask else None
+            return dense_batch(*inputs, edges, loader.cp_rank, loader.cp_size)
+        edges, lengths = batch["cu_seq_lens"], batch["packing_length"]
+        return packed_batch(*inputs, edges, lengths, self._multiple, loader.cp_rank, loader.cp_size)
+
+    def save_state(self) -> dict[str, Any]:
+        """The same on every rank, so any one rank's file restores any number of them."""
+        return self.loader.state_dict()
+
+    def restore_state(self, state: Mapping[str, Any]) -> None:
+        self.loader.load_state_dict(state)
+        self._batches = None
+
+
+def packed_seq_params(batch: Mapping[str, torch.Tensor], device: Any = None) -> Any:
+    """The model's `packed_seq_params` for a batch of `MegatronIterator`: None for `data=gpt`."""
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    if "cu_seqlens" not in batch:
+        return None
+    real, padded = (batch[name][0].to(device) for name in ("cu_seqlens_unpadded", "cu_seqlens"))
+    longest = int(batch["max_seqlen"])
+    return PackedSeqParams(
+        qkv_format="thd",
+        cu_seqlens_q=real,
+        cu_seqlens_kv=real,
+        cu_seqlens_q_padded=padded,
+        cu_seqlens_kv_padded=padded,
+        max_seqlen_q=longest,
+        max_seqlen_kv=longest,
+    )

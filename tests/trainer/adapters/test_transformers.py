@@ -1,0 +1,155 @@
+"""What the Trainer's and TRL's options do under PackedTrainer."""
+
+import itertools
+import json
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.functional import cross_entropy
+
+import hyper_parallel as hp
+from hyper_parallel.data.demo import demo_tokenizer
+from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.trainer.launch.ranks import add_up
+from hyper_parallel.trainer.models import build_tiny_model
+from tests.examples.training import samples_of, weights
+from tests.runs import SMALL
+
+pytestmark = pytest.mark.slow
+SGD = {"optim": "sgd", "learning_rate": 0.5, "lr_scheduler_type": "constant", "max_grad_norm": 0, "use_cpu": True}
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    with mock.patch.dict(os.environ):
+        yield
+
+
+def packed_trainer(folder, *overrides, options=None, **arguments):
+    from transformers import TrainingArguments
+
+    from hyper_parallel.trainer.adapters.transformers import PackedTrainer
+
+    cfg = hp.compose_config([*SMALL, "data.split=[1,1,0]", "dataloader.micro_batch_size=3", *overrides])
+    loaders = {"loader": hp.build_dataloader(cfg), "valid_loader": hp.build_dataloader(cfg, "valid")}
+    model = build_tiny_model(vocab_size=64, layers=1)
+    return PackedTrainer(model, TrainingArguments(folder, **SGD, **arguments), **loaders, **options or {})
+
+
+def test_it_saves_evaluates_and_logs_at_the_end_of_each_of_the_loaders_epochs(tmp_path):
+    by_epoch = dict.fromkeys(("save_strategy", "eval_strategy", "logging_strategy"), "epoch")
+    trainer, ends = packed_trainer(tmp_path, **by_epoch, max_steps=9), []
+    while trainer.loader.step < 9:
+        list(trainer.loader)
+        ends.append(min(trainer.loader.step, 9))
+    assert len(ends) > 2
+    trainer = packed_trainer(tmp_path, **by_epoch, max_steps=9)
+    trainer.train()
+    assert sorted(int(path.name.partition("-")[2]) for path in tmp_path.glob("checkpoint-*")) == ends
+    for name in ("loss", "eval_loss"):
+        assert [line["step"] for line in trainer.state.log_history if name in line] == ends
+    assert [line["epoch"] for line in trainer.state.log_history if "loss" in line][:2] == [1, 2]
+
+    for start in (ends[0], 9):
+        again = packed_trainer(tmp_path / "again", **by_epoch, max_steps=9)
+        again.train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{start}"))
+        np.testing.assert_allclose(weights(again.model), weights(trainer.model), atol=1e-6)
+
+
+def smoothed(outputs, labels, num_items_in_batch):
+    logits, targets = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+    return cross_entropy(logits, targets, reduction="sum", label_smoothing=0.3) / num_items_in_batch
+
+
+@pytest.mark.parametrize("choice", [{"label_smoothing_factor": 0.3}, {"options": {"compute_loss_func": smoothed}}])
+def test_another_loss_gives_the_step_that_it_gives_on_each_sample_alone(tmp_path, choice):
+    trainer = packed_trainer(tmp_path, max_steps=1, save_strategy="no", **choice)
+    trainer.train()
+    model = build_tiny_model(vocab_size=64, layers=1)
+
+    def loss_of(batches):
+        samples = [ids[None] for batch in batches for ids in samples_of(batch)]
+        count = sum(ids.numel() - 1 for ids in samples)
+        return sum(smoothed(model(ids), ids, count) for ids in samples)
+
+    loss_of(itertools.islice(packed_trainer(tmp_path).loader, 2)).backward()
+    torch.optim.SGD(model.parameters(), lr=0.5).step()
+    np.testing.assert_allclose(weights(trainer.model), weights(model), atol=1e-6)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_of(trainer.eval_dataset.loader).item(), rel=1e-5)
+
+
+def test_options_that_would_have_no_effect_are_refused_or_named(tmp_path, logged):
+    from trl import SFTConfig
+
+    from hyper_parallel.trainer.adapters.transformers import PackedTrainer
+
+    trainer = packed_trainer(tmp_path, options={"compute_metrics": dict})
+    for name, value in {"auto_find_batch_size": True, "loss_type": "dft"}.items():
+        with pytest.raises(ConfigError, match=f"does not take {name}"):
+            PackedTrainer(trainer.model, SFTConfig(tmp_path, use_cpu=True, **{name: value}), loader=trainer.loader)
+    PackedTrainer(trainer.model, SFTConfig(tmp_path, use_cpu=True, bf16=False, max_length=77), loader=trainer.loader)
+    assert [line.split()[0] for line in logged if "no effect" in line] == ["compute_metrics", "max_length"]
+
+
+def test_sums_over_ranks_are_taken_where_the_process_group_can(monkeypatch):
+    """No GPU is at hand, so `meta` stands for the only device of a group that has no CPU backend."""
+    devices = []
+
+    def all_reduce(tensor):
+        devices.append(tensor.device.type)
+        raise InterruptedError
+
+    monkeypatch.setattr(dist, "all_reduce", all_reduce)
+    dist.init_process_group("meta:fake", store=dist.HashStore(), rank=0, world_size=2)
+    try:
+        with pytest.raises(InterruptedError):
+            add_up(1.0)
+    finally:
+        dist.destroy_process_group()
+    assert devices == ["meta"]
+
+
+def test_the_moved_trl_script_learns_what_sft_trainer_does(tmp_path, cache_dir, monkeypatch):
+    import datasets
+    import peft
+    import transformers
+    import trl
+
+    from examples.trl_lora import train
+
+    monkeypatch.setenv("HYPER_PARALLEL_CACHE", str(cache_dir))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    # TRL otherwise reports its use to the hub.
+    monkeypatch.setenv("CI", "1")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(demo_tokenizer(cache_dir))
+    build_tiny_model(vocab_size=len(tokenizer), layers=1, seq_len=1024).save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    turns = [[("user", "Count to " + "one " * size), ("assistant", "two " * size + "three.")] for size in range(1, 9)]
+    chats = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    options, adapt, firsts = SGD | {"max_steps": 2, "bf16": False, "save_strategy": "no"}, peft.get_peft_model, []
+
+    def seeded(*arguments, **more):
+        torch.manual_seed(0)
+        firsts.append(weights(model := adapt(*arguments, **more)))
+        return model
+
+    for module in ("examples.trl_lora", "trl.trainer.sft_trainer"):
+        monkeypatch.setattr(f"{module}.get_peft_model", seeded)
+    ours = train(str(tmp_path / "base"), str(tmp_path / "chats.jsonl"), tmp_path / "ours", **options)
+    theirs = trl.SFTTrainer(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"),
+        trl.SFTConfig(tmp_path / "theirs", **options),
+        train_dataset=datasets.Dataset.from_list(chats),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"),
+    )
+    theirs.train()
+    assert np.abs(weights(ours) - firsts[0]).max() > 1e-3
+    np.testing.assert_allclose(weights(ours), weights(theirs.model), atol=1e-5)
+    assert (tmp_path / "ours" / "adapter_model.safetensors").exists()

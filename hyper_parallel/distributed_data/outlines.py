@@ -84,3 +84,14 @@ class Outlines:
             parts = [part for place, *span in spans[first:stop] for part in self._parts(place, "input_ids", *span)]
             widths[row], costs[row] = tree_size(parts), tree_cost(parts, cost_model)
         return bins._replace(costs=costs, shared=bins.tokens - widths)
+
+
+def fit_group(sample: Any, kept: int, seq_len: int, shares: bool) -> tuple[int, int, int]:
+    """A group's size in a row, and the tokens and targets that stay. `kept` is what its length alone would leave."""
+    tokens, first = len(sample["input_ids"]), np.zeros(1, np.int64)
+    outlines = Outlines(lambda *_: [sample], first, first + tokens, first, shares)
+    if (size := outlines.size(0, 0, tokens)) <= seq_len:
+        kept = tokens
+    elif 0 < kept < tokens:
+        kept = outlines.longest_fit(0, seq_len)
+    return size, kept, sum(outlines.targets(0, kept))

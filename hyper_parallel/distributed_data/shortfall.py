@@ -14,6 +14,7 @@ from hyper_parallel.data.logger import global_rank, logger, printable
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.notes import NOTABLE_SHARE
 from hyper_parallel.data.windows import Window, source_slots
+from hyper_parallel.distributed_data.outlines import fit_group
 
 # Enough to tell a share of 1% from none, in a time that does not grow with the corpus.
 _MEASURED, _MEASURED_BY_READING = 8192, 1024
@@ -25,6 +26,7 @@ class Shortfall(NamedTuple):
     """Of `samples` and their `tokens`. Plain text that is split loses nothing, and is not counted as cut.
 
     keeps_all, keeps_most: the seq_len at which none would be too long, and at which at most 1% would.
+    is_rough: these are groups, and only their whole lengths were known.
     """
 
     samples: int
@@ -36,26 +38,42 @@ class Shortfall(NamedTuple):
     keeps_all: int
     keeps_most: int
     is_whole: bool
+    is_rough: bool = False
 
     @classmethod
     def of(
-        cls, metadata: Metadata, indices: np.ndarray, count_targets: CountTargets | None, planner: Any, is_whole: bool
+        cls,
+        metadata: Metadata,
+        indices: np.ndarray,
+        count_targets: CountTargets | None,
+        planner: Any,
+        is_whole: bool,
+        read: Callable[[int], Any] | None = None,
     ) -> "Shortfall":
-        """Without `count_targets`, a sample that truncation leaves no target counts as cut and not as dropped."""
+        """Without `count_targets`, a sample that truncation leaves no target counts as cut and not as dropped.
+
+        read: gives the group of an index.
+        """
         tokens, kept = metadata.tokens, np.array(planner.kept_tokens(metadata))
+        sizes = tokens.copy()
+        for at in np.flatnonzero(kept < tokens).tolist() if read else ():
+            assert read is not None
+            sizes[at], stay, targets = fit_group(read(indices[at]), kept[at], planner.seq_len, planner.share_prefixes)
+            kept[at] = stay if targets else 0
         cut = (kept > 0) & (kept < tokens)
-        if metadata.masked is not None:
+        if metadata.masked is not None and read is None:
             asked = np.flatnonzero(cut & metadata.masked)
             if len(asked) and count_targets is not None:
                 kept[asked] *= count_targets(indices[asked], np.zeros_like(asked), kept[asked]) > 0
             if planner.oversized == "split":  # which parts an answer from its question
                 cut |= metadata.masked & (tokens > planner.seq_len)
         dropped = (kept == 0) & (tokens > 0)
-        samples, longest = int(np.count_nonzero(tokens)), np.sort(tokens[cut | dropped])[::-1]
+        samples, longest = int(np.count_nonzero(tokens)), np.sort(sizes[cut | dropped])[::-1]
         spared = np.searchsorted(np.cumsum(longest), NOTABLE_SHARE * tokens.sum(), "right")
         keeps_all, keeps_most = (int(longest[min(at, len(longest) - 1)]) if len(longest) else 0 for at in (0, spared))
         total, cuts, drops, lost = (int(each.sum()) for each in (tokens, cut & ~dropped, dropped, tokens - kept))
-        return cls(samples, total, cuts, drops, lost, planner.seq_len, keeps_all, keeps_most, is_whole)
+        is_rough = planner.takes_groups and read is None
+        return cls(samples, total, cuts, drops, lost, planner.seq_len, keeps_all, keeps_most, is_whole, is_rough)
 
     @property
     def is_notable(self) -> bool:
@@ -74,6 +92,7 @@ class Shortfall(NamedTuple):
         else:
             most = f", and {self.keeps_most} all but 1%" * (self.keeps_most < self.keeps_all)
             fix = f"packing.seq_len={self.keeps_all} would keep them all{most}."
+        fix += " Groups were judged by their whole lengths, before any sharing; task=verify is exact." * self.is_rough
         return (
             f"Of {scope}, packing.seq_len={self.seq_len} cuts {self.cut:,} ({self.cut / self.samples:.1%}) and drops "
             f"{self.dropped:,} ({self.dropped / self.samples:.1%}), so that {self.lost_tokens / self.tokens:.1%} "
@@ -104,9 +123,10 @@ class Shortfalls:
                 self._unmeasured[0 if name is None else dataset.source_names.index(name)] = name
 
     def _measure(self, name: str | None, source: MeasuredDataset) -> None:
-        indices = spread(len(source), _MEASURED_BY_READING if source.counts_by_reading else _MEASURED)
+        read = source.__getitem__ if source.has_groups and self._planner.takes_groups else None
+        indices = spread(len(source), _MEASURED_BY_READING if source.counts_by_reading or read else _MEASURED)
         counter = None if source.counts_by_reading else source.count_targets
-        self._add(name, source.metadata(indices), indices, counter, len(indices) == len(source))
+        self._add(name, source.metadata(indices), indices, counter, len(indices) == len(source), read)
 
     def see(self, window: Window, count_targets: CountTargets | None) -> None:
         """Called with each window that is planned. Only the first that has samples is looked at."""
@@ -124,8 +144,9 @@ class Shortfalls:
         indices: np.ndarray,
         count_targets: CountTargets | None,
         is_whole: bool,
+        read: Callable[[int], Any] | None = None,
     ) -> None:
-        self.found[name] = found = Shortfall.of(metadata, indices, count_targets, self._planner, is_whole)
+        self.found[name] = found = Shortfall.of(metadata, indices, count_targets, self._planner, is_whole, read)
         if found.is_notable:
             logger.warning("%s", self._sentence(name))
 

@@ -20,6 +20,7 @@ def builder_arguments(parts: LoaderParts, config: DatasetConfig) -> dict[str, An
         config.target.to_dict() | {"_target_": config.target.callable, "_partial_": True}, "data"
     )
     runtime = {"args": parts.cfg, "base": None, "seed": parts.cfg.seed, "seq_len": parts.seq_len}
+    runtime |= {"fields": parts.fields} if parts.fields else {}
     bound = replace(config, target=target).build(**runtime, cache_dir=parts.cache_dir, storage=parts.storage)
     # The signature of a partial has its bound arguments as defaults.
     return {name: each.default for name, each in inspect.signature(bound).parameters.items()}

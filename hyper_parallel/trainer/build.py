@@ -17,6 +17,7 @@ from hyper_parallel.data.fields import check_extras
 from hyper_parallel.data.map_style import TransformedDataset, as_dataset
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.data.text.field_columns import WithFields
 from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer
 from hyper_parallel.distributed_data.data_constructor import as_constructor, default_collate_fn, default_pack_fn
 from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
@@ -29,7 +30,7 @@ from hyper_parallel.distributed_data.topology import Topology, find_topology
 from hyper_parallel.trainer.config.data import DataLoaderConfig, DatasetConfig
 from hyper_parallel.trainer.config.plugins import import_plugins
 from hyper_parallel.trainer.config.schema import ParallelConfig, read_section
-from hyper_parallel.trainer.config.target import Target, plain, plain_section
+from hyper_parallel.trainer.config.target import Target, dotted_name, plain, plain_section
 from hyper_parallel.trainer.objects import with_dataset
 
 _LIMITS = ("max_passes", "exclude")
@@ -238,10 +239,13 @@ def _with_transform(config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
     """A builder that knows nothing of transforms gives records, which are transformed as they are read."""
 
     def wrap(data_transform: Any) -> Dataset:
-        records = DatasetConfig(config.target, config.model_assets).build(**runtime)
+        fields, is_ours = runtime.get("fields"), dotted_name(config.target.callable).startswith("hyper_parallel.")
+        # Ours would refuse the fields that the transform is there to give.
+        own = {name: value for name, value in runtime.items() if name != "fields" or not is_ours}
+        records = DatasetConfig(config.target, config.model_assets).build(**own)
         if isinstance(records, Dataset) and records.gives_rows:
             raise ConfigError("data=gpt gives finished rows, so it takes no data.data_transform. Unset it.")
-        return TransformedDataset(records, data_transform)
+        return TransformedDataset(records, WithFields(data_transform, fields) if fields else data_transform)
 
     def wrap_tokenising(data_transform: Any, tokenizer: Any) -> Dataset:
         dataset = wrap(data_transform)

@@ -53,6 +53,13 @@ def _different_tokenizers(first: str, second: str) -> ConfigError:
     )
 
 
+def mixed_pairs(paired: str, other: str) -> ConfigError:
+    return ConfigError(
+        f"{paired} holds preference pairs and {other} does not, and one loss cannot take both. "
+        "Blend pairs only with pairs."
+    )
+
+
 class BlendDataset(Dataset):
     """`sources` maps each name to a dataset, or to a function that opens it when it is first needed.
 
@@ -134,10 +141,7 @@ class BlendDataset(Dataset):
         self.declare_vocabulary(Vocabulary.merge(vocabularies, _different_tokenizers, unanimous=False))
         paired = {source.has_pairs: name for name, source in sources.items()}
         if len(paired) > 1:
-            raise ConfigError(
-                f"{paired[True]} holds preference pairs and {paired[False]} does not, and one loss cannot take both. "
-                "Blend pairs only with pairs."
-            )
+            raise mixed_pairs(paired[True], paired[False])
         self.has_pairs, self.has_groups = True in paired, any(source.has_groups for source in sources.values())
         self.media_layout = merge_layouts(source.media_layout for source in sources.values())
         self.skipped_records = sum(source.skipped_records for source in sources.values())

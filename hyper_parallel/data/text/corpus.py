@@ -225,10 +225,10 @@ class Corpus:
             self._tell_of_stored(cached, summary.totals, summary.notes, source)
         return self._described(cached)
 
-    def learn_shapes(self, source: Input) -> None:
+    def learn_shapes(self, source: Input | None = None) -> None:
         """From the first records, so that one whose field has another shape is a bad one wherever it is read."""
         if self._fields:
-            self.transform.learn_shapes(survey(source, Transform(self.transform)).samples)
+            self.transform.learn_shapes(survey(source or self._input(), Transform(self.transform)).samples)
 
     def stream(self, interleave: int) -> Dataset:
         dataset = StreamDataset(self.files(), self.transform, interleave=interleave, **self._split, **self._errors)

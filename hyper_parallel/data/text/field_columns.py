@@ -102,15 +102,20 @@ class WithFields:
         )
 
     def _check(self, sample: Sample, name: str) -> None:
-        try:
-            shape = self._fields.extra(sample, name).shape[1:]
-        except DataError as error:
-            raise RecordError(str(error).replace("A sample's", "its", 1)) from None
+        shape = check_field(self._fields, sample, name)
         if shape != self.shapes.get(name, shape):
             raise RecordError(
                 f"its {name} has the shape {shape} for each {self._fields.extras[name]}, "
                 f"and that of the first records has {self.shapes[name]}."
             )
+
+
+def check_field(fields: Fields, sample: Sample, name: str) -> tuple[int, ...]:
+    """Its dimensions beyond tokens, or a `RecordError`."""
+    try:
+        return fields.extra(sample, name).shape[1:]
+    except DataError as error:
+        raise RecordError(str(error).replace("A sample's", "its", 1).replace("A sample", "its sample", 1)) from None
 
 
 def _column(record: Any, name: str) -> Any:

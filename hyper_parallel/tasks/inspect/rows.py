@@ -11,6 +11,7 @@ from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.dataset import MeasuredDataset, Origin
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.fields import target_mask
+from hyper_parallel.data.groups import member_lengths
 from hyper_parallel.data.omni.dataset import OmniDataset
 from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer
@@ -24,7 +25,10 @@ from hyper_parallel.trainer.build import LoaderParts
 
 @dataclass
 class ShownSample:
-    """Tokens `start` to `stop` of the sample from `origin`. A lost one failed after planning, and has none."""
+    """Tokens `start` to `stop` of the sample from `origin`. A lost one failed after planning, and has none.
+
+    part: which of its group's samples it is.  fields: its values for the loss, in words.
+    """
 
     origin: Origin
     start: int
@@ -35,26 +39,32 @@ class ShownSample:
     media: list[Any] = field(default_factory=list)
     lost: bool = False
     truncated: int = 0
+    part: str = ""
+    fields: dict[str, str] = field(default_factory=dict)
 
     @property
     def counts(self) -> str:
         outcome = "failed to load, and became padding" if self.lost else plural(int(self.targets.sum()), "target")
-        return f"tokens {self.start:,}:{self.stop:,}, {outcome}" + _dropped(self.truncated)
+        values = "".join(f", {name} {value}" for name, value in self.fields.items())
+        span = f"tokens {self.start:,}:{self.stop:,}, {outcome}"
+        return f"{self.part}, " * bool(self.part) + span + _dropped(self.truncated) + values
 
     def to_dict(self) -> dict[str, Any]:
         counts = {"start": self.start, "stop": self.stop, "targets": int(self.targets.sum()), "lost": self.lost}
-        return {**self.origin._asdict(), **counts, "media": [medium.label for medium in self.media]}
+        more = {name: value for name, value in (("part", self.part), ("fields", self.fields)) if value}
+        return {**self.origin._asdict(), **counts, "media": [medium.label for medium in self.media], **more}
 
 
 @dataclass
 class ShownRow:
-    """`number` and `micro_batch` count from 1 within the rank's step."""
+    """`number` and `micro_batch` count from 1 within the rank's step. `shared` of its tokens take no place."""
 
     number: int
     micro_batch: int
     tokens: int
     padding: int
     samples: list[ShownSample]
+    shared: int = 0
 
     @property
     def counts(self) -> str:
@@ -63,10 +73,12 @@ class ShownRow:
         targets = sum(int(sample.targets.sum()) for sample in self.samples)
         counts = plural(len(self.samples), "sample"), plural(self.tokens, "token"), plural(targets, "target")
         dropped = _dropped(sum(sample.truncated for sample in self.samples))
-        return f"micro-batch {self.micro_batch}, {', '.join(counts)}, {self.padding:,} padding{dropped}"
+        shared = f", {self.shared:,} tokens shared" * bool(self.shared)
+        return f"micro-batch {self.micro_batch}, {', '.join(counts)}{shared}, {self.padding:,} padding{dropped}"
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "samples": [sample.to_dict() for sample in self.samples]}
+        own = {name: value for name, value in vars(self).items() if value or name != "shared"}
+        return {**own, "samples": [sample.to_dict() for sample in self.samples]}
 
 
 def _dropped(tokens: int) -> str:
@@ -90,8 +102,10 @@ class RowViewer:
             for piece in pieces:
                 samples += self._samples(piece, *self._tokens(piece, batch, place, tokens))
                 tokens += 0 if piece.sample is None else piece.stop - piece.start
-            width = batch["input_ids"].shape[1] if _has_rows(batch, size) else self._loader.schedule.planner.seq_len
-            rows.append(ShownRow(number + 1, number // size + 1, tokens, max(width - tokens, 0), samples))
+            held = int(batch["packing_length"][place]) if _shares(batch) else tokens
+            is_laid_out = _shares(batch) or _has_rows(batch, size)
+            width = batch["input_ids"].shape[1] if is_laid_out else self._loader.schedule.planner.seq_len
+            rows.append(ShownRow(number + 1, number // size + 1, tokens, max(width - held, 0), samples, tokens - held))
         return rows
 
     def _tokens(self, piece: Piece, batch: Any, row: int, column: int) -> tuple[np.ndarray, np.ndarray]:
@@ -108,7 +122,10 @@ class RowViewer:
                 self.notes["Each row ends with the target of its last token, which is no input."] = None
                 return np.append(ids, following), np.append(targets, True)
             return ids, targets
-        self.notes["dataloader.pack_fn lays out rows in its own way, so samples are shown as it gets them."] = None
+        if _shares(batch):
+            self.notes["Each sample is shown whole, though its row holds common beginnings once."] = None
+        else:
+            self.notes["dataloader.pack_fn lays out rows in its own way, so samples are shown as it gets them."] = None
         mask = target_mask(sample)
         return ids, (np.arange(len(ids)) > 0) & (True if mask is None else mask)
 
@@ -120,13 +137,25 @@ class RowViewer:
         source, first = self._source(piece.origin.source), 0
         # A sample of data=gpt is a window over several documents.
         documents = source.documents(piece.dataset_index) if source.documents else [(piece.origin, *piece[1:3])]
-        for origin, start, stop in documents:
+        parts = [""] * len(documents)
+        if is_group := isinstance(piece.sample, Mapping) and piece.sample.get("group_lengths") is not None:
+            documents = [(piece.origin, 0, length) for length in member_lengths(piece.sample).tolist()]
+            numbered = [f"part {at + 1} of {len(documents)}" for at in range(len(documents))]
+            parts = ["chosen", "rejected"] if piece.sample.get("is_pair") else numbered
+        fields = self._loader.reader.fields
+        values = {name: fields.extra(piece.sample, name) for name in fields.extras if piece.sample is not None}
+        for (origin, start, stop), part in zip(documents, parts, strict=True):
             span = slice(first, first + stop - start)
             stretches = decode_stretches(ids[span], targets[span], self._tokenizer(piece.origin.source))
             shown = ShownSample(origin, start, stop, ids[span], targets[span], stretches, lost=piece.sample is None)
-            if isinstance(source, MeasuredDataset) and not source.documents:
+            shown.part = part
+            shown.fields = {
+                name: _in_words(own[span][targets[span]], fields.extras[name]) for name, own in values.items()
+            }
+            if isinstance(source, MeasuredDataset) and not source.documents and span.stop >= len(ids):
                 metadata = source.metadata(np.array([piece.dataset_index % MAX_SAMPLES]))
-                shown.truncated = int((metadata.tokens - self._loader.schedule.planner.kept_tokens(metadata))[0])
+                kept = piece.stop if is_group else self._loader.schedule.planner.kept_tokens(metadata)
+                shown.truncated = int((metadata.tokens - kept)[0])
             if isinstance(source, OmniDataset) and not start:
                 from hyper_parallel.tasks.inspect.media import media_of
 
@@ -155,6 +184,15 @@ class RowViewer:
         if tokenizer is None:
             self.notes[f"The tokenizer{of} {cause}, so token ids are shown. Set tokenizer.name for text."] = None
         return tokenizer
+
+
+def _in_words(by_target: np.ndarray, kind: str) -> str:
+    values = by_target[0] if kind == "sample" and len(by_target) else by_target
+    return " ".join(np.array2string(np.asarray(values), precision=4, threshold=6, edgeitems=2).split())
+
+
+def _shares(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and "prefix_parents" in batch
 
 
 def _has_rows(batch: Any, rows: int) -> bool:

@@ -43,7 +43,9 @@ def print_step(console: Console, title: str, facts: Sequence[str], notes: Sequen
 
 def _print_sample(console: Console, sample: ShownSample) -> None:
     # Unwrapped, so that a path can be copied.
-    console.print(Text.assemble("  ", (one_line(str(sample.origin)), "cyan"), f"  {sample.counts}"), soft_wrap=True)
+    console.print(
+        Text.assemble("  ", (one_line(str(sample.origin)), "cyan"), f"  {one_line(sample.counts)}"), soft_wrap=True
+    )
     for medium in sample.media[:_MAX_MEDIA]:
         console.print(Text(f"    {one_line(medium.label)}", "magenta"), soft_wrap=True)
     if left := len(sample.media[_MAX_MEDIA:]):

@@ -61,6 +61,8 @@ def _notes(summary: dict[str, Any], forecast: Forecast) -> list[str]:
     """What limits these figures, and what to try next."""
     shortfalls, sharded = forecast.schedule.shortfalls, forecast.schedule.sharded
     notes = shortfalls.sentences(notable=True) if shortfalls else []
+    if forecast.schedule.planner.takes_groups:
+        notes.append("A pair, or the turns of a conversation, counts as one sample.")
     if forecast.reads:
         notes.append("This data has no lengths ahead of time, so it was read and transformed to measure it.")
     if not summary["whole_epoch"]:

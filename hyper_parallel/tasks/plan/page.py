@@ -53,14 +53,15 @@ def _chart(draw: Any, *arguments: Any) -> bytes:
 
 def _rows(shown: ShownRows, seq_len: int, names: list[str]) -> Iterator[_Row]:
     bins = shown.bins
-    widest = max(int(bins.tokens.max()), seq_len)
+    widest = max(int(bins.widths.max()), seq_len)
     for row, rank in enumerate(shown.ranks.tolist()):
-        width = max(int(bins.tokens[row]), seq_len)
-        bars = list(_bars(bins.between(row, row + 1), width, names))
+        width = max(int(bins.widths[row]), seq_len)
+        # The bars of samples that share their beginnings shrink alike, to what the row holds.
+        bars = list(_bars(bins.between(row, row + 1), width * bins.tokens[row] / max(bins.widths[row], 1), names))
         yield _Row(rank, f"{width / widest:.3%}", bars, bins.tokens[row], bins.costs[row])
 
 
-def _bars(row: Bins, width: int, names: list[str]) -> Iterator[_Bar]:
+def _bars(row: Bins, width: float, names: list[str]) -> Iterator[_Bar]:
     columns = (column[:_SAMPLES_DRAWN].tolist() for column in (source_slots(row.indices), row.starts, row.stops))
     for number, (slot, start, stop) in enumerate(zip(*columns, strict=True)):
         title = f"{stop - start:,} tokens" + (f", from token {start:,} of a split sample" if start else "")

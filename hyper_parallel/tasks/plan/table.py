@@ -54,6 +54,9 @@ def figure_rows(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
         count("Truncated tokens", "truncated_tokens", f"{of_read('truncated')}, from {samples('truncated')}"),
         count("Dropped tokens, in all", "dropped_tokens", f"{of_read('dropped')}; {samples('dropped')} whole"),
     ]
+    if shared := summary.get("shared_tokens"):
+        share = percent(shared / summary["tokens"])
+        rows.insert(3, count("Shared tokens", "shared_tokens", f"{share} of those delivered, not computed again"))
     if summary["oversized_samples"]:
         rows.append(count("Oversized samples", "oversized_samples", "each in a row of its own"))
     if summary["skipped_records"]:

@@ -8,7 +8,9 @@ from omegaconf import DictConfig
 from rich.console import Console
 from rich.text import Text
 
+from hyper_parallel.data.blend.dataset import mixed_pairs
 from hyper_parallel.data.errors import ConfigError, DataError, UserError, check_integer
+from hyper_parallel.data.fields import Fields
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.vocabulary import vocab_fingerprint_of
@@ -42,10 +44,16 @@ def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
     with ProgressDisplay() as progress:
         for name, config in sources.items():
             checks = SampleChecks(Findings(name, examples), parts.planner, measure, progress)
+            checks.fields = Fields(extras=parts.fields)
             if model_size is not None:
                 checks.limits["the model"] = model_size
             _check_source(checks, parts, config, earlier)
             checked.append(checks)
+    paired = {bool(checks.pairs): checks for checks in checked if checks.targets}
+    if len(paired) > 1:
+        paired[False].findings.add(
+            "refused", 1, [mixed_pairs(*(f"data.sources.{paired[has].findings.source}" for has in (True, False)))]
+        )
     _check_first_step(checked, parts)
 
     findings = sorted((each for checks in checked for each in checks.findings), key=lambda each: not each.is_error)

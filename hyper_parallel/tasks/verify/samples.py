@@ -8,11 +8,14 @@ import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, MediaError, RecordError
+from hyper_parallel.data.fields import Fields
 from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable
 from hyper_parallel.data.notes import remarks
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.splits import SplitWeights, split_range
+from hyper_parallel.data.text.field_columns import check_field
 from hyper_parallel.data.transform import Transform
+from hyper_parallel.distributed_data.outlines import fit_group
 from hyper_parallel.tasks.verify.findings import Findings
 
 Where = Callable[[int], object]
@@ -26,6 +29,7 @@ class SampleChecks:
     """One source's totals and findings. `where(n)` names the n-th sample of a call, and is asked for examples only.
 
     limits: each known size of the vocabulary, by whose it is.
+    fields: those that every sample must have.  pairs: how many of the samples are pairs.
     """
 
     def __init__(
@@ -34,6 +38,7 @@ class SampleChecks:
         self.findings, self._planner, self._measure, self._progress = findings, planner, measure, ticker
         self.limits: dict[str, int] = {}
         self.compared: dict[str, int] = {}
+        self.fields, self.pairs = Fields(), 0
         self.samples = self.tokens = self.targets = 0
         self.largest_id: int | None = None
         # What training would leave out: bad records, samples with no target, and what is too long for a row.
@@ -53,12 +58,21 @@ class SampleChecks:
             examples = (f"{where(at)} holds the id {largest[at]}" for at in beyond.tolist())
             self.findings.add("vocabulary", len(beyond), examples, detail=f"{owner} has {size:,} ids")
 
-    def check_targets(self, metadata: Metadata, count_targets: CountTargets, where: Where) -> None:
-        """`count_targets(stops)` counts in each sample's first `stops` tokens."""
+    def check_targets(
+        self, metadata: Metadata, count_targets: CountTargets, where: Where, groups: Mapping[int, Any] | None = None
+    ) -> None:
+        """`count_targets(stops)` counts in each sample's first `stops` tokens. `groups` holds those that are one."""
         planner, tokens = self._planner, metadata.tokens
         kept, whole = planner.kept_tokens(metadata), count_targets(tokens)
         left = whole if np.array_equal(kept, tokens) else count_targets(kept)
-        refused = (tokens > planner.seq_len) & (planner.oversized == "error")
+        sizes = tokens
+        if groups:
+            planner.for_groups()  # refuses what would part them
+            sizes, kept, left = map(np.array, (tokens, kept, left))
+            for at, group in groups.items():
+                if tokens[at] > planner.seq_len:
+                    sizes[at], kept[at], left[at] = fit_group(group, kept[at], planner.seq_len, planner.share_prefixes)
+        refused = (sizes > planner.seq_len) & (planner.oversized == "error")
         dropped = (kept == 0) & (whole > 0)
         truncated = (kept < tokens) & (left > 0)
         fate = "packing.oversized=error stops at them" if planner.oversized == "error" else "they are dropped"
@@ -76,7 +90,7 @@ class SampleChecks:
         self._untrained += int((whole == 0).sum())
         self._too_long += int(((whole > 0) & (left == 0)).sum())
         self._lost_targets += int((whole - left).sum())
-        self._longest = max(self._longest, int(tokens[kept < tokens].max(initial=0)))
+        self._longest = max(self._longest, int(sizes[kept < tokens].max(initial=0)))
         self.add_totals(len(tokens), int(tokens.sum()), int(left.sum()))
 
     def _check_refusals(self, metadata: Metadata, where: Where) -> None:
@@ -148,14 +162,20 @@ class SampleChecks:
                 self.check_records(load, half, where, placed)
             return
         owners, infos, largest = [], [], []
+        groups: dict[int, Any] = {}
         for item, outcome in zip(items, outcomes, strict=True):
             try:
                 if isinstance(outcome, Exception):
                     raise outcome
                 measured = [(self._measure(sample), largest_id(sample)) for sample in outcome]
+                self._check_fields(outcome)
             except RecordError as error:
                 self._add_bad_record(error, None if placed and error is outcome else partial(where, item))
                 continue
+            for at, sample in enumerate(outcome, len(infos)):
+                if isinstance(sample, Mapping) and sample.get("group_lengths") is not None:
+                    groups[at] = sample
+                    self.pairs += bool(sample.get("is_pair"))
             for info, own_largest in measured or [(_NO_SAMPLE, 0)]:
                 owners.append(item)
                 infos.append(info)
@@ -166,7 +186,14 @@ class SampleChecks:
             table.metadata(rows),
             lambda stops: table.count_targets(rows, np.zeros_like(rows), stops),
             lambda at: where(owners[at]),
+            groups,
         )
+
+    def _check_fields(self, samples: Sequence[Any]) -> None:
+        for name in self.fields.extras:
+            for sample in samples:
+                if len(sample["input_ids"]):
+                    check_field(self.fields, sample, name)
 
     def _add_bad_record(self, error: RecordError, place: Callable[[], Any] | None) -> None:
         def describe() -> str:

@@ -13,7 +13,8 @@ from hyper_parallel.data.budget import skip_limit
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
 from hyper_parallel.data.demo import demo_indexed
-from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError
+from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError, UserError
+from hyper_parallel.data.fields import refuse_extras
 from hyper_parallel.data.indexed.gpt import parse_blend
 from hyper_parallel.data.indexed.token_file import TokenOptions
 from hyper_parallel.data.map_style import TransformedDataset
@@ -27,7 +28,7 @@ from hyper_parallel.tasks.verify.samples import SampleChecks
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.config.data import DatasetConfig
 
-_BUILT_IN = ("indexed", "gpt", "text", "chat", "stream", "omni")
+_BUILT_IN = ("indexed", "gpt", "text", "chat", "preference", "stream", "omni")
 _MEASURED_A_CHUNK = 64
 
 
@@ -41,6 +42,8 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
     paths = [options["path"]]
     if isinstance(options["path"], Mapping):
         paths = [path for path in options["path"].values() if path is not None]
+    if kind in ("indexed", "gpt", "omni") and options.get("data_transform") is None:
+        refuse_extras(parts.fields, kind)
     if kind in ("indexed", "gpt"):
         paths = [demo_indexed(parts.cache_dir) if path is None else path for path in paths]
         if kind == "gpt":  # its corpora are listed one by one, and may overlap
@@ -65,6 +68,8 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
     else:
         whole = {name: value for name, value in options.items() if name != "interleave"}
         corpus = Corpus(**{"kind": kind, **whole, "path": paths[0], "split": None})
+        with suppress(UserError):  # the scan reports it
+            corpus.learn_shapes()
         if options.get("source") is not None:
             _scan_dataset(checks, TransformedDataset(options["source"], corpus.transform))
         else:

@@ -48,7 +48,7 @@ def build_blend_dataset(
     An evaluation split gives each sample of each source once, whatever the strategies.
     """
     sources = sources or {"text": {"type": "indexed", "weight": 3}, "chat": {"type": "chat", "weight": 1}}
-    shared = {"split": split, "split_name": split_name, "storage": storage, "cache_dir": cache_dir}
+    shared: dict[str, Any] = {"split": split, "split_name": split_name, "storage": storage, "cache_dir": cache_dir}
     shared |= {"fields": fields, **(source_options or {})}
     opened = {name: partial(_open_by_type, name, options, shared) for name, options in sources.items()}
     weights = {name: options.get("weight", 1) for name, options in sources.items()}

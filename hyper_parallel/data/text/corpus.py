@@ -168,7 +168,7 @@ class Corpus:
     def _input(self) -> Input:
         """For a pass over all the records."""
         if self._is_ours:
-            self.transform.notebook.is_quiet = True  # the totals are told, once they are known
+            self._bare_transform.notebook.is_quiet = True  # the totals are told, once they are known
         return FileInput(self.files()) if self._source is None else DatasetInput(self._source)
 
     def _assets(self) -> list[Any]:

@@ -26,12 +26,16 @@ class WithFields:
     """
 
     def __init__(self, transform: Any, fields: Mapping[str, str], hides: bool = False) -> None:
-        self._inner, self._fields, self._hides = Transform(transform), Fields(extras=fields), hides
+        self._inner, self._fields, self._hides = (
+            Transform(transform),
+            Fields(extras=dict(sorted(fields.items()))),
+            hides,
+        )
         inner = self._inner
         self.columns = inner.columns and list(dict.fromkeys([*inner.columns, *sorted(fields)]))
         self.optional_columns, self.notebook, self.vocabulary = inner.optional_columns, inner.notebook, inner.vocabulary
         self.has_groups, self.has_pairs = declared_groups(transform)
-        self.unrendered: Counter[str] = getattr(transform, "unrendered", Counter())
+        self.unrendered: Any = getattr(transform, "unrendered", Counter())
         self.shapes: dict[str, tuple[int, ...]] = {}
 
     def fingerprint(self) -> str:

@@ -161,7 +161,7 @@ class SampleChecks:
             for half in (items[: len(items) // 2], items[len(items) // 2 :]) if len(items) > 1 else ():
                 self.check_records(load, half, where, placed)
             return
-        owners, infos, largest = [], [], []
+        owners, largest, infos = [], [], list[SampleInfo]()
         groups: dict[int, Any] = {}
         for item, outcome in zip(items, outcomes, strict=True):
             try:

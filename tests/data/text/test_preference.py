@@ -24,6 +24,7 @@ CONVERSATIONS = [
     {"prompt": [Q], "chosen": [A, Q2, GOOD], "rejected": [BAD]},
     {"prompt": [Q], "chosen": [GOOD], "rejected": [BAD], "tools": json.dumps(TOOLS)},
     {"prompt": [Q], "chosen": [says("assistant", "<think>\nMoon.\n</think>\n\nNoon.")], "rejected": [BAD]},
+    {"prompt": [Q, A], "chosen": [Q2, GOOD], "rejected": [Q2, BAD]},
     {"chosen": [Q, A, Q2, GOOD], "rejected": [Q, A, Q2, BAD]},
     {"chosen": [Q, A, Q2, GOOD], "rejected": [Q, BAD, Q2, GOOD]},
     {"chosen": [Q, A, Q2, GOOD], "rejected": [Q, A]},

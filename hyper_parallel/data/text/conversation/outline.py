@@ -67,9 +67,12 @@ class Outliner:
                 places.take("chosen", chosen[0])
                 places.take("rejected", rejected[0])
                 return _of_texts(*texts)
+        asked = [turn for each in places.all("prompt")[:1] for turn in self._spoken(each, "user", set())]
         outline = self.outline()
         if len(sides) == 2 and all(map(self._is_whole, sides)):
             better, worse = sides
+            if asked and not isinstance(asked[0], Said) and asked[0] != better[0]:  # they go on from its messages
+                return Outline(asked, better, worse, True)
             # The last turn of the shorter one is an answer even where the other goes on from it.
             last = min(len(better), len(worse)) - 1
             if not (shared := next((at for at in range(last) if better[at] != worse[at]), last)):

@@ -1,6 +1,8 @@
-"""SIGKILL a 2-rank run at random moments, resume it on 1, 2 or 3 ranks each time, and compare with an unbroken run.
+"""Break a run again and again, resume it on 1, 2 or 3 ranks each time, and compare with an unbroken run.
 
-The seed fixes the data, and each kill's kind, victim and delay. Most of the time goes into starting Python anew.
+--kills: SIGKILL the real command at random moments. Most of the time goes into starting Python anew.
+--faults: damage and mend a shard, purge the cache, fill the disk, stop the store, and kill or freeze a rank.
+The seed fixes the data, and each fault's kind, victim and step.
 """
 
 import argparse
@@ -17,6 +19,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from fault_injection import FaultyRun
 from safetensors.torch import load_file
 
 from hyper_parallel.trainer.checkpoint import MODEL, list_checkpoints
@@ -123,7 +126,6 @@ def _is_alive(process):
 
 
 def drill(folder, kills, seed, model):
-    """Returns the steps compared, those whose rows differ, and the largest differences in loss and in weights."""
     chance, corpus = random.Random(seed), folder / "corpus.jsonl"
     with corpus.open("w") as file:
         for _ in range(40 * kills + 200):
@@ -147,7 +149,26 @@ def drill(folder, kills, seed, model):
         )
         ranks = chance.choice((1, 2, 3))
     broken.finish(ranks)
+    return compare(unbroken, broken)
 
+
+def fault_drill(folder, faults, seed):
+    chance = random.Random(seed)
+    with FaultyRun(folder, chance, VOCABULARY) as job:
+        options = [*job.options, f"seed={seed}", "model._target_=fault_drill.Bigram"]
+        unbroken, broken = Run(folder, "unbroken", options), Run(folder, "broken", options)
+        for number in range(faults):
+            kind = job.KINDS[number] if number < len(job.KINDS) else chance.choice(job.KINDS[:-1])
+            ranks = chance.choice((2, 3) if number < len(job.KINDS) else (1, 2, 3))
+            print(f"fault {number + 1:2}: {ranks} ranks, {kind}: {job.suffer(broken, ranks, kind)}", flush=True)
+        steps = len(broken.metrics()) + 5
+        job.finish(broken, chance.choice((1, 2, 3)), steps)
+        job.finish(unbroken, 1, steps)
+    return compare(unbroken, broken)
+
+
+def compare(unbroken, broken):
+    """Returns the steps compared, those whose rows differ, and the largest differences in loss and in weights."""
     pairs = list(zip(unbroken.metrics(), broken.metrics(), strict=True))
     wrong = [
         one["step"] for one, other in pairs if (one["step"], one["row_hash"]) != (other["step"], other["row_hash"])
@@ -160,6 +181,7 @@ def drill(folder, kills, seed, model):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--faults", type=int, help="this many faults in place of the kills, with the bigram model")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", choices=("tiny", "bigram"), default="tiny")
     parser.add_argument("--quick", action="store_true", help="3 kills, and the bigram model")
@@ -169,7 +191,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = (args.folder or Path(scratch) / "drill").resolve()
         folder.mkdir(parents=True)
-        steps, wrong, loss_gap, weight_gap = drill(folder, kills, args.seed, model)
+        steps, wrong, loss_gap, weight_gap = (
+            fault_drill(folder, args.faults, args.seed) if args.faults else drill(folder, kills, args.seed, model)
+        )
     print(f"\n{'':<28}{'measured':>10}{'target':>10}")
     print(f"{f'steps with other rows, of {steps}':<28}{len(wrong):>10}{0:>10}")
     print(f"{'largest loss difference':<28}{loss_gap:>10.1e}{1e-4:>10.0e}")

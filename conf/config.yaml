@@ -97,3 +97,5 @@ hydra:
   callbacks:
     credential_guard:
       _target_: hyper_parallel.tasks.cli.CredentialGuard
+    record_guard:
+      _target_: hyper_parallel.tasks.cli.RecordGuard

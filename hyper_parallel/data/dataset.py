@@ -129,6 +129,14 @@ class Dataset(ABC):
         """A fingerprint of each, which does not depend on the others."""
         return []
 
+    def list_archives(self) -> np.ndarray:
+        """What a state keeps of files that may prove to be cut short, as [2, files]."""
+        return np.empty((2, 0), np.int64)
+
+    def before_mending(self, archives: np.ndarray) -> "Dataset | None":
+        """With the fingerprints that it had then, if some of those files were cut short and are whole now."""
+        return None
+
     def origin_at(self, group: int, place: int) -> Origin:
         """Of the record with this address."""
         return Origin(None, place + 1)
@@ -232,6 +240,10 @@ class RecordDataset(Dataset):
 
     @abstractmethod
     def origin(self, item: Any) -> Origin: ...
+
+    def record_sizes(self, indices: np.ndarray) -> np.ndarray | None:
+        """The bytes of these records, where that is known without reading them."""
+        return None
 
     def address(self, item: Any) -> tuple[int, int]:
         return 0, item if isinstance(item, int) else -1

@@ -34,6 +34,13 @@ def _filter_by_rank(record: logging.LogRecord) -> bool:
     return rank == 0 or record.levelno >= logging.WARNING
 
 
+def _write_out_controls(record: logging.LogRecord) -> bool:
+    """On the logger, so that it holds for a user's handlers too."""
+    if (shown := printable(message := record.getMessage())) != message:
+        record.msg, record.args = shown, None
+    return True
+
+
 class DatasetFormatter(logging.Formatter):
     """The package's line format, with the microseconds that logging's own formatter lacks."""
 
@@ -46,6 +53,7 @@ class DatasetFormatter(logging.Formatter):
 
 logger = logging.getLogger(DATASET_LOGGER_NAME)
 logger.addFilter(_filter_by_rank)
+logger.addFilter(_write_out_controls)
 
 
 def enable_logging(level: int = logging.INFO) -> None:

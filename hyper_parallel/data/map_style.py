@@ -250,6 +250,9 @@ class TransformedDataset(RecordDataset):
         index = self._range[item]
         return self.records.origin(index) if isinstance(self.records, IndexedRecords) else Origin(None, index + 1)
 
+    def record_sizes(self, indices: np.ndarray) -> np.ndarray | None:
+        return self.records.sizes(indices + self._range.start) if isinstance(self.records, IndexedRecords) else None
+
     def file_ranges(self) -> list[tuple[str | None, range]]:
         if not isinstance(self.records, IndexedRecords):
             return super().file_ranges()

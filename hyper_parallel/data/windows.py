@@ -30,6 +30,7 @@ class Taken(NamedTuple):
     records: np.ndarray
     size: int
     errors: Sequence[str] = ()
+    is_full: bool = False  # their bytes, and not their number, ended the reading
 
 
 class Readers(Protocol):

@@ -251,6 +251,10 @@ class PackingDataLoader(StatefulDataLoader):
         if epoch != self.epoch and not self.restart:
             self._move_to(self.schedule.start(int(epoch), self.cursor))
 
+    def rewind(self, cursor: Cursor) -> None:
+        """Go back to an earlier `cursor`, as to the start of a step that could not be finished."""
+        self._move_to(cursor)
+
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, the same on every rank. It never communicates."""
         return self.schedule.state(self.cursor).to_dict()
@@ -321,6 +325,8 @@ class PackingDataLoader(StatefulDataLoader):
         self._end_iteration()
         if self.restart:
             self._place = self.schedule.start()
+        elif self.schedule.course.mixture is not None:
+            self.schedule.course.mixture.identify_raw_files()
         if self._agreement.is_due:
             place = {"the epoch": self.epoch, "the step": self.step, "the micro-batch": self.cursor.micro_batch}
             self._agreement.compare({**self.fingerprints(), **place, "train.skip_steps": sorted(self._skip_steps)})

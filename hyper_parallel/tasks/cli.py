@@ -16,7 +16,9 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from hyper_parallel.data.atomic import atomic_file
+from hyper_parallel.data.cache import disk_errors
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.locks import locked_folder
 from hyper_parallel.data.logger import enable_logging, global_rank, logger
 from hyper_parallel.data.storage.secrets import check_no_credentials
 from hyper_parallel.distributed_data.slurm import step_task
@@ -24,7 +26,7 @@ from hyper_parallel.trainer.config import checks, composition
 from hyper_parallel.trainer.config.target import Target, plain
 from hyper_parallel.trainer.launch import failure
 from hyper_parallel.trainer.launch.ranks import launched_ranks, share_text
-from hyper_parallel.trainer.run_folder import use_run_folder
+from hyper_parallel.trainer.run_folder import accept_job, use_run_folder, when_accepted
 
 Summary = dict[str, Any]
 
@@ -81,20 +83,37 @@ class CredentialGuard(Callback):
     on_multirun_start = on_run_start
 
 
+class RecordGuard(Callback):
+    """Keeps Hydra from replacing an earlier job's `.hydra` before this job is accepted, which then writes it."""
+
+    def on_run_start(self, config: DictConfig, **_: Any) -> None:
+        if config.hydra.output_subdir == ".hydra" and Path(config.hydra.run.dir, ".hydra").is_dir():
+            config.hydra.output_subdir = None
+
+
 def run_job(cfg: DictConfig, folder: str | Path) -> Summary:
     """Run the task in this process. Rank 0 writes the resolved config before it and its summary afterwards."""
     task = _task(cfg)
     with use_run_folder(folder) as folder:
         if global_rank() != 0:
             return {} if _is_single_process(task) else task.build(args=cfg) or {}
-        _write(folder / "config.yaml", OmegaConf.to_yaml(plain(cfg, "")))
-        path = folder / "summary.json"
-        earlier = _read_summary(path)
-        path.unlink(missing_ok=True)
-        summary = task.build(args=cfg) or {}
-        kept = earlier if _adds_nothing(summary, earlier) else summary
-        _write(path, json.dumps(kept, indent=2, default=str) + "\n")
+        with locked_folder(folder, "hydra.run.dir"), when_accepted(lambda: _begin_record(cfg, folder)):
+            earlier = _read_summary(path := folder / "summary.json")
+            if not (getattr(task.callable, "checks_first", False) and (folder / "config.yaml").exists()):
+                accept_job()
+            summary = task.build(args=cfg) or {}
+            kept = earlier if _adds_nothing(summary, earlier) else summary
+            _write(path, json.dumps(kept, indent=2, default=str) + "\n")
         return summary
+
+
+def _begin_record(cfg: DictConfig, folder: Path) -> None:
+    _write(folder / "config.yaml", OmegaConf.to_yaml(plain(cfg, "")))
+    (folder / "summary.json").unlink(missing_ok=True)
+    whole: Any = HydraConfig.instance().cfg
+    if whole is not None and whole.hydra.output_subdir is None and (folder / ".hydra").is_dir():
+        for name, part in {"config": cfg, "hydra": whole, "overrides": whole.hydra.overrides.task}.items():
+            _write(folder / ".hydra" / f"{name}.yaml", OmegaConf.to_yaml(part))
 
 
 def _read_summary(path: Path) -> Summary:
@@ -194,5 +213,5 @@ def _is_single_process(task: Target[Any]) -> bool:
 
 
 def _write(path: Path, text: str) -> None:
-    with atomic_file(path) as partial:
+    with disk_errors(path, "hydra.run.dir"), atomic_file(path) as partial:
         partial.write_text(text, encoding="utf-8")

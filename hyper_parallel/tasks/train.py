@@ -19,13 +19,14 @@ from hyper_parallel.trainer.build import build_dataloader
 from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint, save_shards
 from hyper_parallel.trainer.config.target import Target, plain
 from hyper_parallel.trainer.config.train import TrainConfig
+from hyper_parallel.trainer.heartbeat import heartbeat
 from hyper_parallel.trainer.launch.ranks import add_up, check_agreement, from_rank_zero, join_process_group, world_size
 from hyper_parallel.trainer.launch.stop import StopRequest
 from hyper_parallel.trainer.loop import Loop
 from hyper_parallel.trainer.metrics import MetricsFile
 from hyper_parallel.trainer.models import build_pretrained_model, no_model
 from hyper_parallel.trainer.progress import StepDisplay, print_summary
-from hyper_parallel.trainer.run_folder import run_folder
+from hyper_parallel.trainer.run_folder import accept_job, checks_first, run_folder
 from hyper_parallel.trainer.sharding import is_sharded, whole_weights
 
 DEMO_STEPS = 25
@@ -33,6 +34,7 @@ DEMO_STEPS = 25
 MAX_SAMPLES_TO_COUNT = 2_000_000
 
 
+@checks_first
 def run(args: DictConfig) -> dict[str, Any]:
     config, model_target = _read_config(args), Target.from_config(args.model, "model", shipped=tuple)
     has_model = model_target.callable is not no_model
@@ -61,9 +63,10 @@ def run(args: DictConfig) -> dict[str, Any]:
         loop = Loop(loader, model, config, device, args.seed)
         if checkpoint is not None and loop.optimizer is not None:
             checkpoint.load_weights(model, loop.optimizer)
+        accept_job()
         if loop.finished:
             logger.warning(f"The run has already ended at step {loader.step}. Raise train.max_steps or train.epochs.")
-        with StopRequest() as stop:
+        with StopRequest() as stop, heartbeat(loader.exchange_timeout):
             summary = _train(loop, valid_loader, folder, stop)
             exports = model_target.callable is build_pretrained_model
             weights = whole_weights(model) if exports and is_sharded(model) else None
@@ -137,12 +140,19 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest) -> di
         # A rank that left early would have the launcher end the one that writes.
         add_up()
 
+    def save_if_halted() -> None:
+        if loop.halt.is_agreed and saved != trained:
+            save()
+            logger.info(f"The data has failed. Saved step {trained}, from which the same command goes on.")
+
+    loader.state_dict()  # The first one probes the files, which it could not do after they have failed.
     with ExitStack() as outputs:
         if is_first_rank:
             metrics_file = MetricsFile(folder, loader.step)
             outputs.callback(metrics_file.close)
             display = StepDisplay(loader.step, _last_step(loop))
             outputs.callback(display.close)
+        outputs.callback(save_if_halted)
         started = time.perf_counter()
         for metrics in loop.steps():
             trained, elapsed, step_tokens = loader.step, time.perf_counter() - started, loader.stats.tokens - tokens

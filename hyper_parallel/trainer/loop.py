@@ -18,6 +18,7 @@ from hyper_parallel.modeling.loss import loss_share
 from hyper_parallel.modeling.prepare import ensure_prepared
 from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.feed import over_epochs
+from hyper_parallel.trainer.halt import Halt
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
 from hyper_parallel.trainer.objective import choose_dpo
 from hyper_parallel.trainer.sharding import shard_model, whole
@@ -36,7 +37,7 @@ class Loop:
         self, loader: Any, model: torch.nn.Module | None, config: TrainConfig, device: torch.device, seed: int
     ) -> None:
         self.loader, self.model, self.config, self.device, self.seed = loader, model, config, device, seed
-        self.waited = 0.0
+        self.waited, self.halt = 0.0, Halt()
         self.optimizer: torch.optim.Optimizer | None = None
         if model is not None:
             self._limits = ModelLimits.of(model)
@@ -56,10 +57,18 @@ class Loop:
 
     def steps(self) -> Iterator[Metrics]:
         """Train until `max_steps` or `epochs`, and yield between steps, where the state may be saved."""
-        batches = self._timed(over_epochs(self.loader, self.config.epochs))
-        while not self.finished and (first := next(batches, None)) is not None:
-            rest = itertools.islice(batches, self.loader.micro_batches_per_step - 1)
-            yield self._step(itertools.chain([first], rest))
+        batches = self.halt.guard(self._timed(over_epochs(self.loader, self.config.epochs)))
+        while not self.finished:
+            start = self.loader.cursor
+            try:
+                if (first := next(batches, None)) is None:
+                    return
+                rest = itertools.islice(batches, self.loader.micro_batches_per_step - 1)
+                metrics = self._step(itertools.chain([first], rest))
+            finally:
+                if self.halt.is_agreed:
+                    self.loader.rewind(start)
+            yield metrics
 
     def _step(self, batches: Iterable[Any]) -> Metrics:
         loader, loss, row_hash = self.loader, torch.zeros((), device=self.device), 0
@@ -80,7 +89,9 @@ class Loop:
                     # DDP averages the ranks' gradients, and the shares must add up.
                     (share * loader.dp_size).backward()
                 loss += share.detach()
-        step_loss, step_hash = add_up(loss.item(), row_hash)
+        step_loss, step_hash, faults = add_up(loss.item(), row_hash, self.halt.fault is not None)
+        if faults:
+            self.halt.stop()
         metrics = {"step": loader.step} | ({} if self.model is None else self._update(step_loss))
         if self.config.hash_rows:
             metrics["row_hash"] = int(step_hash) * loader.dp_size // world_size()

@@ -2,15 +2,20 @@
 
 import json
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+
+from hyper_parallel.data.cache import disk_errors
 
 
 class MetricsFile:
     """Appends after `step`. Later lines, which a killed run wrote past its last checkpoint, are cut off first."""
 
     def __init__(self, run: Path, step: int) -> None:
-        self._file = (run / "metrics.jsonl").open("a+b")
+        self._path = run / "metrics.jsonl"
+        with self._explained():
+            self._file = self._path.open("a+b")
         self._file.seek(0)
         kept = 0
         for line in self._file:
@@ -20,14 +25,20 @@ class MetricsFile:
         self._file.truncate(kept)
 
     def write(self, metrics: dict[str, Any]) -> None:
-        self._file.write(json.dumps(metrics).encode() + b"\n")
-        self._file.flush()
+        with self._explained():
+            self._file.write(json.dumps(metrics).encode() + b"\n")
+            self._file.flush()
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
+        with self._explained():
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._file.close()
+        with self._explained():
+            self._file.close()
+
+    def _explained(self) -> AbstractContextManager[None]:
+        return disk_errors(self._path, "hydra.run.dir")
 
 
 def _is_before(line: bytes, step: int) -> bool:

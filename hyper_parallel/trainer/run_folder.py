@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 Task = TypeVar("Task", bound=Callable[..., Any])
 
 _folder: ContextVar[Path] = ContextVar("run_folder")
+_on_accept: ContextVar[Callable[[], None] | None] = ContextVar("on_accept", default=None)
 
 
 def run_folder() -> Path:
@@ -28,6 +29,28 @@ def use_run_folder(path: str | Path) -> Iterator[Path]:
         yield folder
     finally:
         _folder.reset(token)
+
+
+@contextmanager
+def when_accepted(action: Callable[[], None]) -> Iterator[None]:
+    token = _on_accept.set(action)
+    try:
+        yield
+    finally:
+        _on_accept.reset(token)
+
+
+def accept_job() -> None:
+    """The checks have passed, so this job's config replaces what the folder holds of the job before."""
+    if (action := _on_accept.get()) is not None:
+        _on_accept.set(None)
+        action()
+
+
+def checks_first(task: Task) -> Task:
+    """Mark a task that calls `accept_job` itself. Until it does, a folder that has a config is left as it is."""
+    task.checks_first = True  # type: ignore[attr-defined]
+    return task
 
 
 def single_process(task: Task) -> Task:

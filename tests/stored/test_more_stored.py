@@ -61,7 +61,7 @@ def test_a_stored_cache_entry_is_found_and_not_built_again(name, tmp_path):
     cache_dir = shutil.copytree(MORE / "caches" / name, tmp_path / "cache")
 
     def written():
-        return {path: path.stat().st_mtime_ns for path in cache_dir.rglob("*") if path.is_file()}
+        return {path: path.stat().st_mtime_ns for path in cache_dir.glob("[!.]*/**/*") if path.is_file()}
 
     before = written()
     with open_case(name, cache_dir) as loader:

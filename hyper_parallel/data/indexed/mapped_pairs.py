@@ -7,7 +7,7 @@ import numpy as np
 
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.indexed import gather
-from hyper_parallel.data.indexed.file_map import map_files
+from hyper_parallel.data.indexed.file_map import map_watched
 from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE, MEND, IndexFile
 from hyper_parallel.data.indexed.formats.mask import NO_MASK, mask_layout
 from hyper_parallel.data.indexed.pairs import Pair
@@ -32,7 +32,7 @@ class MappedPairs:
         ranged = [storage.is_ranged(pair.bin) for pair in pairs]
         files = [file for pair in pairs for file in (pair.idx, pair.mask) if file]
         files += [pair.bin for pair, remote in zip(pairs, ranged, strict=True) if not remote]
-        self._memory, starts = map_files([(storage.local_path(file), file.size) for file in files])
+        self._memory, starts, self._watch = map_watched([(storage.local_path(file), file.size) for file in files])
         at = {file.path: start for file, start in zip(files, starts, strict=True)}
         self.index_files = [IndexFile(p.idx.path, self._memory[at[p.idx.path] :][: p.idx.size]) for p in pairs]
         rows = [self._lay_out(pair, index, at) for pair, index in zip(pairs, self.index_files, strict=True)]
@@ -77,6 +77,8 @@ class MappedPairs:
 
     def locate(self, items: np.ndarray) -> Places:
         """Where the items lie, with each one's index entries checked. Takes over `items`, as `number` does."""
+        if len(items) > 1:  # for one item it would cost more than the read
+            self._watch.check()
         files = self.number(items)
         lows, highs, *found = (np.empty(len(items), np.int64) for _ in range(5))
         if self._unit == "document":

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -51,13 +52,20 @@ class TokenIndex(NamedTuple):
 def index_tokens(file: TokenFile, options: TokenOptions, storage: Storage) -> TokenIndex:
     """Only the first call for this version of the file reads it."""
     key = fingerprint(TOKEN_INDEX_VERSION, file, options.dtype, None if file.ends else options.eod_id)
-    folder = cached_folder(storage.cache_dir, "tokens", key, partial(_build, file, options, storage))
+    folder = cached_folder(storage.cache_dir, "tokens", key, partial(_build, file, options, storage), needs=_files)
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
         mask = storage.info(folder / "tokens.mask") if summary.pop("masked") else None
         return TokenIndex(storage.info(folder / "tokens.idx"), mask, **summary)
     except (OSError, ValueError) as error:
         raise DataError(f"The index of {file.tokens.path} in the cache is damaged. Delete {folder}.") from error
+
+
+def _files(folder: Path) -> list[str]:
+    with suppress(ValueError):  # a damaged summary is reported when it is read
+        if json.loads((folder / "summary.json").read_bytes()).get("masked"):
+            return ["tokens.idx", "tokens.mask"]
+    return ["tokens.idx"]
 
 
 def _build(file: TokenFile, options: TokenOptions, storage: Storage, folder: Path) -> None:

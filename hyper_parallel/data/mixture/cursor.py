@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from hyper_parallel.data.logger import global_rank, warn_once
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.mixture.leg import Leg, from_ranges, to_ranges
 from hyper_parallel.data.mixture.pool import NOTHING_DONE, Pieces, Pool, add_layer, frontier_of
@@ -22,6 +23,8 @@ from hyper_parallel.data.windows import EXCHANGE_WINDOW, Position, Readers, coun
 POOL_RECORDS, _LEAST_MEASURED = 1 << 18, 1 << 14
 _POOL_PIECES, _PROBED_RECORDS = 1 << 20, 1024
 _LEAST_READ = 64
+# The raw bytes that a window reads, which sources share by weight, and the least share of them.
+WINDOW_BYTES, _LEAST_SHARE = 256 << 20, 1 / 64
 _FRESH = {"pass": -1, "cohorts": [], "pools": [], "lead": 0.0, "until": None, "skipped": 0, "size": 0, "empty": False}
 
 
@@ -160,6 +163,12 @@ class SourceCursor:
     def ends_pool(self) -> bool:
         return not len(self._waiting)
 
+    @property
+    def is_full(self) -> bool:
+        """Whether the pool that was looked at last holds all the bytes that one may."""
+        layers = self.place["pools"][len(self.pools) - 1]["layers"] if self.pools else ()
+        return any("full" in lot for layer in layers for lot in layer["lots"])
+
     def look(self, count: int) -> None:
         """At up to `count` more pieces, in the next pool if this one has none."""
         if not len(self._waiting):
@@ -200,8 +209,14 @@ class SourceCursor:
         for number, size in enumerate(left):
             if size:
                 count = -(-wanted * size // sum(left))
-                records, taken, stop = supply.read(cohorts[number], self.present, self.setting.readers, count)
-                lots.append({**cohorts[number], "stop": stop})
+                room = WINDOW_BYTES * max(self.share, _LEAST_SHARE) * size / sum(left)
+                records, taken, stop = supply.read(cohorts[number], self.present, self.setting.readers, count, room)
+                lots.append({**cohorts[number], "stop": stop} | ({"full": True} if taken.is_full else {}))
+                if taken.is_full and global_rank() == 0:
+                    warn_once(
+                        f"{supply.option} has large records, so windows end at about {WINDOW_BYTES >> 20} MiB "
+                        "and shuffle fewer than packing.window. To shuffle more, store the tokens with task=prepare."
+                    )
                 cohorts[number] = {**cohorts[number], "start": stop}
                 self.setting.loaded[self._name(lots[-1])] = records
                 is_repeat = place["pass"] >= place["until"]

@@ -42,7 +42,7 @@ def _horizon(cursor: SourceCursor) -> float:
 
 
 def _goes_on(short: SourceCursor, cursors: Sequence[SourceCursor], repeats: bool) -> bool:
-    if len(short.pools) >= _POOLS_A_WINDOW:
+    if len(short.pools) >= _POOLS_A_WINDOW or short.is_full:
         return False
     if not short.ends_pass:
         return True

@@ -72,7 +72,9 @@ class ShardTable:
 
     @cached_property
     def saved(self) -> dict[str, Any]:
-        return {"fingerprint": self.listing.fingerprint, "present": self.present, "table": pack(self.columns)}
+        saved = {"fingerprint": self.listing.fingerprint, "present": self.present, "table": pack(self.columns)}
+        archives = self.listing.dataset.list_archives()
+        return saved | ({"archives": pack(archives)} if 0 < archives.shape[1] <= MAX_SHARDS else {})
 
     def twins(self, numbers: list[int], others: list[int]) -> np.ndarray:
         """Which of `numbers` have the content of one of `others`."""
@@ -80,7 +82,17 @@ class ShardTable:
 
     @classmethod
     def resume(cls, listing: Listing, saved: Mapping[str, Any], option: str) -> "ShardTable":
-        """The saved table with today's shards. One that comes back gets a new number."""
+        """The saved table with today's shards. One that comes back gets a new number; a mended one keeps its own."""
+        former = listing.dataset.before_mending(unpack_integers(saved["archives"], 2)) if "archives" in saved else None
+        if former is None:
+            return cls._resume(listing, saved, option)
+        table = cls._resume(Listing(former, int(listing.sizes.sum())), saved, option)
+        table.columns[:, from_ranges(table.present)] = listing.columns
+        table.listing = listing
+        return table
+
+    @classmethod
+    def _resume(cls, listing: Listing, saved: Mapping[str, Any], option: str) -> "ShardTable":
         table, now = cls(listing), listing.columns
         known, before = unpack_integers(saved["table"], 4).copy(), from_ranges(saved["present"])
         waiting = defaultdict(list)

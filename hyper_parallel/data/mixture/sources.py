@@ -18,6 +18,7 @@ from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.windows import Order, Position, Readers
 
 LONE_NAME = "data"
+_IDENTIFIED_EARLY = 256
 
 
 def orders_itself(dataset: Dataset) -> bool:
@@ -159,6 +160,13 @@ class Mixture:
                 raise EmptySplitError(
                     f"data.split gives {supply.dataset.split_name} no record. Raise its weight, or add data."
                 )
+
+    def identify_raw_files(self) -> None:
+        """Now, so that a state can still be made once one is damaged. Thousands wait for the first state."""
+        for supply in self.supplies.values():
+            has_files = isinstance(supply, StreamSupply) or not (supply.is_measured or supply.table.listing.is_whole)
+            if has_files and len(supply.table.listing.names) <= _IDENTIFIED_EARLY:
+                _ = supply.table.saved
 
     def saved(self) -> dict[str, Any]:
         """What a state says of the data, by key."""

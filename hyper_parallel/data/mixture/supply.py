@@ -4,6 +4,7 @@ A cohort is the shards that are shuffled together in a pass: those that it began
 since. A lot is a stretch of a cohort's order. It gives the same records again whichever other shards are gone.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -110,8 +111,10 @@ class Supply(ABC):
         """How many records or blocks are left of the first `part` of it."""
 
     @abstractmethod
-    def read(self, lot: Lot, present: Ranges, readers: Readers | None, count: int = 0) -> tuple[Records, Taken, Any]:
-        """A lot's records, or a cohort's next `count`, and where they stop. Collective."""
+    def read(
+        self, lot: Lot, present: Ranges, readers: Readers | None, count: int = 0, room: float = math.inf
+    ) -> tuple[Records, Taken, Any]:
+        """A lot's records, or a cohort's next `count` up to `room` bytes, and where they stop. Collective."""
 
 
 class SizedSupply(Supply):
@@ -133,10 +136,21 @@ class SizedSupply(Supply):
         """Of a measured cohort's next records."""
         return self.dataset.metadata(self._order(cohort, present, cohort["start"] + count)[2])
 
-    def read(self, lot: Lot, present: Ranges, readers: Readers | None, count: int = 0) -> tuple[Records, Taken, int]:
+    def read(
+        self, lot: Lot, present: Ranges, readers: Readers | None, count: int = 0, room: float = math.inf
+    ) -> tuple[Records, Taken, int]:
         start, stop = lot["start"], lot.get("stop", lot["start"] + count)
         positions, shards, indices = self._order(lot, present, stop)
-        taken = take_indices(self.dataset, self.slot, indices, readers)
+        sizes = None if self.is_measured or room == math.inf else self.dataset.record_sizes(indices)
+        fitting = len(indices) if sizes is None else int(np.cumsum(sizes).searchsorted(room)) + 1
+        if is_full := fitting < len(indices):
+            stop, positions, shards, indices = (
+                int(positions[fitting]),
+                positions[:fitting],
+                shards[:fitting],
+                indices[:fitting],
+            )
+        taken = take_indices(self.dataset, self.slot, indices, readers)._replace(is_full=is_full)
         addresses = np.zeros((len(indices), 2), np.int64)
         addresses[:, 1] = indices
         ids = _hash(positions, derive_seed(self.sampler.seed, lot["name"], lot["epoch"], "ids"))
@@ -158,7 +172,9 @@ class StreamSupply(Supply):
         blocks, lanes = self.size_of(cohort), cohort["start"]
         return sum(len(range(place[0], blocks, len(lanes))) for place in lanes if place)
 
-    def read(self, lot: Lot, present: Ranges, readers: Readers | None, count: int = 0) -> tuple[Records, Taken, Any]:
+    def read(
+        self, lot: Lot, present: Ranges, readers: Readers | None, count: int = 0, room: float = math.inf
+    ) -> tuple[Records, Taken, Any]:
         assert readers is not None
         sampler, blocks = self.sampler, self.size_of(lot)
 
@@ -169,7 +185,9 @@ class StreamSupply(Supply):
         order = LaneOrder(
             (lot["name"], lot["epoch"], lot["shards"], present), blocks, lambda at: int(locate(np.array([at]))[1][0])
         )
-        taken, places, stops = self.dataset.read_lanes(order, lot["start"], lot.get("stop", count), readers, self.slot)
+        taken, places, stops = self.dataset.read_lanes(
+            order, lot["start"], lot.get("stop", count), readers, self.slot, room
+        )
         positions, addresses = places[:, 0], places[:, 1:]
         ids = _hash(_hash(positions, derive_seed(sampler.seed, lot["name"], lot["epoch"], "ids")) + places[:, 2], 0)
         keys = ids % KEYS

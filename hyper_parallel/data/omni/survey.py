@@ -29,6 +29,7 @@ _CHUNK = 256
 # Starting processes costs more than this many chunks do.
 _FEW_CHUNKS = 8
 _RECHECKED = 64
+_FILES = ("summary.json", "columns.npy", "spans.npy", "places.npy")
 
 
 class Measure(NamedTuple):
@@ -114,7 +115,7 @@ class Survey:
         paths = [file.path for file in records.files.files]
         key = fingerprint(SURVEY_VERSION, records.cache_key(), paths, self.adapter.measured_key())
         while True:
-            self.folder = cached_folder(cache_dir, "omni", key, self._build)
+            self.folder = cached_folder(cache_dir, "omni", key, self._build, needs=lambda _: _FILES)
             summary = json.loads((self.folder / "summary.json").read_text())
             self.errors: dict[int, str] = dict(summary["errors"])
             self.digest: str = summary["digest"]

@@ -29,6 +29,17 @@ class RawRecord(NamedTuple):
     data: Any
 
 
+def raw_size(data: Any) -> int:
+    """About the bytes of a raw record's data. It decides where a window ends, so it is part of the order."""
+    if isinstance(data, bytes | str):
+        return len(data)
+    if isinstance(data, dict):
+        return sum(map(raw_size, data.values()))
+    if isinstance(data, list):
+        return 8 * len(data) if data and isinstance(data[0], int | float) else sum(map(raw_size, data))
+    return 8
+
+
 class EvenCuts(NamedTuple):
     """`total` units, which take `size` bytes, in blocks of `step` units."""
 

@@ -21,7 +21,7 @@ from hyper_parallel.data.online.listing import FileFormat, file_format, find_fil
 from hyper_parallel.data.online.options import BLOCK_BYTES, MAX_RECORD_BYTES, ReadOptions
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.file_info import is_remote
+from hyper_parallel.data.storage.file_info import FileInfo, is_remote
 
 if TYPE_CHECKING:
     from hyper_parallel.data.online.formats.table import ArrowReader, ParquetReader
@@ -61,6 +61,9 @@ class RecordFiles:
     document: what a record of a text file is: a line, a paragraph or the file.
     optional_columns: these join `columns`, and so the cache key, only where the first table of a format has them.
     """
+
+    # For fingerprints only: see `mending`.
+    former_sizes: Mapping[FileInfo, int] | None = None
 
     def __init__(
         self,
@@ -123,7 +126,9 @@ class RecordFiles:
     def _fingerprint(self) -> str:
         options = self.options.identity()
         forms = [(form.name, form.compression) for form in self.formats]
-        return fingerprint("files", READER_VERSION, self.storage.fingerprint(self.files), forms, options)
+        return fingerprint(
+            "files", READER_VERSION, self.storage.fingerprint(self.files, self.former_sizes), forms, options
+        )
 
     def fingerprint(self) -> str:
         """Of the content and the read options; moving or touching the files keeps it."""
@@ -192,7 +197,7 @@ class RecordFiles:
 def identify_files(files: RecordFiles, code: str, shards: Sequence[Shard]) -> list[str]:
     """A fingerprint of each file as `code` reads it, whichever others are beside it."""
     with ThreadPoolExecutor(16) as pool:
-        contents = pool.map(lambda file: files.storage.fingerprint([file]), files.files)
+        contents = pool.map(lambda file: files.storage.fingerprint([file], files.former_sizes), files.files)
     return [
         fingerprint(READER_VERSION, content, form.name, form.compression, files.options.identity(), code, shard.size)
         for content, form, shard in zip(contents, files.formats, shards, strict=True)

@@ -13,9 +13,11 @@ from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.indexed.file_map import map_files
 from hyper_parallel.data.online.block import RawRecord
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.storage import default_cache_dir
+from hyper_parallel.data.storage.streams import explained
 
 INDEX_VERSION = 1
 
@@ -65,7 +67,9 @@ class IndexedRecords:
     def __init__(self, files: RecordFiles, cache_dir: str | None = None) -> None:
         self.files = files
         key = fingerprint(INDEX_VERSION, files.cache_key())
-        self._folder = cached_folder(cache_dir or default_cache_dir(), "records", key, self._build)
+        self._folder = cached_folder(
+            cache_dir or default_cache_dir(), "records", key, self._build, needs=lambda _: ("index", "records")
+        )
         self._count = os.path.getsize(self._folder / "index") // (8 * _FIELDS)
         self._table: np.ndarray | None = None
 
@@ -91,7 +95,8 @@ class IndexedRecords:
 
     def _entries(self) -> np.ndarray:
         if self._table is None:
-            self._table = np.memmap(self._folder / "index", np.int64, "r", shape=(self._count, _FIELDS))
+            size = 8 * _FIELDS * self._count
+            self._table = map_files([(str(self._folder / "index"), size)])[0][:size].view(np.int64).reshape(-1, _FIELDS)
         return self._table
 
     def _entry(self, index: int) -> list[int]:
@@ -102,6 +107,9 @@ class IndexedRecords:
         """The number of each file's first record, and then of all records."""
         return [bisect_left(self._entries()[:, 0], file) for file in range(len(self.files.files) + 1)]
 
+    def sizes(self, indices: np.ndarray) -> np.ndarray:
+        return self._entries()[indices, -1]
+
     def read(self, indices: Any) -> list[RawRecord]:
         """The raw records, for `files.parse`. Those in remote files are fetched together."""
         entries = [self._entry(index) for index in indices]
@@ -109,7 +117,7 @@ class IndexedRecords:
         ranges = [(files[file], start, start + size) for file, _, kind, start, size in entries if kind == _IN_FILE]
         fetched = iter(self.files.storage.read_ranges(ranges) if ranges else ())
         records = []
-        with open(self._folder / "records", "rb", buffering=0) as copy:
+        with explained(str(path := self._folder / "records")), open(path, "rb", buffering=0) as copy:
             for file, place, kind, start, size in entries:
                 data = next(fetched) if kind == _IN_FILE else os.pread(copy.fileno(), size, start)
                 if len(data) != size:

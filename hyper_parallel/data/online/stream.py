@@ -4,6 +4,7 @@ Blocks are shuffled and dealt to lanes. A window takes equally from each lane, a
 One rank reads a lane, but which one has no bearing on the order.
 """
 
+import copy
 import hashlib
 import math
 from bisect import bisect_left
@@ -17,6 +18,8 @@ from hyper_parallel.data.budget import skip_limit
 from hyper_parallel.data.dataset import Origin, RecordDataset, Shard
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_integer
 from hyper_parallel.data.hashing import derive_seed, fingerprint, shuffled_order
+from hyper_parallel.data.online import mending
+from hyper_parallel.data.online.block import raw_size
 from hyper_parallel.data.online.files import RecordFiles, identify_files
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.splits import SplitWeights, split_shares
@@ -44,13 +47,15 @@ class _Lane:
         self.place: Place
         self.next, self.place = next(records, (None, None))
 
-    def take(self, count: float, stop: Place = None) -> list[tuple[int, Any]]:
-        """Records, each with its block's position."""
+    def take(self, count: float, stop: Place = None, room: float = math.inf) -> tuple[list[tuple[int, Any]], int]:
+        """Records, each with its block's position, until they fill `room`. With one, also their bytes."""
         taken: list[tuple[int, Any]] = []
-        while len(taken) < count and self.place is not None and (stop is None or self.place < stop):
+        size = 0
+        while len(taken) < count and self.place is not None and (stop is None or self.place < stop) and size < room:
             taken.append((self.place[0], self.next))
+            size += raw_size(self.next.data) if room < math.inf else 0
             self.next, self.place = next(self.records, (None, None))
-        return taken
+        return taken, size
 
 
 class StreamDataset(RecordDataset):
@@ -135,6 +140,16 @@ class StreamDataset(RecordDataset):
     def identify_shards(self) -> list[str]:
         return identify_files(self.files, self._transform.fingerprint(), self.list_shards())
 
+    def list_archives(self) -> np.ndarray:
+        return mending.list_archives(self.files)
+
+    def before_mending(self, archives: np.ndarray) -> "StreamDataset | None":
+        if (files := mending.before_mending(self.files, archives)) is None:
+            return None
+        former = copy.copy(self)
+        former.files = files
+        return former
+
     def windows(self, order: Order) -> "StreamWindows":
         return StreamWindows(self, order)
 
@@ -191,7 +206,7 @@ class StreamDataset(RecordDataset):
         while total < count and any(places):
             live = [lane % len(places) for lane in range(turn, turn + len(places)) if places[lane % len(places)]]
             turn = live[(count - total) % len(live)]
-            for _, size, read in self._read_round(order, places, _shared(count - total, live), readers, slot, shard):
+            for _, size, read, _ in self._read_round(order, places, _shared(count - total, live), readers, slot, shard):
                 mine += enumerate((record for _, record in read), total)
                 total += size
 
@@ -201,21 +216,33 @@ class StreamDataset(RecordDataset):
         return taken, {"lanes": places, "turn": turn, "at": position["at"] + total}
 
     def read_lanes(
-        self, order: LaneOrder, starts: list[Place], until: int | list[Place], readers: Readers, slot: int
+        self,
+        order: LaneOrder,
+        starts: list[Place],
+        until: int | list[Place],
+        readers: Readers,
+        slot: int,
+        room: float = math.inf,
     ) -> tuple[Taken, np.ndarray, list[Place]]:
         """A number of records, or those up to a place in each lane, lane after lane. Collective.
 
         Also gives each one's block position and address, as [records, 3], and the places after them.
+        It ends early once a lane has filled its share of `room` bytes, which does not depend on who reads it.
         """
         places, sizes = list(starts), [0] * len(starts)
         mine: dict[int, list[tuple[int, Any]]] = {}
-        while (live := [lane for lane, place in enumerate(places) if place]) and sum(sizes) != until:
+        is_full = False
+        while (live := [lane for lane, place in enumerate(places) if place]) and sum(sizes) != until and not is_full:
             if isinstance(until, int):
                 # The lanes that are furthest behind get the odd records.
                 wanted = _shared(until - sum(sizes), sorted(live, key=lambda lane: places[lane] or []))
             else:
                 wanted = {lane: (math.inf, until[lane]) for lane in live}
-            for lane, size, read in self._read_round(order, places, wanted, readers, slot, (0, 1), order.key[0]):
+            share = room / len(wanted)
+            for lane, size, read, held in self._read_round(
+                order, places, wanted, readers, slot, (0, 1), order.key[0], share
+            ):
+                room, is_full = room - held, is_full or held >= share
                 mine.setdefault(lane, []).extend(read)
                 sizes[lane] += size
             if not isinstance(until, int):
@@ -225,7 +252,7 @@ class StreamDataset(RecordDataset):
         own = np.array([(number, at, *self.address(record)) for number, (at, record) in numbered], np.int64)
         found = np.concatenate(readers.gather(own.reshape(-1, 4)))
         taken = _measure([(number, record) for number, (_, record) in numbered], firsts[-1], readers, slot)
-        return taken, found[np.argsort(found[:, 0]), 1:], places
+        return taken._replace(is_full=is_full), found[np.argsort(found[:, 0]), 1:], places
 
     def _read_round(
         self,
@@ -236,8 +263,9 @@ class StreamDataset(RecordDataset):
         slot: int,
         shard: tuple[int, int],
         name: str | None = None,
-    ) -> list[tuple[int, int, list[tuple[int, Any]]]]:
-        """Move `places` on by a count or to a stop. Gives each lane, its count, and its records if read here."""
+        room: float = math.inf,
+    ) -> list[tuple[int, int, list[tuple[int, Any]], int]]:
+        """Move `places` on by a count or to a stop. Gives each lane, its count, its records if read here, its bytes."""
         read, reports = {}, []
         for lane, limits in wanted.items():
             place, kept = places[lane], (shard[0] if name is None else name, lane)
@@ -246,13 +274,13 @@ class StreamDataset(RecordDataset):
                 opened = self._lanes.pop(kept, None)
                 if opened is None or (opened.order, opened.place) != (order.key, place):
                     opened = _Lane(self._records(order, shard, place, len(places)), order.key)
-                read[lane] = opened.take(*limits)
+                read[lane], held = opened.take(*limits, room)
                 self._lanes[kept] = opened
-                reports.append([lane, len(read[lane]), opened.place])
+                reports.append([lane, len(read[lane]), opened.place, held])
         reports = sorted(report for rank in readers.gather(reports) for report in rank)
-        for lane, _, place in reports:
+        for lane, _, place, _ in reports:
             places[lane] = place
-        return [(lane, size, read.get(lane, [])) for lane, size, _ in reports]
+        return [(lane, size, read.get(lane, []), held) for lane, size, _, held in reports]
 
 
 def _shared(count: int, lanes: list[int]) -> dict[int, tuple[float, Place]]:

@@ -6,8 +6,8 @@ out larger than its stored size, as a compressed file does. The cuts depend on t
 
 import json
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache
 from itertools import count
@@ -19,11 +19,12 @@ from hyper_parallel.data.cache import cached_folder, disk_errors
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, MANIFEST_VERSION, Manifest, shard_name
+from hyper_parallel.data.locks import locked_folder
 from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.documents import Documents, make_documents
 from hyper_parallel.data.prepare.inputs import Input
-from hyper_parallel.data.prepare.output import Cursor, Output, Receipt, ShardWriter
+from hyper_parallel.data.prepare.output import Cursor, Output, Receipt, ShardWriter, files_of
 from hyper_parallel.data.prepare.pool import core_count, ordered_map
 from hyper_parallel.data.prepare.progress import Progress
 from hyper_parallel.data.prepare.reading import READING_NAME, READING_VERSION, Reading, compare
@@ -108,7 +109,12 @@ class Preparation:
             logger.info("Tokenising into %s, once.", folder.with_name(name))
             self._write(str(folder), None, core_count(), 0, 1)
 
-        return cached_folder(cache_dir, "prepared", name, build, resume=True)
+        def files(folder: Path) -> list[str]:
+            if not (folder / MANIFEST_NAME).exists():
+                return [MANIFEST_NAME]
+            return [file for shard in Manifest.read(str(folder), self.storage).shards for file in files_of(shard)]
+
+        return cached_folder(cache_dir, "prepared", name, build, resume=True, needs=files)
 
     def _reading(self, folder: str, cache_dir: str | Path | None = None) -> Reading:
         """A folder that does not say how it was read is compared with its records; a large one only once."""
@@ -136,8 +142,13 @@ class Preparation:
             check_integer(name, 1 if value is None else value)
         check_integer("RANK", rank, least=0, most=ranks - 1)
         local = Output(output, "", self.storage)
-        with disk_errors(local.local, "cache_dir" if local.remote else "task.output"):
-            manifest = self._write(output, shard_bytes, workers or core_count(), rank, ranks)
+        with ExitStack() as held, disk_errors(local.local, "cache_dir" if local.remote else "task.output"):
+
+            def lock() -> None:
+                if not local.remote:
+                    held.enter_context(locked_folder(local.local, "task.output", rank, ranks, ".receipts/.job.lock"))
+
+            manifest = self._write(output, shard_bytes, workers or core_count(), rank, ranks, lock)
         if manifest is not None:
             reading = self._reading(local.path)
             if reading.differs is not None:
@@ -150,12 +161,21 @@ class Preparation:
             _report(manifest)
         return manifest
 
-    def _write(self, path: str, shard_bytes: int | None, workers: int, rank: int, ranks: int) -> Manifest | None:
+    def _write(
+        self,
+        path: str,
+        shard_bytes: int | None,
+        workers: int,
+        rank: int,
+        ranks: int,
+        lock: Callable[[], None] = lambda: None,
+    ) -> Manifest | None:
         sizes = self.source.block_sizes()
         shard_bytes = shard_bytes or max(_SHARD_BYTES, sum(sizes) // _MOST_UNITS)
         output = Output(path, fingerprint(self.key, shard_bytes), self.storage)
         if (manifest := output.finished(self.key)) is not None:
             return manifest
+        lock()  # only now, so that a finished or a foreign folder is left as it is
         units = _group_blocks(sizes, shard_bytes)
         # With more ranks than units, several read the same unit, and take its shards in turn.
         teams = min(ranks, len(units))

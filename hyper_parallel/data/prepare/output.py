@@ -41,6 +41,11 @@ class Receipt:
     reading: int = 1
 
 
+def files_of(shard: Shard) -> list[str]:
+    endings = ["bin", *["mask"] * shard.masked, *["records"] * (shard.documents > shard.records), "idx"]
+    return [f"{shard.name}.{ending}" for ending in endings] if shard.records else []
+
+
 class Output:
     """A local folder or a URL. `plan` stands for the data, the transform and where shards are cut."""
 
@@ -79,8 +84,7 @@ class Output:
         raise ConfigError(f"task.output={self.path} already holds {what}. Delete it, or choose another task.output.")
 
     def _files(self, shard: Shard) -> list[str]:
-        endings = ["bin", *["mask"] * shard.masked, *["records"] * (shard.documents > shard.records), "idx"]
-        return [f"{self.path}/{shard.name}.{ending}" for ending in endings] if shard.records else []
+        return [f"{self.path}/{name}" for name in files_of(shard)]
 
     def receipt(self, name: str) -> Receipt | None:
         path = f"{self.path}/.receipts/{name}.{self._plan}"

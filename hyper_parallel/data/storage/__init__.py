@@ -178,20 +178,23 @@ class Storage:
             with atomic_file(target) as partial:
                 shutil.copyfile(source, partial)
 
-    def fingerprint(self, files: Sequence[FileInfo]) -> str:
-        """From sizes and a bounded sample of content, so it is the same wherever the files are moved."""
-        ranges = []
+    def fingerprint(self, files: Sequence[FileInfo], heads: Mapping[FileInfo, int] | None = None) -> str:
+        """From sizes and a bounded sample of content, so it is the same wherever the files are moved.
+
+        heads: for some files, a size at which to take them as ending.
+        """
+        ranges, sizes = [], [(heads or {}).get(file, file.size) for file in files]
         for position in spread(len(files), _SAMPLED_FILES):
-            file = files[position]
-            if file.size <= _PROBES * _PROBE_BYTES:
-                ranges.append((file, 0, file.size))
+            file, size = files[position], sizes[position]
+            if size <= _PROBES * _PROBE_BYTES:
+                ranges.append((file, 0, size))
             else:
-                starts = spread(file.size - _PROBE_BYTES + 1, _PROBES).tolist()
+                starts = spread(size - _PROBE_BYTES + 1, _PROBES).tolist()
                 ranges += [(file, start, start + _PROBE_BYTES) for start in starts]
         # Probes are ranges in either mode, so that a fingerprint never downloads a corpus.
         prober = copy(self)
         prober.mode = "range"
-        return fingerprint([file.size for file in files], *prober.read_ranges(ranges))
+        return fingerprint(sizes, *prober.read_ranges(ranges))
 
     def _known(self, file: File) -> FileInfo:
         return file if isinstance(file, FileInfo) else self.info(file)

@@ -2,7 +2,7 @@
 
 import copy
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.errors import ConfigError, RecordError
+from hyper_parallel.data.text.long_text import encode_each
 
 Span = tuple[int, int]
 
@@ -106,8 +107,15 @@ class Encoder:
         return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return list(self.each(texts))
+
+    def each(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        """As `encode`, without holding all the ids at once."""
         if self._backend is None:
-            return [self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+            return (self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
+        return encode_each(self._encode_batch, texts)
+
+    def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_spans(
@@ -118,7 +126,7 @@ class Encoder:
             return [self._mask_by_pieces(*pair) for pair in zip(texts, spans, strict=True)]
         results: list[Any] = [None] * len(texts)
         if self._spelling is not None:
-            results = list(map(self._spelling.mask, texts, spans, self.encode(texts)))
+            results = list(map(self._spelling.mask, texts, spans, self.each(texts)))
         if rest := [at for at, result in enumerate(results) if result is None]:
             encodings = self._backend.encode_batch([texts[at] for at in rest], add_special_tokens=False)
             for at, encoding in zip(rest, encodings, strict=True):

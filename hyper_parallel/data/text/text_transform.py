@@ -210,7 +210,7 @@ class PlaintextTransform(_Transform):
     def _encode(self, texts: list[str]) -> list[list[Sample]]:
         start, end = self._start, self._end
         samples: list[list[Sample]] = []
-        for ids in self._encoder.encode(texts):
+        for ids in self._encoder.each(texts):
             if not ids:
                 samples.append([])
                 continue

@@ -1,7 +1,8 @@
 """The loader's own Gloo group, which runs safely beside the model's collectives."""
 
+import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -14,6 +15,7 @@ from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.wire import decode, encode
 
+_STORE_SECONDS = 10
 _groups_made: Counter[tuple[int, ...]] = Counter()
 
 
@@ -66,9 +68,8 @@ class Peers:
             raise self._explain(str(error)) from None
 
     def _explain(self, detail: str) -> PeerError:
-        with suppress(RuntimeError):  # the store may have gone with the rank that failed
-            if self._store.check(["failure"]):
-                return PeerError(self._store.get("failure").decode())
+        if reason := self._ask(lambda store: store.check(["failure"]) and store.get("failure").decode()):
+            return PeerError(reason)
         if "timed out" in detail.lower() or "timeout" in detail.lower():
             return PeerError(
                 f"Another rank did not join the data exchange within dataloader.exchange_timeout={self._timeout:g} s. "
@@ -76,12 +77,26 @@ class Peers:
             )
         return PeerError(f"Another rank died or left during the data exchange; see its log. Gloo said: {detail[:300]}")
 
+    def _ask(self, request: Callable[[Any], Any]) -> Any:
+        """None if the store has gone with the rank that failed, or is frozen with it: a call to it has no timeout."""
+        answers = []
+
+        def ask() -> None:
+            with suppress(RuntimeError):
+                answers.append(request(self._store))
+
+        thread = threading.Thread(target=ask, daemon=True)
+        thread.start()
+        thread.join(min(self._timeout, _STORE_SECONDS))
+        return answers[0] if answers else None
+
     def fail(self, error: BaseException) -> None:
         """Tell the other ranks why this one stops. The first reason stands."""
         if self._group is not None:
             reason = f"Rank {dist.get_rank()} failed while loading data: {type(error).__name__}: {error}"
-            with suppress(RuntimeError):
-                self._store.compare_set("failure", "", str(error) if isinstance(error, PeerError) else reason)
+            self._ask(
+                lambda store: store.compare_set("failure", "", str(error) if isinstance(error, PeerError) else reason)
+            )
         self.close()
 
     @property

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hyper_parallel.data.errors import DataError, UserError
+from hyper_parallel.data.indexed.file_map import map_files
 from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.online.block import FAULT_KEY, Block, Cuts, EvenCuts, whole_file
 from hyper_parallel.data.online.columns import select_columns
@@ -87,12 +88,12 @@ class TableReader:
     @contextmanager
     def _open(self) -> Iterator[Any]:
         try:
-            if self.storage.is_ranged(self.file):
-                source = self.storage.open(self.file)
-            else:
+            if self.form.name == "arrow" and not self.storage.is_ranged(self.file):
                 # A record batch may be a whole table, and mapping it spares holding it.
-                opener = pa.memory_map if self.form.name == "arrow" else pa.OSFile
-                source = opener(self.storage.local_path(self.file))
+                memory, _ = map_files([(self.storage.local_path(self.file), self.file.size)])
+                source = pa.BufferReader(pa.py_buffer(memory[: self.file.size]))
+            else:
+                source = self.storage.open(self.file)
             with source:
                 yield source
         except UserError:

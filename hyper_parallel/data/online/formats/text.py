@@ -44,6 +44,14 @@ def decode(data: bytes) -> str:
         raise RecordError(f"it is not UTF-8 text, near {repr(near)[1:]}. Save the file as UTF-8.") from None
 
 
+def decompress(stream: BinaryIO, compression: str) -> Any:
+    if compression == "gzip":
+        return gzip.GzipFile(fileobj=stream)
+    import pyarrow as pa
+
+    return pa.CompressedInputStream(stream, "zstd")
+
+
 def split_lines(stream: BinaryIO, limit: int) -> Iterator[bytes]:
     """Lines with their ends (LF, CRLF or CR). One of more than `limit` bytes may come in pieces, the first over it."""
     held: list[bytes] = []
@@ -116,18 +124,11 @@ class TextReader:
                 elif self.file.size == 0:
                     raise EOFError("it is empty")
                 else:
-                    with self._decompress(stream) as text:
+                    with decompress(stream, self.form.compression) as text:
                         yield text
         except (OSError, EOFError, zlib.error) as error:
             fault = f"is not a whole {self.form.compression} archive" if self.form.compression else "cannot be read"
             raise DataError(f"{self.file.path} {fault}: {error}. Copy it again, or leave it out.") from None
-
-    def _decompress(self, stream: BinaryIO) -> Any:
-        if self.form.compression == "gzip":
-            return gzip.GzipFile(fileobj=stream)
-        import pyarrow as pa
-
-        return pa.CompressedInputStream(stream, "zstd")
 
     def cuts(self) -> Cuts:
         if not self.form.compression:

@@ -97,11 +97,19 @@ def test_tables_are_built_once_for_the_same_data_wherever_it_is(build, corpus, t
     assert len(pickle.dumps(first)) < 2500
 
 
-@pytest.mark.parametrize("damage", ["cut", "reordered"])
-def test_damaged_tables_are_an_error_that_names_their_folder(build, tmp_path, damage):
+def test_tables_that_were_cut_short_are_built_again(build, tmp_path):
     build()
     (path,) = tmp_path.rglob("order.npy")
-    path.write_bytes(path.read_bytes()[:-8]) if damage == "cut" else np.save(path, np.load(path)[::-1])
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-8])
+    build()
+    assert path.read_bytes() == whole
+
+
+def test_damaged_tables_are_an_error_that_names_their_folder(build, tmp_path):
+    build()
+    (path,) = tmp_path.rglob("order.npy")
+    np.save(path, np.load(path)[::-1])
     with pytest.raises(DataError, match=f"{path.parent}.*Delete"):
         windows(build())
 

@@ -11,13 +11,16 @@ import torch.distributed as dist
 
 from hyper_parallel.trainer.launch.ranks import world_size
 
-_BEATS, _DONE = 8, -(1 << 60)
+_BEATS = 8
 _runs = count()
 
 
 @contextmanager
 def heartbeat(timeout: float) -> Iterator[None]:
-    """A thread on each rank counts in the job's store, and watches the next rank's count. A busy rank still counts."""
+    """A thread on each rank counts in the job's store, and watches the next rank's count. A busy rank still counts.
+
+    The block must end with a collective, so that no rank stops counting long before the others.
+    """
     if world_size() == 1:
         yield
         return
@@ -34,8 +37,7 @@ def heartbeat(timeout: float) -> Iterator[None]:
             while not ended.wait(tick):
                 store.add(str(rank), 1)
                 last, seen = seen, store.add(str(other), 0)
-                silent.update(store=0, rank=0 if seen != last or seen < 0 else silent["rank"] + 1)
-            store.add(str(rank), _DONE)
+                silent.update(store=0, rank=0 if seen != last else silent["rank"] + 1)
         ended.set()
 
     def watch() -> None:

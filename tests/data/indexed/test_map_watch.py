@@ -1,3 +1,4 @@
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -43,4 +44,9 @@ def test_a_read_that_no_check_preceded_ends_with_the_name_too(dataset, tmp_path,
 
 
 def test_any_other_bus_error_is_left_to_the_system(dataset):
-    assert exit_code_of(lambda: signal.raise_signal(signal.SIGBUS)) == -signal.SIGBUS
+    def fail():
+        with open(os.devnull, "w") as nowhere:
+            faulthandler.enable(nowhere)  # pytest's would print the stack
+            signal.raise_signal(signal.SIGBUS)
+
+    assert exit_code_of(fail) == -signal.SIGBUS

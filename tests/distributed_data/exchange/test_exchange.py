@@ -12,6 +12,7 @@ import torch.distributed as dist
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.wire import decode, encode
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
+from hyper_parallel.distributed_data.exchange.peers import PeerError, Peers
 from hyper_parallel.distributed_data.topology import find_topology
 from tests.corpus import Unmeasured, join_ranks, make_loader, run_job, some_lengths, take_steps
 from tests.ranks import run_ranks
@@ -139,6 +140,30 @@ def test_a_fault_on_one_rank_ends_every_rank_and_names_the_cause(fault, message)
     errors = run_ranks(3, _fail, fault, may_die=[1] if fault == "rank" else (), timeout=50)
     assert message in errors[0] and message in errors[2]
     assert errors[1] or fault == "rank"
+
+
+def _freeze_the_rank_with_the_store():
+    rank, port = dist.get_rank(), [None]
+    if rank == 0:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        port = [store.port]
+    dist.broadcast_object_list(port)
+    store = store if rank == 0 else dist.TCPStore("127.0.0.1", port[0])
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    peers = Peers([0, 1], 2)
+    dist.barrier()
+    if rank == 0:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    with pytest.raises(PeerError) as caught:
+        peers.gather(1)
+    peers.fail(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_that_holds_the_store_does_not_hold_the_others():
+    assert "exchange_timeout=2 s" in run_ranks(2, _freeze_the_rank_with_the_store, may_die=[0], timeout=60)[1]
 
 
 def test_payloads_cross_the_wire_unchanged():

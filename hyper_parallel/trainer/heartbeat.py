@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
+from typing import Any
 
 import torch.distributed as dist
 
@@ -26,7 +27,8 @@ def heartbeat(timeout: float) -> Iterator[None]:
         return
     rank, other = dist.get_rank(), (dist.get_rank() + 1) % world_size()
     # A connection of its own, since a call that waits holds up all others on the same one.
-    store = dist.PrefixStore(f"hyper_parallel/beats/{next(_runs)}", dist.distributed_c10d._get_default_store().clone())
+    shared: Any = dist.distributed_c10d._get_default_store()
+    store = dist.PrefixStore(f"hyper_parallel/beats/{next(_runs)}", shared.clone())
     ended, tick = threading.Event(), min(timeout / _BEATS, 3600)
     # Ticks and not seconds, so that a job which is suspended as a whole goes on afterwards.
     silent = {"store": 0, "rank": 0}

@@ -59,7 +59,7 @@ _watches: "weakref.WeakKeyDictionary[mmap.mmap, MapWatch]" = weakref.WeakKeyDict
 
 
 # Not through the signal module, whose handlers run only after the read has returned, which it never does.
-@ctypes.CFUNCTYPE(None, ctypes.c_int)  # type: ignore[untyped-decorator]
+@ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _on_bus_error(number: int) -> None:
     try:
         files = {file for watch in list(_watches.values()) for file in watch.files}

@@ -266,7 +266,7 @@ class StreamDataset(RecordDataset):
         room: float = math.inf,
     ) -> list[tuple[int, int, list[tuple[int, Any]], int]]:
         """Move `places` on by a count or to a stop. Gives each lane, its count, its records if read here, its bytes."""
-        read, reports = {}, []
+        read, reports = {}, list[Any]()
         for lane, limits in wanted.items():
             place, kept = places[lane], (shard[0] if name is None else name, lane)
             if (slot + shard[0] + lane) % readers.size == readers.rank and place:

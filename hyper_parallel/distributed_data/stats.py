@@ -38,10 +38,10 @@ class Stats:
     skipped_records: int = 0
     lost_samples: int = 0
     lost_tokens: int = 0
-    shared_tokens: int = 0
     # The blend whose sources are counted, and their delivered samples and tokens as [2, sources].
     blend: Any = field(default=None, repr=False, compare=False)
     by_source: np.ndarray | int = field(default=0, repr=False, compare=False)
+    shared_tokens: int = 0
 
     def add(self, other: "Stats") -> None:
         for name, value in vars(other).items():

@@ -30,8 +30,8 @@ class Attention(NamedTuple):
     shares: bool
 
 
-def is_flash(implementation: str | None) -> bool:
-    return "flash" in (implementation or "")
+def is_flash(attn_implementation: str | None) -> bool:
+    return "flash" in (attn_implementation or "")
 
 
 def _arguments(states: Sequence[torch.Tensor], runs: Segments) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 import json
 import pickle
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from hyper_parallel.aliases import MOVED
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.trainer.config.target import Target, dotted_name
+from tests.stored.signatures import parameters
 
 RELEASED = json.loads(Path(__file__).with_name("released_names.json").read_text())
 
@@ -51,3 +53,21 @@ def test_builders_keep_the_names_that_saved_configs_hold():
     }
     found = {name: dotted_name(DATASET_REGISTRY.get(name)).removeprefix("hyper_parallel.data.") for name in released}
     assert found == released
+
+
+def test_every_released_call_can_still_be_made():
+    broken = []
+    for line in Path(__file__).with_name("released_signatures.txt").read_text().splitlines():
+        place, *released = line.split()
+        path, _, name = place.partition(":")
+        try:
+            now = parameters(attrgetter(name)(import_module(path)))
+        except AttributeError:
+            broken.append(f"{place} is gone")
+            continue
+        by_place = [[each.strip("?") for each in side if each[0] not in "=*"] for side in (released, now)]
+        names = [{each.strip("=?") for each in side} for side in (released, now)]
+        needed = [{each.strip("=") for each in side if each[-1] != "?" and each[0] != "*"} for side in (released, now)]
+        if by_place[1][: len(by_place[0])] != by_place[0] or names[0] - names[1] or needed[1] - needed[0]:
+            broken.append(f"{place} took {released} and takes {now}")
+    assert not broken, "\n".join(broken)

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from typing import Any
 
 from fsspec.spec import AbstractBufferedFile
 
@@ -34,6 +35,9 @@ class RangedFile(AbstractBufferedFile):
             return super().seek(offset, whence)
         except ValueError as error:  # Decoders expect what a local file raises.
             raise OSError(f"cannot seek to byte {offset}: {error}") from None
+
+    def readinto(self, buffer: Any) -> int:
+        return super().readinto(buffer)  # fsspec calls it `b`
 
     def readall(self) -> bytes:
         return self.read()

@@ -16,13 +16,13 @@ RECORDS_A_CHUNK, _BYTES_A_CHUNK = 512, 4 << 20
 
 
 def scan_files(
-    checks: SampleChecks, paths: Sequence[Any], transform: Transform, options: Mapping[str, Any], records_a_chunk: int
+    checks: SampleChecks, entries: Sequence[Any], transform: Any, options: Mapping[str, Any], records_a_chunk: int
 ) -> None:
-    """`paths` has one for each split. `options` are the builder's; those that `RecordFiles` names go to it."""
-    document = options.get("document", "line")
+    """`entries` has a path for each split. `options` are the builder's; those that `RecordFiles` names go to it."""
+    transform, document = Transform.of(transform), options.get("document", "line")
     found = (
         file
-        for path in paths
+        for path in entries
         for file in find_files(path, options["storage"], checks.findings.add_unreadable, document)
     )
     sizes = {file.path: file.size for file in found}

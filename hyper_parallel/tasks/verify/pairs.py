@@ -27,9 +27,9 @@ class PairScan:
         self._said: set[str] = set()
         self._faults = 0
 
-    def run(self, paths: Sequence[Any], token_options: TokenOptions | None = None) -> None:
-        """Each of `paths` is listed as a run would list it, and a pair in several is read once."""
-        found = (pair for path in paths for pair in find_pairs(path, self._storage, self._report, token_options))
+    def run(self, entries: Sequence[Any], token_options: TokenOptions | None = None) -> None:
+        """Each of `entries` is listed as a run would list it, and a pair in several is read once."""
+        found = (pair for path in entries for pair in find_pairs(path, self._storage, self._report, token_options))
         pairs = {pair.bin.path: pair for pair in found}.values()
         done, total = 0, max(sum(pair.bin.size for pair in pairs), 1)
         for pair in pairs:

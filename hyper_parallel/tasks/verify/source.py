@@ -62,7 +62,7 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
             checks.limits["the tokenizer"] = len(processor.tokenizer)
         paths = [demo_path(parts.cache_dir, processor) if path is None else path for path in paths]
         # One record at a time, since decoded media are large.
-        scan_files(checks, paths, Transform.of(transform), options, 1)
+        scan_files(checks, paths, transform, options, 1)
         if options["data_transform"] is None and checks.samples and not transform.has_met_media:
             checks.findings.add_unreadable(no_media_error(options["path"]))
     else:
@@ -74,7 +74,7 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
             _scan_dataset(checks, TransformedDataset(options["source"], corpus.transform))
         else:
             paths = [[file.path for file in corpus.files().files] if path is None else path for path in paths]
-            scan_files(checks, paths, Transform.of(corpus.transform), options, RECORDS_A_CHUNK)
+            scan_files(checks, paths, corpus.transform, options, RECORDS_A_CHUNK)
         transform = corpus.transform
     checks.add_notes(Transform.of(transform))
     if kind != "stream":

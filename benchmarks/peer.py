@@ -32,7 +32,7 @@ def write_corpus(prefix, documents, with_tokens, mu=6.0, sigma=1.1):
     return int(ends[-1])
 
 
-def megatron_dataset(path, num_samples, cache, flags=False):
+def megatron_dataset(path, num_samples, cache, flags=False, seq_len=SEQ_LEN):
     with warnings.catch_warnings(action="ignore"):
         from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
         from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
@@ -40,7 +40,7 @@ def megatron_dataset(path, num_samples, cache, flags=False):
 
     config = GPTDatasetConfig(
         random_seed=1234,
-        sequence_length=SEQ_LEN,
+        sequence_length=seq_len,
         blend=get_blend_from_list([str(item) for item in path]),
         split="1",
         path_to_cache=cache,

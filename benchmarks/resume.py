@@ -24,10 +24,12 @@ def config(prefix):
 
 
 def state_at(prefix, records):
-    """The state after the first step that begins beyond `records`, reached by planning every window before it."""
+    """The state after a step of the window that holds the `records`-th, reached by planning every window before it."""
     loader = hp.build_dataloader(config(prefix))
+    passed = 0
     for block in loader.schedule.blocks(loader.cursor, loader.source):
-        if block.start.window["at"] >= records:
+        passed += int(block.source_samples[0].sum())
+        if passed >= records:
             return loader.schedule.state(block.cursor(1)).to_dict()
 
 

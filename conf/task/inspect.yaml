@@ -4,4 +4,5 @@ step: 1           # from 1 over all epochs, as in metrics.jsonl
 dp_rank: 0
 dp_size: null     # data-parallel ranks. Unset: those of task.run, or as many as this command would train on
 run: null         # a past run's folder, whose settings are used under this command's overrides
+state: null       # a loader state as a JSON file, or a checkpoint, whose changes are followed
 trust_run: false  # let that run's config import code that is not part of this package

@@ -210,6 +210,10 @@ class MeasuredDataset(Dataset):
         """The targets in each span, whose first token is never one."""
         return np.maximum(stops - starts - 1, 0)
 
+    def count_tokens(self) -> int | None:
+        """In all its samples, where that is known without a pass over them."""
+        return None
+
     def origin(self, index: int) -> Origin:
         return Origin(None, index + 1)
 

@@ -10,6 +10,7 @@ from hyper_parallel.data.budget import skip_limit
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RecordDataset, RowLimits, Shard
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.fields import Fields, target_mask
+from hyper_parallel.data.hash_split import HashSplit, load_own
 from hyper_parallel.data.hashing import fingerprint, spread, stable_content
 from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable, measure_sample
 from hyper_parallel.data.online.files import identify_files
@@ -197,6 +198,8 @@ def without_nulls(value: Any) -> Any:
 class TransformedDataset(RecordDataset):
     """One split of `IndexedRecords` or of any map-style dataset, with `transform` applied on each read."""
 
+    hash_split: HashSplit | None = None
+
     def __init__(
         self,
         records: Any,
@@ -244,7 +247,7 @@ class TransformedDataset(RecordDataset):
         return [attempt(self._record, index) for index in indices]
 
     def load(self, items: Sequence[int]) -> list[list[Any] | Exception]:
-        return self._transform.load(self.read_records(items), items, self.where)
+        return load_own(self.hash_split, self._transform, self.read_records(items), items, self.where)
 
     def origin(self, item: int) -> Origin:
         index = self._range[item]
@@ -265,7 +268,7 @@ class TransformedDataset(RecordDataset):
         return [Shard(str(file), len(indices)) for file, indices in self.file_ranges()]
 
     def identify_shards(self) -> list[str]:
-        return identify_files(self.records.files, self._transform.fingerprint(), self.list_shards())
+        return identify_files(self.records.files, self._code(), self.list_shards())
 
     def where(self, item: int) -> str:
         """The place for a message."""
@@ -274,7 +277,10 @@ class TransformedDataset(RecordDataset):
         return str(self.origin(item))
 
     def fingerprint(self) -> str:
-        return self._fingerprint(self._transform.fingerprint())
+        return self._fingerprint(self._code())
+
+    def _code(self) -> str:
+        return self._transform.fingerprint() + str(self.hash_split or "")
 
     def former_fingerprints(self) -> dict[str, str]:
         return {self._fingerprint(UNNAMED): self.fingerprint()} if self._transform.was_unnamed else {}

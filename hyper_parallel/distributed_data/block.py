@@ -58,15 +58,26 @@ class Block:
     @cached_property
     def source_tokens(self) -> np.ndarray:
         """Each source's tokens in the block's first steps, as [steps + 1, sources]."""
-        bins, sources = self.bins, len(self.keys)
-        counts = np.zeros((self.steps + 1, sources), np.int64)
-        if sources == 1:
-            counts[1:, 0] = bins.tokens.reshape(self.steps, self.batch_size).sum(axis=1)
+        counts = np.zeros((self.steps + 1, len(self.keys)), np.int64)
+        if len(self.keys) == 1:
+            counts[1:, 0] = self.bins.tokens.reshape(self.steps, self.batch_size).sum(axis=1)
         else:
-            steps = np.repeat(np.arange(1, self.steps + 1), np.diff(bins.row_starts[:: self.batch_size]))
-            cells = steps * sources + source_slots(bins.indices)
-            counts.flat = np.bincount(cells, bins.stops - bins.starts, counts.size)
+            counts[1:] = self._by_source(self.bins.stops - self.bins.starts)
         return counts.cumsum(axis=0)
+
+    @cached_property
+    def source_samples(self) -> np.ndarray:
+        """Each source's samples in each step, as [2, steps, sources]: those that begin there, and all parts of any."""
+        firsts = self.bins.starts == 0
+        parts = [mark.plan.sample_parts(max(-mark.row, 0)) for mark in self.marks if mark.plan]
+        return np.stack(
+            [self._by_source(each) for each in (firsts, np.concatenate(parts)[: len(firsts)] if parts else firsts)]
+        )
+
+    def _by_source(self, values: np.ndarray) -> np.ndarray:
+        steps = np.repeat(np.arange(self.steps), np.diff(self.bins.row_starts[:: self.batch_size]))
+        cells = steps * len(self.keys) + source_slots(self.bins.indices)
+        return np.bincount(cells, values, self.steps * len(self.keys)).reshape(self.steps, len(self.keys))
 
     def mark_at(self, row: int) -> int:
         """Which of the marks is that of the row's window."""

@@ -110,6 +110,16 @@ class Course:
             seen[name] = seen.get(name, 0) + count
         return seen
 
+    def phase_at(self, tokens: int) -> Phase:
+        return next(phase for phase in reversed(self.phases) if phase.start <= tokens)
+
+    def passes_at(self, cursor: Cursor) -> dict[str, tuple[int, float]]:
+        """For each open source that has been drawn from, `Mixture.passes`."""
+        if self.mixture is None:
+            return {}
+        everything = self.mixture.by_key({name: [[0, 1]] for name in self.names})
+        return self.mixture.passes(cursor.undelivered(), self.timeline.at(cursor.total)._replace(**everything))
+
     def has_run_out(self, cursor: Cursor) -> bool:
         if self.mixture is None or cursor.epoch_step:
             return False
@@ -160,7 +170,7 @@ class Course:
 
     def _describe(self, cursor: Cursor, mixture: Mixture | None) -> State:
         settings = {**self.sampler.settings(), **self.planner.settings(), **self.source.settings()}
-        phase = next(phase for phase in reversed(self.phases) if phase.start <= cursor.total)
+        phase = self.phase_at(cursor.total)
         layout = {
             "the number of data-parallel ranks": self.dp_size,
             "dataloader.global_batch_size": phase.global_batch_size,
@@ -182,12 +192,13 @@ class Course:
     def fingerprints(self, cursor: Cursor) -> dict[str, Any]:
         """What all ranks must agree on."""
         state = self._describe(cursor, self.mixture)
-        return {**state.data, **state.settings, **(state.layout or {})}
+        phases = {"phases": fingerprint(self.phases)} if len(self.phases) > 1 else {}
+        return {**state.data, **state.settings, **(state.layout or {}), **phases}
 
     def state(self, cursor: Cursor) -> State:
         return self._describe(cursor, self.mixture)._replace(sources=self.mixture.saved() if self.mixture else None)
 
-    def resume(self, saved: State) -> Cursor:
+    def resume(self, saved: State, quiet: bool = False) -> Cursor:
         """The state's cursor, in its own version of the order. After a refusal, nothing has changed."""
         cursor, mixture, notes = saved.cursor, None, []
         if saved.sources is None:
@@ -208,12 +219,12 @@ class Course:
             )
         if mixture is None:
             self.source.resume(cursor.window, saved.data)
-            if self.mixture is not None:
+            if self.mixture is not None and not quiet:
                 logger.info("The state is in version 1 of the order, and the run goes on in that.")
         self._follow(mixture)
         if mixture and (before := last_leg(cursor.history)):
             notes += mixture.describe_change(before, self.timeline.at(cursor.total))
-        if notes:
+        if notes and not quiet:
             logger.info("From step %s on: %s.", f"{cursor.step + 1:,}", "; ".join(notes))
         return cursor
 
@@ -226,27 +237,38 @@ class Course:
         if not saved.cursor.window.keys() >= self.source.start(0, None).keys():
             raise StateError("The loader state is damaged: its window is missing or wrong.")
 
-    def rewind(self, saved: State, step: int) -> Cursor:
-        """Resume, and have the timeline follow the state's history. Returns a cursor that `step` comes after."""
-        cursor = self.resume(saved)
-        if step > cursor.step and not cursor.micro_batch:
+    def rewind(self, saved: State, step: int, known: Cursor | None = None) -> Cursor:
+        """Resume, and have the timeline follow the state's history. Returns a cursor that `step` comes after.
+
+        known: an earlier one of the same run, to be used unless there is a later one.
+        """
+        cursor = self.resume(saved._replace(cursor=saved.cursor._replace(micro_batch=0)), quiet=True)
+        if step > cursor.step:
             return cursor
         if self.mixture is None:
-            return self.start(0, None)
+            return known or self.start(0, None)
         history = cursor.history
         self.timeline = self.timeline.after(history, cursor.total)
-        past = [number for number, change in enumerate(history) if change["step"] < step]
-        first = max(
-            number for number in past if not number or history[number].get("place") or "jump" in history[number]
-        )
-        for leg in list(legs_of(history))[first : past[-1] + 1]:
+        past = [change for change in history if change["step"] < step]
+        first = max(at for at, change in enumerate(past) if not at or change.get("place") or "jump" in change)
+        if known is not None and known.step > past[first]["step"]:
+            start, first = known, max(at for at, change in enumerate(past) if change["step"] <= known.step)
+        elif past[first].get("place"):
+            epoch, epoch_step, position, tokens = unpack_json(past[first]["place"])
+            start = Cursor(
+                epoch, past[first]["step"], epoch_step, position, tokens=tokens, history=history[: first + 1]
+            )
+        elif "jump" in past[first]:
+            raise StateError(f"set_epoch moved the run before step {step:,}, too long ago. Give an earlier state.")
+        else:
+            start = Cursor(0, 0, 0, self.mixture.start(0), tokens={}, history=history[:1])
+        for leg in list(legs_of(history))[first : len(past)]:
             self.mixture.open(leg.weights)
-        if not history[first].get("place"):
-            if "jump" in history[first]:
-                raise StateError(f"set_epoch moved the run before step {step:,}, too long ago. Give an earlier state.")
-            return Cursor(0, 0, 0, self.mixture.start(0), tokens={}, history=history[:1])
-        epoch, epoch_step, position, tokens = unpack_json(history[first]["place"])
-        return Cursor(epoch, history[first]["step"], epoch_step, position, tokens=tokens, history=history[: first + 1])
+        return start
+
+    def forget_history(self) -> None:
+        """Undo `rewind`'s timeline."""
+        self._follow(self.mixture)
 
 
 def _as_settings_of(saved: State, current: State) -> State:

@@ -30,7 +30,7 @@ from hyper_parallel.distributed_data.delivery.workers import JobFeed, JobRunner,
 from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.provenance import origins_of
-from hyper_parallel.distributed_data.recipe import read_phases
+from hyper_parallel.distributed_data.recipe import read_phases, read_steps
 from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.share import Share, Ticket
 from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State
@@ -90,7 +90,7 @@ class PackingDataLoader(StatefulDataLoader):
         global_batch_size: int = 24,
         micro_batch_size: int = 1,
         drop_last: bool = False,
-        skip_steps: Collection[int] = (),
+        skip_steps: Collection[Any] = (),
         phases: Sequence[Any] = (),
         order_version: int = STATE_VERSION,
         provenance: bool = False,
@@ -237,13 +237,10 @@ class PackingDataLoader(StatefulDataLoader):
         return self._skip_steps
 
     @skip_steps.setter
-    def skip_steps(self, steps: Collection[int]) -> None:
-        if not isinstance(steps, Collection):
-            raise ConfigError(f"train.skip_steps={steps} must be a list, such as [{steps}].")
-        for step in steps:
-            check_integer("train.skip_steps", step)
+    def skip_steps(self, steps: Collection[Any]) -> None:
+        skipped = read_steps(steps)
         self._move_to(self.cursor)
-        self._skip_steps = frozenset(map(int, steps))
+        self._skip_steps = skipped
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. With the current one it does nothing."""

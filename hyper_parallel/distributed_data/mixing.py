@@ -115,6 +115,13 @@ class MixedPlan:
         spans[:, 1:] += self.drawn.starts[spans[:, :1]]
         return self.drawn.rest(done, spans, int(self.placed.tokens[:rows].sum()))
 
+    def sample_parts(self, row: int) -> np.ndarray:
+        """How much of its sample each entry is, from a row on. One that is not split counts as a whole."""
+        placed = self.placed.between(row, self.placed.rows)
+        lengths = self.drawn.lengths[placed.indices]
+        is_piece = self.drawn.metadata.tokens[placed.indices] < lengths
+        return np.where(is_piece, (placed.stops - placed.starts) / lengths, placed.starts == 0)
+
     def stats(self) -> Stats:
         """What was read, cut and dropped."""
         return replace(self._count(slice(None)), skipped_records=self.drawn.skipped)

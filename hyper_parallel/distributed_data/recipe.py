@@ -1,7 +1,8 @@
 """Phases, which say what will hold from a count of tokens on, and the history, which says what did."""
 
+import re
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN
 
 MAX_BATCH_SIZE = 1 << 24
 MAX_PHASES = 1000
+MAX_SKIPPED_STEPS = 1_000_000
 MAX_TOKENS = 1 << 62
 _KEPT_PLACES = 4
 
@@ -35,6 +37,24 @@ def read_tokens(option: str, value: Any, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= value <= MAX_TOKENS or value % 1:  # type: ignore[operator]
         raise ConfigError(f"{option}={value!r} must be a whole number of tokens, of at least {least}, such as 4e12.")
     return int(value)  # type: ignore[call-overload]
+
+
+def read_steps(given: Any) -> frozenset[int]:
+    """`train.skip_steps`: numbers from 1, and ranges such as "120-140", with both ends."""
+    if not isinstance(given, Collection) or isinstance(given, str):
+        raise ConfigError(f"train.skip_steps={given} must be a list, such as [{given}].")
+    steps: set[int] = set()
+    for entry in given:
+        if isinstance(entry, str) and (ends := re.fullmatch(r"(\d{1,18})(?: ?- ?(\d{1,18}))?", entry)):
+            entry = range(int(ends[1]), int(ends[2] or ends[1]) + 1)
+            if not entry:
+                raise ConfigError(f"train.skip_steps={ends[0]} must have its first step first.")
+        if isinstance(entry, range) and len(steps) + len(entry) > MAX_SKIPPED_STEPS:
+            raise ConfigError(f"train.skip_steps has ranges of over {MAX_SKIPPED_STEPS:,} steps. Use exclude.")
+        for step in entry if isinstance(entry, range) else [entry]:
+            check_integer("train.skip_steps", step)
+            steps.add(int(step))
+    return frozenset(steps)
 
 
 def read_phases(given: Any) -> list[Phase]:

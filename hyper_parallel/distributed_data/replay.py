@@ -33,6 +33,8 @@ class RankStep(NamedTuple):
     batches: list[Any]
     tokens: int
     targets: int
+    batch_size: int = 0
+    seq_len: int = 0
 
 
 class _AlreadyRead(NamedTuple):
@@ -59,6 +61,10 @@ class Replay:
                 yield block
             cursor = block.cursor(block.steps)
 
+    def addresses(self, indices: np.ndarray) -> np.ndarray:
+        """For samples of the block that was given last."""
+        return self._route.addresses(indices)
+
     def read(self, block: Block, step: int) -> RankStep:
         """The loader's own rank at a step, numbered from 1, of the block that was given last."""
         reader, size = self.loader.reader, block.batch_size
@@ -81,4 +87,4 @@ class Replay:
         spans = zip(bins.indices.tolist(), bins.starts.tolist(), bins.stops.tolist(), samples, strict=True)
         pieces = [Piece(index, start, stop, known.origin(index), sample) for index, start, stop, sample in spans]
         rows = [pieces[first:stop] for first, stop in zip(bins.row_starts[:-1], bins.row_starts[1:], strict=True)]
-        return RankStep(block.start.epoch, rows, batches, int(whole.tokens.sum()), targets)
+        return RankStep(block.start.epoch, rows, batches, int(whole.tokens.sum()), targets, size, block.seq_len)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader
 from hyper_parallel.distributed_data.exchange import Exchange
@@ -47,6 +48,13 @@ class Route:
         """Forget the block's samples now."""
         if self._exchange is not None:
             self._exchange.keep_only(block.held, block.pooled)
+
+    def addresses(self, indices: np.ndarray) -> np.ndarray:
+        """Of the records of a block's samples, as [samples, 2], in a process that reads alone."""
+        addresses = np.stack([np.zeros_like(indices), indices % MAX_SAMPLES], axis=1)
+        if self._exchange is not None and (read := indices < 0).any():
+            addresses[read] = list(map(self._exchange.address, indices[read].tolist()))
+        return addresses
 
     def payloads(self, bins: Bins, replica_of_row: np.ndarray | None = None, replicas: Sequence[int] = (0,)) -> Any:
         """What this rank's rows among `bins` are read from. Collective; by default every row comes here."""

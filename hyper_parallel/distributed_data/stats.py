@@ -42,6 +42,8 @@ class Stats:
     blend: Any = field(default=None, repr=False, compare=False)
     by_source: np.ndarray | int = field(default=0, repr=False, compare=False)
     shared_tokens: int = 0
+    # Those samples again, with each piece of a split one counted as its part of it.
+    sample_parts: np.ndarray | int = field(default=0, repr=False, compare=False)
 
     def add(self, other: "Stats") -> None:
         for name, value in vars(other).items():
@@ -52,9 +54,11 @@ class Stats:
         return Stats(**{name: -value for name, value in vars(self).items() if name != "blend"})
 
     def to_dict(self) -> dict[str, Any]:
-        counts = {name: value for name, value in vars(self).items() if name not in ("blend", "by_source")}
+        counts = {
+            name: value for name, value in vars(self).items() if name not in ("blend", "by_source", "sample_parts")
+        }
         if self.blend is not None:
-            counts["sources"] = self.blend.describe(self.by_source)
+            counts["sources"] = self.blend.describe(self.by_source, self.sample_parts)
         return counts
 
 

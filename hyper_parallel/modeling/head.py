@@ -31,6 +31,7 @@ class Scoring:
     The output layer works them out, while a sharded model has its weights at hand, and gives the model one token's
     values to go on with. Those come back as the model's logits, through whatever wraps it.
     listed: the flat places that predict the targets, and their ids, where a place may predict several.
+    each: the targets' values without their graph, also where only their sum is wanted.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Scoring:
     ) -> None:
         self.targets, self.summed, self.tail, self._listed = targets, summed, tail, listed
         self._values: torch.Tensor | None = None
+        self.each = torch.empty(0)
 
     @torch.compiler.disable
     def run_head(self, head: Any, is_plain: bool, targets: torch.Tensor, forward: Any, hidden: torch.Tensor) -> Any:
@@ -50,12 +52,14 @@ class Scoring:
         size = chunk_size(first.shape[-1], hidden.device)
         if is_plain and torch.is_grad_enabled():
             layer = head.weight, head.bias
-            self._values, first = LinearLogprobs.apply(states, *layer, wanted, self.tail, size, self.summed, first)
+            self._values, first, self.each = LinearLogprobs.apply(
+                states, *layer, wanted, self.tail, size, self.summed, first
+            )
         else:
             run = partial(checkpoint, use_reentrant=False) if torch.is_grad_enabled() else lambda work, *a: work(*a)
             chunks = zip(states.split(size), wanted.split(size), strict=True) if len(wanted) else ()
             values = torch.cat([states[:0, 0].float(), *(run(_chunk, forward, self.tail, *each) for each in chunks)])
-            self._values = values.sum() if self.summed else values
+            self._values, self.each = values.sum() if self.summed else values, values.detach()
             # Made last, so that the backward pass comes this way first and meets the hooks that gather the weights.
             first = forward(hidden[:1, :1]) if torch.is_grad_enabled() else first
         self._first = first.detach().clone()
@@ -72,6 +76,7 @@ class Scoring:
         """From what the model returned."""
         if self._values is None or self.tail is None:
             values = logprobs_from(*self._select(logits, self.targets))
+            self.each = values.detach()
             return values.sum() if self.summed else values
         if not self.tail.gives(self._first, logits.detach()):
             raise ConfigError(

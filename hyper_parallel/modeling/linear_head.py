@@ -81,6 +81,7 @@ class LinearLogprobs(torch.autograd.Function):
     The states' gradient is known up to a factor for each target, so it is taken in the forward pass. So is the weights'
     for a sum; otherwise the logits are made again for it.
     `token` comes out again as a part of the graph, for wrappers that follow the model's output to its weights.
+    Last come each target's values, without a graph.
     """
 
     @staticmethod
@@ -100,11 +101,12 @@ class LinearLogprobs(torch.autograd.Function):
                 values[part], by_state[part] = own, grad @ matrix
                 _add(totals, grad, inputs)
         ctx.save_for_backward(by_state, *(totals if summed else (states, targets, weight, bias)))
-        return values.sum() if summed else values, token.clone()
+        ctx.mark_non_differentiable(each := values.clone())
+        return values.sum() if summed else values, token.clone(), each
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, factors: torch.Tensor, _: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, factors: torch.Tensor, *_: torch.Tensor) -> tuple[Any, ...]:
         (by_state, *saved), factors = ctx.saved_tensors, -factors
         if ctx.summed:
             # In place, which spares a copy of the weights' size, unless the graph is kept for another pass.

@@ -26,14 +26,23 @@ def loss_share(
     With `auxiliary`, a mixture of experts' own loss is added, times this micro-batch's share of the step's targets.
     A model that was not prepared is proven now.
     """
+    return share_and_logprobs(model, model_inputs, loss_inputs, auxiliary=auxiliary)[0]
+
+
+def share_and_logprobs(
+    model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], *, auxiliary: bool = True
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`loss_share`, and at no further cost the values of `target_logprobs`, without their graph."""
     if "pairs" in loss_inputs:
         warn_once(
             "loss_share on pairs trains on the rejected answers too. Use modeling.preference.dpo_share, or data=chat."
         )
     count = loss_inputs["num_items_in_batch"]
-    total, extra = _score(model, model_inputs, loss_inputs, summed=True)
+    total, extra, each = _score(model, model_inputs, loss_inputs, summed=True)
     share = -total / count
-    return share if extra is None or not auxiliary else share + extra * share_of_step(target_ids(loss_inputs), count)
+    if extra is not None and auxiliary:
+        share = share + extra * share_of_step(target_ids(loss_inputs), count)
+    return share, each
 
 
 def target_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:
@@ -50,7 +59,7 @@ def sample_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Ma
 
 def _score(
     model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], summed: bool
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
     model, driver = ensure_prepared(model)
     targets, listed = loss_inputs.get("shift_labels"), None
     if targets is None and driver.form.shares:
@@ -69,4 +78,4 @@ def _score(
         was_driven, driver.scoring = driver.scoring is None, None
     if not was_driven:
         raise ConfigError("The model's forward was replaced after it was prepared. Change the model before that.")
-    return scoring.result(logits_of(output)), auxiliary_loss(driver.inner, output)
+    return scoring.result(logits_of(output)), auxiliary_loss(driver.inner, output), scoring.each

@@ -2,7 +2,7 @@
 
 import math
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,12 @@ from omegaconf import DictConfig
 
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, StateError
 from hyper_parallel.data.logger import global_rank, logger
+from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
 from hyper_parallel.distributed_data.stats import shares_of
 from hyper_parallel.modeling.kernels import is_flash
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.tasks.export import export_model
+from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, refuse, survey
 from hyper_parallel.trainer.build import build_dataloader
 from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint, save_shards
 from hyper_parallel.trainer.config.target import Target, plain
@@ -22,6 +24,7 @@ from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.heartbeat import heartbeat
 from hyper_parallel.trainer.launch.ranks import add_up, check_agreement, from_rank_zero, join_process_group, world_size
 from hyper_parallel.trainer.launch.stop import StopRequest
+from hyper_parallel.trainer.loggers import LOGGERS, check_loggers
 from hyper_parallel.trainer.loop import Loop
 from hyper_parallel.trainer.metrics import MetricsFile
 from hyper_parallel.trainer.models import build_pretrained_model, no_model
@@ -57,15 +60,22 @@ def run(args: DictConfig) -> dict[str, Any]:
         check_agreement(loader.fingerprints(), "Every node must see the same data.")
         if checkpoint is not None:
             _resume(loader, checkpoint, is_implied=config.resume is None)
+        check_counts_tokens(loader, config)
+        refuse(from_rank_zero(survey(loader, config) if global_rank() == 0 else None))
         valid_loader = _open_valid_loader(args, loaders) if has_model and config.eval_steps != 0 else None
-        model = model_target.build(dataset=loader.source, args=args, seq_len=args.packing.seq_len, seed=args.seed)
-        ModelLimits.of(model).check_seq_len(args.packing.seq_len)
+        for each in (loader, valid_loader) if has_model else ():
+            _trace_sources(each)
+        seq_len = max(phase.seq_len for phase in loader.schedule.course.phases)
+        model = model_target.build(dataset=loader.source, args=args, seq_len=seq_len, seed=args.seed)
+        ModelLimits.of(model).check_seq_len(seq_len)
         loop = Loop(loader, model, config, device, args.seed)
         if checkpoint is not None and loop.optimizer is not None:
             checkpoint.load_weights(model, loop.optimizer)
         accept_job()
         if loop.finished:
-            logger.warning(f"The run has already ended at step {loader.step}. Raise train.max_steps or train.epochs.")
+            logger.warning(
+                f"The run has already ended at step {loader.step}. Raise train.max_steps, max_tokens or epochs."
+            )
         with StopRequest() as stop, heartbeat(loader.exchange_timeout):
             summary = _train(loop, valid_loader, folder, stop)
             exports = model_target.callable is build_pretrained_model
@@ -82,7 +92,8 @@ def _read_config(args: DictConfig) -> TrainConfig:
     config = TrainConfig(**plain(args.train, "train"))
     if config.resume is not None:
         config = replace(config, resume=str(Path(config.resume).expanduser().resolve()))
-    if config.max_steps is not None or config.epochs is not None:
+    check_loggers(config.loggers, installed=True)
+    if min(budget_of(config)) < math.inf:
         return config
     if _is_demo(plain(args.data, "data")):
         logger.info(f"Training {DEMO_STEPS} steps on demo data. data.path names your own.")
@@ -105,6 +116,14 @@ def _open_loader(args: DictConfig, split: str, loaders: ExitStack) -> Any:
 
     loaders.push(close)
     return loader
+
+
+def _trace_sources(loader: Any) -> None:
+    """A blend's loss is logged by source wherever the rows are known to have our layout."""
+    constructor = None if loader is None or len(loader.source_names) < 2 else loader.reader.constructor
+    if isinstance(constructor, PackingDataConstructor):
+        parts = constructor, constructor.pack_fn, constructor.collate_fn
+        loader.reader.provenance |= all(type(part).__module__.startswith("hyper_parallel.") for part in parts)
 
 
 def _open_valid_loader(args: DictConfig, loaders: ExitStack) -> Any:
@@ -150,6 +169,7 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest) -> di
         if is_first_rank:
             metrics_file = MetricsFile(folder, loader.step)
             outputs.callback(metrics_file.close)
+            loggers = [outputs.enter_context(closing(LOGGERS[name](folder, loader.step))) for name in config.loggers]
             display = StepDisplay(loader.step, _last_step(loop))
             outputs.callback(display.close)
         outputs.callback(save_if_halted)
@@ -163,11 +183,11 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest) -> di
             signalled = 0 if loop.finished else stop.agree()
             wants_validation = _is_due(trained, validated, config.eval_every) or loop.finished
             if valid_loader is not None and wants_validation and not signalled:
-                validated, summary["valid_loss"] = trained, loop.validate(valid_loader)
-                if summary["valid_loss"] is not None:
-                    metrics["valid_loss"] = summary["valid_loss"]
+                validated, losses = trained, loop.evaluate(valid_loader)
+                summary, metrics = summary | losses, metrics | losses
             if is_first_rank:
-                metrics_file.write(metrics)
+                for output in (metrics_file, *loggers):
+                    output.write(metrics)
                 display.show(metrics)
             if signalled:
                 summary["exit_code"] = 128 + signalled
@@ -180,7 +200,10 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest) -> di
             save()
     # A stream's end may show only after its last step.
     if valid_loader is not None and validated != trained and "exit_code" not in summary:
-        summary["valid_loss"] = loop.validate(valid_loader)
+        summary |= loop.evaluate(valid_loader)
+    if loader.has_run_out and is_first_rank:
+        logger.warning(f"The run ends at step {trained:,}, where every source has reached its max_passes.")
+    summary["tokens_seen"] = loader.tokens_seen
     return {"step": trained, "epochs": loader.epoch, **summary, **_count_data(loop, seconds), "folder": str(folder)}
 
 
@@ -194,11 +217,16 @@ def _last_step(loop: Loop) -> int | None:
     if config.epochs is None:
         return config.max_steps
     try:
-        if config.epochs == 1 and len(loader.source) <= MAX_SAMPLES_TO_COUNT:
+        if config.epochs == 1 and _is_even(loader, config) and len(loader.source) <= MAX_SAMPLES_TO_COUNT:
             return int(min(len(loader) // loader.micro_batches_per_step, config.max_steps or math.inf))
     except TypeError:
         pass
     return config.max_steps
+
+
+def _is_even(loader: Any, config: TrainConfig) -> bool:
+    """Whether the epoch's micro-batches tell its steps, and no count of tokens ends it early."""
+    return config.max_tokens is None and len(loader.schedule.course.phases) == 1
 
 
 def _count_data(loop: Loop, seconds: float) -> dict[str, Any]:

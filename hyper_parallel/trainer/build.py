@@ -32,6 +32,7 @@ from hyper_parallel.trainer.config.plugins import import_plugins
 from hyper_parallel.trainer.config.schema import ParallelConfig, read_section
 from hyper_parallel.trainer.config.target import Target, dotted_name, plain, plain_section
 from hyper_parallel.trainer.objects import with_dataset
+from hyper_parallel.trainer.splitting import SPLIT_KINDS, split_by_hash
 
 _LIMITS = ("max_passes", "exclude")
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
@@ -58,6 +59,11 @@ class LoaderParts:
 
         data = plain_section(cfg.data, "data")
         self.limits = {name: data.pop(name, None) for name in _LIMITS if not _is_builders_own(data, name)}
+        self._split_by: dict[str | None, str] = {None: data.pop("split_by", None) or "position"}
+        for name, source in _blend_sources(data).items():
+            self._split_by[name] = plain_section(source, f"data.sources.{name}").get("split_by") or self._split_by[None]
+        for name, kind in self._split_by.items():
+            check_choice("data.split_by" if name is None else f"data.sources.{name}.split_by", kind, SPLIT_KINDS)
         self.sources = {name: _source(name, source, data) for name, source in _blend_sources(data).items()}
         self.data = DatasetConfig.from_config({**data, "_recursive_": False} if self.sources else data)
 
@@ -114,14 +120,22 @@ class LoaderParts:
         if self._given_tokenizer is not None:
             runtime["tokenizer"] = self._given_tokenizer
         if self._given_dataset is not None:
-            return _build_dataset(*with_dataset(self.data, self._given_dataset, runtime))
-        openers = {name: partial(_build_dataset, source, runtime) for name, source in self.sources.items()}
-        dataset = _build_dataset(self.data, {**runtime, "openers": openers})
+            dataset = self._build(None, *with_dataset(self.data, self._given_dataset, runtime))
+        elif self.sources:
+            openers = {name: partial(self._build, name, source, runtime) for name, source in self.sources.items()}
+            dataset = _build_dataset(self.data, {**runtime, "openers": openers})
+        else:
+            dataset = self._build(None, self.data, {**runtime, "openers": {}})
         if self.split == "train" and any(value is not None for value in self.limits.values()):
             if dataset.source_names:
                 raise ConfigError("In a blend, max_passes and exclude belong to a source: data.sources.NAME.exclude.")
             dataset.source_limits = read_limits("data", **self.limits, storage=self.storage)
         return dataset
+
+    def _build(self, name: str | None, config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
+        if self._split_by[name] == "hash":
+            return split_by_hash(_build_dataset, config, runtime)
+        return _build_dataset(config, runtime)
 
     def dataloader(self, topology: Topology) -> PackingDataLoader:
         check_batch_size(self.cfg.dataloader.global_batch_size, self.cfg.dataloader.micro_batch_size, topology.dp_size)
@@ -214,7 +228,7 @@ def _source(name: str, node: Any, blend: dict[str, Any]) -> DatasetConfig:
     """A source takes the blend's tokenizer and chat template unless it has its own."""
     key = f"data.sources.{name}"
     values = plain_section(node, key)
-    values = {name: value for name, value in values.items() if name not in BLEND_KEYS}
+    values = {name: value for name, value in values.items() if name not in (*BLEND_KEYS, "split_by")}
     own = plain_section(values.get("model_assets") or {}, f"{key}.model_assets")
     shared = plain_section(blend.get("model_assets") or {}, "data.model_assets")
     values["model_assets"] = own if "_target_" in own else {**shared, **own}

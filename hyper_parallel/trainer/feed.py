@@ -9,10 +9,10 @@ _PLAIN = {"input_ids", "position_ids", "use_cache", "labels", "shift_labels", "l
 _PROVENANCE = {"target_sample", "sample_source"}
 
 
-def over_epochs(loader: Any, epochs: int | None = None) -> Iterator[Any]:
-    """From the cursor on, until `epochs` have ended, or for ever."""
+def over_epochs(loader: Any, epochs: int | None = None, may_run_out: bool = False) -> Iterator[Any]:
+    """From the cursor on, until `epochs` have ended, or for ever; with `may_run_out`, also until the data has."""
     idle = 0
-    while epochs is None or loader.epoch < epochs:
+    while (epochs is None or loader.epoch < epochs) and not (may_run_out and loader.has_run_out):
         step = loader.step
         yield from loader
         # One empty pass is normal: a state may have been saved just before its epoch's end was known.

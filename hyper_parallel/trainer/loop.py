@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hyper_parallel.data.errors import UserError
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.modeling.limits import ModelLimits
-from hyper_parallel.modeling.loss import loss_share
+from hyper_parallel.modeling.loss import share_and_logprobs
 from hyper_parallel.modeling.prepare import ensure_prepared
 from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.feed import over_epochs
@@ -22,6 +22,7 @@ from hyper_parallel.trainer.halt import Halt
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
 from hyper_parallel.trainer.objective import choose_dpo
 from hyper_parallel.trainer.sharding import shard_model, whole
+from hyper_parallel.trainer.source_losses import SourceLosses
 from hyper_parallel.trainer.validation import validation_loss
 
 Metrics = dict[str, Any]
@@ -51,26 +52,34 @@ class Loop:
 
     @property
     def finished(self) -> bool:
-        config = self.config
-        coming = next(step for step in itertools.count(self.loader.step + 1) if step not in config.skip_steps)
-        return coming > (config.max_steps or math.inf) or self.loader.epoch >= (config.epochs or math.inf)
+        config, loader = self.config, self.loader
+        coming = next(step for step in itertools.count(loader.step + 1) if step not in loader.skip_steps)
+        if coming > (config.max_steps or math.inf) or loader.epoch >= (config.epochs or math.inf):
+            return True
+        return loader.cursor.total >= (config.max_tokens or math.inf) or loader.has_run_out
 
     def steps(self) -> Iterator[Metrics]:
-        """Train until `max_steps` or `epochs`, and yield between steps, where the state may be saved."""
-        batches = self.halt.guard(self._timed(over_epochs(self.loader, self.config.epochs)))
+        """Train until the budget or the data ends, and yield between steps, where the state may be saved."""
+        loader = self.loader
+        batches = self.halt.guard(self._timed(over_epochs(loader, self.config.epochs, may_run_out=True)))
         while not self.finished:
-            start = self.loader.cursor
+            start, before = loader.cursor, loader.stats.by_source
             try:
                 if (first := next(batches, None)) is None:
                     return
-                rest = itertools.islice(batches, self.loader.micro_batches_per_step - 1)
-                metrics = self._step(itertools.chain([first], rest))
+                # Once a step is delivered, the loader speaks of the next, which a phase may have made larger.
+                size = loader.micro_batches_per_step if loader.cursor.micro_batch or self.halt.fault else 1
+                metrics = self._step(itertools.chain([first], itertools.islice(batches, size - 1)), size)
             finally:
                 if self.halt.is_agreed:
-                    self.loader.rewind(start)
+                    loader.rewind(start)
+            if len(loader.source_names) > 1:
+                tokens = (loader.stats.by_source - before)[1].tolist()
+                metrics |= {f"tokens/{name}": count for name, count in zip(loader.source_names, tokens, strict=True)}
             yield metrics
 
-    def _step(self, batches: Iterable[Any]) -> Metrics:
+    def _step(self, batches: Iterable[Any], size: int) -> Metrics:
+        by_source = SourceLosses(self.loader.source_names)
         loader, loss, row_hash = self.loader, torch.zeros((), device=self.device), 0
         for number, batch in enumerate(batches, 1):
             model_inputs, loss_inputs = loader.get_batch(batch)
@@ -80,12 +89,10 @@ class Loop:
                 self._limits.check(model_inputs, loss_inputs)
                 # Dropout then repeats after a resume, with no generator to save.
                 torch.manual_seed(derive_seed(self.seed, loader.step, loader.dp_rank, number))
-                is_last = number == loader.micro_batches_per_step
+                is_last = number == size
                 with nullcontext() if is_last or self._replica is self.model else self._replica.no_sync():
                     with self._autocast():
-                        share = (loss_share if self._dpo is None else self._dpo.share)(
-                            self._replica, model_inputs, loss_inputs
-                        )
+                        share = self._share(self._replica, model_inputs, loss_inputs, by_source)
                     # DDP averages the ranks' gradients, and the shares must add up.
                     (share * loader.dp_size).backward()
                 loss += share.detach()
@@ -93,9 +100,21 @@ class Loop:
         if faults:
             self.halt.stop()
         metrics = {"step": loader.step} | ({} if self.model is None else self._update(step_loss))
+        metrics |= by_source.means("loss")
+        if loader.tokens_seen is not None:
+            metrics["tokens_seen"] = loader.cursor.total
         if self.config.hash_rows:
             metrics["row_hash"] = int(step_hash) * loader.dp_size // world_size()
         return metrics
+
+    def _share(
+        self, model: Any, model_inputs: Any, loss_inputs: Any, by_source: SourceLosses, auxiliary: bool = True
+    ) -> torch.Tensor:
+        if self._dpo is not None:
+            return self._dpo.share(model, model_inputs, loss_inputs)
+        share, logprobs = share_and_logprobs(model, model_inputs, loss_inputs, auxiliary=auxiliary)
+        by_source.add(logprobs, loss_inputs)
+        return share
 
     def _update(self, loss: float) -> Metrics:
         assert self.model is not None and self.optimizer is not None
@@ -114,19 +133,22 @@ class Loop:
         return {"loss": loss, "grad_norm": norm, "lr": lr} | ({} if self._dpo is None else self._dpo.end_step())
 
     def validate(self, loader: Any) -> float | None:
+        return self.evaluate(loader).get("valid_loss")
+
+    def evaluate(self, loader: Any) -> Metrics:
+        """The validation loss, and each source's; nothing if there is no target."""
         assert self.model is not None
+        by_source = SourceLosses(loader.source_names)
 
         def share(model_inputs: Any, loss_inputs: Any) -> torch.Tensor:
             self._limits.check(model_inputs, loss_inputs)
             with self._autocast():
-                if self._dpo is not None:
-                    return self._dpo.share(self.model, model_inputs, loss_inputs)
-                return loss_share(self.model, model_inputs, loss_inputs, auxiliary=False)
+                return self._share(self.model, model_inputs, loss_inputs, by_source, auxiliary=False)
 
         self.model.eval()
         loss = validation_loss(loader, share, self.config.eval_steps)
         self.model.train()
-        return loss
+        return ({} if loss is None else {"valid_loss": loss}) | by_source.means("valid_loss")
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.bf16)

@@ -44,7 +44,10 @@ def print_summary(summary: dict[str, Any]) -> None:
         rows.append(("Lost samples", f"{summary['lost_samples']:,}, with {summary['lost_tokens']:,} tokens"))
     for name, counts in summary.get("sources", {}).items():
         share = counts["tokens"] / max(summary["tokens"], 1)
-        rows.append((f"Source {name}", f"{counts['tokens']:,} tokens ({share:.1%})"))
+        seen, loss = (summary.get("tokens_seen") or {}).get(name), summary.get(f"valid_loss/{name}")
+        more = f", {seen:,} in the whole run" if seen not in (None, counts["tokens"]) else ""
+        more += "" if loss is None else f", validation loss {loss:.4f}"
+        rows.append((f"Source {name}", f"{counts['tokens']:,} tokens ({share:.1%}){more}"))
     if "model" in summary:
         rows.append(("Model", summary["model"]))
     rows.append(("Run folder", summary["folder"]))

@@ -25,6 +25,24 @@ STATES = {
     "stream": (["data=stream", "data.path=text.jsonl", "tokenizer.name=tokenizer", "data.split=[9,1]"], 6),
     "blend": (["data=blend", f"+data.sources={SOURCES}", "tokenizer.name=tokenizer"], 6),
 }
+PHASES = "phases=[{start:100,seq_len:10},{start:230,global_batch_size:2,weights:{a:9}}]"
+
+
+def _parts(kind, *numbers, more=()):
+    path = ",".join(f"part{number}.jsonl" for number in numbers)
+    return [f"data={kind}", f"data.path=[{path}]", "tokenizer.name=tokenizer", *more]
+
+
+# The settings of each start of a run. The state is saved before the last, and is resumed under that.
+RESUMED = {
+    "phases": [[*STATES["blend"][0], PHASES] for _ in range(2)],
+    "hash_split": [_parts("text", *numbers, more=["data.split=[3,1]", "data.split_by=hash"]) for numbers in ((0, 1), (1, 2))],
+    "becomes_a_source": [STATES["indexed"][0], STATES["blend"][0]],
+    "excluded": [_parts("text", 0, 1, 2, more=more) for more in ([], ["data.exclude=[{file:part1.jsonl}]"])],
+    **{
+        f"{kind}_shards": [_parts(kind, 0, 1), _parts(kind, 0, 1, 2), _parts(kind, 1, 2)] for kind in ("text", "stream")
+    },
+}
 TRAINING = ["data.path=prepared", *SHAPE, "model.hidden_size=8", "model.layers=1", "train.hash_rows=true"]
 FOLLOWING = 8
 
@@ -76,11 +94,27 @@ def write_version(scratch):
         shutil.rmtree(f"{output}/.receipts")
         manifest = Path(f"{output}/manifest.json")
         manifest.write_text(manifest.read_text().replace(f"{Path.cwd()}/", ""))
+    lines = Path("text.jsonl").read_text().splitlines(keepends=True)
+    for part in range(3):
+        Path(f"part{part}.jsonl").write_text("".join(lines[part::3]))
     Path("states").mkdir()
     for name, (overrides, count) in STATES.items():
         with open_loader(overrides, scratch) as loader:
             next_batches(loader, count)
             stored = {"overrides": overrides, "state": loader.state_dict(), "batches": next_batches(loader, FOLLOWING)}
+        Path(f"states/{name}.json").write_text(json.dumps(stored, separators=(",", ":")) + "\n")
+    for name, starts in RESUMED.items():
+        stored = {"state": None}
+        for overrides in starts:
+            with open_loader(overrides, scratch) as loader:
+                if stored["state"]:
+                    loader.load_state_dict(stored["state"])
+                stored["overrides"] = overrides
+                if overrides is not starts[-1]:
+                    next_batches(loader, 4)
+                    stored["state"] = loader.state_dict()
+                else:
+                    stored["batches"] = next_batches(loader, FOLLOWING)
         Path(f"states/{name}.json").write_text(json.dumps(stored, separators=(",", ":")) + "\n")
     run_job(hp.compose_config([*TRAINING, "train.max_steps=5", "train.save_every=2"]), scratch / "train")
     shutil.copytree(scratch / "train/checkpoints/step-00000002", "checkpoint")

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from hyper_parallel.data.blend.dataset import BlendDataset, read_weight
-from hyper_parallel.data.errors import ConfigError, EmptySplitError
+from hyper_parallel.data.errors import ConfigError, EmptySplitError, UserError
+from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
@@ -27,6 +28,17 @@ def _open_by_type(name: str, options: Mapping[str, Any], shared: Mapping[str, An
     return builder(**{**{key: value for key, value in shared.items() if key in named and value is not None}, **own})
 
 
+def _open_if_there(name: str, opener: Callable[[], Any]) -> Any:
+    """A source without weight may be one that is only evaluated, or one that was retired and deleted."""
+    try:
+        return opener()
+    except EmptySplitError:
+        raise
+    except UserError as error:
+        logger.warning("data.sources.%s, which has weight 0, is not evaluated: %s", name, error)
+        raise EmptySplitError(str(error)) from error
+
+
 @DATASET_REGISTRY.register("blend")
 def build_blend_dataset(
     *,
@@ -45,12 +57,13 @@ def build_blend_dataset(
     """Each source is `{type, weight, max_passes, exclude, ...that type's options}`; with none, demo data is blended.
 
     `source_options`, such as a tokenizer, go to each source that takes them. `openers` replace the registry.
-    An evaluation split gives each sample of each source once, whatever the strategies.
+    An evaluation split gives each sample of each source once, whatever the weights and strategies.
     """
     sources = sources or {"text": {"type": "indexed", "weight": 3}, "chat": {"type": "chat", "weight": 1}}
     shared: dict[str, Any] = {"split": split, "split_name": split_name, "storage": storage, "cache_dir": cache_dir}
     shared |= {"fields": fields, **(source_options or {})}
-    opened = {name: partial(_open_by_type, name, options, shared) for name, options in sources.items()}
+    opened: dict[str, Any] = {name: partial(_open_by_type, name, options, shared) for name, options in sources.items()}
+    opened |= openers or {}
     weights = {name: options.get("weight", 1) for name, options in sources.items()}
     limits = {}
     if split_name == "train":
@@ -59,10 +72,12 @@ def build_blend_dataset(
             for name, options in sources.items()
         }
     else:
-        weights = {name: max(value for _, value in read_weight(name, weight)) for name, weight in weights.items()}
+        unused = [name for name, weight in weights.items() if not any(value for _, value in read_weight(name, weight))]
+        opened |= {name: partial(_open_if_there, name, opened[name]) for name in unused}
+        weights, weight_unit = dict.fromkeys(sources, 1), "tokens"
         blend_strategy, stopping_strategy = "global_interleave", "all_exhausted_without_replacement"
     return BlendDataset(
-        {**opened, **(openers or {})},
+        opened,
         weights,
         weight_unit=weight_unit,
         blend_strategy=blend_strategy,

@@ -219,9 +219,13 @@ class BlendDataset(Dataset):
         slot, own = divmod(index, MAX_SAMPLES)
         return self.source(slot).origin(own)._replace(source=self.source_names[slot])
 
-    def describe(self, delivered: np.ndarray | int) -> dict[str, dict[str, Any]]:
-        """From samples and tokens as [2, sources]. `passes` is None for a stream whose end has not been seen."""
+    def describe(self, delivered: np.ndarray | int, parts: np.ndarray | int | None = None) -> dict[str, dict[str, Any]]:
+        """From samples and tokens as [2, sources]. `passes` is None for a stream whose end has not been seen.
+
+        parts: the samples, with each piece of a split one counted as its part of it.
+        """
         samples, tokens = np.broadcast_to(delivered, (2, len(self.source_names))).tolist()
+        whole = samples if parts is None else np.broadcast_to(parts, len(samples)).round(6).tolist()
         units = tokens if self.weight_unit == "tokens" else samples
         described = {}
         for slot, name in enumerate(self.source_names):
@@ -231,7 +235,7 @@ class BlendDataset(Dataset):
                 "samples": samples[slot],
                 "tokens": tokens[slot],
                 "share": units[slot] / max(sum(units), 1),
-                "passes": samples[slot] / size if size else None if samples[slot] else 0.0,
+                "passes": whole[slot] / size if size else None if samples[slot] else 0.0,
             }
         return described
 

@@ -154,6 +154,10 @@ class IndexedDataset(MeasuredDataset):
             item -= count
         raise DataError(f"{pair.idx.path} does not match the manifest of its folder. {MEND}")
 
+    def count_tokens(self) -> int:
+        """A split is taken to have its share of them."""
+        return sum(index.token_count for index in self.index_files) * len(self) // self._open.count
+
     def file_ranges(self) -> list[tuple[str | None, range]]:
         stretches: list[tuple[str | None, int]] = []
         for pair, size in zip(self.pairs, self._open.sizes.tolist(), strict=True):

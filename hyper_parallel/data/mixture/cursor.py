@@ -20,7 +20,7 @@ from hyper_parallel.data.mixture.supply import KEYS, Lot, Records, SizedSupply, 
 from hyper_parallel.data.windows import EXCHANGE_WINDOW, Position, Readers, count_skipped
 
 # The records in a pool where lengths are known, which a blend's sources share by weight, and the least for one.
-POOL_RECORDS, _LEAST_MEASURED = 1 << 18, 1 << 14
+POOL_RECORDS, _LEAST_MEASURED = 1 << 18, 1 << 12
 _POOL_PIECES, _PROBED_RECORDS = 1 << 20, 1024
 _LEAST_READ = 64
 # The raw bytes that a window reads, which sources share by weight, and the least share of them.

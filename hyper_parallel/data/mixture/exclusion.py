@@ -1,6 +1,7 @@
 """A source's `exclude` list: documents to pass over, named as task=inspect names them."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,9 @@ from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.storage import Storage
 
 MAX_LIST_BYTES = 64 << 20
-_SHAPE = '{"file": "a.jsonl", "record": 17}, or {"file": "a.jsonl"} for all of a file'
+# A sample's heading in task=inspect.
+_SHOWN = re.compile(r"record (\d{1,18}) of (.{1,4096}?)(?: \(source (.{1,256})\))?(?: +tokens [\d,]+:[\d,]+(?:,.*)?)?")
+_SHAPE = '{"file": "a.jsonl", "record": 17}, or {"file": "a.jsonl"} for all of a file, or as task=inspect shows it'
 
 
 def read_limits(
@@ -38,12 +41,18 @@ def read_origins(option: str, given: Any, storage: Storage) -> Iterator[Origin]:
                 try:
                     entry = json.loads(line)
                 except (ValueError, RecursionError):
-                    entry = None
+                    entry = _read_shown(line.decode("utf-8-sig", "replace"))
                 yield _read_entry(entry, f"Line {number} of {option}={given}")
     elif isinstance(given, Sequence):
         yield from (_read_entry(entry, f"Entry {number} of {option}") for number, entry in enumerate(given, 1))
     elif given is not None:
         raise ConfigError(f"{option} must be a JSONL file or a list, with entries such as {_SHAPE}.")
+
+
+def _read_shown(line: str) -> dict[str, Any] | None:
+    if (found := _SHOWN.fullmatch(line.strip())) is None:
+        return None
+    return {"record": int(found[1]), "file": None if found[2] == "the dataset" else found[2], "source": found[3]}
 
 
 def _read_entry(entry: Any, place: str) -> Origin:
@@ -71,7 +80,7 @@ class Documents:
         by_name = defaultdict(list)
         for file in files:
             by_name[(file or "").rpartition("/")[2]].append(file)
-        wanted = defaultdict(list)
+        wanted: dict[str | None, list[Origin]] = defaultdict(list)
         for entry in entries:
             matches = _nearest(entry.file, by_name[(entry.file or "").rpartition("/")[2]])
             if len(matches) > 1:

@@ -93,7 +93,8 @@ class Mixture:
     def _cursors(
         self, position: Position, leg: Leg, cutter: Any = None, readers: Readers | None = None, loaded: Any = None
     ) -> tuple[list[SourceCursor], dict[str, float]]:
-        weights, supplies, blend = weights_at(leg.weights, position["tokens"]), self.supplies, self.blend
+        weights, blend = weights_at(leg.weights, position["tokens"]), self.blend
+        supplies = self.supplies
         setting = Setting(
             leg,
             cutter,
@@ -111,6 +112,15 @@ class Mixture:
     def has_run_out(self, position: Position, leg: Leg) -> bool:
         """Whether every source in use has reached its `max_passes`."""
         return bool(leg.max_passes) and all(cursor.is_out for cursor in self._cursors(position, leg)[0])
+
+    def passes(self, position: Position, leg: Leg) -> dict[str, tuple[int, float]]:
+        """Each source's complete passes, and its size now over that of the pass which it is in."""
+        found = {}
+        for cursor in self._cursors(position, leg)[0]:
+            if cohorts := cursor.place["cohorts"]:
+                then, now = (sum(map(cursor.supply.size_of, each)) for each in (cohorts, [{"shards": cursor.present}]))
+                found[cursor.key] = cursor.passes(), now / max(then, 1)
+        return found
 
     def draw(
         self,
@@ -180,7 +190,7 @@ class Mixture:
 
     def open(self, keys: Iterable[str]) -> None:
         """For a replay: sources that have no weight now."""
-        for key in set(keys) - self.supplies.keys():
+        for key in sorted(set(keys) - self.supplies.keys()):
             if key not in self.keys or self.blend is None:
                 raise StateError(
                     f"At that step the run drew from {self.name_of(key)}. Give that source, with weight=0."

@@ -17,6 +17,7 @@ import numpy as np
 from hyper_parallel.data.budget import skip_limit
 from hyper_parallel.data.dataset import Origin, RecordDataset, Shard
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_integer
+from hyper_parallel.data.hash_split import HashSplit, load_own
 from hyper_parallel.data.hashing import derive_seed, fingerprint, shuffled_order
 from hyper_parallel.data.online import mending
 from hyper_parallel.data.online.block import raw_size
@@ -61,6 +62,8 @@ class _Lane:
 class StreamDataset(RecordDataset):
     """`interleave` is the number of lanes: how many blocks a shuffled window draws from, and how many ranks read."""
 
+    hash_split: HashSplit | None = None
+
     def __init__(
         self,
         files: RecordFiles,
@@ -88,7 +91,10 @@ class StreamDataset(RecordDataset):
             self._lanes.popitem()[1].records.close()
 
     def fingerprint(self) -> str:
-        return self._fingerprint(self._transform.fingerprint())
+        return self._fingerprint(self._code())
+
+    def _code(self) -> str:
+        return self._transform.fingerprint() + str(self.hash_split or "")
 
     def former_fingerprints(self) -> dict[str, str]:
         return {self._fingerprint(UNNAMED): self.fingerprint()} if self._transform.was_unnamed else {}
@@ -99,7 +105,7 @@ class StreamDataset(RecordDataset):
         return fingerprint(self.files.fingerprint(), code, self.shares, self.interleave, blocks)
 
     def load(self, items: Sequence[Any]) -> list[list[Any] | Exception]:
-        return self._transform.load(self.files.parse_each(items), items, self.files.where)
+        return load_own(self.hash_split, self._transform, self.files.parse_each(items), items, self.files.where)
 
     def origin(self, item: Any) -> Origin:
         return self.files.origin(item)
@@ -138,7 +144,7 @@ class StreamDataset(RecordDataset):
         return [Shard(file.path, size) for file, size in zip(self.files.files, sizes, strict=False)]
 
     def identify_shards(self) -> list[str]:
-        return identify_files(self.files, self._transform.fingerprint(), self.list_shards())
+        return identify_files(self.files, self._code(), self.list_shards())
 
     def list_archives(self) -> np.ndarray:
         return mending.list_archives(self.files)

@@ -124,6 +124,10 @@ class Exchange:
             )
         return Origin(*next(origin for origin in self.gather(known) if origin is not None))
 
+    def address(self, index: int) -> tuple[int, int]:
+        """Of a sample that this rank has read."""
+        return self.reader.source(~index >> INDEX_BITS).address(self._held[index][1])
+
     def send(self, bins: Bins, replica_of_row: np.ndarray, peer_replicas: Sequence[int]) -> Received:
         """Move each row's samples to every rank of the replica that it was dealt to; -1 is none."""
         replicas = np.repeat(replica_of_row, np.diff(bins.row_starts))
@@ -134,9 +138,9 @@ class Exchange:
         parcels: dict[int, list[Any]] = {replica: [] for replica in peer_replicas}
         columns = (column[moved].tolist() for column in (replicas, bins.indices, bins.starts, bins.stops))
         for replica, index, start, stop, length in zip(*columns, lengths.tolist(), strict=True):
-            sample, item = self._held[index]
+            sample = self._held[index][0]
             piece = sample if stop - start == length else self.reader.fields.cut(sample, start, stop)
-            address = self.reader.source(~index >> INDEX_BITS).address(item) if self.reader.provenance else ()
+            address = self.address(index) if self.reader.provenance else ()
             parcels[replica].append([index, start, piece, *address])
         arrived = self.swap([parcels[replica] for replica in peer_replicas])
         pieces = {(index, start): piece for parcel in arrived for index, start, piece, *_ in parcel}

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 from rich.console import Console
 
-from hyper_parallel.data.errors import ConfigError, StateError, check_bool, check_integer
+from hyper_parallel.data.errors import ConfigError, StateError, check_integer
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.distributed_data.block import Block
@@ -18,8 +17,8 @@ from hyper_parallel.distributed_data.topology import Topology
 from hyper_parallel.tasks.dp_size import training_dp_size
 from hyper_parallel.tasks.inspect.history import History, Mismatch
 from hyper_parallel.tasks.inspect.page import write_step_page
+from hyper_parallel.tasks.inspect.past import Past
 from hyper_parallel.tasks.inspect.rows import RowViewer
-from hyper_parallel.tasks.inspect.settings import run_settings
 from hyper_parallel.tasks.inspect.terminal import one_line, print_step
 from hyper_parallel.tasks.report.wording import plural
 from hyper_parallel.trainer.build import LoaderParts
@@ -38,21 +37,14 @@ def run(
     dp_size: int | None = None,
     run: str | None = None,
     trust_run: bool = False,
+    state: str | None = None,
 ) -> dict[str, Any]:
     check_integer("task.step", step, most=MAX_STEP)
-    check_bool("task.trust_run", trust_run)
-    cfg, history = args, None
-    changed: list[str] = []
+    past = Past(args, run, state, trust_run)
+    cfg, changed = past.cfg, past.changed
+    history = None if past.folder is None else History(past.folder, step, cfg.train.get("resume"), past.state)
     notes: list[str] = []
     losses: list[str] = []
-    if run is not None:
-        folder = Path(str(run)).expanduser()
-        if folder.resolve() == run_folder().resolve():
-            raise ConfigError(
-                "task.run is this job's own folder, whose config it has replaced. Leave out hydra.run.dir."
-            )
-        cfg, changed = run_settings(folder, args, trust_run)
-        history = History(folder, step, cfg.train.get("resume"))
     parts = LoaderParts(cfg)
     if dp_size is None:
         dp_size = _dp_size(cfg, history, changed, notes)
@@ -64,7 +56,17 @@ def run(
     with parts.dataloader(Topology(dp_rank, dp_size)) as loader:
         replay = Replay(loader)
         evidence: list[str] = []
-        if history is None:
+        if history is None and past.state is not None:
+            start = loader.schedule.course.rewind(past.state, step)
+            found, evidence = (
+                _find(replay, start, step, None)[0],
+                [f"Replayed by task.state, from step {start.step + 1:,}."],
+            )
+            if past.state.version == 1 and step <= past.state.cursor.step:
+                notes.append(
+                    "The state is of version 1, which keeps no history: these settings are taken for all along."
+                )
+        elif history is None:
             found = _find(replay, loader.cursor, step, None)[0]
         else:
             found, evidence = _find_in_run(replay, history, changed, notes)
@@ -81,7 +83,7 @@ def run(
 
     title = f"Step {step:,}, rank {dp_rank} of {dp_size}"
     facts = [
-        f"Epoch {found.epoch + 1}. The rank has {len(rows):,} of the step's {plural(loader.global_batch_size, 'row')}. "
+        f"Epoch {found.epoch + 1}. The rank has {len(rows):,} of the step's {plural(found.batch_size, 'row')}. "
         f"The whole step has {plural(found.tokens, 'token')} and {plural(found.targets, 'target')}."
         + "".join(f" {sentence}" for sentence in losses),
         *evidence,
@@ -124,11 +126,24 @@ def _find(replay: Replay, start: Cursor, step: int, history: History | None) -> 
             progress.show(f"{'Reading' if reads else 'Planning'}: step {reached:,} of {step:,}")
 
 
+def _is_in_history(key: str) -> bool:
+    """Whether a state's history would hide an override of this key."""
+    return key.rpartition(".")[2] in (
+        "phases",
+        "seq_len",
+        "global_batch_size",
+        "drop_last",
+        "balance",
+        "weight",
+        "max_passes",
+    )
+
+
 def _find_in_run(replay: Replay, history: History, changed: list[str], notes: list[str]) -> tuple[RankStep, list[str]]:
     """The step, and what shows that it is the run's. A step that is known not to be is shown only on request."""
     step, schedule = history.step, replay.schedule
     try:
-        start = history.start(schedule)
+        start = history.start(schedule, follows=not any(map(_is_in_history, changed)))
         found, blocks = _find(replay, start, step, history)
     except Mismatch as mismatch:
         if not changed:
@@ -140,9 +155,12 @@ def _find_in_run(replay: Replay, history: History, changed: list[str], notes: li
         notes.append(
             f"This is NOT what the run trained on, but what a new run with your {', '.join(changed)} would. {mismatch}"
         )
+        schedule.course.forget_history()
         return _find(replay, schedule.start(), step, None)[0], []
 
     evidence = [f"Replayed from {history.before.path if history.before else 'the first step'}."]
+    if start.step != (history.before.step if history.before else 0):
+        evidence = [f"Replayed from the change after step {start.step:,}."]
     if history.logged is not None:
         loss = f" The run's loss here was {history.logged['loss']:.4g}." if "loss" in history.logged else ""
         evidence.append(f"The token counts agree with metrics.jsonl over {plural(history.compared, 'step')}.{loss}")
@@ -157,7 +175,7 @@ def _find_in_run(replay: Replay, history: History, changed: list[str], notes: li
                 f"These rows may NOT be the run's: the replay misses the checkpoint of step {after.step:,}, so the "
                 f"run had other settings somewhere between step {start.step + 1:,} and there."
             )
-    elif history.logged is not None and replay.loader.source.source_names:
+    elif history.logged is not None and replay.loader.source.source_names and schedule.course.version == 1:
         notes.append("If the run was resumed with other blend weights, token counts alone may not show it.")
     if changed:
         notes.append(f"Your overrides replace the run's {', '.join(changed)}.")

@@ -23,7 +23,7 @@ class History:
     ranks: the processes of its last start, if it ended in good order.  compared: the steps that `check` has seen.
     """
 
-    def __init__(self, folder: Path, step: int, resume: str | None) -> None:
+    def __init__(self, folder: Path, step: int, resume: str | None, state: State | None = None) -> None:
         self.step, self.compared = step, 0
         self.logged: dict[str, Any] | None = None
         self._tokens: dict[int, int] = {}
@@ -33,14 +33,15 @@ class History:
                 f"{folder} begins at step {first:,}: it resumed {resume}, whose settings may have been others. "
                 f"For step {step:,}, give task.run that run's folder."
             )
-        checkpoints = _readable(list_checkpoints(folder))
+        checkpoints = readable(list_checkpoints(folder))
         if resume is not None and first is not None:
             # The earlier run may have gone on by itself since.
             checkpoints = [
-                each for each in _readable(named_checkpoints(Path(resume))) if each.step < first
+                each for each in readable(named_checkpoints(Path(resume))) if each.step < first
             ] + checkpoints
         self.before = next((each for each in reversed(checkpoints) if each.step < step), None)
         self.after = next((each for each in checkpoints if each.step >= step), None)
+        self._given, self._latest = state, checkpoints[-1] if checkpoints else None
         self.ranks: int | None = None
         with suppress(OSError, ValueError, LookupError, TypeError):
             self.ranks = int(json.loads((folder / "summary.json").read_bytes())["ranks"])
@@ -62,13 +63,20 @@ class History:
                         break
         return min(self._tokens, default=None)
 
-    def start(self, schedule: Schedule) -> Cursor:
-        """The checkpoint before the step, or the beginning. Either way, the data must be what the run had."""
+    def start(self, schedule: Schedule, follows: bool = False) -> Cursor:
+        """The checkpoint before the step, or the beginning. Either way, the data must be what the run had.
+
+        follows: the changes in the latest state's history hold, and not the settings of the last start.
+        """
         try:
-            if self.before is not None:
-                return schedule.resume(State.from_dict(self.before.loader))
+            before = self.before and State.from_dict(self.before.loader)
+            latest = self._given or (self._latest and State.from_dict(self._latest.loader))
+            if follows and latest and latest.version > 1:
+                return schedule.course.rewind(latest, self.step, before.cursor if before else None)
+            if before:
+                return schedule.course.resume(before, quiet=True)
             if self.after is not None:
-                State.from_dict(self.after.loader).check(schedule.state(schedule.start()))
+                schedule.course.resume(State.from_dict(self.after.loader), quiet=True)
         except StateError as error:
             raise Mismatch(f"Its checkpoint does not fit: {error}") from error
         return schedule.start()
@@ -91,7 +99,7 @@ class History:
         return json.loads(json.dumps(cursor[:8])) == list(State.from_dict(self.after.loader).cursor[:8])
 
 
-def _readable(paths: list[Path]) -> list[Checkpoint]:
+def readable(paths: list[Path]) -> list[Checkpoint]:
     """A damaged checkpoint only costs a longer replay, which is checked like any other."""
     found = []
     for path in paths:

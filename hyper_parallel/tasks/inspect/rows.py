@@ -95,6 +95,9 @@ class RowViewer:
 
     def rows(self, step: RankStep) -> list[ShownRow]:
         rows, size = [], self._loader.micro_batch_size
+        self._planner = self._loader.schedule.planner
+        if step.seq_len != self._planner.seq_len:
+            self._planner = self._planner.resized(step.seq_len)
         for number, pieces in enumerate(step.rows):
             batch, place = step.batches[number // size], number % size
             samples: list[ShownSample] = []
@@ -103,8 +106,7 @@ class RowViewer:
                 samples += self._samples(piece, *self._tokens(piece, batch, place, tokens))
                 tokens += 0 if piece.sample is None else piece.stop - piece.start
             held = int(batch["packing_length"][place]) if _shares(batch) else tokens
-            is_laid_out = _shares(batch) or _has_rows(batch, size)
-            width = batch["input_ids"].shape[1] if is_laid_out else self._loader.schedule.planner.seq_len
+            width = batch["input_ids"].shape[1] if _shares(batch) or _has_rows(batch, size) else step.seq_len
             rows.append(ShownRow(number + 1, number // size + 1, tokens, max(width - held, 0), samples, tokens - held))
         return rows
 
@@ -154,7 +156,7 @@ class RowViewer:
             }
             if isinstance(source, MeasuredDataset) and not source.documents and span.stop >= len(ids):
                 metadata = source.metadata(np.array([piece.dataset_index % MAX_SAMPLES]))
-                kept = piece.stop if is_group else self._loader.schedule.planner.kept_tokens(metadata)
+                kept = piece.stop if is_group else self._planner.kept_tokens(metadata)
                 shown.truncated = int((metadata.tokens - kept)[0])
             if isinstance(source, OmniDataset) and not start:
                 from hyper_parallel.tasks.inspect.media import media_of

@@ -55,6 +55,12 @@ def run_settings(folder: Path, args: DictConfig, trusted: bool) -> tuple[DictCon
     for key, value in _leaves({name: own[name] for name in _SECTIONS}):
         dotted = ".".join(map(str, key))
         is_named = any(dotted == name or dotted.startswith(f"{name}.") for name in named)
+        if (
+            dotted == "packing.seq_len"
+            and "data" not in changed
+            and OmegaConf.is_interpolation(args.packing, "seq_len")
+        ):
+            continue  # it follows from this command's sources, which may be only some of the run's
         if (is_named or value != defaults.get(key, _ABSENT)) and _put(merged, key, value):
             changed.append(dotted)
 
@@ -111,7 +117,11 @@ def _code(node: Any, path: str = "") -> Iterator[tuple[str, str]]:
 def _refuse_code(merged: dict[str, Any], own: dict[str, Any], folder: Path) -> None:
     # Names are listed whole: a dotted name that only starts in this package can reach any module that it imports.
     shipped = {dotted_name(DATASET_REGISTRY.get(name)) for name in DATASET_REGISTRY}
-    for path in (CONF_DIR / "config.yaml", *(CONF_DIR / "data").glob("*.yaml")):
+    for path in (
+        CONF_DIR / "config.yaml",
+        *(CONF_DIR / "data").glob("*.yaml"),
+        *(CONF_DIR / "experiment").glob("*.yaml"),
+    ):
         named = _code(yaml.safe_load(path.read_bytes()))
         shipped |= {name for key, name in named if not key.startswith("hydra.") and "${" not in name}
     asked = set(_code(own))

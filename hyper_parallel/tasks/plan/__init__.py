@@ -1,5 +1,7 @@
 """`task=plan`: what a run will do, on any number of ranks, worked out in one process."""
 
+import math
+from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -12,14 +14,21 @@ from hyper_parallel.data.logger import printable
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.distributed_data.forecast import Forecast
 from hyper_parallel.tasks.dp_size import training_dp_size
+from hyper_parallel.tasks.inspect.past import read_state
+from hyper_parallel.tasks.plan.budget import foresee
 from hyper_parallel.tasks.plan.page import write_plan_page
 from hyper_parallel.tasks.plan.table import one_line, print_plan
 from hyper_parallel.tasks.report.chart import INSTALL_HINT, can_draw
+from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, shortfall
 from hyper_parallel.trainer.build import build_dataloader
+from hyper_parallel.trainer.config.target import plain
+from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.run_folder import run_folder, single_process
 
 # Data without lengths must be tokenised to be planned, so by default only about this many samples are.
 SAMPLES_TO_READ = 20_000
+# A budget may be far larger than what can be planned window by window.
+SAMPLES_BESIDE_A_BUDGET = 2_000_000
 _NOTABLE_SHARE = 0.02
 
 
@@ -34,16 +43,30 @@ def run(
     check_bool("task.report", report)
 
     with build_dataloader(args, dp_rank=0, dp_size=dp_size) as loader, ProgressDisplay() as progress:
+        config, outlook = TrainConfig(**plain(args.train, "train")), None
+        budget = budget_of(config)
+        if min(budget) < math.inf or len(loader.schedule.course.phases) > 1:
+            if config.resume is not None:
+                loader.load_state_dict(read_state(Path(config.resume).expanduser(), "train.resume").to_dict())
+            check_counts_tokens(loader, config)
+            budget = budget if min(budget) < math.inf else budget._replace(epochs=1)
+            progress.show("Planning the whole run")
+            outlook, whole_run = foresee(loader, budget)
         forecast = Forecast(loader)
         for _ in forecast.run(max_steps):
             progress.show(f"Planning: {forecast.stats.steps:,} steps, {forecast.stats.samples_read:,} samples")
-            if forecast.reads and max_steps is None and forecast.stats.samples_read >= SAMPLES_TO_READ:
+            most = SAMPLES_TO_READ if forecast.reads else math.inf if outlook is None else SAMPLES_BESIDE_A_BUDGET
+            if max_steps is None and forecast.stats.samples_read >= most:
                 break
         summary = forecast.summary()
     summary["notes"] = _notes(summary, forecast)
+    refusal = outlook and shortfall(outlook, budget)
+    if outlook is not None:
+        summary["run"] = whole_run
+        summary["notes"] += [refusal] if refusal else []
     page = run_folder() / "plan.html"
     if report and can_draw():
-        write_plan_page(page, summary, forecast)
+        write_plan_page(page, summary, forecast, outlook)
     else:
         page.unlink(missing_ok=True)
 
@@ -54,6 +77,8 @@ def run(
     print(f"\nSummary  {printable(str(run_folder() / 'summary.json'))}")
     if report:
         print(f"Page     {printable(str(page)) if can_draw() else INSTALL_HINT}", flush=True)
+    if refusal:
+        summary["exit_code"] = 1
     return summary
 
 

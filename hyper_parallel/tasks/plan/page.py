@@ -9,7 +9,9 @@ import numpy as np
 
 from hyper_parallel.data.windows import source_slots
 from hyper_parallel.distributed_data.forecast import Forecast, LengthHistogram, ShownRows
+from hyper_parallel.distributed_data.outlook import Outlook
 from hyper_parallel.distributed_data.schema import Bins
+from hyper_parallel.tasks.plan.budget import PHASE_HEADER, RUN_HEADER, draw_run, phase_rows, run_heading, run_rows
 from hyper_parallel.tasks.plan.table import SOURCE_HEADER, figure_rows, heading, source_rows
 from hyper_parallel.tasks.report.chart import GREY, render
 from hyper_parallel.tasks.report.page import COLOURS, write_template
@@ -32,11 +34,15 @@ class _Row(NamedTuple):
     cost: int
 
 
-def write_plan_page(path: Path, summary: dict[str, Any], forecast: Forecast) -> None:
+def write_plan_page(path: Path, summary: dict[str, Any], forecast: Forecast, outlook: Outlook | None = None) -> None:
     names = list(summary.get("sources", ()))
     values: dict[str, Any] = {"heading": heading(summary), "figures": figure_rows(summary)}
     if "sources" in summary:
         values |= {"source_header": SOURCE_HEADER, "sources": source_rows(summary)}
+    if outlook is not None:
+        run = summary["run"]
+        tables = [(RUN_HEADER, run_rows(run)), (PHASE_HEADER, phase_rows(run))]
+        values |= {"run_heading": run_heading(run), "run_tables": tables, "run_chart": _chart(draw_run, outlook)}
     if forecast.shown is not None:
         values |= {
             "lengths_chart": _chart(_draw_lengths, forecast.lengths, summary["seq_len"]),

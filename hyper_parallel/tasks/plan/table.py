@@ -1,5 +1,6 @@
 """A plan's summary in words, for the terminal and the page."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from rich import box
@@ -8,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hyper_parallel.data.logger import printable
+from hyper_parallel.tasks.plan.budget import PHASE_HEADER, RUN_HEADER, phase_rows, run_heading, run_rows
 from hyper_parallel.tasks.report.wording import percent, plural
 
 SOURCE_HEADER = ("Source", "Samples", "Tokens", "Of samples", "Of tokens", "Passes")
@@ -98,13 +100,22 @@ def print_plan(console: Console, summary: dict[str, Any]) -> None:
         figures.add_row(*map(Text, row))
     console.print(figures)
     if "sources" in summary:
-        sources = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-        sources.add_column(SOURCE_HEADER[0], overflow="fold")
-        for name in SOURCE_HEADER[1:]:
-            sources.add_column(name, justify="right", no_wrap=True)
-        for cells in source_rows(summary):
-            sources.add_row(*(Text(printable(cell)) for cell in cells))
-        console.print("", sources)
+        _print_table(console, SOURCE_HEADER, source_rows(summary))
     console.print()
     for note in ["Score is useful tokens per unit of predicted time; higher is better.", *summary["notes"]]:
         console.print(Text(note))
+    if run := summary.get("run"):
+        console.print("", Text(run_heading(run), "bold"), sep="\n")
+        for header, rows in ((RUN_HEADER, run_rows(run)), (PHASE_HEADER, phase_rows(run))):
+            if rows:
+                _print_table(console, header, rows)
+
+
+def _print_table(console: Console, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column(header[0], overflow="fold")
+    for name in header[1:]:
+        table.add_column(name, justify="right", no_wrap=True)
+    for cells in rows:
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    console.print("", table)

@@ -1,7 +1,9 @@
 """Composing the config from `conf/` and overrides."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
@@ -29,10 +31,26 @@ def _builder(kind: str | None, shipped: str) -> str | None:
     return None if kind is not None else dotted_name(DATASET_REGISTRY.get(shipped))
 
 
+@cache
+def _default_row(choice: str) -> int:
+    """The `packing.seq_len` that a file of `conf/` sets, or 0."""
+    return OmegaConf.select(OmegaConf.load(CONF_DIR / choice), "packing.seq_len", default=0)
+
+
+def _longest_row(sources: Any) -> int:
+    """A blend of conversations needs the rows that they get alone, or it would lose their answers."""
+    # With no source, the demo blend has chat in it.
+    named = [each for each in sources.values() if isinstance(each, Mapping)] if isinstance(sources, Mapping) else []
+    kinds = {str(each.get(key)) for each in named for key in ("type", "kind")} if sources else {"chat"}
+    files = [f"data/{path.name}" for path in (CONF_DIR / "data").glob("*.yaml") if path.stem in kinds - {"blend"}]
+    return max(map(_default_row, ["config.yaml", *files]))
+
+
 def register() -> None:
     """Make the schemas and resolvers that `conf/` uses known to Hydra. Call it before composing."""
     OmegaConf.register_new_resolver("hp.builder", _builder, replace=True)
     OmegaConf.register_new_resolver("hp.cache_dir", default_cache_dir, replace=True)
+    OmegaConf.register_new_resolver("hp.longest_row", _longest_row, replace=True)
     for name, schema in SECTIONS.items():
         ConfigStore.instance().store(f"hyper_parallel_{name}", schema, package=name)
 

@@ -2,8 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, check_integer, check_number
+from hyper_parallel.distributed_data.recipe import read_steps, read_tokens
+from hyper_parallel.trainer.loggers import check_loggers
 
 
 @dataclass
@@ -12,7 +15,7 @@ class TrainConfig:
 
     max_steps: int | None = None
     epochs: int | None = None
-    skip_steps: list[int] = field(default_factory=list)
+    skip_steps: list[Any] = field(default_factory=list)
     resume: str | None = None
     save_every: int | None = 1000
     keep_checkpoints: int | None = 3
@@ -27,11 +30,17 @@ class TrainConfig:
     hash_rows: bool = False
     dpo_beta: float = 0.1
     fsdp: bool = False
+    max_tokens: float | None = None
+    loggers: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for name in ("max_steps", "epochs", "save_every", "keep_checkpoints", "eval_every"):
             if getattr(self, name) is not None:
                 check_integer(f"train.{name}", getattr(self, name))
+        if self.max_tokens is not None:
+            self.max_tokens = read_tokens("train.max_tokens", self.max_tokens, least=1)
+        read_steps(self.skip_steps)
+        check_loggers(self.loggers)
         check_integer("train.warmup_steps", self.warmup_steps, least=0)
         if self.eval_steps is not None:
             check_integer("train.eval_steps", self.eval_steps, least=0)

@@ -74,6 +74,12 @@ def test_where_lengths_are_known_a_book_is_spread_over_the_epoch_whatever_the_wi
     assert holding[0] < 4 and holding[-1] > 45 and max(np.diff(holding)) < 8
 
 
+def test_a_book_that_has_begun_counts_as_a_part_of_a_pass():
+    loader = make_loader(BlendDataset({"books": Measured([800] * 10)}))
+    take_steps(loader, 5)
+    assert loader.stats.to_dict()["sources"]["books"] == {"samples": 10, "tokens": 640, "share": 1, "passes": 0.08}
+
+
 def test_a_corpus_of_several_pools_is_delivered_once(monkeypatch):
     for name, size in (("POOL_RECORDS", 16), ("_LEAST_MEASURED", 4)):
         monkeypatch.setattr(cursor, name, size)

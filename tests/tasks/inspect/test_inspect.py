@@ -240,11 +240,24 @@ def test_a_resumed_runs_steps_come_from_its_checkpoints(resumed, inspect):
         assert "arrives exactly" in summary["facts"][-1] and len(summary["notes"]) == 1
 
 
-def test_a_step_from_before_a_change_is_refused_until_the_earlier_setting_is_given(resumed, inspect):
+def test_a_step_from_before_a_change_comes_from_the_history_of_a_run_or_of_a_bare_state(resumed, tmp_path, inspect):
+    state = json.loads(max(resumed.glob("checkpoints/*/manifest.json")).read_text())["loader"]
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    for step in (3, 6):
+        rows = inspect(f"task.run={resumed}", f"task.step={step}")["rows"]
+        assert sum(row["tokens"] for row in rows) == read_metrics(resumed, "tokens")[step - 1]
+        assert inspect(*SMALL, f"task.state={tmp_path}/state.json", f"task.step={step}")["rows"] == rows
+
+
+def test_in_the_first_order_a_step_from_before_a_change_needs_the_earlier_setting(tmp_path, inspect):
+    resumed = tmp_path / "run"
+    train(resumed, "model=none", "train.max_steps=4", "dataloader.order_version=1")
+    train(resumed, "model=none", "train.max_steps=6", "dataloader.global_batch_size=4")
     with pytest.raises(StateError, match="do not give the run's step 3"):
         inspect(f"task.run={resumed}", "task.step=3")
     summary = inspect(f"task.run={resumed}", "task.step=3", "dataloader.global_batch_size=6")
-    assert summary["rows"] == inspect(*SMALL, "task.step=3")["rows"] and "arrives exactly" in summary["facts"][-1]
+    assert summary["rows"] == inspect(*SMALL, "task.step=3", "dataloader.order_version=1")["rows"]
+    assert "arrives exactly" in summary["facts"][-1]
 
 
 @pytest.mark.parametrize("override", ["dataloader.global_batch_size=24", "seed=5", "sampler=single"])
@@ -268,12 +281,13 @@ def test_a_skipped_step_is_shown_and_leaves_the_other_steps_unchanged(tmp_path, 
         assert whole["rows"] == less["rows"] and any("skip_steps" in note for note in less["notes"]) == (step == 3)
 
 
-def test_a_run_resumed_into_a_new_folder_with_other_weights_is_exact(tmp_path, inspect):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_resumed_into_a_new_folder_with_other_weights_is_exact(tmp_path, inspect, version):
     def blend(weight):
         sources = [
             f"+data.sources.{name}={{type:dummy,max_length:30,weight:{w}}}" for name, w in (("a", 1), ("b", weight))
         ]
-        return ["data=blend", *sources, *SHAPE, "model=none"]
+        return ["data=blend", *sources, *SHAPE, "model=none", f"dataloader.order_version={version}"]
 
     run_job(compose([*blend(1), "train.max_steps=3"]), tmp_path / "first")
     run_job(compose([*blend(9), "train.max_steps=9", f"train.resume={tmp_path}/first"]), tmp_path / "second")
@@ -284,8 +298,11 @@ def test_a_run_resumed_into_a_new_folder_with_other_weights_is_exact(tmp_path, i
     with pytest.raises(ConfigError, match="begins at step 4"):
         inspect(f"task.run={tmp_path}/second", "task.step=2")
     shutil.rmtree(tmp_path / "first")
-    with pytest.raises(StateError, match="It logged"):
-        inspect(f"task.run={tmp_path}/second", "task.step=8")
+    if version == 2:
+        assert inspect(f"task.run={tmp_path}/second", "task.step=8")["rows"] == summary["rows"]
+    else:
+        with pytest.raises(StateError, match="It logged"):
+            inspect(f"task.run={tmp_path}/second", "task.step=8")
 
 
 def edited(run, tmp_path, **changes):

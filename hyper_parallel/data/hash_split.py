@@ -1,0 +1,164 @@
+"""`data.split_by=hash`: a document's split follows from its content, whatever else is in the data.
+
+Which documents are held out is part of what users have stored, so it depends on every value here.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
+from hyper_parallel.data.dataset import MeasuredDataset, Origin, Shard, TokenSpans
+from hyper_parallel.data.errors import EmptySplitError
+from hyper_parallel.data.hashing import derive_seed, fingerprint, stable_content
+from hyper_parallel.data.kernel import kernel
+from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.progress import ProgressDisplay
+from hyper_parallel.data.splits import SplitWeights, split_shares
+from hyper_parallel.data.transform import Transform
+from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
+
+_HASHES = 1 << 53
+_SCANNED_DOCUMENTS, _SCANNED_TOKENS = 1 << 16, 1 << 24
+
+
+class HashSplit(NamedTuple):
+    """It owns the documents whose hash, as a fraction, is from `low` up to `high`."""
+
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, split: SplitWeights, split_name: str) -> "HashSplit":
+        return cls(*split_shares(split, split_name))
+
+    def owns(self, hashes: Any) -> Any:
+        return (hashes >= self.low * _HASHES) & (hashes < self.high * _HASHES)
+
+    def owns_record(self, record: Any) -> bool:
+        """A record that cannot be read is the first split's to report."""
+        if isinstance(record, Exception):
+            return self.low == 0
+        if isinstance(record, Mapping):
+            record = {name: record[name] for name in sorted(record, key=str) if name != ONLINE_SOURCE_PATH_KEY}
+        return bool(self.owns(derive_seed(stable_content(record)) % _HASHES))
+
+
+def load_own(
+    split: HashSplit | None,
+    transform: Transform,
+    records: Sequence[Any],
+    items: Sequence[Any],
+    where: Callable[[Any], str],
+) -> list[list[Any] | Exception]:
+    """`transform.load`, in which another split's record gives no sample."""
+    if split is None:
+        return transform.load(records, items, where)
+    own = [at for at, record in enumerate(records) if split.owns_record(record)]
+    loaded = dict(zip(own, transform.load([records[at] for at in own], [items[at] for at in own], where), strict=True))
+    return [loaded.get(at, []) for at in range(len(records))]
+
+
+@kernel
+def _hash_documents(tokens: np.ndarray, offsets: np.ndarray, hashes: np.ndarray) -> None:
+    for document in range(len(hashes)):
+        total = np.uint64(0)
+        for place, token in enumerate(tokens[offsets[document] : offsets[document + 1]]):
+            mixed = (np.uint64(token) + (np.uint64(place + 1) << np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+            mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+            total += mixed ^ (mixed >> np.uint64(31))
+        hashes[document] = total >> np.uint64(11)
+
+
+class HashedSplit(MeasuredDataset):
+    """One split of a dataset of tokens. Each shard is read once, and its held-out documents are noted in the cache."""
+
+    def __init__(self, whole: MeasuredDataset, split: HashSplit, cache_dir: str) -> None:
+        self.whole, self.split = whole, split
+        self.declare_vocabulary(Vocabulary.declared_by(whole))
+        self.skipped_records, self.tokens_per_read = whole.skipped_records, whole.tokens_per_read
+        shards = whole.list_shards()
+        self._prints = whole.identify_shards() if shards else [whole.fingerprint()]
+        self._shards, sizes = shards, [shard.size for shard in shards] or [len(whole)]
+        # The first split is the large one, so what is noted for it is the documents that it lacks.
+        self._is_rest, noted, first = split.low == 0, [], 0
+        with ProgressDisplay() as progress:
+            for number, (size, known) in enumerate(zip(sizes, self._prints, strict=True), 1):
+                build = partial(self._scan, range(first, first + size), progress, f"shard {number} of {len(sizes)}")
+                key = fingerprint(known, split.low or split.high)
+                places, hashes = np.load(cached_folder(cache_dir, "splits", key, build) / "held_out.npy")
+                noted.append(first + places[self._is_rest | split.owns(hashes)])
+                first += size
+        self._noted = np.concatenate(noted)
+        self._owned_before = self._noted - np.arange(len(self._noted))
+        if not len(self):
+            raise EmptySplitError(f"data.split gives this split none of the {first:,} documents. Raise its weight.")
+
+    def _scan(self, shard: range, progress: ProgressDisplay, name: str, folder: Path) -> None:
+        found = [np.empty((2, 0), np.int64)]
+        for first in range(shard.start, shard.stop, _SCANNED_DOCUMENTS):
+            progress.show(f"Hashing documents for data.split: {name}")
+            indices = np.arange(first, min(first + _SCANNED_DOCUMENTS, shard.stop))
+            lengths = self.whole.metadata(indices).tokens
+            cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // _SCANNED_TOKENS)) + 1
+            for some, stops in zip(np.split(indices, cuts), np.split(lengths, cuts), strict=True):
+                spans, hashes = self.whole.read_tokens(some, np.zeros_like(some), stops), np.empty_like(some)
+                _hash_documents(spans.tokens, spans.offsets, hashes)
+                held = hashes >= (self.split.low or self.split.high) * _HASHES
+                found.append(np.stack([some[held] - shard.start, hashes[held]]))
+        np.save(folder / "held_out.npy", np.concatenate(found, axis=1))
+
+    def _count_below(self, indices: Any) -> Any:
+        """How many of its documents come before these of the whole."""
+        noted = self._noted.searchsorted(indices)
+        return indices - noted if self._is_rest else noted
+
+    def _in_whole(self, indices: np.ndarray) -> np.ndarray:
+        return indices + self._owned_before.searchsorted(indices, "right") if self._is_rest else self._noted[indices]
+
+    def __len__(self) -> int:
+        return int(self._count_below(len(self.whole)))
+
+    def metadata(self, indices: np.ndarray) -> Metadata:
+        return self.whole.metadata(self._in_whole(indices))
+
+    def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Any]:
+        return self.whole.read(self._in_whole(indices), starts, stops)
+
+    def read_tokens(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> TokenSpans:
+        return self.whole.read_tokens(self._in_whole(indices), starts, stops)
+
+    def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return self.whole.count_targets(self._in_whole(indices), starts, stops)
+
+    def count_tokens(self) -> int | None:
+        tokens = self.whole.count_tokens()
+        return tokens and tokens * len(self) // len(self.whole)
+
+    def origin(self, index: int) -> Origin:
+        return self.whole.origin(int(self._in_whole(np.array([index]))[0]))
+
+    def file_ranges(self) -> list[tuple[str | None, range]]:
+        ranges = self.whole.file_ranges()
+        return [(file, range(*self._count_below(np.array([own.start, own.stop])).tolist())) for file, own in ranges]
+
+    def list_shards(self) -> list[Shard]:
+        sizes = np.diff(self._count_below(np.cumsum([0, *(shard.size for shard in self._shards)]))).tolist()
+        return [shard._replace(size=size) for shard, size in zip(self._shards, sizes, strict=True)]
+
+    def identify_shards(self) -> list[str]:
+        return [fingerprint(known, self.split) for known in self._prints]
+
+    def fingerprint(self) -> str:
+        return fingerprint("hashed", self.whole.fingerprint(), self.split)
+
+    def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken | None:
+        return self.whole.largest_token_id(max_tokens)
+
+    def close(self) -> None:
+        self.whole.close()

@@ -1,0 +1,48 @@
+"""The run that `task.run` and `task.state` name: its settings, and its latest state."""
+
+import json
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from hyper_parallel.data.errors import ConfigError, StateError, check_bool
+from hyper_parallel.distributed_data.state import State
+from hyper_parallel.tasks.inspect.history import readable
+from hyper_parallel.tasks.inspect.settings import run_settings
+from hyper_parallel.trainer.checkpoint import Checkpoint, list_checkpoints, named_checkpoints
+from hyper_parallel.trainer.run_folder import run_folder
+
+MAX_STATE_BYTES = 64 << 20
+
+
+class Past:
+    """cfg: the run's config under this command's overrides, which `changed` lists; with no run, the command's own."""
+
+    def __init__(self, args: DictConfig, run: str | None, state: str | None, trust_run: bool) -> None:
+        check_bool("task.trust_run", trust_run)
+        self.folder = None if run is None else Path(str(run)).expanduser()
+        if self.folder is not None and self.folder.resolve() == run_folder().resolve():
+            raise ConfigError(
+                "task.run is this job's own folder, whose config it has replaced. Leave out hydra.run.dir."
+            )
+        self.cfg, self.changed = (args, []) if self.folder is None else run_settings(self.folder, args, trust_run)
+        self.state = None if state is None else read_state(Path(str(state)).expanduser(), "task.state")
+
+    def latest_state(self) -> State | None:
+        found = [] if self.state or self.folder is None else readable(list_checkpoints(self.folder))
+        return State.from_dict(found[-1].loader) if found else self.state
+
+
+def read_state(path: Path, option: str) -> State:
+    """From a JSON file that holds one, a checkpoint, or a run's folder."""
+    if path.is_dir():
+        if not (found := named_checkpoints(path)):
+            raise StateError(f"{option}={path} holds no checkpoint.")
+        return State.from_dict(Checkpoint.read(found[-1]).loader)
+    try:
+        if path.stat().st_size > MAX_STATE_BYTES:
+            raise ValueError(f"it has over {MAX_STATE_BYTES >> 20} MiB")
+        saved = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise StateError(f"{option}={path} must be json.dump of a loader's state_dict(): {error}") from error
+    return State.from_dict(saved.get("loader", saved) if isinstance(saved, dict) else saved)

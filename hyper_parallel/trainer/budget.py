@@ -1,0 +1,72 @@
+"""A run's budget against its data: what will be repeated, and whether it can be met."""
+
+import math
+from typing import Any
+
+from hyper_parallel.data.errors import ConfigError, StateError
+from hyper_parallel.data.logger import logger
+from hyper_parallel.distributed_data.outlook import Budget, Outlook, Surveyor
+from hyper_parallel.trainer.config.train import TrainConfig
+
+# How far an estimate may be off, for the purpose of checking it by a count.
+_MARGIN = 1.05
+
+
+def budget_of(config: TrainConfig) -> Budget:
+    return Budget(*(limit or math.inf for limit in (config.max_tokens, config.max_steps, config.epochs)))
+
+
+def check_counts_tokens(loader: Any, config: TrainConfig) -> None:
+    if config.max_tokens is not None and loader.tokens_seen is None:
+        raise StateError("The state has no count of its tokens, which train.max_tokens goes by. Set train.max_steps.")
+
+
+def shortfall(outlook: Outlook, budget: Budget) -> str | None:
+    """Why the budget cannot be met. Epochs end where the data does, so any number of them can be."""
+    if not outlook.is_short or budget.epochs < math.inf:
+        return None
+    about = "" if outlook.is_exact else "about "
+    wanted = (
+        f"train.max_steps={budget.steps:,}" if budget.tokens == math.inf else f"train.max_tokens={budget.tokens:,.0f}"
+    )
+    return (
+        f"{wanted} cannot be met: every source has reached its max_passes after {about}{outlook.total:,.0f} tokens, "
+        f"at step {math.ceil(outlook.step):,}. Lower it, raise a max_passes, or add data."
+    )
+
+
+def describe_repeats(outlook: Outlook) -> list[str]:
+    sentences, about = [], "" if outlook.is_exact else "about "
+    for name, source in outlook.to_dict()["sources"].items():
+        subject, passes = "The data" if len(outlook.names) == 1 else f"Source {name}", source["passes"]
+        if passes is None and source["tokens"] and outlook.epoch < math.inf:
+            sentences.append(
+                f"{subject} must give {about}{source['tokens']:,} tokens, and is repeated if it has fewer."
+            )
+        elif passes is not None and round(passes, 2) > 1:
+            sentences.append(f"{subject} will be repeated: {about}{passes:,.2f} passes.")
+        if source["runs_out_at_step"] is not None:
+            sentences.append(f"{subject} reaches its max_passes at {about}step {source['runs_out_at_step']:,}.")
+    return sentences
+
+
+def survey(loader: Any, config: TrainConfig) -> str | None:
+    """Say what will be repeated. Returns why the budget cannot be met, if it cannot."""
+    budget = budget_of(config)
+    dataset = loader.source
+    if dataset.gives_rows or (budget.epochs == 1 and not dataset.source_names and not dataset.source_limits.max_passes):
+        return None
+    surveyor = Surveyor(loader, budget)
+    outlook = surveyor.estimate()
+    if math.isfinite(surveyor.caps.min()) and surveyor.can_count(outlook):
+        surveyor.budget = Budget(budget.tokens * _MARGIN, budget.steps * _MARGIN, budget.epochs)
+        is_close, surveyor.budget = surveyor.estimate().is_short, budget
+        outlook = surveyor.count() if is_close else outlook
+    if (refusal := shortfall(outlook, budget)) is None and (sentences := describe_repeats(outlook)):
+        logger.info("%s", " ".join(sentences))
+    return refusal
+
+
+def refuse(reason: str | None) -> None:
+    if reason is not None:
+        raise ConfigError(reason)

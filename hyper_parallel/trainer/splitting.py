@@ -1,0 +1,35 @@
+"""`data.split_by`, which any builder's dataset may be divided by."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from hyper_parallel.data.dataset import Dataset, MeasuredDataset
+from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.hash_split import HashedSplit, HashSplit
+from hyper_parallel.data.map_style import TransformedDataset
+from hyper_parallel.data.online.stream import StreamDataset
+from hyper_parallel.trainer.config.data import DatasetConfig
+from hyper_parallel.trainer.config.target import Target
+
+SPLIT_KINDS = ("position", "hash")
+Build = Callable[[DatasetConfig, dict[str, Any]], Dataset]
+
+
+def split_by_hash(build: Build, config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
+    """Build all of the data, and take the split from that."""
+    target = config.target
+    if (weights := target.arguments.get("split")) is None:
+        return build(config, runtime)
+    split = HashSplit.of(weights, runtime["split_name"])
+    unsplit = Target.from_config({**target.to_dict(), "_target_": target.callable, "split": None}, "data")
+    whole = build(replace(config, target=unsplit), {**runtime, "split_name": "train"})
+    if isinstance(whole, StreamDataset | TransformedDataset):
+        whole.hash_split = split
+        return whole
+    if isinstance(whole, MeasuredDataset) and whole.read_tokens is not None and not whole.gives_rows:
+        return HashedSplit(whole, split, runtime["cache_dir"])
+    raise ConfigError(
+        "data.split_by=hash divides tokens or raw records, and not data=gpt or data=omni. "
+        "Unset it, or name each split's files in data.path."
+    )

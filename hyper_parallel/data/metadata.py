@@ -52,7 +52,7 @@ class Metadata:
                     columns[field.name][positions] = values
         return cls(**columns)
 
-    def select(self, positions: np.ndarray) -> "Metadata":
+    def select(self, positions: np.ndarray | slice) -> "Metadata":
         return Metadata(**{name: values[positions] for name, values in vars(self).items() if values is not None})
 
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State
 from hyper_parallel.distributed_data.stats import Stats
 from hyper_parallel.distributed_data.topology import Topology, find_topology
 
+T = TypeVar("T")
 _INTERRUPTED = "The loader was closed, moved or iterated anew. Start a new iteration."
 
 
@@ -64,6 +65,16 @@ def fit_together(
     shortest = min([planner.seq_len, *lengths])
     whole_tokens = 0 if planner.strategy == "concat" else shortest
     dataset.fit_rows(RowLimits(constructor.sample_fields, whole_tokens, planner.max_patches is not None))
+
+
+class _Reading(Generic[T]):
+    """A property that gives way to an attribute of its name, which a subclass may have had before it."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, loader: Any, owner: Any = None) -> T:
+        return self if loader is None else self._read(loader)  # type: ignore[return-value]
 
 
 class PackingDataLoader(StatefulDataLoader):
@@ -186,17 +197,17 @@ class PackingDataLoader(StatefulDataLoader):
         """Steps finished over all epochs, skipped ones included: after a step's last micro-batch, its number."""
         return self.cursor.step
 
-    @property
+    @_Reading
     def tokens_seen(self) -> dict[str, int] | None:
         """Each source's real tokens in those steps. None in a run that began before states counted them."""
         return self.schedule.course.tokens_by_name(self.cursor)
 
-    @property
+    @_Reading
     def has_run_out(self) -> bool:
         """Whether every source has reached its `max_passes`."""
         return self.schedule.course.has_run_out(self.cursor)
 
-    @property
+    @_Reading
     def order_version(self) -> int:
         return self.schedule.course.version
 
@@ -205,7 +216,7 @@ class PackingDataLoader(StatefulDataLoader):
         timeline = self.schedule.course.timeline
         return timeline.at(self.cursor.total if len(timeline.legs) > 1 else 0)
 
-    @property
+    @_Reading
     def seq_len(self) -> int:
         """Like the next two, that of the step which the next micro-batch belongs to."""
         return self._leg.seq_len
@@ -223,7 +234,7 @@ class PackingDataLoader(StatefulDataLoader):
                 f"global_batch_size: {size}}}], or build it with that size and load this one's state."
             )
 
-    @property
+    @_Reading
     def micro_batches_per_step(self) -> int:
         return self.schedule.micro_batches_of(self.global_batch_size)
 

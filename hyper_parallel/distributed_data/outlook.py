@@ -35,7 +35,7 @@ class Outlook:
 
     repeats_at, runs_out_at: the step in which it ends its first pass, and its last under `max_passes`; or nan.
     curve: (step, each source's tokens).  starts: the first step of each phase that is reached, by its start.
-    is_short: every source runs out before the budget does.
+    is_short: every source runs out before the budget does.  epoch: infinite where the run's end cannot be told.
     """
 
     names: list[str]
@@ -91,20 +91,20 @@ class Surveyor:
         if seq_len not in self._measures:
             planner = self.course.planner.resized(seq_len)
             sizes = [
-                (each.tokens_a_pass(planner), each.tokens_a_record(planner)) if each else (0, 0) for each in self.sizes
+                (each.tokens_a_pass(planner) or None, each.tokens_a_record(planner) or 1) if each else (None, 1)
+                for each in self.sizes
             ]
-            self._measures[seq_len] = np.array(sizes, float).T.clip(_NEAR)
+            self._measures[seq_len] = np.array(sizes, float).T
         return self._measures[seq_len]
 
     def _begin(self) -> Outlook:
         cursor, course = self.cursor, self.course
         tokens = np.array([(cursor.tokens or {}).get(key, 0) for key in course.keys], float)
         passes = tokens / self._measure(course.timeline.at(cursor.total).seq_len)[0]
-        passes[[each is None for each in self.sizes]] = np.nan
         for key, (done, scale) in course.passes_at(cursor).items():
             slot = course.keys.index(key)
             passes[slot] = np.clip(passes[slot] * scale, done, done + 1)
-        passes[(tokens == 0) & [each is None for each in self.sizes]] = 0
+        passes[tokens == 0] = 0
         other = cursor.total - int(tokens.sum())
         outlook = Outlook(
             course.names, cursor.step, cursor.epoch, other, tokens, passes, *np.full((2, len(tokens)), np.nan)
@@ -130,7 +130,7 @@ class Surveyor:
             steps = int(
                 min(counts.sum(axis=1).searchsorted(budget.tokens - cursor.total), block.steps, budget.steps - first)
             )
-            passes = outlook.passes + counts[: steps + 1] / self._measure(block.seq_len)[0]
+            passes = outlook.passes + np.where(counts > 0, counts / self._measure(block.seq_len)[0], 0)[: steps + 1]
             ends_first = (outlook.passes < 1 - _NEAR) & (passes[-1] >= 1 - _NEAR)
             outlook.repeats_at[ends_first] = first + (passes >= 1 - _NEAR).argmax(axis=0)[ends_first]
             latest = np.where(counts[steps] > 0, first + (counts >= counts[steps]).argmax(axis=0), latest)
@@ -147,7 +147,7 @@ class Surveyor:
 
     def sampled_fills(self) -> Callable[[int], float]:
         """How full rows are from a count of tokens on, by one window for each of a few phases."""
-        course, fills = self.course, {}
+        course, fills = self.course, dict[str, float]()
         for phase in course.phases:
             if (kind := repr((phase.seq_len, phase.weights))) not in fills and len(fills) < _SAMPLED_LEGS:
                 start = course.start(0, Cursor(0, 0, 0, {}, tokens={course.keys[0]: phase.start}))
@@ -179,13 +179,13 @@ class Surveyor:
             sizes, lengths = self._measure(phase.seq_len)
             weights = np.array([named.get(name, 0.0) for name in outlook.names])
             weights *= lengths if self.blend and self.blend.weight_unit == "samples" else 1
-            weights[(outlook.passes >= self.caps - _NEAR) | (sizes <= _NEAR)] = 0
+            weights[outlook.passes >= self.caps - _NEAR] = 0
             if not weights.any():
                 outlook.is_short = True
                 break
             outlook.starts.setdefault(phase.start, math.ceil(outlook.step) + 1)
             spent = outlook.passes >= spent_at - _NEAR
-            if self.strategy == "all_exhausted_without_replacement":
+            if self.strategy == "all_exhausted_without_replacement" and not spent[weights > 0].all():
                 weights = np.where(weights > 0, sizes, 0) if np.isinf(spent_at).all() else weights * ~spent
             full = fill(total) if fill else self._guess_fill(weights, lengths, phase.seq_len)
             step_tokens, goals = phase.global_batch_size * phase.seq_len * full, np.where(spent, math.inf, spent_at)

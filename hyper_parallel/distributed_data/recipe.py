@@ -134,7 +134,7 @@ def last_leg(history: History) -> Leg | None:
 def record(history: History, step: int, tokens: int, leg: Leg, place: Any = None, is_jump: bool = False) -> History:
     """With a further change, after `step` steps. `place` is kept if data has gone, or if the run has jumped there."""
     before = last_leg(history)
-    change = {"step": step, "tokens": tokens}
+    change: dict[str, Any] = {"step": step, "tokens": tokens}
     change |= {name: value for name, value in leg._asdict().items() if before is None or value != getattr(before, name)}
     if is_jump:
         change |= {"place": pack_json(place), "jump": True}

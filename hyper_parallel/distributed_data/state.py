@@ -71,7 +71,11 @@ class State(NamedTuple):
         cursor = self.cursor
         values = {**cursor._asdict(), **self._asdict(), "layout": self.layout if cursor.micro_batch else None}
         if self.sources is not None:
-            window = {"start": cursor.window, "rest": cursor.rest and cursor.rest(), "tokens": cursor.tokens}
+            window: dict[str, Any] = {
+                "start": cursor.window,
+                "rest": cursor.rest and cursor.rest(),
+                "tokens": cursor.tokens,
+            }
             window |= {"history": cursor.history, "sources": self.sources}
             values["window"] = {**window, "digest": fingerprint(window)}
         elif cursor.tokens is not None:

@@ -14,6 +14,7 @@ from hyper_parallel.data.mixture.exclusion import Documents, read_origins
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.windows import source_slots
 from hyper_parallel.distributed_data.block import Block
+from hyper_parallel.distributed_data.outlook import Budget
 from hyper_parallel.distributed_data.replay import Replay
 from hyper_parallel.distributed_data.state import State
 from hyper_parallel.distributed_data.topology import Topology
@@ -58,7 +59,7 @@ def run(
         wanted, saved, replay = _find_documents(loader, entries), past.latest_state(), Replay(loader)
         budget = budget_of(TrainConfig(**plain(past.cfg.train, "train")))
         if last_step is not None:
-            budget = budget._make((math.inf, last_step, math.inf))
+            budget = Budget(steps=last_step)
         elif min(budget) == math.inf:
             budget = budget._replace(epochs=saved.cursor.epoch + bool(saved.cursor.epoch_step) if saved else 1)
         reached = first_step - 1
@@ -119,7 +120,7 @@ def _blocks(replay: Replay, saved: State | None, step: int) -> Iterator[tuple[Bl
             yield block, stop
             if block.start.step + block.steps >= stop:
                 break
-        step = stop + 1
+        step = int(stop) + 1
 
 
 def _pieces(replay: Replay, block: Block, wanted: dict[int, Documents]) -> Iterator[dict[str, Any]]:

@@ -62,8 +62,8 @@ class LoaderParts:
         self._split_by: dict[str | None, str] = {None: data.pop("split_by", None) or "position"}
         for name, source in _blend_sources(data).items():
             self._split_by[name] = plain_section(source, f"data.sources.{name}").get("split_by") or self._split_by[None]
-        for name, kind in self._split_by.items():
-            check_choice("data.split_by" if name is None else f"data.sources.{name}.split_by", kind, SPLIT_KINDS)
+        for owner, kind in self._split_by.items():
+            check_choice("data.split_by" if owner is None else f"data.sources.{owner}.split_by", kind, SPLIT_KINDS)
         self.sources = {name: _source(name, source, data) for name, source in _blend_sources(data).items()}
         self.data = DatasetConfig.from_config({**data, "_recursive_": False} if self.sources else data)
 
@@ -197,7 +197,7 @@ class LoaderParts:
             raise ConfigError("dataloader._target_ takes no phases. Have it pass them on to PackingDataLoader.")
         if not (takes_any and inspect.isclass(target.callable) and issubclass(target.callable, PackingDataLoader)):
             return self.loader
-        options = {name: None for name in ("phases", "order_version") if name in mode}
+        options: dict[str, Any] = {name: None for name in ("phases", "order_version") if name in mode}
         return replace(self.loader, target=Target(**{**target.to_dict(), "_target_": target.callable, **options}))
 
 

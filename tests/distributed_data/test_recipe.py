@@ -12,6 +12,7 @@ from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.mixture.exclusion import read_limits
+from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.replay import Replay
 from hyper_parallel.distributed_data.state import State
 from tests.corpus import Measured, join_ranks, make_loader, rows_of, some_lengths, tokens_of
@@ -222,6 +223,16 @@ def test_a_state_is_small_at_the_default_window():
     loader = make_loader(BlendDataset(sources), seq_len=2048, global_batch_size=4096, micro_batch_size=4096)
     block = next(loader.schedule.blocks(loader.cursor, loader.source))
     assert len(json.dumps(loader.schedule.state(block.cursor(block.steps // 2)).to_dict())) < 14_000
+
+
+def test_a_subclass_keeps_its_own_attributes_of_the_new_names():
+    class Counting(PackingDataLoader):
+        def __init__(self, dataset):
+            self.tokens_seen, self.seq_len, self.global_batch_size = 0, 512, 2
+            super().__init__(dataset, global_batch_size=2)
+
+    loader = Counting(Measured([5, 6]))
+    assert len(list(loader)) == 2 and loader.tokens_seen == 0
 
 
 def test_the_batch_size_of_a_loader_cannot_be_set():

@@ -36,7 +36,9 @@ def _parts(kind, *numbers, more=()):
 # The settings of each start of a run. The state is saved before the last, and is resumed under that.
 RESUMED = {
     "phases": [[*STATES["blend"][0], PHASES] for _ in range(2)],
-    "hash_split": [_parts("text", *numbers, more=["data.split=[3,1]", "data.split_by=hash"]) for numbers in ((0, 1), (1, 2))],
+    "hash_split": [
+        _parts("text", *numbers, more=["data.split=[3,1]", "data.split_by=hash"]) for numbers in ((0, 1), (1, 2))
+    ],
     "becomes_a_source": [STATES["indexed"][0], STATES["blend"][0]],
     "excluded": [_parts("text", 0, 1, 2, more=more) for more in ([], ["data.exclude=[{file:part1.jsonl}]"])],
     **{

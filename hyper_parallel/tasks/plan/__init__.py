@@ -60,6 +60,9 @@ def run(
                 break
         summary = forecast.summary()
     summary["notes"] = _notes(summary, forecast)
+    if outlook is not None and outlook.epoch == math.inf:
+        summary["notes"].append("Only reading it all would tell where this run ends. Set train.max_tokens to plan it.")
+        outlook = None
     refusal = outlook and shortfall(outlook, budget)
     if outlook is not None:
         summary["run"] = whole_run

@@ -85,6 +85,14 @@ class LocalFile(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
+    def fileno(self) -> int:
+        """Whoever asks for a descriptor gets one, even past the bound."""
+        if self._descriptor is None:
+            with explained(self.name):
+                self._descriptor = os.open(self.name, os.O_RDONLY)
+            _held.add(self._descriptor)
+        return self._descriptor
+
     def close(self) -> None:
         if (descriptor := self._descriptor) is not None:
             self._descriptor = None
@@ -129,6 +137,9 @@ class _Watched(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+    def fileno(self) -> int:
+        return int(self._raw.fileno())
 
     def close(self) -> None:
         self._raw.close()

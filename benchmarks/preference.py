@@ -137,7 +137,7 @@ def rows(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=Path(__file__).resolve().parents[2] / "shared" / "data")
-    parser.add_argument("--pairs", type=int, default=16, help="in the step: a multiple of 8")
+    parser.add_argument("--pairs", type=int, default=16, help="in the step: a multiple of TRL's micro-batch")
     parser.add_argument("--repeats", type=int, default=1, help="the best run of each side counts")
     parser.add_argument("--defaults", action="store_true", help="also TRL's defaults, which double the time")
     parser.add_argument("--only", choices=["step", "rows"])

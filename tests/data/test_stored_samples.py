@@ -104,10 +104,17 @@ def test_skipped_records_stay_counted_and_a_stricter_run_refuses_the_entry(tmp_p
 
 
 @pytest.mark.parametrize("name", ["samples.bin", "columns.npy", "summary.json"])
-def test_a_damaged_entry_is_named(tmp_path, name):
+def test_an_entry_that_is_cut_short_is_built_again(tmp_path, name):
     write_lines(tmp_path / "a.jsonl", group_records("pairs")[:2])
     path = open_pairs(tmp_path).folder / name
     path.write_bytes(path.read_bytes()[:-20])
+    assert open_pairs(tmp_path)[1]["number"] == 2
+
+
+def test_an_entry_that_cannot_be_read_is_named(tmp_path):
+    write_lines(tmp_path / "a.jsonl", group_records("pairs")[:2])
+    path = open_pairs(tmp_path).folder / "columns.npy"
+    path.write_bytes(bytes(path.stat().st_size))
     with pytest.raises(DataError, match=r"is damaged .* Delete it"):
         open_pairs(tmp_path)
 

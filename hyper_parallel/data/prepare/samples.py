@@ -63,7 +63,8 @@ def cache_samples(
         before()
         _write(folder, source, transform, Budget(max_skipped, "preparing"))
 
-    return cached_folder(cache_dir, "samples", name, build)
+    files = [PAYLOADS, SUMMARY, *(f"{array}.npy" for array in ARRAYS)]
+    return cached_folder(cache_dir, "samples", name, build, needs=lambda _: files)
 
 
 def _chunks(source: Input) -> Iterator[_Chunk]:

@@ -36,7 +36,7 @@ data:
       trust_remote_code: ${tokenizer.trust_remote_code}
     chat_template: null  # the tokenizer's own, a built-in name, a .jinja file or a _target_
   data_transform: null   # a _target_ that turns a record into samples
-  split_by: position     # or hash: data.split goes by each document's content
+  split_by: null         # position (unset) | hash: data.split goes by each document's content
   max_passes: null       # how often the data may be gone through; in a blend, each source has its own
   exclude: null          # a JSONL file of documents to pass over; likewise
 

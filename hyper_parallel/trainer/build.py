@@ -8,7 +8,7 @@ from typing import Any
 
 from hyper_parallel.batching.context_parallel import CP_LAYOUTS
 from hyper_parallel.batching.get_batch import GetBatch
-from hyper_parallel.data.blend import BLEND_KEYS
+from hyper_parallel.data.blend import LIMIT_KEYS
 from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
@@ -34,7 +34,7 @@ from hyper_parallel.trainer.config.target import Target, dotted_name, plain, pla
 from hyper_parallel.trainer.objects import with_dataset
 from hyper_parallel.trainer.splitting import SPLIT_KINDS, split_by_hash
 
-_LIMITS = ("max_passes", "exclude")
+_RECIPE_KEYS = (*LIMIT_KEYS, "split_by")
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
 _LOADER_DEFAULTS = {name: each.default for name, each in inspect.signature(PackingDataLoader).parameters.items()}
 _LOADER_DEFAULTS["dp_size"] = 1
@@ -58,13 +58,15 @@ class LoaderParts:
         self.storage = Target.from_config(cfg.storage, "storage").build(cache_dir=self.cache_dir)
 
         data = plain_section(cfg.data, "data")
-        self.limits = {name: data.pop(name, None) for name in _LIMITS if not _is_builders_own(data, name)}
-        self._split_by: dict[str | None, str] = {None: data.pop("split_by", None) or "position"}
-        for name, source in _blend_sources(data).items():
-            self._split_by[name] = plain_section(source, f"data.sources.{name}").get("split_by") or self._split_by[None]
-        for owner, kind in self._split_by.items():
-            check_choice("data.split_by" if owner is None else f"data.sources.{owner}.split_by", kind, SPLIT_KINDS)
-        self.sources = {name: _source(name, source, data) for name, source in _blend_sources(data).items()}
+        self.limits = _take_recipe_options(data, "data")
+        self._split_by: dict[str | None, str | None] = {None: self.limits.pop("split_by", None)}
+        self.sources: dict[str, DatasetConfig] = {}
+        for name, node in _blend_sources(data).items():
+            values = plain_section(node, f"data.sources.{name}")
+            limits = _take_recipe_options(values, f"data.sources.{name}")
+            self._split_by[name] = limits.pop("split_by", self._split_by[None])
+            self.sources[name] = _source(name, values, data)
+            data["sources"][name] = {key: value for key, value in values.items() if key not in _RECIPE_KEYS} | limits
         self.data = DatasetConfig.from_config({**data, "_recursive_": False} if self.sources else data)
 
         loader = plain_section(cfg.dataloader, "dataloader")
@@ -126,7 +128,7 @@ class LoaderParts:
             dataset = _build_dataset(self.data, {**runtime, "openers": openers})
         else:
             dataset = self._build(None, self.data, {**runtime, "openers": {}})
-        if self.split == "train" and any(value is not None for value in self.limits.values()):
+        if self.split == "train" and self.limits:
             if dataset.source_names:
                 raise ConfigError("In a blend, max_passes and exclude belong to a source: data.sources.NAME.exclude.")
             dataset.source_limits = read_limits("data", **self.limits, storage=self.storage)
@@ -209,10 +211,16 @@ def _callback(target: Target[Any] | None, shared: dict[str, Any]) -> Any:
     return target.build_callback(**{name: value for name, value in shared.items() if own.get(name) is None})
 
 
-def _is_builders_own(data: dict[str, Any], name: str) -> bool:
-    """A user's builder may have an option of that name."""
-    head = {key: data.get(key) for key in ("type", "_target_")}
-    return name in data and DatasetConfig.from_config(head).target.accepts(name)
+def _take_recipe_options(section: dict[str, Any], key: str) -> dict[str, Any]:
+    """Remove them, and return those that are set. One that a user's builder names stays the builder's."""
+    taken, head = {}, {name: section.get(name) for name in ("type", "_target_")}
+    for name in _RECIPE_KEYS:
+        if section.get(name) is None:
+            section.pop(name, None)
+        elif not DatasetConfig.from_config(head, key).target.accepts(name):
+            taken[name] = section.pop(name)
+    check_choice(f"{key}.split_by", taken.get("split_by", "position"), SPLIT_KINDS)
+    return taken
 
 
 def _blend_sources(data: dict[str, Any]) -> dict[str, Any]:
@@ -227,8 +235,7 @@ def _blend_sources(data: dict[str, Any]) -> dict[str, Any]:
 def _source(name: str, node: Any, blend: dict[str, Any]) -> DatasetConfig:
     """A source takes the blend's tokenizer and chat template unless it has its own."""
     key = f"data.sources.{name}"
-    values = plain_section(node, key)
-    values = {name: value for name, value in values.items() if name not in (*BLEND_KEYS, "split_by")}
+    values = {option: value for option, value in node.items() if option != "weight"}
     own = plain_section(values.get("model_assets") or {}, f"{key}.model_assets")
     shared = plain_section(blend.get("model_assets") or {}, "data.model_assets")
     values["model_assets"] = own if "_target_" in own else {**shared, **own}

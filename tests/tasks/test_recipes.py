@@ -8,6 +8,7 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.tasks.cli import run_job
+from tests.corpus import Measured
 from tests.runs import BIGRAM, SMALL, command, read_metrics, wait_until
 from tests.shards import write_shards
 from tests.stored.cases import HERE, TRAINING
@@ -82,6 +83,17 @@ def test_validation_does_not_depend_on_the_weights_and_may_have_a_source_of_its_
         return [batch["input_ids"].tolist() for batch in loader], loader.tokens_seen
 
     assert rows(3, 1) == rows(1, 50) == rows(1, 0) and rows(1, 0)[1]["b"]
+
+
+def without(exclude=(0,)):
+    return Measured([length for length in range(4) if length not in exclude])
+
+
+def test_a_builders_own_option_named_exclude_stays_its_own():
+    lone = hp.build_dataloader(compose([f"data._target_={__name__}.without", "data.exclude=[1,2]"])).source
+    blend = hp.build_dataloader(compose(["data=blend", f"+data.sources.a={{_target_:{__name__}.without,exclude:[3]}}"]))
+    assert (lone.lengths.tolist(), blend.source.opened["a"].lengths.tolist()) == ([0, 3], [0, 1, 2])
+    assert len(hp.build_dataloader(compose([f"data._target_={__name__}.without"])).source) == 3
 
 
 def test_skip_steps_takes_ranges(tmp_path):

@@ -13,12 +13,19 @@ from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage
 
-# What a source's section says to the blend, and not to the source's own builder.
-BLEND_KEYS = ("weight", "max_passes", "exclude")
+LIMIT_KEYS = ("max_passes", "exclude")
+
+
+def _limits_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Unless the source's builder has an option of that name itself."""
+    given = {key: options[key] for key in LIMIT_KEYS if key in options}
+    is_known = given and options.get("type") in DATASET_REGISTRY
+    named = inspect.signature(DATASET_REGISTRY.get(options["type"])).parameters if is_known else ()
+    return {key: value for key, value in given.items() if key not in named}
 
 
 def _open_by_type(name: str, options: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
-    own = {key: value for key, value in options.items() if key not in BLEND_KEYS and key != "type"}
+    own = {key: value for key, value in options.items() if key not in ("type", "weight", *_limits_in(options))}
     if "type" not in options:
         raise ConfigError(f"data.sources.{name} needs a type: one of {', '.join(DATASET_REGISTRY)}.")
     builder = DATASET_REGISTRY.get(options["type"])
@@ -68,7 +75,7 @@ def build_blend_dataset(
     limits = {}
     if split_name == "train":
         limits = {
-            name: read_limits(f"data.sources.{name}", options.get("max_passes"), options.get("exclude"), storage)
+            name: read_limits(f"data.sources.{name}", **_limits_in(options), storage=storage)
             for name, options in sources.items()
         }
     else:

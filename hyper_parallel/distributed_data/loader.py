@@ -4,7 +4,6 @@ import atexit
 import threading
 import warnings
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -323,10 +322,10 @@ class PackingDataLoader(StatefulDataLoader):
 
     def steps(self) -> Iterator[Step]:
         """An iteration, a step at a time. A step that the caller leaves the loop before touching is not delivered."""
-        with closing(self._iterate(announce=True)) as batches:
-            for size in batches:
-                yield (step := Step(batches, size))
-                step[-1]
+        batches = self._iterate(announce=True)  # it ends when neither this nor an unfinished step holds it
+        for size in batches:
+            yield (step := Step(batches, size))
+            step[-1]
 
     def _iterate(self, announce: bool = False) -> Generator[Any, None, None]:
         """With `announce`, each step's number of micro-batches comes before them."""

@@ -36,7 +36,8 @@ class Outlines:
         wanted: np.ndarray,
         shares: bool,
     ) -> None:
-        self._shares, self._samples = shares, {}
+        self._shares = shares
+        self._samples: dict[int, dict[str, Any]] = {}
         for first in range(0, len(wanted), _READ_AT_ONCE):
             places = wanted[first : first + _READ_AT_ONCE]
             samples = read(indices[places], np.zeros_like(places), tokens[places])

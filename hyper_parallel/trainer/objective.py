@@ -8,6 +8,7 @@ import torch
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.text.conversation.names import USUAL_KEYS
 from hyper_parallel.modeling.preference import REFERENCE_FIELDS, dpo_share
 from hyper_parallel.trainer.launch.ranks import add_up
 
@@ -43,9 +44,9 @@ class Dpo:
 def choose_dpo(loader: Any, model: torch.nn.Module, beta: float) -> Dpo | None:
     """Also says which of `fields` the loop will not use."""
     fields, has_pairs = loader.reader.fields.extras, loader.source.has_pairs
-    if "label" in fields and not has_pairs:
+    for name in (name for name in fields if name.lower() in USUAL_KEYS["label"] and not has_pairs):
         raise ConfigError(
-            "fields.label keeps the answers that are labelled bad, and this loop would train on them. "
+            f"fields.{name} keeps the answers that are labelled bad, and this loop would train on them. "
             "Unset it, or use a loss of your own."
         )
     reads_reference = has_pairs and all(name in fields for name in REFERENCE_FIELDS)

@@ -1,9 +1,11 @@
+import json
 import math
 
 import pytest
 import torch
 
 import hyper_parallel as hp
+from hyper_parallel.data.demo import demo_tokenizer
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.modeling.preference import dpo_share
 from hyper_parallel.tasks.cli import run_job
@@ -58,3 +60,14 @@ def test_what_the_loop_would_misuse_or_ignore_is_said(tmp_path, logged):
     assert any("trains on the rejected answers too" in message for message in logged)
     with pytest.raises(ConfigError, match=r"set \+fields\.ref_chosen_logps=sample"):
         dpo_share(None, None, model_inputs, loss_inputs)
+
+
+@pytest.mark.parametrize("column", ["label", "kto_tag", "liked"])
+def test_the_loop_does_not_train_on_answers_that_a_field_labels_bad(tmp_path, cache_dir, column):
+    records = [{"prompt": f"Is {n} even?", "completion": "Yes.", column: n % 2 == 0} for n in range(8)]
+    (path := tmp_path / "kto.jsonl").write_text("\n".join(map(json.dumps, records)))
+    overrides = ["data=chat", f"data.path={path}", f"+fields.{column}=sample", "model.layers=1", "train.max_steps=1"]
+    overrides += [f"tokenizer.name={demo_tokenizer(cache_dir)}", *["++data.keys.label=liked"] * (column == "liked")]
+    overrides += [f"cache_dir={cache_dir}"]
+    with pytest.raises(ConfigError, match="only a field" if column == "liked" else f"fields.{column} keeps"):
+        run_job(hp.compose_config(overrides), tmp_path / "run")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.errors import DataError, RecordError, suggest
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError, suggest
 from hyper_parallel.data.fields import Fields, Sample, count_sample_targets, to_array
 from hyper_parallel.data.groups import declared_groups
 from hyper_parallel.data.hashing import fingerprint
@@ -32,6 +32,11 @@ class WithFields:
             hides,
         )
         inner = self._inner
+        for key, column in getattr(transform, "keys", {}).items() if hides else ():
+            if str(column).lower() in map(str.lower, fields):
+                raise ConfigError(
+                    f"data.keys.{key} names the column {column}, and a column in fields is only a field. Unset one."
+                )
         self.columns = inner.columns and list(dict.fromkeys([*inner.columns, *sorted(fields)]))
         self.optional_columns, self.notebook, self.vocabulary = inner.optional_columns, inner.notebook, inner.vocabulary
         self.has_groups, self.has_pairs = declared_groups(transform)

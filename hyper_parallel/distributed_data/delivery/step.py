@@ -20,4 +20,6 @@ class Step(Sequence[Any]):
         place = range(self._size)[place]
         while len(self._taken) <= place:
             self._taken.append(next(self._batches))
+        if len(self._taken) == self._size:
+            self._batches = iter(())
         return self._taken[place]

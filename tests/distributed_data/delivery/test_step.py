@@ -29,6 +29,16 @@ def test_leaving_before_a_step_loses_none_of_it():
     assert found + [rows(step) for step in loader.steps()] == expected
 
 
+def test_a_step_outlives_the_iterator_that_gave_it_but_not_a_later_iteration():
+    dataset = Measured(some_lengths(60))
+    expected, loader = take_steps(make_loader(dataset)), make_loader(dataset)
+    assert [rows(next(loader.steps())) for _ in range(2)] == expected[:2]
+    stale = next(loader.steps())
+    assert rows(next(loader.steps())) == expected[2]
+    with pytest.raises(RuntimeError, match="iteration"):
+        stale[0]
+
+
 def test_a_step_that_was_begun_comes_with_its_remaining_micro_batches():
     loader = make_loader(Measured(some_lengths(60)))
     next(iter(loader))

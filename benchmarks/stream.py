@@ -1,43 +1,48 @@
 """data=stream against bare `encode_batch_fast` and `datasets` streaming, and what it costs as the corpus grows.
 
 `datasets` shuffles and tokenises but packs nothing. Imports and loading the tokenizer are left out on every side.
+Our time starts with opening the dataset, so it holds loading and proving fastokens. The text does not repeat.
 """
 
 import argparse
 import tempfile
-import time
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pyarrow.json
 import pyarrow.parquet
 import torch
-from prepare import bare, write_corpus
+from prepare import bare, clock, distinct_lines, write_corpus, write_lines
 from resume import alone, measure
 
 import hyper_parallel as hp
-from hyper_parallel.data.demo import demo_text, demo_tokenizer
-from hyper_parallel.data.storage import default_cache_dir
 from hyper_parallel.data.text import build_tokenizer
 
 SHARDS = 4
 
 
-def open_stream(path, tokenizer, workers=0):
+def stream_config(path, tokenizer, workers):
     overrides = ["data=stream", f"data.path={path}", f"tokenizer.name={tokenizer}", f"dataloader.num_workers={workers}"]
-    return hp.build_dataloader(hp.compose_config([*overrides, "packing.seq_len=4096", "dataloader.micro_batch_size=8"]))
+    return hp.compose_config([*overrides, "packing.seq_len=4096", "dataloader.micro_batch_size=8"])
+
+
+def open_stream(path, tokenizer):
+    return hp.build_dataloader(stream_config(path, tokenizer, 0))
 
 
 def bare_tokenizer(folder, tokenizer, _):
-    results = [bare(build_tokenizer(tokenizer), path, None) for path in sorted(folder.iterdir())]
-    return tuple(map(sum, zip(*results, strict=True)))
+    loaded = build_tokenizer(tokenizer)
+    return tuple(map(sum, zip(*(bare(loaded, path, None) for path in sorted(folder.iterdir())), strict=True)))
 
 
 def ours(folder, tokenizer, workers):
-    loader = open_stream(folder, tokenizer, workers)
-    started = time.perf_counter()
-    return sum(int(batch["packing_length"].sum()) for batch in loader), time.perf_counter() - started
+    config, loaded = stream_config(folder, tokenizer, workers), build_tokenizer(tokenizer)
+    started = clock()
+    with hp.build_dataloader(config, tokenizer=loaded) as loader:
+        tokens = sum(int(batch["packing_length"].sum()) for batch in loader)
+    return tokens, *clock() - started
 
 
 def datasets_streaming(folder, tokenizer, workers):
@@ -46,9 +51,9 @@ def datasets_streaming(folder, tokenizer, workers):
     encode = partial(build_tokenizer(tokenizer), add_special_tokens=False, return_attention_mask=False, verbose=False)
     rows = datasets.load_dataset("json", data_files=sorted(map(str, folder.iterdir())), split="train", streaming=True)
     rows = rows.shuffle(seed=0, buffer_size=4096).map(encode, input_columns="text", remove_columns="text", batched=True)
-    started = time.perf_counter()
+    started = clock()
     loader = torch.utils.data.DataLoader(rows, 64, num_workers=workers, collate_fn=join_rows)
-    return sum(len(ids) + count for ids, count in loader), time.perf_counter() - started
+    return sum(len(ids) + count for ids, count in loader), *clock() - started
 
 
 def join_rows(rows):
@@ -85,36 +90,38 @@ def late_state(path, tokenizer):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="throughput on a quarter of the size")
-    parser.add_argument("--text", help="a JSONL file with a text column, repeated to size; by default the demo text")
-    parser.add_argument("--tokenizer", help="by default the demo's")
+    parser.add_argument("--text", help="a JSONL file with a text column; by default the installed packages' source")
+    parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a hub name or a folder")
+    parser.add_argument("--alone", action="store_true", help="leave datasets out")
     parser.add_argument("--growth", action="store_true", help="time to start and to resume, and memory, at 1x and 10x")
     options = parser.parse_args()
-    text, tokenizer = (
-        options.text or demo_text(default_cache_dir()),
-        options.tokenizer or demo_tokenizer(default_cache_dir()),
-    )
     with tempfile.TemporaryDirectory() as name:
         if options.growth:
-            growth(Path(name), text, tokenizer)
+            growth(Path(name), options.text, options.tokenizer)
         else:
-            throughput(Path(name), text, tokenizer, 0.25 if options.quick else 1)
+            throughput(Path(name), options.text, options.tokenizer, 15 if options.quick else 60, options.alone)
 
 
-def throughput(folder, text, tokenizer, scale):
-    for shard in range(SHARDS):
-        write_corpus(folder / f"{shard}.jsonl", text, 60 * scale / SHARDS)
+def throughput(folder, text, tokenizer, megabytes, is_alone):
+    lines = distinct_lines(text)
+    paths = [write_lines(folder / f"{shard}.jsonl", lines, megabytes / SHARDS) for shard in range(SHARDS)]
+    size = sum(path.stat().st_size for path in paths)
+    for path in paths:
+        if not path.stat().st_size:
+            path.unlink()
     runs = {"encode_batch_fast": (bare_tokenizer, 0)}
     for workers in (0, 2):
-        runs |= {
-            f"data=stream, {workers} workers": (ours, workers),
-            f"datasets, {workers} workers": (datasets_streaming, workers),
-        }
-    print(f"{60 * scale:g} MB; targets: at least 70% of the bare tokenizer, and ahead of datasets")
+        runs[f"data=stream, {workers} workers"] = ours, workers
+        if not is_alone:
+            runs[f"datasets, {workers} workers"] = datasets_streaming, workers
+    print(f"{size / 1e6:.0f} MB; target: 200% of the bare tokenizer's speed, with two workers")
+    print(f"{'':26}{'tokens':>12}{'a second':>12}{'of bare':>8}{'a CPU second':>14}{'of bare':>8}")
     rates = []
     for name, (function, workers) in runs.items():
-        tokens, seconds = alone(function, folder, tokenizer, workers)
-        rates.append(tokens / seconds)
-        print(f"{name:<26}{rates[-1] / 1e6:6.2f}M tokens/s{rates[-1] / rates[0]:6.0%}{tokens:14,} tokens")
+        tokens, *seconds = alone(function, folder, tokenizer, workers)
+        rates.append(tokens / np.array(seconds))
+        rate, share = rates[-1], rates[-1] / rates[0]
+        print(f"{name:<26}{tokens:12,}{rate[0]:12,.0f}{share[0]:8.0%}{rate[1]:14,.0f}{share[1]:8.0%}", flush=True)
 
 
 def growth(folder, text, tokenizer):

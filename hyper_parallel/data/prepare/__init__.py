@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.data.budget import Budget
 from hyper_parallel.data.cache import cached_folder, disk_errors
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer
+from hyper_parallel.data.fast_switch import IdsDiffer, switched_off
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, MANIFEST_VERSION, Manifest, shard_name
 from hyper_parallel.data.locks import locked_folder
@@ -177,6 +178,30 @@ class Preparation:
             return manifest
         lock()  # only now, so that a finished or a foreign folder is left as it is
         units = _group_blocks(sizes, shard_bytes)
+        write_own = partial(self._write_own, output, sizes, units, shard_bytes, workers, rank, ranks)
+        if not output.heed_doubt():
+            try:
+                write_own()
+            except IdsDiffer as error:
+                error.warn()
+                output.put_in_doubt(error.finding)
+        # Asked again, since any rank may have raised one. Its shard then has no first receipt, so none can finish.
+        if output.heed_doubt():
+            logger.info("fastokens gave wrong ids for this data, so every shard is written without it.")
+            with switched_off():
+                write_own()
+        return self._finish(output, len(units))
+
+    def _write_own(
+        self,
+        output: Output,
+        sizes: list[int],
+        units: list[range],
+        shard_bytes: int,
+        workers: int,
+        rank: int,
+        ranks: int,
+    ) -> None:
         # With more ranks than units, several read the same unit, and take its shards in turn.
         teams = min(ranks, len(units))
         turn, team_size = rank // teams, len(range(rank % teams, ranks, teams))
@@ -202,7 +227,6 @@ class Preparation:
 
         total = sum(sum(sizes[block : units[unit].stop]) for unit, _, (block, _) in work)
         self._fill(output, chunks(), workers, total, skipped)
-        return self._finish(output, len(units))
 
     def _cut(
         self, first: int, offset: int, stop: int, shard_bytes: int

@@ -53,6 +53,17 @@ class Output:
         self.remote, self.path = is_remote(path), full_name(path)
         self._plan, self.storage = plan, storage
         self.local = Path(storage.cache_dir, "uploads") if self.remote else Path(self.path)
+        self._receipt_ending = plan
+
+    def put_in_doubt(self, finding: str) -> None:
+        """Tell every rank, and every later run, that the shards so far may hold wrong ids."""
+        self.write_json(f".receipts/doubt.{self._plan}", {"finding": finding})
+
+    def heed_doubt(self) -> bool:
+        """Whether there is any. If so, only the shards that are written in that knowledge count from now on."""
+        if is_doubted := self.storage.exists(f"{self.path}/.receipts/doubt.{self._plan}"):
+            self._receipt_ending = f"again.{self._plan}"
+        return is_doubted
 
     def finished(self, key: str) -> Manifest | None:
         """The manifest, where this dataset is already here and whole. Refuses a folder that holds another."""
@@ -87,7 +98,7 @@ class Output:
         return [f"{self.path}/{name}" for name in files_of(shard)]
 
     def receipt(self, name: str) -> Receipt | None:
-        path = f"{self.path}/.receipts/{name}.{self._plan}"
+        path = f"{self.path}/.receipts/{name}.{self._receipt_ending}"
         if not self.storage.exists(path):
             return None
         try:
@@ -114,7 +125,7 @@ class Output:
             publish({staged: Path(path) for staged, path in targets.items()})
         # Before the receipt, because nothing looks at a finished shard's leftovers again.
         shutil.rmtree(stage, ignore_errors=True)
-        self.write_json(f".receipts/{receipt.shard.name}.{self._plan}", asdict(receipt))
+        self.write_json(f".receipts/{receipt.shard.name}.{self._receipt_ending}", asdict(receipt))
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         self.local.mkdir(parents=True, exist_ok=True)

@@ -8,13 +8,13 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+from hyper_parallel.data.environment import environment
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.logger import logger
 
@@ -37,7 +37,8 @@ def ordered_map(
     items = iter(items)
     if multiprocessing.current_process().daemon:  # such as a DataLoader's worker, which may have no children
         workers = 1
-    with _tokenizers_on_one_thread():
+    # The library's own threads do not survive a fork, and the workers already fill the cores.
+    with environment(TOKENIZERS_PARALLELISM="false"):
         # The first item runs here: a small input needs no workers, and they inherit whatever it set up.
         for item in islice(items, 1 if workers > 1 else None):
             yield item, function(item)
@@ -55,19 +56,6 @@ def ordered_map(
             raise DataError(f"A worker process died, perhaps for want of memory. {advice}") from error
         finally:
             pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _tokenizers_on_one_thread() -> Iterator[None]:
-    # The library's own threads do not survive a fork, and the workers already fill the cores.
-    before = os.environ.get("TOKENIZERS_PARALLELISM")
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    try:
-        yield
-    finally:
-        del os.environ["TOKENIZERS_PARALLELISM"]
-        if before is not None:
-            os.environ["TOKENIZERS_PARALLELISM"] = before
 
 
 def _start_worker(function: Callable[[Any], Any], quiet: bool) -> None:

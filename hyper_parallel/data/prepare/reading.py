@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.data.errors import RecordError
+from hyper_parallel.data.fast_switch import with_sure_ids
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.inputs import Input
@@ -49,6 +50,10 @@ class Reading(NamedTuple):
 
 def compare(folder: str, source: Input, transform: Transform, storage: Storage) -> Reading:
     """Read the records as they are read today, up to the first whose stored document is not what it gives."""
+    return with_sure_ids(lambda: _compare(folder, source, transform, storage))
+
+
+def _compare(folder: str, source: Input, transform: Transform, storage: Storage) -> Reading:
     stored = IndexedDataset(f"{folder}/", storage=storage)
 
     def chunks() -> Iterator[tuple[int, list[RawRecord]]]:

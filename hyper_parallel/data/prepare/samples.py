@@ -13,6 +13,7 @@ import numpy as np
 from hyper_parallel.data.budget import Budget
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.errors import RecordError
+from hyper_parallel.data.fast_switch import with_sure_ids
 from hyper_parallel.data.fields import count_sample_targets
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
@@ -61,7 +62,7 @@ def cache_samples(
     def build(folder: Path) -> None:
         logger.info("Tokenising into %s, once.", folder.with_name(name))
         before()
-        _write(folder, source, transform, Budget(max_skipped, "preparing"))
+        with_sure_ids(lambda: _write(folder, source, transform, Budget(max_skipped, "preparing")))
 
     files = [PAYLOADS, SUMMARY, *(f"{array}.npy" for array in ARRAYS)]
     return cached_folder(cache_dir, "samples", name, build, needs=lambda _: files)

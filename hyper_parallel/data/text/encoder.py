@@ -3,13 +3,15 @@
 import copy
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
 
+from hyper_parallel.data import fast_switch
 from hyper_parallel.data.errors import ConfigError, RecordError
+from hyper_parallel.data.text.fast import FastEncoder, fast_encoder
 from hyper_parallel.data.text.long_text import encode_each
 
 Span = tuple[int, int]
@@ -43,9 +45,9 @@ class _Spelling(dict[int, bytes]):
         self[number] = bytes(_BYTE_OF.get(letter, 0xFF) for letter in self._backend.id_to_token(number))
         return self[number]
 
-    def mask(self, text: str, spans: Sequence[Span], ids: list[int]) -> tuple[np.ndarray, np.ndarray] | None:
+    def mask(self, text: str, spans: Sequence[Span], ids: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """None unless the tokens spell exactly the text, which is what makes their lengths right."""
-        pieces = list(map(self.__getitem__, ids))
+        pieces = list(map(self.__getitem__, ids.tolist()))
         if b"".join(pieces) != text.encode():
             return None
         ends = list(accumulate(map(len, pieces)))
@@ -60,12 +62,28 @@ class _Spelling(dict[int, bytes]):
                 if outside and _is_header(pieces[first][:outside], pieces[first][outside:]):
                     first += 1
                 mask[first : bisect_left(ends, stop) + 1] = True
-        return np.fromiter(ids, np.int64, len(ids)), mask
+        return ids.astype(np.int64), mask
 
 
 def _is_header(outside: str | bytes, inside: str | bytes) -> bool:
     """Whether a token across a span's start is the end of a header, which took in the white space after it."""
     return inside.isspace() and not outside.isspace()
+
+
+def _copy(backend: Any) -> Any:
+    """One that encodes alike. It shares the model where it can, which takes far longer to copy than the rest."""
+    if type(backend).__module__ == "tokenizers":
+        light, added = type(backend)(backend.model), backend.get_added_tokens_decoder()
+        light.normalizer, light.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        light.add_tokens([token for _, token in sorted(added.items())])
+        if light.get_added_tokens_decoder() == added:
+            return light
+    return copy.deepcopy(backend)
+
+
+def _own_ids(backend: Any, texts: Sequence[str]) -> list[np.ndarray]:
+    encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+    return [np.fromiter(encoding.ids, np.uint32, len(encoding)) for encoding in encodings]
 
 
 class Encoder:
@@ -85,7 +103,7 @@ class Encoder:
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             return None
         # A copy, because every call of the user's tokenizer sets truncation and padding on its own backend.
-        backend = copy.deepcopy(self.tokenizer.backend_tokenizer)
+        backend = _copy(self.tokenizer.backend_tokenizer)
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = bool(getattr(self.tokenizer, "split_special_tokens", False))
@@ -98,7 +116,7 @@ class Encoder:
         """None where tokens do not spell even a plain text, so that no text is tokenised twice in vain."""
         spelling = _Spelling(self._backend)
         text = f"Plain text,{self.tokenizer.eos_token or ''} \nand more: é"
-        return spelling if spelling.mask(text, [], self.encode([text])[0]) else None
+        return spelling if spelling.mask(text, [], np.array(self.encode([text])[0])) else None
 
     @cached_property
     def start_ids(self) -> list[int]:
@@ -106,17 +124,23 @@ class Encoder:
         bare, full = (self.tokenizer.encode("a", add_special_tokens=special) for special in (False, True))
         return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
 
+    @cached_property
+    def _fast(self) -> FastEncoder | None:
+        return fast_encoder(self._backend, partial(_own_ids, self._backend), self.tokenizer.name_or_path)
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return list(self.each(texts))
-
-    def each(self, texts: Sequence[str]) -> Iterator[list[int]]:
-        """As `encode`, without holding all the ids at once."""
+        """From the tokenizer itself. For many texts, `each` is faster."""
         if self._backend is None:
-            return (self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts)
-        return encode_each(self._encode_batch, texts)
+            return [self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+        return [ids.tolist() for ids in encode_each(partial(_own_ids, self._backend), texts)]
 
-    def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+    def each(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
+        """The same ids, as arrays that may share memory, without holding all of them at once."""
+        if fast_switch.is_on() and self._fast is not None:
+            return encode_each(self._fast.encode, texts)
+        if self._backend is None:
+            return (np.array(self.encode([text])[0], np.uint32) for text in texts)
+        return encode_each(partial(_own_ids, self._backend), texts)
 
     def encode_spans(
         self, texts: Sequence[str], spans: Sequence[Sequence[Span]]

@@ -10,6 +10,7 @@ import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import DataError, RecordError
+from hyper_parallel.data.fast_switch import IdsDiffer, switch_off
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.groups import member_lengths, members
 from hyper_parallel.data.logger import logger, printable
@@ -39,6 +40,16 @@ class Survey(NamedTuple):
 
 def survey(source: Input, transform: Transform) -> Survey:
     """Of the first records. Bad ones are left for reading to meet, and the transform's counts as they were."""
+    try:
+        return _survey(source, transform)
+    except IdsDiffer as error:
+        # Nothing has been handed out yet, and every rank surveys the same records.
+        error.warn()
+        switch_off()
+        return _survey(source, transform)
+
+
+def _survey(source: Input, transform: Transform) -> Survey:
     notebook = transform.notebook or Notebook()
     raws: list[RawRecord] = []
     room, is_whole = _BYTES, False
@@ -59,9 +70,8 @@ def survey(source: Input, transform: Transform) -> Survey:
         outcomes = []
     finally:
         notes, notebook.counts, notebook.is_quiet = notebook.counts, counts, was_quiet
-    unrendered = transform.unrendered - before
-    if unrendered:
-        cast(Any, transform.function).unrendered -= unrendered
+        if unrendered := transform.unrendered - before:
+            cast(Any, transform.function).unrendered -= unrendered
     samples = [sample for outcome in outcomes for sample in outcome]
     return Survey(len(outcomes), is_whole, notes, sum(not outcome for outcome in outcomes), samples, unrendered)
 

@@ -211,14 +211,16 @@ class PlaintextTransform(_Transform):
         start, end = self._start, self._end
         samples: list[list[Sample]] = []
         for ids in self._encoder.each(texts):
-            if not ids:
+            if not len(ids):
                 samples.append([])
                 continue
-            if start and ids[: len(start)] != start:
-                ids = start + ids
-            if ids[-1] != end:
-                ids.append(end)
-            samples.append([{"input_ids": np.fromiter(ids, np.int64, len(ids))}])
+            first = len(start) if start and ids[: len(start)].tolist() != start else 0
+            document = np.empty(first + len(ids) + (ids.item(-1) != end), np.int64)
+            document[-1] = end
+            document[first : first + len(ids)] = ids
+            if first:
+                document[:first] = start
+            samples.append([{"input_ids": document}])
         return samples
 
 

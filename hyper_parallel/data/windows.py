@@ -42,6 +42,9 @@ class Readers(Protocol):
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value."""
 
+    def join(self, *tables: np.ndarray) -> list[np.ndarray]:
+        """Each table of integers, as [rows, columns], with the rows of all ranks in their order."""
+
     def swap(self, values: Sequence[Any]) -> list[Any]:
         """Send `values[r]` to rank r, and return what each rank sent here."""
 

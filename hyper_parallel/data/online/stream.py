@@ -256,7 +256,7 @@ class StreamDataset(RecordDataset):
         firsts = np.cumsum([0, *sizes]).tolist()
         numbered = [entry for lane, read in mine.items() for entry in enumerate(read, firsts[lane])]
         own = np.array([(number, at, *self.address(record)) for number, (at, record) in numbered], np.int64)
-        found = np.concatenate(readers.gather(own.reshape(-1, 4)))
+        (found,) = readers.join(own.reshape(-1, 4))
         taken = _measure([(number, record) for number, (_, record) in numbered], firsts[-1], readers, slot)
         return taken._replace(is_full=is_full), found[np.argsort(found[:, 0]), 1:], places
 

@@ -50,7 +50,7 @@ class Exchange:
         workers: int = 0,
     ) -> None:
         self.reader, self.rank, self.size = reader, peers.rank, peers.size
-        self.gather, self.swap = peers.gather, peers.swap
+        self.gather, self.join, self.swap = peers.gather, peers.join, peers.swap
         self._run_jobs = run_jobs or (lambda jobs: map(reader.load, jobs))
         self._workers = workers
         # Every rank's view of the samples with these serials, and this rank's own samples with their records.
@@ -67,12 +67,17 @@ class Exchange:
         counts = np.array([count for part in loaded for count in part.counts], np.int64)
         errors = [error for part in loaded for error in part.errors]
 
-        columns, spans, all_counts, all_errors = zip(
-            *self.gather([table.columns, table.spans, counts, errors]), strict=True
-        )
-        first, sizes = len(self._table), list(map(len, columns))
-        self._table = SampleTable.concatenate([self._table, *map(SampleTable, columns, spans)])
-        self._holders = np.concatenate([self._holders, np.repeat(np.arange(self.size), sizes)])
+        # Where a sample's spans begin follows from their counts, so that column carries its reader instead.
+        columns = table.columns.copy()
+        columns[:, 4] = self.rank
+        faults = np.zeros((len(errors), 1), np.int64)
+        columns, spans, all_counts, faults = self.join(columns, table.spans, counts[:, None], faults)
+        errors = [error for part in self.gather(errors) for error in part] if len(faults) else []
+        self._holders = np.concatenate([self._holders, columns[:, 4]])
+        span_counts = np.maximum(columns[:, 5], 0)
+        columns[:, 4] = np.cumsum(span_counts) - span_counts
+        first = len(self._table)
+        self._table = SampleTable.concatenate([self._table, SampleTable(columns, spans)])
         rows = np.arange(first, len(self._table))
         serials, self._measured = self._measured + rows - first, self._measured + len(rows)
         self._serials = np.concatenate([self._serials, serials])
@@ -82,8 +87,7 @@ class Exchange:
         mine = indices[self._holders[first:] == self.rank].tolist()
         self._held.update(zip(mine, zip(samples, records, strict=True), strict=True))
 
-        counts = np.concatenate(all_counts)
-        errors = [error for part in all_errors for error in part]
+        counts = all_counts[:, 0]
         return Taken(
             indices, self._table.metadata(rows), np.repeat(np.arange(len(counts)), counts), len(counts), errors
         )

@@ -42,7 +42,7 @@ class Watched(Unmeasured):
 
 def _train(state, most, options):
     dataset = Watched()
-    with make_loader(dataset, use_background_prefetcher=True, **OPTIONS, **options) as loader:
+    with make_loader(dataset, use_background_prefetcher=True, **OPTIONS | options) as loader:
         if state:
             loader.load_state_dict(state)
         steps = take_steps(loader, most)

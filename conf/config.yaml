@@ -45,7 +45,7 @@ packing:
   seq_len: 512
   window: null            # records packed together: 65536, or 4096 on the exchange route
   oversized: null         # split | truncate | drop | error | single; unset: truncate with a mask, else split
-  balance: step           # none | step | window
+  balance: step           # none | step | lockstep | window
   attention_ratio: 20480  # or auto, from the size of model=pretrained
   pad: seq_len            # or longest: a micro-batch is as wide as its longest row
   share_prefixes: false   # true: samples of a row that begin alike hold those tokens once

@@ -56,6 +56,14 @@ class Block:
         return self.bins.rows // self.batch_size
 
     @cached_property
+    def levelled(self) -> dict[int, Bins]:
+        """Steps that `balance=lockstep` has packed for an exchange, until they are read."""
+        return {}
+
+    def step_bins(self, step: int) -> Bins:
+        return self.bins.between(step * self.batch_size, (step + 1) * self.batch_size)
+
+    @cached_property
     def source_tokens(self) -> np.ndarray:
         """Each source's tokens in the block's first steps, as [steps + 1, sources]."""
         counts = np.zeros((self.steps + 1, len(self.keys)), np.int64)

@@ -78,12 +78,12 @@ class Forecast:
             yield
 
     def _count(self, block: Block, steps: np.ndarray, ungrouped: np.ndarray) -> None:
-        schedule, bins = self.schedule, block.bins
-        dealt, in_turn = schedule.deal(block, steps), schedule.deal(block, steps, balanced=False)
+        schedule = self.schedule
+        (bins, dealt), in_turn = schedule.dealt(block, steps), schedule.deal(block, steps, balanced=False)
         before = RankLoads.of(
             schedule, ungrouped[0][in_turn], ungrouped[1][in_turn], block.seq_len, ungrouped[2][in_turn]
         )
-        after = RankLoads.of(schedule, bins.tokens[dealt], bins.costs[dealt], block.seq_len, bins.widths[dealt])
+        after = RankLoads.dealt(schedule, bins, dealt, block.seq_len)
         for stats, ladder, loads in zip((self.unbalanced, self.stats), self.ladders, (before, after), strict=True):
             totals: dict[str, Any] = {name: int(column.sum()) for name, column in loads.by_step().items()}
             stats.add(Stats(steps=len(steps), rows=dealt.size, **totals))
@@ -119,5 +119,6 @@ class Forecast:
             "empty_rows": self.empty_rows,
             **shares_of(counts),
             "unbalanced_idle_share": unbalanced["idle_share"],
+            "unbalanced_lockstep_idle_share": unbalanced["lockstep_idle_share"],
             "unbalanced_score": unbalanced["score"],
         }

@@ -20,7 +20,7 @@ from hyper_parallel.distributed_data.schema import Bins, sum_by_row
 from hyper_parallel.distributed_data.stats import Stats
 
 OVERSIZED_POLICIES = ("split", "truncate", "drop", "error", "single")
-BALANCE_MODES = ("none", "step", "window")
+BALANCE_MODES = ("none", "step", "window", "lockstep")
 MAX_WINDOW = 1 << 26
 _SPLIT, _TRUNCATE, _DROP, _ERROR, _SINGLE, _FITS = range(6)
 
@@ -161,6 +161,12 @@ class Planner:
         planner.takes_groups = True
         planner.check_row_length(self.seq_len)
         return planner
+
+    @property
+    def repacks(self) -> bool:
+        """Whether a step's samples may change rows. Not where a row's samples were put together for a reason."""
+        is_free = self.strategy != "none" and not self.share_prefixes and type(self).plan is Planner.plan
+        return self.balance == "lockstep" and is_free
 
     def kept_tokens(self, metadata: Metadata) -> np.ndarray:
         """How much of each sample the oversized policy keeps."""
@@ -309,17 +315,20 @@ class Planner:
         encoder_cost = None if metadata.encoder_cost is None else pieces.first_only(metadata.encoder_cost)
         costs = np.asarray(self.cost_model(lengths, row_starts, encoder_cost), np.int64)
         if samples.counts_by_reading:
-            targets = np.zeros(len(costs), np.int64)
+            counts = np.zeros_like(lengths)
         else:
             counts = samples.count_targets(indices, pieces.starts, pieces.stops)
             if outlines is not None and self.takes_groups:  # a pair that is cut keeps a beginning of each side
                 for at in np.flatnonzero(lengths < metadata.tokens[pieces.sample]).tolist():
                     counts[at] = sum(outlines.targets(int(pieces.sample[at]), int(lengths[at])))
-            targets = sum_by_row(counts, row_starts)
-        tokens = sum_by_row(lengths, row_starts)
+        tokens, targets = sum_by_row(lengths, row_starts), sum_by_row(counts, row_starts)
         bins = Bins(row_starts, indices, pieces.starts, pieces.stops, tokens, targets, costs)
         if outlines is not None and self.share_prefixes:
             bins = outlines.shared(bins, pieces.sample, self.cost_model)
+        if self.repacks:
+            media = metadata.patches, metadata.encoder_cost
+            columns = [np.zeros_like(lengths) if each is None else pieces.first_only(each) for each in media]
+            bins = bins._replace(details=np.stack([counts, *columns], axis=1, dtype=np.int64))
         return bins, pieces
 
     def _count(self, window: Window, fate: np.ndarray, pieces: _Pieces, bins: Bins) -> Stats:

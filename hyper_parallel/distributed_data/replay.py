@@ -73,7 +73,8 @@ class Replay:
         counts = known.count_targets(whole.indices, whole.starts, whole.stops) if known.counts_by_reading else None
         targets = int((whole.targets if counts is None else counts).sum())
 
-        bins = block.bins.take(self.schedule.deal(block, np.array([number]))[0, self.loader.dp_rank])
+        bins, dealt = self.schedule.dealt(block, np.array([number]))
+        bins = bins.take(dealt[0, self.loader.dp_rank])
         source = self._route.payloads(bins)
         samples = source.read(bins.indices, bins.starts, bins.stops) if len(bins.indices) else []
         # Media are decoded once, so that a sample cannot fail in one read and not in the other.

@@ -17,6 +17,7 @@ from hyper_parallel.data.windows import Position, Readers
 from hyper_parallel.distributed_data.balance import deal_rows, group_rows
 from hyper_parallel.distributed_data.block import Block, Mark
 from hyper_parallel.distributed_data.course import Course
+from hyper_parallel.distributed_data.lockstep import level_step
 from hyper_parallel.distributed_data.mixing import MixedPlan
 from hyper_parallel.distributed_data.planner import Planner, Samples
 from hyper_parallel.distributed_data.recipe import MAX_BATCH_SIZE, read_phases
@@ -204,7 +205,7 @@ class Schedule:
         return replace(block, bins=bins, counts=_by_step(counts, size, bins.rows // size), following=following)
 
     def deal(self, block: Block, steps: np.ndarray, balanced: bool = True) -> np.ndarray:
-        """The block's row numbers as [step, rank, row], for some of its steps."""
+        """The block's row numbers as [step, rank, row], for some of its steps. `dealt` has what ranks get."""
         rows = np.arange(block.batch_size)
         if self.sharded:
             dealt = rows.reshape(1, -1, self.dp_size).transpose(0, 2, 1)
@@ -214,6 +215,24 @@ class Schedule:
         else:
             dealt = deal_rows(block.bins.costs.reshape(-1, block.batch_size)[steps], self.dp_size)
         return dealt + steps[:, None, None] * block.batch_size
+
+    @property
+    def levels(self) -> bool:
+        """Whether each step is worked on by `balance=lockstep`, which takes milliseconds."""
+        return self.balance == "lockstep" and self.dp_size > 1
+
+    def dealt(self, block: Block, steps: np.ndarray, keep: bool = False) -> tuple[Bins, np.ndarray]:
+        """Rows, and which of them the ranks get in these steps, as [step, rank, row]. `keep` is for a second call."""
+        dealt = self.deal(block, steps)
+        if not self.levels:
+            return block.bins, dealt
+        layout, parts = (block.seq_len, self.dp_size, self.micro_batch_size), []
+        for step, rows in zip(steps.tolist(), dealt, strict=True):
+            known = block.levelled.pop(step, None)
+            parts.append(known or level_step(block.bins.take(rows.ravel()), self.planner, *layout))
+            if keep:
+                block.levelled[step] = parts[-1]
+        return Bins.concatenate([Bins.empty(), *parts]), np.arange(dealt.size).reshape(dealt.shape)
 
 
 def _no_step(rows: int, size: int) -> Exception:

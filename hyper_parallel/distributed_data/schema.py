@@ -36,6 +36,7 @@ class Bins(NamedTuple):
 
     `indices`, `starts` and `stops` have an entry a sample; `tokens`, `targets` and `costs` have one a row.
     So has `shared`, where prefixes are shared: the tokens that the row does not hold again.
+    `details`, where rows may be packed again, is [samples, 3]: each one's targets, patches and encoder cost.
     """
 
     row_starts: np.ndarray
@@ -46,6 +47,7 @@ class Bins(NamedTuple):
     targets: np.ndarray
     costs: np.ndarray
     shared: np.ndarray | None = None
+    details: np.ndarray | None = None
 
     @property
     def widths(self) -> np.ndarray:
@@ -64,7 +66,10 @@ class Bins(NamedTuple):
     @classmethod
     def concatenate(cls, parts: Sequence["Bins"]) -> "Bins":
         sizes = np.concatenate([[0], *(np.diff(part.row_starts) for part in parts)])
-        joined = cls(np.cumsum(sizes), *map(np.concatenate, zip(*(part[1:-1] for part in parts), strict=True)))
+        joined = cls(np.cumsum(sizes), *map(np.concatenate, zip(*(part[1:7] for part in parts), strict=True)))
+        details = [part.details for part in parts if len(part.indices)]
+        if details and all(each is not None for each in details):
+            joined = joined._replace(details=np.concatenate(details))
         if all(part.shared is None for part in parts):
             return joined
         return joined._replace(shared=joined.tokens - np.concatenate([part.widths for part in parts]))
@@ -83,7 +88,8 @@ class Bins(NamedTuple):
     def _select(self, row_starts: np.ndarray, samples: Any, rows: Any) -> "Bins":
         by_sample = self.indices[samples], self.starts[samples], self.stops[samples]
         shared = None if self.shared is None else self.shared[rows]
-        return Bins(row_starts, *by_sample, self.tokens[rows], self.targets[rows], self.costs[rows], shared)
+        details = None if self.details is None else self.details[samples]
+        return Bins(row_starts, *by_sample, self.tokens[rows], self.targets[rows], self.costs[rows], shared, details)
 
 
 def sum_by_row(values: np.ndarray, row_starts: np.ndarray) -> np.ndarray:

@@ -29,6 +29,7 @@ class StepTotals(NamedTuple):
     idle_cost: int
     predicted_time: int
     more: Stats | None
+    lockstep_idle_cost: int = 0
 
     def add_to(self, stats: Stats, rows: int) -> None:
         stats.steps += 1
@@ -38,18 +39,23 @@ class StepTotals(NamedTuple):
         stats.targets += self.targets
         stats.cost += self.cost
         stats.idle_cost += self.idle_cost
+        stats.lockstep_idle_cost += self.lockstep_idle_cost
         stats.predicted_time += self.predicted_time
         if self.more is not None:
             stats.add(self.more)
 
 
 class RankLoads(NamedTuple):
-    """What each rank gets, as [steps, ranks]. `times` are `costs` with the padding charged too."""
+    """What each rank gets, as [steps, ranks]. `times` are `costs` with the padding charged too.
+
+    lockstep_times: each step's, where ranks meet at every micro-batch, as [steps].
+    """
 
     tokens: np.ndarray
     padding: np.ndarray
     costs: np.ndarray
     times: np.ndarray
+    lockstep_times: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -64,17 +70,25 @@ class RankLoads(NamedTuple):
         padded = padding > 0
         charges = schedule.planner.cost_model(padding[padded], np.concatenate([[0], np.cumsum(padded)]), None)
         times = costs + np.asarray(charges, np.int64).reshape(costs.shape)
-        return cls(*(column.sum(axis=2) for column in (tokens, padding.reshape(tokens.shape), costs, times)))
+        by_rank = [column.sum(axis=2) for column in (tokens, padding.reshape(tokens.shape), costs, times)]
+        return cls._make([*by_rank, costs.reshape(micro_batches.shape).sum(axis=3).max(axis=1).sum(axis=1)])
+
+    @classmethod
+    def dealt(cls, schedule: Schedule, bins: Bins, dealt: np.ndarray, seq_len: int) -> "RankLoads":
+        """From what `Schedule.dealt` gives."""
+        return cls.of(schedule, bins.tokens[dealt], bins.costs[dealt], seq_len, bins.widths[dealt])
 
     def by_step(self) -> dict[str, np.ndarray]:
         """Each step's totals over the ranks, by their names in `Stats`. Every rank waits for the slowest."""
         ranks, cost = self.costs.shape[1], self.costs.sum(axis=1)
+        slowest = self.costs.max(axis=1)
         return {
             "tokens": self.tokens.sum(axis=1),
             "padding": self.padding.sum(axis=1),
             "cost": cost,
-            "idle_cost": self.costs.max(axis=1) * ranks - cost,
+            "idle_cost": slowest * ranks - cost,
             "predicted_time": self.times.max(axis=1) * ranks,
+            "lockstep_idle_cost": (slowest if self.lockstep_times is None else self.lockstep_times) * ranks - cost,
         }
 
 
@@ -112,13 +126,13 @@ class Share:
         micro_batches, micro_tokens = schedule.micro_batches_of(block.batch_size), rows * block.seq_len
         a_job = max(self.dataset.tokens_per_read // micro_tokens, 1)
         steps_dealt = max(min(_DEALT_TOKENS // (micro_tokens * micro_batches), _DEALT_ROWS // block.batch_size), 1)
-        if self.dataset.counts_by_reading:
+        if self.dataset.counts_by_reading or schedule.levels:
             steps_dealt = min(steps_dealt, -(-a_job // micro_batches))
         for first in range(0, len(kept), steps_dealt):
             steps = kept[first : first + steps_dealt]
-            dealt = schedule.deal(block, steps)
-            totals = self._totals(block, steps, dealt, more, samples)
-            mine = block.bins.take(dealt[:, self.dp_rank].ravel())
+            bins, dealt = schedule.dealt(block, steps)
+            totals = self._totals(block, steps, bins, dealt, more, samples)
+            mine = bins.take(dealt[:, self.dp_rank].ravel())
             tickets, items = [], []
             in_step = np.diff(block.bins.row_starts[:: block.batch_size])[steps].clip(1).repeat(micro_batches).tolist()
             for step, total in zip(steps.tolist(), totals, strict=True):
@@ -145,30 +159,28 @@ class Share:
             if step in delivered:
                 more[step] = self.leftover()
             elif step < block.steps:
-                bins = _step_bins(block, step)
+                bins = block.step_bins(step)
                 self._uncounted.dropped_samples += int((bins.starts == 0).sum())
                 self._uncounted.dropped_tokens += int(bins.tokens.sum())
         return more
 
     def _totals(
-        self, block: Block, steps: np.ndarray, dealt: np.ndarray, more: dict[int, Stats], samples: Samples
+        self, block: Block, steps: np.ndarray, bins: Bins, dealt: np.ndarray, more: dict[int, Stats], samples: Samples
     ) -> list[StepTotals]:
-        loads = RankLoads.of(
-            self.schedule, block.bins.tokens[dealt], block.bins.costs[dealt], block.seq_len, block.bins.widths[dealt]
-        )
-        tokens, padding, *costs = (column.tolist() for column in loads.by_step().values())
+        loads = RankLoads.dealt(self.schedule, bins, dealt, block.seq_len)
+        tokens, padding, *costs, lockstep = (column.tolist() for column in loads.by_step().values())
         if samples.counts_by_reading:
-            each = (_step_bins(block, step) for step in steps.tolist())
-            targets = [int(samples.count_targets(bins.indices, bins.starts, bins.stops).sum()) for bins in each]
+            whole = map(block.step_bins, steps.tolist())
+            targets = [int(samples.count_targets(each.indices, each.starts, each.stops).sum()) for each in whole]
         else:
-            targets = block.bins.targets[dealt].sum(axis=(1, 2)).tolist()
+            targets = bins.targets[dealt].sum(axis=(1, 2)).tolist()
         rare = [more.get(step) for step in steps.tolist()]
         if self.sources:
             rare = [self.with_sources(block, steps[at : at + 1], stats) for at, stats in enumerate(rare)]
-        if block.bins.shared is not None:
-            for number, shared in enumerate(block.bins.shared[dealt].sum(axis=(1, 2)).tolist()):
+        if bins.shared is not None:
+            for number, shared in enumerate(bins.shared[dealt].sum(axis=(1, 2)).tolist()):
                 rare[number] = replace(rare[number] or Stats(), shared_tokens=shared)
-        return list(map(StepTotals, tokens, padding, targets, *costs, rare))
+        return list(map(StepTotals, tokens, padding, targets, *costs, rare, lockstep))
 
     def with_sources(self, block: Block, steps: np.ndarray, stats: Stats | None) -> Stats:
         firsts, parts = block.source_samples[:, steps].sum(axis=1)
@@ -177,7 +189,3 @@ class Share:
         if stats is not None:
             total.add(stats)
         return total
-
-
-def _step_bins(block: Block, step: int) -> Bins:
-    return block.bins.between(step * block.batch_size, (step + 1) * block.batch_size)

@@ -16,6 +16,7 @@ class Stats:
     `dropped_tokens` includes `truncated_tokens`, skipped steps and what `drop_last` leaves out.
     `shared_tokens` are those of `tokens` that a row does not hold again, under `packing.share_prefixes`.
     `cost`, `idle_cost` and `predicted_time` are in the cost model's units, summed over ranks.
+    Ranks wait `idle_cost` if they meet once a step, and `lockstep_idle_cost` if they meet at every micro-batch.
     """
 
     steps: int = 0
@@ -44,6 +45,7 @@ class Stats:
     shared_tokens: int = 0
     # Those samples again, with each piece of a split one counted as its part of it.
     sample_parts: np.ndarray | int = field(default=0, repr=False, compare=False)
+    lockstep_idle_cost: int = 0
 
     def add(self, other: "Stats") -> None:
         for name, value in vars(other).items():
@@ -68,12 +70,14 @@ def shares_of(counts: Mapping[str, Any]) -> dict[str, float]:
     def share(part: int, whole: int) -> float:
         return part / whole if whole else 0.0
 
+    # Counts that an earlier release stored have only the first kind of idle time.
+    idle = {kind: counts[f"{kind}_cost"] for kind in ("idle", "lockstep_idle") if f"{kind}_cost" in counts}
     return {
         "score": share(counts["tokens"], counts["predicted_time"]),
         "padding_share": share(
             counts["padding"], counts["padding"] + counts["tokens"] - counts.get("shared_tokens", 0)
         ),
-        "idle_share": share(counts["idle_cost"], counts["idle_cost"] + counts["cost"]),
+        **{f"{kind}_share": share(cost, cost + counts["cost"]) for kind, cost in idle.items()},
         "cut_share": share(counts["split_samples"] + counts["truncated_samples"], counts["samples_read"]),
         "dropped_share": share(counts["dropped_tokens"], counts["tokens_read"]),
     }

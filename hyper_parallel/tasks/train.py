@@ -240,7 +240,7 @@ def _count_data(loop: Loop, seconds: float) -> dict[str, Any]:
         "lost_samples": int(lost_samples) // copies,
         "lost_tokens": int(lost_tokens) // copies,
         "skipped_records": counts.get("skipped_records", 0) + loader.source.skipped_records,
-        "padding_share": shares_of(counts)["padding_share"],
+        **{name: shares_of(counts)[name] for name in ("padding_share", "idle_share", "lockstep_idle_share")},
         "seconds": seconds,
         "tokens_per_second": counts["tokens"] / seconds if seconds else 0.0,
         "data_wait_share": min(waited / spent, 1.0) if spent else 0.0,

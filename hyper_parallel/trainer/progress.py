@@ -38,6 +38,11 @@ def print_summary(summary: dict[str, Any]) -> None:
         ("Dropped tokens", f"{summary['dropped_tokens']:,}"),
         ("Waiting for data", f"{summary['data_wait_share']:.1%} of the time"),
     ]
+    if summary.get("lockstep_idle_share"):
+        idle = (
+            f"{summary['idle_share']:.1%} if ranks meet once a step, {summary['lockstep_idle_share']:.1%} in lockstep"
+        )
+        rows.append(("Predicted idle", idle))
     if summary["skipped_records"]:
         rows.append(("Skipped records", f"{summary['skipped_records']:,}"))
     if summary["lost_samples"]:

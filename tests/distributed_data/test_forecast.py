@@ -26,6 +26,8 @@ CASES = [
     ("plain", {"window": 3, "drop_last": True}),
     ("plain", {"skip_steps": [1, 2, 7, *range(20, 40)]}),
     ("plain", {"data_sharding": True}),
+    ("plain", {"balance": "lockstep", "skip_steps": [2]}),
+    ("mixed blend", {"balance": "lockstep", "micro_batch_size": 2}),
     ("masked", {}),
     ("unmeasured", {"balance": "window"}),
     ("blend", {"oversized": "drop", "drop_last": True}),
@@ -63,14 +65,16 @@ def delivered(data, **options):
                     samples = np.diff([*np.flatnonzero(positions[:length] == 0), length])
                     cost, padding = length + (samples**2).sum() // RATIO, len(positions) - length
                     rows.append((length, padding, (labels != -100).sum(), cost, cost + padding + padding**2 // RATIO))
-            by_rank.append(np.reshape(rows, (-1, loader.global_batch_size // RANKS, 5)).sum(axis=1))
-    tokens, padding, targets, costs, times = np.transpose(by_rank, (2, 1, 0))
+            by_rank.append(np.reshape(rows, (-1, loader.micro_batches_per_step, loader.micro_batch_size, 5)).sum(2))
+    tokens, padding, targets, costs, times = np.sum(by_rank, axis=2).transpose(2, 1, 0)
+    waves = np.array(by_rank)[..., 3]
     return loader.stats.to_dict(), {
         "steps": len(tokens),
         "tokens": tokens.sum(),
         "padding": padding.sum(),
         "targets": targets.sum(),
         "idle_share": pytest.approx(1 - costs.mean(axis=1).sum() / costs.max(axis=1).sum()),
+        "lockstep_idle_share": pytest.approx(1 - waves.mean(axis=0).sum() / waves.max(axis=0).sum()),
         "score": pytest.approx(tokens.sum() / times.max(axis=1).sum() / RANKS),
     }
 
@@ -88,6 +92,7 @@ def test_the_forecast_equals_what_the_ranks_are_delivered(data, options):
 
     _, plain = delivered(data, **{**options, "balance": "none"})
     assert (summary["unbalanced_idle_share"], summary["unbalanced_score"]) == (plain["idle_share"], plain["score"])
+    assert summary["unbalanced_lockstep_idle_share"] == plain["lockstep_idle_share"]
 
 
 @pytest.mark.parametrize("data", ["plain", "unmeasured"])

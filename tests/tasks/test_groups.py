@@ -63,6 +63,27 @@ def test_inspect_shows_each_side_of_a_pair_with_its_fields(tmp_path, settings, m
     assert "⟦High" in printed and "⟦No" in printed and "pack_fn" not in printed
 
 
+@pytest.mark.parametrize("more", [[], ["packing.share_prefixes=true"]], ids=str)
+def test_lockstep_keeps_each_steps_pairs_whole_with_their_fields(settings, more):
+    def steps(balance):
+        options = settings("pairs", "packing.seq_len=400", "dataloader.global_batch_size=4", *more)
+        cfg, found = compose([*options, f"packing.balance={balance}", "packing.attention_ratio=16"]), {}
+        for rank in range(2):
+            with hp.build_dataloader(cfg, dp_rank=rank, dp_size=2) as loader:
+                for number, batch in enumerate(loader):
+                    inputs = loader.get_batch(batch)[1]
+                    counts = int(inputs["num_items_in_batch"]), int(inputs["num_pairs_in_batch"])
+                    assert batch["input_ids"].shape == (1, 400)
+                    for pair in inputs["pairs"].tolist():
+                        sides = [inputs["number"][inputs["target_sample"] == side].tolist() for side in pair]
+                        found[sides[0][0]] = number // 2, sides, counts
+        return found, loader.stats.lockstep_idle_cost
+
+    (expected, before), (found, after) = steps("step"), steps("lockstep")
+    assert found == expected and len(found) == 24
+    assert after <= before if more else after < before
+
+
 def test_verify_names_equal_pairs_and_misshapen_fields(tmp_path, settings):
     records = group_records("pairs", 4)
     records += [records[0] | {"rejected": records[0]["chosen"]}, records[0] | {"number": [1, 2]}]

@@ -103,11 +103,12 @@ class ExchangePipeline:
         while not len(steps := self._share.kept_steps(passed[-1])) and passed[-1].following is None:
             passed.append(next(blocks))
         block, schedule = passed[-1], self._share.schedule
-        replica_of_row = np.full(block.bins.rows, -1)
-        if len(steps):
-            replica_of_row[schedule.deal(block, steps)] = np.arange(schedule.dp_size)[:, None]
+        bins, dealt = schedule.dealt(block, steps, keep=True) if len(steps) else (block.bins, None)
+        replica_of_row = np.full(bins.rows, -1)
+        if dealt is not None:
+            replica_of_row[dealt] = np.arange(schedule.dp_size)[:, None]
             replica_of_row[~np.isin(replica_of_row, self._replicas)] = -1
-        received = self._route.payloads(block.bins, replica_of_row, self._replicas)
+        received = self._route.payloads(bins, replica_of_row, self._replicas)
         self._route.release(block)
         return passed, received
 

@@ -1,14 +1,14 @@
 """Packing one step for ranks that wait for each other at every micro-batch. A wave is the k-th row of all ranks."""
 
-import heapq
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from hyper_parallel.data.kernel import kernel
 from hyper_parallel.distributed_data.packing import pack_lengths
+from hyper_parallel.distributed_data.packing.levels import fill_waves, level_waves
 from hyper_parallel.distributed_data.packing.prefixes import Sorted, bundle, common_with_previous, sort_by_prefix
+from hyper_parallel.distributed_data.packing.trades import totals
 
 # In sixteenths of the tokens: the largest items, which go into waves by size. The rest then level the rows.
 _LARGE_SHARES = (0, 4, 8, 10, 12, 13, 14, 15)
@@ -41,13 +41,14 @@ def pack_waves(sizes: np.ndarray, costs: np.ndarray, seq_len: int, ranks: int) -
         for share in _LARGE_SHARES:
             firsts = np.searchsorted(ends, np.arange(count + 1) * (int(ends[-1]) * share // 16) // count, "right")
             rows = np.empty(len(order), np.int64)
-            if _fill(*in_order, firsts, seq_len, ranks, rows):
+            if fill_waves(*in_order, firsts, seq_len, ranks, rows):
                 found = _timed(rows[np.argsort(order)], costs, count, ranks)
                 if found.time < best.time - (best.time // _WORTH if count > best.depth else 0):
                     best = found
         if best.time <= -(-int(costs.sum()) // ranks) * (_WORTH + 1) // _WORTH:
-            break
-    return best
+            return best
+    items = np.stack([sizes, np.zeros_like(sizes), costs], axis=1)
+    return _timed(level_waves(items, best.rows, (seq_len, 0), best.depth, ranks), costs, best.depth, ranks)
 
 
 def pack_shared_waves(
@@ -93,37 +94,4 @@ def pack_shared_waves(
 
 
 def _timed(rows: np.ndarray, costs: np.ndarray, count: int, ranks: int) -> Waves:
-    loads = np.zeros(count * ranks, np.int64)
-    np.add.at(loads, rows, costs)
-    return Waves(rows, count, int(loads.reshape(count, ranks).max(axis=1).sum()))
-
-
-@kernel
-def _fill(sizes: np.ndarray, costs: np.ndarray, firsts: np.ndarray, seq_len: int, ranks: int, rows: np.ndarray) -> bool:
-    """Deal items `firsts[k]:firsts[k + 1]` to wave k, and the rest to the rows that are furthest behind their wave.
-
-    Items come costliest first. False if one finds no room.
-    """
-    waves = len(firsts) - 1
-    behind, room = np.zeros(waves * ranks, np.int64), np.full(waves * ranks, seq_len, np.int64)
-    for wave in range(waves + 1):
-        low, high = (wave * ranks, (wave + 1) * ranks) if wave < waves else (0, waves * ranks)
-        # Rows by their lead, and apart from them those that were too full for an item, by their room.
-        open_rows, full_rows = [(behind[row], row) for row in range(low, high)], [(room[0], low)]
-        heapq.heapify(open_rows)
-        full_rows.pop()
-        for item in range(firsts[wave], firsts[wave + 1] if wave < waves else len(sizes)):
-            while full_rows and -full_rows[0][0] >= sizes[item]:
-                row = heapq.heappop(full_rows)[1]
-                heapq.heappush(open_rows, (behind[row], row))
-            while open_rows and room[open_rows[0][1]] < sizes[item]:
-                row = heapq.heappop(open_rows)[1]
-                heapq.heappush(full_rows, (-room[row], row))
-            if not open_rows:
-                return False
-            row = rows[item] = open_rows[0][1]
-            behind[row] += costs[item]
-            room[row] -= sizes[item]
-            heapq.heapreplace(open_rows, (behind[row], row))
-        behind[low:high] -= behind[low:high].max()
-    return True
+    return Waves(rows, count, int(totals(costs, rows, count * ranks).reshape(count, ranks).max(axis=1).sum()))

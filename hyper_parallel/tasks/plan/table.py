@@ -42,6 +42,10 @@ def figure_rows(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
     def samples(kind: str) -> str:
         return plural(summary[f"{kind}_samples"], "sample")
 
+    def idle(name: str, key: str, meeting: str) -> tuple[str, str, str]:
+        unbalanced = percent(summary[f"unbalanced_{key}"])
+        return name, percent(summary[key]), f"{unbalanced} without balancing; ranks meet {meeting}"
+
     targets = "" if summary["targets"] is None else f"{summary['targets']:,} are targets"
     rows = [
         count(
@@ -65,11 +69,8 @@ def figure_rows(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
         rows.append(count("Skipped records", "skipped_records", "unusable, under data.on_error=skip"))
     return [
         *rows,
-        (
-            "Idle share",
-            percent(summary["idle_share"]),
-            f"{percent(summary['unbalanced_idle_share'])} without balancing",
-        ),
+        idle("Idle share", "idle_share", "once a step"),
+        idle("Idle in lockstep", "lockstep_idle_share", "at every micro-batch"),
         ("Score", f"{summary['score']:.3f}", f"{summary['unbalanced_score']:.3f} without balancing"),
     ]
 

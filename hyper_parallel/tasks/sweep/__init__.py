@@ -19,7 +19,13 @@ from hyper_parallel.tasks.report.wording import percent
 from hyper_parallel.tasks.sweep.chart import write_sweep_chart
 from hyper_parallel.tasks.sweep.ranking import Job, Ranking, gentlest
 
-_SHARES = {"Padding": "padding_share", "Idle": "idle_share", "Cut": "cut_share", "Dropped": "dropped_share"}
+_SHARES = {
+    "Padding": "padding_share",
+    "Idle": "idle_share",
+    "Lockstep": "lockstep_idle_share",
+    "Cut": "cut_share",
+    "Dropped": "dropped_share",
+}
 _COST_KEYS = ("packing.attention_ratio", "packing.cost_model")
 
 
@@ -77,6 +83,7 @@ def print_ranking(console: Console, ranking: Ranking) -> None:
     console.print("", _table(ranking, jobs), "")
     notes = [
         "Score: useful tokens per unit of predicted time, padding charged.",
+        "Idle, like the score: if ranks meet once a step. Lockstep: idle if they meet at every micro-batch.",
         "Cut: samples split or truncated. Dropped: tokens never trained on.",
         "A job that drops more long samples than another is ranked after it, whatever its score.",
     ]

@@ -13,7 +13,7 @@ from hyper_parallel.distributed_data.stats import shares_of
 # Shares that differ by less than this are alike: where an epoch happens to end moves them that much.
 _TOLERANCE = 0.001
 _COLUMNS = (
-    *("score", "padding_share", "idle_share", "cut_share", "dropped_share"),
+    *("score", "padding_share", "idle_share", "lockstep_idle_share", "cut_share", "dropped_share"),
     *("steps", "tokens", "dropped_tokens", "whole_epoch", "loss", "valid_loss", "tokens_per_second"),
 )
 

@@ -45,6 +45,7 @@ CASES = {
     "workers": ["data=stream", "data.kind=identity", "data.path={folder}/masked.jsonl", "dataloader.num_workers=1"],
     "blend": ["data=blend", "+data.sources.a={{" + PLAIN + "}}", "+data.sources.b={{" + RAW + "}}"],
     "gpt": GPT,
+    "lockstep": ["data.path={folder}/plain", "packing.balance=lockstep", "packing.attention_ratio=4"],
 }
 
 

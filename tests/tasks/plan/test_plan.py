@@ -22,7 +22,7 @@ def test_a_plan_prints_and_saves_the_counts_that_training_then_reports(tmp_path,
     assert json.loads((tmp_path / "plan" / "summary.json").read_text()) == summary
     trained = train(tmp_path / "train", "model=none", "train.epochs=1", "packing.seq_len=24")
     shared = summary.keys() & trained.keys()
-    assert {"steps", "padding", "split_tokens", "predicted_time"} <= shared
+    assert {"steps", "padding", "split_tokens", "predicted_time", "idle_share", "lockstep_idle_share"} <= shared
     assert {name: summary[name] for name in shared} == {name: trained[name] for name in shared}
 
 
@@ -43,6 +43,14 @@ def test_one_row_a_rank_is_explained_and_grouping_by_window_helps_it(tmp_path):
     assert step["idle_share"] == step["unbalanced_idle_share"] == window["unbalanced_idle_share"]
     assert window["idle_share"] < step["idle_share"] / 4
     assert "packing.balance=window" in step["notes"][0]
+
+
+def test_idle_time_in_lockstep_is_shown_and_the_mode_that_lowers_it_is_named(tmp_path, capsys):
+    layout = [QUIET, "task.dp_size=3", "data.num_samples=400", "packing.attention_ratio=8"]
+    step, lockstep = (plan(tmp_path, *layout, f"packing.balance={mode}") for mode in ("step", "lockstep"))
+    assert step["idle_share"] < step["lockstep_idle_share"] > lockstep["lockstep_idle_share"]
+    assert "packing.balance=lockstep" in step["notes"][-1] and "Idle in lockstep" in capsys.readouterr().out
+    assert "whole rows" in plan(tmp_path, *layout, "packing.balance=lockstep", "packing=none")["notes"][-1]
 
 
 @pytest.mark.parametrize(

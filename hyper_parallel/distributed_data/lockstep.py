@@ -1,0 +1,51 @@
+"""`packing.balance=lockstep`: a step's samples in other rows, so that the ranks' k-th micro-batches cost alike."""
+
+import numpy as np
+
+from hyper_parallel.distributed_data.packing.levels import level_waves
+from hyper_parallel.distributed_data.planner import Planner
+from hyper_parallel.distributed_data.schema import Bins, sum_by_row
+
+
+def level_step(bins: Bins, planner: Planner, seq_len: int, ranks: int, micro_batch_size: int) -> Bins:
+    """One step's rows, dealt rank by rank, as as many again. Where ranks meet at each micro-batch, never slower.
+
+    Rows without `details` stay whole, and only change places.
+    """
+    shape = -1, ranks, micro_batch_size
+    # Here rows are by rank, and in `level_waves` by wave.
+    in_waves = np.arange(bins.rows).reshape(shape).swapaxes(0, 1).ravel()
+    by_rank, depth = np.argsort(in_waves), bins.rows // (ranks * micro_batch_size)
+    if bins.details is None:
+        items = np.stack([np.ones_like(bins.costs), np.zeros_like(bins.costs), bins.costs], axis=1)
+        levelled = bins.take(np.argsort(by_rank[level_waves(items, in_waves, (1, 0), depth, ranks, micro_batch_size)]))
+    elif len(bins.indices):
+        items, limits = _items(bins, planner, seq_len)
+        rows = level_waves(items, in_waves.repeat(np.diff(bins.row_starts)), limits, depth, ranks, micro_batch_size)
+        levelled = _regrouped(bins, by_rank[rows], planner)
+    else:
+        return bins
+    # A row's cost need not be the sum of its samples'.
+    return min(levelled, bins, key=lambda each: each.costs[by_rank].reshape(shape).sum(axis=2).max(axis=1).sum())
+
+
+def _items(bins: Bins, planner: Planner, seq_len: int) -> tuple[np.ndarray, tuple[int, int]]:
+    """The samples and a row's limits, for `level_waves`. A sample that is over either fills a row."""
+    assert bins.details is not None
+    lengths, (_, patches, encoder_cost) = bins.stops - bins.starts, bins.details.T
+    room, most_patches = seq_len // planner.pad_multiple, planner.max_patches or 0
+    weights = patches if most_patches else np.zeros_like(patches)
+    sizes = np.where(weights > most_patches, room, np.minimum(-(-lengths // planner.pad_multiple), room))
+    costs = planner.cost_model(lengths, np.arange(len(lengths) + 1), encoder_cost if encoder_cost.any() else None)
+    return np.stack([sizes, np.minimum(weights, most_patches), np.asarray(costs, np.int64)], 1), (room, most_patches)
+
+
+def _regrouped(bins: Bins, rows: np.ndarray, planner: Planner) -> Bins:
+    assert bins.details is not None
+    order = np.argsort(rows, kind="stable")
+    row_starts = rows[order].searchsorted(np.arange(bins.rows + 1))
+    indices, starts, stops, details = (each[order] for each in (bins.indices, bins.starts, bins.stops, bins.details))
+    targets, _, encoder_cost = details.T
+    costs = planner.cost_model(stops - starts, row_starts, encoder_cost if encoder_cost.any() else None)
+    by_row = sum_by_row(stops - starts, row_starts), sum_by_row(targets, row_starts), np.asarray(costs, np.int64)
+    return Bins(row_starts, indices, starts, stops, *by_row, details=details)

@@ -20,7 +20,7 @@ from hyper_parallel.tasks.sweep.chart import write_sweep_chart
 from hyper_parallel.tasks.sweep.ranking import Job, Ranking, gentlest
 
 _SHARES = {
-    "Padding": "padding_share",
+    "Padded": "padding_share",
     "Idle": "idle_share",
     "Lockstep": "lockstep_idle_share",
     "Cut": "cut_share",
@@ -117,7 +117,8 @@ def _table(ranking: Ranking, jobs: list[Job]) -> Table:
     extras = {name: way for name, way in formats.items() if any(job.figures.get(way[0]) is not None for job in jobs)}
     if "Tokens/s" in extras:
         del extras["Steps"]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    gap = int(len(extras) < 2)  # training's columns must fit 80 too
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, gap), pad_edge=False, show_edge=False, collapse_padding=True)
     table.add_column("Job", justify="right", no_wrap=True)
     table.add_column("Setting", overflow="fold")
     for name in ("Score", *_SHARES, *extras):

@@ -1,7 +1,8 @@
-"""The text transforms against bare rendering and tokenising, on one core.
+"""The chat transform against bare rendering and tokenising, on one core.
 
 Chat must cost at most twice as much as rendering and tokenising each conversation once. That is measured against
-`apply_chat_template`, and against the fastest way there is: its text alone, then `encode_batch_fast`.
+`apply_chat_template`, and against the fastest way that `tokenizers` has: its text alone, then `encode_batch_fast`.
+The transform is timed with and without fastokens.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
+from hyper_parallel.data.fast_switch import switched_off
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.text import build_text_transform, build_tokenizer
 
@@ -74,18 +76,16 @@ def compare_chat(tokenizer, source, records, repeats):
         encodings = tokenizer.backend_tokenizer.encode_batch_fast(apply(tokenize=False), add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
+    def without():
+        with switched_off():
+            transform.batch(records)
+
     if [sample["input_ids"].tolist() for (sample,) in transform.batch(records)] != fastest():
         raise SystemExit("The transform's ids are not the tokenizer's own.")
-    ours, usual, least = best_seconds([lambda: transform.batch(records), apply, fastest], repeats)
-    return ours, ours / usual, ours / least
-
-
-def compare_text(tokenizer, count, repeats):
-    records = [{"text": record["messages"][0]["content"]} for record in make_records(2, 400, count, False)]
-    texts, transform = [record["text"] for record in records], build_text_transform("text", tokenizer=tokenizer)
-    jobs = [lambda: transform.batch(records), lambda: tokenizer.backend_tokenizer.encode_batch_fast(texts)]
-    ours, bare = best_seconds(jobs, repeats)
-    return bare / ours
+    # Past the first records, all of which are compared with the tokenizer's own ids.
+    transform.batch(make_records(2, 400, 40, False))
+    ours, plain, usual, least = best_seconds([lambda: transform.batch(records), without, apply, fastest], repeats)
+    return ours, ours / usual, ours / least, plain / least
 
 
 def main():
@@ -103,17 +103,13 @@ def main():
         folder = Path(trl.origin).parent / "chat_templates"
         sources |= {name: (folder / f"{name}.jinja").read_text() for name in args.templates}
 
-    print(
-        f"{'template':10} {'turns':>5} {'words':>5} {'calls':>5} {'ms each':>8} {'x usual':>8} {'x fastest':>9}  target"
-    )
+    print("template   turns words calls  ms each  x usual x fastest  without  target")
     for name, source in sources.items():
         for turns, words, with_calls in [(2, 60, False), (20, 60, True), (200, 60, False), (200, 8, False)]:
             records = make_records(turns, words, messages // turns, with_calls)
-            seconds, usual, least = compare_chat(tokenizer, source, records, repeats)
+            seconds, usual, least, plain = compare_chat(tokenizer, source, records, repeats)
             shape = f"{name:10} {turns:5} {words:5} {'yes' if with_calls else 'no':>5}"
-            print(f"{shape} {1e3 * seconds / len(records):8.2f} {usual:8.2f} {least:9.2f}  <= 2")
-    share = compare_text(tokenizer, messages // 2, repeats)
-    print(f"\nPlain text runs at {share:.0%} of encode_batch_fast (all of task=prepare must reach 85%).")
+            print(f"{shape} {1e3 * seconds / len(records):8.2f} {usual:8.2f} {least:9.2f} {plain:8.2f}  <= 2")
 
 
 if __name__ == "__main__":

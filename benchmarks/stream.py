@@ -5,6 +5,7 @@ Our time starts with opening the dataset, so it holds loading and proving fastok
 """
 
 import argparse
+import multiprocessing
 import tempfile
 from functools import partial
 from itertools import islice
@@ -54,6 +55,12 @@ def datasets_streaming(folder, tokenizer, workers):
     started = clock()
     loader = torch.utils.data.DataLoader(rows, 64, num_workers=workers, collate_fn=join_rows)
     return sum(len(ids) + count for ids, count in loader), *clock() - started
+
+
+def with_usual_workers(function, *arguments):
+    """A spawned process would spawn its workers too, and each would import torch and transformers on the clock."""
+    multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+    return function(*arguments)
 
 
 def join_rows(rows):
@@ -118,7 +125,7 @@ def throughput(folder, text, tokenizer, megabytes, is_alone):
     print(f"{'':26}{'tokens':>12}{'a second':>12}{'of bare':>8}{'a CPU second':>14}{'of bare':>8}")
     rates = []
     for name, (function, workers) in runs.items():
-        tokens, *seconds = alone(function, folder, tokenizer, workers)
+        tokens, *seconds = alone(with_usual_workers, function, folder, tokenizer, workers)
         rates.append(tokens / np.array(seconds))
         rate, share = rates[-1], rates[-1] / rates[0]
         print(f"{name:<26}{tokens:12,}{rate[0]:12,.0f}{share[0]:8.0%}{rate[1]:14,.0f}{share[1]:8.0%}", flush=True)

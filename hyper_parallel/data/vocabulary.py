@@ -1,7 +1,9 @@
 """What token ids mean: a tokenizer's facts, as a dataset knows them."""
 
+import gc
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, DataError
@@ -11,6 +13,19 @@ from hyper_parallel.data.hashing import fingerprint
 ATTRIBUTES = ("vocab_size", "pad_id", "tokenizer_name", "vocab_fingerprint", "media_token_ids")
 
 
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """An object for each token sets off full collections, which with torch imported take longer than the work."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@without_collections()
 def vocab_fingerprint(vocabulary: Mapping[str, int]) -> str:
     """For a vocabulary without its added tokens, so that a base model and its chat model agree."""
     return fingerprint(dict(vocabulary))

@@ -168,7 +168,7 @@ class RecordFiles:
             # A byte-order mark and a line end may lie outside the record.
             is_whole_file = not self.formats[file].compression and len(data) + 5 >= self.files[file].size
             record = parse_json(data, self.options.columns, is_whole_file)
-            if self.options.columns and self.options.columns[:2] == ("text", "input_ids"):
+            if "text" not in record and self.options.columns and self.options.columns[:2] == ("text", "input_ids"):
                 check_lone_column(record, lambda: cast(JsonReader, self._reader(file)).lone_column)
         else:
             record = {"text": document_text(data, self.options.document)}

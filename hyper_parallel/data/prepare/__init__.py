@@ -53,6 +53,14 @@ class Chunk(NamedTuple):
     ends: bool = False
     following: Cursor | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By columns: a named tuple takes longer to pickle than a short record to tokenise.
+        return _from_columns, (self.shard, list(zip(*self.raws, strict=True)), *self[2:])
+
+
+def _from_columns(shard: str, columns: list[tuple[Any, ...]], *rest: Any) -> Chunk:
+    return Chunk(shard, list(map(RawRecord._make, zip(*columns, strict=True))), *rest)
+
 
 class Preparation:
     """An input and a transform. `assets` are JSON values for whatever else decides the tokens.

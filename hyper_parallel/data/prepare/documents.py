@@ -76,7 +76,7 @@ def _unstorable(fault: str) -> DataError:
 
 def _storable(sample: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """A sample's ids and mask. Anything else in it that could reach a model is an error, and never lost silently."""
-    if not isinstance(sample, Mapping) or "input_ids" not in sample:
+    if not isinstance(sample, (dict, Mapping)) or "input_ids" not in sample:
         raise _unstorable("is not a dict with input_ids")
     ids = np.asarray(sample["input_ids"])
     if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):

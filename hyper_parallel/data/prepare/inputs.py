@@ -12,7 +12,7 @@ _BLOCK_RECORDS = 256
 
 
 def _size(data: Any) -> int:
-    if isinstance(data, bytes | str):
+    if isinstance(data, (bytes, str)):
         return len(data)
     if isinstance(data, dict):
         return sum(map(_size, data.values()))

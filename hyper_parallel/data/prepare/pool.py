@@ -8,9 +8,10 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -38,7 +39,7 @@ def ordered_map(
     if multiprocessing.current_process().daemon:  # such as a DataLoader's worker, which may have no children
         workers = 1
     # The library's own threads do not survive a fork, and the workers already fill the cores.
-    with environment(TOKENIZERS_PARALLELISM="false"):
+    with environment(TOKENIZERS_PARALLELISM="false"), _frozen_heap():
         # The first item runs here: a small input needs no workers, and they inherit whatever it set up.
         for item in islice(items, 1 if workers > 1 else None):
             yield item, function(item)
@@ -56,6 +57,19 @@ def ordered_map(
             raise DataError(f"A worker process died, perhaps for want of memory. {advice}") from error
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """Items that wait their turn set off full collections, each of which would walk all that is imported."""
+    is_ours = not gc.get_freeze_count()
+    if is_ours:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()
 
 
 def _start_worker(function: Callable[[Any], Any], quiet: bool) -> None:

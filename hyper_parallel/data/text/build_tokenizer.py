@@ -1,11 +1,13 @@
 """Loading a tokenizer, and telling one from another."""
 
 import json
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, check_bool
 from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.vocabulary import without_collections
 
 _PROBE = "Hello, World!  Ça va?\n\t12345 你好 🙂 don't"
 
@@ -52,12 +54,21 @@ def _without_unset(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None and value is not False}
 
 
+# Each split, and each use of a stream's state, asks again.
+@lru_cache(maxsize=1)
+@without_collections()
+def _rules(saved: str) -> bytes:
+    """As `fingerprint` would write them."""
+    rules = json.loads(saved, object_hook=_without_unset)
+    for key in ("truncation", "padding", "decoder"):
+        rules.pop(key, None)
+    return json.dumps(rules, sort_keys=True, check_circular=False).encode()
+
+
 def tokenizer_fingerprint(tokenizer: Any) -> str:
     """A digest of what decides the ids. The name, the folder, and saved truncation and padding are left out."""
     if hasattr(tokenizer, "backend_tokenizer"):
-        rules = json.loads(tokenizer.backend_tokenizer.to_str(), object_hook=_without_unset)
-        for key in ("truncation", "padding", "decoder"):
-            rules.pop(key, None)
+        rules: Any = _rules(tokenizer.backend_tokenizer.to_str())
     else:
         rules = [type(tokenizer).__name__, tokenizer.get_vocab(), tokenizer.encode(_PROBE)]
     splits_specials = bool(getattr(tokenizer, "split_special_tokens", False))

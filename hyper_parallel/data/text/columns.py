@@ -41,7 +41,7 @@ def first_value(record: Mapping[str, Any], names: Iterable[str]) -> Any:
 
 
 def check_record(record: Any) -> None:
-    if not isinstance(record, Mapping):
+    if not isinstance(record, (dict, Mapping)):
         raise RecordError(f"it is of type {type(record).__name__}, and a record must be an object with named columns.")
 
 

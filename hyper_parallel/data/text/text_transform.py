@@ -70,7 +70,7 @@ class _Transform:
                 self.notebook.add(notes)
             except RecordError as error:
                 outcomes.append(error)
-        waiting = [index for index, outcome in enumerate(outcomes) if not isinstance(outcome, list | RecordError)]
+        waiting = [index for index, outcome in enumerate(outcomes) if not isinstance(outcome, (list, RecordError))]
         if waiting:
             for index, samples in zip(waiting, encode([outcomes[index] for index in waiting]), strict=True):
                 outcomes[index] = samples

@@ -48,7 +48,8 @@ def test_pieces_give_the_ids_of_the_whole_text(tokenizer, kind, monkeypatch):
         legacy = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         tokenizer = trained(pre_tokenizers.Metaspace()) if kind == "metaspace" else trained(None, legacy)
     texts = ["", TEXT, "short", "x" * 2000, TEXT[::-1]]
-    assert Encoder(tokenizer).encode(texts) == [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    whole, encoder = [tokenizer.encode(text, add_special_tokens=False) for text in texts], Encoder(tokenizer)
+    assert encoder.encode(texts) == [ids.tolist() for ids in encoder.each(texts)] == whole
 
 
 def _tokenise_within(transform, text, room):

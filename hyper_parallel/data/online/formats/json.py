@@ -18,6 +18,7 @@ from hyper_parallel.data.online.formats.text import CHUNK_BYTES, Scanned, TextRe
 MAX_DEPTH = 100
 
 _DECODER = json.JSONDecoder(strict=False)
+_NESTING = frozenset({dict, list})
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "results", "train")
 _CHAT_COLUMNS = ("messages", "conversations", "prompt", "instruction", "question")
@@ -44,7 +45,7 @@ def parse_json(data: bytes, columns: tuple[str, ...] | None, is_whole_file: bool
         raise RecordError(
             f'it is {excerpt(text.strip())}, and a record must be a JSON object such as {{"text": "..."}}.'
         )
-    nested = any(type(value) in (dict, list) for value in record.values())
+    nested = not _NESTING.isdisjoint(map(type, record.values()))
     if nested and data.count(b"{") + data.count(b"[") > MAX_DEPTH:
         _check_depth(record)
     if columns is None and is_whole_file:

@@ -38,7 +38,7 @@ Scanned = tuple[Any, int, int, int]
 
 def decode(data: bytes) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return data.removeprefix(BOM_UTF8).decode()  # the codec that does both is written in Python
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 12, 0) : error.end + 12]
         raise RecordError(f"it is not UTF-8 text, near {repr(near)[1:]}. Save the file as UTF-8.") from None

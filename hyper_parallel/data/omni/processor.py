@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -14,10 +15,12 @@ from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.omni.grid import GRID_FIELDS, grid_positions, video_patches
 from hyper_parallel.data.omni.layout import MediaLayout
+from hyper_parallel.data.omni.levels import AS_BYTES, apply_levels, find_levels
 from hyper_parallel.data.omni.loading import load_processor, read_config
 
 # These place an image's tokens as `grid_positions` does. Only the first places a video's that way too.
 _GRID_PROCESSORS = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
+_TILING_PROCESSORS = ("Idefics3Processor", "SmolVLMProcessor")
 _FRAME_SETTINGS = ("size", "min_pixels", "max_pixels", "image_mean", "image_std", "resample")
 _USUAL_PATCH_SIZE = 16
 _MEMO_SIZE = 16384
@@ -100,7 +103,7 @@ class MediaProcessor:
             self._check_length(shape)
             return -(-shape // self.sounds.hop_length) if type(self.sounds).__name__.startswith("Whisper") else shape
         images = self.images
-        is_tiled = self.name in ("Idefics3Processor", "SmolVLMProcessor") and images.do_resize
+        is_tiled = self.name in _TILING_PROCESSORS and images.do_resize
         # Its count of tiles is exact only where the resized image is whole tiles wide.
         if is_tiled and images.size["longest_edge"] % images.max_image_size["longest_edge"] == 0:
             return "tiles", images.get_number_of_image_patches(*shape, {})
@@ -118,9 +121,7 @@ class MediaProcessor:
         with self._explained(modality):
             if modality == "image":
                 # Together, since each call of a processor costs as much as a small image does.
-                return (
-                    self._grid_images(media) if self.is_grid else self._call("image", len(media), images=[list(media)])
-                )
+                return self._grid_images(media) if self.is_grid else self._images(media)
             results = [self._video(medium) if modality == "video" else self._sound(medium) for medium in media]
             expansions, parts = zip(*results, strict=True)
             fields = (
@@ -129,6 +130,18 @@ class MediaProcessor:
                 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
             )
             return [expansion for (expansion,) in expansions], fields
+
+    @cached_property
+    def _levels(self) -> np.ndarray | None:
+        return find_levels(self.images) if self.name in _TILING_PROCESSORS else None
+
+    def _images(self, images: Sequence[Any]) -> tuple[list[Expansion], Fields]:
+        if self._levels is not None and all(getattr(image, "mode", None) == "RGB" for image in images):
+            expansions, fields = self._call("image", len(images), images=[list(images)], **AS_BYTES)
+            # Padding would be zeros after normalising, which no level stands for.
+            if fields["pixel_values"].dtype == np.uint8 and np.all(fields.get("pixel_attention_mask", True)):
+                return expansions, fields | {"pixel_values": apply_levels(self._levels, fields["pixel_values"])}
+        return self._call("image", len(images), images=[list(images)])
 
     def _grid_images(self, images: Sequence[Any]) -> tuple[list[Expansion], Fields]:
         fields = dict(self.images(images=list(images), return_tensors="np"))

@@ -241,3 +241,25 @@ def test_other_processors_give_their_own_ids_and_features(tmp_path, build, cache
     mine, _ = inputs_of(dataset, [[0]])
     for name in own.keys() - {"attention_mask"}:
         assert torch.equal(mine[name][..., : own[name].shape[-1]], own[name]), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28]},
+        {"do_normalize": False},
+        {"do_rescale": False},
+        None,
+    ],
+    ids=["by channel", "not normalised", "not rescaled", "normalised by each tile's own mean"],
+)
+def test_tiles_are_the_processors_own_to_the_last_bit(smolvlm, options):
+    sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}, "image_seq_len": 4}
+    processor = MediaProcessor(smolvlm, sizes | (options or {}))
+    if options is None:
+        processor.images.normalize = lambda tile, *_: tile - tile.mean()
+    images = [noise(90, 40, 1), noise(30, 70, 2)]
+    pixels = processor.process("image", images)[1]["pixel_values"][:, 0]
+    own = processor.images(images=[images], return_tensors="np")["pixel_values"][0]
+    assert pixels.dtype == own.dtype and np.array_equal(pixels, own)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.functional import pad
 
@@ -23,12 +24,16 @@ from hyper_parallel.data.fields import (
     check_loss_mask,
     slice_padding,
 )
+from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.omni.layout import layout_of
 
 Inputs = dict[str, Any]
 
 _TOKEN_TYPES = {TYPE2INDEX["input"][modality]: kind for kind, modality in enumerate(("image", "video", "audio"), 1)}
 _PLACEHOLDERS = {index: (side, modality) for side, row in TYPE2INDEX.items() for modality, index in row.items()}
+_NEEDED = frozenset(("input_ids", "labels", "position_ids"))
+_PLAIN = _NEEDED | {"cu_seq_lens", "packing_length", "next_token", "num_items_in_batch"}
+_INT64, _NO_NEXT = np.dtype(np.int64), np.empty(0, np.int64)
 
 
 class GetBatch:
@@ -71,6 +76,8 @@ class GetBatch:
         self.token_fields = Fields(field_dims, layout.field_dims).per_token
 
     def __call__(self, batch: Mapping[str, Any]) -> tuple[Inputs, Inputs]:
+        if type(batch) is dict and _NEEDED <= batch.keys() <= _PLAIN and (inputs := self._of_plain(batch)):
+            return inputs
         is_shared = isinstance(batch, Mapping) and "prefix_parents" in batch
         needed = ("input_ids", "target_ids" if is_shared else "labels", "position_ids")
         if not isinstance(batch, Mapping) or not all(name in batch for name in needed):
@@ -91,6 +98,26 @@ class GetBatch:
         # A cache, like a mask, turns off transformers' detection of packed samples.
         model_inputs["use_cache"] = False
         return model_inputs, {name: fields[name] for name in FOR_THE_LOSS if name in fields} | extras
+
+    def _of_plain(self, batch: Inputs) -> tuple[Inputs, Inputs] | None:
+        """The same in one compiled pass, where it is only a shift of text on the CPU. Otherwise None."""
+        if self.flatten or self.cp_size > 1 or self.media_token_ids or self.position_axes > 1 or self.input_names:
+            return None
+        given, labels = batch["input_ids"], batch["labels"]
+        if not (given.is_cpu and labels.is_cpu):
+            return None
+        ids, targets, last = given.numpy(), labels.numpy(), batch.get("next_token", _NO_NEXT)
+        if last is not _NO_NEXT and (type(last) is not torch.Tensor or (last := last.numpy()).shape != (len(targets),)):
+            return None
+        if not (ids.dtype is targets.dtype is last.dtype is _INT64 and ids.ndim == targets.ndim == 2 and targets.size):
+            return None
+        shifted, mask = np.empty(targets.shape, np.int64), np.empty(targets.shape, np.bool_)
+        if _shift_rows(ids, targets, last, shifted, mask):
+            given = _without_padding(given)
+        loss_inputs = {"labels": labels, "loss_mask": torch.from_numpy(mask), "shift_labels": torch.from_numpy(shifted)}
+        if "num_items_in_batch" in batch:
+            loss_inputs["num_items_in_batch"] = batch["num_items_in_batch"]
+        return {"input_ids": given, "position_ids": batch["position_ids"], "use_cache": False}, loss_inputs
 
     def check_sharing(self) -> None:
         for option, is_set in (("parallel.cp", self.cp_size > 1), ("dataloader.get_batch.flatten", self.flatten)):
@@ -121,11 +148,7 @@ class GetBatch:
     def _replace_placeholders(self, fields: Inputs) -> None:
         given = fields["input_ids"]
         if given.is_cpu and not self.media_token_ids:
-            # NumPy is several times faster than torch on small int64 arrays, and most batches need no change.
-            if (lowest := int(given.numpy().min())) < PAD_TOKEN_ID:
-                raise _unmapped(lowest)
-            if lowest < 0:
-                fields["input_ids"] = torch.from_numpy(given.numpy().clip(min=0))
+            fields["input_ids"] = _without_padding(given)
             return
         ids = given.masked_fill(given == PAD_TOKEN_ID, 0)
         if self.media_token_ids:
@@ -163,6 +186,32 @@ class GetBatch:
             fields[name] = whole.gather(-1, columns.expand(*whole.shape[:-1], -1))
         firsts = torch.arange(rows, device=columns.device)[:, None] * width
         fields["cp_token_index"] = (firsts + columns).masked_fill(columns >= width, -1)
+
+
+def _without_padding(ids: torch.Tensor) -> torch.Tensor:
+    # NumPy is several times faster than torch on small int64 arrays, and most batches need no change.
+    values = ids.numpy()
+    if (lowest := int(values.min())) < PAD_TOKEN_ID:
+        raise _unmapped(lowest)
+    return torch.from_numpy(np.maximum(values, 0)) if lowest < 0 else ids
+
+
+@kernel
+def _shift_rows(ids: np.ndarray, labels: np.ndarray, last: np.ndarray, shifted: np.ndarray, mask: np.ndarray) -> bool:
+    """Fill `shifted` and `mask`; `last` ends the rows, unless it is empty. Returns whether any id is negative."""
+    for row in range(len(labels)):
+        source, target, is_target = labels[row, 1:], shifted[row], mask[row]
+        for at in range(len(source)):
+            target[at] = source[at]
+        target[-1] = last[row] if len(last) else IGNORE_INDEX
+        for at in range(len(target)):
+            is_target[at] = target[at] != IGNORE_INDEX
+    bits = 0
+    for row in range(len(ids)):
+        source = ids[row]
+        for at in range(len(source)):
+            bits |= source[at]
+    return bits < 0
 
 
 def _shift(fields: Inputs) -> None:

@@ -25,7 +25,7 @@ def fill_rows(
     mask: np.ndarray,
     offsets: np.ndarray,
     row_starts: np.ndarray,
-    special: tuple[int, int, int, int],
+    special: np.ndarray | tuple[int, int, int, int],
     fields: np.ndarray,
     by_row: np.ndarray,
 ) -> np.ndarray:
@@ -96,12 +96,13 @@ class GPTConstructor(Constructor):
                 )
         self.seq_len: int = dataset.seq_len
         eod_id = _NO_ID if dataset.eod_id is None else int(dataset.eod_id)
-        self._special = (
+        special = (
             PAD_TOKEN_ID if pad_id is None else int(pad_id),
             _NO_ID if dataset.masked_id is None else int(dataset.masked_id),
             eod_id if dataset.reset_position_ids else _NO_ID,
             eod_id if dataset.reset_attention_mask else _NO_ID,
         )
+        self._special = np.array(special, np.int64)
 
     def construct(self, plan: Any, payloads: Any) -> dict[str, torch.Tensor]:
         """From a `MicroBatchPlan` and its `TokenPayloads`."""

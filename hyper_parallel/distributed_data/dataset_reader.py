@@ -145,11 +145,12 @@ class DatasetReader:
         rows, seq_len = self.micro_batch_size, job.seq_len or self.seq_len
         constructor = self.constructor if seq_len == self.seq_len else as_constructor(self.constructor).resized(seq_len)
         edges = row_starts[::rows].tolist()
+        own_rows = row_starts[rows * np.arange(len(job.num_items))[:, None] + np.arange(rows + 1)]
+        own_rows -= own_rows[:, :1]
         for number, num_items in enumerate(job.num_items):
-            first, stop = edges[number : number + 2]
-            own_rows = row_starts[number * rows : (number + 1) * rows + 1] - first
+            first, stop = edges[number], edges[number + 1]
             plan = MicroBatchPlan(
-                own_rows, indices[first:stop], starts[first:stop], stops[first:stop], seq_len, self.rank
+                own_rows[number], indices[first:stop], starts[first:stop], stops[first:stop], seq_len, self.rank
             )
             if isinstance(read, TokenSpans):
                 spans = TokenSpans(read.tokens, read.offsets[first : stop + 1], read.mask)
@@ -158,7 +159,7 @@ class DatasetReader:
                 built, plan = self._construct(constructor, plan, read[first:stop])
             if self.provenance:
                 add_provenance(built.batch, plan, addresses or {})
-            if isinstance(built.batch, MutableMapping):
+            if type(built.batch) is dict or isinstance(built.batch, MutableMapping):
                 built.batch["num_items_in_batch"] = torch.from_numpy(np.array(num_items, np.int64))
                 if self.dataset.has_pairs and job.num_samples:
                     built.batch["num_pairs_in_batch"] = torch.tensor(job.num_samples[number])

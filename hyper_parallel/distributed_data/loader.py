@@ -344,13 +344,14 @@ class PackingDataLoader(StatefulDataLoader):
         # Threads that are still at work when the interpreter exits would be cut off inside compiled code.
         atexit.register(self._end_iteration)
         block, failure, begins_step = None, None, True
+        own = vars(self)  # the DataLoader's __setattr__ would take a tenth of a small micro-batch's time
         try:
-            for built, ticket, self._staged in iteration:
+            for built, ticket, own["_staged"] in iteration:
                 if announce and begins_step and built is not None:
                     yield self.schedule.micro_batches_of(ticket.block.batch_size) - self.cursor.micro_batch
                     if self._iteration is not iteration:
                         raise RuntimeError(_INTERRUPTED)
-                self._place, begins_step = ticket, ticket.totals is not None
+                own["_place"], begins_step = ticket, ticket.totals is not None
                 if built is None:
                     self.stats.add(share.leftover())
                     break

@@ -1,4 +1,5 @@
 import copy
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -105,3 +106,21 @@ def test_packed_loss_and_gradients_equal_unpacked(family, attention, flatten):
     torch.testing.assert_close(packed, expected, atol=1e-5, rtol=0)
     gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (packed, expected)]
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_plain_batch_gives_what_any_other_mapping_of_it_does(seed):
+    random = np.random.default_rng(seed)
+    rows = [
+        [{"input_ids": random.integers(0, 9, size)} for size in random.integers(1, 4, 2)] for _ in range(seed % 3 + 1)
+    ]
+    batch = batch_of(rows, 6, pad_id=0 if seed % 4 == 0 else None) | {"num_items_in_batch": torch.tensor(3)}
+    if seed % 2:
+        batch["next_token"] = torch.from_numpy(random.choice([-100, 7], len(rows)))
+    if seed > 8:
+        batch["labels"] = batch["labels"].int()
+    before = copy.deepcopy(batch)
+    for found, expected in zip(GetBatch()(batch), GetBatch()(MappingProxyType(batch)), strict=True):
+        assert list(found) == list(expected)
+        torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(batch, before)

@@ -7,6 +7,8 @@ import torch
 from hyper_parallel.data.constants import PACKING_METADATA_FIELDS
 from hyper_parallel.data.errors import ConfigError
 
+_CPU = torch.device("cpu")
+
 
 def parse_device(device: Any) -> torch.device:
     """`auto` is the current CUDA device once this process has used CUDA, and the CPU until then."""
@@ -22,6 +24,8 @@ def parse_device(device: Any) -> torch.device:
 
 
 def resolve_device(device: Any) -> torch.device:
+    if device == "cpu" or (device == "auto" and not torch.cuda.is_initialized()):  # asked for every micro-batch
+        return _CPU
     device = parse_device(device)
     # The current device belongs to a thread, so the prefetcher must be told which one is meant.
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
@@ -73,7 +77,7 @@ class Staged:
 
 
 def to_device(batch: Any, device: torch.device, staged: Staged | None) -> Any:
-    if device.type == "cpu" or not isinstance(batch, dict):
+    if device is _CPU or device.type == "cpu" or not isinstance(batch, dict):
         return batch
     ready = staged.take(batch) if staged is not None and staged.device == device else {}
     rest = {key: value.to(device, non_blocking=True) for key, value in _movable(batch).items() if key not in ready}

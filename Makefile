@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 bench: .venv/.bench
-	for name in loader tokens resume planning packing balance prepare chat stream blend recipes gpt storage omni context_parallel model_step rollouts preference; do \
+	for name in loader cold tokens resume planning packing balance prepare chat stream blend recipes gpt storage omni context_parallel model_step rollouts preference; do \
 		echo "== $$name"; $(BIN)/python benchmarks/$$name.py $(ARGS) || exit 1; \
 	done
 

@@ -206,6 +206,9 @@ class MeasuredDataset(Dataset):
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Sample | None]:
         """Tokens `start` to `stop` of each sample. None stands for one that failed and is to become padding."""
 
+    def read_ahead(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+        """Start what a read of these spans would wait for. A blend asks all its sources before it reads any."""
+
     def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """The targets in each span, whose first token is never one."""
         return np.maximum(stops - starts - 1, 0)

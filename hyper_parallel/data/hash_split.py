@@ -130,6 +130,9 @@ class HashedSplit(MeasuredDataset):
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Any]:
         return self.whole.read(self._in_whole(indices), starts, stops)
 
+    def read_ahead(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+        self.whole.read_ahead(self._in_whole(indices), starts, stops)
+
     def read_tokens(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> TokenSpans:
         return self.whole.read_tokens(self._in_whole(indices), starts, stops)
 

@@ -11,6 +11,7 @@ from hyper_parallel.data.constants import ONLINE_BLEND_STRATEGIES, ONLINE_STOPPI
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RowLimits, SourceLimits, TokenSpans
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
 from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.indexed.read_ahead import DiskWatch
 from hyper_parallel.data.map_style import as_dataset, is_map_style
 from hyper_parallel.data.omni.layout import merge_layouts
 from hyper_parallel.data.permutation import MAX_SAMPLES
@@ -93,6 +94,7 @@ class BlendDataset(Dataset):
         self.stream_sizes: dict[str, int] = {}
         self._unopened, self._source_limits = dict(sources), limits or {}
         self._limits: RowLimits | None = None
+        self._disk = DiskWatch()
         wanted = [name for name, points in self.weights.items() if any(value for _, value in points)]
         if not wanted:
             raise ConfigError("Every source of the blend has weight 0. Give one of data.sources a weight.")
@@ -187,6 +189,15 @@ class BlendDataset(Dataset):
         for own in np.split(order, np.flatnonzero(np.diff(slots[order])) + 1) if len(order) else ():
             yield self.source(slots[own[0]]), own, [indices[own] % MAX_SAMPLES, *(column[own] for column in columns)]
 
+    def _to_read(self, *spans: np.ndarray) -> list[tuple[Any, np.ndarray, list[Any]]]:
+        """`_by_source`. Where the read before needed the disk, all sources start on theirs now."""
+        parts = list(self._by_source(*spans))
+        if self._disk.was_used() and len(parts) > 1:
+            for source, _, own in parts:
+                if isinstance(source, MeasuredDataset):
+                    source.read_ahead(*own)
+        return parts
+
     def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         targets = np.empty(len(indices), np.int64)
         for source, own, spans in self._by_source(indices, starts, stops):
@@ -195,13 +206,13 @@ class BlendDataset(Dataset):
 
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[Any]:
         samples: list[Any] = [None] * len(indices)
-        for source, own, spans in self._by_source(indices, starts, stops):
+        for source, own, spans in self._to_read(indices, starts, stops):
             for position, sample in zip(own.tolist(), source.read(*spans), strict=True):
                 samples[position] = sample
         return samples
 
     def _read_tokens(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> TokenSpans:
-        parts = [(own, source.read_tokens(*spans)) for source, own, spans in self._by_source(indices, starts, stops)]
+        parts = [(own, source.read_tokens(*spans)) for source, own, spans in self._to_read(indices, starts, stops)]
         offsets = np.concatenate([[0], np.cumsum(stops - starts)])
         tokens = np.empty(offsets[-1], np.result_type(*(part.tokens.dtype for _, part in parts)))
         mask = np.ones(offsets[-1], bool) if any(part.mask is not None for _, part in parts) else None

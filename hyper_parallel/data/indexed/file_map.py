@@ -3,7 +3,8 @@
 import ctypes
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.indexed.map_watch import Mapped, MapWatch
 
 _MAP_FIXED = 0x10  # Linux and macOS agree; the mmap module does not export it
-_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_libc = ctypes.CDLL(None, use_errno=True)
+_mmap = _libc.mmap
 _mmap.restype = ctypes.c_void_p
 _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
 
@@ -21,10 +23,30 @@ def map_files(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int]]:
 
     One array lets one kernel call read from any number of files. They are unmapped with its last view.
     """
-    return map_watched(files)[:2]
+    memory, starts, _ = map_watched(files)
+    # A miss reads up to megabytes around itself, which warms files that fit in memory. In those that do not,
+    # a shuffle evicts all that unread, so there each miss reads one page.
+    if len(memory) > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
+        _advise(memory, mmap.MADV_RANDOM)
+    return memory, starts
+
+
+@contextmanager
+def page_by_page(memory: np.ndarray) -> Iterator[None]:
+    """For a look at a few scattered bytes of `map_watched`'s files: meanwhile a miss reads only its own page."""
+    _advise(memory, mmap.MADV_RANDOM)
+    try:
+        yield
+    finally:
+        _advise(memory, mmap.MADV_NORMAL)
+
+
+def _advise(memory: np.ndarray, advice: int) -> None:
+    _libc.madvise(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory)), advice)
 
 
 def map_watched(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int], MapWatch]:
+    """As `map_files`, for a reader that says itself what to read ahead."""
     starts, end = [], 0
     for _, size in files:
         starts.append(end)
@@ -40,12 +62,6 @@ def map_watched(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int]
             mapped.append(_map_at(memory.ctypes.data + start, path, size))
         except OSError as error:
             raise DataError(f"Cannot map {path}: {error.strerror}.") from error
-    # A miss reads up to megabytes around itself, which warms a corpus that fits in memory. In one that does not,
-    # a shuffle evicts all that unread, so there each miss reads one page.
-    if end > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
-        for (path, size), start in zip(files, starts, strict=True):
-            if size and not path.endswith((".idx", ".mask")):
-                region.madvise(mmap.MADV_RANDOM, start, size)
     return memory, starts, MapWatch(region, mapped)
 
 

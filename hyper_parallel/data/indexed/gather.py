@@ -116,9 +116,9 @@ def find_tokens(
 def copy_spans(source: np.ndarray, firsts: np.ndarray, counts: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
     """`out[place:place + count] = source[first:first + count]` for each span."""
     for i in range(len(firsts)):
-        first, place = np.uint64(firsts[i]), np.uint64(places[i])
-        for step in range(np.uint64(counts[i])):
-            out[place + step] = source[first + step]
+        span, target = source[firsts[i] :], out[places[i] : places[i] + counts[i]]
+        for step in range(len(target)):
+            target[step] = span[step]
 
 
 @kernel

@@ -7,10 +7,11 @@ import numpy as np
 
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.indexed import gather
-from hyper_parallel.data.indexed.file_map import map_watched
+from hyper_parallel.data.indexed.file_map import map_watched, page_by_page
 from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE, MEND, IndexFile
 from hyper_parallel.data.indexed.formats.mask import NO_MASK, mask_layout
 from hyper_parallel.data.indexed.pairs import Pair
+from hyper_parallel.data.indexed.read_ahead import Column, ReadAhead
 from hyper_parallel.data.storage import Storage
 
 
@@ -34,9 +35,11 @@ class MappedPairs:
         files += [pair.bin for pair, remote in zip(pairs, ranged, strict=True) if not remote]
         self._memory, starts, self._watch = map_watched([(storage.local_path(file), file.size) for file in files])
         at = {file.path: start for file, start in zip(files, starts, strict=True)}
-        self.index_files = [IndexFile(p.idx.path, self._memory[at[p.idx.path] :][: p.idx.size]) for p in pairs]
-        rows = [self._lay_out(pair, index, at) for pair, index in zip(pairs, self.index_files, strict=True)]
-        self._layout = np.array(rows, gather.LAYOUT)
+        with page_by_page(self._memory):
+            self.index_files = [IndexFile(p.idx.path, self._memory[at[p.idx.path] :][: p.idx.size]) for p in pairs]
+            rows = [self._lay_out(pair, index, at) for pair, index in zip(pairs, self.index_files, strict=True)]
+            self.token_count = sum(index.token_count for index in self.index_files)
+        self._layout = layout = np.array(rows, gather.LAYOUT)
         self.sizes = counts = self._layout[f"{unit}s"]
         self.count = int(counts.sum())
         self._firsts = np.cumsum(counts) - counts
@@ -48,6 +51,18 @@ class MappedPairs:
         self._kind_of_file = np.array([self._kinds.index(kind) for kind in kinds])
         self._first_token = self._layout["bin_at"] >> self._layout["shift"]
         self._dtype = np.result_type(*(dtype for dtype, _ in self._kinds))
+
+        # An entry is checked against its neighbours, so they are read with it.
+        sequences = [Column(layout["lengths_at"], 32), Column(layout["pointers_at"], 64, after=8)]
+        self._documents_ahead, self._sequences_ahead, self._tokens_ahead, self._bits_ahead = (
+            ReadAhead(self._memory, columns, len(pairs))
+            for columns in (
+                [Column(layout["documents_at"], 64, before=8, after=16)],
+                sequences + [Column(layout["counts_at"], 32)] * self.masked,
+                [Column(layout["bin_at"], 8 << layout["shift"])],
+                [Column(layout["bits_at"], 1)],
+            )
+        )
 
     def _lay_out(self, pair: Pair, index: IndexFile, at: dict[str, int]) -> tuple[int, ...]:
         index.check_bin(pair.bin.path, pair.bin.size)
@@ -82,10 +97,12 @@ class MappedPairs:
         files = self.number(items)
         lows, highs, *found = (np.empty(len(items), np.int64) for _ in range(5))
         if self._unit == "document":
+            self._documents_ahead.request(files, items, np.ones(len(items), np.int64))
             damaged = gather.find_sequences(self._memory, self._layout, files, items, lows, highs)
         else:
             damaged, lows[:], highs[:] = -1, items, items + 1
         if damaged < 0:
+            self._sequences_ahead.request(files, lows, highs - lows)
             damaged = gather.find_tokens(self._memory, self._layout, files, lows, highs, *found)
         if damaged >= 0:
             pair = self._pairs[files[damaged]]
@@ -94,6 +111,13 @@ class MappedPairs:
                 f"{items[damaged] + 1}: its entries disagree with their neighbours or point outside the .bin. {MEND}"
             )
         return Places(files, items, *found)
+
+    def read_ahead(self, places: Places, starts: np.ndarray, counts: np.ndarray) -> None:
+        """Start reading the spans' tokens and masks from local files. It comes before `tokens` and `mask`."""
+        positions = places.positions + starts
+        self._tokens_ahead.request(places.files, positions, counts)
+        if self.masked:
+            self._bits_ahead.request(places.files, positions, counts * (places.targets != NO_MASK))
 
     def tokens(self, places: Places, starts: np.ndarray, counts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """The spans end to end, as integers that are known not to be negative."""
@@ -158,6 +182,7 @@ class MappedPairs:
         targets = np.where(masked, places.targets, after_first)
         chosen = np.flatnonzero(masked & ((counts < places.lengths) | recount))
         if len(chosen):
+            self._bits_ahead.request(places.files[chosen], (places.positions + starts)[chosen], counts[chosen])
             firsts = self._first_bits(places, starts)[chosen] + 1
             targets[chosen] = gather.count_bits(self._memory, firsts, after_first[chosen])
         return targets

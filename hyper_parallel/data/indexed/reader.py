@@ -111,6 +111,7 @@ class IndexedDataset(MeasuredDataset):
         return places, starts, stops - starts
 
     def _gather(self, places: Places, starts: np.ndarray, counts: np.ndarray) -> TokenSpans:
+        self._open.read_ahead(places, starts, counts)
         offsets = np.zeros(len(counts) + 1, np.int64)
         np.cumsum(counts, out=offsets[1:])
         spans = places, starts, counts, offsets
@@ -119,6 +120,9 @@ class IndexedDataset(MeasuredDataset):
     def metadata(self, indices: np.ndarray) -> Metadata:
         places = self._open.locate(self._items(indices))
         return Metadata(places.lengths, places.targets != NO_MASK if self.masked else None)
+
+    def read_ahead(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+        self._open.read_ahead(*self._spans(indices, starts, stops))
 
     def read_tokens(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> TokenSpans:
         """The spans end to end, in a new array of the files' integer dtype (int64 for floats)."""
@@ -156,7 +160,7 @@ class IndexedDataset(MeasuredDataset):
 
     def count_tokens(self) -> int:
         """A split is taken to have its share of them."""
-        return sum(index.token_count for index in self.index_files) * len(self) // self._open.count
+        return self._open.token_count * len(self) // self._open.count
 
     def file_ranges(self) -> list[tuple[str | None, range]]:
         stretches: list[tuple[str | None, int]] = []
@@ -208,8 +212,7 @@ class IndexedDataset(MeasuredDataset):
         indices = spread(len(self), 64)
         stops = np.minimum(self.metadata(indices).tokens, 1024)
         tokens, _, mask = self.read_tokens(indices, np.zeros_like(stops), stops)
-        total = sum(index.token_count for index in self.index_files)
-        sizes = [self._range.start, len(self), self._open.count, total]
+        sizes = [self._range.start, len(self), self._open.count, self._open.token_count]
         targets = measured.targets
         if as_masked:
             targets = np.where((targets == NO_MASK) & (measured.lengths > 0), measured.lengths - 1, targets)
@@ -218,7 +221,7 @@ class IndexedDataset(MeasuredDataset):
 
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken:
         """The largest id in all pairs, whatever the split, from about `max_tokens` tokens at most."""
-        exact = max(sum(index.token_count for index in self.index_files), self._open.count) <= max_tokens
+        exact = max(self._open.token_count, self._open.count) <= max_tokens
         largest = 0
         for items in self._all_items() if exact else [spread(self._open.count, min(max_tokens, 1024))]:
             places = self._open.locate(items)

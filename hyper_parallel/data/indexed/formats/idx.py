@@ -9,7 +9,7 @@ import numpy as np
 
 from hyper_parallel.data.constants import INDEX_DTYPE_CODES, INDEX_HEADER, INDEX_VERSION
 from hyper_parallel.data.errors import DataError
-from hyper_parallel.data.indexed.file_map import map_files
+from hyper_parallel.data.indexed.file_map import map_watched
 
 # The header, the version, the dtype's code, the sequence count and the document-index count.
 INDEX_PREAMBLE = struct.Struct("<9sQBQQ")
@@ -49,7 +49,7 @@ class IndexFile:
         self.path = path = os.fspath(path)
         if content is None:
             size = os.path.getsize(path)
-            content = map_files([(path, size)])[0][:size]
+            content = map_watched([(path, size)])[0][:size]
         if not INDEX_HEADER.startswith(content[: len(INDEX_HEADER)].tobytes()):
             raise DataError(f"{path} is not a Megatron index: it does not begin with MMIDIDX. task=prepare writes one.")
         if len(content) < INDEX_PREAMBLE.size:

@@ -8,8 +8,10 @@ import numpy as np
 
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.errors import DataError
-from hyper_parallel.data.indexed.file_map import map_files
+from hyper_parallel.data.indexed.file_map import map_watched
+from hyper_parallel.data.indexed.read_ahead import Column, ReadAhead
 from hyper_parallel.data.kernel import kernel
+from hyper_parallel.data.metadata import expand_ranges
 
 TABLES_VERSION = 1
 # Megatron numbers sequences with an int32. The other limit stops a mistyped num_samples before it fills the memory.
@@ -115,6 +117,7 @@ class StoredTables:
 
         self._folder = cached_folder(cache_dir, "gpt", f"v{TABLES_VERSION}-{key}", save)
         self._mapped: dict[str, np.ndarray] = {}
+        self._ahead: dict[str, ReadAhead] = {}
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._mapped:
@@ -123,12 +126,21 @@ class StoredTables:
                 header = np.lib.format.open_memmap(path, "r")
             except (OSError, ValueError, EOFError):
                 raise self.stale(f"{path.name} is missing or damaged") from None
-            memory, _ = map_files([(str(path), header.offset + header.nbytes)])
+            memory = map_watched([(str(path), header.offset + header.nbytes)])[0]
+            self._ahead[name] = ReadAhead(memory, [Column(header.offset, 8 * header.strides[0])])
             self._mapped[name] = memory[header.offset :][: header.nbytes].view(header.dtype).reshape(header.shape)
         return self._mapped[name]
 
+    def take(self, name: str, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Scattered ranges of a table's rows, end to end, as int64."""
+        table = self[name]
+        if firsts.min() < 0 or counts.min() < 1 or (firsts + counts).max() > len(table):
+            raise self.stale(f"they point outside {name}.npy")
+        self._ahead[name].request(np.zeros(len(firsts), np.int64), firsts, counts)
+        return table[expand_ranges(firsts, counts)].astype(np.int64)
+
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_mapped": {}}
+        return self.__dict__ | {"_mapped": {}, "_ahead": {}}
 
     def stale(self, fault: str) -> DataError:
         return DataError(f"The tables in {self._folder} are unusable: {fault}. Delete that folder to build them again.")

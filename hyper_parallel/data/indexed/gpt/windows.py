@@ -16,13 +16,13 @@ from hyper_parallel.data.indexed.gpt.tables import (
     plan_epochs,
     window_tables,
 )
+from hyper_parallel.data.indexed.read_ahead import DiskWatch
 from hyper_parallel.data.indexed.reader import IndexedDataset
 from hyper_parallel.data.indexed.token_file import TokenOptions
-from hyper_parallel.data.metadata import expand_ranges
 from hyper_parallel.data.splits import SplitWeights, split_range
 from hyper_parallel.data.storage import Storage
 
-# Remote corpora of a blend that are read side by side, each with up to `storage.concurrency` requests.
+# The corpora of a blend that are read side by side, where they are remote or not in the page cache.
 _CORPORA_AT_ONCE = 16
 
 
@@ -101,11 +101,11 @@ class CorpusWindows:
     def _pieces(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The sequences that the windows are cut from, in order, and the start and stop in each."""
         windows = self.tables["shuffle"][indices].astype(np.int64)
-        first, offset = self.tables["starts"][windows].astype(np.int64).T
-        last, last_offset = self.tables["starts"][windows + 1].astype(np.int64).T
+        edges = self.tables.take("starts", windows, np.full(len(windows), 2))
+        first, offset, last, last_offset = edges.reshape(-1, 4).T.copy()
         counts = last - first + 1
         ends = np.cumsum(counts)
-        sequences = self.tables["order"][expand_ranges(first, counts)].astype(np.int64)
+        sequences = self.tables.take("order", first, counts)
         lengths = self._sequences.metadata(sequences).tokens
         starts, stops = np.zeros_like(lengths), lengths.copy()
         starts[ends - counts], stops[ends - 1] = offset, last_offset + 1
@@ -127,6 +127,7 @@ class BlendedWindows:
         self, parts: Sequence[CorpusWindows], weights: Sequence[float], size: int | None, cache_dir: str
     ) -> None:
         self.parts, self.seq_len = parts, parts[0].seq_len
+        self._disk = DiskWatch()
         self.corpora = [corpus for part in parts for corpus in part.corpora]
         vocabularies = {corpus.sequences.vocab_fingerprint: corpus.name for corpus in self.corpora}
         if len(known := [name for vocabulary, name in vocabularies.items() if vocabulary]) > 1:
@@ -157,7 +158,8 @@ class BlendedWindows:
         def read_part(source: int) -> np.ndarray:
             return self.parts[source].read(samples[sources == source])
 
-        if sum(self.corpora[source].ranged for source in present) > 1:
+        is_cold = self._disk.was_used()
+        if sum(is_cold or self.corpora[source].ranged for source in present) > 1:
             with ThreadPoolExecutor(_CORPORA_AT_ONCE, "storage") as pool:
                 pieces = list(pool.map(read_part, present))
         else:

@@ -1,0 +1,144 @@
+"""Asking the kernel for exactly the pages that a read is about to touch, all at once.
+
+Left alone, each miss waits for the disk, and reads up to megabytes around itself that a shuffle has no use for.
+Advice costs a system call a span, which is too much where the pages are in memory. So a few spans are tried first,
+and the rest are advised only if those had to be read. `mincore` cannot tell that: it calls every page resident in a
+file that the user neither owns nor may write.
+"""
+
+import mmap
+import resource
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numba import types
+
+from hyper_parallel.data.kernel import kernel
+
+_PAGE, _WILLNEED = mmap.PAGESIZE, mmap.MADV_WILLNEED
+# Linux cuts one piece of advice to the device's read-ahead window, which is this by default.
+_ADVISED_BYTES = 128 << 10
+# The spans that are tried: more where this thread has used the disk since the last read began.
+_TRIED, _TRIED_AFTER_DISK = 4, 64
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+_madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
+_getrusage = types.ExternalFunction("getrusage", types.intc(types.intc, types.intp))
+
+
+class Column(NamedTuple):
+    """An array in each file. Entry i begins `bits` * i bits after byte `at`, which is negative where a file has none.
+
+    before, after: the bytes around a span that are read with it.
+    """
+
+    at: np.ndarray | int
+    bits: np.ndarray | int
+    before: int = 0
+    after: int = 0
+
+
+class DiskWatch:
+    """Tells whether any thread of this process has read from a disk, or waited for a mapped page."""
+
+    _count = -1
+
+    def was_used(self) -> bool:
+        """Since the last call. The first says yes."""
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        before, self._count = self._count, usage.ru_majflt + usage.ru_inblock
+        return self._count != before
+
+
+@kernel
+def _own_disk_use(usage: np.ndarray) -> int:
+    """What `DiskWatch` counts, for this thread. `usage` is room for a struct rusage."""
+    _getrusage(_THIS_THREAD, usage.ctypes.data)
+    return usage[9] + usage[11]
+
+
+@kernel
+def _advise(memory: np.ndarray, start: int, stop: int) -> None:
+    for at in range(start - start % _PAGE, stop, _ADVISED_BYTES):
+        _madvise(memory.ctypes.data + at, min(stop - at, _ADVISED_BYTES), _WILLNEED)
+
+
+@kernel
+def _bytes_of(column: np.ndarray, first: int, stop: int) -> tuple[int, int]:
+    at, bits, before, after = column[0], column[1], column[2], column[3]
+    if at < 0 or stop <= first:
+        return 0, 0
+    return at + (first * bits >> 3) - before, at + ((stop * bits + 7) >> 3) + after
+
+
+@kernel
+def _find_missing(
+    memory: np.ndarray, columns: np.ndarray, files: np.ndarray, firsts: np.ndarray, counts: np.ndarray, last: np.ndarray
+) -> np.ndarray:
+    """Advise a few spans. Returns the bytes of all, as starts and stops, if those showed that they need it.
+
+    last: the file and entry where the read before ended, the disk use when it began, and a byte that was touched.
+    """
+    is_scan = True
+    for i in range(len(files)):
+        is_scan &= files[i] == last[0] and firsts[i] == last[1]
+        last[0], last[1] = files[i], firsts[i] + counts[i]
+    usage, nothing = np.empty(32, np.int64), np.empty((2, 0), np.int64)
+    if is_scan:
+        return nothing
+    before, width = _own_disk_use(usage), columns.shape[1]
+    tried = min(_TRIED if before == last[2] else _TRIED_AFTER_DISK, len(files))
+    last[2], middles = before, np.full(tried * width, -1)
+    for number in range(len(middles)):
+        i = number // width * len(files) // tried
+        start, stop = _bytes_of(columns[files[i], number % width], firsts[i], firsts[i] + counts[i])
+        if stop > start:
+            _advise(memory, start, stop)
+            middles[number] = (start + stop) // 2
+    if tried == len(files):
+        return nothing
+    if _own_disk_use(usage) == before:
+        # Some file systems, as under FUSE, count no reads. There a wait for one shows it.
+        for middle in middles:
+            last[3] += memory[middle] if middle >= 0 else 0
+        if _own_disk_use(usage) == before:
+            return nothing
+    spans = np.empty((2, len(files) * width), np.int64)
+    for number in range(spans.shape[1]):
+        i = number // width
+        spans[0, number], spans[1, number] = _bytes_of(
+            columns[files[i], number % width], firsts[i], firsts[i] + counts[i]
+        )
+    return spans
+
+
+@kernel
+def _advise_all(memory: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+    """Each run of pages once. Sorting the starts and the stops apart keeps the bytes that spans cover."""
+    first = 0
+    for i in range(len(starts)):
+        if i + 1 == len(starts) or starts[i + 1] // _PAGE > (stops[i] + _PAGE - 1) // _PAGE:
+            _advise(memory, starts[first], stops[i])
+            first = i + 1
+
+
+class ReadAhead:
+    """For `columns` of mapped files, which are read at the same entries.
+
+    A read that goes straight on from the one before is a scan, and the kernel's own read-ahead is faster for that.
+    """
+
+    def __init__(self, memory: np.ndarray, columns: Sequence[Column], files: int = 1) -> None:
+        self._memory, self._columns = memory, np.empty((files, len(columns), 4), np.int64)
+        for number, column in enumerate(columns):
+            for field, values in enumerate(column):
+                self._columns[:, number, field] = values
+        self._last = np.full(4, -1)
+
+    def request(self, files: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> None:
+        """Start reading `counts` entries from `firsts` in each of `files`. They must all exist."""
+        spans = _find_missing(self._memory, self._columns, files, firsts, counts, self._last)
+        if spans.size:
+            spans.sort()
+            _advise_all(self._memory, spans[0], spans[1])

@@ -82,6 +82,15 @@ class Block:
             [self._by_source(each) for each in (firsts, np.concatenate(parts)[: len(firsts)] if parts else firsts)]
         )
 
+    def with_sources(self, steps: np.ndarray, stats: Stats | None) -> Stats:
+        """`stats`, and each source's counts in these steps."""
+        firsts, parts = self.source_samples[:, steps].sum(axis=1)
+        tokens = (self.source_tokens[steps + 1] - self.source_tokens[steps]).sum(axis=0)
+        total = Stats(by_source=np.array([firsts, tokens], np.int64), sample_parts=parts)
+        if stats is not None:
+            total.add(stats)
+        return total
+
     def _by_source(self, values: np.ndarray) -> np.ndarray:
         steps = np.repeat(np.arange(self.steps), np.diff(self.bins.row_starts[:: self.batch_size]))
         cells = steps * len(self.keys) + source_slots(self.bins.indices)

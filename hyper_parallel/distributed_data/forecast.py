@@ -92,7 +92,7 @@ class Forecast:
         self.stats.shared_tokens += int((bins.tokens - bins.widths)[dealt].sum())
         self.empty_rows += int((bins.tokens[dealt] == 0).sum())
         if self._share.sources:
-            self.stats.add(self._share.with_sources(block, steps, None))
+            self.stats.add(block.with_sources(steps, None))
         if self.shown is None:
             # The first ranks' rows, or an even spread of rank 0's where it has more than are shown.
             places = np.arange(min(block.batch_size, SHOWN_ROWS))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.data.dataset import Dataset
+from hyper_parallel.data.windows import source_slots
 from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import ReadJob
 from hyper_parallel.distributed_data.planner import Samples
@@ -176,16 +177,17 @@ class Share:
             targets = bins.targets[dealt].sum(axis=(1, 2)).tolist()
         rare = [more.get(step) for step in steps.tolist()]
         if self.sources:
-            rare = [self.with_sources(block, steps[at : at + 1], stats) for at, stats in enumerate(rare)]
+            rare = [block.with_sources(steps[at : at + 1], stats) for at, stats in enumerate(rare)]
         if bins.shared is not None:
             for number, shared in enumerate(bins.shared[dealt].sum(axis=(1, 2)).tolist()):
                 rare[number] = replace(rare[number] or Stats(), shared_tokens=shared)
         return list(map(StepTotals, tokens, padding, targets, *costs, rare, lockstep))
 
-    def with_sources(self, block: Block, steps: np.ndarray, stats: Stats | None) -> Stats:
-        firsts, parts = block.source_samples[:, steps].sum(axis=1)
-        tokens = (block.source_tokens[steps + 1] - block.source_tokens[steps]).sum(axis=0)
-        total = Stats(by_source=np.array([firsts, tokens], np.int64), sample_parts=parts)
+    def with_sources(self, bins: Bins, stats: Stats | None) -> Stats:
+        """For any rows. `Block.with_sources` is quicker for whole steps, and also knows the parts of split samples."""
+        slots = source_slots(bins.indices)
+        counts = [np.bincount(slots, weights, self.sources) for weights in (bins.starts == 0, bins.stops - bins.starts)]
+        total = Stats(by_source=np.array(counts, np.int64))
         if stats is not None:
             total.add(stats)
         return total

@@ -1,70 +1,85 @@
-"""Idle share under each balance mode, and the time to deal a step, on log-normal(7, 1.6) lengths in rows of 32,768."""
+"""Both kinds of idle time under each balance mode, and the time to plan, for log-normal(7, 1.6) in rows of 32,768."""
 
 import argparse
 import time
+from typing import Any
 
 import numpy as np
 
-from hyper_parallel import pack_lengths
-from hyper_parallel.distributed_data.balance import deal_rows, group_rows, idle_share
-from hyper_parallel.distributed_data.cost import AttentionCost
+from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.distributed_data.forecast import Forecast
+from hyper_parallel.distributed_data.loader import PackingDataLoader
+from hyper_parallel.distributed_data.planner import Planner
 
 SEQ_LEN = 32_768
 # (ranks, rows a rank) -> (mode, its greatest idle share)
 TARGETS = {(16, 4): ("step", 0.01), (64, 4): ("step", 0.01), (64, 1): ("window", 0.02)}
+TARGETS |= {(1024, 1): ("window", 0.02), (1024, 4): ("window", 0.02)}
+# In lockstep, over `step`'s idle share.
+LOCKSTEP_TARGETS = {(16, 4): 0.5}
 
 
-def window_costs(windows: int, samples: int = 65_536) -> list[np.ndarray]:
-    """The cost of each row of each window, in the planner's order."""
-    random = np.random.RandomState(0)
-    costs = []
-    for _ in range(windows):
-        lengths = np.clip(random.lognormal(7, 1.6, samples), 1, SEQ_LEN).astype(np.int64)
-        rows = pack_lengths(lengths, SEQ_LEN)
-        row_starts = np.concatenate([[0], np.cumsum(np.bincount(rows))])
-        costs.append(AttentionCost()(lengths[np.argsort(rows, kind="stable")], row_starts))
-    return costs
+class Lengths:
+    """Planning reads no token."""
+
+    def __init__(self, samples: int, seed: int = 0) -> None:
+        self.lengths = np.clip(np.random.RandomState(seed).lognormal(7, 1.6, samples), 1, SEQ_LEN).astype(np.int64)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        return {"input_ids": np.zeros(self.lengths[index], np.int64)}
 
 
-def whole_steps(windows: list[np.ndarray], batch_size: int, grouped: bool = False) -> np.ndarray:
-    """The windows' rows as one stream, cut into [steps, batch_size]."""
-    stream, rows = [], 0
-    for key, costs in enumerate(windows):
-        stream.append(costs[group_rows(costs, batch_size, rows % batch_size, key)] if grouped else costs)
-        rows += len(costs)
-    return np.concatenate(stream)[: rows - rows % batch_size].reshape(-1, batch_size)
+def plan(data: Lengths, ranks: int, rows_a_rank: int, mode: str, rows: int, **options: Any) -> dict[str, Any]:
+    """What `task=plan` says of the first `rows`, and the CPU milliseconds that it took for a step."""
+    layout = {"global_batch_size": ranks * rows_a_rank, "dp_rank": 0, "dp_size": ranks, **options}
+    planner = Planner(seq_len=SEQ_LEN, balance=mode)
+    with PackingDataLoader(data, planner=planner, sampler=Sampler("cyclic"), **layout) as loader:
+        forecast, start = Forecast(loader), time.process_time()
+        list(forecast.run(rows // loader.global_batch_size))
+        return forecast.summary() | {"ms": 1e3 * (time.process_time() - start) / forecast.stats.steps}
 
 
-def idle(windows: list[np.ndarray], ranks: int, rows_a_rank: int, mode: str) -> float:
-    steps = whole_steps(windows, ranks * rows_a_rank, grouped=mode == "window")
-    if mode == "none":
-        return idle_share(steps.reshape(-1, rows_a_rank, ranks).sum(axis=1))
-    return idle_share(np.take_along_axis(steps[:, None], deal_rows(steps, ranks), axis=2).sum(axis=2))
+def verdict(name: str, value: float, most: float) -> str:
+    return f"  {name} <= {most:.0%} {'met' if value <= most else 'MISSED'}"
+
+
+def once_a_step(data: Lengths, rows: int) -> None:
+    print(f"Idle share where ranks meet once a step, over {rows:,} rows")
+    print(f"{'ranks':>6}{'rows a rank':>13}{'none':>9}{'step':>9}{'window':>9}  target")
+    for layout in (16, 4), (64, 4), (1024, 4), (64, 8), (64, 2), (64, 1), (256, 1), (1024, 1):
+        step, window = (plan(data, *layout, mode, rows) for mode in ("step", "window"))
+        shares = {"none": step["unbalanced_idle_share"], "step": step["idle_share"], "window": window["idle_share"]}
+        mode, most = TARGETS.get(layout, (None, 1))
+        figures = "".join(f"{share:>9.2%}" for share in shares.values())
+        print(f"{layout[0]:>6}{layout[1]:>13}{figures}{verdict(mode, shares[mode], most) if mode else ''}", flush=True)
+
+
+def in_lockstep(data: Lengths, rows: int) -> None:
+    print(f"\nIdle share where ranks meet at every micro-batch, over {rows:,} rows. Then, for lockstep: its idle share")
+    print("where they meet once a step, and the CPU milliseconds that it adds to planning a step")
+    print(f"{'ranks':>6}{'rows a rank':>13}{'none':>9}{'step':>9}{'lockstep':>9}{'window':>9}{'once':>9}{'ms':>9}")
+    plan(data, 16, 4, "lockstep", 256)  # compiles
+    for layout in (16, 4), (64, 4), (1024, 4), (16, 8), (16, 2):
+        step, lockstep, window = (plan(data, *layout, mode, rows) for mode in ("step", "lockstep", "window"))
+        shares = [each["lockstep_idle_share"] for each in (step, lockstep, window)]
+        row = [step["unbalanced_lockstep_idle_share"], *shares, lockstep["idle_share"]]
+        figures = "".join(f"{share:>9.2%}" for share in row) + f"{lockstep['ms'] - step['ms']:>9.1f}"
+        if most := LOCKSTEP_TARGETS.get(layout):
+            figures += verdict(f"{shares[1] / shares[0]:.1%} of step's", shares[1] / shares[0], most)
+        print(f"{layout[0]:>6}{layout[1]:>13}{figures}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="4 windows, not 32")
-    windows = window_costs(4 if parser.parse_args().quick else 32)
-
-    print(f"Idle share over {len(windows)} windows of 65,536 samples")
-    print(f"{'ranks':>6}{'rows a rank':>13}{'none':>9}{'step':>9}{'window':>9}  target")
-    for layout in (16, 4), (64, 4), (1024, 4), (64, 8), (64, 2), (64, 1), (256, 1), (1024, 1):
-        shares = {mode: idle(windows, *layout, mode) for mode in ("none", "step", "window")}
-        verdict = ""
-        if layout in TARGETS:
-            mode, most = TARGETS[layout]
-            verdict = f"  {mode} <= {most:.0%} {'met' if shares[mode] <= most else 'MISSED'}"
-        print(f"{layout[0]:>6}{layout[1]:>13}{''.join(f'{share:>9.2%}' for share in shares.values())}{verdict}")
-
-    print(f"\n{'rows':>6}{'ranks':>13}  CPU microseconds to deal a step, best of five")
-    for batch_size, ranks in (8, 1), (8, 2), (256, 64), (4096, 8), (4096, 1024):
-        steps, times = whole_steps(windows, batch_size), []
-        for _ in range(5):
-            start = time.process_time()
-            deal_rows(steps, ranks)
-            times.append(time.process_time() - start)
-        print(f"{batch_size:>6}{ranks:>13}{1e6 * min(times) / len(steps):>9.1f}")
+    parser.add_argument("--quick", action="store_true", help="an eighth of the rows")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    data, part = Lengths(1 << 22, args.seed), 8 if args.quick else 1
+    once_a_step(data, 262_144 // part)
+    in_lockstep(data, 32_768 // part)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ data:
 packing:
   _target_: hyper_parallel.distributed_data.planner.Planner
   seq_len: 512
-  window: null            # records packed together: 65536, or 4096 on the exchange route
+  window: null            # records packed together: 65536, or 4096 on the exchange route; balance=window may take more
   oversized: null         # split | truncate | drop | error | single; unset: truncate with a mask, else split
   balance: step           # none | step | lockstep | window
   attention_ratio: 20480  # or auto, from the size of model=pretrained

@@ -6,6 +6,8 @@ from hyper_parallel.data.errors import ConfigError, check_integer
 from hyper_parallel.data.hashing import shuffled_order
 from hyper_parallel.data.kernel import kernel
 
+# Unless `packing.window` is set, `balance=window` draws this many steps at once. Idle time falls as one over it.
+GROUPED_STEPS = 32
 _PARTNERS = 64  # ranks searched for the best swap, if any of them offers one
 
 

@@ -15,6 +15,7 @@ from hyper_parallel.data.mixture.packed import unpack_json
 from hyper_parallel.data.mixture.sources import LONE_NAME, Mixture, orders_itself
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, Order, Position, open_windows
+from hyper_parallel.distributed_data.balance import GROUPED_STEPS
 from hyper_parallel.distributed_data.packing.levels import LEVELS_VERSION
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.recipe import Phase, Timeline, last_leg, legs_of, record, unfold
@@ -92,7 +93,8 @@ class Course:
     def _leg(self, phase: Phase, mixture: Mixture | None) -> Leg:
         assert phase.seq_len and phase.global_batch_size and phase.weights
         sources = mixture.by_key(phase.weights) if mixture else {name: {} for name in Leg._fields[4:]}
-        return Leg(phase.seq_len, phase.global_batch_size, self.drop_last, self.balance == "window", **sources)
+        regroups = 0 if self.balance != "window" else 1 if self.planner.window else GROUPED_STEPS
+        return Leg(phase.seq_len, phase.global_batch_size, self.drop_last, regroups, **sources)
 
     @property
     def version(self) -> int:

@@ -3,10 +3,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.balance import TARGETS, idle, window_costs
+from benchmarks.balance import LOCKSTEP_TARGETS, TARGETS, Lengths, plan
+from hyper_parallel.data.blend import BlendDataset
+from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.hashing import fingerprint, hash_integers
 from hyper_parallel.distributed_data import balance
 from hyper_parallel.distributed_data.balance import deal_rows, group_rows, idle_share
+from hyper_parallel.distributed_data.replay import Replay
+from tests.corpus import make_loader
 
 
 def hashed(count, most, key=0):
@@ -119,11 +123,52 @@ def test_idle_share_weighs_steps_by_their_length():
     assert idle_share(np.zeros((3, 2))) == idle_share(np.zeros((0, 2))) == 0
 
 
-def test_each_balance_mode_meets_its_target():
-    windows = window_costs(8)
-    for layout, (mode, most) in TARGETS.items():
-        assert idle(windows, *layout, mode) <= most
-        assert idle(windows, *layout, "none") > 0.2
+@pytest.mark.parametrize("layout", [(16, 4), (64, 4), (64, 1), (1024, 1)])
+def test_each_balance_mode_meets_its_target(layout):
+    mode, most = TARGETS[layout]
+    summary = plan(Lengths(1 << 20), *layout, mode, 65_536 if layout[0] > 64 else 13_000)
+    assert summary["idle_share"] <= most and summary["unbalanced_idle_share"] > 0.2
+
+
+def test_lockstep_halves_the_idle_time_of_ranks_that_meet_at_every_micro_batch():
+    step, lockstep = (plan(Lengths(1 << 16), 16, 4, mode, 4096)["lockstep_idle_share"] for mode in ("step", "lockstep"))
+    assert lockstep <= LOCKSTEP_TARGETS[16, 4] * step
+
+
+def windows_of(make_dataset, ranks=1, state=None, **options):
+    """The rows of the first windows, each step's samples, and the state after the first window's third step."""
+    options = {"seq_len": 512, "global_batch_size": 1024, "balance": "window", "strategy": "best_fit", **options}
+    with make_loader(make_dataset(), dp_rank=0, dp_size=ranks, **options) as loader:
+        if state is not None:
+            loader.load_state_dict(state)
+        block = next(Replay(loader).blocks(loader.cursor))
+        steps = [block.step_bins(step).indices.tolist() for step in range(block.steps)]
+        return len(block.marks[0].lengths), steps, loader.schedule.state(block.cursor(3)).to_dict()
+
+
+def short_samples(seed=0):
+    return DummyDataset(num_samples=400_000, min_length=16, max_length=256, seed=seed)
+
+
+@pytest.mark.parametrize("make", [short_samples, lambda: BlendDataset({"a": short_samples(), "b": short_samples(1)})])
+def test_a_window_grows_with_the_batch_size_but_not_the_ranks_and_resumes(make):
+    size, steps, state = windows_of(make)
+    assert size > 65_536 and len(steps) in (31, 32)
+    assert windows_of(make, 64, state)[1] == steps[3:]
+
+
+@pytest.mark.parametrize(
+    "options", [{"order_version": 1}, {"window": 65_536}, {"balance": "step"}, {"global_batch_size": 64}], ids=str
+)
+def test_a_window_keeps_its_size_in_the_first_order_where_it_is_set_and_where_it_is_enough(options):
+    assert windows_of(short_samples, **options)[0] == 65_536
+
+
+def test_setting_the_window_on_resume_draws_the_rest_anew_and_repeats_nothing():
+    _, steps, state = windows_of(short_samples)
+    size, later, _ = windows_of(short_samples, state=state, window=65_536)
+    indices = [index for step in [*steps[:3], *later] for index in step]
+    assert size == 65_536 and len(set(indices)) == len(indices)
 
 
 def test_deals_and_groups_are_pinned():

@@ -14,10 +14,14 @@ _POOLS_A_WINDOW = 32
 # A window ends with any source's pass, so that the next pass cannot overtake it. It goes on, where sources repeat,
 # if it would have fewer rows than this, which would pack badly.
 _FEWEST_ROWS = 32
+_MOST_GROWN = 1 << 20  # pieces
 
 
-def fill(cursors: Sequence[SourceCursor], size: int, repeats: bool) -> np.ndarray:
-    """Look ahead until the window's pieces are known. Returns each one's cursor, in the order in which they are due."""
+def fill(cursors: Sequence[SourceCursor], size: int, repeats: bool, tokens: int = 0) -> np.ndarray:
+    """Look ahead until the window's pieces are known. Returns each one's cursor, in the order in which they are due.
+
+    The window grows past `size` to hold about `tokens`, as judged by its first pieces.
+    """
     if not cursors:
         return np.empty(0, np.int64)
     if len(cursors) == 1 and not cursors[0].supply.is_measured:
@@ -30,6 +34,9 @@ def fill(cursors: Sequence[SourceCursor], size: int, repeats: bool) -> np.ndarra
         dues = np.concatenate([cursor.dues for cursor in cursors])
         short = min(cursors, key=_horizon)
         count = int(np.count_nonzero(dues <= _horizon(short)))
+        if count >= size and tokens:
+            kept = sum(int(look.kept.sum()) for cursor in cursors for look in cursor.looks)
+            size, tokens = max(size, min(tokens * len(dues) // max(kept, 1), _MOST_GROWN)), 0
         if count >= size or (short.ends_pool and not _goes_on(short, cursors, repeats)):
             break
         short.look(size - count if len(cursors) == 1 else min(len(short.dues) + 16, size))

@@ -9,7 +9,7 @@ Ranges = list[list[int]]
 class Leg(NamedTuple):
     """What holds from one change to the next, as JSON values. The mappings are by key, for the sources in use.
 
-    regroups: `packing.balance=window`.
+    regroups: 0 unless `packing.balance=window`. Above 1, the steps that a window of known lengths grows to hold.
     weights: each as [tokens, weight] points.
     shards: those that are present, by their numbers in the source's table.
     excluded: how many entries its `exclude` list has, and their fingerprint.
@@ -18,7 +18,7 @@ class Leg(NamedTuple):
     seq_len: int
     global_batch_size: int
     drop_last: bool
-    regroups: bool
+    regroups: int
     weights: dict[str, list[list[float]]]
     max_passes: dict[str, float]
     shards: dict[str, Ranges]

@@ -148,8 +148,11 @@ class Mixture:
         total = math.fsum(weights[cursor.key] for cursor in live)
         for cursor in live:
             cursor.share = weights[cursor.key] / total
-        size = self.order.window_size(not all(cursor.supply.is_measured for cursor in live))
-        drawn = Drawn(position, live, fill(live, size, strategy == "all_exhausted"))
+        exchanges = not all(cursor.supply.is_measured for cursor in live)
+        tokens = 0 if exchanges or leg.regroups < 2 else leg.regroups * leg.global_batch_size * leg.seq_len
+        drawn = Drawn(
+            position, live, fill(live, self.order.window_size(exchanges), strategy == "all_exhausted", tokens)
+        )
         places |= {cursor.key: drawn.after["sources"][cursor.key] for cursor in live}
         drawn.last = is_over(places)
         for cursor in live:

@@ -13,7 +13,7 @@ from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.planner import Planner
 
 PACKING = ("seq_len", "strategy", "window", "oversized", "balance", "attention_ratio", "max_patches", "keep_all")
-SAMPLING = ("sampler_type", "seed", "data_rearrange_map", "data_sharding")
+SAMPLING = ("sampler_type", "seed", "data_rearrange_map", "data_sharding", "strata")
 
 
 class Unmeasured:

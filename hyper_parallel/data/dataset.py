@@ -42,6 +42,13 @@ class SourceLimits(NamedTuple):
     exclude: tuple[Origin, ...] = ()
 
 
+class Stamp(NamedTuple):
+    """JSON values that change whenever a dataset's lengths or masks do, and the cache that it was given."""
+
+    key: Any
+    cache_dir: str
+
+
 class TokenSpans(NamedTuple):
     """Spans end to end: span i is `tokens[offsets[i]:offsets[i + 1]]`. `mask` is true where a token may be a target."""
 
@@ -120,6 +127,10 @@ class Dataset(ABC):
     def former_fingerprints(self) -> dict[str, str]:
         """What older states call this same data, each with today's fingerprint."""
         return {}
+
+    def stamp_lengths(self) -> Stamp | None:
+        """One that gives it has its plans kept in the cache, and is asked for metadata by several threads at once."""
+        return None
 
     def list_shards(self) -> list[Shard]:
         """The parts that may come and go on resume, in order; none where it is known only as a whole."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
-from hyper_parallel.data.dataset import MeasuredDataset, Origin, Shard, TokenSpans
+from hyper_parallel.data.dataset import MeasuredDataset, Origin, Shard, Stamp, TokenSpans
 from hyper_parallel.data.errors import EmptySplitError
 from hyper_parallel.data.hashing import derive_seed, fingerprint, stable_content
 from hyper_parallel.data.kernel import kernel
@@ -159,6 +159,10 @@ class HashedSplit(MeasuredDataset):
 
     def fingerprint(self) -> str:
         return fingerprint("hashed", self.whole.fingerprint(), self.split)
+
+    def stamp_lengths(self) -> Stamp | None:
+        stamp = self.whole.stamp_lengths()
+        return stamp and stamp._replace(key=[stamp.key, self.split])
 
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken | None:
         return self.whole.largest_token_id(max_tokens)

@@ -15,13 +15,17 @@ from hyper_parallel.data.storage import Storage
 
 SAMPLER_TYPES = ("single", "cyclic")
 SHUFFLE_VERSION = 1
+STRATA = 1 << 14
 
 
 class Sampler:
     """`single` keeps dataset order, or a given one; `cyclic` shuffles anew in each epoch.
 
     A subclass may override `indices`; whatever else decides its order belongs in `settings`.
+    strata: what version 2 of the order cuts a very large source into; None shuffles it like any other.
     """
+
+    strata: int | None = STRATA
 
     def __init__(
         self,
@@ -30,7 +34,11 @@ class Sampler:
         data_rearrange_map: Any = None,
         data_sharding: bool = False,
         storage: Storage | None = None,
+        strata: int | None = STRATA,
     ) -> None:
+        if strata is not None:
+            check_integer("dataloader.sampler.strata", strata, most=1 << 20)
+        self.strata = strata and int(strata)
         check_choice("dataloader.sampler_type", sampler_type, SAMPLER_TYPES)
         check_integer("seed", seed, least=0)
         check_bool("dataloader.data_sharding", data_sharding)
@@ -71,6 +79,7 @@ class Sampler:
             "dataloader.data_rearrange_map": None if self.rearranged is None else fingerprint(self.rearranged),
             "dataloader.data_sharding": self.data_sharding,
             "shuffle version": SHUFFLE_VERSION,
+            **({} if self.strata == STRATA else {"dataloader.sampler.strata": self.strata or "null"}),
         }
 
 

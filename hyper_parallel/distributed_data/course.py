@@ -13,7 +13,7 @@ from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.leg import Leg
 from hyper_parallel.data.mixture.packed import unpack_json
 from hyper_parallel.data.mixture.sources import LONE_NAME, Mixture, orders_itself
-from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.data.samplers import STRATA, Sampler
 from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, Order, Position, open_windows
 from hyper_parallel.distributed_data.balance import GROUPED_STEPS
 from hyper_parallel.distributed_data.packing.levels import LEVELS_VERSION
@@ -79,6 +79,8 @@ class Course:
             for name in ("seq_len", "weights"):
                 if getattr(phase, name) != getattr(self.phases[0], name):
                     return f"phases.{number}.{name}"
+        if getattr(self.sampler, "strata", None) not in (None, STRATA):
+            return "dataloader.sampler.strata"
         sources = {f"data.sources.{name}": each for name, each in self._blend.opened.items()} if self._blend else {}
         for option, source in (sources or {"data": self.dataset}).items():
             for name, value in source.source_limits._asdict().items():

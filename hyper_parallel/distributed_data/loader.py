@@ -27,6 +27,7 @@ from hyper_parallel.distributed_data.delivery.pipeline import DirectPipeline, Ex
 from hyper_parallel.distributed_data.delivery.step import Step
 from hyper_parallel.distributed_data.delivery.workers import JobFeed, JobRunner, run_jobs, stop_workers, unchanged
 from hyper_parallel.distributed_data.exchange.peers import Peers
+from hyper_parallel.distributed_data.landmarks import epoch_stretches
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.provenance import origins_of
 from hyper_parallel.distributed_data.recipe import read_phases, read_steps
@@ -300,7 +301,7 @@ class PackingDataLoader(StatefulDataLoader):
         return True
 
     def __len__(self) -> int:
-        """The micro-batches in the whole current epoch. The first call plans the rest of it."""
+        """The micro-batches in the whole current epoch. The first call plans the rest of it, unless that is cached."""
         if self.schedule.source.exchanges:
             raise TypeError("This loader has no length, because its samples are measured only as they are read.")
         cursor = self.schedule.start() if self.restart else self.cursor
@@ -311,10 +312,7 @@ class PackingDataLoader(StatefulDataLoader):
                 steps -= int(np.diff(skipped.searchsorted([before, before + steps], "right"))[0])
                 return steps * self.schedule.micro_batches_of(batch_size)
 
-            stretches = self.schedule.course.epoch_so_far(cursor)
-            blocks = self.schedule.blocks(cursor, self.reader.dataset)
-            stretches += [(block.start.step, block.steps, block.batch_size) for block in blocks]
-            self._length = cursor.epoch, sum(count(*stretch) for stretch in stretches)
+            self._length = cursor.epoch, sum(count(*stretch) for stretch in epoch_stretches(self.schedule, cursor))
         return self._length[1]
 
     def __iter__(self) -> Iterator[Any]:

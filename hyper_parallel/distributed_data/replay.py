@@ -10,6 +10,7 @@ from hyper_parallel.data.dataset import Origin
 from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import ReadJob
 from hyper_parallel.distributed_data.delivery.workers import run_jobs
+from hyper_parallel.distributed_data.landmarks import Landmarks
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.route import Route
 from hyper_parallel.distributed_data.state import Cursor
@@ -51,13 +52,17 @@ class Replay:
         self.loader, self.schedule = loader, loader.schedule
         self._route = Route(self.schedule, loader.reader)
 
-    def blocks(self, cursor: Cursor) -> Iterator[Block]:
-        """From the end of a step on, over all epochs, skipped steps included."""
+    def blocks(self, cursor: Cursor, first_step: int = 0) -> Iterator[Block]:
+        """From the end of a step on, over all epochs, skipped steps included. It may pass those before `first_step`."""
         loader = self.loader
+        if landmarks := Landmarks.open(self.schedule, cursor):
+            cursor = landmarks.before(first_step)
         while True:
             workers = partial(run_jobs, loader) if loader.num_workers else None
             self._route = Route(self.schedule, loader.reader, None, workers, loader.num_workers)
-            for block in self._route.blocks(cursor):
+            for block in self._route.blocks(cursor, landmarks.threads if landmarks else 1):
+                if landmarks:
+                    landmarks.note(block)
                 yield block
             cursor = block.cursor(block.steps)
 

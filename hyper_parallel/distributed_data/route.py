@@ -38,9 +38,9 @@ class Route:
             self._exchange = Exchange(reader, peers or Peers((), 0), run_jobs, workers)
         self.samples: Samples = self._exchange or reader.dataset
 
-    def blocks(self, cursor: Cursor) -> Iterator[Block]:
+    def blocks(self, cursor: Cursor, threads: int = 1) -> Iterator[Block]:
         """The rest of the cursor's epoch. Asking for a block forgets the samples of the one before."""
-        for block in self._schedule.blocks(cursor, self.samples, self._exchange):
+        for block in self._schedule.blocks(cursor, self.samples, self._exchange, threads):
             yield block
             self.release(block)
 

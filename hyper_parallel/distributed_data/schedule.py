@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +18,8 @@ from hyper_parallel.data.windows import Position, Readers
 from hyper_parallel.distributed_data.balance import deal_rows, group_rows
 from hyper_parallel.distributed_data.block import Block, Mark
 from hyper_parallel.distributed_data.course import Course
+from hyper_parallel.distributed_data.drawing import Drawing, ThreadedDrawing
 from hyper_parallel.distributed_data.lockstep import level_step
-from hyper_parallel.distributed_data.mixing import MixedPlan
 from hyper_parallel.distributed_data.planner import Planner, Samples
 from hyper_parallel.distributed_data.recipe import MAX_BATCH_SIZE, read_phases
 from hyper_parallel.distributed_data.schema import Bins
@@ -89,17 +90,20 @@ class Schedule:
     def micro_batches_of(self, batch_size: int) -> int:
         return batch_size // (self.dp_size * self.micro_batch_size)
 
-    def blocks(self, cursor: Cursor, samples: Samples, readers: Readers | None = None) -> Iterator[Block]:
-        """The rest of the cursor's epoch. Only the last block can be empty."""
-        loaded: dict[str, Any] = {}
+    def blocks(
+        self, cursor: Cursor, samples: Samples, readers: Readers | None = None, threads: int = 1
+    ) -> Iterator[Block]:
+        """The rest of the cursor's epoch. Only the last block can be empty. `threads` are for measured data."""
+        course = self.course
+        drawing = ThreadedDrawing(course, samples, threads) if threads > 1 else Drawing(course, samples, readers)
         coming: Cursor | None = cursor
-        while coming is not None:
-            leg = self.course.timeline.at(coming.total)
-            entered = self.course.enter(coming, leg)
-            coming = yield from self._leg_blocks(entered, leg, coming is not cursor, samples, readers, loaded)
+        with closing(drawing):
+            while coming is not None:
+                leg = course.timeline.at(coming.total)
+                coming = yield from self._leg_blocks(course.enter(coming, leg), leg, coming is not cursor, drawing)
 
     def _leg_blocks(
-        self, cursor: Cursor, leg: Leg, is_counted: bool, samples: Samples, readers: Readers | None, loaded: Any
+        self, cursor: Cursor, leg: Leg, is_counted: bool, drawing: Drawing
     ) -> Generator[Block, None, Cursor | None]:
         """Up to the epoch's end, or else to the next phase, whose cursor is returned."""
         size, course = leg.global_batch_size, self.course
@@ -107,9 +111,7 @@ class Schedule:
         position, resumed = cursor.window, cursor if cursor.bins else None
         held, marks, counts = Bins.empty(), [], []
         while True:
-            bins, stats, mark, after, last = self._plan(
-                position, cursor, resumed, held.rows, leg, samples, readers, loaded
-            )
+            bins, stats, mark, after, last = self._plan(position, cursor, resumed, held.rows, leg, drawing)
             marks.append(mark)
             counts.append((held.rows, Stats() if resumed and is_counted else stats))
             held = Bins.concatenate([held, bins]) if held.rows else bins
@@ -137,7 +139,7 @@ class Schedule:
                     plan = marks[first].plan
                     if plan and cursor.bins and not course.timeline.at(cursor.total).keeps_rows_of(leg):
                         due.append((rows, plan.uncounted(cursor.bins)))
-                pooled = _keep_only(loaded, marks[first:])
+                pooled = _keep_only(drawing.loaded, marks[first:])
                 yield replace(block, counts=_by_step(due, size, steps), pooled=pooled)
                 if is_cut:
                     return cursor
@@ -151,19 +153,15 @@ class Schedule:
         resumed: Cursor | None,
         row: int,
         leg: Leg,
-        samples: Samples,
-        readers: Readers | None,
-        loaded: dict[str, Any],
+        drawing: Drawing,
     ) -> tuple[Bins, Stats, Mark, Position, bool]:
         """The window's rows that are still to come, its counts and mark, the next one's start, and if it is last."""
-        course, plan = self.course, None
+        course, samples, plan = self.course, drawing.samples, None
         if course.mixture is None:
-            window = self.source.window(cursor.epoch, position, readers)
+            window = self.source.window(cursor.epoch, position, drawing.readers)
             bins, stats = self.planner.plan(window, samples)
         else:
-            drawn = course.mixture.draw(position, leg, self.planner.resized, readers, loaded)
-            plan = MixedPlan.of(drawn, self.planner.resized(leg.seq_len), samples)
-            bins, stats, window = plan.bins(), plan.stats(), drawn.whole_samples()
+            plan, bins, stats, window = drawing.window(position, leg)
         if self.shortfalls is not None:
             self.shortfalls.see(window, None if samples.counts_by_reading else samples.count_targets)
         checksum = zlib.crc32(bins.stops.astype("<i8").data, zlib.crc32(bins.row_starts.astype("<i8").data))

@@ -63,7 +63,7 @@ def run(
         elif min(budget) == math.inf:
             budget = budget._replace(epochs=saved.cursor.epoch + bool(saved.cursor.epoch_step) if saved else 1)
         reached = first_step - 1
-        for block, stop in _blocks(replay, saved, first_step):
+        for block, stop in _blocks(replay, saved, first_step, budget):
             if block.start.epoch >= budget.epochs:
                 break
             ends = block.start.step + int(
@@ -112,11 +112,12 @@ def _find_documents(loader: Any, entries: list[Origin]) -> dict[int, Documents]:
     return wanted
 
 
-def _blocks(replay: Replay, saved: State | None, step: int) -> Iterator[tuple[Block, float]]:
+def _blocks(replay: Replay, saved: State | None, step: int, budget: Budget) -> Iterator[tuple[Block, float]]:
     """From that step's on, each with the step after which `set_epoch` took the run elsewhere."""
     course, history = replay.schedule.course, saved.cursor.history if saved else ()
     for stop in [*sorted({each["step"] for each in history if "jump" in each and each["step"] >= step}), math.inf]:
-        for block in replay.blocks(course.rewind(saved, step) if saved else replay.loader.cursor):
+        start = course.rewind(saved, step) if saved else replay.loader.cursor
+        for block in replay.blocks(start, int(min(step, budget.steps))):
             yield block, stop
             if block.start.step + block.steps >= stop:
                 break

@@ -24,6 +24,7 @@ STATES = {
     "chat": (["data=chat", "data.path=chat.jsonl", "tokenizer.name=tokenizer", "data.cache=false"], 4),
     "stream": (["data=stream", "data.path=text.jsonl", "tokenizer.name=tokenizer", "data.split=[9,1]"], 6),
     "blend": (["data=blend", f"+data.sources={SOURCES}", "tokenizer.name=tokenizer"], 6),
+    "strata": (["data=dummy", "data.num_samples=10000000000", "data.min_length=2", "data.max_length=40"], 4),
 }
 PHASES = "phases=[{start:100,seq_len:10},{start:230,global_batch_size:2,weights:{a:9}}]"
 

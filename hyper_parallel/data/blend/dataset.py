@@ -8,7 +8,7 @@ import numpy as np
 
 from hyper_parallel.data.blend.windows import BlendWindows
 from hyper_parallel.data.constants import ONLINE_BLEND_STRATEGIES, ONLINE_STOPPING_STRATEGIES
-from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RowLimits, SourceLimits, TokenSpans
+from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RowLimits, SourceLimits, Stamp, TokenSpans
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.read_ahead import DiskWatch
@@ -165,6 +165,12 @@ class BlendDataset(Dataset):
 
     def fingerprint(self) -> str:
         return fingerprint({name: source.fingerprint() for name, source in self.opened.items()})
+
+    def stamp_lengths(self) -> Stamp | None:
+        stamps = {name: source.stamp_lengths() for name, source in sorted(self.opened.items())}
+        if type(self) is not BlendDataset or None in stamps.values():
+            return None
+        return Stamp({name: stamp.key for name, stamp in stamps.items()}, next(iter(stamps.values())).cache_dir)
 
     def former_fingerprints(self) -> dict[str, str]:
         return {old: new for source in self.opened.values() for old, new in source.former_fingerprints().items()}

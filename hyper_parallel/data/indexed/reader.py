@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
-from hyper_parallel.data.dataset import MeasuredDataset, Origin, Shard, TokenSpans
+from hyper_parallel.data.dataset import MeasuredDataset, Origin, Shard, Stamp, TokenSpans
 from hyper_parallel.data.errors import DataError, EmptyDataError, check_choice
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint, spread
@@ -203,6 +203,11 @@ class IndexedDataset(MeasuredDataset):
     def fingerprint(self) -> str:
         """The same for the same documents, however they are spread over pairs and whatever their dtype."""
         return self._fingerprint(as_masked=False)
+
+    def stamp_lengths(self) -> Stamp | None:
+        files = [(pair.idx, pair.mask) for pair in self.pairs]
+        key = [self.unit, self._range.start, self._range.stop, files]
+        return Stamp(key, str(self._storage.cache_dir)) if type(self) is IndexedDataset else None
 
     def former_fingerprints(self) -> dict[str, str]:
         return {self._fingerprint(as_masked=True): self.fingerprint()} if self.was_masked else {}

@@ -4,19 +4,19 @@ A piece is due when its source reaches the piece's middle: at `(units before it 
 Only sums, products and quotients of floats are used, which round alike on every machine.
 """
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hyper_parallel.data.logger import global_rank, warn_once
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.mixture.leg import Leg, from_ranges, to_ranges
-from hyper_parallel.data.mixture.pool import NOTHING_DONE, Pieces, Pool, add_layer, frontier_of
-from hyper_parallel.data.mixture.supply import KEYS, Lot, Records, SizedSupply, Supply
+from hyper_parallel.data.mixture.pool import NOTHING_DONE, Pieces, Pool, frontier_of
+from hyper_parallel.data.mixture.shelf import Cutter, Shelf, first_layer
+from hyper_parallel.data.mixture.supply import KEYS, Lot, SizedSupply, Supply
 from hyper_parallel.data.windows import EXCHANGE_WINDOW, Position, Readers, count_skipped
 
 # The records in a pool where lengths are known, which a blend's sources share by weight, and the least for one.
@@ -26,17 +26,6 @@ _LEAST_READ = 64
 # The raw bytes that a window reads, which sources share by weight, and the least share of them.
 WINDOW_BYTES, _LEAST_SHARE = 256 << 20, 1 / 64
 _FRESH = {"pass": -1, "cohorts": [], "pools": [], "lead": 0.0, "until": None, "skipped": 0, "size": 0, "empty": False}
-
-
-class Cutter(Protocol):
-    """What a planner will do with samples."""
-
-    seq_len: int
-    strategy: str
-
-    def kept_tokens(self, metadata: Metadata) -> np.ndarray: ...
-
-    def splits(self, metadata: Metadata) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -85,7 +74,7 @@ class SourceCursor:
         self.looks: list[Look] = []
         self.dues = np.empty(0)
         self.pools: list[tuple[Pool, np.ndarray]] = []
-        self.used: list[str] = []
+        self.shelf = Shelf(key, supply, self.present, setting.cutter, setting.readers, setting.loaded)
         self._units, self._waiting = np.empty(0, np.int64), np.empty(0, np.int64)
 
     def _recut(self, pool: dict[str, Any]) -> dict[str, Any]:
@@ -175,7 +164,7 @@ class SourceCursor:
             if len(self.pools) == len(self.place["pools"]):
                 self._open_pool()
             layers = self.place["pools"][len(self.pools)]["layers"]
-            pool = self._load(layers)
+            pool = self.shelf.pool(layers)
             self.pools.append((pool, done := pool.done(layers[-1]["done"])))
             self._waiting = np.flatnonzero(~done)
         pool, leg = self.pools[-1][0], self.setting.leg
@@ -210,21 +199,20 @@ class SourceCursor:
             if size:
                 count = -(-wanted * size // sum(left))
                 room = WINDOW_BYTES * max(self.share, _LEAST_SHARE) * size / sum(left)
-                records, taken, stop = supply.read(cohorts[number], self.present, self.setting.readers, count, room)
-                lots.append({**cohorts[number], "stop": stop} | ({"full": True} if taken.is_full else {}))
+                lot, taken = self.shelf.take(cohorts[number], count, room)
+                lots.append(lot)
                 if taken.is_full and global_rank() == 0:
                     warn_once(
                         f"{supply.option} has large records, so windows end at about {WINDOW_BYTES >> 20} MiB "
                         "and shuffle fewer than packing.window. To shuffle more, store the tokens with task=prepare."
                     )
-                cohorts[number] = {**cohorts[number], "start": stop}
-                self.setting.loaded[self._name(lots[-1])] = records
+                cohorts[number] = {**cohorts[number], "start": lot["stop"]}
                 is_repeat = place["pass"] >= place["until"]
                 place["skipped"] = count_skipped(
                     supply.dataset, place["skipped"], taken.errors, self.setting.readers, quiet=is_repeat
                 )
                 place["size"], self.errors = place["size"] + taken.size, self.errors + len(taken.errors)
-        layers = [{"seq_len": self.setting.leg.seq_len, "lots": lots, "done": NOTHING_DONE}]
+        layers = first_layer(lots, self.setting.leg.seq_len)
         place |= {"cohorts": cohorts, "pools": [*place["pools"], {"pass": place["pass"], "layers": layers}]}
 
     def _pool_size(self, left: list[int]) -> int:
@@ -242,32 +230,16 @@ class SourceCursor:
         # Pools of one size, so that the last is no narrower than the others.
         return -(-sum(left) // -(-sum(left) // most))
 
-    def _name(self, described: Any) -> str:
-        return json.dumps([self.key, self.present, described])
-
-    def _load(self, layers: list[dict[str, Any]]) -> Pool:
-        *lower, top = layers
-        loaded, lots = self.setting.loaded, [lot for layer in layers for lot in layer["lots"]]
-        name = self._name([*lower, top["seq_len"], top["lots"]])
-        self.used += [name, *map(self._name, lots)]
-        if name not in loaded:
-            cutter = self.setting.cutter(top["seq_len"])
-            # Unshuffled, concat makes one run of all tokens, which it cuts itself.
-            cuts = self.supply.spreads or cutter.strategy != "concat"
-            loaded[name] = add_layer(
-                self._load(lower) if lower else None,
-                lower[-1]["done"] if lower else NOTHING_DONE,
-                list(map(self._records, top["lots"])),
-                top["seq_len"],
-                lambda metadata: cutter.splits(metadata) & cuts,
-                self.supply.spreads,
-            )
-        return loaded[name]
-
-    def _records(self, lot: Lot) -> Records:
-        if (name := self._name(lot)) not in self.setting.loaded:
-            self.setting.loaded[name] = self.supply.read(lot, self.present, self.setting.readers)[0]
-        return self.setting.loaded[name]
+    def coming_lots(self, count: int) -> list[Lot]:
+        """Those of up to `count` further pools of this pass, if pools stay as large as they are."""
+        cohorts, pools, lots = self.place["cohorts"], self.place["pools"], list[Lot]()
+        if self.supply.is_measured and len(cohorts) == 1 and pools:
+            last, start, left = pools[-1]["layers"][0]["lots"][0], cohorts[0]["start"], self._left()[0]
+            for remaining in range(-(-left // (last["stop"] - last["start"])), 0, -1)[:count]:
+                size = -(-left // remaining)
+                lots.append({**cohorts[0], "start": start, "stop": start + size})
+                start, left = start + size, left - size
+        return lots
 
     def taken(self, count: int) -> Iterator[Look]:
         """The first `count` pieces that were looked at."""

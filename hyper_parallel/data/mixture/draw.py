@@ -1,8 +1,9 @@
 """A window: the pieces of all sources that are due first."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -85,7 +86,7 @@ class Drawn:
                 first, self.tokens = stop, self.tokens + int(look.kept.sum())
         self.metadata = Metadata.merge(len(owners), parts)
         self.skipped = sum(cursor.errors for cursor in cursors)
-        self.used = [name for cursor in cursors for name in cursor.used]
+        self.used = [name for cursor in cursors for name in cursor.shelf.used]
         self.spreads = any(cursor.supply.spreads for cursor in cursors)
         self.after, self.last = self._after(), False
 
@@ -94,6 +95,11 @@ class Drawn:
         firsts = np.flatnonzero((self.starts == 0) & (self.metadata.tokens > 0))
         metadata = replace(self.metadata, tokens=self.lengths).select(firsts)
         return Window(self.indices[firsts], metadata, self._position, self.after, self.last)
+
+    def coming_pools(self, count: int) -> dict[str, Callable[[], dict[str, Any]]]:
+        """`Shelf.loaders` for each source's next few."""
+        each = (cursor.shelf.loaders(cursor.coming_lots(count), cursor.setting.leg.seq_len) for cursor in self._cursors)
+        return {name: load for loaders in each for name, load in loaders.items()}
 
     def _after(self) -> Position:
         cursors = self._cursors

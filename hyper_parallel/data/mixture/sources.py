@@ -9,10 +9,11 @@ from hyper_parallel.data.blend.windows import weights_at
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
 from hyper_parallel.data.errors import DataError, EmptySplitError, StateError
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.mixture.cursor import Cutter, Setting, SourceCursor
+from hyper_parallel.data.mixture.cursor import Setting, SourceCursor
 from hyper_parallel.data.mixture.draw import Drawn, fill
 from hyper_parallel.data.mixture.leg import Leg
 from hyper_parallel.data.mixture.shards import ShardTable
+from hyper_parallel.data.mixture.shelf import Cutter
 from hyper_parallel.data.mixture.supply import StreamSupply, Supply, open_supply
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.windows import Order, Position, Readers

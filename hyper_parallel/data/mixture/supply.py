@@ -19,6 +19,7 @@ from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.mixture.exclusion import Documents, identify
 from hyper_parallel.data.mixture.leg import Ranges, from_ranges
 from hyper_parallel.data.mixture.shards import Listing, ShardTable
+from hyper_parallel.data.mixture.strata import is_stratified, stratified
 from hyper_parallel.data.online.stream import LaneOrder, StreamDataset
 from hyper_parallel.data.permutation import INDEX_BITS
 from hyper_parallel.data.samplers import Sampler
@@ -127,8 +128,11 @@ class SizedSupply(Supply):
         return max(round(self.size_of(cohort) * part), part > 0, cohort["start"]) - cohort["start"]
 
     def _order(self, lot: Lot, present: Ranges, stop: int) -> list[np.ndarray]:
-        positions = np.arange(lot["start"], stop)
-        units = np.asarray(self.sampler.indices(positions, self.size_of(lot), lot["epoch"], lot["name"]), np.int64)
+        positions, size, sampler = np.arange(lot["start"], stop), self.size_of(lot), self.sampler
+        if self.spreads and self.is_measured and sampler.strata and is_stratified(size, sampler.strata):
+            units = stratified(positions, size, sampler.strata, derive_seed(sampler.seed, lot["name"], lot["epoch"]))
+        else:
+            units = np.asarray(sampler.indices(positions, size, lot["epoch"], lot["name"]), np.int64)
         shards, indices = self._locate(lot, present, units)
         return [column[indices >= 0] for column in (positions, shards, indices)]
 

@@ -27,6 +27,8 @@ from hyper_parallel.trainer.run_folder import run_folder, single_process
 MAX_STEP = 10**9
 # How far the plan is followed beyond the step, to meet a checkpoint: the default of train.save_every.
 _STEPS_TO_CHECKPOINT = 1000
+# The steps before it that are held against the run's log, even where the cache knows a nearer start.
+_STEPS_COMPARED = 100
 
 
 @single_process
@@ -115,7 +117,7 @@ def _find(replay: Replay, start: Cursor, step: int, history: History | None) -> 
         logger.info(
             "This data has no lengths ahead of time, so one process reads steps %d to %d.", start.step + 1, step
         )
-    blocks = replay.blocks(start)
+    blocks = replay.blocks(start, step - (0 if history is None else _STEPS_COMPARED))
     with ProgressDisplay() as progress:
         while True:
             block = next(blocks)

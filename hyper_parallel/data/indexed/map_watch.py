@@ -48,7 +48,8 @@ class MapWatch:
 
     def check(self) -> None:
         """Raise while that is still possible. The handler is for what this misses."""
-        _handle_bus_errors()
+        if _handling_in != os.getpid():
+            _handle_bus_errors()
         for _ in range(min(len(self.files), _CHECKED_AT_ONCE)):
             self._turn += 1
             if fault := self.files[self._turn % len(self.files)].fault():
@@ -68,15 +69,16 @@ def _on_bus_error(number: int) -> None:
             os._exit(1)
     finally:
         _libc.sigaction(number, _former_action, None)
+        # The former handler may hand it back to this one. Zeros are the system's default.
+        _former_action.raw = bytes(len(_former_action))
         signal.raise_signal(number)
 
 
 def _handle_bus_errors() -> None:
-    """Once a process, since a DataLoader's worker installs a handler of its own, which blames shared memory."""
+    """For each mapping and each process, since libraries and a DataLoader's workers install handlers of their own."""
     global _handling_in
-    if _handling_in != os.getpid():
-        _handling_in, action = os.getpid(), ctypes.create_string_buffer(len(_former_action))
-        _libc.sigaction(signal.SIGBUS, None, action)
-        ours = ctypes.cast(_on_bus_error, ctypes.c_void_p).value
-        if _libc.signal(signal.SIGBUS, ours) != ours:
-            _former_action.raw = action.raw
+    _handling_in, action = os.getpid(), ctypes.create_string_buffer(len(_former_action))
+    _libc.sigaction(signal.SIGBUS, None, action)
+    ours = ctypes.cast(_on_bus_error, ctypes.c_void_p).value
+    if _libc.signal(signal.SIGBUS, ours) != ours:
+        _former_action.raw = action.raw

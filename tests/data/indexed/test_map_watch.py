@@ -43,10 +43,23 @@ def test_a_read_that_no_check_preceded_ends_with_the_name_too(dataset, tmp_path,
     assert f"Error: {tmp_path}/a.bin has shrunk" in capfd.readouterr().err
 
 
-def test_any_other_bus_error_is_left_to_the_system(dataset):
+def test_a_handler_that_came_after_the_first_mapping_does_not_hide_the_name(dataset, tmp_path):
+    def fail():
+        signal.signal(signal.SIGBUS, signal.SIG_DFL)
+        IndexedDataset(str(tmp_path / "a"))[0]
+        os.truncate(tmp_path / "a.bin", 0)
+        dataset[9000]["input_ids"].sum()
+
+    assert exit_code_of(fail) == 1
+
+
+def test_any_other_bus_error_is_left_to_the_system(dataset, tmp_path):
     def fail():
         with open(os.devnull, "w") as nowhere:
-            faulthandler.enable(nowhere)  # pytest's would print the stack
+            faulthandler.disable()  # pytest's would print the stack
+            IndexedDataset(str(tmp_path / "a"))[0]
+            faulthandler.enable(nowhere)
+            IndexedDataset(str(tmp_path / "a"))[0]  # each handler now has the other as its former one
             signal.raise_signal(signal.SIGBUS)
 
     assert exit_code_of(fail) == -signal.SIGBUS

@@ -7,7 +7,9 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 run: .venv/.core
 	$(BIN)/python train.py data=indexed $(ARGS)
 
+# The tests start many processes, which would each compile the source where Python is told to keep no bytecode.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q hyper_parallel
 	$(PYTEST) $(ARGS)
 
 check: lint

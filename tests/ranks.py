@@ -1,4 +1,4 @@
-"""Real Gloo processes, forked from a server that has already imported torch."""
+"""Real Gloo processes, forked from a server that has already imported what they need."""
 
 import multiprocessing
 import os
@@ -7,7 +7,7 @@ import traceback
 from datetime import timedelta
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torchdata.stateful_dataloader", "numba", "hydra", "pyarrow", "pytest"])
+_CONTEXT.set_forkserver_preload(["torch", "pyarrow", "pytest", "tests.warm_ranks"])
 
 
 def _run_rank(function, args, rank, size, store, pipe):

@@ -3,10 +3,10 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
+import hydra
 import pytest
 
 from tests.runs import ROOT
@@ -27,7 +27,7 @@ def installed(tmp_path_factory):
     install = ["--python", folder / "env/bin/python", "install", "--no-deps", "--no-index", *folder.glob("*.whl")]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     (packages,) = folder.glob("env/lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "dependencies.pth").write_text(str(Path(hydra.__file__).parents[1]))
     return folder / "env/bin/hyper-parallel", packages
 
 

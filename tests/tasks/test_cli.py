@@ -110,7 +110,7 @@ def test_a_sweep_starts_ranks_for_each_job_and_goes_on_after_one_rank_fails(tmp_
     sweep = ["-m", "launcher.nproc=2", "+model.failing_rank=1,null", "train.max_steps=3", "hydra.sweep.dir=sweep"]
     with command(tmp_path, *SMALL, *BIGRAM, *sweep) as process:
         output = process.communicate(timeout=240)[0]
-    assert process.returncode == 1 and output.count("Error: row 17 of a.jsonl") == 1, output
+    assert process.returncode == 1 and output.count("\nError: row 17 of a.jsonl") == 1, output
     assert "Traceback" not in output, output
     assert [path.parent.name for path in tmp_path.glob("sweep/*/summary.json")] == ["1"]
     assert json.loads((tmp_path / "sweep/1/summary.json").read_text())["ranks"] == 2

@@ -126,8 +126,8 @@ def test_a_signal_saves_after_the_step_that_is_under_way(tmp_path, monkeypatch, 
     forward, calls = Bigram.forward, itertools.count(1)
 
     def forward_with_signal(self, **inputs):
-        # The first of step 3's two micro-batches.
-        if next(calls) == 5:
+        # The first of step 3's two micro-batches. The proof's calls come before, on a twin, with no gradient.
+        if torch.is_grad_enabled() and next(calls) == 5:
             signal.raise_signal(number)
         return forward(self, **inputs)
 

@@ -217,7 +217,7 @@ def test_a_transform_that_varies_is_refused(tmp_path, build):
 def test_the_yaml_repeats_the_builders_defaults():
     options = yaml.safe_load((Path(__file__).parents[3] / "conf" / "data" / "omni.yaml").read_text())["data"]
     defaults = {name: parameter.default for name, parameter in inspect.signature(build_omni_dataset).parameters.items()}
-    given = {"split_name", "storage", "cache_dir", "tokenizer", "chat_template", "data_transform"}
+    given = {"split_name", "storage", "cache_dir", "tokenizer", "chat_template", "data_transform", "fields"}
     assert {name: None if value == {} else value for name, value in options.items() if name in defaults} == {
         name: value for name, value in defaults.items() if name not in given
     }

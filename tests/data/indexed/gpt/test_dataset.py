@@ -165,7 +165,7 @@ def test_corpora_of_different_vocabularies_are_not_blended(build, cache_dir, tmp
 def test_the_yaml_repeats_the_builders_defaults_and_runs_on_demo_data(cache_dir):
     cfg = hp.compose_config(["data=gpt"])
     defaults = {name: each.default for name, each in inspect.signature(build_gpt_dataset).parameters.items()}
-    shared = {"split_name", "seq_len", "seed", "storage", "cache_dir"}
+    shared = {"split_name", "seq_len", "seed", "storage", "cache_dir", "fields"}
     assert {name: cfg.data[name] for name in defaults.keys() - shared}.items() <= defaults.items()
     by_split = hp.compose_config(["data=gpt", "+data.path={train:[0.3,a,0.7,b],valid:c}"]).data.path
     assert by_split == {"train": [0.3, "a", 0.7, "b"], "valid": "c"}

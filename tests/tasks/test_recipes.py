@@ -144,6 +144,8 @@ def test_what_inspect_shows_can_be_located_and_pasted_into_an_exclude_file(tmp_p
     )
     with pytest.raises(StateError, match="had shards that it lacks now"):
         job(tmp_path / "look", "task=inspect", *fewer, state, "task.step=3")
+    with pytest.raises(ConfigError, match=r"Add task\.file"):
+        job(tmp_path / "look", "task=locate", *fewer, "task.record=1")
     with pytest.raises(ConfigError, match="has no record 99 of"):
         job(tmp_path / "look", "task=locate", *fewer, "task.file=b0.bin", "task.record=99")
 

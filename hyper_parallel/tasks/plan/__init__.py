@@ -42,7 +42,7 @@ def run(
         check_integer("task.max_steps", max_steps)
     check_bool("task.report", report)
 
-    with build_dataloader(args, dp_rank=0, dp_size=dp_size) as loader, ProgressDisplay() as progress:
+    with build_dataloader(args, dp_rank=0, dp_size=dp_size, cp_rank=0) as loader, ProgressDisplay() as progress:
         config, outlook = TrainConfig(**plain(args.train, "train")), None
         budget = budget_of(config)
         if min(budget) < math.inf or len(loader.schedule.course.phases) > 1:

@@ -24,7 +24,7 @@ import hyper_parallel as hp
 from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE, IndexFile
 from hyper_parallel.data.metadata import expand_ranges
 
-ROWS, BLENDED = 8, 8
+ROWS = 8
 
 
 def write_tokens(prefix, documents):
@@ -158,13 +158,14 @@ def main():
     parser.add_argument("--quick", action="store_true", help="a tenth of the size")
     parser.add_argument("--folder", help="where the generated files go while it runs: 4.5 GB, on the disk to measure")
     parser.add_argument("--share", type=float, default=0.01, help="of an epoch that a run takes")
+    parser.add_argument("--pairs", type=int, nargs="+", default=[1, 8], help="in each corpus; several are a blend")
     options = parser.parse_args()
     documents, repeats = (300_000, 1) if options.quick else (3_000_000, 3)
     warnings.filterwarnings("ignore", "This DataLoader will create")
     # Megatron asks for its rank before it stores a blend's tables.
     torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
     print("Targets: 4x or more, and at most 1.5 times the pages needed.")
-    for parts in 1, BLENDED:
+    for parts in options.pairs:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             prefixes = [f"{folder}/corpus{part}" for part in range(parts)]
             tokens = sum(write_tokens(prefix, documents // parts + part) for part, prefix in enumerate(prefixes))

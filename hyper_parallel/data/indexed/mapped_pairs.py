@@ -90,6 +90,11 @@ class MappedPairs:
             gather.find_files(self._firsts, items, files)
         return files
 
+    def look_ahead(self, items: np.ndarray) -> None:
+        """Start reading the first entries that `locate` needs. Takes over `items` too."""
+        ahead = self._documents_ahead if self._unit == "document" else self._sequences_ahead
+        ahead.request(self.number(items), items, np.ones(len(items), np.int64))
+
     def locate(self, items: np.ndarray) -> Places:
         """Where the items lie, with each one's index entries checked. Takes over `items`, as `number` does."""
         if len(items) > 1:  # for one item it would cost more than the read

@@ -8,6 +8,7 @@ file that the user neither owns nor may write.
 
 import mmap
 import resource
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,10 @@ _PAGE, _WILLNEED = mmap.PAGESIZE, mmap.MADV_WILLNEED
 _ADVISED_BYTES = 128 << 10
 # The spans that are tried: more where this thread has used the disk since the last read began.
 _TRIED, _TRIED_AFTER_DISK = 4, 64
+# Spans are often asked for twice in a row: ahead, and by the read itself.
+_REPEAT_NANOSECONDS = 10**9
+# What is kept of the last request. `_TOUCHED` only keeps the compiler from leaving out a load.
+_FILE, _STOP, _DIGEST, _TIME, _DISK_USE, _TOUCHED = range(6)
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
@@ -73,35 +78,51 @@ def _bytes_of(column: np.ndarray, first: int, stop: int) -> tuple[int, int]:
 
 
 @kernel
-def _find_missing(
-    memory: np.ndarray, columns: np.ndarray, files: np.ndarray, firsts: np.ndarray, counts: np.ndarray, last: np.ndarray
-) -> np.ndarray:
-    """Advise a few spans. Returns the bytes of all, as starts and stops, if those showed that they need it.
-
-    last: the file and entry where the read before ended, the disk use when it began, and a byte that was touched.
-    """
-    is_scan = True
+def _is_new(files: np.ndarray, firsts: np.ndarray, counts: np.ndarray, last: np.ndarray, now: int) -> bool:
+    """Neither the request before over again, nor a scan that goes on from it."""
+    is_scan, digest = True, 0
     for i in range(len(files)):
-        is_scan &= files[i] == last[0] and firsts[i] == last[1]
-        last[0], last[1] = files[i], firsts[i] + counts[i]
+        is_scan &= files[i] == last[_FILE] and firsts[i] == last[_STOP]
+        last[_FILE], last[_STOP] = files[i], firsts[i] + counts[i]
+        digest = (digest * 31 + (files[i] << 40) + (counts[i] << 20) + firsts[i]) % (1 << 56)
+    if digest == last[_DIGEST] and now - last[_TIME] < _REPEAT_NANOSECONDS:
+        return False
+    last[_DIGEST], last[_TIME] = digest, now
+    return not is_scan
+
+
+@kernel
+def _find_missing(
+    memory: np.ndarray,
+    columns: np.ndarray,
+    files: np.ndarray,
+    firsts: np.ndarray,
+    counts: np.ndarray,
+    last: np.ndarray,
+    now: int,
+) -> np.ndarray:
+    """Advise a few spans. Returns the bytes of all, as starts and stops, if those showed that they need it."""
     usage, nothing = np.empty(32, np.int64), np.empty((2, 0), np.int64)
-    if is_scan:
+    if not _is_new(files, firsts, counts, last, now):
         return nothing
     before, width = _own_disk_use(usage), columns.shape[1]
-    tried = min(_TRIED if before == last[2] else _TRIED_AFTER_DISK, len(files))
-    last[2], middles = before, np.full(tried * width, -1)
+    tried = min(_TRIED if before == last[_DISK_USE] else _TRIED_AFTER_DISK, len(files))
+    last[_DISK_USE], middles, is_cold = before, np.full(tried * width, -1), False
     for number in range(len(middles)):
         i = number // width * len(files) // tried
         start, stop = _bytes_of(columns[files[i], number % width], firsts[i], firsts[i] + counts[i])
         if stop > start:
             _advise(memory, start, stop)
             middles[number] = (start + stop) // 2
-    if tried == len(files):
-        return nothing
-    if _own_disk_use(usage) == before:
+        if number == _TRIED * width and _own_disk_use(usage) != before:
+            is_cold = True
+            break
+    if not is_cold:
+        if tried == len(files):
+            return nothing
         # Some file systems, as under FUSE, count no reads. There a wait for one shows it.
         for middle in middles:
-            last[3] += memory[middle] if middle >= 0 else 0
+            last[_TOUCHED] += memory[middle] if middle >= 0 else 0
         if _own_disk_use(usage) == before:
             return nothing
     spans = np.empty((2, len(files) * width), np.int64)
@@ -134,11 +155,11 @@ class ReadAhead:
         for number, column in enumerate(columns):
             for field, values in enumerate(column):
                 self._columns[:, number, field] = values
-        self._last = np.full(4, -1)
+        self._last = np.full(6, -1)
 
     def request(self, files: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> None:
         """Start reading `counts` entries from `firsts` in each of `files`. They must all exist."""
-        spans = _find_missing(self._memory, self._columns, files, firsts, counts, self._last)
+        spans = _find_missing(self._memory, self._columns, files, firsts, counts, self._last, time.monotonic_ns())
         if spans.size:
             spans.sort()
             _advise_all(self._memory, spans[0], spans[1])

@@ -121,6 +121,10 @@ class IndexedDataset(MeasuredDataset):
         places = self._open.locate(self._items(indices))
         return Metadata(places.lengths, places.targets != NO_MASK if self.masked else None)
 
+    def look_ahead(self, indices: np.ndarray) -> None:
+        """Start what `metadata` would wait for."""
+        self._open.look_ahead(self._items(indices))
+
     def read_ahead(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
         self._open.read_ahead(*self._spans(indices, starts, stops))
 

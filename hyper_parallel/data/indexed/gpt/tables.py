@@ -1,6 +1,6 @@
 """Megatron's order as stored tables. They come from NumPy's frozen `RandomState`, and runs depend on every entry."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -131,12 +131,13 @@ class StoredTables:
             self._mapped[name] = memory[header.offset :][: header.nbytes].view(header.dtype).reshape(header.shape)
         return self._mapped[name]
 
-    def take(self, name: str, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Scattered ranges of a table's rows, end to end, as int64."""
+    def take(self, name: str, firsts: np.ndarray, counts: np.ndarray) -> Generator[None, None, np.ndarray]:
+        """Returns scattered ranges of a table's rows, end to end, as int64. It yields once it has asked for them."""
         table = self[name]
         if firsts.min() < 0 or counts.min() < 1 or (firsts + counts).max() > len(table):
             raise self.stale(f"they point outside {name}.npy")
         self._ahead[name].request(np.zeros(len(firsts), np.int64), firsts, counts)
+        yield
         return table[expand_ranges(firsts, counts)].astype(np.int64)
 
     def __getstate__(self) -> dict[str, object]:

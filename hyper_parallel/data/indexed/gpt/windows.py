@@ -1,6 +1,6 @@
 """Shuffled windows of `seq_len` + 1 tokens: those of one corpus, and a blend of several."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -22,8 +22,11 @@ from hyper_parallel.data.indexed.token_file import TokenOptions
 from hyper_parallel.data.splits import SplitWeights, split_range
 from hyper_parallel.data.storage import Storage
 
-# The corpora of a blend that are read side by side, where they are remote or not in the page cache.
+# Remote corpora of a blend that are read side by side, each with up to `storage.concurrency` requests.
 _CORPORA_AT_ONCE = 16
+
+# The sequences that windows are cut from, in order, and the start and stop in each.
+Pieces = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Corpus:
@@ -96,26 +99,34 @@ class CorpusWindows:
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         """[samples, seq_len + 1], in the files' own integer dtype."""
-        return self._sequences.read_tokens(*self._pieces(indices)).tokens.reshape(-1, self.seq_len + 1)
+        return self.join(*_side_by_side([self.find(indices)]))
 
-    def _pieces(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The sequences that the windows are cut from, in order, and the start and stop in each."""
+    def join(self, pieces: Pieces) -> np.ndarray:
+        return self._sequences.read_tokens(*pieces).tokens.reshape(-1, self.seq_len + 1)
+
+    def find(self, indices: np.ndarray, ahead: bool = False) -> Generator[None, None, Pieces]:
+        """Yields wherever it may have to wait for the disk. With `ahead`, it starts reading the tokens too."""
         windows = self.tables["shuffle"][indices].astype(np.int64)
-        edges = self.tables.take("starts", windows, np.full(len(windows), 2))
+        edges = yield from self.tables.take("starts", windows, np.full(len(windows), 2))
         first, offset, last, last_offset = edges.reshape(-1, 4).T.copy()
         counts = last - first + 1
         ends = np.cumsum(counts)
-        sequences = self.tables.take("order", first, counts)
+        sequences = yield from self.tables.take("order", first, counts)
+        if ahead:
+            self._sequences.look_ahead(sequences)
+            yield
         lengths = self._sequences.metadata(sequences).tokens
         starts, stops = np.zeros_like(lengths), lengths.copy()
         starts[ends - counts], stops[ends - 1] = offset, last_offset + 1
         widths = np.add.reduceat(stops - starts, ends - counts)
         if (widths != self.seq_len + 1).any() or (stops > lengths).any() or (starts > stops).any():
             raise self.tables.stale(f"they do not match the lengths in {self.corpora[0].name}")
+        if ahead:
+            self._sequences.read_ahead(sequences, starts, stops)
         return sequences, starts, stops
 
     def documents(self, index: int) -> list[tuple[Origin, int, int]]:
-        sequences, starts, stops = self._pieces(np.array([index]))
+        ((sequences, starts, stops),) = _side_by_side([self.find(np.array([index]))])
         spans = zip(sequences.tolist(), starts.tolist(), stops.tolist(), strict=True)
         return [(self._sequences.origin(sequence), start, stop) for sequence, start, stop in spans if stop > start]
 
@@ -154,16 +165,13 @@ class BlendedWindows:
     def read(self, indices: np.ndarray) -> np.ndarray:
         sources, samples = self.tables["sources"][indices], self.tables["samples"][indices]
         present = np.unique(sources).tolist()
-
-        def read_part(source: int) -> np.ndarray:
-            return self.parts[source].read(samples[sources == source])
-
-        is_cold = self._disk.was_used()
-        if sum(is_cold or self.corpora[source].ranged for source in present) > 1:
+        parts, is_cold = [self.parts[source] for source in present], self._disk.was_used()
+        found = _side_by_side([self.parts[source].find(samples[sources == source], is_cold) for source in present])
+        if sum(self.corpora[source].ranged for source in present) > 1:
             with ThreadPoolExecutor(_CORPORA_AT_ONCE, "storage") as pool:
-                pieces = list(pool.map(read_part, present))
+                pieces = list(pool.map(CorpusWindows.join, parts, found))
         else:
-            pieces = list(map(read_part, present))
+            pieces = list(map(CorpusWindows.join, parts, found))
         windows = np.empty((len(indices), self.seq_len + 1), np.result_type(*{piece.dtype for piece in pieces}))
         for source, piece in zip(present, pieces, strict=True):
             windows[sources == source] = piece
@@ -171,6 +179,18 @@ class BlendedWindows:
 
     def documents(self, index: int) -> list[tuple[Origin, int, int]]:
         return self.parts[self.tables["sources"][index]].documents(int(self.tables["samples"][index]))
+
+
+def _side_by_side(searches: Sequence[Generator[None, None, Pieces]]) -> list[Pieces]:
+    """What each returns. They take turns, so that their waits for the disk overlap."""
+    found: dict[int, Pieces] = {}
+    while len(found) < len(searches):
+        for number, search in enumerate(searches):
+            try:
+                next(search)
+            except StopIteration as end:
+                found.setdefault(number, end.value)
+    return [found[number] for number in range(len(searches))]
 
 
 def _check_size(entries: int) -> None:

@@ -16,13 +16,14 @@ from hyper_parallel.distributed_data.packing.trades import COST, SIZE, rooms_of,
 
 LEVELS_VERSION = 1
 _EVEN_ENOUGH = 200  # idle time of one part in this many is left
-# In 64ths of the tokens: the shortest items, which fill up any row. Each is a try, until two have succeeded.
-_FILLER_SHARES = (12, 6, 16, 24)
-_ROW_EFFORT = 5000  # items tried in a row
+# In 64ths of the tokens: the shortest items, which fill up any row. Each is a try, until one succeeds; in a step of few
+# rows, where luck counts for more, until two do.
+_FILLER_SHARES, _FEW_ROWS = (12, 6, 16, 24), 128
+_ROW_EFFORT = 1000  # items tried in a row
 _SETTLING_LOTS, _SETTLING_PARTNERS = (16, 18, 20, 20), 48
 # In each round, micro-batches lead by this part of their wave's cost together. Fewer lead as the rounds go on.
-_LEADING_PARTS = (64, 96, 144, 224, 336, 512)
-_TRADES_A_ROW = 4
+_LEADING_PARTS = (128, 192, 256, 384, 512, 1024)
+_TRADES_A_ROW, _MOST_TRADES = 8, 8192
 _DENSITY_BITS, _COST_BITS = 12, 24
 
 
@@ -42,7 +43,7 @@ def level_waves(
     if not step.is_even(best):
         found: list[np.ndarray] = []
         for share in _FILLER_SHARES if limits[SIZE] > 1 else ():
-            if len(found) < 2 and step.settle(built := step.dealt(step.build(share))):
+            if len(found) < 1 + (step.count <= _FEW_ROWS) and step.settle(built := step.dealt(step.build(share))):
                 found.append(built)
         best = step.polish(min([best, *found], key=step.time))
     result = np.empty_like(best)
@@ -147,7 +148,7 @@ class _Step:
     def polish(self, best: np.ndarray) -> np.ndarray:
         """Rows that lead trade with others, and most often with those that have many items."""
         rows, rooms = best.copy(), rooms_of(self.items, best, self.count, self.limits)
-        turns = np.arange(self.count * _TRADES_A_ROW)
+        turns = np.arange(min(self.count * _TRADES_A_ROW, _MOST_TRADES))
         for part in _LEADING_PARTS:
             if self.is_even(best):
                 break

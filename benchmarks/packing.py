@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hyper_parallel import pack_lengths
+import hyper_parallel as hp
+
+# What a fresh run packs with.
+pack_lengths = partial(hp.pack_lengths, version=2)
 
 
 class Case(NamedTuple):
@@ -54,6 +57,22 @@ def generated_cases(count: int = 65_536, seed: int = 0) -> Iterator[Case]:
     yield case("normal(38400, 9600)", random.normal(38400, 9600, count), 0.3, 131_072)
     yield case("narrow: normal(1250, 150)", random.normal(1250, 150, count), None)
     yield case("web: log-normal(6, 1.1)", random.lognormal(6, 1.1, count), None)
+
+
+def smooth_shapes(shapes: int = 53, count: int = 65_536, seq_len: int = 4096) -> Iterator[np.ndarray]:
+    """Random ones with three or four samples a row: skewed, or with two or three peaks."""
+    random = np.random.RandomState(0)
+    for number in range(shapes):
+        peaks, mean = 1 + number % 3, seq_len / random.uniform(3, 4.2)
+        if peaks == 1:
+            spread = random.uniform(0.15, 0.45)
+            kinds = random.lognormal(0, spread, count), random.gamma(spread**-2, 1, count)
+            values = [*kinds, random.normal(1, spread * 0.8, count)][number // 3 % 3]
+        else:
+            centres, widths = random.uniform(0.5, 1.5, peaks), random.uniform(0.04, 0.2, peaks)
+            peak = random.choice(peaks, count, p=random.dirichlet([3] * peaks))
+            values = random.normal(centres[peak], widths[peak])
+        yield clipped(values * mean / values.mean(), seq_len)
 
 
 def real_cases(data: Path, quick: bool = False) -> Iterator[Case]:
@@ -118,6 +137,23 @@ def print_quality(cases: list[Case]) -> None:
         print(f"{case.name:<31}{case.seq_len:>8}{figures}  <= {target} {'met' if tight <= limit else 'MISSED'}")
 
 
+def print_smooth(shapes: list[np.ndarray], seq_len: int = 4096) -> None:
+    from lp_bound import lp_bound
+
+    by_tokens = np.array([-(-int(lengths.sum()) // seq_len) for lengths in shapes])
+    by_program = np.array([lp_bound(lengths, seq_len) for lengths in shapes])
+    print(
+        f"\n{len(shapes)} random smooth shapes: how many are 0.3% over each bound, and the most. Target: none, by LP."
+    )
+    print(f"{'':<17}{'over the tokens':>18}{'over the LP bound':>19}{'CPU ms: mean, most':>20}")
+    for version in 1, 2:
+        calls = [partial(hp.pack_lengths, lengths, seq_len, version=version) for lengths in shapes]
+        rows, times = np.array([call().max() + 1 for call in calls]), [1e3 * seconds(call, 1) for call in calls]
+        overs = (rows / bound - 1 for bound in (by_tokens, by_program))
+        figures = "".join(f"{(over > 0.003).sum():>10}{over.max():>9.2%}" for over in overs)
+        print(f"tight, version {version}{figures}{np.mean(times):>14.0f}{max(times):>6.0f}")
+
+
 def print_speed(count: int) -> None:
     from lightbinpack import obfd
 
@@ -149,6 +185,7 @@ def main() -> None:
     if not (args.data / "lengths").is_dir():
         print(f"No {args.data / 'lengths'}: the real lengths are skipped.")
     print_quality([*generated_cases(8192 if args.quick else 65_536), *real_cases(args.data, args.quick)])
+    print_smooth(list(smooth_shapes(count=8192 if args.quick else 65_536)))
     print_speed(100_000 if args.quick else 1_000_000)
 
 

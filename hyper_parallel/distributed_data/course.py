@@ -21,6 +21,8 @@ from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.recipe import Phase, Timeline, last_leg, legs_of, record, unfold
 from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State
 
+_SECOND_PACKING = 2  # the version of the packers that version 2 of the order has
+
 
 class Course:
     """source: the windows of version 1.  mixture: the sources of version 2, while the run follows that."""
@@ -169,6 +171,12 @@ class Course:
             (edges[at], edges[at + 1] - edges[at], leg.global_batch_size) for at, leg in enumerate(legs_of(history))
         ]
 
+    def packer(self, seq_len: int) -> Planner:
+        """For the windows of version 2."""
+        planner = self.planner.resized(seq_len)
+        planner.packing_version = _SECOND_PACKING
+        return planner
+
     def cost_fingerprint(self) -> str:
         probe = np.array([1, 7, 1000, 4093, 131_071], np.int64)
         return fingerprint(np.asarray(self.planner.cost_model(probe, np.arange(6), probe), np.int64).tolist())
@@ -188,6 +196,7 @@ class Course:
         if mixture is None:
             return State(cursor, self.source.fingerprints(), settings, layout)
         settings.pop("packing.seq_len", None)
+        settings["packing version"] = _SECOND_PACKING
         settings.pop("the number of ranks that own shards", None)
         leg = self._leg(phase, mixture)
         layout |= {"packing.seq_len": leg.seq_len, "the blend's weights": leg.weights, "max_passes": leg.max_passes}

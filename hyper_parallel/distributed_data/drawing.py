@@ -39,7 +39,7 @@ class Drawing:
         return self._course.mixture.draw(position, leg, self._course.planner.resized, self.readers, loaded)
 
     def _pack(self, drawn: Drawn, leg: Leg) -> Packed:
-        plan = MixedPlan.of(drawn, self._course.planner.resized(leg.seq_len), self.samples)
+        plan = MixedPlan.of(drawn, self._course.packer(leg.seq_len), self.samples)
         return Packed(plan, plan.bins(), plan.stats(), drawn.whole_samples())
 
     def close(self) -> None:

@@ -89,6 +89,7 @@ class Planner:
     share_prefixes = False
     takes_groups = False
     pad_multiple = 1
+    packing_version = PACKING_VERSION
 
     def __init__(
         self,
@@ -145,7 +146,7 @@ class Planner:
             "packing": self.strategy if type(self) is Planner else f"{self.strategy} by {type(self).__qualname__}",
             "packing.oversized": self.oversized,
             "packing.max_patches": self.max_patches,
-            "packing version": PACKING_VERSION,
+            "packing version": self.packing_version,
             **({"packing.share_prefixes": f"true, in version {PREFIXES_VERSION}"} if self.share_prefixes else {}),
             **({"packing.pad_multiple": self.pad_multiple} if self.pad_multiple > 1 else {}),
         }
@@ -304,7 +305,7 @@ class Planner:
             else:
                 lengths, unit = shared.stops - shared.starts, self.pad_multiple
                 room = lengths if unit == 1 else -(-lengths // unit)
-                rows = pack_lengths(room, self.seq_len // unit, self.strategy, **caps)
+                rows = pack_lengths(room, self.seq_len // unit, self.strategy, version=self.packing_version, **caps)
         row_of = np.empty(len(pieces.alone), np.int64)
         row_of[~pieces.alone] = rows
         row_of[pieces.alone] = rows.max(initial=-1) + 1 + np.arange(len(row_of) - len(rows))

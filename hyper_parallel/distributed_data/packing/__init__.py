@@ -1,4 +1,4 @@
-"""Which row each sample goes to. Integers only, and no clock, so that every rank finds the same answer."""
+"""Which row each sample goes to. Effort is counted, never timed, so that every rank finds the same answer."""
 
 from itertools import compress
 
@@ -11,8 +11,9 @@ from hyper_parallel.distributed_data.packing.capped import pack_capped
 from hyper_parallel.distributed_data.packing.tight import tighten
 
 STRATEGIES = ("tight", "best_fit", "greedy", "none")
-# Saved states depend on every row chosen here and in the packing_* modules: a change to any is a new version.
-PACKING_VERSION = 1
+# Saved states depend on every row chosen here and in the modules below: a change to any is a new version. Each version
+# of the order has its own, and a caller that names none gets the first, whose rows its own states may depend on.
+PACKING_VERSION, LATEST_PACKING_VERSION = 1, 2
 MAX_SEQ_LEN = 2**24
 MAX_SAMPLES = 2**31 - 1
 MAX_WEIGHT = 2**31 - 1
@@ -25,11 +26,13 @@ def pack_lengths(
     *,
     weights: ArrayLike | None = None,
     max_weight: int | None = None,
+    version: int = PACKING_VERSION,
 ) -> np.ndarray:
     """The row of each sample, as int64, such that no row holds more than `seq_len` tokens.
 
     Lengths are integers from 1 to `seq_len`. With `weights` and `max_weight`, no row weighs more than that either.
     Rows are numbered from 0 with no gaps, by the position of their longest sample (the first, among equals).
+    A `version` always gives the same rows. In 2, `tight` takes fewer where the lengths form narrow peaks.
     """
     if strategy == "concat":
         raise ConfigError(
@@ -38,6 +41,7 @@ def pack_lengths(
         )
     check_choice("strategy", strategy, STRATEGIES)
     check_integer("seq_len", seq_len, most=MAX_SEQ_LEN)
+    check_integer("version", version, most=LATEST_PACKING_VERSION)
     seq_len = int(seq_len)
     lengths = _integers("lengths", lengths, 1, "seq_len", seq_len)
     if (weights is None) != (max_weight is None):
@@ -60,7 +64,8 @@ def pack_lengths(
 
     descending, order = _sort_longest_first(lengths, seq_len)
     packings = [_best_fit(descending, seq_len)]
-    if strategy == "tight" and (tighter := tighten(descending, seq_len, int(packings[0].max()) + 1)) is not None:
+    tighter = tighten(descending, seq_len, int(packings[0].max()) + 1, version) if strategy == "tight" else None
+    if tighter is not None:
         packings.append(tighter)
     if max_weight is None or not weights.any():
         return _seat(descending, order, packings[-1])

@@ -6,9 +6,12 @@ import numpy as np
 
 from hyper_parallel.data.hashing import hash_integers
 from hyper_parallel.data.kernel import kernel
+from hyper_parallel.distributed_data.packing.program import guided_rows
 
 _GRID = 4096  # longer rows are measured in coarser units, with lengths rounded up
 _CLOSE_ENOUGH = 8192  # one spare row in this many is not worth more work
+# From version 2 on, the linear program is tried on this many samples, if a row in this many may be spare.
+_GUIDED_SAMPLES, _GUIDED_GAP = 2048, 1000
 _MOST_ROUNDS = 32
 _PATIENCE = 7  # rounds in a row that may save nothing
 _EFFORT = 2048  # histogram cells visited for each sample...
@@ -62,7 +65,7 @@ class _Patterns(NamedTuple):
         return counts
 
 
-def tighten(descending: np.ndarray, seq_len: int, rows_to_beat: int) -> np.ndarray | None:
+def tighten(descending: np.ndarray, seq_len: int, rows_to_beat: int, version: int = 1) -> np.ndarray | None:
     """The row of each of the sorted lengths, or None if we find no packing with fewer rows than `rows_to_beat`."""
     if _near(rows_to_beat, -(-int(descending.sum()) // seq_len)):
         return None
@@ -76,6 +79,9 @@ def tighten(descending: np.ndarray, seq_len: int, rows_to_beat: int) -> np.ndarr
     if _near(rows_to_beat, bound):
         return None
     best = _search(counts, bound, len(descending))
+    spare = min(best.rows, rows_to_beat) - bound
+    if version > 1 and len(descending) >= _GUIDED_SAMPLES and spare > bound // _GUIDED_GAP + 2:
+        best = min(best, _guided(counts), key=lambda each: each.rows)
     if best.rows >= rows_to_beat:
         return None
     slots = np.empty(len(descending), np.int32)
@@ -117,6 +123,13 @@ def _search(counts: np.ndarray, bound: int, samples: int) -> _Patterns:
         if gain >= 0:
             best = best.repeated(best.repeats - undone).plus(redone)
     return best
+
+
+def _guided(counts: np.ndarray) -> _Patterns:
+    """The linear program's rows, and a search for the few samples that they leave."""
+    most = _Patterns(*guided_rows(counts))
+    rest = counts - most.histogram(len(counts) - 1)
+    return most.plus(_search(rest, _fewest_rows(rest), int(rest.sum()))) if rest.any() else most
 
 
 def _rows_to_undo(patterns: _Patterns, capacity: int, attempt: int) -> np.ndarray:

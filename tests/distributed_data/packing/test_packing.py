@@ -6,12 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hyper_parallel as hp
-from benchmarks.packing import clipped, generated_cases, our_rows, real_cases
+from benchmarks.lp_bound import lp_bound
+from benchmarks.packing import clipped, generated_cases, our_rows, real_cases, smooth_shapes
 from hyper_parallel.data.hashing import fingerprint, hash_integers
 from hyper_parallel.distributed_data import packing
 from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN, PACKING_VERSION, STRATEGIES, pack_lengths
 from hyper_parallel.distributed_data.packing import capped as packing_capped
+from hyper_parallel.distributed_data.packing import program as packing_program
 from hyper_parallel.distributed_data.packing import tight as packing_tight
+from tests.corpus import Measured, make_loader
 
 
 def hashed(count, least, most, key=0):
@@ -192,6 +195,47 @@ def test_each_part_of_a_window_gets_the_same_mix_of_rows(strategy, capped, choic
 
 def test_samples_of_one_length_keep_their_order():
     assert pack_lengths([5] * 11, 16).tolist() == [sample // 3 for sample in range(11)]
+
+
+def test_version_two_comes_close_to_the_linear_programs_bound_where_version_one_does_not():
+    shapes = list(smooth_shapes(11))
+    for lengths in shapes[4], shapes[10]:
+        first, second = (pack_lengths(lengths, 4096, version=version).max() + 1 for version in (1, 2))
+        assert lp_bound(lengths, 4096) <= second <= 1.003 * lp_bound(lengths, 4096) < first
+
+
+def peaks(count, seq_len, centres, spread, key=0):
+    centre = np.array(centres)[hashed(count, 0, len(centres) - 1, key)] * seq_len // 100
+    return np.clip(centre + hashed(count, 0, seq_len * spread // 100, key + 1), 1, seq_len)
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from([3, 50, 257, 4096, 99_999]), st.lists(st.integers(0, 99), min_size=1, max_size=3), st.integers(0, 9)
+)
+def test_version_two_gives_rows_that_fit_and_never_more_than_version_one(seq_len, centres, spread):
+    lengths = peaks(2100, seq_len, centres, spread)
+    rows = pack_lengths(lengths, seq_len, version=2)
+    check_rows(rows, lengths, seq_len)
+    assert rows.max() <= pack_lengths(lengths, seq_len).max()
+
+
+def test_the_programs_kernels_give_the_same_rows_as_plain_python(monkeypatch):
+    counts = np.bincount(peaks(600, 300, [19, 37], 6), minlength=301)
+    compiled = packing_program.guided_rows(counts)
+    for name in "_solve", "_make_rows":
+        monkeypatch.setattr(packing_program, name, getattr(packing_program, name).py_func)
+    assert all(map(np.array_equal, packing_program.guided_rows(counts), compiled))
+    assert compiled[1] @ compiled[2] > 500
+
+
+def test_version_two_keeps_its_rows_and_is_what_the_second_order_packs_with():
+    lengths = list(smooth_shapes(11))[10][:4000]
+    first, second = (pack_lengths(lengths, 4096, version=version) for version in (1, 2))
+    assert second.max() < first.max() and fingerprint(second.tolist()) == "e74cbd57d3f38852f018e9b1"
+    for version, rows in (1, first), (2, second):
+        loader = make_loader(Measured(lengths), seq_len=4096, global_batch_size=1, order_version=version)
+        assert len(loader) == rows.max() + 1
 
 
 def test_version_one_keeps_its_rows():

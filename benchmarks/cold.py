@@ -1,7 +1,8 @@
 """data=indexed and data=gpt against megatron-core's GPTDataset, with none of the corpus in the page cache.
 
 Every run is a new loader, timed from opening its files, which are evicted first, the cached tables too. It takes a
-hundredth of an epoch, as a corpus far larger than memory gives little twice. Megatron runs with 0 to 8 workers.
+hundredth of an epoch, as a corpus far larger than memory gives little twice. Megatron runs with 0 to 8 workers,
+and then the best of those and ours take turns, for the best of three times.
 The pages needed hold the tokens that were delivered, and the entries of the .idx and the tables that were looked up.
 """
 
@@ -9,6 +10,7 @@ import argparse
 import gc
 import mmap
 import os
+import sys
 import tempfile
 import time
 import warnings
@@ -36,7 +38,11 @@ def write_tokens(prefix, documents):
 
 
 def evict(folder):
-    gc.collect()  # a page that is still mapped would stay
+    """A page that is still mapped would stay, and Megatron's cache of lookups keeps its last .idx mapped."""
+    if module := sys.modules.get("megatron.core.datasets.indexed_dataset"):
+        module._IndexReader.__getitem__.cache_clear()
+    gc.collect()
+    assert str(folder) not in Path("/proc/self/maps").read_text(), "A file is still mapped."
     for path in filter(Path.is_file, Path(folder).rglob("*")):
         with open(path, "rb") as file:
             os.fsync(file.fileno())
@@ -139,8 +145,11 @@ def compare(folder, prefixes, count, repeats):
     for open_batches in list(loaders.values())[-2:]:  # builds the tables, and loads compiled code
         measure(folder, open_batches, 1)
     first = [measure(folder, open_batches, 1) for open_batches in loaders.values()]
-    runs = np.array([[measure(folder, each, count) for each in loaders.values()] for _ in range(repeats)])
-    seconds, read = np.median(runs, axis=0).T
+    openers = list(loaders.values())
+    runs = [[measure(folder, open_batches, count)] for open_batches in openers]
+    for number in [runs.index(min(runs[:-2])), -2, -1] * (repeats - 1):
+        runs[number].append(measure(folder, openers[number], count))
+    seconds, read = np.array([min(own) for own in runs]).T
     rates = count * ROWS * SEQ_LEN / seconds
     if not read.all():
         raise SystemExit(f"Nothing in {folder} was read from a disk. Give --folder on a local one.")

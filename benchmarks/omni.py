@@ -118,7 +118,7 @@ def run(folder: Path, quick: bool) -> None:
         wall, cpu = bare / ours
         print(
             f"{name:<10}{f'{side}x{side}':>9}{count / bare[0]:>9.1f}{count / ours[0]:>9.1f}{wall:>8.2f}{cpu:>8.2f}"
-            f"  >= 0.80 {'met' if wall >= 0.8 else 'MISSED'}"
+            f"  >= 0.85 {'met' if wall >= 0.85 else 'MISSED'}"
         )
 
 

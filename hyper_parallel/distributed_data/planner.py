@@ -9,6 +9,7 @@ import numpy as np
 
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import ConfigError, DataError, check_bool, check_choice, check_integer
+from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.metadata import Metadata, expand_ranges
 from hyper_parallel.data.windows import Window
@@ -130,6 +131,34 @@ class Planner:
         self.pad_multiple = pad_multiple
         check_integer("packing.pad_multiple", pad_multiple)
         self.check_row_length(seq_len)
+        if self._has_own_packer and (strategy in ("concat", "none") or share_prefixes or max_patches):
+            raise ConfigError(
+                f"{type(self).__qualname__}.assign_rows does not go with packing=concat, packing=none, "
+                "packing.share_prefixes or packing.max_patches, which choose the rows themselves. Unset that."
+            )
+
+    @property
+    def _has_own_packer(self) -> bool:
+        return type(self).assign_rows is not Planner.assign_rows
+
+    def assign_rows(self, lengths: np.ndarray, room: int) -> np.ndarray:
+        """The row of each sample, such that no row's `lengths` add up to more than `room`. A subclass may override it.
+
+        Long samples are already cut. The answer must depend on nothing but the arguments and the planner's options,
+        since every rank and every resume asks again. A state knows it by its rows for one fixed list of lengths.
+        """
+        return pack_lengths(lengths, room, self.strategy, version=self.packing_version)
+
+    def _assign_checked(self, lengths: np.ndarray, room: int) -> np.ndarray:
+        if not self._has_own_packer or not len(lengths):
+            return Planner.assign_rows(self, lengths, room)
+        rows, name = np.asarray(self.assign_rows(lengths.copy(), room)), f"{type(self).__qualname__}.assign_rows"
+        if rows.shape != lengths.shape or rows.dtype.kind not in "iu":
+            raise ConfigError(f"{name} must give {len(lengths)} integers, and gave {rows.dtype} of shape {rows.shape}.")
+        rows = np.unique(rows, return_inverse=True)[1]
+        if (fullest := int(np.bincount(rows, lengths).max())) > room:
+            raise ConfigError(f"{name} put {fullest} tokens in a row that has room for {room}.")
+        return rows
 
     def check_row_length(self, seq_len: int) -> None:
         if seq_len % self.pad_multiple:
@@ -149,7 +178,12 @@ class Planner:
             "packing version": self.packing_version,
             **({"packing.share_prefixes": f"true, in version {PREFIXES_VERSION}"} if self.share_prefixes else {}),
             **({"packing.pad_multiple": self.pad_multiple} if self.pad_multiple > 1 else {}),
+            **({"assign_rows": self._probe_packer()} if self._has_own_packer else {}),
         }
+
+    def _probe_packer(self) -> str:
+        lengths = 1 + (np.arange(1000) * 7919 % 4096 >> np.arange(1000) % 12)
+        return fingerprint(self._assign_checked(lengths, 4096).tolist())
 
     def for_groups(self) -> "Planner":
         """For data whose samples are groups, which must each stay in one row."""
@@ -167,7 +201,7 @@ class Planner:
     def repacks(self) -> bool:
         """Whether a step's samples may change rows. Not where a row's samples were put together for a reason."""
         is_free = self.strategy != "none" and not self.share_prefixes and type(self).plan is Planner.plan
-        return self.balance == "lockstep" and is_free
+        return self.balance == "lockstep" and is_free and not self._has_own_packer
 
     def kept_tokens(self, metadata: Metadata) -> np.ndarray:
         """How much of each sample the oversized policy keeps."""
@@ -305,7 +339,10 @@ class Planner:
             else:
                 lengths, unit = shared.stops - shared.starts, self.pad_multiple
                 room = lengths if unit == 1 else -(-lengths // unit)
-                rows = pack_lengths(room, self.seq_len // unit, self.strategy, version=self.packing_version, **caps)
+                if caps:
+                    rows = pack_lengths(room, self.seq_len // unit, self.strategy, version=self.packing_version, **caps)
+                else:
+                    rows = self._assign_checked(room, self.seq_len // unit)
         row_of = np.empty(len(pieces.alone), np.int64)
         row_of[~pieces.alone] = rows
         row_of[pieces.alone] = rows.max(initial=-1) + 1 + np.arange(len(row_of) - len(rows))

@@ -106,7 +106,7 @@ def _notes(summary: dict[str, Any], forecast: Forecast) -> list[str]:
     elif summary["idle_share"] > _NOTABLE_SHARE and (reason := _why_idle(summary, sharded)):
         notes.append(reason)
     if summary["balance"] == "lockstep" and not forecast.schedule.planner.repacks:
-        notes.append("Under packing=none, shared prefixes or your own plan(), balance=lockstep moves only whole rows.")
+        notes.append("Under packing=none, shared prefixes or your own packer, balance=lockstep moves only whole rows.")
     elif summary["balance"] == "step" and summary["lockstep_idle_share"] - summary["idle_share"] > _NOTABLE_SHARE:
         notes.append(
             "Under FSDP, expert or pipeline parallelism, ranks meet at every micro-batch. Try packing.balance=lockstep."

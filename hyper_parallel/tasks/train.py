@@ -39,6 +39,7 @@ MAX_SAMPLES_TO_COUNT = 2_000_000
 
 @checks_first
 def run(args: DictConfig) -> dict[str, Any]:
+    began = time.perf_counter()
     config, model_target = _read_config(args), Target.from_config(args.model, "model", shipped=tuple)
     has_model = model_target.callable is not no_model
     for name in ("tp", "cp", "pp"):
@@ -77,7 +78,9 @@ def run(args: DictConfig) -> dict[str, Any]:
                 f"The run has already ended at step {loader.step}. Raise train.max_steps, max_tokens or epochs."
             )
         with StopRequest() as stop, heartbeat(loader.exchange_timeout):
+            building = time.perf_counter() - began
             summary = _train(loop, valid_loader, folder, stop)
+            summary["startup_seconds"] = building + loop.first_wait
             exports = model_target.callable is build_pretrained_model
             weights = whole_weights(model) if exports and is_sharded(model) else None
             if global_rank() == 0:
@@ -176,6 +179,7 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest) -> di
         started = time.perf_counter()
         for metrics in loop.steps():
             trained, elapsed, step_tokens = loader.step, time.perf_counter() - started, loader.stats.tokens - tokens
+            elapsed -= 0.0 if seconds else loop.first_wait
             seconds, tokens = seconds + elapsed, tokens + step_tokens
             metrics |= {"tokens": step_tokens, "tokens_per_second": step_tokens / elapsed, "dp_size": loader.dp_size}
             summary["loss"] = metrics.get("loss")

@@ -31,14 +31,15 @@ Metrics = dict[str, Any]
 class Loop:
     """Optimizer steps over a loader. With no model it only pulls the batches.
 
-    waited: the seconds that this rank has spent waiting for them.
+    first_wait: the seconds until this rank had its first micro-batch, which go to planning and compiling.
+    waited: those that it has spent waiting for the others.
     """
 
     def __init__(
         self, loader: Any, model: torch.nn.Module | None, config: TrainConfig, device: torch.device, seed: int
     ) -> None:
         self.loader, self.model, self.config, self.device, self.seed = loader, model, config, device, seed
-        self.waited, self.halt = 0.0, Halt()
+        self.first_wait, self.waited, self.halt = 0.0, 0.0, Halt()
         self.optimizer: torch.optim.Optimizer | None = None
         if model is not None:
             self._limits = ModelLimits.of(model)
@@ -155,8 +156,11 @@ class Loop:
 
     def _timed(self, batches: Iterable[Any]) -> Iterator[Any]:
         asked = time.perf_counter()
-        for batch in batches:
-            self.waited += time.perf_counter() - asked
+        for number, batch in enumerate(batches):
+            if number:
+                self.waited += time.perf_counter() - asked
+            else:
+                self.first_wait = time.perf_counter() - asked
             yield batch
             asked = time.perf_counter()
 

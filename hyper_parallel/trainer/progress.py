@@ -36,8 +36,10 @@ def print_summary(summary: dict[str, Any]) -> None:
         ("Tokens", f"{summary['tokens']:,} at {summary['tokens_per_second']:,.0f} tokens/s"),
         ("Padding", f"{summary['padding_share']:.2%}"),
         ("Dropped tokens", f"{summary['dropped_tokens']:,}"),
-        ("Waiting for data", f"{summary['data_wait_share']:.1%} of the time"),
     ]
+    if "startup_seconds" in summary:
+        rows.append(("Start-up", f"{summary['startup_seconds']:,.1f} s until the first batch"))
+    rows.append(("Waiting for data", f"{summary['data_wait_share']:.1%} of the time after that"))
     if summary.get("lockstep_idle_share"):
         idle = (
             f"{summary['idle_share']:.1%} if ranks meet once a step, {summary['lockstep_idle_share']:.1%} in lockstep"

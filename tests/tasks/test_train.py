@@ -1,6 +1,7 @@
 import itertools
 import json
 import signal
+import time
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
 import hyper_parallel as hp
+from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.data.errors import ConfigError, StateError, UserError
 from hyper_parallel.tasks import train as train_task
 from hyper_parallel.tasks.cli import run_job
@@ -83,6 +85,23 @@ def test_a_run_leaves_its_config_metrics_and_summary_and_its_loss_falls(one_rank
     assert summary["padding_share"] == pytest.approx(1 - summary["tokens"] / (STEPS * 6 * 32))
     assert "${" not in (one_rank / "config.yaml").read_text()
     assert OmegaConf.load(one_rank / "config.yaml").train.max_steps == STEPS
+
+
+class PausingCollator(RowCollator):
+    def __init__(self, pauses):
+        super().__init__()
+        self.pauses = iter(pauses)
+
+    def __call__(self, rows):
+        time.sleep(next(self.pauses, 0))
+        return super().__call__(rows)
+
+
+def test_the_wait_for_the_first_batch_is_start_up_and_only_later_ones_are_waiting_for_data(tmp_path, capsys):
+    pauses = [f"dataloader.collate_fn._target_={__name__}.PausingCollator", "+dataloader.collate_fn.pauses=[1,0.1]"]
+    summary = train(tmp_path, "model=none", "train.max_steps=1", "dataloader.use_background_prefetcher=false", *pauses)
+    assert 0.1 <= summary["data_wait_share"] * summary["seconds"] <= summary["seconds"] < 1 < summary["startup_seconds"]
+    assert "\nStart-up " in capsys.readouterr().out
 
 
 def train_on_each_rank(folder):

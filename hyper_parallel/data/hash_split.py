@@ -162,7 +162,7 @@ class HashedSplit(MeasuredDataset):
 
     def stamp_lengths(self) -> Stamp | None:
         stamp = self.whole.stamp_lengths()
-        return stamp and stamp._replace(key=[stamp.key, self.split])
+        return stamp and stamp._replace(key=[stamp.key, self._is_rest, fingerprint(self._noted)])
 
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken | None:
         return self.whole.largest_token_id(max_tokens)

@@ -20,6 +20,7 @@ from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger, warn_once
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.block import Block
+from hyper_parallel.distributed_data.cost import AttentionCost
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.state import Cursor, State
@@ -50,9 +51,7 @@ class Landmarks:
         sources = dataset.opened.values() if isinstance(dataset, BlendDataset) else [dataset]
         if sum(len(source) for source in sources if isinstance(source, Sized)) <= STRIDE:
             return None
-        # A user's own code may change under its name.
-        is_ours = type(schedule.sampler) is Sampler and type(schedule.planner) is Planner
-        stamp = dataset.stamp_lengths() if is_ours else None
+        stamp = dataset.stamp_lengths() if _goes_by_lengths(schedule) else None
         return stamp and cls(schedule, cursor, stamp)
 
     def _give_up(self, error: Exception) -> None:
@@ -161,13 +160,24 @@ def _digest(cursor: Cursor) -> str:
     return fingerprint(cursor._replace(micro_batch=0, rest=None))
 
 
+def _regroups(schedule: Schedule) -> bool:
+    return any(leg.regroups for leg in schedule.course.timeline.legs)
+
+
+def _goes_by_lengths(schedule: Schedule) -> bool:
+    """A user's own code may change under its name, and shared prefixes go by the tokens, which have no stamp."""
+    planner = schedule.planner
+    is_ours = type(schedule.sampler) is Sampler and type(planner) is Planner and not planner.share_prefixes
+    return is_ours and (type(planner.cost_model) is AttentionCost or not _regroups(schedule))
+
+
 def _key_of(schedule: Schedule, cursor: Cursor, stamp: Stamp) -> str:
     course, planner, state = schedule.course, schedule.planner, schedule.state(cursor)
     legs: list[Any] = []
     for start, leg in dict(zip(course.timeline.starts, course.timeline.legs, strict=True)).items():
         legs += [] if legs and legs[-1][1] == leg else [(start, leg)]
     excluded = {key: supply.exclude for key, supply in course.mixture.supplies.items()} if course.mixture else None
-    costs = course.cost_fingerprint() if any(leg.regroups for _, leg in legs) else None
+    costs = vars(planner.cost_model) if _regroups(schedule) else None
     settings = state.settings, schedule.source.step_settings(), planner.keep_all, planner.takes_groups
     ranks = schedule.dp_size if schedule.sharded else None
     return fingerprint(_FORMAT, stamp.key, state.sources, course.keys, settings, legs, excluded, costs, ranks)

@@ -6,16 +6,23 @@ import threading
 import numpy as np
 import pytest
 
+from hyper_parallel.batching.collate_fn import RowCollator
+from hyper_parallel.batching.pack_fn import FieldPacker
+from hyper_parallel.batching.token_constructor import build_constructor
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.hash_split import HashedSplit, HashSplit
+from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.indexed.reader import IndexedDataset
 from hyper_parallel.data.indexed.writer import IndexedWriter
 from hyper_parallel.data.mixture import cursor
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.distributed_data import landmarks
+from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.replay import Replay
+from hyper_parallel.distributed_data.schema import sum_by_row
 from tests.corpus import make_loader, some_lengths, take_steps
 
 PHASES = [{"start": 3000, "global_batch_size": 4}, {"start": 6000, "seq_len": 12}]
@@ -149,6 +156,38 @@ def test_an_edit_that_no_fingerprint_sees_is_planned_anew(opened, tmp_path):
         assert not far(loader, 40)
         states.append(loader.state_dict())
     assert states[0] == states[1]
+
+
+def test_tokens_that_change_under_the_same_index_are_planned_anew(opened, tmp_path):
+    """Shared prefixes and a split by hash go by the tokens, of which a fingerprint sees few."""
+    write(tmp_path / "c", [8] * 600)
+    sharing = {"planner": Planner(seq_len=16, window=32, share_prefixes=True), "global_batch_size": 2}
+    sharing["constructor"] = build_constructor(FieldPacker(), RowCollator(), seq_len=16, share_prefixes=True)
+
+    def loaders(splits):
+        whole = opened(path=tmp_path / "c").source
+        half = HashedSplit(whole, HashSplit(0, 0.5), splits)
+        return PackingDataLoader(whole, **sharing), make_loader(half, window=32, global_batch_size=1)
+
+    tokens = np.memmap(tmp_path / "c.bin", np.uint16).reshape(600, 8)
+    tokens[:, -1] = np.arange(600)
+    before = list(map(len, loaders(tmp_path / "splits")))
+    unprobed = np.setdiff1d(np.arange(600), [*spread(600, 64), *spread(600, 4)])
+    tokens[unprobed, 0] = 100 + unprobed
+    for loader, length in zip(loaders(tmp_path / "pruned"), before, strict=True):
+        assert len(loader) == sum(1 for _ in loader) != length
+
+
+def test_steps_that_a_users_cost_model_groups_are_not_kept(opened):
+    def loader(dear):
+        def costs(lengths, row_starts, encoder_cost):
+            return sum_by_row(lengths + 50 * (lengths == dear), row_starts)
+
+        planner = Planner(seq_len=16, window=200, balance="window", cost_model=costs)
+        return PackingDataLoader(opened().source, planner=planner, global_batch_size=4)
+
+    len(loader(5))
+    assert not far(loader(9), 120)
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_time(opened, tmp_path, logged):

@@ -226,6 +226,13 @@ class Course:
             notes = mixture.resume(saved.sources)
             current = self._describe(cursor, mixture)
             _as_settings_of(saved, current).check(current)
+            # Settings name an unset window by its usual size, though under balance=window it grows.
+            begun = last_leg(cursor.history) if cursor.micro_batch else None
+            if begun and begun.regroups != self._leg(self.phase_at(cursor.total), mixture).regroups:
+                raise StateError(
+                    "The state was saved inside a step, and packing.window has been set or unset since. "
+                    "Set that back, or load a state that was saved at a step's end."
+                )
         if cursor.grouping is not None and cursor.grouping.get("costs") != self.cost_fingerprint():
             raise StateError(
                 "The state's window was grouped by packing.balance=window under another cost model. "

@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 from benchmarks.balance import LOCKSTEP_TARGETS, TARGETS, Lengths, plan
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.dummy import DummyDataset
+from hyper_parallel.data.errors import StateError
 from hyper_parallel.data.hashing import fingerprint, hash_integers
 from hyper_parallel.distributed_data import balance
 from hyper_parallel.distributed_data.balance import deal_rows, group_rows, idle_share
 from hyper_parallel.distributed_data.replay import Replay
-from tests.corpus import make_loader
+from tests.corpus import Measured, make_loader
 
 
 def hashed(count, most, key=0):
@@ -169,6 +170,14 @@ def test_setting_the_window_on_resume_draws_the_rest_anew_and_repeats_nothing():
     size, later, _ = windows_of(short_samples, state=state, window=65_536)
     indices = [index for step in [*steps[:3], *later] for index in step]
     assert size == 65_536 and len(set(indices)) == len(indices)
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 65_536), (65_536, None)])
+def test_setting_or_unsetting_the_window_inside_a_step_is_refused(before, after):
+    first, second = (make_loader(Measured([9] * 40), balance="window", window=each) for each in (before, after))
+    next(iter(first))
+    with pytest.raises(StateError, match=r"inside a step, and packing\.window"):
+        second.load_state_dict(first.state_dict())
 
 
 def test_deals_and_groups_are_pinned():

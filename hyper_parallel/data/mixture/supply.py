@@ -20,7 +20,8 @@ from hyper_parallel.data.mixture.exclusion import Documents, identify
 from hyper_parallel.data.mixture.leg import Ranges, from_ranges
 from hyper_parallel.data.mixture.shards import Listing, ShardTable
 from hyper_parallel.data.mixture.strata import is_stratified, stratified
-from hyper_parallel.data.online.stream import LaneOrder, StreamDataset
+from hyper_parallel.data.online.lanes import LaneOrder
+from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.permutation import INDEX_BITS
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.windows import Readers, Taken, take_indices
@@ -189,7 +190,7 @@ class StreamSupply(Supply):
         order = LaneOrder(
             (lot["name"], lot["epoch"], lot["shards"], present), blocks, lambda at: int(locate(np.array([at]))[1][0])
         )
-        taken, places, stops = self.dataset.read_lanes(
+        taken, places, stops = self.dataset.lanes.read(
             order, lot["start"], lot.get("stop", count), readers, self.slot, room
         )
         positions, addresses = places[:, 0], places[:, 1:]

@@ -24,7 +24,7 @@ from hyper_parallel.data.locks import locked_folder
 from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.documents import Documents, make_documents
-from hyper_parallel.data.prepare.inputs import Input
+from hyper_parallel.data.prepare.inputs import CHUNK_BYTES, Input
 from hyper_parallel.data.prepare.output import Cursor, Output, Receipt, ShardWriter, files_of
 from hyper_parallel.data.prepare.pool import core_count, ordered_map
 from hyper_parallel.data.prepare.progress import Progress
@@ -38,7 +38,6 @@ PREPARE_VERSION = 1
 _SHARD_BYTES = 64 << 20
 # Larger inputs get larger shards, which keeps well under the reader's limit on pairs even for compressed text.
 _MOST_UNITS = 1024
-_CHUNK_BYTES = 256 << 10
 # Comparing this many bytes of records with their tokens takes too little time to be worth a cache entry.
 _COMPARED_EACH_TIME = 1 << 20
 _IF_A_WORKER_DIES = "Run again to go on from the finished shards; task=prepare can use fewer, with task.workers."
@@ -249,7 +248,7 @@ class Preparation:
                 if in_shard >= shard_bytes:
                     yield part, raws, block, True, cursor
                     raws, part, in_shard, in_chunk = [], part + 1, 0, 0
-                elif in_chunk >= _CHUNK_BYTES:
+                elif in_chunk >= CHUNK_BYTES:
                     yield part, raws, block, False, None
                     raws, in_chunk = [], 0
                 raws.append(raw)

@@ -1,7 +1,7 @@
 """What is prepared: raw files, or a map-style dataset. Both are numbered blocks of raw records."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from hyper_parallel.data.map_style import TransformedDataset, is_from_datasets
 from hyper_parallel.data.online.files import RawRecord, RecordFiles
@@ -9,9 +9,12 @@ from hyper_parallel.data.online.files import RawRecord, RecordFiles
 # A dataset does not say how large its records are, so each stands for this many bytes.
 _RECORD_BYTES = 1024
 _BLOCK_RECORDS = 256
+# How much a worker takes at a time.
+CHUNK_BYTES = 256 << 10
 
 
 def _size(data: Any) -> int:
+    """It decides where shards are cut, so it cannot follow `raw_size`, which decides where windows end."""
     if isinstance(data, (bytes, str)):
         return len(data)
     if isinstance(data, dict):
@@ -90,3 +93,24 @@ class DatasetInput:
 
 
 Input = FileInput | DatasetInput
+
+
+class Records(NamedTuple):
+    """A chunk of an input. first: the number of its first record.  done: the stored size of the blocks before it."""
+
+    raws: list[RawRecord]
+    first: int
+    done: int
+
+
+def in_chunks(source: Input) -> Iterator[Records]:
+    raws, held, first, done = [], 0, 0, 0
+    for block, stored in enumerate(source.block_sizes()):
+        for raw, size, _ in source.read(block, 0):
+            raws.append(raw)
+            if (held := held + size) >= CHUNK_BYTES:
+                yield Records(raws, first, done)
+                raws, held, first = [], 0, first + len(raws)
+        done += stored
+    if raws:
+        yield Records(raws, first, done)

@@ -6,7 +6,6 @@ says which reading made it, and an older one is compared with its records once.
 
 import json
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -15,8 +14,7 @@ import numpy as np
 from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.fast_switch import with_sure_ids
 from hyper_parallel.data.indexed import IndexedDataset
-from hyper_parallel.data.online.files import RawRecord
-from hyper_parallel.data.prepare.inputs import Input
+from hyper_parallel.data.prepare.inputs import Input, Records, in_chunks
 from hyper_parallel.data.prepare.pool import core_count, ordered_map
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.transform import Transform
@@ -25,7 +23,6 @@ from hyper_parallel.data.transform import Transform
 READING_VERSION = 2
 # Beside the manifest and not in it, so that older releases still open the folder.
 READING_NAME = "reading.json"
-_CHUNK_BYTES = 256 << 10
 
 
 class Reading(NamedTuple):
@@ -56,28 +53,21 @@ def compare(folder: str, source: Input, transform: Transform, storage: Storage) 
 def _compare(folder: str, source: Input, transform: Transform, storage: Storage) -> Reading:
     stored = IndexedDataset(f"{folder}/", storage=storage)
 
-    def chunks() -> Iterator[tuple[int, list[RawRecord]]]:
-        first, raws, held = 0, [], 0
-        for block in range(source.block_count()):
-            for raw, size, _ in source.read(block, 0):
-                raws.append(raw)
-                if (held := held + size) >= _CHUNK_BYTES:
-                    yield first, raws
-                    first, raws, held = first + len(raws), [], 0
-        yield first, raws
-
-    def check(chunk: tuple[int, list[RawRecord]]) -> tuple[int | None, Counter[str]]:
-        first, raws = chunk
+    def check(chunk: Records) -> tuple[int | None, Counter[str]]:
+        raws, first, _ = chunk
         before, outcomes = transform.notes, transform.reread(source.parse(raws))
         # Reading 1 gave each record one document.
         same = (first + at < len(stored) and _is_stored(each, stored, first + at) for at, each in enumerate(outcomes))
         return next((at for at, is_same in enumerate(same) if not is_same), None), transform.notes - before
 
     notes = Counter[str]()
-    with closing(ordered_map(check, chunks(), core_count(), "Run again.", quiet=True)) as results, closing(stored):
-        for (_, raws), (differing, more) in results:
+    with (
+        closing(ordered_map(check, in_chunks(source), core_count(), "Run again.", quiet=True)) as results,
+        closing(stored),
+    ):
+        for chunk, (differing, more) in results:
             if differing is not None:
-                return Reading(Counter(), source.where(raws[differing]))
+                return Reading(Counter(), source.where(chunk.raws[differing]))
             notes += more
     return Reading(notes)
 

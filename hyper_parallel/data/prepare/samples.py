@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,7 @@ from hyper_parallel.data.fields import count_sample_targets
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import SampleInfo, SampleTable, measure_sample
-from hyper_parallel.data.online.files import RawRecord
-from hyper_parallel.data.prepare.inputs import Input
+from hyper_parallel.data.prepare.inputs import Input, Records, in_chunks
 from hyper_parallel.data.prepare.pool import core_count, ordered_map
 from hyper_parallel.data.prepare.progress import Progress
 from hyper_parallel.data.prepare.reading import READING_VERSION
@@ -29,15 +28,7 @@ from hyper_parallel.data.transform import Transform
 
 # Raise it when the same samples would be stored or measured differently.
 SAMPLES_VERSION = 1
-_CHUNK_BYTES = 256 << 10
 _IF_A_WORKER_DIES = "Run again, or set data.cache=false."
-
-
-class _Chunk(NamedTuple):
-    """`done` is the stored size of the blocks before it."""
-
-    raws: list[RawRecord]
-    done: int
 
 
 class _Made(NamedTuple):
@@ -68,20 +59,7 @@ def cache_samples(
     return cached_folder(cache_dir, "samples", name, build, needs=lambda _: files)
 
 
-def _chunks(source: Input) -> Iterator[_Chunk]:
-    raws, held, done = [], 0, 0
-    for block, stored in enumerate(source.block_sizes()):
-        for raw, size, _ in source.read(block, 0):
-            raws.append(raw)
-            if (held := held + size) >= _CHUNK_BYTES:
-                yield _Chunk(raws, done)
-                raws, held = [], 0
-        done += stored
-    if raws:
-        yield _Chunk(raws, done)
-
-
-def _make(source: Input, transform: Transform, chunk: _Chunk) -> _Made:
+def _make(source: Input, transform: Transform, chunk: Records) -> _Made:
     notes, unrendered = transform.notes, transform.unrendered
     payloads, infos, counts, errors, largest = [], [], [], [], 0
     totals = Counter(records=len(chunk.raws))
@@ -109,7 +87,9 @@ def _write(folder: Path, source: Input, transform: Transform, budget: Budget) ->
     notes, unrendered, sizes = Counter[str](), Counter[str](), Counter[int]()
     errors: list[str] = []
     tables, lengths, counts, largest = [], [], [], 0
-    work = ordered_map(partial(_make, source, transform), _chunks(source), core_count(), _IF_A_WORKER_DIES, quiet=True)
+    work = ordered_map(
+        partial(_make, source, transform), in_chunks(source), core_count(), _IF_A_WORKER_DIES, quiet=True
+    )
     with closing(Progress(sum(source.block_sizes()))) as progress, closing(work), open(folder / PAYLOADS, "wb") as file:
         for chunk, made in work:
             for position, fault in made.errors:

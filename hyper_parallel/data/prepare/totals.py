@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from hyper_parallel.data.budget import Budget
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.unrendered import unrendered_warning
 
 # Finding a line's number can take a pass over its file, so few are named.
 NAMED_ERRORS = 5
@@ -29,10 +30,6 @@ def report_totals(totals: Mapping[str, int], errors: Sequence[str], unrendered: 
         "{dropped:,} dropped as empty or without a target.".format(**totals)
     )
     if unrendered:
-        logger.warning(
-            "The chat template left out data, which is not trained on (conversations: %s). To keep all of it, "
-            "set data.model_assets.chat_template to another template, such as chatml.",
-            ", ".join(f"{kind} in {count:,}" for kind, count in sorted(unrendered.items())),
-        )
+        logger.warning("%s", unrendered_warning(unrendered))
     if totals["skipped"]:
         logger.warning("Skipped %d bad records, such as:\n  %s", totals["skipped"], "\n  ".join(errors))

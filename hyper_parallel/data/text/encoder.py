@@ -124,6 +124,16 @@ class Encoder:
         bare, full = (self.tokenizer.encode("a", add_special_tokens=special) for special in (False, True))
         return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
 
+    def frame(self) -> tuple[list[int], int]:
+        """The ids that open a document, and the one that ends it."""
+        end = self.tokenizer.sep_token_id if self.tokenizer.eos_token_id is None else self.tokenizer.eos_token_id
+        if end is None:
+            raise ConfigError(
+                "The tokenizer has no end-of-text token to end documents with. "
+                "Name one with +data.model_assets.tokenizer.eos_token=."
+            )
+        return self.start_ids, end
+
     @cached_property
     def _fast(self) -> FastEncoder | None:
         return fast_encoder(self._backend, partial(_own_ids, self._backend), self.tokenizer.name_or_path)

@@ -12,6 +12,7 @@ from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.notes import kind_of, note, subject_of
 from hyper_parallel.data.text.chat_template import Rendering
 from hyper_parallel.data.text.conversation import Conversation, read_preference
+from hyper_parallel.data.text.joining import join_pair
 from hyper_parallel.data.text.text_transform import TextConversationTransform
 from hyper_parallel.data.text.tokenised import masked_samples
 
@@ -48,7 +49,10 @@ class PreferenceTransform(TextConversationTransform):
         if chosen.is_rejected:
             return []
         if self._joins or (self._joins_bare and chosen.is_pair):
-            sides = [self._join_pair(side, even_empty=True) for side in (chosen, rejected)]
+            sides = [
+                join_pair(side, self._encoder, self.train_on, is_templated=self._joins, even_empty=True)
+                for side in (chosen, rejected)
+            ]
             prompt = sides[0].text[: sides[0].spans[0][0]] if sides[0].spans else ""
             sides = [side._replace(spans=[(0, len(side.text))] if side.spans else []) for side in sides]
             notes.update([note("joined")] * (self.template is not None))

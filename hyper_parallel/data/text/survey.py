@@ -18,6 +18,7 @@ from hyper_parallel.data.notes import NOTABLE_SHARE, Notebook, kind_of, note, re
 from hyper_parallel.data.online.block import RawRecord
 from hyper_parallel.data.prepare.inputs import Input
 from hyper_parallel.data.transform import Transform
+from hyper_parallel.data.unrendered import unrendered_warning
 
 # Records that have not all been read are judged by the first, whose file every rank has opened anyway.
 _RECORDS, _BYTES = 512, 1 << 20
@@ -97,11 +98,7 @@ def tell(found: Survey, name: str, tokenizer: Any, unread_columns: Sequence[str]
     logger.info("%s", "\n  ".join(lines))
     warnings = [each.text for each in said if each.is_warning]
     if found.unrendered:
-        kinds = ", ".join(f"{kind} in {count:,}" for kind, count in sorted(found.unrendered.items()))
-        warnings.append(
-            f"The chat template leaves out data, which is not trained on (conversations: {kinds}). To keep all of it, "
-            "set data.model_assets.chat_template to another template, such as chatml."
-        )
+        warnings.append(unrendered_warning(found.unrendered))
     explained = sum(count for each, count in notes.items() if kind_of(each) in ("rejected", "equal"))
     if found.dropped - explained > NOTABLE_SHARE * found.records:
         warnings.append(

@@ -27,6 +27,7 @@ from hyper_parallel.data.text.chat_template import (
 from hyper_parallel.data.text.columns import check_record, column_names, find_column, is_from_csv, list_columns
 from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation, check_keys, check_roles, read_conversation
 from hyper_parallel.data.text.encoder import Encoder, check_unicode
+from hyper_parallel.data.text.joining import join_pair
 from hyper_parallel.data.text.specials import SpecialTokens
 from hyper_parallel.data.text.tokenised import (
     BOUNDARY_COLUMNS,
@@ -37,6 +38,7 @@ from hyper_parallel.data.text.tokenised import (
     masked_samples,
     read_tokenised,
 )
+from hyper_parallel.data.unrendered import ADVICE, unrendered_warning
 
 # Part of every fingerprint: raise it when all records would give other ids or labels, so that no old cache is served.
 # When only some would, raise prepare's READING_VERSION, which keeps the entries of the others.
@@ -77,7 +79,7 @@ class _Transform:
         return outcomes
 
     def batch(self, records: Sequence[Any]) -> list[Outcome]:
-        """Each record's samples, or its error."""
+        """For each record, its samples or its RecordError. It is faster than a call for each."""
         return self._outcomes(records, self._encode)
 
     def reread(self, records: Sequence[Any]) -> list[Outcome | None]:
@@ -85,6 +87,7 @@ class _Transform:
         return self._outcomes(records, self._encode)
 
     def __call__(self, record: Any) -> list[Sample]:
+        """The record's samples. A bad record is a RecordError."""
         (outcome,) = self.batch([record])
         if isinstance(outcome, RecordError):
             raise outcome
@@ -138,18 +141,6 @@ class IdentityDataTransform(_Transform):
         return samples
 
 
-def _frame(encoder: Encoder) -> tuple[list[int], int]:
-    """The ids that open a document, and the one that ends it."""
-    tokenizer = encoder.tokenizer
-    end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-    if end is None:
-        raise ConfigError(
-            "The tokenizer has no end-of-text token to end documents with. "
-            "Name one with +data.model_assets.tokenizer.eos_token=."
-        )
-    return encoder.start_ids, end
-
-
 @lru_cache(maxsize=256)
 def _column_notes(columns: tuple[Any, ...], used: str) -> list[str]:
     others = [note("other_column", name) for name in column_names(dict.fromkeys(columns)) if name != used]
@@ -167,7 +158,7 @@ class PlaintextTransform(_Transform):
         super().__init__()
         self._encoder, self._specials = Encoder(tokenizer), SpecialTokens(tokenizer)
         self._identity = IdentityDataTransform(tokenizer)
-        self._start, self._end = _frame(self._encoder)
+        self._start, self._end = self._encoder.frame()
         self.tokenizer, self.text_key = tokenizer, text_key
         # For records that no file's reader has checked: the one column that may stand for the text, or "" for none.
         self.lone_column: str | None = None
@@ -224,15 +215,6 @@ class PlaintextTransform(_Transform):
         return samples
 
 
-def _text_of(conversation: Conversation) -> str:
-    texts = []
-    for message in conversation.messages:
-        content = message["content"]
-        texts += [message["reasoning_content"]] if "reasoning_content" in message else []
-        texts.append(content if isinstance(content, str) else "".join(part.get("text", "") for part in content))
-    return "\n".join(texts)
-
-
 class TextConversationTransform(_Transform):
     """One sample a conversation, with `labels` on the turns that `train_on` picks; for `each_turn`, a group.
 
@@ -283,7 +265,7 @@ class TextConversationTransform(_Transform):
             return []
         self._check_text(conversation, notes)
         if self._joins or (self.template is None and conversation.is_pair):
-            renderings = [self._join_pair(conversation)]
+            renderings = [join_pair(conversation, self._encoder, self.train_on, is_templated=self._joins)]
         elif self.has_groups:
             renderings = self._needed_template().render_turns(conversation)
         else:
@@ -299,7 +281,7 @@ class TextConversationTransform(_Transform):
             if not isinstance(message["content"], str) and any(part["type"] != "text" for part in message["content"]):
                 raise RecordError(f"message {number} holds an image, a video or audio. Use data=omni.")
         if not self._joins:
-            text = _text_of(conversation)
+            text = conversation.text()
             notes.update(self._specials.notes(text))
             if self.template and self.template.markup and self.template.markup in text:
                 notes.add(note("templated", self.template.markup))
@@ -311,54 +293,24 @@ class TextConversationTransform(_Transform):
         if self.keys.get("messages") is False:
             return None
         with suppress(RecordError):
-            text = _text_of(read_conversation(record, self.keys, self.roles))
+            text = read_conversation(record, self.keys, self.roles).text()
             return "conversation", text, "data.keys.messages or data.keys.prompt to its column"
         column = find_column(record, "text")
         return None if column is None else (column, record[column], f"data=text data.text_key={column}")
-
-    def _join_pair(self, conversation: Conversation, even_empty: bool = False) -> Rendering:
-        messages = conversation.messages
-        if (
-            [each["role"] for each in messages] != ["user", "assistant"]
-            or conversation.tools
-            or "tool_calls" in messages[1]
-        ):
-            raise RecordError(
-                f"it is more than a prompt and a completion, which is all that data.model_assets.chat_template="
-                f"{NO_TEMPLATE} can join. Set a template, such as chatml."
-            )
-        prompt, completion = (_text_of(Conversation([{"content": each["content"]}])) for each in messages)
-        lost = frozenset(["reasoning"] * ("reasoning_content" in messages[1]))
-        check_unicode(prompt + completion)
-        start_ids, end_id = _frame(self._encoder)
-        start, end = ("".join(self.tokenizer.convert_ids_to_tokens(ids)) for ids in (start_ids, [end_id]))
-        if self._joins and completion.rstrip().endswith(end):  # a template may put a line break after it
-            completion = completion.rstrip()
-        prompt, completion = start + prompt.removeprefix(start), completion.removesuffix(end)
-        text = prompt + completion + end
-        if self.train_on == "all":
-            return Rendering(text, [(0, len(text))], lost)
-        is_trained = (even_empty or completion.strip()) and 1 not in conversation.untrained
-        return Rendering(text, [(len(prompt), len(text))] if is_trained else [], lost)
 
     def _report(self, renderings: Sequence[Rendering]) -> None:
         """What the template left out of one record."""
         if not (kinds := {kind for each in renderings for kind in each.unrendered}):
             return
-        advice = "To keep all of it, set data.model_assets.chat_template to another template, such as chatml"
         if self.on_unrendered == "error":
             raise RecordError(
-                f"the chat template leaves out its {' and '.join(sorted(kinds))}. {advice}. "
+                f"the chat template leaves out its {' and '.join(sorted(kinds))}. {ADVICE} "
                 "To train on the rest, set data.on_unrendered=warn."
             )
         self.unrendered.update(kinds)
         # At 1, 10, 100 and so on: the scale shows, and the log stays short.
         if any(str(self.unrendered[kind]).rstrip("0") == "1" for kind in self.notebook.unsaid(kinds)):
-            counts = ", ".join(f"{kind} in {count:,}" for kind, count in sorted(self.unrendered.items()))
-            logger.warning(
-                f"The chat template leaves out data, which is not trained on "
-                f"(conversations so far in this process: {counts}). {advice}."
-            )
+            logger.warning("%s", unrendered_warning(self.unrendered, "conversations so far in this process"))
 
     def _encode(self, waiting: list[Any]) -> list[list[Sample]]:
         made = [[sample for each in own for sample in masked_samples(*each)] for own in self._encode_each(waiting)]

@@ -11,7 +11,7 @@ from hyper_parallel.data.text.conversation.outline import Outline, Outliner
 from hyper_parallel.data.text.conversation.parts import part_kind, reasoning_text
 from hyper_parallel.data.text.conversation.places import Places
 from hyper_parallel.data.text.conversation.tools import read_tools
-from hyper_parallel.data.text.conversation.turns import Message, Said, Turns, give_reasoning
+from hyper_parallel.data.text.conversation.turns import Message, Said, Turns, content_text, give_reasoning
 from hyper_parallel.data.text.conversation.values import as_flag, as_text, from_json, is_blank, structure_of
 
 __all__ = [
@@ -54,6 +54,14 @@ class Conversation(NamedTuple):
     # How the record was understood: see data/notes.py.
     notes: frozenset[str] = frozenset()
 
+    def text(self) -> str:
+        """The reasoning and the content of all messages, with line breaks between them."""
+        texts = []
+        for message in self.messages:
+            texts += [message["reasoning_content"]] if "reasoning_content" in message else []
+            texts.append(content_text(message))
+        return "\n".join(texts)
+
 
 class Preference(NamedTuple):
     """Two whole conversations whose first `shared` messages are the same, and are untrained."""
@@ -87,7 +95,10 @@ def check_roles(roles: Mapping[Any, str] | None) -> dict[str, str]:
 def read_conversation(
     record: Mapping[str, Any], keys: Mapping[str, Any] | None = None, roles: Mapping[str, str] | None = None
 ) -> Conversation:
-    """Of a preference pair, the chosen side. The record is left as it was."""
+    """A chat record in any known form as a `Conversation`; of a preference pair, the chosen side.
+
+    `keys` and `roles` are those of `data=chat`. The record is left as it was. One that cannot be read is a RecordError.
+    """
     places, turns, outliner = _open(record, keys, roles)
     return _read(places, turns, outliner.outline())[0]
 
@@ -207,8 +218,7 @@ def _add_reasoning(places: Places, messages: list[Message]) -> None:
     except RecordError:
         return
     last = messages[-1]
-    content = last["content"]
-    written = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    written = content_text(last)
     if reasoning.strip() in written or reasoning == last.get("reasoning_content"):
         places.pass_over(found[0])
     elif "reasoning_content" not in last and "</think>" not in written:

@@ -42,6 +42,11 @@ def key_names(keys: Mapping[str, Any], place: str) -> tuple[str, ...]:
     return (keys[place],) if keys[place] else ()
 
 
+def content_text(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
 def give_reasoning(message: Message, reasoning: str) -> None:
     """Under both names that templates read. Those that read `thinking` refuse it beside both content and a call."""
     message["reasoning_content"] = reasoning

@@ -15,7 +15,7 @@ from hyper_parallel.data.errors import ConfigError, check_bool, check_choice
 from hyper_parallel.data.fields import check_extras
 from hyper_parallel.data.groups import declared_groups
 from hyper_parallel.data.indexed import IndexedDataset
-from hyper_parallel.data.logger import global_rank, logger
+from hyper_parallel.data.logger import global_rank, logger, warn_once
 from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.metadata import SampleTable, measure_sample
 from hyper_parallel.data.notes import note
@@ -35,13 +35,25 @@ from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_templ
 from hyper_parallel.data.text.field_columns import WithFields
 from hyper_parallel.data.text.preference import build_preference_transform
 from hyper_parallel.data.text.survey import Survey, survey, tell
-from hyper_parallel.data.text.text_transform import PlaintextTransform, build_text_transform
+from hyper_parallel.data.text.text_transform import CHAT_OPTIONS, PlaintextTransform, build_text_transform
 from hyper_parallel.data.transform import Transform, check_transform
 from hyper_parallel.data.vocabulary import Vocabulary, is_processor
 
 _READ_OPTIONS = ("max_record_bytes", "csv_delimiter", "csv_header_line", "csv_quotes", "document")
 _SEARCHED_FOR_A_SAMPLE = 1024
 _DEMOS = {"text": demo_text, "chat": demo_chat, "preference": demo_preference}
+
+
+def _warn_of_unused(options: Mapping[str, Any], kind: str | None) -> None:
+    """A stream has the options of every kind, and a user's transform, whose kind is None, is given none of them."""
+    used = {"text": ["text_key"], "chat": CHAT_OPTIONS, "preference": CHAT_OPTIONS}.get(kind or "", ())
+    for name, value in options.items():
+        if name not in used and value and value != CHAT_OPTIONS.get(name):
+            warn_once(
+                f"data.{name} is not used under data.kind={kind}. Unset it, or change data.kind."
+                if kind
+                else f"data.{name} is not passed to data.data_transform. Give it to that transform, or unset it."
+            )
 
 
 class Corpus:
@@ -96,6 +108,8 @@ class Corpus:
             tokenizer = build_tokenizer(demo_tokenizer(self._cache_dir)) if tokenizer is None else tokenizer
         self._path, self._tokenizer = path, tokenizer
         self._is_ours = data_transform is None
+        if self._is_told:
+            _warn_of_unused(options, kind if self._is_ours else None)
         if data_transform is None and kind == "preference":
             data_transform = build_preference_transform(tokenizer, chat_template, **options)
         elif data_transform is None:

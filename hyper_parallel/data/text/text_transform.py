@@ -12,7 +12,7 @@ from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, s
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.groups import join_group
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.logger import logger
+from hyper_parallel.data.logger import global_rank, logger, warn_once
 from hyper_parallel.data.notes import Notebook, note
 from hyper_parallel.data.online.columns import check_lone_column
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
@@ -245,6 +245,11 @@ class TextConversationTransform(_Transform):
         self.unrendered: Counter[str] = Counter()
         self._encoder, self._specials = Encoder(tokenizer), SpecialTokens(tokenizer)
         self._identity = IdentityDataTransform(tokenizer)
+        if getattr(tokenizer, "split_special_tokens", False) and global_rank() == 0:
+            warn_once(
+                "The tokenizer is set to split_special_tokens, so end-of-text and a chat template's special tokens are "
+                "spelt as plain text, and answers do not teach the model to stop. Unset it for conversations and pairs."
+            )
         self.template, self._joins = None, chat_template == NO_TEMPLATE
         # Without a template, bare pairs and tokenised records still work, so the error waits for a conversation.
         if not self._joins and (chat_template is not None or getattr(tokenizer, "chat_template", None)):
@@ -323,15 +328,17 @@ class TextConversationTransform(_Transform):
         return [[next(encoded) for _ in own] for own in waiting]
 
 
+# Each with its default.
+CHAT_OPTIONS: Mapping[str, Any] = TextConversationTransform.__init__.__kwdefaults__ or {}
+
+
 def build_text_transform(
     kind: str = "text", *, tokenizer: Any = None, chat_template: Any = None, text_key: str | None = None, **options: Any
 ) -> IdentityDataTransform | PlaintextTransform | TextConversationTransform:
     """The transform for `kind`. `options` are those of TextConversationTransform; another kind's are not used."""
     check_choice("data.kind", kind, ("text", "chat", "identity"))
     for name in options:
-        check_choice(
-            "An option", name, ("train_on", "keys", "on_unrendered", "template_date", "template_options", "roles")
-        )
+        check_choice("An option", name, CHAT_OPTIONS)
     if kind == "identity":
         return IdentityDataTransform(tokenizer)
     if kind == "text":

@@ -9,7 +9,7 @@ import hyper_parallel as hp
 from hyper_parallel.data.demo import demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, RecordError
 from hyper_parallel.data.indexed import IndexedDataset
-from hyper_parallel.data.logger import logger
+from hyper_parallel.data.logger import logger, warn_once
 from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.registry import build_dataset
 from hyper_parallel.data.text import PlaintextTransform, build_tokenizer
@@ -207,3 +207,21 @@ def test_what_the_template_left_out_is_reported_again_from_the_cache(build, tmp_
     monkeypatch.setattr(logger, "warning", lambda text, *values: warnings.append(text % values))
     build("chat", path=tmp_path / "a.jsonl", tokenizer=tokenizer)
     assert len(warnings) == 1 and "tools in 3" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "warning"),
+    [
+        ("stream", {"train_on": "last"}, "data.train_on is not used under data.kind=text"),
+        ("stream", {"kind": "chat", "text_key": "body"}, "data.text_key is not used under data.kind=chat"),
+        ("chat", {"train_on": "last", "data_transform": Words()}, "data.train_on is not passed to data.data_transform"),
+        ("text", {"text_key": "body", "data_transform": Words()}, "data.text_key is not passed to data.data_transform"),
+        ("stream", {"kind": "chat", "train_on": "last"}, None),
+        ("stream", {"text_key": "text"}, None),
+        ("chat", {"data_transform": Words()}, None),
+    ],
+)
+def test_an_option_that_no_transform_is_given_is_warned_of(build, tokenizer, tmp_path, logged, name, options, warning):
+    warn_once.cache_clear()
+    build(name, path=write_records(tmp_path / "a.jsonl", TEXTS), tokenizer=tokenizer, **options)
+    assert [each.partition(". ")[0] for each in logged if each.startswith("data.")] == [warning] * bool(warning)

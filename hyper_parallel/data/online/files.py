@@ -53,6 +53,9 @@ def split_paths(path: Any, split: SplitWeights, split_name: str) -> tuple[Any, S
 class RecordFiles:
     """The records of a file, glob, folder or list. It holds no open file, and pickles.
 
+    `read_block(block)` gives the raw records of one of `blocks`, and `parse(raw)` makes a dict of one.
+    `IndexedRecords` reads them by number.
+
     columns: those that may be needed, the main one first. A table must have one; case and outer spaces are ignored.
     max_record_bytes: a larger record is a bad record.
     block_bytes: the size of a block, where the format lets us choose.
@@ -131,7 +134,7 @@ class RecordFiles:
         )
 
     def fingerprint(self) -> str:
-        """Of the content and the read options; moving or touching the files keeps it."""
+        """A digest of the content and the read options; moving or touching the files keeps it."""
         return self._fingerprint
 
     def cache_key(self) -> str:
@@ -140,7 +143,10 @@ class RecordFiles:
 
     @cached_property
     def blocks(self) -> Sequence[Block]:
-        """In file order. A block may turn out to hold no record."""
+        """In file order. A block may turn out to hold no record.
+
+        Listing them reads the footer of each Parquet and Arrow file, and the first bytes of each large .json file.
+        """
 
         def cut(file: int) -> Cuts:
             return self._reader(file).cuts()
@@ -152,7 +158,12 @@ class RecordFiles:
             return BlockList(list(pool.map(cut, numbers)))
 
     def read_block(self, block: Block, offset: int = 0) -> Iterator[tuple[RawRecord, int]]:
-        """The block's records, each with the offset that resumes after it. Damage to a whole file is a `DataError`."""
+        """The block's records, each with the offset that resumes after it. Damage to a whole file is a `DataError`.
+
+        Resuming seeks to the record. In Parquet it decodes from the start of a row group, and in a compressed file or
+        a remote Arrow stream from the start of the file. Memory is bounded by the largest record, Parquet page or
+        compressed Arrow batch.
+        """
         file = block.file
         for place, data, after in self._reader(file).read(block, offset):
             yield RawRecord(file, place, data), after

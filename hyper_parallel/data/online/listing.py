@@ -69,7 +69,12 @@ def file_format(path: str, document: str = "line") -> FileFormat | None:
 
 
 def find_files(path: Any, storage: Storage, on_fault: OnFault = stop_at, document: str = "line") -> list[FileInfo]:
-    """The data files of a file, glob or folder, sorted; or of a list of these, in the list's order."""
+    """The data files of a file, glob or folder, sorted; or of a list of these, in the list's order.
+
+    In a folder or a glob, notes, media, leftovers and unknown endings are passed over, and the log says so. Data that
+    cannot be read, such as .bz2, is an error. Of a folder saved by `datasets`, only the shards are read. A file that is
+    found through a link too is read once, under its own name.
+    """
     listing = Listing[FileInfo](
         lambda file: [file.path],
         "a file, a glob, a folder, or a list of these.",

@@ -62,6 +62,7 @@ class IndexedRecords:
 
     Uncompressed JSON and text are read where they lie. Other formats cannot reach one record without decoding many,
     so their records are copied, uncompressed, beside the index. A read then costs one record in any format.
+    The index takes 40 bytes a record. When a file's size or modification time changes, it is made again.
     """
 
     def __init__(self, files: RecordFiles, cache_dir: str | None = None) -> None:

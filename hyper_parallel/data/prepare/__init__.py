@@ -90,7 +90,10 @@ class Preparation:
         self.key = fingerprint(PREPARE_VERSION, MANIFEST_VERSION, source.key(), self._transform.prepared_key(), assets)
 
     def cached(self, cache_dir: str | Path, *, quiet: bool = False) -> Path:
-        """The prepared folder in the cache, which one process builds while the others wait. Rank 0 reports on it."""
+        """The prepared folder in the cache, which one process builds while the others wait. Rank 0 reports on it.
+
+        A build that was stopped goes on from its finished shards.
+        """
         is_told = not quiet and global_rank() == 0
         folder = self._entry(cache_dir, self.key)
         reading = self._reading(str(folder), cache_dir)
@@ -125,7 +128,10 @@ class Preparation:
         return cached_folder(cache_dir, "prepared", name, build, resume=True, needs=files)
 
     def _reading(self, folder: str, cache_dir: str | Path | None = None) -> Reading:
-        """A folder that does not say how it was read is compared with its records; a large one only once."""
+        """A folder that does not say how it was read is compared with its records; a large one only once.
+
+        Text is only parsed for that, and conversations are tokenised. The verdict is kept in `cache_dir/compared`.
+        """
         reading = Reading.read(folder, self.storage)
         if reading is not None or not self._transform.is_built_in:
             return reading or Reading(Counter())
@@ -145,7 +151,11 @@ class Preparation:
     def write(
         self, output: str, *, shard_bytes: int | None = None, workers: int | None = None, rank: int = 0, ranks: int = 1
     ) -> Manifest | None:
-        """Write this rank's unfinished shards. The rank that then finds all of them writes and returns the manifest."""
+        """Write this rank's unfinished shards. The rank that then finds all of them writes and returns the manifest.
+
+        The files are the same for any number of ranks and workers, and memory does not grow with the input. A shard
+        for a URL is built under `cache_dir` and then uploaded. An output that holds this dataset is left as it is.
+        """
         for name, value in (("task.shard_bytes", shard_bytes), ("task.workers", workers)):
             check_integer(name, 1 if value is None else value)
         check_integer("RANK", rank, least=0, most=ranks - 1)

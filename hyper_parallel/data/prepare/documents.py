@@ -75,7 +75,10 @@ def _unstorable(fault: str) -> DataError:
 
 
 def _storable(sample: Any) -> tuple[np.ndarray, np.ndarray | None]:
-    """A sample's ids and mask. Anything else in it that could reach a model is an error, and never lost silently."""
+    """A sample's ids and mask. Anything else in it that could reach a model is an error, and never lost silently.
+
+    Single values, such as a record's id, are left out.
+    """
     if not isinstance(sample, (dict, Mapping)) or "input_ids" not in sample:
         raise _unstorable("is not a dict with input_ids")
     ids = np.asarray(sample["input_ids"])

@@ -1,4 +1,8 @@
-"""A prepared folder while it is written: shards, a receipt for each finished one, and at last the manifest."""
+"""A prepared folder while it is written: shards, a receipt for each finished one, and at last the manifest.
+
+A shard's .records file holds each document's record in the shard, as int64 from 0. It is left out where every record
+gave one document. The folder .receipts is needed only to resume.
+"""
 
 import json
 import shutil

@@ -47,7 +47,10 @@ class _Made(NamedTuple):
 def cache_samples(
     source: Input, transform: Transform, key: Any, cache_dir: str, max_skipped: int, before: Callable[[], None]
 ) -> Path:
-    """The entry, which one process builds while the others wait. `key` is whatever decides a record's samples."""
+    """The entry, which one process builds while the others wait. `key` is whatever decides a record's samples.
+
+    Unlike a prepared folder, a build that was stopped starts again.
+    """
     name = fingerprint(SAMPLES_VERSION, READING_VERSION, SampleInfo._fields, source.key(), key)
 
     def build(folder: Path) -> None:

@@ -28,7 +28,12 @@ def build_indexed_text_dataset(
     cache_dir: str | None = None,
     fields: Mapping[str, str] | None = None,
 ) -> IndexedDataset:
-    """Megatron .bin/.idx pairs, such as task=prepare writes, and other tools' token files."""
+    """`data=indexed`: Megatron .bin/.idx pairs, such as task=prepare writes, and other tools' token files.
+
+    A prefix wins over a folder of the same name. All eight dtypes are read, and files may differ in dtype.
+    A bare pair does not give its vocabulary's size, so `model=tiny` scans it for the largest id.
+    Index entries are checked when their document is planned or read; `IndexedDataset.check()` tries all.
+    """
     refuse_extras(fields, "indexed")
     if path is None:
         path = demo_indexed(cache_dir or default_cache_dir())
@@ -59,7 +64,11 @@ def build_online_text_mapping_dataset(
     data_transform: Any = None,
     fields: Mapping[str, str] | None = None,
 ) -> Dataset:
-    """Plain text, one document a record."""
+    """`data=text`: plain text, one document a record, from the files of `path` or the map-style dataset `source`.
+
+    With neither, it reads demo data. With `cache` the records are tokenised once, and otherwise as they are read.
+    A `data_transform` replaces the built-in one. The other arguments are the `data.` options of those names.
+    """
     return Corpus(kind="text", **locals()).mapping()
 
 
@@ -90,7 +99,10 @@ def build_online_chat_mapping_dataset(
     data_transform: Any = None,
     fields: Mapping[str, str] | None = None,
 ) -> Dataset:
-    """Conversations, with the loss on the turns that `train_on` picks."""
+    """`data=chat`: conversations, with the loss on the turns that `train_on` picks.
+
+    The arguments are those of `data=text` and of `TextConversationTransform`.
+    """
     return Corpus(kind="chat", **locals()).mapping()
 
 
@@ -120,7 +132,7 @@ def build_preference_dataset(
     data_transform: Any = None,
     fields: Mapping[str, str] | None = None,
 ) -> Dataset:
-    """Pairs of a chosen and a rejected answer to one history."""
+    """`data=preference`: pairs of a chosen and a rejected answer to one history, with the options of `data=chat`."""
     return Corpus(kind="preference", **locals()).mapping()
 
 
@@ -153,7 +165,11 @@ def build_online_iterable_dataset(
     data_transform: Any = None,
     fields: Mapping[str, str] | None = None,
 ) -> Dataset:
-    """Text, conversations, pairs or token ids, read as they are needed with no pass over the files."""
+    """`data=stream`: raw files, read as they are needed with no pass over them first.
+
+    `kind` is text, chat, preference, or identity for token ids, and says which of the options apply.
+    `interleave` is how many blocks a shuffled window draws from.
+    """
     options = dict(locals())
     del options["interleave"]
     return Corpus(**options).stream(interleave)

@@ -107,6 +107,16 @@ class ChatTemplate:
     `tokenizer` may be a processor. `template` is Jinja source, or None for the tokenizer's or processor's own.
     `date` is what the template takes for today, and `options` are further variables of the template.
     `source` is the template as a tokenizer's `chat_template` would hold it.
+
+    It needs no generation tags, and costs two renderings and one tokenisation however many turns there are.
+    A target runs from after a turn's header and generation prompt through its end-of-turn token. In the rarer cases:
+
+    - With no end-of-turn token (GLM), the model stops by writing the next turn's opening token, so that is a target.
+    - A header that is repeated inside a turn (gpt-oss, after reasoning) is written by the model, so it is a target.
+    - A turn with no header or no end (DeepSeek-V3's first template, at a second round of calls) is a RecordError.
+    - A turn of which nothing is printed is no target, since it would teach the model to answer with silence.
+    - A special token's text in the data becomes that token, and moves no mask.
+    - A token across the start of a target is a target, unless all it holds of the target is white space.
     """
 
     def __init__(
@@ -230,6 +240,7 @@ class ChatTemplate:
         return self.encoder.encode_spans([text], [spans])[0]
 
     def fingerprint(self) -> str:
+        """A digest of what decides the text and the targets."""
         sources = [renderer.source for renderer in self._renderers]
         return fingerprint(MASK_VERSION, sources, self.options, self.tokenizer.special_tokens_map, bool(self._escaped))
 
@@ -237,7 +248,7 @@ class ChatTemplate:
 def build_chat_template(
     chat_template: Any, tokenizer: Any, *, date: str = TEMPLATE_DATE, options: Mapping[str, Any] | None = None
 ) -> ChatTemplate:
-    """From None (the tokenizer's own), a built-in name, a `.jinja` file, Jinja source, or a ChatTemplate."""
+    """From None or `tokenizer` (its own), `chatml` or `plain`, a `.jinja` file, Jinja source, or a ChatTemplate."""
     if isinstance(chat_template, ChatTemplate):
         if options or date != TEMPLATE_DATE:
             raise ConfigError(

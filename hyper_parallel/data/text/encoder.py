@@ -183,7 +183,7 @@ class Encoder:
         return ids, mask
 
     def _mask_by_pieces(self, text: str, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
-        """With no offsets: count the tokens between the spans' ends, or else those of each prefix."""
+        """A tokenizer in Python has no offsets: count the tokens between the spans' ends, or else of each prefix."""
         cuts = [cut for span in spans for cut in span]
         whole, *pieces = self.encode([text, *(text[a:b] for a, b in pairwise([0, *cuts, len(text)]))])
         if list(chain.from_iterable(pieces)) == whole:

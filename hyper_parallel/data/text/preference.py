@@ -25,7 +25,9 @@ _NOT_READ = {"label": False, "reasoning": False}
 class PreferenceTransform(TextConversationTransform):
     """Each side's targets are all its tokens from where either side leaves the tokens of the prompt.
 
-    Bare texts are joined, and ended with end-of-text, unless a `chat_template` is given.
+    Bare texts are joined, and ended with end-of-text, unless a `chat_template` is given. That makes conversations of
+    them, and of texts with `Human:` and `Assistant:` turns. Where the record flags an answer after the history as
+    untrained, that side's targets are its other assistant turns alone.
     """
 
     has_pairs = True

@@ -95,7 +95,16 @@ class _Transform:
 
 
 class IdentityDataTransform(_Transform):
-    """For records that hold `input_ids`, and perhaps `labels` or a mask. With a tokenizer, ids must be its own."""
+    """For records that hold `input_ids`. With a tokenizer, the ids must be its own.
+
+    `labels` are aligned with the ids, with -100 where masked. `loss_mask`, `completion_mask` and `assistant_masks` are
+    folded into them, and tokens whose `attention_mask` is 0 are removed. If every token is a target, the sample has no
+    `labels`, and so is split like plain text.
+
+    A packed row gives each of its samples. Its boundaries are in `seq_lengths`, `seq_lens`, `cu_seqlens`, `cu_seq_lens`
+    or `seq_start_id`; where `position_ids` start again; or where the number in `seq_idx`, `document_ids` or
+    `attention_mask` changes.
+    """
 
     def __init__(self, tokenizer: Any = None) -> None:
         super().__init__()
@@ -108,6 +117,7 @@ class IdentityDataTransform(_Transform):
         return fingerprint("identity", TRANSFORM_VERSION, self._id_limit)
 
     def read(self, record: Any) -> list[Sample]:
+        """As a call does, but nothing is counted in the notebook."""
         check_record(record)
         return self._read(record, set())
 
@@ -119,8 +129,9 @@ class IdentityDataTransform(_Transform):
     def read_beside(
         self, record: Mapping[str, Any], notes: set[str], source: tuple[str, Any, str] | None, trust: str
     ) -> list[Sample]:
-        """source: a column that the ids may have been made of, its text, and the setting that would read it instead.
+        """The samples of a record that may hold its text too, which the ids must then spell.
 
+        source: a column that the ids may have been made of, its text, and the setting that would read it instead.
         trust: the setting that takes the ids unchecked.
         """
         samples = read_tokenised(record, self._id_limit, notes)
@@ -148,7 +159,12 @@ def _column_notes(columns: tuple[Any, ...], used: str) -> list[str]:
 
 
 class PlaintextTransform(_Transform):
-    """One document a record: the tokenizer's start token if it adds one, the text, and end-of-text, each once."""
+    """One document a record: the tokenizer's start token if it adds one, the text, and end-of-text, each once.
+
+    The text is in the column `text_key`. Unset, it is in `text`, or in a record's only column if that is so for most
+    of the first 100 of its file. Blank text gives no sample; a null, a number or half a surrogate pair is a bad record.
+    A record with `input_ids` is read as `IdentityDataTransform` reads it, unless `text_key` names its text.
+    """
 
     def __init__(self, tokenizer: Any, text_key: str | None = None) -> None:
         if text_key is not None and (not isinstance(text_key, str) or not text_key):
@@ -218,7 +234,9 @@ class PlaintextTransform(_Transform):
 class TextConversationTransform(_Transform):
     """One sample a conversation, with `labels` on the turns that `train_on` picks; for `each_turn`, a group.
 
-    A record that is left with no target gives no sample. `unrendered` counts, by kind, the conversations in which
+    `chat_template` is what `build_chat_template` takes, or `none` to join a prompt and its completion as they are.
+    The keywords are the options of `data=chat`. A record that is left with no target gives no sample, and one with
+    `input_ids` is read as `IdentityDataTransform` reads it. `unrendered` counts, by kind, the conversations in which
     the template left data out.
     """
 
@@ -335,7 +353,10 @@ CHAT_OPTIONS: Mapping[str, Any] = TextConversationTransform.__init__.__kwdefault
 def build_text_transform(
     kind: str = "text", *, tokenizer: Any = None, chat_template: Any = None, text_key: str | None = None, **options: Any
 ) -> IdentityDataTransform | PlaintextTransform | TextConversationTransform:
-    """The transform for `kind`. `options` are those of TextConversationTransform; another kind's are not used."""
+    """The transform for `kind`: text, chat or identity. Called with a record, it gives a list of samples.
+
+    `options` are those of `TextConversationTransform`. Another kind's arguments are not used.
+    """
     check_choice("data.kind", kind, ("text", "chat", "identity"))
     for name in options:
         check_choice("An option", name, CHAT_OPTIONS)

@@ -1,4 +1,8 @@
-"""CSV and TSV files. Every cell is text."""
+"""CSV and TSV files. Every cell is text, outer spaces included, and its line ends become LF.
+
+Only where the header has a space after every delimiter is that space dropped. A title above the header is passed over,
+a `sep=;` line is obeyed, and neither an empty row nor a repeated header is a record.
+"""
 
 import re
 from codecs import BOM_UTF8

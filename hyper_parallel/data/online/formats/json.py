@@ -1,4 +1,7 @@
-"""JSON files: a record a line, one array of records, or indented objects one after another."""
+"""JSON files: a record a line, one array of records, or indented objects one after another.
+
+A record keeps its own keys, nulls included. Of a key that comes twice, the last value counts.
+"""
 
 import json
 import re

@@ -27,7 +27,7 @@ _ROW_BITS = 32
 
 
 def _plain_value(value: Any, kind: pa.DataType) -> Any:
-    """A value as JSON would hold it, with bytes allowed."""
+    """A value as JSON would hold it, with bytes allowed. Dates, times and decimals become text."""
     if value is None:
         return None
     if pa.types.is_struct(kind):

@@ -1,4 +1,8 @@
-"""A record of any usual chat shape, as messages and tools. `names.py` holds the dialects."""
+"""A record of any usual chat shape, as messages and tools. `names.py` holds the dialects.
+
+For each place, the first name that holds something wins. A null, an empty cell and NaN hold nothing, and a number or an
+object where text should be is its JSON, so that JSON, CSV and Parquet give the same samples.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

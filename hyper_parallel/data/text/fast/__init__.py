@@ -1,6 +1,9 @@
 """A tokenizer's ids from fastokens, where they are proved to be the same.
 
 Which library encodes a text depends on the tokenizer and the text alone, so every rank and worker chooses alike.
+A tokenizer must be of a family in `pipelines`, and agree on the texts of `awkward`. A text that fastokens misreads or
+refuses goes to the tokenizer's own library. A sample of the rest is compared, and `fast_switch` says what follows a
+mismatch.
 """
 
 import os

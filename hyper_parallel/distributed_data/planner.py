@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,19 +11,31 @@ from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import ConfigError, DataError, check_bool, check_choice, check_integer
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.kernel import kernel
-from hyper_parallel.data.metadata import Metadata, expand_ranges
+from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.windows import Window
 from hyper_parallel.distributed_data.cost import AttentionCost
+from hyper_parallel.distributed_data.cutting import (
+    DROP,
+    ERROR,
+    FITS,
+    OVERSIZED_POLICIES,
+    SINGLE,
+    SPLIT,
+    TRUNCATE,
+    Pieces,
+    count_cuts,
+    cut_at_row_ends,
+    cut_samples,
+    with_targets,
+)
 from hyper_parallel.distributed_data.outlines import Outlines
 from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN, MAX_WEIGHT, PACKING_VERSION, STRATEGIES, pack_lengths
 from hyper_parallel.distributed_data.packing.prefixes import PREFIXES_VERSION
 from hyper_parallel.distributed_data.schema import Bins, sum_by_row
 from hyper_parallel.distributed_data.stats import Stats
 
-OVERSIZED_POLICIES = ("split", "truncate", "drop", "error", "single")
 BALANCE_MODES = ("none", "step", "window", "lockstep")
 MAX_WINDOW = 1 << 26
-_SPLIT, _TRUNCATE, _DROP, _ERROR, _SINGLE, _FITS = range(6)
 
 
 class Samples(Protocol):
@@ -37,22 +49,6 @@ class Samples(Protocol):
 
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Any]:
         """Asked only for groups and shared prefixes."""
-
-
-class _Pieces(NamedTuple):
-    """What is packed. `sample` is a position in the window; `alone` marks a piece that takes a row of its own."""
-
-    sample: np.ndarray
-    starts: np.ndarray
-    stops: np.ndarray
-    alone: np.ndarray
-
-    def select(self, which: Any) -> "_Pieces":
-        return _Pieces(*(column[which] for column in self))
-
-    def first_only(self, values: np.ndarray) -> np.ndarray:
-        """A sample's media are all in its first piece."""
-        return np.where(self.starts == 0, values[self.sample], 0)
 
 
 @kernel
@@ -206,11 +202,11 @@ class Planner:
     def kept_tokens(self, metadata: Metadata) -> np.ndarray:
         """How much of each sample the oversized policy keeps."""
         fate = self._fates(metadata)
-        return np.where(fate == _DROP, 0, np.where(fate == _TRUNCATE, self.seq_len, metadata.tokens))
+        return np.where(fate == DROP, 0, np.where(fate == TRUNCATE, self.seq_len, metadata.tokens))
 
     def splits(self, metadata: Metadata) -> np.ndarray:
         """Which samples are cut into pieces."""
-        return self._fates(metadata) == _SPLIT
+        return self._fates(metadata) == SPLIT
 
     def resized(self, seq_len: int) -> "Planner":
         """For rows of another length."""
@@ -224,35 +220,35 @@ class Planner:
         fate = self._fates(metadata)
         outlines = self._read_outlines(window, fate, samples)
         self._refuse(window, fate, samples)
-        pieces = self._cut(metadata.tokens, fate)
+        pieces = cut_samples(metadata.tokens, fate, self.seq_len, splits=self.strategy != "concat")
         if outlines is not None and self.takes_groups:
-            for at in np.flatnonzero(fate[pieces.sample] == _TRUNCATE).tolist():
+            for at in np.flatnonzero(fate[pieces.sample] == TRUNCATE).tolist():
                 pieces.stops[at] = outlines.longest_fit(int(pieces.sample[at]), self.seq_len)
             pieces = pieces.select(pieces.stops > 0)
         if window.own_rows is not None:
             pieces = pieces._replace(alone=pieces.alone | window.own_rows[pieces.sample])
         if metadata.masked is not None and not self.keep_all:
-            pieces = _with_targets(pieces, window, metadata.masked, samples)
+            pieces = with_targets(pieces, window, metadata.masked, samples.count_targets)
         if window.parts is None:
             bins, pieces = self._pack(pieces, window, samples, outlines)
         else:
             bounds = np.searchsorted(pieces.sample, window.parts)
             packed = [self._pack(pieces.select(slice(*part)), window, samples, outlines) for part in pairwise(bounds)]
             bins = _interleave([part for part, _ in packed])
-            pieces = _Pieces(*map(np.concatenate, zip(*(part for _, part in packed), strict=True)))
-        return bins, self._count(window, fate, pieces, bins)
+            pieces = Pieces(*map(np.concatenate, zip(*(part for _, part in packed), strict=True)))
+        return bins, count_cuts(window, fate, pieces, bins)
 
     def _fates(self, metadata: Metadata) -> np.ndarray:
-        fate = np.full(len(metadata.tokens), _FITS, np.int8)
+        fate = np.full(len(metadata.tokens), FITS, np.int8)
         long = np.flatnonzero(metadata.tokens > self.seq_len)
         if self.oversized is not None:
             fate[long] = OVERSIZED_POLICIES.index(self.oversized)
         else:
-            fate[long] = _SPLIT if metadata.masked is None else np.where(metadata.masked[long], _TRUNCATE, _SPLIT)
+            fate[long] = SPLIT if metadata.masked is None else np.where(metadata.masked[long], TRUNCATE, SPLIT)
         # No cut helps a sample whose media alone are too much for a row.
-        hopeless = _ERROR if self.oversized == "error" else _DROP
-        if self.oversized == "single" or (self.keep_all and hopeless == _DROP):
-            hopeless = _SINGLE
+        hopeless = ERROR if self.oversized == "error" else DROP
+        if self.oversized == "single" or (self.keep_all and hopeless == DROP):
+            hopeless = SINGLE
         if metadata.uncut is not None:
             fate[metadata.uncut > self.seq_len] = hopeless
         if self.max_patches is not None and metadata.patches is not None:
@@ -266,11 +262,11 @@ class Planner:
             raise ConfigError("Samples with media cannot share their beginnings. Set packing.share_prefixes=false.")
         if not self.share_prefixes and not self.takes_groups:
             return None
-        wanted = np.flatnonzero(metadata.tokens > 0 if self.share_prefixes else fate == _TRUNCATE)
+        wanted = np.flatnonzero(metadata.tokens > 0 if self.share_prefixes else fate == TRUNCATE)
         outlines = Outlines(samples.read, window.indices, metadata.tokens, wanted, self.share_prefixes)
-        for place in np.flatnonzero(fate != _FITS).tolist() if self.share_prefixes and self.takes_groups else ():
+        for place in np.flatnonzero(fate != FITS).tolist() if self.share_prefixes and self.takes_groups else ():
             if outlines.size(place, 0, int(metadata.tokens[place])) <= self.seq_len:
-                fate[place] = _FITS
+                fate[place] = FITS
         return outlines
 
     def _refuse(self, window: Window, fate: np.ndarray, samples: Samples) -> None:
@@ -284,7 +280,7 @@ class Planner:
                 "packing=concat cuts samples at row ends, which would part an answer from its question or cut "
                 "through media. Use packing=tight for chat and media."
             )
-        for position in np.flatnonzero(fate == _ERROR)[:1]:
+        for position in np.flatnonzero(fate == ERROR)[:1]:
             origin = samples.origin(int(window.indices[position]))
             if metadata.tokens[position] > self.seq_len:
                 raise DataError(
@@ -296,37 +292,12 @@ class Planner:
                 "Raise it, or set packing.oversized to drop or single."
             )
 
-    def _cut(self, tokens: np.ndarray, fate: np.ndarray) -> _Pieces:
-        counts = ((tokens > 0) & (fate != _DROP)).astype(np.int64)
-        cut = fate == _TRUNCATE
-        if self.strategy != "concat":
-            split = fate == _SPLIT
-            counts[split] = -(-tokens[split] // self.seq_len)
-            cut |= split
-        sample = np.repeat(np.arange(len(tokens)), counts)
-        starts = expand_ranges(np.zeros_like(counts), counts) * self.seq_len
-        stops = tokens[sample]
-        np.minimum(stops, starts + self.seq_len, out=stops, where=cut[sample])
-        return _Pieces(sample, starts, stops, (fate == _SINGLE)[sample])
-
-    def _cut_at_row_ends(self, pieces: _Pieces) -> tuple[_Pieces, np.ndarray]:
-        lengths = np.where(pieces.alone, 0, pieces.stops - pieces.starts)
-        begins = np.cumsum(lengths) - lengths
-        first_rows = begins // self.seq_len
-        counts = np.where(pieces.alone, 1, (begins + lengths - 1) // self.seq_len - first_rows + 1)
-        rows, parent = expand_ranges(first_rows, counts), np.repeat(np.arange(len(counts)), counts)
-        sample, starts, stops, alone = pieces.select(parent)
-        row_begins = starts + rows * self.seq_len - begins[parent]
-        starts = np.where(alone, starts, np.maximum(starts, row_begins))
-        stops = np.where(alone, stops, np.minimum(stops, row_begins + self.seq_len))
-        return _Pieces(sample, starts, stops, alone), rows[~alone]
-
     def _pack(
-        self, pieces: _Pieces, window: Window, samples: Samples, outlines: Outlines | None = None
-    ) -> tuple[Bins, _Pieces]:
+        self, pieces: Pieces, window: Window, samples: Samples, outlines: Outlines | None = None
+    ) -> tuple[Bins, Pieces]:
         metadata = window.metadata
         if self.strategy == "concat":
-            pieces, rows = self._cut_at_row_ends(pieces)
+            pieces, rows = cut_at_row_ends(pieces, self.seq_len)
         else:
             shared = pieces.select(~pieces.alone) if pieces.alone.any() else pieces
             caps: dict[str, Any] = {}
@@ -368,37 +339,6 @@ class Planner:
             columns = [np.zeros_like(lengths) if each is None else pieces.first_only(each) for each in media]
             bins = bins._replace(details=np.stack([counts, *columns], axis=1, dtype=np.int64))
         return bins, pieces
-
-    def _count(self, window: Window, fate: np.ndarray, pieces: _Pieces, bins: Bins) -> Stats:
-        tokens = window.metadata.tokens
-        counts = np.bincount(pieces.sample, minlength=len(tokens))
-        split, truncated = counts > 1, (fate == _TRUNCATE) & (counts > 0)
-        read = int(tokens.sum())
-        return Stats(
-            samples_read=int(np.count_nonzero(tokens)),
-            tokens_read=read,
-            split_samples=int(split.sum()),
-            split_tokens=int(tokens[split].sum()),
-            truncated_samples=int(truncated.sum()),
-            truncated_tokens=int(
-                tokens[truncated].sum() - (pieces.stops - pieces.starts)[truncated[pieces.sample]].sum()
-            ),
-            oversized_samples=int(pieces.alone.sum()),
-            dropped_samples=int(np.count_nonzero(tokens[counts == 0])),
-            dropped_tokens=read - int(bins.tokens.sum()),
-            skipped_records=window.skipped,
-        )
-
-
-def _with_targets(pieces: _Pieces, window: Window, masked: np.ndarray, samples: Samples) -> _Pieces:
-    """Without those known to have no target. Each sample decides for itself, so a blend's other sources have no say."""
-    uncounted = window.metadata.uncounted
-    asked = (masked if uncounted is None else masked & ~uncounted)[pieces.sample]
-    kept = ~asked
-    if asked.any():
-        sample, starts, stops, _ = pieces.select(asked)
-        kept[asked] = samples.count_targets(window.indices[sample], starts, stops) > 0
-    return pieces.select(kept)
 
 
 def _interleave(parts: list[Bins]) -> Bins:

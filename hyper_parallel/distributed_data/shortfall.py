@@ -14,12 +14,11 @@ from hyper_parallel.data.logger import global_rank, logger, printable
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.notes import NOTABLE_SHARE
 from hyper_parallel.data.windows import Window, source_slots
+from hyper_parallel.distributed_data.cutting import CountTargets
 from hyper_parallel.distributed_data.outlines import fit_group
 
 # Enough to tell a share of 1% from none, in a time that does not grow with the corpus.
 _MEASURED, _MEASURED_BY_READING = 8192, 1024
-
-CountTargets = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 class Shortfall(NamedTuple):

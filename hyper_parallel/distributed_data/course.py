@@ -18,7 +18,7 @@ from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, Order, P
 from hyper_parallel.distributed_data.balance import GROUPED_STEPS
 from hyper_parallel.distributed_data.packing.levels import LEVELS_VERSION
 from hyper_parallel.distributed_data.planner import Planner
-from hyper_parallel.distributed_data.recipe import Phase, Timeline, last_leg, legs_of, record, unfold
+from hyper_parallel.distributed_data.recipe import Phase, Timeline, last_leg, legs_of, open_sources, record, unfold
 from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State
 
 _SECOND_PACKING = 2  # the version of the packers that version 2 of the order has
@@ -46,9 +46,7 @@ class Course:
         self._blend = blend = dataset if isinstance(dataset, BlendDataset) else None
         weights = blend.weights if blend else {name: [[0.0, 1.0]] for name in self.names}
         self.phases = unfold(Phase(0, planner.seq_len, batch_size, weights), phases)
-        # Now, since the route, the workers and the constructor go by the sources that are open.
-        for phase in self.phases if blend else ():
-            blend.open_weighted(phase.weights or {})  # type: ignore[union-attr]
+        open_sources(dataset, phases)
         self._order = Order(sampler, planner.window, dp_size, planner.kept_tokens)
         self.source = open_windows(dataset, self._order)
         self.sharded = dp_size > 1 and (sampler.data_sharding or dataset.sharded)

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from hyper_parallel.data.dataset import Dataset, Origin, RowLimits
-from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
+from hyper_parallel.data.dataset import Origin
+from hyper_parallel.data.errors import ConfigError, check_integer
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture.leg import Leg
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.agreement import Agreement
-from hyper_parallel.distributed_data.data_constructor import Constructor, PackingDataConstructor, as_constructor
+from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor, as_constructor
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, WorkerOptions
 from hyper_parallel.distributed_data.delivery.device import Staged, resolve_device, to_device
 from hyper_parallel.distributed_data.delivery.iteration import Iteration, check_options
@@ -27,10 +27,11 @@ from hyper_parallel.distributed_data.delivery.pipeline import DirectPipeline, Ex
 from hyper_parallel.distributed_data.delivery.step import Step
 from hyper_parallel.distributed_data.delivery.workers import JobFeed, JobRunner, run_jobs, stop_workers, unchanged
 from hyper_parallel.distributed_data.exchange.peers import Peers
+from hyper_parallel.distributed_data.fit import fit_together
 from hyper_parallel.distributed_data.landmarks import epoch_stretches
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.provenance import origins_of
-from hyper_parallel.distributed_data.recipe import read_phases, read_steps
+from hyper_parallel.distributed_data.recipe import read_steps
 from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.share import Share, Ticket
 from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State
@@ -39,32 +40,6 @@ from hyper_parallel.distributed_data.topology import Topology, find_topology
 
 T = TypeVar("T")
 _INTERRUPTED = "The loader was closed, moved or iterated anew. Start a new iteration."
-
-
-def fit_together(
-    dataset: Dataset, sampler: Sampler, planner: Planner, constructor: Constructor, phases: Sequence[Any] = ()
-) -> None:
-    """Refuse parts that disagree, and tell the dataset how its samples will be cut."""
-    if constructor.seq_len not in (None, planner.seq_len):
-        raise ConfigError(f"The constructor's seq_len={constructor.seq_len} is not the planner's {planner.seq_len}.")
-    if planner.pad == "longest" and not constructor.pads_to_longest:
-        raise ConfigError(
-            "packing.pad=longest needs the built-in dataloader.pack_fn, collate_fn and constructor, built with "
-            "pad=longest, and not data=gpt. Unset it."
-        )
-    for is_needed, is_there, cause in (
-        (planner.share_prefixes, constructor.shares_prefixes, "packing.share_prefixes=true needs"),
-        (planner.takes_groups, constructor.takes_groups, "Pairs and groups of turns need"),
-    ):
-        if is_needed and not is_there:
-            raise ConfigError(f"{cause} the built-in dataloader.pack_fn, collate_fn and constructor, and not data=gpt.")
-    dataset.check_loader(sampler, planner, constructor)
-    lengths = [phase.seq_len for phase in read_phases(phases) if phase.seq_len]
-    for length in lengths:
-        planner.check_row_length(length)
-    shortest = min([planner.seq_len, *lengths])
-    whole_tokens = 0 if planner.strategy == "concat" else shortest
-    dataset.fit_rows(RowLimits(constructor.sample_fields, whole_tokens, planner.max_patches is not None))
 
 
 class _Reading(Generic[T]):
@@ -127,11 +102,7 @@ class PackingDataLoader(StatefulDataLoader):
         planner, sampler = planner or Planner(), sampler or Sampler()
         constructor = constructor or PackingDataConstructor(seq_len=planner.seq_len)
         self.source = as_dataset(dataset)
-        planner = planner.for_groups() if self.source.has_groups or self.source.has_pairs else planner
-        fit_together(self.source, sampler, planner, as_constructor(constructor), phases)
-        check_bool("dataloader.provenance", provenance)
-        if provenance and self.source.gives_rows:
-            raise ConfigError("A row of data=gpt is one sample of many documents. Set dataloader.provenance=false.")
+        planner = fit_together(self.source, sampler, planner, as_constructor(constructor), phases, provenance)
         self.topology = ranks = topology or find_topology(dp_rank=dp_rank, dp_size=dp_size)
         self.dp_rank, self.dp_size = ranks.dp_rank, ranks.dp_size
         self.cp_rank, self.cp_size = ranks.cp_rank, ranks.cp_size

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
-from hyper_parallel.data.blend.dataset import read_weight
+from hyper_parallel.data.blend.dataset import BlendDataset, read_weight
+from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, check_integer, suggest
 from hyper_parallel.data.mixture.leg import Leg
 from hyper_parallel.data.mixture.packed import pack_json
@@ -82,6 +83,13 @@ def read_phases(given: Any) -> list[Phase]:
         }
         phases.append(phase._replace(weights=weights))
     return phases
+
+
+def open_sources(dataset: Dataset, phases: Sequence[Phase]) -> None:
+    """Those of a blend that join later, since a loader's parts go by the sources that are open when they are built."""
+    if isinstance(dataset, BlendDataset):
+        for phase in phases:
+            dataset.open_weighted(phase.weights or {})
 
 
 def unfold(first: Phase, phases: Sequence[Phase]) -> list[Phase]:

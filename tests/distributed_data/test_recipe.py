@@ -235,6 +235,14 @@ def test_a_subclass_keeps_its_own_attributes_of_the_new_names():
     assert len(list(loader)) == 2 and loader.tokens_seen == 0
 
 
+def test_groups_that_join_in_a_phase_are_known_from_the_start():
+    turns = Measured([3, 3])
+    turns.has_groups = True
+    blend = BlendDataset({"plain": Measured([5] * 9), "turns": turns}, {"plain": 1, "turns": 0})
+    with pytest.raises(ConfigError, match="packing=concat would part"):
+        make_loader(blend, strategy="concat", phases=[{"start": 20, "weights": {"turns": 1}}])
+
+
 def test_the_batch_size_of_a_loader_cannot_be_set():
     loader = make_loader(Measured([1]))
     loader.global_batch_size = 8

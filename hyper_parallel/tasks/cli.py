@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import hydra
+from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override, setup_globals
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from hyper_parallel.data.atomic import atomic_file
 from hyper_parallel.data.cache import disk_errors
@@ -34,6 +36,7 @@ _STOPPED = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SI
 
 
 def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
+    """Run the command in `sys.argv`. A failed job, or a mistake, ends the process with its exit code."""
     # Read when torch is imported. Threads that spin make CPU training 20 times slower once the cores are shared.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     exit_codes = []
@@ -52,10 +55,9 @@ def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
     environment = {"HYDRA_FULL_ERROR": "1"}
     if os.environ.get("HYDRA_FULL_ERROR") == "1":
         environment[failure.TRACEBACK_VARIABLE] = "1"
-    # Hydra's parser refuses this flag between two overrides.
-    sys.argv[1:] = sorted(sys.argv[1:], key=lambda argument: argument not in ("-m", "--multirun"))
     with env_override(environment):
         try:
+            sys.argv[1:] = _overrides_first(sys.argv[1:])
             # The default folder is named by this time, so Hydra makes the same one on each rank and after a restart.
             started = share_text("started", f"{datetime.now():%Y-%m-%d/%H-%M-%S-%f}")
             with env_override({"HYPER_PARALLEL_STARTED": started}):
@@ -68,6 +70,15 @@ def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
             sys.exit(1)
     if any(exit_codes):
         sys.exit(max(exit_codes))
+
+
+def _overrides_first(arguments: list[str]) -> list[str]:
+    """Hydra's parser refuses a flag between two overrides, and answers an unknown one with a list of its own."""
+    parsed, others = get_args_parser().parse_known_args(arguments)
+    for flag in (each.partition("=")[0] for each in others if each.startswith("-")):
+        key = flag.lstrip("-").replace("-", "_")
+        raise ConfigError(f"{flag} is not a flag. Write a setting with no dashes, as {key}=VALUE; --help lists them.")
+    return sorted(arguments, key=lambda argument: argument not in (*parsed.overrides, *others))
 
 
 class CredentialGuard(Callback):
@@ -87,8 +98,9 @@ class RecordGuard(Callback):
     """Keeps Hydra from replacing an earlier job's `.hydra` before this job is accepted, which then writes it."""
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
-        if config.hydra.output_subdir == ".hydra" and Path(config.hydra.run.dir, ".hydra").is_dir():
-            config.hydra.output_subdir = None
+        with suppress(OmegaConfBaseException):  # Hydra reports a folder that does not resolve
+            if config.hydra.output_subdir == ".hydra" and Path(config.hydra.run.dir, ".hydra").is_dir():
+                config.hydra.output_subdir = None
 
 
 def run_job(cfg: DictConfig, folder: str | Path) -> Summary:

@@ -78,9 +78,7 @@ def run(args: DictConfig) -> dict[str, Any]:
                 f"The run has already ended at step {loader.step}. Raise train.max_steps, max_tokens or epochs."
             )
         with StopRequest() as stop, heartbeat(loader.exchange_timeout):
-            building = time.perf_counter() - began
-            summary = _train(loop, valid_loader, folder, stop)
-            summary["startup_seconds"] = building + loop.first_wait
+            summary = _train(loop, valid_loader, folder, stop, began)
             exports = model_target.callable is build_pretrained_model
             weights = whole_weights(model) if exports and is_sharded(model) else None
             if global_rank() == 0:
@@ -145,7 +143,7 @@ def _resume(loader: Any, checkpoint: Checkpoint, is_implied: bool) -> None:
     logger.info(f"Resuming after step {checkpoint.step}, from {checkpoint.path}.")
 
 
-def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest) -> dict[str, Any]:
+def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest, began: float) -> dict[str, Any]:
     loader, config, is_first_rank = loop.loader, loop.config, global_rank() == 0
     summary: dict[str, Any] = {"first_loss": None, "loss": None, "valid_loss": None, "checkpoint": None}
     saved = validated = trained = loader.step
@@ -176,7 +174,7 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest) -> di
             display = StepDisplay(loader.step, _last_step(loop))
             outputs.callback(display.close)
         outputs.callback(save_if_halted)
-        started = time.perf_counter()
+        started = ready = time.perf_counter()
         for metrics in loop.steps():
             trained, elapsed, step_tokens = loader.step, time.perf_counter() - started, loader.stats.tokens - tokens
             elapsed -= 0.0 if seconds else loop.first_wait
@@ -207,7 +205,7 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest) -> di
         summary |= loop.evaluate(valid_loader)
     if loader.has_run_out and is_first_rank:
         logger.warning(f"The run ends at step {trained:,}, where every source has reached its max_passes.")
-    summary["tokens_seen"] = loader.tokens_seen
+    summary |= {"tokens_seen": loader.tokens_seen, "startup_seconds": ready - began + loop.first_wait}
     return {"step": trained, "epochs": loader.epoch, **summary, **_count_data(loop, seconds), "folder": str(folder)}
 
 

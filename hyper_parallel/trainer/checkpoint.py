@@ -111,7 +111,10 @@ def choose_checkpoint(run: Path, resume: str | None) -> Checkpoint | None:
     found = named_checkpoints(path)
     if not found:
         problem = "holds no checkpoint" if path.exists() else "does not exist"
-        raise StateError(f"train.resume={resume} {problem}. Give a run's folder, or one of its {FOLDER}/step-N.")
+        # The default folders are outputs/DATE/TIME, so the last by name is the latest.
+        below = [each.parent for depth in ("*", "*/*") for each in sorted(path.glob(f"{depth}/{FOLDER}"))]
+        hint = f" Did you mean {below[-1]}?" if below else ""
+        raise StateError(f"train.resume={resume} {problem}. Give a run's folder, or one of its {FOLDER}/step-N.{hint}")
     if own and not own[-1].samefile(found[-1]):
         raise StateError(
             f"The run folder already holds {own[-1]}, and train.resume={resume} would mix another history into it. "

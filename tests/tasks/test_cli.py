@@ -63,26 +63,31 @@ def test_a_task_of_ones_own_gets_the_config_and_the_folder_and_sets_the_exit_cod
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["train.max_step=1"], "Did you mean max_steps?"),
-        (["data.pth=a"], "Did you mean path?"),
-        (["+train.max_step=1"], "Did you mean max_steps?"),
-        (["train.max_steps=many"], "train.max_steps"),
-        (["data=indexd"], "Did you mean indexed?"),
-        (["data.path=a=b"], "Quote a value"),
-        (["data.path=nowhere"], "nowhere"),
-        (["seed=${nowhere}"], "nowhere"),
-        (["hydra.run.dir=${nowhere}"], "nowhere"),
-        (["launcher.nproc=0"], "launcher.nproc=0"),
-        (["model._target_=no.such"], "model._target_=no.such"),
-        (["seed=1,2"], "--multirun"),
-        (["-m", "train.max_step=1,2"], "Did you mean max_steps?"),
-        (["--config-dir", "nowhere"], "nowhere"),
+        ("train.max_step=1", "Did you mean max_steps?\n"),
+        ("+train.max_step=1", "Did you mean max_steps?"),
+        ("--data.path corpus", "no dashes, as data.path=VALUE"),
+        ("data.path=a=b", """quote it twice: data.path='"a=b"'"""),
+        ("seed=1,2", "Add -m (--multirun) to run each, or write a list: seed=[1,2]"),
+        ("data.path=nowhere", "data.path=nowhere matches nothing"),
+        ("data=chat data.path=chats.jsonl", "Set tokenizer.name"),
+        ("dataloader.micro_batch_size=5", "Sizes that fit: 20, 25, 30."),
+        ("data=dummy train.max_steps=1 train.resume=outputs", "outputs/day/time?"),
+        ("seed=${nowhere}", "nowhere"),
+        ("hydra.run.dir=${nowhere}", "nowhere"),
+        ("model._target_=no.such", "model._target_=no.such"),
+        ("--config-dir nowhere", "nowhere"),
     ],
 )
-def test_a_mistake_ends_in_a_few_lines(cli, arguments, words):
-    code, output = cli(*arguments)
-    assert code == 1 and words in output
-    assert "Traceback" not in output and len(output.splitlines()) <= 8, output
+def test_a_mistake_ends_in_its_fix_and_no_traceback(cli, tmp_path, arguments, words):
+    (tmp_path / "chats.jsonl").write_text('{"prompt": "Hi", "completion": "Hello"}\n')
+    (tmp_path / "outputs/day/time/checkpoints").mkdir(parents=True)
+    code, output = cli(*arguments.split())
+    assert code == 1 and words in output and len(output.splitlines()) <= 2, output
+
+
+def test_a_flag_may_stand_between_overrides(cli):
+    code, output = cli("seed=1", "-m", "train.max_step=1,2")
+    assert code == 1 and output.endswith("Did you mean max_steps?\n"), output
 
 
 def test_what_a_terminal_would_obey_in_a_message_is_written_out(cli):
@@ -94,7 +99,8 @@ def test_a_fault_keeps_its_traceback_and_a_mistake_shows_one_on_request(cli, mon
     code, output = cli("task._target_=tests.tasks.test_cli.faulty_task")
     assert code == 1 and "Traceback" in output and "a fault" in output
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
-    assert "Traceback" in cli("launcher.nproc=0")[1]
+    output = cli("launcher.nproc=0")[1]
+    assert "Traceback" in output and "launcher.nproc=0" in output
     assert "Traceback" in cli("train.max_step=1")[1]
 
 

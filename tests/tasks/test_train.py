@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import hyper_parallel as hp
 from hyper_parallel.batching.collate_fn import RowCollator
+from hyper_parallel.data.demo import demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, StateError, UserError
 from hyper_parallel.tasks import train as train_task
 from hyper_parallel.tasks.cli import run_job
@@ -204,6 +205,13 @@ def test_skipped_steps_are_left_out_and_the_others_stay(tmp_path):
 def test_a_mistake_names_its_option(tmp_path, overrides, message):
     with pytest.raises(UserError, match=message):
         train(tmp_path, *overrides)
+
+
+def test_conversations_given_as_text_are_sent_to_data_chat(tmp_path, cache_dir):
+    (tmp_path / "a.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}]}\n')
+    data = ["data=text", f"data.path={tmp_path}/a.jsonl", f"tokenizer.name={demo_tokenizer(cache_dir)}"]
+    with pytest.raises(UserError, match="use data=chat"):
+        run_job(hp.compose_config([*data, f"cache_dir={cache_dir}"]), tmp_path)
 
 
 @pytest.mark.parametrize(("override", "message"), [("seed=1", "seed|data"), ("model.layers=3", "another model's")])

@@ -1,1 +1,7 @@
-"""The config: its sections, its targets and its checks."""
+"""The config: its sections, their checks, and composing it."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[2]
+# Inside the package in a wheel, and beside it in a checkout.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"

@@ -10,20 +10,18 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.utils import setup_globals
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.storage import default_cache_dir
+from hyper_parallel.trainer.config import CONF_DIR
 from hyper_parallel.trainer.config.checks import check_config
+from hyper_parallel.trainer.config.refusals import explain
 from hyper_parallel.trainer.config.schema import SECTIONS
 from hyper_parallel.trainer.config.target import dotted_name
-
-_PACKAGE = Path(__file__).parents[2]
-# Inside the package in a wheel, and beside it in a checkout.
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
 def _builder(kind: str | None, shipped: str) -> str | None:
@@ -73,16 +71,3 @@ def compose_config(overrides: Sequence[str] = (), config_dir: str | Path | None 
         del cfg["hydra"]
     check_config(cfg)
     return cfg
-
-
-def explain(error: HydraException) -> ConfigError:
-    """Hydra's refusal, with its cause."""
-    lines = [str(error).split("\nConfig search path")[0].strip()]
-    if isinstance(error, OverrideParseException):
-        lines = [
-            f"{error.override} cannot be read. If its value holds =, ~, spaces or non-ASCII letters, quote it twice:"
-        ]
-        lines.append("""data.path='"corpus/lang=français"'""")
-    elif error.__cause__ is not None:
-        lines.append(str(error.__cause__).splitlines()[0])
-    return ConfigError("\n".join(lines))

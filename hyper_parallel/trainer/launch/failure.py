@@ -8,12 +8,13 @@ from contextlib import suppress
 from datetime import timedelta
 
 import yaml
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
-from hyper_parallel.data.errors import UserError, suggest
+from hyper_parallel.data.errors import UserError
 from hyper_parallel.data.logger import printable
 from hyper_parallel.data.storage.secrets import redact
+from hyper_parallel.trainer.config.refusals import explain
 from hyper_parallel.trainer.launch.ranks import connect
 
 TRACEBACK_VARIABLE = "HYPER_PARALLEL_TRACEBACK"
@@ -26,19 +27,7 @@ _OMEGACONF_DETAIL = re.compile(r"^\s+(object_type|reference_type)=.*\n?", re.MUL
 def describe(error: BaseException, mistakes: tuple[type[BaseException], ...] = CONFIG_ERRORS) -> str:
     if not isinstance(error, mistakes) or os.environ.get(TRACEBACK_VARIABLE):
         return printable("".join(traceback.format_exception(error)).rstrip())
-    text, cause = str(error).strip(), error.__cause__
-    if isinstance(error, OverrideParseException):
-        text += "\nQuote a value that holds =, ~, a comma or non-ASCII letters twice: \"data.path='a=b.jsonl'\"."
-    elif isinstance(error, MissingConfigException):
-        text = " ".join(text.partition("Config search path")[0].replace("\n\n", ". ").split())
-        text += "." + suggest(str(error.missing_cfg_file).rpartition("/")[2], error.options or ())
-    elif isinstance(error, HydraException) and isinstance(cause, OmegaConfBaseException):
-        if isinstance(cause, KeyError | AttributeError):
-            section = cause.parent_node
-            hint = suggest(cause.key, map(str, section)) if hasattr(section, "keys") else ""
-            text = text.replace("\n", f"{hint}\n", 1) if "\n" in text else text + hint
-        else:
-            text += f"\n{cause}"
+    text = str(explain(error) if isinstance(error, HydraException) else error).strip()
     return f"Error: {printable(redact(_OMEGACONF_DETAIL.sub('', text).rstrip()))}"
 
 

@@ -1,0 +1,27 @@
+import re
+
+import pytest
+
+import hyper_parallel as hp
+from hyper_parallel.data.errors import ConfigError
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("batch_size=8", "Did you mean dataloader.global_batch_size or dataloader.micro_batch_size?"),
+        ("model.name=gpt2", "an option only of model=pretrained"),
+        ("data=chat data.keys.prompt=query", "needs a plus: +data.keys.prompt="),
+        ("+data=chat", "no plus: data=chat"),
+        ("train.max_steps=many", "train.max_steps=many: Value"),
+        ("data=indexd", "Did you mean indexed?"),
+        ("task=trian", "Did you mean train?"),
+        ("model=gpt2", "model=pretrained model.name=gpt2"),
+        ("plan", "Did you mean task=plan?"),
+        ("data.split=[9, 1]", "no spaces"),
+    ],
+)
+def test_an_override_that_hydra_refuses_gets_one_line_with_its_fix(overrides, words):
+    with pytest.raises(ConfigError, match=re.escape(words)) as error:
+        hp.compose_config(overrides.split())
+    assert "\n" not in str(error.value)

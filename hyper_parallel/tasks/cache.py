@@ -26,6 +26,7 @@ def run(
     cap: str | float | None = None,
     shown: int = 20,
 ) -> dict[str, Any]:
+    """List the largest entries of `cache_dir`, after pruning it by `keep`, `unused_days` and `cap`."""
     cache = Path(Storage(cache_dir=args.cache_dir).cache_dir)
     check_integer("task.shown", shown, least=0)
     check_number("task.unused_days", 0 if unused_days is None else unused_days, zero=True)

@@ -24,12 +24,13 @@ from hyper_parallel.trainer.budget import budget_of
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.config.target import plain
 from hyper_parallel.trainer.config.train import TrainConfig
-from hyper_parallel.trainer.run_folder import run_folder, single_process
+from hyper_parallel.trainer.run_folder import checks_first, run_folder, single_process
 
 MAX_PIECES, _SHOWN = 100_000, 40
 
 
 @single_process
+@checks_first
 def run(
     args: DictConfig,
     file: str | None = None,
@@ -42,6 +43,7 @@ def run(
     state: str | None = None,
     trust_run: bool = False,
 ) -> dict[str, Any]:
+    """Print and return the pieces of the named documents: each with its step, and if it was trained or is to come."""
     check_integer("task.first_step", first_step)
     if last_step is not None:
         check_integer("task.last_step", last_step, least=first_step)

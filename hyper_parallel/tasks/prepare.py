@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+from hyper_parallel.data.blend import LIMIT_KEYS
 from hyper_parallel.data.errors import ConfigError, check_bool
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import logger
@@ -80,8 +81,9 @@ def _corpus(args: Any) -> Corpus:
             "task=prepare writes one dataset, and data.path names files for each split. "
             "Prepare each to its own task.output, and give data=indexed the mapping."
         )
-    if config.target.arguments.get("split") is not None:
-        logger.warning("task=prepare stores every record. Give data.split again when you train on the result.")
+    for name in ("split", *LIMIT_KEYS):
+        if args.data.get(name) is not None:
+            logger.warning("task=prepare stores every record. Give data.%s again when you train on the result.", name)
     options = builder_arguments(parts, config)
     options["split"] = None
     return Corpus(kind=kind, **options)

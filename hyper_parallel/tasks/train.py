@@ -39,6 +39,11 @@ MAX_SAMPLES_TO_COUNT = 2_000_000
 
 @checks_first
 def run(args: DictConfig) -> dict[str, Any]:
+    """Train until the budget ends or a signal comes, and return the summary.
+
+    Its `startup_seconds` end with the first batch. `seconds`, `tokens_per_second` and `data_wait_share` count from
+    there, and leave out validation and saving. Counts cover this start only, except `step`, `epochs` and `tokens_seen`.
+    """
     began = time.perf_counter()
     config, model_target = _read_config(args), Target.from_config(args.model, "model", shipped=tuple)
     has_model = model_target.callable is not no_model

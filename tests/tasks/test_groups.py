@@ -63,6 +63,15 @@ def test_inspect_shows_each_side_of_a_pair_with_its_fields(tmp_path, settings, m
     assert "⟦High" in printed and "⟦No" in printed and "pack_fn" not in printed
 
 
+def test_a_past_run_is_inspected_with_its_fields(tmp_path, settings):
+    options = settings("pairs", "packing.seq_len=256")
+    run_job(compose([*options, "model=none", "train.max_steps=1"]), tmp_path / "run")
+    cache = [each for each in options if each.startswith("cache_dir=")]
+    past = run_job(compose(["task=inspect", f"task.run={tmp_path}/run", *cache]), tmp_path / "look")
+    samples = past["rows"][0]["samples"]
+    assert samples and all(each["fields"] == {"number": str(each["record"])} for each in samples)
+
+
 @pytest.mark.parametrize("more", [[], ["packing.share_prefixes=true"]], ids=str)
 def test_lockstep_keeps_each_steps_pairs_whole_with_their_fields(settings, more):
     def steps(balance):

@@ -96,6 +96,14 @@ def test_a_builders_own_option_named_exclude_stays_its_own():
     assert len(hp.build_dataloader(compose([f"data._target_={__name__}.without"])).source) == 3
 
 
+@pytest.mark.parametrize("task", [["task=inspect"], ["task=locate", "task.record=1"]])
+def test_looking_at_a_run_from_its_own_folder_is_refused_and_leaves_its_config(tmp_path, task):
+    (tmp_path / "config.yaml").write_text("seed: 7")
+    with pytest.raises(ConfigError, match="own folder"):
+        job(tmp_path, *task, f"task.run={tmp_path}")
+    assert (tmp_path / "config.yaml").read_text() == "seed: 7"
+
+
 def test_skip_steps_takes_ranges(tmp_path):
     job(tmp_path, *SMALL, "model=none", "train.max_steps=9", "train.skip_steps=[2-4,6,8-9]")
     assert read_metrics(tmp_path, "step") == [1, 5, 7]

@@ -22,7 +22,7 @@ from hyper_parallel.tasks.inspect.rows import RowViewer
 from hyper_parallel.tasks.inspect.terminal import one_line, print_step
 from hyper_parallel.tasks.report.wording import plural
 from hyper_parallel.trainer.build import LoaderParts
-from hyper_parallel.trainer.run_folder import run_folder, single_process
+from hyper_parallel.trainer.run_folder import checks_first, run_folder, single_process
 
 MAX_STEP = 10**9
 # How far the plan is followed beyond the step, to meet a checkpoint: the default of train.save_every.
@@ -32,6 +32,7 @@ _STEPS_COMPARED = 100
 
 
 @single_process
+@checks_first
 def run(
     args: DictConfig,
     step: int = 1,
@@ -41,6 +42,16 @@ def run(
     trust_run: bool = False,
     state: str | None = None,
 ) -> dict[str, Any]:
+    """Print a rank's rows at a step, write them to `inspect.html`, and return each sample's place.
+
+    With `run`, the step is replayed from the checkpoint before it, which may be the one that the run resumed, through
+    the changes that the latest checkpoint records. The data must fit the checkpoints' fingerprints, and each replayed
+    step must have the tokens that `metrics.jsonl` logged. After an override, a mismatch is only a note, and the step
+    is that of a new run. The replay should also arrive at the next checkpoint, which is tried where that is within
+    1,000 steps and nothing must be read to get there.
+
+    The summary's `epoch` counts from 0, as `loader.epoch` does, and the printed one from 1.
+    """
     check_integer("task.step", step, most=MAX_STEP)
     past = Past(args, run, state, trust_run)
     cfg, changed = past.cfg, past.changed

@@ -10,7 +10,7 @@ from hyper_parallel.distributed_data.state import State
 from hyper_parallel.tasks.inspect.history import readable
 from hyper_parallel.tasks.inspect.settings import run_settings
 from hyper_parallel.trainer.checkpoint import Checkpoint, list_checkpoints, named_checkpoints
-from hyper_parallel.trainer.run_folder import run_folder
+from hyper_parallel.trainer.run_folder import accept_job, run_folder
 
 MAX_STATE_BYTES = 64 << 20
 
@@ -22,9 +22,8 @@ class Past:
         check_bool("task.trust_run", trust_run)
         self.folder = None if run is None else Path(str(run)).expanduser()
         if self.folder is not None and self.folder.resolve() == run_folder().resolve():
-            raise ConfigError(
-                "task.run is this job's own folder, whose config it has replaced. Leave out hydra.run.dir."
-            )
+            raise ConfigError("task.run is this job's own folder, whose config it would replace. Unset hydra.run.dir.")
+        accept_job()
         self.cfg, self.changed = (args, []) if self.folder is None else run_settings(self.folder, args, trust_run)
         self.state = None if state is None else read_state(Path(str(state)).expanduser(), "task.state")
 

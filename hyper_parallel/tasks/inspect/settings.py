@@ -29,6 +29,7 @@ _SECTIONS = (
     "launcher",
     "train",
     "phases",
+    "fields",
 )
 # What choosing from a group sets.
 _GROUPS = {"packing": "packing.strategy", "sampler": "dataloader.sampler_type"}
@@ -36,7 +37,7 @@ _ABSENT = object()
 
 
 def run_settings(folder: Path, args: DictConfig, trusted: bool) -> tuple[DictConfig, list[str]]:
-    """The config, and the keys in which the command has changed it."""
+    """The config, and the keys in which the command has changed it. `cache_dir` is always the command's."""
     saved, own = _read(folder), plain(args, "")
     if saved.get("packing", {}).get("attention_ratio") == "auto":
         own["model"] = {name: saved.get("model", {}).get(name) for name in ("name", "trust_remote_code")}

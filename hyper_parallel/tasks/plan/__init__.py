@@ -36,6 +36,16 @@ _NOTABLE_SHARE = 0.02
 def run(
     args: DictConfig, dp_size: int | None = None, max_steps: int | None = None, report: bool = True
 ) -> dict[str, Any]:
+    """Print and return the first epoch's counts, and under `run` those of the whole run if it has a budget or phases.
+
+    The counts are those of `Stats`, `shares_of` and `Forecast.summary`. `whole_epoch` is false if planning stopped
+    early. `split_tokens` are all those of samples that come in several pieces, and `truncated_tokens` those cut off.
+    `predicted_time` is the slowest rank's cost with its padding, times the ranks, summed over steps.
+    `empty_rows` fill the last step or even out shards. `unbalanced_` figures are those of
+    `packing.balance=none`. `targets` is None where only the tokens would tell, as under `data.eod_mask_loss`.
+    `sources` has a blend's `samples`, `tokens`, `share` (in `data.weight_unit`) and `passes`, which for a stream is
+    None until its end has been seen.
+    """
     dp_size = training_dp_size(args) if dp_size is None else dp_size
     check_integer("task.dp_size", dp_size)
     if max_steps is not None:
@@ -74,7 +84,7 @@ def run(
         page.unlink(missing_ok=True)
 
     if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
-        print(one_line(summary), flush=True)
+        print(one_line(summary) + (f". {refusal}" if refusal else ""), flush=True)
         return summary
     print_plan(Console(), summary)
     print(f"\nSummary  {printable(str(run_folder() / 'summary.json'))}")

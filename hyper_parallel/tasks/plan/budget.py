@@ -15,7 +15,11 @@ _LABELLED_SOURCES = 12
 
 
 def foresee(loader: Any, budget: Budget) -> tuple[Outlook, dict[str, Any]]:
-    """Counted where that is quick, and otherwise estimated. Also gives its summary."""
+    """Counted where that is quick, and otherwise estimated. Also gives its summary.
+
+    An estimate takes sizes from up to 16,384 samples of each source, and the rows' fill from one window of each of up
+    to eight phases. A stream's size is judged by its bytes, and is unknown if it is compressed or a table.
+    """
     surveyor = Surveyor(loader, budget)
     can_count = surveyor.can_count(surveyor.estimate())
     outlook = surveyor.count() if can_count else surveyor.estimate(surveyor.sampled_fills())

@@ -30,7 +30,10 @@ _COST_KEYS = ("packing.attention_ratio", "packing.cost_model")
 
 
 class SweepTable(Callback):
-    """Ranks the jobs' summaries, on rank 0. A sweep of a task that counts no steps gets no table."""
+    """Ranks the jobs' summaries, on rank 0. A sweep of a task that counts no steps gets no table.
+
+    It needs Hydra's own launcher, which runs the jobs one after another. `hydra/callbacks=[]` turns it off.
+    """
 
     def __init__(self) -> None:
         self._folder: Path | None = None
@@ -79,6 +82,7 @@ def _read_job(config: DictConfig, job_return: JobReturn) -> Job:
 
 
 def print_ranking(console: Console, ranking: Ranking) -> None:
+    """Print the table, and the overrides of the best job at each row length."""
     jobs = [job for group in ranking.groups.values() for job in group]
     console.print("", _table(ranking, jobs), "")
     notes = [

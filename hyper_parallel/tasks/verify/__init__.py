@@ -34,6 +34,10 @@ MAX_EXAMPLES = 10_000
 
 @single_process
 def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
+    """Read every split of every source, and print and return the findings, each with up to `examples` places.
+
+    `fit` is false after an error, and also where the warnings together leave out over half of a source's records.
+    """
     check_integer("task.examples", examples, least=0, most=MAX_EXAMPLES)
     parts, model_size = LoaderParts(args), _model_vocab_size(args)
     metadata_fn = parts.slots["metadata_fn"].build_callback(args=args) if "metadata_fn" in parts.slots else None

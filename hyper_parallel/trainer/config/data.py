@@ -19,6 +19,7 @@ class ModelAssetsConfig:
 
     @classmethod
     def from_config(cls, node: Any, key: str = "data.model_assets") -> "ModelAssetsConfig":
+        """From a DictConfig or a dict. `key` is its dotted path, for messages."""
         values = {} if node is None else plain_section(node, key)
         template, tokenizer = values.pop("chat_template", None), values.pop("tokenizer", None)
         for name in values:
@@ -28,6 +29,7 @@ class ModelAssetsConfig:
         return cls(template, _optional_target(tokenizer, f"{key}.tokenizer"))
 
     def to_dict(self) -> dict[str, Any]:
+        """The shape that the section has in YAML."""
         return _fields_to_dict(self)
 
 
@@ -41,6 +43,7 @@ class DatasetConfig:
 
     @classmethod
     def from_config(cls, node: Any, key: str = "data") -> "DatasetConfig":
+        """From a DictConfig or a dict. `key` is its dotted path, for messages."""
         values = plain_section(node, key)
         assets, transform = values.pop("model_assets", None), values.pop("data_transform", None)
         values["_target_"] = _choose_builder(values.pop("type", None), values.get("_target_"), key)
@@ -79,6 +82,7 @@ class DatasetConfig:
         return self.target.build(**arguments(self.target, len(_PARTS)))
 
     def to_dict(self) -> dict[str, Any]:
+        """The shape that the section has in YAML."""
         return _fields_to_dict(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -108,6 +112,7 @@ class DataLoaderConfig:
 
     @classmethod
     def from_config(cls, node: Any, key: str = "dataloader") -> "DataLoaderConfig":
+        """From a DictConfig or a dict. `key` is its dotted path, for messages."""
         values = plain_section(node, key)
         reserved = {each.name: values.pop(each.name) for each in fields(cls)[1:] if each.name in values}
         for name in ("collate_fn", "get_batch"):
@@ -126,6 +131,7 @@ class DataLoaderConfig:
         return self.target.build(**own, **runtime)
 
     def to_dict(self) -> dict[str, Any]:
+        """The shape that the section has in YAML."""
         return _fields_to_dict(self)
 
     def __getattr__(self, name: str) -> Any:

@@ -8,6 +8,7 @@ from hyper_parallel.trainer.config.target import plain
 
 
 def import_plugins(cfg: Any) -> None:
+    """Import the modules that it names, so that they can register formats."""
     plugins = plain(cfg.plugins, "plugins")
     for name in plugins if isinstance(plugins, list) else [] if plugins is None else [plugins]:
         if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):

@@ -15,12 +15,16 @@ Section = TypeVar("Section")
 
 @dataclass
 class TokenizerConfig:
+    """The `tokenizer` section. `name` is a hub name or a folder."""
+
     name: str | None = None
     trust_remote_code: bool = False
 
 
 @dataclass
 class ParallelConfig:
+    """The `parallel` section: the tensor, context and pipeline parallel sizes, and how rows are sliced."""
+
     tp: int = 1
     cp: int = 1
     pp: int = 1
@@ -29,6 +33,8 @@ class ParallelConfig:
 
 @dataclass
 class LauncherConfig:
+    """The `launcher` section. `nproc` ranks are started on this machine."""
+
     nproc: int = 1
 
     def __post_init__(self) -> None:

@@ -64,6 +64,7 @@ class Target(Generic[T]):
 
     @property
     def callable(self) -> Callable[..., T]:
+        """The class or function that `_target_` names."""
         return self._deferred.func
 
     @property
@@ -76,6 +77,7 @@ class Target(Generic[T]):
         return name in self._named
 
     def to_dict(self) -> dict[str, Any]:
+        """The shape that it has in YAML."""
         return {"_target_": self._name, **self._special, **self.arguments}
 
     def build(self, **runtime: Any) -> T:
@@ -150,6 +152,7 @@ class Target(Generic[T]):
 
 
 def dotted_name(function: Any) -> str:
+    """The name by which `_target_` would import it."""
     named = function if hasattr(function, "__qualname__") else type(function)
     return f"{named.__module__}.{named.__qualname__}"
 

@@ -11,7 +11,7 @@ from hyper_parallel.trainer.loggers import check_loggers
 
 @dataclass
 class TrainConfig:
-    """docs/training.md describes each option."""
+    """The options of the built-in loop, which docs/training.md describes."""
 
     max_steps: int | None = None
     epochs: int | None = None

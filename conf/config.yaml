@@ -14,8 +14,8 @@ defaults:
   - override hydra/job_logging: quiet
   - override hydra/callbacks: sweep_table
 
-seed: 1234
-cache_dir: ${hp.cache_dir:}  # $HYPER_PARALLEL_CACHE, or ~/.cache/hyper_parallel
+seed: 1234                   # of the order, and of model=tiny
+cache_dir: ${hp.cache_dir:}  # demo data, tokens, remote files: $HYPER_PARALLEL_CACHE, or ~/.cache/hyper_parallel
 plugins: []                  # modules to import, so that they can register formats
 phases: []                   # each {start: tokens, seq_len, global_batch_size, weights}; see docs/recipes.md
 fields: {}                   # values for the loss: +fields.advantage=sample, +fields.old_logprobs=token
@@ -42,12 +42,12 @@ data:
 
 packing:
   _target_: hyper_parallel.distributed_data.planner.Planner
-  seq_len: 512
+  seq_len: 512            # tokens in a row
   window: null            # records packed together: 65536, or 4096 on the exchange route; balance=window may take more
   oversized: null         # split | truncate | drop | error | single; unset: truncate with a mask, else split
   balance: step           # none | step | lockstep | window
   attention_ratio: 20480  # or auto, from the size of model=pretrained
-  pad: seq_len            # or longest: a micro-batch is as wide as its longest row
+  pad: seq_len            # or longest: a micro-batch is as wide as its longest row, which suits packing=none
   share_prefixes: false   # true: samples of a row that begin alike hold those tokens once
   pad_multiple: 1         # each sample takes the room of a multiple of this, for Megatron's context slices
   max_patches: null       # a cap on image patches in a row
@@ -56,26 +56,29 @@ packing:
 
 dataloader:
   _target_: hyper_parallel.distributed_data.loader.PackingDataLoader
-  global_batch_size: 24
-  micro_batch_size: 1
-  drop_last: false
-  order_version: 2   # 1: blends restart every source each epoch, and a document's pieces stay together
-  provenance: false  # true: batches say which source, file and record each sample is from
-  data_rearrange_map: null
-  data_sharding: false
-  use_background_prefetcher: true
-  prefetch_batches: 8
-  device: auto
-  exchange_timeout: 600
+  global_batch_size: 24  # rows in a step: a multiple of data-parallel ranks x micro_batch_size
+  micro_batch_size: 1    # rows in what the loader yields
+  drop_last: false       # true drops an epoch's last, partial step
+  order_version: 2       # of a new run. 1: blends restart every source each epoch, and a document's pieces stay together
+  provenance: false      # true: batches say which source, file and record each sample is from
+  data_rearrange_map: null  # for sampler=single: position -> index, as a list, a dict, or a .npy, .json or .pt file
+  data_sharding: false      # for sampler=cyclic: each rank reads only its own part, and resumes on as many ranks only
+  use_background_prefetcher: true  # a thread builds the next batches, and on CUDA copies them ahead on a side stream
+  prefetch_batches: 8              # how many it keeps ready
+  device: auto           # of get_batch's tensors. auto: the current CUDA device once CUDA has been used, else the CPU
+  exchange_timeout: 600  # seconds to wait for another rank
+  # Processes for tokenising and decoding. For indexed tokens, passing a batch on costs more than building it.
   num_workers: 0
-  pin_memory: false
+  pin_memory: false      # this and the next two are those of torch's DataLoader
   prefetch_factor: null
   persistent_workers: false
-  in_order: true
-  dataloader_kwargs: {}
-  metadata_fn: null
+  in_order: true         # must stay true
+  dataloader_kwargs: {}  # other options of the DataLoader, such as timeout
+  metadata_fn: null      # a _target_ that measures a sample
   sampler:
     _target_: hyper_parallel.data.samplers.Sampler
+  # One compiled pass for tokens and masks under the built-in pack_fn and collate_fn, and otherwise a
+  # PackingDataConstructor. Both give the same batches.
   constructor:
     _target_: hyper_parallel.batching.token_constructor.build_constructor
   pack_fn:

@@ -25,11 +25,13 @@ _SCAN_ITEMS = 1 << 16
 
 
 class IndexedDataset(MeasuredDataset):
-    """One sample a document, or with `unit="sequence"` one a sequence. Opening takes constant time a pair.
+    """Megatron pairs and other tools' token files as one dataset. Opening takes constant time a pair.
 
-    path: a prefix, .bin or .idx name, glob, folder, URL or list of them, or a mapping from split name to any of these.
-    split: weights that cut the items of all pairs, taken in order, into consecutive ranges.
-    token_options: what other tools' token files do not say of themselves.
+    A sample is a document, or with `unit="sequence"` a sequence. It has `input_ids`, and `labels` if it is masked.
+
+    - `path`: a prefix, file, glob, folder, URL or list of them, or a mapping from split name to any of these.
+    - `split`: weights that cut the samples of all files, taken in order, into consecutive ranges.
+    - `token_options`: what other tools' token files do not say of themselves.
     """
 
     tokens_per_read = 1 << 19

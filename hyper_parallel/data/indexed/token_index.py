@@ -50,7 +50,7 @@ class TokenIndex(NamedTuple):
 
 
 def index_tokens(file: TokenFile, options: TokenOptions, storage: Storage) -> TokenIndex:
-    """Only the first call for this version of the file reads it."""
+    """Only the first call for these options, and this version of the file and its index, reads them."""
     key = fingerprint(TOKEN_INDEX_VERSION, file, options.dtype, None if file.ends else options.eod_id)
     folder = cached_folder(storage.cache_dir, "tokens", key, partial(_build, file, options, storage), needs=_files)
     try:

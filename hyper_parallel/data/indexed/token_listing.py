@@ -33,7 +33,10 @@ def _split(path: str) -> tuple[str, str]:
 def find_token_files(
     entry: str, found: Sequence[FileInfo], storage: Storage, on_fault: OnFault
 ) -> list[TokenFile] | None:
-    """None if there are none. `found` is what the entry itself names, which may leave out a file's index."""
+    """None if there are none. Endings may be in any letter case.
+
+    `found` is what the entry itself names, which may leave out a file's index.
+    """
     if not found and not entry.endswith(("/", "**")):
         found = [file for ending in (".ds", ".npy") for file in storage.find(entry + ending)]
     chosen = sorted({file for file in found if _split(file.path)[1] in FORMATS})

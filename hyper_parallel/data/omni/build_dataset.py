@@ -59,7 +59,29 @@ def build_omni_dataset(
     data_transform: Any = None,
     fields: Mapping[str, str] | None = None,
 ) -> MeasuredDataset:
-    """Conversations with images, video and audio, for the processor that is stored beside `tokenizer`."""
+    """Conversations with images, video and audio, for the processor that is stored beside `tokenizer`.
+
+    `conf/data/omni.yaml` explains the options. A `data_transform` of your own turns a record into samples that hold
+    placeholders and media fields, with the same ids and labels each time. It opens its own media, so the limits and
+    the rule on URLs hold only if it uses `MediaDecoder` and `MediaLocator`. It may have these methods:
+
+    - `measure(record)` gives the same samples without their media. Without it, measuring calls the transform.
+    - `fingerprint()` gives a string that changes when its output would. Without it, its name and plain attributes
+      go into the cache's key.
+    - `dummy(modality)` gives a small sample of placeholders and features, for `dummy_media`.
+
+    Its samples may also hold:
+
+    - `encoder_cost` and `patches`, two integers that default to the number of input placeholders;
+    - `position_ids` of shape (axes, tokens), which under a Qwen processor are otherwise made from the grids;
+    - `loss_mask`, which is folded into `labels` as zero or not zero;
+    - `stream_loss_mask`, `router_attention_mask` and `token_types`, for which other samples get 1, 1 and -1. The
+      first reaches `loss_inputs`, aligned with `shift_labels`.
+
+    Output placeholders (-201, -301, -401) may be targets, and `get_batch` maps them by `output_token_ids`, in the
+    labels too. Input placeholders take the processor's ids; with `input_token_ids` they take those, and no processor
+    is loaded.
+    """
     options = dict(locals())
     if data_transform is None:  # a transform of the user's may give them itself
         refuse_extras(fields, "omni")

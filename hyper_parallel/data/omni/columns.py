@@ -80,7 +80,13 @@ def member_named(record: Mapping[str, Any], value: Any) -> Any:
 
 
 def listed_media(record: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Listed]:
-    """`keys` may name a column, or false for none, under images, videos and audios."""
+    """Each modality's media, from the first of these that there is:
+
+    1. the column that `keys` names under images, videos or audios; a dot leads into one, and false means none;
+    2. `images` or `image`, and likewise for the others, or the members of a tar shard;
+    3. as a guess, columns such as `image_path`, `img` or `image_1` and `image_2`;
+    4. with no key and none of those columns, `file_name`, `path` or `url`, if its value has a medium's ending.
+    """
     found = {modality: _listed(record, modality, keys.get(f"{modality}s")) for modality in MODALITIES}
     if keys or any(listed.columns for listed in found.values()):
         return found

@@ -64,7 +64,11 @@ class _Length(NamedTuple):
 
 @dataclass(frozen=True)
 class MediaDecoder:
-    """Each `*_shape` method reads only a header. A file that is missing, damaged or too large is a `RecordError`."""
+    """Decodes media within limits. A file that is missing, damaged or too large is a `RecordError`.
+
+    Each `*_shape` method decodes nothing. It reads a header, or all the packets where that gives no true length, as
+    in MP3, AAC and fragmented MP4.
+    """
 
     storage: Storage = field(default_factory=Storage)
     fps: float = 2.0

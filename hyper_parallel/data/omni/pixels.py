@@ -28,7 +28,10 @@ def _read_in_native_order(image: TiffImagePlugin.TiffImageFile) -> None:
 
 
 def _scaled(values: np.ndarray) -> np.ndarray:
-    """32 bits do not say what white is. It is the usual one that the values come near, or else the largest value."""
+    """32 bits do not say what white is. It is 1.0, 255, 65,535 or the type's largest, whichever the values come near.
+
+    Any other range is stretched from black to white.
+    """
     is_float = values.dtype.kind == "f"
     whites = [255, 65535] if is_float else [255, 65535, np.iinfo(values.dtype).max]
     finite = np.isfinite(values)

@@ -22,6 +22,7 @@ from hyper_parallel.data.omni.loading import load_processor, read_config
 _GRID_PROCESSORS = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
 _TILING_PROCESSORS = ("Idefics3Processor", "SmolVLMProcessor")
 _FRAME_SETTINGS = ("size", "min_pixels", "max_pixels", "image_mean", "image_std", "resample")
+# The side of a patch, for `packing.max_patches` and costs, where a processor tells none.
 _USUAL_PATCH_SIZE = 16
 _MEMO_SIZE = 16384
 

@@ -80,6 +80,8 @@ class MediaLocator:
     ) -> tuple[Conversation, list[Reference]]:
         """The conversation with a bare typed part for each of its media, and those media in order.
 
+        A part holds its medium under `path`, `url`, `bytes`, `base64` or its type's name. One with none of these takes
+        the next listed medium, as a marker does. Markers count only in content that is a string.
         Listed media of a modality that the conversation does not place go before the first user message's text.
         """
         waiting = {modality: list(each.values) for modality, each in (listed or listed_media(record, {})).items()}

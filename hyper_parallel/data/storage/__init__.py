@@ -46,10 +46,13 @@ class Storage:
 
     A `file` is a `FileInfo` or a path. Given a `FileInfo`, a read gives that version of the file or raises `DataError`.
 
-    options: for the fsspec client, such as `endpoint_url` or `profile`; under a protocol's name, for that one only.
-    mode: `range` fetches the bytes that are asked for; `download` copies an object to `cache_dir` first.
-    concurrency: requests under way at once, in each read.
-    retries, backoff: further attempts once the client has given up, and the seconds before the first; they double.
+    - `options`: for the fsspec client, such as `endpoint_url` or `profile`. Those under a protocol's name are for
+      that one only, and `http` and `https` get no others.
+    - `mode`: `range` fetches the bytes that are asked for; `download` copies an object to `cache_dir` first.
+    - `concurrency`: requests under way at once, in each read.
+    - `retries`: further attempts once the client has given up, each with a warning.
+    - `backoff`: the seconds before the first of them, doubled each time up to 30, less up to half at random. A reply's
+      `Retry-After` adds up to 300 seconds, except through gcsfs, which does not pass it on.
     """
 
     def __init__(
@@ -96,7 +99,12 @@ class Storage:
         return self._objects.exists(name_of(path)) if is_remote(path) else os.path.isfile(absolute(path))
 
     def find(self, path: Location) -> list[FileInfo]:
-        """The files that a path, a folder or a glob names, sorted. Folders and wildcards pass over hidden names."""
+        """The files that a path, a folder or a glob names, sorted. Folders and wildcards pass over hidden names.
+
+        A glob takes `*`, `?`, `[...]` and `**`, and a path that exists wins over its reading as one. `~` and `file://`
+        are understood. In a store, an empty object with a folder's name is passed over; beside one with content,
+        `a.jsonl` is the object and `a.jsonl/` the folder. Keys with `//` are listed on `s3://` only.
+        """
         if is_remote(path):
             check_urls("The path", name_of(path))  # what is found here is named in messages and reports
             return self._objects.find(name_of(path))
@@ -121,6 +129,7 @@ class Storage:
         return Stream(LocalFile(self._on_disk(file)))
 
     def read_bytes(self, file: File) -> bytes:
+        """All of a file."""
         if self.is_ranged(file) and not isinstance(file, FileInfo):
             return self._objects.read_whole(name_of(file))
         with self.open(file) as stream:
@@ -154,7 +163,7 @@ class Storage:
         return self.mode == "range" and is_remote(file)
 
     def local_path(self, file: File) -> str:
-        """The file itself, or a copy made once per node in the cache."""
+        """The file itself, or a copy in the cache that is made once for each URL, size and version."""
         if not is_remote(file):
             if isinstance(file, FileInfo) and self.info(file)[1:] != file[1:]:
                 raise changed(file.path)

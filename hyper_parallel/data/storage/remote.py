@@ -26,7 +26,10 @@ _FOLDER = {"type": "directory"}
 
 
 class ObjectStore:
-    """The remote half of `Storage`. Whatever it returns of a `FileInfo` comes from that version of the object."""
+    """The remote half of `Storage`. Whatever it returns of a `FileInfo` comes from that version of the object.
+
+    On s3:// each range is asked for with If-Match. Elsewhere a read costs one HEAD more for each object it touched.
+    """
 
     def __init__(self, client: Client) -> None:
         self._client = client

@@ -47,7 +47,10 @@ def build_gpt_dataset(
     cache_dir: str | None = None,
     fields: Mapping[str, str] | None = None,
 ) -> GPTDataset:
-    """Documents shuffled, joined and cut into windows of `seq_len` + 1 tokens, and the windows shuffled."""
+    """Documents shuffled, joined and cut into windows of `seq_len` + 1 tokens, and the windows shuffled.
+
+    These are the samples of Megatron's `GPTDataset`, in its order. `conf/data/gpt.yaml` explains the options.
+    """
     refuse_extras(fields, "gpt")
     flags = {
         "reset_position_ids": reset_position_ids,

@@ -108,7 +108,10 @@ def _shuffle(values: np.ndarray, cut: int | None, random: np.random.RandomState)
 
 
 class StoredTables:
-    """The tables that `build` gives, made once per cache and mapped read-only, holding no file descriptor."""
+    """The tables that `build` gives, made once per cache and mapped read-only, holding no file descriptor.
+
+    Keys come from the data's fingerprint, so a corpus that moves keeps its tables.
+    """
 
     def __init__(self, cache_dir: str, key: str, build: Callable[[], dict[str, np.ndarray]]) -> None:
         def save(folder: Path) -> None:

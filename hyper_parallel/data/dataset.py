@@ -57,6 +57,7 @@ class TokenSpans(NamedTuple):
     mask: np.ndarray | None = None
 
     def sample(self, position: int) -> Sample:
+        """One span as a sample, with labels if there is a mask."""
         span = slice(self.offsets[position], self.offsets[position + 1])
         ids = self.tokens[span].astype(np.int64)
         if self.mask is None:
@@ -75,19 +76,21 @@ class RowLimits(NamedTuple):
 class Dataset(ABC):
     """What every dataset can tell the trainer. It pickles without open files, for workers.
 
-    vocab_size, pad_id, tokenizer_name, vocab_fingerprint, media_token_ids: its `Vocabulary`, fact by fact.
-    media_layout: what batches must know of its media, if it has any.
-    skipped_records: bad records that `data.on_error=skip` passed over before training.
-    read_tokens(indices, starts, stops) -> TokenSpans: a method of one that holds only tokens and masks, which lets
-        the compiled constructor build its batches.
-    documents(index) -> [(Origin, start, stop)]: a method of one whose samples are windows over several documents.
-    tokens_per_read: how many tokens of the coming micro-batches one read should cover; 0 for one micro-batch.
-    counts_by_reading: `count_targets` reads payloads, so it is asked for the coming steps and not for a window.
-    source_names: those of a blend.  sharded: each data-parallel rank draws from a part of its own.
-    gives_rows: its samples are finished rows in a fixed order, so it takes no transform and joins no blend.
-    source_limits: its `max_passes` and `exclude`.
-    has_groups: its samples may be groups, as groups.py describes them.  has_pairs: all of them are pairs.
-    first_position, drop_last: where its first epoch starts, and whether it never trains on a short last step.
+    - `vocab_size`, `pad_id`, `tokenizer_name`, `vocab_fingerprint`, `media_token_ids`: its `Vocabulary`, fact by fact.
+    - `media_layout`: what batches must know of its media, if it has any.
+    - `skipped_records`: bad records that `data.on_error=skip` passed over before training.
+    - `read_tokens(indices, starts, stops) -> TokenSpans`: a method of one that holds only tokens and masks, which lets
+      the compiled constructor build its batches.
+    - `documents(index) -> [(Origin, start, stop)]`: a method of one whose samples are windows over several documents.
+    - `tokens_per_read`: how many tokens of the coming micro-batches one read should cover; 0 for one micro-batch.
+    - `counts_by_reading`: `count_targets` reads payloads, so it is asked for the coming steps and not for a window.
+    - `source_names`: those of a blend.
+    - `sharded`: each data-parallel rank draws from a part of its own.
+    - `gives_rows`: its samples are finished rows in a fixed order, so it takes no transform and joins no blend.
+    - `source_limits`: its `max_passes` and `exclude`.
+    - `has_groups`: its samples may be groups, as groups.py describes them.
+    - `has_pairs`: all of them are pairs.
+    - `first_position`, `drop_last`: where its first epoch starts, and whether it never trains on a short last step.
 
     A record's address is two integers: (0, index) in a dataset that has a length, and (file, place) in a stream.
     """
@@ -208,10 +211,12 @@ class MeasuredDataset(Dataset):
     """Samples whose metadata is known ahead: the direct route."""
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """The number of samples."""
 
     @abstractmethod
-    def metadata(self, indices: np.ndarray) -> Metadata: ...
+    def metadata(self, indices: np.ndarray) -> Metadata:
+        """What the planner needs of these samples. It is asked for every sample, on every rank."""
 
     @abstractmethod
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Sample | None]:
@@ -229,6 +234,7 @@ class MeasuredDataset(Dataset):
         return None
 
     def origin(self, index: int) -> Origin:
+        """Where a sample came from."""
         return Origin(None, index + 1)
 
     def origin_at(self, group: int, place: int) -> Origin:
@@ -242,8 +248,8 @@ class MeasuredDataset(Dataset):
 class RecordDataset(Dataset):
     """Records that must be read and transformed before they can be measured: the exchange route.
 
-    max_skipped: how many bad records an epoch may pass over; 0 stops at the first.
-    surveyed: the measures of some of its samples, if any were read when it was opened.
+    - `max_skipped`: how many bad records an epoch may pass over; 0 stops at the first.
+    - `surveyed`: the measures of some of its samples, if any were read when it was opened.
     """
 
     max_skipped: int = 0
@@ -257,13 +263,15 @@ class RecordDataset(Dataset):
         """
 
     @abstractmethod
-    def origin(self, item: Any) -> Origin: ...
+    def origin(self, item: Any) -> Origin:
+        """Where an item came from."""
 
     def record_sizes(self, indices: np.ndarray) -> np.ndarray | None:
         """The bytes of these records, where that is known without reading them."""
         return None
 
     def address(self, item: Any) -> tuple[int, int]:
+        """What `origin_at` takes to name this item's record."""
         return 0, item if isinstance(item, int) else -1
 
     def origin_at(self, group: int, place: int) -> Origin:

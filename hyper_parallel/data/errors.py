@@ -50,12 +50,14 @@ def suggest(word: object, known: Iterable[str]) -> str:
 
 
 def check_choice(option: str, value: Any, choices: Iterable[str]) -> None:
+    """Raise a `ConfigError` that names `option`, unless `value` is one of `choices`."""
     choices = list(choices)
     if value not in choices:
         raise ConfigError(f"{option}={value} is not one of {', '.join(choices)}.{suggest(value, choices)}")
 
 
 def check_integer(option: str, value: Any, least: int = 1, most: int | None = None) -> None:
+    """Raise a `ConfigError` unless `value` is an integer from `least` to `most`. A bool is not one."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ConfigError(f"{option}={value!r} must be an integer of at least {least}.")
     if most is not None and int(value) > most:
@@ -70,5 +72,6 @@ def check_number(option: str, value: Any, zero: bool = False) -> None:
 
 
 def check_bool(option: str, value: Any) -> None:
+    """Raise a `ConfigError` unless `value` is a bool."""
     if not isinstance(value, bool):
         raise ConfigError(f"{option}={value!r} must be a bool: true or false.")

@@ -76,7 +76,7 @@ def _hash_documents(tokens: np.ndarray, offsets: np.ndarray, hashes: np.ndarray)
 
 
 class HashedSplit(MeasuredDataset):
-    """One split of a dataset of tokens. Each shard is read once, and its held-out documents are noted in the cache."""
+    """A split of tokens. Each shard is read once; its held-out documents are cached, and held in memory."""
 
     def __init__(self, whole: MeasuredDataset, split: HashSplit, cache_dir: str) -> None:
         self.whole, self.split = whole, split

@@ -18,12 +18,12 @@ _PLACEHOLDERS = [index for indices in TYPE2INDEX.values() for index in indices.v
 class Metadata:
     """One entry a sample. A field left as None is zero, or false, for every sample.
 
-    tokens: its length, int64; 0 for a dropped record.
-    masked: whether it has a loss mask, which makes `truncate` its default policy and rules out `concat`.
-    encoder_cost: the work of encoding its media, in tokens' worth.
-    patches: what `packing.max_patches` caps in a row.
-    uncut: how many leading tokens must stay together: the end of its last media span.
-    uncounted: whether its targets are known only by reading it, so that it is packed even if it has none.
+    - `tokens`: its length, int64; 0 for a dropped record.
+    - `masked`: whether it has a loss mask, which makes `truncate` its default policy and rules out `concat`.
+    - `encoder_cost`: the work of encoding its media, in tokens' worth.
+    - `patches`: what `packing.max_patches` caps in a row.
+    - `uncut`: how many leading tokens must stay together: the end of its last media span.
+    - `uncounted`: whether its targets are known only by reading it, so that it is packed even if it has none.
     """
 
     tokens: np.ndarray
@@ -35,6 +35,7 @@ class Metadata:
 
     @classmethod
     def concatenate(cls, parts: Sequence["Metadata"]) -> "Metadata":
+        """The samples of all parts, in order."""
         stops = np.cumsum([len(part.tokens) for part in parts], dtype=np.int64).tolist()
         filled = [(slice(stop - len(part.tokens), stop), part) for stop, part in zip(stops, parts, strict=True)]
         return cls.merge(max(stops, default=0), filled)
@@ -53,6 +54,7 @@ class Metadata:
         return cls(**columns)
 
     def select(self, positions: np.ndarray | slice) -> "Metadata":
+        """The samples at these positions."""
         return Metadata(**{name: values[positions] for name, values in vars(self).items() if values is not None})
 
 
@@ -121,6 +123,7 @@ class SampleTable:
 
     @classmethod
     def of(cls, infos: Sequence[SampleInfo]) -> "SampleTable":
+        """A table with a row for each."""
         rows, spans, first = [], [np.empty((0, 2), np.int64)], 0
         for info in infos:
             count = -1 if info.target_spans is None else len(info.target_spans)
@@ -132,6 +135,7 @@ class SampleTable:
 
     @classmethod
     def concatenate(cls, tables: Sequence["SampleTable"]) -> "SampleTable":
+        """The rows of all tables, in order."""
         columns = np.concatenate([table.columns for table in tables])
         firsts = np.cumsum([0, *(len(table.spans) for table in tables[:-1])])
         columns[:, 4] += np.repeat(firsts, [len(table) for table in tables])
@@ -141,6 +145,7 @@ class SampleTable:
         return len(self.columns)
 
     def select(self, rows: np.ndarray) -> "SampleTable":
+        """A table of these rows."""
         columns = self.columns[rows]
         counts = np.maximum(columns[:, 5], 0)
         spans = self.spans[expand_ranges(columns[:, 4], counts)]
@@ -155,10 +160,12 @@ class SampleTable:
         return SampleTable(columns, self.spans[first:])
 
     def metadata(self, indices: np.ndarray) -> Metadata:
+        """What `MeasuredDataset.metadata` gives for these rows."""
         tokens, encoder_cost, patches, uncut, _, span_count = np.ascontiguousarray(self.columns[indices].T)
         return Metadata(tokens, span_count >= 0, encoder_cost, patches, uncut)
 
     def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The targets in each span, whose first token is never one."""
         first, count = self.columns[indices, 4], self.columns[indices, 5]
         targets = np.where(count < 0, np.maximum(stops - starts - 1, 0), 0)
         count = np.maximum(count, 0)

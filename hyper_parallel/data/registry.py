@@ -32,6 +32,7 @@ class DatasetRegistry:
         return add
 
     def get(self, name: str) -> Callable[..., Any]:
+        """The builder of this name, or a `ConfigError` that lists the known ones."""
         if name not in self._builders and name not in self._all():
             names = self.names()
             raise ConfigError(
@@ -41,6 +42,7 @@ class DatasetRegistry:
         return self._builders[name]
 
     def names(self) -> list[str]:
+        """All registered names, sorted."""
         return sorted(self._all())
 
     def __contains__(self, name: object) -> bool:

@@ -31,17 +31,21 @@ def attempt(function: Callable[[Any], Any], argument: Any) -> Any:
 
 
 class Transform:
-    """A callable that returns a list of samples, one sample, or None. With no callable a record is its own sample.
+    """Wraps a transform: a callable that returns a list of samples, one sample, or None.
 
-    The callable may also have:
-    batch(records): each record's result or `RecordError`, faster than one by one.
-    fingerprint(): a string that changes with its behaviour.  cache_key(): the same, for the measures of data=omni.
-    columns: the only ones that it reads.  unrendered: a counter of the data that it left out, by kind.
-    optional_columns: those that it reads too where a table has them.
-    notebook: a `Notebook` of how it understood its records.  reread(records): see `reread`.
-    has_groups, has_pairs: true if its samples are groups, or pairs, as `join_group` makes them.
-    vocabulary: the `Vocabulary` of the ids that it gives.
-    measure(record), dummy(modality), media_layout, processor: see docs/omni.md.
+    With no callable, a record is its own sample. The callable may also have:
+
+    - `batch(records)`: each record's result or `RecordError`, faster than one by one.
+    - `fingerprint()`: a string that changes with its behaviour.
+    - `cache_key()`: the same, for the measures of data=omni.
+    - `columns`: the only ones that it reads.
+    - `unrendered`: a counter of the data that it left out, by kind.
+    - `optional_columns`: those that it reads too where a table has them.
+    - `notebook`: a `Notebook` of how it understood its records.
+    - `reread(records)`: see that method of this class.
+    - `has_groups`, `has_pairs`: true if its samples are groups, or pairs, as `join_group` makes them.
+    - `vocabulary`: the `Vocabulary` of the ids that it gives.
+    - `measure(record)`, `dummy(modality)`, `media_layout`, `processor`: see docs/omni.md.
     """
 
     def __init__(self, function: Callable[[Any], Any] | None) -> None:

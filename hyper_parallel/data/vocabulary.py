@@ -58,9 +58,9 @@ def _prepared_apart(first: str, second: str) -> Exception:
 class Vocabulary(NamedTuple):
     """Each fact is None where it is unknown.
 
-    name: a hub name or a folder.
-    fingerprint: of the base vocabulary, without added tokens.
-    media_token_ids: placeholder id to the model's own id.
+    - `name`: a hub name or a folder.
+    - `fingerprint`: of the base vocabulary, without added tokens.
+    - `media_token_ids`: placeholder id to the model's own id.
     """
 
     size: int | None = None

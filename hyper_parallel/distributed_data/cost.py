@@ -35,8 +35,8 @@ def attention_ratio(
 ) -> int:
     """The length at which a decoder's attention costs as much as the rest of it. Names follow transformers' configs.
 
-    In a layer, n tokens take n multiply-adds for each weight, and causal attention takes n**2 for each query channel.
-    Without `intermediate_size` the MLP is the classic one, of 8 * hidden_size**2 weights. For a mixture of experts,
+    In a layer, n tokens take n multiply-adds for each weight, and causal attention takes `n**2` for each query channel.
+    Without `intermediate_size` the MLP is the classic one, of `8 * hidden_size**2` weights. For a mixture of experts,
     give the total width of the experts that one token visits. `vocab_size` spreads the output layer over the layers.
     """
     optional = {

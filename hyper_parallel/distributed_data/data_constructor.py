@@ -25,11 +25,12 @@ def default_collate_fn(packed_sequences: Sequence[Any]) -> tuple[Any, ...]:
 class Constructor(ABC):
     """What the loader asks of a constructor.
 
-    seq_len: the row length that it was built for, if it has one.
-    takes_tokens: it can be given `TokenPayloads`.  takes_next_token: it reads the token that follows a row.
-    pads_to_longest: its micro-batches are as wide as their longest row, not `seq_len`.
-    takes_groups, shares_prefixes: it takes groups apart; it holds the common beginnings of a row's samples once.
-    sample_fields: how a sample is cut into pieces for it.
+    - `seq_len`: the row length that it was built for, if it has one.
+    - `takes_tokens`: it can be given `TokenPayloads`.
+    - `takes_next_token`: it reads the token that follows a row.
+    - `pads_to_longest`: its micro-batches are as wide as their longest row, not `seq_len`.
+    - `takes_groups`, `shares_prefixes`: it takes groups apart; it holds the common beginnings of a row's samples once.
+    - `sample_fields`: how a sample is cut into pieces for it.
     """
 
     seq_len: int | None = None
@@ -93,6 +94,7 @@ class PackingDataConstructor(Constructor):
             self.sample_fields = fields
 
     def construct(self, plan: Sequence[PackingBinPlan], payloads: Mapping[SampleKey, Any]) -> Any:
+        """One micro-batch. `payloads` must have exactly the plan's keys."""
         bins = list(plan)
         self._check(bins, payloads)
         return self.collate_fn([self.pack_fn([payloads[key] for key in row.sample_keys], self.seq_len) for row in bins])

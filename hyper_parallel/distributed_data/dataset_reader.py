@@ -65,6 +65,7 @@ class WorkerOptions:
                 raise ConfigError(f"dataloader.dataloader_kwargs.{name} is no DataLoader option.{suggest(name, known)}")
 
     def to_kwargs(self) -> dict[str, Any]:
+        """As arguments of a `StatefulDataLoader`."""
         own = {name: value for name, value in vars(self).items() if name != "dataloader_kwargs"}
         # torchdata's snapshots serve its own state, which the loader replaces.
         return {"snapshot_every_n_steps": None, **(self.dataloader_kwargs or {}), **own}
@@ -108,7 +109,7 @@ class Built(NamedTuple):
 
 
 class DatasetReader:
-    """All that a worker needs."""
+    """Reads and builds one rank's jobs. It is all that a worker needs."""
 
     def __init__(
         self,
@@ -128,6 +129,7 @@ class DatasetReader:
         self.fields, self._takes_tokens = declared.sample_fields, declared.takes_tokens
 
     def source(self, slot: int) -> Any:
+        """A blend's source, or the lone dataset."""
         return self.dataset.source(slot) if self.dataset.source_names else self.dataset
 
     def build(self, job: ReadJob, samples: Any = None, addresses: Addresses | None = None) -> Iterator[Built]:
@@ -180,6 +182,7 @@ class DatasetReader:
         return Built(constructor.construct(list(plan), by_key), int(lost.sum()), lost_tokens), plan
 
     def load(self, job: LoadJob) -> Loaded:
+        """Transform and measure records, for the exchange route."""
         source = self.source(job.slot)
         samples, infos, counts, errors = [], [], [], []
         for item, loaded in zip(job.items, source.load(job.items), strict=True):

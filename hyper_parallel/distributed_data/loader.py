@@ -55,10 +55,29 @@ class _Reading(Generic[T]):
 class PackingDataLoader(StatefulDataLoader):
     """Yields one rank's micro-batches. An iteration goes on from the cursor to the end of its epoch.
 
-    With `restart`, for evaluation, every iteration starts from the beginning instead.
-    Ranks come from `topology`, or `dp_rank` and `dp_size`, or else torch.distributed.
+    `hp.build_dataloader` makes one from a config. Without Hydra:
+
+    ```python
+    samples = [{"input_ids": list(range(length))} for length in (5, 3, 4, 2)]
+    constructor = build_constructor(FieldPacker(), RowCollator(), seq_len=8, dataset=samples)
+    loader = PackingDataLoader(
+        samples, planner=Planner(seq_len=8), constructor=constructor, get_batch=GetBatch(), global_batch_size=2
+    )
+    ```
+
+    `dataset` is a `Dataset`, or any map-style dataset of samples. That may have a `lengths` array, which puts it on the
+    direct route, and a `fingerprint()` to replace the default one, which reads eight samples. With both `lengths` and
+    labels, each rank reads a whole step to count its targets, and a sample with none is packed all the same; a
+    `MeasuredDataset` can count them cheaply. Within a process, no two of its samples are read at once.
+
+    On the exchange route, `metadata_fn` gives the length or `SampleInfo` of a sample of any shape.
     With no `constructor`, a micro-batch is a tuple of rows, each a tuple of samples.
+    With `restart`, for evaluation, every iteration starts from the beginning.
+    Ranks come from `topology`, or `dp_rank` and `dp_size`, or else torch.distributed.
     `order_version` is for a fresh run: a state goes on in its own.
+    The other options are the config's keys of the same names.
+
+    The loader has the dataset as `source`, its sources' names as `source_names`, and the job's counts as `stats`.
     """
 
     # Accelerate's `prepare` then returns the loader as it is, and its `save_state` and `load_state` include it.
@@ -155,6 +174,7 @@ class PackingDataLoader(StatefulDataLoader):
 
     @property
     def cursor(self) -> Cursor:
+        """The place after the last micro-batch that was delivered, for `rewind`."""
         place = self._place
         return place.block.cursor(place.steps, place.micro_batch) if isinstance(place, Ticket) else place
 
@@ -170,16 +190,17 @@ class PackingDataLoader(StatefulDataLoader):
 
     @_Reading
     def tokens_seen(self) -> dict[str, int] | None:
-        """Each source's real tokens in those steps. None in a run that began before states counted them."""
+        """Each source's real tokens in the finished steps. None in a run that began before states counted them."""
         return self.schedule.course.tokens_by_name(self.cursor)
 
     @_Reading
     def has_run_out(self) -> bool:
-        """Whether every source has reached its `max_passes`."""
+        """Whether every source has reached its `max_passes`. Iterating then raises."""
         return self.schedule.course.has_run_out(self.cursor)
 
     @_Reading
     def order_version(self) -> int:
+        """The version of the order that the run follows."""
         return self.schedule.course.version
 
     @property
@@ -189,11 +210,12 @@ class PackingDataLoader(StatefulDataLoader):
 
     @_Reading
     def seq_len(self) -> int:
-        """Like the next two, that of the step which the next micro-batch belongs to."""
+        """The length of a row in the coming step."""
         return self._leg.seq_len
 
     @property
     def global_batch_size(self) -> int:
+        """The rows in the coming step, over all ranks. Only a phase or a resume changes it."""
         return self._leg.global_batch_size
 
     @global_batch_size.setter
@@ -207,6 +229,7 @@ class PackingDataLoader(StatefulDataLoader):
 
     @_Reading
     def micro_batches_per_step(self) -> int:
+        """This rank's micro-batches in the coming step."""
         return self.schedule.micro_batches_of(self.global_batch_size)
 
     def origins(self, batch: Any) -> list[Origin]:
@@ -235,10 +258,16 @@ class PackingDataLoader(StatefulDataLoader):
         self._move_to(cursor)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON values, the same on every rank. It never communicates."""
+        """Plain JSON values, flat and always with the same keys, and the same on every rank. It never communicates.
+
+        It holds the place in the current window, with a bit for each of that window's pieces; each source's tokens; a
+        history of changes; and about 20 characters for each shard. An epoch ends with its last micro-batch, so a state
+        from there resumes into a full next epoch. If its last step is skipped, it ends with the iteration.
+        """
         return self.schedule.state(self.cursor).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()`, or raise a `StateError` that names what cannot be resumed exactly."""
         saved = State.from_dict(state_dict)
         self._end_iteration()
         self._move_to(self.schedule.resume(saved))

@@ -43,9 +43,11 @@ class Samples(Protocol):
 
     counts_by_reading: bool
 
-    def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray: ...
+    def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The targets in each span."""
 
-    def origin(self, index: int) -> Origin: ...
+    def origin(self, index: int) -> Origin:
+        """Where a sample came from, for an error's message."""
 
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Any]:
         """Asked only for groups and shared prefixes."""
@@ -79,6 +81,7 @@ def _gather_rows(row_of: np.ndarray, lengths: np.ndarray, rows: int) -> tuple[np
 class Planner:
     """The `packing.` settings, and the bins that they give a window.
 
+    A subclass overrides `assign_rows` to pack otherwise. One that overrides `plan` keeps version 1 of the order.
     `keep_all` is for evaluation: no sample is dropped, whatever `oversized` says.
     """
 
@@ -157,6 +160,7 @@ class Planner:
         return rows
 
     def check_row_length(self, seq_len: int) -> None:
+        """Refuse a `seq_len`, the planner's own or a phase's, that the other settings rule out."""
         if seq_len % self.pad_multiple:
             raise ConfigError(f"packing.pad_multiple={self.pad_multiple} must divide the seq_len of {seq_len}.")
         if self.pad_multiple > 1 and (self.share_prefixes or self.takes_groups):

@@ -1,4 +1,8 @@
-"""The two routes from a schedule to payloads, behind one interface. Training, replays and forecasts all use it."""
+"""The two routes from a schedule to payloads, behind one interface. Training, replays and forecasts all use it.
+
+For the same window, a lone dataset gives the same batches on both if each record gives one sample, none is split, and
+it is too small for strata. The exchange route spreads pieces only as far as it has read.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any

@@ -56,15 +56,18 @@ class Bins(NamedTuple):
 
     @property
     def rows(self) -> int:
+        """The number of rows."""
         return len(self.tokens)
 
     @classmethod
     def empty(cls, rows: int = 0) -> "Bins":
+        """Rows that hold no sample."""
         none, zeros = np.empty(0, np.int64), np.zeros(rows, np.int64)
         return cls(np.zeros(rows + 1, np.int64), none, none, none, zeros, zeros, zeros)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Bins"]) -> "Bins":
+        """The rows of all parts, in order."""
         sizes = np.concatenate([[0], *(np.diff(part.row_starts) for part in parts)])
         joined = cls(np.cumsum(sizes), *map(np.concatenate, zip(*(part[1:7] for part in parts), strict=True)))
         details = [part.details for part in parts if len(part.indices)]
@@ -75,6 +78,7 @@ class Bins(NamedTuple):
         return joined._replace(shared=joined.tokens - np.concatenate([part.widths for part in parts]))
 
     def take(self, rows: np.ndarray) -> "Bins":
+        """These rows, in this order."""
         firsts = self.row_starts[rows]
         sizes = self.row_starts[rows + 1] - firsts
         row_starts = np.zeros(len(rows) + 1, np.int64)
@@ -82,6 +86,7 @@ class Bins(NamedTuple):
         return self._select(row_starts, expand_ranges(firsts, sizes), rows)
 
     def between(self, first: int, stop: int) -> "Bins":
+        """The rows from `first` up to `stop`."""
         row_starts = self.row_starts[first : stop + 1]
         return self._select(row_starts - row_starts[0], slice(row_starts[0], row_starts[-1]), slice(first, stop))
 
@@ -93,6 +98,7 @@ class Bins(NamedTuple):
 
 
 def sum_by_row(values: np.ndarray, row_starts: np.ndarray) -> np.ndarray:
+    """Each row's total of `values`, which have an entry a sample."""
     # The running total may wrap around; the differences are exact all the same.
     totals = np.zeros(len(values) + 1, np.int64)
     np.cumsum(values, out=totals[1:])
@@ -120,6 +126,7 @@ class MicroBatchPlan(Sequence[PackingBinPlan]):
         return len(self.row_starts) - 1
 
     def key(self, slot: int) -> SampleKey:
+        """The key of the sample at this place in the micro-batch."""
         return SampleKey(self.reader_rank, int(self.indices[slot]), int(self.starts[slot]), int(self.stops[slot]), slot)
 
     @overload

@@ -33,6 +33,7 @@ def _is_in_range(number: Any) -> bool:
 
 
 def read_weight(name: str, weight: Any, option: str | None = None) -> list[list[float]]:
+    """A number or a schedule, checked, as points of tokens and weight."""
     points: Any = [[0, weight]] if isinstance(weight, Real) else weight
     try:
         numbers = [number for tokens, value in points for number in (tokens, value)]
@@ -55,6 +56,7 @@ def _different_tokenizers(first: str, second: str) -> ConfigError:
 
 
 def mixed_pairs(paired: str, other: str) -> ConfigError:
+    """The error for a blend of preference pairs with other samples."""
     return ConfigError(
         f"{paired} holds preference pairs and {other} does not, and one loss cannot take both. "
         "Blend pairs only with pairs."
@@ -112,6 +114,7 @@ class BlendDataset(Dataset):
         return {**vars(self), "_unopened": {}}
 
     def open(self, name: str) -> Any:
+        """The source of this name, opened if it was not."""
         if name not in self.opened:
             given = self._unopened[name]
             try:
@@ -158,6 +161,7 @@ class BlendDataset(Dataset):
             source.fit_rows(limits)
 
     def source(self, slot: int) -> Any:
+        """The open source at this place in `source_names`."""
         return self.opened[self.source_names[slot]]
 
     def windows(self, order: Order) -> BlendWindows:
@@ -258,4 +262,5 @@ class BlendDataset(Dataset):
 
     @property
     def exchanges(self) -> bool:
+        """Whether an open source puts the blend on the exchange route."""
         return not all(isinstance(source, MeasuredDataset) for source in self.opened.values())

@@ -20,6 +20,7 @@ from hyper_parallel.data.mixture.supply import KEYS, Lot, SizedSupply, Supply
 from hyper_parallel.data.windows import EXCHANGE_WINDOW, Position, Readers, count_skipped
 
 # The records in a pool where lengths are known, which a blend's sources share by weight, and the least for one.
+# A larger source is read pool after pool, which bounds the start and the memory. So does the cap on split pieces.
 POOL_RECORDS, _LEAST_MEASURED = 1 << 18, 1 << 12
 _POOL_PIECES, _PROBED_RECORDS = 1 << 20, 1024
 _LEAST_READ = 64

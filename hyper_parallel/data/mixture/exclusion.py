@@ -23,7 +23,11 @@ _SHAPE = '{"file": "a.jsonl", "record": 17}, or {"file": "a.jsonl"} for all of a
 def read_limits(
     option: str, max_passes: Any = None, exclude: Any = None, storage: Storage | None = None
 ) -> SourceLimits:
-    """`option` is the source's section. `exclude` is a JSONL file, or a list of what its lines would hold."""
+    """A dataset's `source_limits`, or an entry of a `BlendDataset`'s `limits`. `option` names its section in messages.
+
+    `exclude` is a JSONL file of up to 64 MiB, or a list of what its lines would hold. In a blend, an entry for another
+    source is passed over. One that names nothing gets a warning.
+    """
     if max_passes is not None:
         check_number(f"{option}.max_passes", max_passes)
     entries = tuple(dict.fromkeys(read_origins(f"{option}.exclude", exclude, storage or Storage())))

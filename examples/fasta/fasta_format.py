@@ -1,6 +1,10 @@
 """A format from outside the package: DNA sequences in a FASTA file, with a pack_fn of its own.
 
 PYTHONPATH=examples/fasta python train.py --config-dir examples/fasta/conf data=fasta data.path=genes.fa
+
+This module registers a builder, which takes its options as keywords. conf/data/fasta.yaml lists the module in `plugins`
+and names the pack_fn. That may change the targets' values, but not which tokens are targets, because
+`num_items_in_batch` comes from the plan.
 """
 
 from pathlib import Path

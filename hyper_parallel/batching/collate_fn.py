@@ -26,7 +26,7 @@ _REQUIRED = ("input_ids", "labels", "position_ids", *PACKING_METADATA_FIELDS)
 class RowCollator:
     """`FieldPacker`'s rows to a dict of new tensors, as wide as the longest row.
 
-    Per-token fields are [B, S], or [axes, B, S]; media are joined in row order. A dataset's dummy media go into the
+    Per-token fields are `[B, S]` or `[axes, B, S]`; media are joined in row order. A dataset's dummy media go into the
     padding of the emptiest row, which is widened if they do not fit. With no `pad_id`, rows keep their own padding.
     Once `trims` is set, padding past the longest row's last token is left out.
     """

@@ -8,11 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from hyper_parallel.batching.context_parallel import CP_LAYOUTS, context_columns
-from hyper_parallel.data.constants import (
-    IGNORE_INDEX,
-    PAD_TOKEN_ID,
-    TYPE2INDEX,
-)
+from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
 from hyper_parallel.data.fields import (
     EXTRA,
@@ -39,13 +35,24 @@ _INT64, _NO_NEXT = np.dtype(np.int64), np.empty(0, np.int64)
 class GetBatch:
     """`batch` to `(model_inputs, loss_inputs)`, on the batch's device. The batch is left as it was.
 
-    `loss_mask` and `stream_loss_mask` come out aligned with `shift_labels`.
+    It turns placeholders and unknown padding into the model's ids, shifts the labels, flattens, and slices, in that
+    order. `loss_mask` and `stream_loss_mask` come out aligned with `shift_labels`. `model_inputs` has `use_cache=False`
+    and no `attention_mask`, since a transformers model keeps packed samples apart only then.
 
-    flatten: one row, with `cu_seq_lens_q/k` and `max_length_q/k` for variable-length attention kernels.
-    cp_rank, cp_size, cp_layout: this rank's slice of every row. `cp_token_index` gives each token's place among the
-        whole micro-batch's B·S, which `cu_seq_lens_q/k` still describe, or -1 for added padding.
-    media_token_ids: placeholder id to the model's own id.
-    position_axes: 3 for a model with M-RoPE; by default the dataset's.
+    - `flatten`: one row, with `cu_seq_lens_q/k` and `max_length_q/k` for variable-length attention kernels.
+    - `cp_rank`, `cp_size`, `cp_layout`: this rank's slice of every row. Rows are first padded until they divide, with
+      -100 in labels, -1 in `token_types` and `mm_token_type_ids`, and otherwise 0. `cp_token_index` gives each token's
+      place among the whole micro-batch's B·S, which `cu_seq_lens_q/k` still describe, or -1 for added padding.
+    - `media_token_ids`: placeholder id to the model's own id.
+    - `position_axes`: 3 for a model with M-RoPE; by default the dataset's.
+
+    To put gathered slices back in order:
+
+    ```python
+    places = torch.cat([index.flatten() for index in gathered_indices])  # each rank's cp_token_index
+    values = torch.cat([part.flatten(0, 1) for part in gathered_parts])  # each rank's [B, slice, ...]
+    whole = values[places.argsort()][(places < 0).sum() :]  # [B·S, ...]
+    ```
     """
 
     def __init__(
@@ -86,7 +93,7 @@ class GetBatch:
                 "If dataloader.collate_fn gives something else, set dataloader.get_batch too."
             )
         fields = {name: value for name, value in batch.items() if not name.startswith(EXTRA)}
-        extras = {name.removeprefix(EXTRA): batch[name] for name in batch.keys() - fields.keys()}
+        extras = {name.removeprefix(EXTRA): value for name, value in batch.items() if name not in fields}
         if is_shared:
             self.check_sharing()
             fields["input_ids"] = fields["input_ids"].clamp(min=0)
@@ -120,6 +127,7 @@ class GetBatch:
         return {"input_ids": given, "position_ids": batch["position_ids"], "use_cache": False}, loss_inputs
 
     def check_sharing(self) -> None:
+        """Raise unless it can take micro-batches with shared prefixes."""
         for option, is_set in (("parallel.cp", self.cp_size > 1), ("dataloader.get_batch.flatten", self.flatten)):
             if is_set:
                 raise ConfigError(f"packing.share_prefixes=true does not go with {option}. Unset one of them.")

@@ -68,7 +68,8 @@ def pack_step(
 ) -> PackedStep:
     """All `samples`, dicts of `input_ids`, optional `labels` and `fields`, as one step. Every rank gets the same plan.
 
-    All ranks have as many micro-batches, of at most `seq_len` tokens, and their k-th ones cost about the same.
+    All ranks have as many micro-batches, of at most `seq_len` tokens. Their k-th ones cost about the same under
+    `cost_model`, because sharded ranks wait for each other at each. A sample over `seq_len` is an error that names it.
     """
     check_integer("seq_len", seq_len, most=MAX_SEQ_LEN)
     check_integer("dp_size", dp_size, most=MAX_BATCH_SIZE)

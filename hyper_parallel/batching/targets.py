@@ -9,12 +9,12 @@ from hyper_parallel.data.constants import IGNORE_INDEX
 
 
 def target_ids(loss_inputs: Mapping[str, Any]) -> torch.Tensor:
-    """In order, perhaps with `IGNORE_INDEX` between them."""
+    """The targets' ids in order, perhaps with `IGNORE_INDEX` between them."""
     return loss_inputs["shift_labels" if "shift_labels" in loss_inputs else "target_ids"]
 
 
 def count_targets(loss_inputs: Mapping[str, Any]) -> int:
-    """Those of this micro-batch."""
+    """How many targets this micro-batch has."""
     return int((target_ids(loss_inputs) != IGNORE_INDEX).sum())
 
 

@@ -140,12 +140,11 @@ def build_constructor(
     if type(pack_fn) is FieldPacker and type(collate_fn) is RowCollator:
         collate_fn = copy(_with_one_pad_id(pack_fn, collate_fn))
         collate_fn.trims = pad == "longest"
-        groups, pairs = (
-            isinstance(dataset, Dataset) and getattr(dataset, name) for name in ("has_groups", "has_pairs")
-        )
+        groups, pairs = (dataset.has_groups, dataset.has_pairs) if isinstance(dataset, Dataset) else (False, False)
         if fields or share_prefixes or groups or pairs:
-            options: Any = {"fields": fields, "share_prefixes": share_prefixes, "pairs": pairs}
-            return TargetConstructor(pack_fn, collate_fn, seq_len=seq_len, **options)
+            return TargetConstructor(
+                pack_fn, collate_fn, seq_len=seq_len, fields=fields, share_prefixes=share_prefixes, pairs=pairs
+            )
         is_compiled = isinstance(dataset, Dataset) and dataset.read_tokens is not None
         constructor = (TokenConstructor if is_compiled else PackingDataConstructor)(
             pack_fn, collate_fn, seq_len=seq_len

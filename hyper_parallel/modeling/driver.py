@@ -1,4 +1,8 @@
-"""Runs a model on packed rows in a given form. Between such calls the model is as it was."""
+"""Runs a model on packed rows in a given form. Between such calls the model is as it was.
+
+Attention and the output layer stay outside `torch.compile`'s graphs, so that new lengths compile nothing again. Under
+`rows` the input's shape varies, which compiles once more, for dynamic shapes.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial

@@ -29,7 +29,9 @@ def prepare_model(model: Model, form: str | None = None) -> Model:
 
     The same object comes back, with the same weights and names; any other call runs as before. Call it after the last
     change to the model's layers, and before DDP or FSDP. It waits for no other rank, and the weights may be on `meta`.
-    form: only this one of `samples`, `packed`, `flat` and `rows` is tried; `given` proves and changes nothing.
+    The first rank's form holds for all, and each calls the model once a micro-batch, so ranks run the same collectives.
+
+    With `form`, only that one of `samples`, `packed`, `flat` and `rows` is tried; `given` proves and changes nothing.
     """
     if form is not None:
         check_choice("form", form, KINDS)
@@ -43,7 +45,7 @@ def prepare_model(model: Model, form: str | None = None) -> Model:
 
 
 def form_of(model: Any) -> Form | None:
-    """What was chosen for it; None if nothing was yet."""
+    """The form that was chosen for the model; None if none was yet."""
     driver = Driver.found_on(unwrap(model))
     return None if driver is None else driver.form
 

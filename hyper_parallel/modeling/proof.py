@@ -1,4 +1,9 @@
-"""Finding the fastest form that is right for a model, by running its twin."""
+"""Finding the fastest form that is right for a model, by running its twin.
+
+On two packed rows of text, each watched sample must give its output alone, and keep it when the other samples change
+and when the row seems to have begun a million tokens earlier. The rows are short. Windows, chunks and image masks hold
+for longer samples too, because each sample gets the mask that transformers makes for it alone.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence

@@ -18,6 +18,8 @@ class PackedDataModule(LightningDataModule):
     """Batches are `(model_inputs, loss_inputs)`. Training is one endless epoch, which `max_steps` ends.
 
     It sets the trainer's `accumulate_grad_batches`. The loaders are built in `setup`, once the ranks exist.
+    The loader's state is kept in Lightning's checkpoint, and one taken inside a step resumes at that step's start.
+    Lightning's progress bar counts micro-batches against a total of steps.
     """
 
     def __init__(self, cfg: DictConfig) -> None:

@@ -16,8 +16,9 @@ class MegatronIterator:
     """Endless micro-batches with Megatron's keys, on the CPU: an `external` dataloader.
 
     The rows of `data=gpt` stay rows. Any others become one packed sequence, for `packed_seq_params`.
-    cp_size: the context size, where Megatron slices the batch itself. Under `parallel.cp` it comes sliced.
-    attention_mask: for `data=gpt`, Megatron's dense mask; by default under `data.reset_attention_mask`.
+
+    - `cp_size`: the context size, where Megatron slices the batch itself. Under `parallel.cp` it comes sliced.
+    - `attention_mask`: for `data=gpt`, Megatron's dense mask; by default under `data.reset_attention_mask`.
     """
 
     def __init__(self, loader: Any, cp_size: int = 1, attention_mask: bool | None = None) -> None:
@@ -60,6 +61,7 @@ class MegatronIterator:
         return self.loader.state_dict()
 
     def restore_state(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `save_state` gave."""
         self.loader.load_state_dict(state)
         self._batches = None
 

@@ -24,6 +24,8 @@ class PackedDataLoader(BaseDataLoader):
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):
+        """The row length, the micro-batch size and the ranks come from torchtitan, and any other setting from here."""
+
         # Not a list, which torchtitan's command line would split at every comma.
         overrides: Sequence[str] = field(default_factory=list)
         """hyper_parallel's settings, such as data=indexed data.path=corpus/web."""
@@ -34,7 +36,7 @@ class PackedDataLoader(BaseDataLoader):
         split: str = "train"
 
         global_batch_size: int = -1
-        """Give training.global_batch_size again, since torchtitan does not pass it on."""
+        """Give training.global_batch_size again, as torchtitan does not pass it on. Unset: a micro-batch a rank."""
 
         infinite: bool = True
         """Go on after the end of an epoch. The validator sets it."""

@@ -42,7 +42,14 @@ class PackedTrainer(Trainer):
     """A `Trainer` whose batches, batch sizes, epochs and place in the data come from `loader`.
 
     Build the loaders after `args`, which makes the process group. It sets `gradient_accumulation_steps` and
-    `ignore_data_skip` on `args`, and an unset `max_steps` from `num_train_epochs` and the first epoch's length.
+    `ignore_data_skip` on `args`, and an unset `max_steps` from `num_train_epochs` and the first epoch's length;
+    later epochs can differ by a few steps. With `max_steps` set, logs count whole epochs. The loader's state is kept in
+    each checkpoint's `trainer_state.json`.
+
+    `per_device_train_batch_size` has no effect, so the Trainer's samples per second mean nothing. Neither has
+    `compute_metrics`, and `predict()` is not supported. `label_smoothing_factor` and `compute_loss_func` make logits
+    for every token, and the function must divide its sum by `num_items_in_batch`. A subclass's `compute_loss` finds all
+    of `loss_inputs`, such as pairs and fields, in `inputs.loss_inputs`.
     """
 
     def __init__(

@@ -12,7 +12,9 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel.batching.targets import target_ids
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.modeling.preference import dpo_share
 from hyper_parallel.tasks.cli import run_job
+from tests.runs import Bigram
 from tests.shards import write_shard
 from tests.stored.cases import HERE
 from tests.tasks.configs import compose
@@ -31,6 +33,7 @@ DATA = {
     "blend": ["data=blend", "+data.sources={a:{type:text,path:text.jsonl},b:{type:chat,path:chat.jsonl}}"],
     "stream blend": ["data=blend", "+data.sources={a:{type:stream,path:text.jsonl},b:{type:chat,path:chat.jsonl}}"],
 }
+MEDIA = ["data=omni", f"data.path={HERE}/v1_more/inputs/omni.jsonl", f"tokenizer.name={HERE}/v1_more/inputs/processor"]
 # These change no target of an epoch.
 NEUTRAL = {
     "longer rows": ["phases=[{start:150,seq_len:96}]"],
@@ -63,7 +66,7 @@ OPTIONS = NEUTRAL | LOSSY
 TASKS = [["task=plan", "task.report=false"], ["task=inspect", "task.step=1"], ["task=verify"]]
 FILES = {"indexed": "pairs.bin", "token file": "tokens.npy", "blend": "text.jsonl", "stream blend": "text.jsonl"}
 NAMED = [
-    ("preference", ["longer rows", "shared prefixes"]),
+    ("preference", ["longer rows", "shared prefixes", "lockstep"]),
     ("preference stream", ["batch ramp", "lockstep", "fields"]),
     ("token file", ["exclude", "provenance"]),
     ("turns", ["context slices", "fields"]),
@@ -131,6 +134,7 @@ def take_steps(cfg, dp_size, state=None, most=None):
         for parts in itertools.islice(zip(*(loader.steps() for loader in loaders), strict=True), most):
             steps.append(Counter())
             assert len(set(map(len, parts))) == 1
+            preferences = 0
             for model_inputs, loss_inputs in (
                 loader.get_batch(batch) for loader, part in zip(loaders, parts, strict=True) for batch in part
             ):
@@ -139,6 +143,8 @@ def take_steps(cfg, dp_size, state=None, most=None):
                 pairs = [pair for pair in zip(before.tolist(), targets.tolist(), strict=True) if pair[1] >= 0]
                 steps[-1].update(pairs)
                 assert all(len(loss_inputs[name]) == len(pairs) for name in cfg.fields)
+                preferences += len(loss_inputs.get("pairs", ()))
+            assert preferences == loss_inputs.get("num_pairs_in_batch", 0) * cfg.parallel.cp
             assert loss_inputs["num_items_in_batch"] == max(steps[-1].total(), 1)
         return steps, loaders[0].state_dict()
 
@@ -146,7 +152,7 @@ def take_steps(cfg, dp_size, state=None, most=None):
 def check(data, options):
     cfg = configure(data, options)
     steps, _ = take_steps(cfg, 1)
-    head, state = take_steps(cfg, 2, most=1)
+    head, state = take_steps(cfg, 4 // cfg.dataloader.micro_batch_size, most=1)
     assert head + take_steps(cfg, 2, state)[0] == steps
     if data != "gpt" and "blend" not in data and NEUTRAL.keys() >= set(options):
         assert sum(steps, Counter()) == sum(take_steps(configure(data, []), 1)[0], Counter())
@@ -176,3 +182,66 @@ def test_any_features_work_together_or_are_refused_at_the_start(folder, monkeypa
         assert any(key.replace("strategy", "packing=") in str(error) for key in keys)
     else:
         check(data, options)
+
+
+def samples_in(loader, batch):
+    """Each sample's origin and targets, and each image's pixels."""
+    model_inputs, loss_inputs = loader.get_batch(batch)
+    targets = target_ids(loss_inputs)[target_ids(loss_inputs) >= 0]
+    origins = enumerate(loader.origins(batch))
+    found = [(*origin, *targets[loss_inputs["target_sample"] == number].tolist()) for number, origin in origins]
+    if "pixel_values" in model_inputs:
+        patches = model_inputs["image_grid_thw"].prod(1).tolist()
+        assert (model_inputs["mm_token_type_ids"] == 1).sum() * 4 == sum(patches)
+        found += [image.numpy().tobytes() for image in model_inputs["pixel_values"].split(patches)]
+    return Counter(found)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [MEDIA, DATA["stream"], DATA["preference"], [*DATA["turns"], *NEUTRAL["shared prefixes"]]],
+    ids=["media", "stream", "pairs", "shared prefixes"],
+)
+def test_lockstep_moves_samples_only_within_their_step_also_after_a_resume_on_other_ranks(folder, monkeypatch, data):
+    monkeypatch.chdir(folder)
+
+    def run(balance, dp_size, state=None):
+        """Each step's micro-batches, and the state after the first step."""
+        options = ["dataloader.global_batch_size=6", "packing.attention_ratio=1", f"packing.balance={balance}"]
+        base = [f"tokenizer.name={HERE}/v1/tokenizer", "cache_dir=cache", "packing.seq_len=40"]
+        cfg, steps, states = compose([*base, *data, *options, *NEUTRAL["provenance"]]), {}, []
+        for rank in range(dp_size):
+            with hp.build_dataloader(cfg, dp_rank=rank, dp_size=dp_size) as loader:
+                if state:
+                    loader.load_state_dict(state)
+                for number, step in enumerate(loader.steps()):
+                    steps.setdefault(number, []).extend(samples_in(loader, batch) for batch in step)
+                    states.append(loader.state_dict())
+        return list(steps.values()), states[0]
+
+    (plain, _), (levelled, state) = run("step", 3), run("lockstep", 3)
+    resumed, _ = run("lockstep", 2, state)
+    assert levelled != plain and resumed
+    totals = [[sum(step, Counter()) for step in steps] for steps in (plain, levelled, resumed)]
+    assert totals[0] == totals[1] and totals[0][1:] == totals[2]
+
+
+def test_media_are_refused_with_shared_prefixes(folder):
+    cfg = compose([*MEDIA, f"cache_dir={folder}/cache", "packing.seq_len=64", *NEUTRAL["shared prefixes"]])
+    with pytest.raises(ConfigError, match=r"packing\.share_prefixes"), hp.build_dataloader(cfg) as loader:
+        list(loader)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ("turns", ["shared prefixes", "context slices"], r"share_prefixes=true does not go with parallel\.cp"),
+        ("preference", ["context slices"], r"DPO needs each answer whole.*parallel\.cp"),
+    ],
+)
+def test_what_needs_whole_samples_is_refused_on_context_slices(folder, monkeypatch, data, options, message):
+    monkeypatch.chdir(folder)
+    place = {"dp_rank": 0, "dp_size": 1, "cp_rank": 0}
+    with pytest.raises(ConfigError, match=message), hp.build_dataloader(configure(data, options), **place) as loader:
+        model = hp.prepare_model(Bigram(loader.source, seed=0), form="given")
+        dpo_share(model, model, *loader.get_batch(next(iter(loader))))

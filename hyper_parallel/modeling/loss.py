@@ -8,6 +8,7 @@ import torch
 from hyper_parallel.batching.targets import count_targets, target_ids
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.fields import has_weights
 from hyper_parallel.data.logger import warn_once
 from hyper_parallel.modeling.auxiliary import auxiliary_loss, share_of_step
 from hyper_parallel.modeling.head import Scoring
@@ -21,10 +22,14 @@ __all__ = ["count_targets", "loss_share", "sample_logprobs", "target_logprobs"]
 def loss_share(
     model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], *, auxiliary: bool = True
 ) -> torch.Tensor:
-    """Over a step's micro-batches and ranks, these add up to the mean cross-entropy of its targets.
+    """A micro-batch's share of the loss: a step's shares, over all ranks, add up to its targets' mean cross-entropy.
 
-    With `auxiliary`, a mixture of experts' own loss is added, times this micro-batch's share of the step's targets.
-    A model that was not prepared is proven now.
+    With `auxiliary`, a mixture of experts' own loss is added, times `router_aux_loss_coef` and this micro-batch's
+    share of the step's targets. It is taken over the tokens without padding, and counts a shared token once.
+    A prepared model's own `loss` has the same scale if it is given `num_items_in_batch`.
+
+    A model that was not prepared is proven now. One of your own that does not run on token ids alone cannot be, and
+    gets its inputs as they are, with a warning.
     """
     return share_and_logprobs(model, model_inputs, loss_inputs, auxiliary=auxiliary)[0]
 
@@ -37,6 +42,8 @@ def share_and_logprobs(
         warn_once(
             "loss_share on pairs trains on the rejected answers too. Use modeling.preference.dpo_share, or data=chat."
         )
+    if "stream_loss_mask" in loss_inputs and has_weights(loss_inputs["stream_loss_mask"]):
+        warn_once("loss_share counts each target once, whatever its stream_loss_mask. Weigh hp.target_logprobs by it.")
     count = loss_inputs["num_items_in_batch"]
     total, extra, each = _score(model, model_inputs, loss_inputs, summed=True)
     share = -total / count
@@ -46,12 +53,17 @@ def share_and_logprobs(
 
 
 def target_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:
-    """One float32 value for each target, by sample and then by token."""
+    """The float32 log-probability of each target, by sample and then by token. The model is run as in `loss_share`."""
     return _score(model, model_inputs, loss_inputs, summed=False)[0]
 
 
 def sample_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:
-    """The sums of `target_logprobs` by `target_sample`, up to the last sample that has a target or is in a pair."""
+    """The sums of `target_logprobs` by `target_sample`, up to the last sample that has a target or is in a pair.
+
+    On a slice of `parallel.cp` they cover that slice's targets only, so add them up over the context ranks.
+    """
+    if "target_sample" not in loss_inputs:
+        raise ConfigError("This micro-batch does not say which sample a target is of. Set dataloader.provenance=true.")
     logprobs, owners = target_logprobs(model, model_inputs, loss_inputs), loss_inputs["target_sample"]
     named = torch.cat([owners, loss_inputs.get("pairs", owners).flatten(), owners.new_full((1,), -1)])
     return logprobs.new_zeros(int(named.max()) + 1).index_add(0, owners.to(logprobs.device), logprobs)

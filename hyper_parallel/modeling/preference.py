@@ -18,10 +18,13 @@ def dpo_share(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """This micro-batch's share of the step's mean loss over pairs, and each pair's margin of reward.
 
-    reference: a model, or None to read `REFERENCE_FIELDS`.
+    `reference` is a model, or None to read the `sample` fields `ref_chosen_logps` and `ref_rejected_logps`.
+    A mixture of experts' auxiliary loss is not added.
     """
     if "pairs" not in loss_inputs:
         raise ConfigError("DPO needs pairs, and this micro-batch has none. Set data=preference.")
+    if "cp_token_index" in model_inputs:
+        raise ConfigError("DPO needs each answer whole, and a context slice holds a part of it. Unset parallel.cp.")
     pairs = loss_inputs["pairs"]
     with torch.no_grad():
         known = (

@@ -171,3 +171,14 @@ def test_a_graph_that_is_kept_gives_its_gradient_again():
     loss = hp.loss_share(model, *micro_batches(ROWS, 4)[0])
     (3 * loss).backward(retain_graph=True)
     assert distance(gradient_of(model, [loss]), gradient_alone(model)) < 1e-4
+
+
+def test_weights_that_the_loss_does_not_use_are_told_of(logged):
+    rows = [[{"input_ids": np.arange(1, 4), "labels": np.arange(1, 4), "stream_loss_mask": [1, 0.5, 1]}]]
+    hp.loss_share(tiny_model("llama"), *micro_batches(rows, 1)[0])
+    assert any("stream_loss_mask" in message for message in logged)
+
+
+def test_sums_by_sample_name_the_option_that_they_need():
+    with pytest.raises(ConfigError, match="provenance=true"):
+        hp.sample_logprobs(tiny_model("llama"), *micro_batches(ROWS, 1)[0])

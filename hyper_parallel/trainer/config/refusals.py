@@ -59,7 +59,7 @@ def _unknown(key: str, cause: OmegaConfBaseException) -> str:
         return text + plus
     if choices := _choices_with(group, key):
         return f"{key} is an option only of {' or '.join(choices)}."
-    root = section._get_root()
+    root: Any = section._get_root()
     if key.count(".") < 2 and (namesakes := _namesakes(root, key.rpartition(".")[2])):
         return f"{text} Did you mean {' or '.join(namesakes)}?"
     known = [str(each) for each in section if each not in ("_target_", "hydra")]

@@ -1,6 +1,7 @@
 """Open pairs: items to places in their files, and places to tokens."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,11 @@ from hyper_parallel.data.indexed.file_map import map_watched, page_by_page
 from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE, MEND, IndexFile
 from hyper_parallel.data.indexed.formats.mask import NO_MASK, mask_layout
 from hyper_parallel.data.indexed.pairs import Pair
-from hyper_parallel.data.indexed.read_ahead import Column, ReadAhead
+from hyper_parallel.data.indexed.read_ahead import Column, ReadAhead, ReadAheadOfNew
 from hyper_parallel.data.storage import Storage
+
+# From about here on, a source is shuffled in strata.
+_LARGE_INDEX = 1 << 24
 
 
 class Places(NamedTuple):
@@ -54,13 +58,15 @@ class MappedPairs:
 
         # An entry is checked against its neighbours, so they are read with it.
         sequences = [Column(layout["lengths_at"], 32), Column(layout["pointers_at"], 64, after=8)]
+        index_end = max(at[file.path] + file.size for pair in pairs for file in (pair.idx, pair.mask) if file)
+        of_index = partial(ReadAheadOfNew, size=index_end) if self.count > _LARGE_INDEX else ReadAhead
         self._documents_ahead, self._sequences_ahead, self._tokens_ahead, self._bits_ahead = (
-            ReadAhead(self._memory, columns, len(pairs))
-            for columns in (
-                [Column(layout["documents_at"], 64, before=8, after=16)],
-                sequences + [Column(layout["counts_at"], 32)] * self.masked,
-                [Column(layout["bin_at"], 8 << layout["shift"])],
-                [Column(layout["bits_at"], 1)],
+            kind(self._memory, columns, len(pairs))
+            for kind, columns in (
+                (of_index, [Column(layout["documents_at"], 64, before=8, after=16)]),
+                (of_index, sequences + [Column(layout["counts_at"], 32)] * self.masked),
+                (ReadAhead, [Column(layout["bin_at"], 8 << layout["shift"])]),
+                (ReadAhead, [Column(layout["bits_at"], 1)]),
             )
         )
 

@@ -26,6 +26,8 @@ _TRIED, _TRIED_AFTER_DISK = 4, 64
 _REPEAT_NANOSECONDS = 10**9
 # What is kept of the last request. `_TOUCHED` only keeps the compiler from leaving out a load.
 _FILE, _STOP, _DIGEST, _TIME, _DISK_USE, _TOUCHED = range(6)
+# For `ReadAheadOfNew`: the fewest spans that it takes on, and the pages after which it forgets all.
+_LARGE_READ, _REMEMBERED_PAGES = 1024, 1 << 17
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
@@ -163,3 +165,54 @@ class ReadAhead:
         if spans.size:
             spans.sort()
             _advise_all(self._memory, spans[0], spans[1])
+
+
+@kernel
+def _note_pages(
+    columns: np.ndarray, files: np.ndarray, firsts: np.ndarray, counts: np.ndarray, seen: np.ndarray, pages: np.ndarray
+) -> tuple[int, np.ndarray]:
+    """Fill `pages` with those of the spans that have no bit in `seen`, and then set those bits.
+
+    Returns how many there are, or -1 if they do not fit, and which spans have none of them.
+    """
+    found, is_old = 0, np.ones(len(files), np.bool_)
+    for i in range(len(files)):
+        for column in range(columns.shape[1]):
+            start, stop = _bytes_of(columns[files[i], column], firsts[i], firsts[i] + counts[i])
+            for page in range(start // _PAGE, min((stop + _PAGE - 1) // _PAGE, 4 * len(seen))):
+                # Of a page's two bits, the second says that it is new in this very call.
+                bits = np.int64(seen[page >> 2]) >> 2 * (page & 3) & 3
+                is_old[i] &= bits == 1
+                if not bits and found < len(pages):
+                    seen[page >> 2] |= 3 << 2 * (page & 3)
+                    pages[found] = page
+                    found += 1
+        if found == len(pages):
+            break
+    for page in pages[:found]:
+        seen[page >> 2] &= 255 ^ 2 << 2 * (page & 3)
+    return (found if found < len(pages) else -1), is_old
+
+
+class ReadAheadOfNew(ReadAhead):
+    """For an index in the first `size` bytes that is read in strata, where a large read has a few new pages among
+    many that were read just now. Trying some spans would miss those, so it remembers the pages.
+    """
+
+    def __init__(self, memory: np.ndarray, columns: Sequence[Column], files: int, size: int) -> None:
+        super().__init__(memory, columns, files)
+        self._seen, self._count = np.zeros(size // _PAGE // 4 + 1, np.uint8), 0
+
+    def request(self, files: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> None:
+        if len(files) < _LARGE_READ or (firsts[1:_TRIED] == firsts[: _TRIED - 1] + counts[: _TRIED - 1]).all():
+            return super().request(files, firsts, counts)
+        if self._count > _REMEMBERED_PAGES:
+            self._seen, self._count = np.zeros_like(self._seen), 0
+        pages = np.empty(len(files) // 2, np.int64)
+        found, is_old = _note_pages(self._columns, files, firsts, counts, self._seen, pages)
+        self._count += len(pages) if found < 0 else found
+        if found < 0:
+            return super().request(files, firsts, counts)
+        super().request(files[is_old], firsts[is_old], counts[is_old])
+        starts = np.sort(pages[:found]) * _PAGE
+        _advise_all(self._memory, starts, starts + _PAGE - 1)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from hyper_parallel.data.blend.dataset import BlendDataset
-from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter
+from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter, mapped_pairs
 from hyper_parallel.data.indexed.gpt import build_gpt_dataset
-from hyper_parallel.data.indexed.read_ahead import Column, ReadAhead
+from hyper_parallel.data.indexed.read_ahead import Column, ReadAhead, _note_pages
 from hyper_parallel.data.indexed.token_file import TokenOptions
 from hyper_parallel.data.storage import Storage
 from tests.corpus import make_loader, take_steps
@@ -197,3 +197,29 @@ def test_the_pages_that_are_asked_for_equal_a_plain_count(tmp_path, seed):
             expected.update(range(start // PAGE, (stop - 1) // PAGE + 1))
     assert not memory[np.array(sorted(expected)) * PAGE].any()
     assert resident(path) == expected
+
+
+def test_a_few_new_pages_of_a_large_index_among_many_old_ones_are_loaded_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped_pairs, "_LARGE_INDEX", 0)
+    count = 500_000
+    with IndexedWriter(tmp_path / "a", np.int32) as writer:
+        writer.add_documents(np.zeros(count, np.int32), np.ones(count, np.int64))
+    evict(tmp_path / "a.idx")
+    dataset, old = IndexedDataset(str(tmp_path / "a")), some(4000, 5000)
+    dataset.metadata(old)
+    before = resident(tmp_path / "a.idx")
+    assert dataset.metadata(np.insert(old, 1001, 300_100)).tokens.sum() == 4001
+    entries = [34 + 4 * 300_100, 34 + 4 * count + 8 * 300_100, 34 + 12 * count + 8 * 300_100]
+    assert resident(tmp_path / "a.idx") - before == {entry // PAGE for entry in entries}
+
+
+def test_the_compiled_memory_of_pages_equals_its_source():
+    columns, firsts = np.array([[[0, 64, 8, 16], [10**6, 32, 0, 0]]]), some(300, 10**5)
+    found = []
+    for note in (_note_pages, _note_pages.py_func):
+        seen, pages = np.zeros(200, np.uint8), np.zeros(250, np.int64)
+        calls = [
+            note(columns, part * 0, part, part * 0 + 1, seen, pages) for part in (firsts[:40], firsts[:80], firsts)
+        ]
+        found.append([[count, old.tolist()] for count, old in calls] + [seen.tolist(), pages.tolist()])
+    assert found[0] == found[1] and all(found[0][1][1][:40]) and not all(found[0][1][1])

@@ -58,7 +58,8 @@ def check_lone_column(record: Mapping[str, Any], usual: Callable[[], str | None]
     """Among records that have text, one that holds nothing but an id or an error message has lost it."""
     if len(record) == 1 and fold(name := str(next(iter(record)))) not in ("text", "input_ids") and name != usual():
         raise RecordError(
-            f"it has no column text; its only column is {list_names([name])}, which is not the text of the others."
+            f"it has no column text; its only column is {list_names([name])}, which is not the text of the others. "
+            "If it is the text, set data.text_key."
         )
 
 

@@ -115,7 +115,10 @@ class Corpus:
         elif data_transform is None:
             kind = "identity" if tokenizer is None and self._is_tokenised() else kind
             data_transform = build_text_transform(kind, tokenizer=tokenizer, chat_template=chat_template, **options)
-            if source is not None and isinstance(data_transform, PlaintextTransform):
+            if self._fields and isinstance(data_transform, PlaintextTransform):
+                # It is not shown the fields' columns, and would take any other that is left alone for the text.
+                data_transform.lone_column = ""
+            elif source is not None and isinstance(data_transform, PlaintextTransform):
                 records = TransformedDataset(source, None)
                 first = records.read_records(range(min(len(records), SAMPLED_RECORDS)))
                 data_transform.lone_column = lone_column(first) or ""

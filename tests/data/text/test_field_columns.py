@@ -124,3 +124,12 @@ def test_a_fingerprint_knows_the_fields_and_is_unchanged_without_them(tmp_path, 
 def test_data_without_columns_refuses_fields(kind):
     with pytest.raises(ConfigError, match=rf"fields\.reward is declared, and data={kind} cannot"):
         build_dataset(kind, fields={"reward": "sample"})
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_one_column_beside_a_field_is_not_taken_for_a_missing_text(route, tokenizer, tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [{"text": "yes", "score": 1}, {"id": "doc-2", "score": 2}])
+    options = {"tokenizer": tokenizer, "fields": {"score": "sample"}, "on_error": "skip"}
+    dataset = open_corpus("text", path, tmp_path, route, **options)
+    samples = [each for each in samples_of(dataset) if not isinstance(each, Exception)]
+    assert [tokenizer.decode(each["input_ids"]) for each in samples] == ["yes</s>"]

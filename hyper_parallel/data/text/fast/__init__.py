@@ -142,7 +142,7 @@ def fast_encoder(backend: Any, own: Encode, name: str) -> FastEncoder | None:
         with _busy:
             rules = _rules(backend)
             key = fingerprint(rules.encode(), backend.encode_special_tokens)
-            verdict = _verdicts[key] = _verdicts.pop(key, None) or _prove(rules, backend, own)
+            verdict = _verdicts[key] = _verdicts.pop(key, "") or _prove(rules, backend, own)
             if len(_verdicts) > _KEPT_TOKENIZERS:
                 del _verdicts[next(iter(_verdicts))]
     if isinstance(verdict, _Native):

@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 from hyper_parallel.data.constants import TYPE2INDEX
 from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
 from hyper_parallel.data.fields import refuse_extras
-from hyper_parallel.data.logger import global_rank
+from hyper_parallel.data.logger import global_rank, warn_once
 from hyper_parallel.data.omni.layout import MediaLayout
 from hyper_parallel.data.online.options import MAX_RECORD_BYTES
 from hyper_parallel.data.registry import DATASET_REGISTRY
@@ -21,6 +22,10 @@ from hyper_parallel.data.vocabulary import Vocabulary
 
 TokenIds = Mapping[str, int | str] | None
 _ABOUT_MEDIA = re.compile(r"(^its |^it has |refuses its |<)(image|video|audio)|media tokens")
+_TRANSFORM_OPTIONS = (
+    *("train_on", "keys", "roles", "fps", "max_frames", "max_pixels", "max_seconds"),
+    *("allow_urls", "patch_cost", "second_cost"),
+)
 
 
 @DATASET_REGISTRY.register("omni")
@@ -106,6 +111,8 @@ def build_omni_dataset(
     split_shares(split, split_name)
 
     transform, processor = choose_transform(options | {"cache_dir": cache_dir, "storage": storage})
+    if data_transform is not None:
+        _warn_of_unused(options, _TRANSFORM_OPTIONS + ("processor_options",) * (processor is None))
     path = demo_path(cache_dir, processor) if path is None else path
     tokenizer = processor.tokenizer if processor else tokenizer
     inputs = (processor.token_ids if processor else {}) | _token_ids("input", input_token_ids, tokenizer)
@@ -143,6 +150,13 @@ def build_omni_dataset(
     pad_id = None if known.pad_id in inputs.values() else known.pad_id
     dataset.declare_vocabulary(known._replace(size=size, pad_id=pad_id, media_token_ids=media))
     return dataset
+
+
+def _warn_of_unused(options: Mapping[str, Any], names: Sequence[str]) -> None:
+    parameters = signature(build_omni_dataset).parameters
+    for name in names:
+        if options[name] not in (parameters[name].default, {}):
+            warn_once(f"data.{name} is not passed to data.data_transform. Give it to that transform, or unset it.")
 
 
 def _token_ids(side: str, given: TokenIds, tokenizer: Any) -> dict[str, int]:

@@ -18,6 +18,7 @@ from tests.data.omni.media import chat, noise, write_album, write_records
 from tests.object_store import store as store
 from tests.ranks import run_ranks
 from tests.runs import read_metrics
+from tests.tasks.configs import compose
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def album(tmp_path, cache_dir):
 
 
 def open_loader(overrides, **ranks):
-    return hp.build_dataloader(hp.compose_config(overrides), **ranks)
+    return hp.build_dataloader(compose(overrides), **ranks)
 
 
 def rows_of(batch):
@@ -129,7 +130,9 @@ def test_media_blend_with_text_in_the_same_rows(album, tmp_path, cache_dir):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("fault", "said"), [("error", "HTTP 500"), ("denied", "Access is denied")])
-def test_an_outage_is_never_a_bad_record(album, tmp_path, store, fault, said):
+def test_media_come_from_a_store_whose_outage_is_never_a_bad_record(album, tmp_path, store, fault, said):
+    write_album(tmp_path, 8)
+    local = steps_of(album)
     remote = [*album, f"data.path={store.upload(tmp_path, 's3')}/album.jsonl", *store.overrides, "storage.retries=0"]
     remote += ["data.on_error=skip", "+storage.options.config_kwargs.retries.total_max_attempts=1"]
     for _ in ("measuring", "reading"):
@@ -137,13 +140,7 @@ def test_an_outage_is_never_a_bad_record(album, tmp_path, store, fault, said):
         with pytest.raises(StoreError, match=said):
             steps_of(remote)
         store.proxy.reset()
-        assert steps_of(remote) == steps_of(album)
-
-
-@pytest.mark.slow
-def test_records_and_media_come_from_an_object_store(album, tmp_path, store):
-    url = store.upload(tmp_path, "s3")
-    assert steps_of([*album, f"data.path={url}/album.jsonl", *store.overrides]) == steps_of(album)
+        assert steps_of(remote) == local != []
 
 
 @pytest.mark.slow
@@ -191,14 +188,16 @@ class Painter:
         return [{"input_ids": [*prompt, -201, -201], "canvas": np.ones((1, 5))}]
 
 
-def test_a_transform_its_fields_and_its_output_ids_come_from_the_config(album, cache_dir):
+def test_a_transform_its_fields_and_its_output_ids_come_from_the_config(album, cache_dir, logged):
     overrides = [
         f"tokenizer.name={demo_processor(cache_dir)}",
         f"+data.data_transform={{_target_:{__name__}.Painter}}",
         "+data.output_token_ids.image=3000",
         "+dataloader.pack_fn.field_dims.canvas=0",
+        "data.max_frames=4",
     ]
-    loader = open_loader([*album, *overrides])
+    loader = hp.build_dataloader(hp.compose_config([*album, *overrides]))
+    assert [message.split()[0] for message in logged if "is not passed" in message] == ["data.max_frames"]
     inputs = [dict.__or__(*loader.get_batch(batch)) for batch in loader]
     assert sum((each["shift_labels"] == 3000).sum() for each in inputs) == 64
     assert sum(len(each.get("canvas", ())) for each in inputs) == 32

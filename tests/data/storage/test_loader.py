@@ -16,6 +16,7 @@ from hyper_parallel.tasks.cli import run_job
 from tests.data.indexed.gpt.corpora import write_corpus
 from tests.object_store import SECRET
 from tests.object_store import store as store
+from tests.tasks.configs import compose
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def config(store, tmp_path):
     small = ["packing.seq_len=32", "dataloader.global_batch_size=4", "dataloader.micro_batch_size=2"]
-    return lambda *overrides: hp.compose_config([*small, f"cache_dir={tmp_path}/cache", *store.overrides, *overrides])
+    return lambda *overrides: compose([*small, f"cache_dir={tmp_path}/cache", *store.overrides, *overrides])
 
 
 def plain(batches):
@@ -127,7 +128,7 @@ def test_a_corpus_that_is_replaced_under_a_loader_stops_it(store, config, tmp_pa
 
 
 @pytest.mark.parametrize("override", [f"+storage.options.secret={SECRET}", f"data.path='s3://id:{SECRET}@corpora/a'"])
-def test_a_loader_refuses_a_credential_without_showing_it(store, config, override):
+def test_a_loader_refuses_a_credential_without_showing_it(store, override):
     with pytest.raises(ConfigError, match="credential") as caught:
-        hp.build_dataloader(config(override))
+        hp.build_dataloader(hp.compose_config([*store.overrides, override]))
     assert SECRET not in str(caught.value) and not store.proxy.requests

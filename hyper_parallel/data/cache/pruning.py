@@ -17,7 +17,8 @@ from hyper_parallel.data.logger import logger, warn_once
 
 _CAP, _TRASH = ".cap", ".trash"
 # `cache_dir` may hold a user's files too. Entries without an inventory are known by their kind and their hash.
-_ENTRY = re.compile(r"(compared|demo|gpt|objects|omni|plans|prepared|records|samples|tokens)/(.*-)?[0-9a-f]{16,}")
+_KINDS = "compared|demo|gpt|objects|omni|plans|prepared|records|samples|splits|tokens"
+_ENTRY = re.compile(rf"({_KINDS})/(.*-)?[0-9a-f]{{16,}}")
 
 # By cache: the bytes that this process has added since it last measured it.
 _added: dict[Path, float] = {}

@@ -1,6 +1,6 @@
 """From `data.path` to the pairs that it names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, DataError, EmptyDataError
@@ -9,6 +9,7 @@ from hyper_parallel.data.indexed.token_corpus import index_token_files
 from hyper_parallel.data.indexed.token_file import TokenFile, TokenOptions
 from hyper_parallel.data.indexed.token_listing import find_token_files, warn_of_token_files
 from hyper_parallel.data.listing import Listing, OnFault, stop_at
+from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.file_info import FileInfo
 
@@ -22,7 +23,8 @@ _Folders = dict[str, tuple[Manifest, dict[str, Shard]]]
 class Pair(NamedTuple):
     """A .bin and its .idx. `manifest` and `shard` describe one that task=prepare wrote.
 
-    For another tool's token file, `bin` is that file, and `idx` and `mask` are in the cache.
+    For another tool's token file, `bin` is that file, `idx` and `mask` are in the cache, and `tokenizer` is the name
+    that its metadata give.
     """
 
     idx: FileInfo
@@ -30,6 +32,7 @@ class Pair(NamedTuple):
     mask: FileInfo | None
     manifest: Manifest | None = None
     shard: Shard | None = None
+    tokenizer: str | None = None
 
     @property
     def prefix(self) -> str:
@@ -63,14 +66,25 @@ def find_pairs(
         raise ConfigError(f"data.path names {len(items):,} pairs, over the limit of {MAX_PAIRS:,}. Merge some of them.")
     token_files = [item for item in items if isinstance(item, TokenFile)]
     indexes = index_token_files(token_files, token_options or TokenOptions(), storage, on_fault)
-    pairs = [
-        item if isinstance(item, Pair) else Pair(indexes[item].idx, item.tokens, indexes[item].mask)
-        for item in items
-        if isinstance(item, Pair) or item in indexes
-    ]
+    indexed = {
+        file: Pair(index.idx, file.tokens, index.mask, tokenizer=index.tokenizer) for file, index in indexes.items()
+    }
+    pairs = [pair for item in items if (pair := item if isinstance(item, Pair) else indexed.get(item))]
     if token_files and not pairs and on_fault is stop_at:
         raise EmptyDataError(f"data.path={path} holds no documents.")
+    warn_of_tokenizers(pairs)
     return pairs
+
+
+def warn_of_tokenizers(pairs: Iterable[Pair]) -> None:
+    """Only a warning, since one tokenizer may go by two names."""
+    tokenizers = {pair.tokenizer: pair.bin.path for pair in pairs if pair.tokenizer}
+    if len(tokenizers) > 1:
+        (one, path), (other, other_path), *_ = tokenizers.items()
+        warn_once(
+            f"{path} was written with the tokenizer {one!r}, and {other_path} with {other!r}. "
+            "Unless those are the same, their ids mean different things: leave one out of data.path."
+        )
 
 
 def _items_of(entry: str, storage: Storage, folders: _Folders, on_fault: OnFault) -> Sequence[Pair | TokenFile]:

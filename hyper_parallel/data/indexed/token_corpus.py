@@ -18,10 +18,12 @@ def index_token_files(
     files: Sequence[TokenFile], options: TokenOptions, storage: Storage, on_fault: OnFault
 ) -> dict[TokenFile, TokenIndex]:
     """The index of each file that is whole and holds a document."""
+    # Another split, or another corpus of data=gpt, may have the files that these options are for.
+    advice = "Unset it, unless other files need it."
     if options.dtype is not None and not files:
-        warn_once("data.token_dtype is not used, because each .idx gives the dtype of its pair. Unset it.")
+        warn_once(f"data.token_dtype is not used for .bin/.idx pairs, whose .idx gives their dtype. {advice}")
     if options.eod_id is not None and not options.eod_has_other_use and all(file.ends for file in files):
-        warn_once("data.eod_id is not used, because each file has an index of its documents. Unset it.")
+        warn_once(f"data.eod_id is not used for files that have an index of their documents. {advice}")
     if not files:
         return {}
     indexes = {}
@@ -58,13 +60,6 @@ def _check_together(indexes: dict[str, TokenIndex], options: TokenOptions) -> No
         warn_once(
             f"{sum(hollow.values()):,} documents are empty in {_some(list(hollow))}. "
             "Unless their texts were empty, an index is damaged: copy it again."
-        )
-    tokenizers = {index.tokenizer: path for path, index in indexes.items() if index.tokenizer}
-    if len(tokenizers) > 1:
-        (one, path), (other, other_path), *_ = tokenizers.items()
-        warn_once(
-            f"{path} was written with the tokenizer {one!r}, and {other_path} with {other!r}. "
-            "Unless those are the same, their ids mean different things: leave one out of data.path."
         )
 
 

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError, DataError, EmptyDataError, StateError, UserError
 from hyper_parallel.data.indexed import token_index
+from hyper_parallel.data.indexed.gpt import build_gpt_dataset
+from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.text.build_dataset import build_indexed_text_dataset
 from hyper_parallel.tasks.cli import run_job
@@ -193,6 +195,7 @@ def test_what_may_be_a_mistake_is_said(tmp_path, folder, read, logged):
 
 
 def test_a_folder_of_pairs_is_read_as_pairs_alone(folder, read, logged):
+    warn_once.cache_clear()
     write(folder / "a", DOCUMENTS)
     np.save(folder / "a_train_indexmap_doc_idx.npy", np.arange(3))
     datatrove(folder / "b", DOCUMENTS)
@@ -295,6 +298,11 @@ def plain(batches):
     return [{name: value.tolist() for name, value in batch.items()} for batch in batches]
 
 
+def everything(cfg, split="train"):
+    with hp.build_dataloader(cfg, split=split) as loader:
+        return plain(loader)
+
+
 @pytest.mark.parametrize(
     "overrides", [["data.split=[3,1]"], ["data=blend"], ["data=gpt", "data.split=[3,1]", "data.eod_mask_loss=true"]]
 )
@@ -308,6 +316,30 @@ def test_loaders_give_the_batches_of_our_own_format_and_a_state_moves_between(mi
     with hp.build_dataloader(mixed("theirs", *overrides)) as loader:
         loader.load_state_dict(state)
         assert plain(islice(loader, 8)) == rest != []
+
+
+@pytest.mark.slow
+def test_exclude_hash_splits_and_gpt_take_them_from_a_store_as_our_own_from_a_disk(mixed, store, tmp_path):
+    url, hashed = store.upload(tmp_path / "theirs"), ["data.split=[3,1]", "data.split_by=hash"]
+    theirs = "data.exclude=[{file:0.ds,record:2},{file:1.npy},{file:2.bin,record:8},{file:3.bin,record:1}]"
+    ours = ",".join(f"{{file:ours.bin,record:{number}}}" for number in [2, *range(9, 17), 24, 25])
+    wanted = everything(mixed("ours", *hashed, f"data.exclude=[{ours}]"))
+    assert everything(mixed(url, *hashed, theirs, *store.overrides)) == wanted != everything(mixed("ours", *hashed))
+    for overrides in (hashed, ["data=gpt", "data.split=[3,1]", "data.reset_position_ids=true"]):
+        wanted = everything(mixed("ours", *overrides), "valid")
+        assert everything(mixed(url, *overrides, *store.overrides), "valid") == wanted != []
+
+
+def test_gpt_says_when_its_corpora_name_other_tokenizers_or_end_in_another_token(tmp_path, folder, logged):
+    paths = [folder / "a.ds", folder / "b.ds"]
+    for path in paths:
+        datatrove(path.with_suffix(""), DOCUMENTS)
+    options = {"path": paths, "seq_len": 32, "eod_mask_loss": True, "cache_dir": str(tmp_path / "cache")}
+    build_gpt_dataset(eod_id=EOD, **options)
+    assert not logged
+    (folder / "b.ds.metadata").write_text(f"llama|2\n{TOKENS}\n1 kT")
+    build_gpt_dataset(eod_id=2, **options)
+    assert len(logged) == 2 and "'llama'" in logged[0] and f"all end in {EOD}" in logged[1]
 
 
 def test_a_state_is_refused_after_the_documents_are_cut_otherwise(mixed):

@@ -15,8 +15,9 @@ from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.indexed.gpt.dataset import GPTDataset
 from hyper_parallel.data.indexed.gpt.tables import MAX_ENTRIES, normalize
 from hyper_parallel.data.indexed.gpt.windows import BlendedWindows, Corpus, CorpusWindows
+from hyper_parallel.data.indexed.pairs import warn_of_tokenizers
 from hyper_parallel.data.indexed.token_file import TokenOptions
-from hyper_parallel.data.logger import logger
+from hyper_parallel.data.logger import logger, warn_once
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage, default_cache_dir
@@ -74,8 +75,14 @@ def build_gpt_dataset(
 
     path = demo_indexed(cache_dir) if path is None else path
     corpora, weights = _open_corpora(path, split, split_name, storage or Storage(cache_dir=cache_dir), options)
-    if eod_id is None and any(flags.values()):
-        eod_id = _find_eod_id(corpora, next(name for name, value in flags.items() if value))
+    if flag := next((name for name, value in flags.items() if value), None):
+        if eod_id is None:
+            eod_id = _find_eod_id(corpora, flag)
+        elif (last := _common_last_token(corpora[:1])) not in (None, eod_id):
+            warn_once(
+                f"data.{flag} goes by data.eod_id={eod_id}, and the documents that were looked at in "
+                f"{corpora[0].name} all end in {last}. Check data.eod_id."
+            )
     if masked_id is not None and masked_id == eod_id:
         raise ConfigError("data.masked_id is data.eod_id. Unset it: Megatron ignores such a pad token too.")
     source = _open_windows(corpora, weights, size, blend_surplus, int(seq_len), int(seed), cache_dir)
@@ -141,6 +148,7 @@ def _open_corpora(
         path, split, split_name = split_paths(path, split, split_name)
     names, weights = parse_blend(path)
     corpora = {name: Corpus(name, split, split_name, storage, options) for name in dict.fromkeys(names)}
+    warn_of_tokenizers(pair for corpus in corpora.values() for pair in corpus.sequences.pairs)
     # Megatron ignores the weight of a split's only corpus, but makes a blend of [1.0,a] that serves all splits.
     return [corpora[name] for name in names], None if by_split and len(names) == 1 else weights
 
@@ -171,14 +179,18 @@ def _open_windows(
     return BlendedWindows(parts, shares, sum(wanted), cache_dir)
 
 
-def _find_eod_id(corpora: Sequence[Corpus], flag: str) -> int:
-    """The token that task=prepare ends documents with. In other files a common last token is only a hint."""
+def _common_last_token(corpora: Sequence[Corpus]) -> int | None:
     last_tokens: set[int] = set()
     for corpus in corpora:
         indices = spread(len(corpus.sequences), 64)
         stops = corpus.sequences.metadata(indices).tokens
         last_tokens |= set(corpus.sequences.read_tokens(indices, np.maximum(stops - 1, 0), stops).tokens.tolist())
-    common = last_tokens.pop() if len(last_tokens) == 1 else None
+    return last_tokens.pop() if len(last_tokens) == 1 else None
+
+
+def _find_eod_id(corpora: Sequence[Corpus], flag: str) -> int:
+    """The token that task=prepare ends documents with. In other files a common last token is only a hint."""
+    common = _common_last_token(corpora)
     if common is not None and all(pair.manifest for corpus in corpora for pair in corpus.sequences.pairs):
         return common
     hint = "" if common is None else f" The documents that were looked at all end in {common}."

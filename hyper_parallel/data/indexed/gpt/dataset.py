@@ -15,6 +15,13 @@ from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
 
 
+def _blended_apart(first: str, second: str) -> ConfigError:
+    return ConfigError(
+        f"data.path blends {first} and {second}, which were prepared with different vocabularies. "
+        "Prepare both with one tokenizer."
+    )
+
+
 class GPTDataset(MeasuredDataset):
     """`build_gpt_dataset` makes one, and checks its options. Every sample measures `seq_len` tokens."""
 
@@ -38,10 +45,9 @@ class GPTDataset(MeasuredDataset):
         self.eod_mask_loss, self.eod_id, self.masked_id = eod_mask_loss, eod_id, masked_id
         self.counts_by_reading = eod_mask_loss or masked_id is not None
 
-        self._readers = readers = [corpus.sequences for corpus in source.corpora]
-        self.declare_vocabulary(
-            Vocabulary.merge({reader.pairs[0].prefix: Vocabulary.declared_by(reader) for reader in readers})
-        )
+        self._readers = [corpus.sequences for corpus in source.corpora]
+        vocabularies = {corpus.name: Vocabulary.declared_by(corpus.sequences) for corpus in source.corpora}
+        self.declare_vocabulary(Vocabulary.merge(vocabularies, _blended_apart))
 
     def __len__(self) -> int:
         return len(self._source)

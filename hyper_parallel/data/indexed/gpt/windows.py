@@ -140,12 +140,6 @@ class BlendedWindows:
         self.parts, self.seq_len = parts, parts[0].seq_len
         self._disk = DiskWatch()
         self.corpora = [corpus for part in parts for corpus in part.corpora]
-        vocabularies = {corpus.sequences.vocab_fingerprint: corpus.name for corpus in self.corpora}
-        if len(known := [name for vocabulary, name in vocabularies.items() if vocabulary]) > 1:
-            raise ConfigError(
-                f"data.path blends {known[0]} and {known[1]}, which were prepared with different vocabularies. "
-                "Prepare both with one tokenizer."
-            )
         limits = None if size is not None else [len(part) for part in parts]
         self._size = size = sum(map(len, parts)) if size is None else size
         _check_size(size)

@@ -88,7 +88,8 @@ class PackedDataLoader(BaseDataLoader):
         batches = self._passes() if loader.restart else over_epochs(loader, None if self.infinite else 1)
         try:
             for batch in batches:
-                ids, positions, targets = plain_inputs(*loader.get_batch(batch), "torchtitan")
+                model_inputs, loss_inputs = loader.get_batch(batch)
+                ids, positions, targets = plain_inputs(model_inputs, loss_inputs, "torchtitan")
                 if ids.shape != (loader.micro_batch_size, self.seq_len):
                     raise ConfigError(
                         f"torchtitan needs rows of training.seq_len={self.seq_len} tokens, and got {ids.shape[1]}. "

@@ -342,7 +342,7 @@ class PackingDataLoader(StatefulDataLoader):
         # Threads that are still at work when the interpreter exits would be cut off inside compiled code.
         atexit.register(self._end_iteration)
         block, failure, begins_step = None, None, True
-        own = vars(self)  # the DataLoader's __setattr__ would take a tenth of a small micro-batch's time
+        own: Any = vars(self)  # the DataLoader's __setattr__ would take a tenth of a small micro-batch's time
         try:
             for built, ticket, own["_staged"] in iteration:
                 if announce and begins_step and built is not None:

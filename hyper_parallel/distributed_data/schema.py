@@ -70,8 +70,9 @@ class Bins(NamedTuple):
         """The rows of all parts, in order."""
         sizes = np.concatenate([[0], *(np.diff(part.row_starts) for part in parts)])
         joined = cls(np.cumsum(sizes), *map(np.concatenate, zip(*(part[1:7] for part in parts), strict=True)))
-        details = [part.details for part in parts if len(part.indices)]
-        if details and all(each is not None for each in details):
+        filled = [part for part in parts if len(part.indices)]
+        details = [part.details for part in filled if part.details is not None]
+        if details and len(details) == len(filled):
             joined = joined._replace(details=np.concatenate(details))
         if all(part.shared is None for part in parts):
             return joined

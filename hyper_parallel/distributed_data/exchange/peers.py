@@ -76,8 +76,8 @@ class Peers:
         return value
 
     def gather(self, value: Any) -> list[Any]:
-        given = self.combine([] if _is_nothing(value) else [[self.rank, value]], lambda parts: [*chain(*parts)])
-        return self._by_rank(dict(given))
+        own: list[Any] = [] if _is_nothing(value) else [[self.rank, value]]
+        return self._by_rank(dict(self.combine(own, lambda parts: [*chain(*parts)])))
 
     def join(self, *tables: np.ndarray) -> list[np.ndarray]:
         if self.size == 1:
@@ -94,7 +94,7 @@ class Peers:
         if self.size == 1:
             return list(values)
         # Each parcel is its sender, its receiver and its bytes.
-        parcels = [
+        parcels: list[Any] = [
             [self.rank, rank, np.frombuffer(encode(value), np.uint8)]
             for rank, value in enumerate(values)
             if rank != self.rank and not _is_nothing(value)

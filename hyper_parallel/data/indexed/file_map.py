@@ -27,14 +27,19 @@ def map_files(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int]]:
     # A miss reads up to megabytes around itself, which warms files that fit in memory. In those that do not,
     # a shuffle evicts all that unread, so there each miss reads one page.
     if len(memory) > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
-        _advise(memory, mmap.MADV_RANDOM)
+        never_read_around(memory)
     return memory, starts
+
+
+def never_read_around(memory: np.ndarray) -> None:
+    """From now on a miss reads only its own page."""
+    _advise(memory, mmap.MADV_RANDOM)
 
 
 @contextmanager
 def page_by_page(memory: np.ndarray) -> Iterator[None]:
     """For a look at a few scattered bytes of `map_watched`'s files: meanwhile a miss reads only its own page."""
-    _advise(memory, mmap.MADV_RANDOM)
+    never_read_around(memory)
     try:
         yield
     finally:

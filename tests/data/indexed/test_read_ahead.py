@@ -223,3 +223,16 @@ def test_the_compiled_memory_of_pages_equals_its_source():
         ]
         found.append([[count, old.tolist()] for count, old in calls] + [seen.tolist(), pages.tolist()])
     assert found[0] == found[1] and all(found[0][1][1][:40]) and not all(found[0][1][1])
+
+
+def test_a_page_of_a_large_index_that_is_missed_brings_no_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped_pairs, "_LARGE_INDEX", 0)
+    with IndexedWriter(tmp_path / "a", np.int32) as writer:
+        writer.add_documents(np.zeros(500_000, np.int32), np.ones(500_000, np.int64))
+    evict(tmp_path / "a.idx")
+    dataset = IndexedDataset(str(tmp_path / "a"))
+    dataset.metadata(some(4000, 5000))
+    before = resident(tmp_path / "a.idx")
+    monkeypatch.setattr(ReadAhead, "request", lambda *_: None)
+    assert dataset.metadata(np.array([300_100])).tokens.tolist() == [1]
+    assert len(resident(tmp_path / "a.idx") - before) == 3

@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: run test check lint bench
+.PHONY: run test check lint docs bench
 run: .venv/.core
 	$(BIN)/python train.py data=indexed $(ARGS)
 
@@ -20,8 +20,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/.dev
+	$(BIN)/python -m mkdocs build --strict
+
 bench: .venv/.bench
-	for name in loader cold tokens resume planning packing balance prepare chat stream blend recipes gpt storage omni context_parallel model_step rollouts preference; do \
+	for name in loader cold tokens resume planning packing balance prepare chat stream blend recipes gpt storage omni context_parallel model_step rollouts preference scale; do \
 		echo "== $$name"; $(BIN)/python benchmarks/$$name.py $(ARGS) || exit 1; \
 	done
 

@@ -30,10 +30,13 @@ plugins:
           paths: [.]
           options:
             allow_inspection: false  # read the source, and import nothing
+            extensions: ["docs/site/hooks.py:OwnProperties"]
             docstring_style: null
             heading_level: 3
             show_root_heading: true
             show_source: false
+            separate_signature: true
+            line_length: 100
             show_signature_annotations: true
             merge_init_into_class: true
             members: false  # but for those that api.md names

@@ -9,7 +9,6 @@ from typing import Any
 from hyper_parallel.batching.context_parallel import CP_LAYOUTS
 from hyper_parallel.batching.get_batch import GetBatch
 from hyper_parallel.data.blend import LIMIT_KEYS
-from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
@@ -24,7 +23,7 @@ from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
 from hyper_parallel.distributed_data.delivery.iteration import check_options
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.planner import Planner
-from hyper_parallel.distributed_data.recipe import read_phases
+from hyper_parallel.distributed_data.recipe import open_sources, read_phases
 from hyper_parallel.distributed_data.schedule import check_batch_size, check_phases
 from hyper_parallel.distributed_data.topology import Topology, find_topology
 from hyper_parallel.trainer.config.data import DataLoaderConfig, DatasetConfig
@@ -143,9 +142,8 @@ class LoaderParts:
         check_batch_size(self.cfg.dataloader.global_batch_size, self.cfg.dataloader.micro_batch_size, topology.dp_size)
         planner, sampler = self.planner, self.sampler()
         dataset = self.dataset()
-        # Before the callbacks are built, which go by the sources that are open.
-        for phase in read_phases(self.phases) if self.split == "train" and isinstance(dataset, BlendDataset) else ():
-            dataset.open_weighted(phase.weights or {})  # type: ignore[attr-defined]
+        if self.split == "train":
+            open_sources(dataset, read_phases(self.phases))
         pad_ids = [slot.arguments.get("pad_id") for slot in (self.slots.get("pack_fn"), self.loader.collate_fn) if slot]
         shared = {
             "args": self.cfg,

@@ -8,6 +8,7 @@ from hyper_parallel.data.dataset import Dataset, MeasuredDataset
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.hash_split import HashedSplit, HashSplit
 from hyper_parallel.data.map_style import TransformedDataset
+from hyper_parallel.data.online.files import split_paths
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.trainer.config.data import DatasetConfig
 from hyper_parallel.trainer.config.target import Target
@@ -21,6 +22,7 @@ def split_by_hash(build: Build, config: DatasetConfig, runtime: dict[str, Any]) 
     target = config.target
     if (weights := target.arguments.get("split")) is None:
         return build(config, runtime)
+    split_paths(target.arguments.get("path"), weights, runtime["split_name"])  # refuses files for each split
     split = HashSplit.of(weights, runtime["split_name"])
     unsplit = Target.from_config({**target.to_dict(), "_target_": target.callable, "split": None}, "data")
     whole = build(replace(config, target=unsplit), {**runtime, "split_name": "train"})
@@ -31,5 +33,5 @@ def split_by_hash(build: Build, config: DatasetConfig, runtime: dict[str, Any]) 
         return HashedSplit(whole, split, runtime["cache_dir"])
     raise ConfigError(
         "data.split_by=hash divides tokens or raw records, and not data=gpt or data=omni. "
-        "Unset it, or name each split's files in data.path."
+        "Unset it, or name each split's files in data.path. For pairs, each_turn or fields, set data.cache=false."
     )

@@ -57,6 +57,15 @@ def test_the_hash_is_pinned_and_the_same_in_any_dtype():
     assert hashes.tolist() == [[2167959612491210, 7215561091149983, 0]] * 2
 
 
+@pytest.mark.parametrize("kind", [kind for kind, (ending, _) in KINDS.items() if ending])
+@pytest.mark.parametrize("split", ["train", "valid"])
+def test_files_for_each_split_are_never_divided_again(folder, kind, split):
+    ending, options = KINDS[kind]
+    path = f"++data.path={{train:{folder}/a0{ending},valid:{folder}/a1{ending}}}"
+    with pytest.raises(ConfigError, match="has nothing to divide"):
+        hp.build_dataloader(compose([*options, path, "data.split=[3,1]", "data.split_by=hash"]), split)
+
+
 def test_an_unknown_kind_of_split_is_refused():
     with pytest.raises(ConfigError, match="split_by=hsah is not one of position, hash"):
         hp.build_dataloader(compose(["data=dummy", "data.split_by=hsah"]))

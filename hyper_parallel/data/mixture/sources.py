@@ -55,7 +55,7 @@ class Mixture:
         for supply in self.supplies.values():
             if supply.exclude and not quiet:
                 unknown = supply.excluded(supply.exclusion).unknown
-                logger.info("%s.exclude has %s entries.", supply.option, f"{len(supply.exclude):,}")
+                logger.info("%s.exclude has %s.", supply.option, _entries(len(supply.exclude)))
                 if unknown:
                     logger.warning(
                         f"{len(unknown):,} of the entries of {supply.option}.exclude name nothing in its train split, "
@@ -210,7 +210,7 @@ class Mixture:
             if name == "weights":
                 value = {key: points if len(points) > 1 else points[0][1] for key, points in value.items()}
             if name == "excluded":
-                value = {key: f"{count:,} entries" for key, (count, _) in value.items()}
+                value = {key: _entries(count) for key, (count, _) in value.items()}
             if isinstance(value, dict):
                 return "{" + ", ".join(f"{self.name_of(key)}: {each}" for key, each in sorted(value.items())) + "}"
             return value
@@ -265,3 +265,7 @@ class Mixture:
                 if numbers
             ]
         return notes
+
+
+def _entries(count: int) -> str:
+    return "1 entry" if count == 1 else f"{count:,} entries"

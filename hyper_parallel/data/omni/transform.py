@@ -19,6 +19,7 @@ from hyper_parallel.data.omni.references import MediaLocator, Reference
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import Rendering, build_chat_template
 from hyper_parallel.data.text.encoder import Encoder, Span
+from hyper_parallel.data.unrendered import ADVICE
 
 # Raise it when a record would give other ids, labels or costs.
 TRANSFORM_VERSION = 1
@@ -87,10 +88,8 @@ class OmniTransform:
         unrendered = {kind for rendering in renderings for kind in rendering.unrendered}
         if unrendered - self._unrendered:
             self._unrendered |= unrendered
-            logger.warning(
-                "The chat template leaves out %s, which is not trained on. Set data.model_assets.chat_template.",
-                " and ".join(sorted(unrendered)),
-            )
+            kinds = " and ".join(sorted(unrendered))
+            logger.warning("The chat template leaves out %s, which is not trained on. %s", kinds, ADVICE)
         shapes = [self._shape(reference) for reference in references]
         expansions = [
             self.processor.measure(item.modality, shape) for item, shape in zip(references, shapes, strict=True)

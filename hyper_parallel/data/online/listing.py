@@ -87,9 +87,7 @@ def find_files(path: Any, storage: Storage, on_fault: OnFault = stop_at, documen
 
 def _find_documents(path: str, storage: Storage, document: str) -> list[FileInfo]:
     """A file that is named, or whose ending a glob spells, may have any ending. In a folder it must be a known one."""
-    found, root = storage.find(path), full_name(path)
-    if not found:
-        raise DataError(f"data.path={path} matches no file.")
+    found, root = _matches(path, storage), full_name(path)
     shared = len(dirname(re.split(r"[*?[]", root + "/")[0]))
     is_named = found[0].path == root
     is_spelt = is_named or re.search(r"[*?[].*\.\w+$", basename(root))
@@ -121,11 +119,15 @@ def _find_documents(path: str, storage: Storage, document: str) -> list[FileInfo
     return files
 
 
+def _matches(path: str, storage: Storage) -> list[FileInfo]:
+    if not (found := storage.find(path)):
+        looked = "" if full_name(path) == path else f" It was looked for as {full_name(path)}."
+        raise DataError(f"data.path={path} matches no file.{looked} Name a file, a folder or a glob that exists.")
+    return found
+
+
 def _find(path: str, storage: Storage) -> list[FileInfo]:
-    found = storage.find(path)
-    if not found:
-        raise DataError(f"data.path={path} matches no file.")
-    root = full_name(path)
+    found, root = _matches(path, storage), full_name(path)
     if found[0].path == root:
         if file_format(root) is None:
             raise ConfigError(f"data.path={path} is not in a format that can be read. {_KNOWN}")

@@ -131,6 +131,7 @@ def show_sample(sample: Sample, tokenizer: Any) -> str:
 def _stretches(sample: Sample) -> Iterator[tuple[list[int], bool]]:
     ids = np.asarray(sample["input_ids"])
     targets = np.asarray(sample.get("labels", ids)) != IGNORE_INDEX
+    targets[:1] = False  # nothing comes before it
     start = 0
     for is_target, run in groupby(targets.tolist()):
         stop = start + sum(1 for _ in run)

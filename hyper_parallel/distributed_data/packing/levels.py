@@ -191,7 +191,7 @@ def _load_rows(
         item = depth = best_depth = 0
         best_room = size
         for _ in range(_ROW_EFFORT + len(rows) // count):
-            item = max(item, np.searchsorted(minus_sizes, -room), np.searchsorted(minus_least_extras, -extra))
+            item = max(item, int(np.searchsorted(minus_sizes, -room)), int(np.searchsorted(minus_least_extras, -extra)))
             while unused[item] != item:
                 unused[item] = unused[unused[item]]
                 item = unused[item]

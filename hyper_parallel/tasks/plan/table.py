@@ -92,6 +92,12 @@ def source_rows(summary: dict[str, Any]) -> list[tuple[str, ...]]:
 
 
 def print_plan(console: Console, summary: dict[str, Any]) -> None:
+    if run := summary.get("run"):
+        console.print(Text(run_heading(run), "bold"))
+        for header, rows in ((RUN_HEADER, run_rows(run)), (PHASE_HEADER, phase_rows(run))):
+            if rows:
+                _print_table(console, header, rows)
+        console.print()
     console.print(Text(printable(heading(summary)), "bold"), end="\n\n")
     figures = Table(box=None, show_header=False, pad_edge=False)
     figures.add_column(no_wrap=True)
@@ -105,11 +111,6 @@ def print_plan(console: Console, summary: dict[str, Any]) -> None:
     console.print()
     for note in ["Score is useful tokens per unit of predicted time; higher is better.", *summary["notes"]]:
         console.print(Text(note))
-    if run := summary.get("run"):
-        console.print("", Text(run_heading(run), "bold"), sep="\n")
-        for header, rows in ((RUN_HEADER, run_rows(run)), (PHASE_HEADER, phase_rows(run))):
-            if rows:
-                _print_table(console, header, rows)
 
 
 def _print_table(console: Console, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -47,7 +47,7 @@ class PackedTrainer(Trainer):
     each checkpoint's `trainer_state.json`.
 
     `per_device_train_batch_size` has no effect, so the Trainer's samples per second mean nothing. Neither has
-    `compute_metrics`, and `predict()` is not supported. `label_smoothing_factor` and `compute_loss_func` make logits
+    `compute_metrics`, and `predict()` is refused. `label_smoothing_factor` and `compute_loss_func` make logits
     for every token, and the function must divide its sum by `num_items_in_batch`. A subclass's `compute_loss` finds all
     of `loss_inputs`, such as pairs and fields, in `inputs.loss_inputs`.
     """
@@ -140,6 +140,10 @@ class PackedTrainer(Trainer):
         self.log(metrics)
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+    def predict(self, *_: Any, **__: Any) -> Any:
+        """Refused: a packed row has no logits for each sample."""
+        raise ConfigError("PackedTrainer does not take predict(). Use hp.target_logprobs, or a plain Trainer.")
 
 
 def _prepare(model: Any, is_called: bool) -> None:

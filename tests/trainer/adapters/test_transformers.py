@@ -88,6 +88,8 @@ def test_options_that_would_have_no_effect_are_refused_or_named(tmp_path, logged
     from hyper_parallel.trainer.adapters.transformers import PackedTrainer
 
     trainer = packed_trainer(tmp_path, options={"compute_metrics": dict})
+    with pytest.raises(ConfigError, match="does not take predict"):
+        trainer.predict([])
     for name, value in {"auto_find_batch_size": True, "loss_type": "dft"}.items():
         with pytest.raises(ConfigError, match=f"does not take {name}"):
             PackedTrainer(trainer.model, SFTConfig(tmp_path, use_cpu=True, **{name: value}), loader=trainer.loader)

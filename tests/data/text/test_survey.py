@@ -49,4 +49,4 @@ def test_a_tables_unread_columns_and_its_empty_records_are_told(tokenizer, tmp_p
     pq.write_table(pa.table({"title": ["a", "b"], "text": ["yes", " "]}), tmp_path / "a.parquet")
     open_corpus("text", tmp_path / "a.parquet", tmp_path, route, tokenizer=tokenizer)
     said = " ".join(logged)
-    assert "Unused columns: title." in said and "y⟦es</s>⟧" in said and "1 of 2 records (50.0%) are dropped" in said
+    assert "Unused columns: title." in said and "yes⟦</s>⟧" in said and "1 of 2 records (50.0%) are dropped" in said

@@ -1,4 +1,8 @@
-"""Packing under two caps: tokens, and a weight such as image patches."""
+"""Packing under two caps: tokens, and a weight such as image patches.
+
+Samples are sorted into classes of weight, and rows are filled one at a time. Each class offers its longest sample that
+fits, and the row takes the one that leaves the least room under both caps, with a bias toward the scarcer.
+"""
 
 import numpy as np
 

@@ -1,4 +1,14 @@
-"""Fewer rows than best-fit, by closing each row exactly. It works on the histogram of lengths, not on samples."""
+"""Fewer rows than best-fit, by closing each row exactly. It works on the histogram of lengths, not on samples.
+
+1. Stop if best-fit is close to a lower bound: the token count, then Martello and Toth's L2.
+2. Open a row with the longest sample, and close it exactly with one sample or the most plentiful pair. If neither
+   exists, add a sample of the most plentiful length and try again. Repeat that row while its lengths stay plentiful.
+3. Pack again with the short samples apart from the long ones, which suits narrow ranges of length, and from version 2
+   on by the linear program. Keep the best.
+4. Undo the loose rows and a random few of the full ones, and pack those anew by other rules, while that gains.
+
+Rounding to the grid keeps the cost independent of the row's length, and wastes about 0.012% of a row a sample.
+"""
 
 from typing import NamedTuple
 

@@ -202,14 +202,13 @@ class ReadAheadOfNew(ReadAhead):
 
     def __init__(self, memory: np.ndarray, columns: Sequence[Column], files: int, size: int) -> None:
         super().__init__(memory, columns, files)
-        self._index, self._seen, self._count = memory[:size], np.zeros(size // _PAGE // 4 + 1, np.uint8), 0
+        self._index, self._seen, self._count = memory[:size], np.empty(0, np.uint8), 0
 
     def request(self, files: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> None:
         if len(files) < _LARGE_READ or (firsts[1:_TRIED] == firsts[: _TRIED - 1] + counts[: _TRIED - 1]).all():
             return super().request(files, firsts, counts)
-        if self._count > _REMEMBERED_PAGES:
-            self._seen, self._count = np.zeros_like(self._seen), 0
-        if not self._count:
+        if not 0 < self._count <= _REMEMBERED_PAGES:
+            self._seen, self._count = np.zeros(len(self._index) // _PAGE // 4 + 1, np.uint8), 0
             # Short of memory, a page may go again before it is touched. Reading around it would evict the others.
             never_read_around(self._index)
         pages = np.empty(len(files) // 2, np.int64)

@@ -120,12 +120,12 @@ def test_500_streams_run_under_a_limit_of_1024_open_files(tmp_path):
     config = hp.compose_config(["data=blend", "packing.window=500", "packing.seq_len=16"])
     source = {"type": "stream", "kind": "identity", "path": str(tmp_path), "weight": 1}
     config.data.sources = {f"s{number}": source for number in range(500)}
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limits, open_before = resource.getrlimit(resource.RLIMIT_NOFILE), len(os.listdir("/dev/fd"))
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     try:
         with hp.build_dataloader(config) as loader:
             assert len(take_steps(loader, 2)) == 2
-            assert len(os.listdir("/dev/fd")) < 400
+            assert len(os.listdir("/dev/fd")) - open_before < 300
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

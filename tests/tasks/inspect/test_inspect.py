@@ -131,6 +131,8 @@ def test_no_earlier_payload_is_read_where_lengths_are_known(folder, inspect, mon
     monkeypatch.setattr(MappedPairs, "tokens", lambda *given: read.append(len(ids := tokens(*given))) or ids)
     summary = inspect(*settings(folder, case), "task.step=100", "task.dp_size=4", "task.dp_rank=3")
     assert summary["epoch"] > 10
+    if case == "gpt":
+        assert read.pop(0) <= 64  # some documents' last tokens, to check data.eod_id
     # The rank's two rows twice, and with eod_mask_loss the step's eight for their targets.
     assert 0 < sum(read) <= (4 + 8 * (case == "gpt")) * 25
 

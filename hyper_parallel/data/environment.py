@@ -1,8 +1,12 @@
-"""Settings that libraries read from the environment, held for a while."""
+"""The process's surroundings: its cores, and variables that are set for a while."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager

@@ -5,7 +5,6 @@ cursor, whose digest names it. Another cursor may use a track once a plan along 
 """
 
 import json
-import os
 from collections.abc import Iterator, Sized
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from hyper_parallel.data.atomic import atomic_file
 from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.dataset import Stamp
+from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.errors import DataError, StateError, StoreError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger, warn_once
@@ -36,8 +36,7 @@ class Landmarks:
 
     def __init__(self, schedule: Schedule, cursor: Cursor, stamp: Stamp) -> None:
         self._schedule, self._cursor, self._cache_dir = schedule, cursor._replace(micro_batch=0), stamp.cache_dir
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.threads = min(cores, _MOST_THREADS)
+        self.threads = min(core_count(), _MOST_THREADS)
         self._key, self._track, self._passed = _key_of(schedule, cursor, stamp), _digest(cursor), 0
         self._folder: Path | None = None
         try:

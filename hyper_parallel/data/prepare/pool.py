@@ -15,16 +15,13 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+from hyper_parallel.data.environment import core_count as core_count
 from hyper_parallel.data.environment import environment
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.logger import logger
 
 _AHEAD = 4
 _function: Callable[[Any], Any]
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def ordered_map(

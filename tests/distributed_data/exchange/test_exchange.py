@@ -151,9 +151,13 @@ def _freeze_the_rank_with_the_store():
     store = store if rank == 0 else dist.TCPStore("127.0.0.1", port[0])
     dist.destroy_process_group()
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
-    peers = Peers([0, 1], 2)
+    return _freeze(0)
+
+
+def _freeze(frozen):
+    peers = Peers(range(dist.get_world_size()), 2)
     dist.barrier()
-    if rank == 0:
+    if dist.get_rank() == frozen:
         os.kill(os.getpid(), signal.SIGSTOP)
     with pytest.raises(PeerError) as caught:
         peers.gather(1)

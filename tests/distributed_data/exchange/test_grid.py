@@ -1,8 +1,5 @@
 """With more ranks than one line holds. Real processes use lines of two."""
 
-import os
-import signal
-
 import numpy as np
 import pytest
 import torch.distributed as dist
@@ -13,9 +10,9 @@ from hypothesis.extra.numpy import arrays
 from hyper_parallel.data.wire import encode
 from hyper_parallel.distributed_data.exchange import grid
 from hyper_parallel.distributed_data.exchange.columns import expand, squeeze
-from hyper_parallel.distributed_data.exchange.peers import PeerError, Peers
+from hyper_parallel.distributed_data.exchange.peers import Peers
 from tests.corpus import join_ranks, run_job
-from tests.distributed_data.exchange.test_exchange import OPTIONS, Watched, _fail, _train
+from tests.distributed_data.exchange.test_exchange import OPTIONS, Watched, _fail, _freeze, _train
 from tests.ranks import run_ranks
 
 
@@ -75,18 +72,7 @@ def test_a_fault_ends_a_rank_that_is_no_neighbour_of_the_one_that_failed(fault, 
     assert message in errors[0] and message in errors[2]
 
 
-def _freeze_a_leaf():
-    peers = Peers(range(3), 2)
-    dist.barrier()
-    if dist.get_rank() == 1:
-        os.kill(os.getpid(), signal.SIGSTOP)
-    with pytest.raises(PeerError) as caught:
-        peers.gather(1)
-    peers.fail(caught.value)
-    return str(caught.value)
-
-
 @pytest.mark.slow
 def test_a_frozen_rank_times_out_a_rank_that_is_not_its_neighbour():
-    errors = run_ranks(3, _on_lines_of, 2, _freeze_a_leaf, may_die=[1], timeout=60)
+    errors = run_ranks(3, _on_lines_of, 2, _freeze, 1, may_die=[1], timeout=60)
     assert "exchange_timeout=2 s" in errors[0] and "exchange_timeout=2 s" in errors[2]

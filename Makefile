@@ -3,17 +3,18 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: run test check lint docs bench
+.PHONY: run test test-all check lint docs bench
 run: .venv/.core
 	$(BIN)/python train.py data=indexed $(ARGS)
 
+test: SELECTION := -m "not exhaustive"
 # The tests start many processes, which would each compile the source where Python is told to keep no bytecode.
-test: .venv/.dev
+test test-all: .venv/.dev
 	$(BIN)/python -m compileall -q hyper_parallel
-	$(PYTEST) $(ARGS)
+	$(PYTEST) $(SELECTION) $(ARGS)
 
 check: lint
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,10 +1,7 @@
 """Packed, balanced, exactly resumable training batches."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from hyper_parallel.aliases import AliasFinder
 
 if TYPE_CHECKING:
     from hyper_parallel.batching.step import pack_step
@@ -38,8 +35,6 @@ _EXPORTS = {
     "prepare_model": "hyper_parallel.modeling.prepare",
     "target_logprobs": "hyper_parallel.modeling.loss",
 }
-
-sys.meta_path.insert(0, AliasFinder())
 
 
 def __getattr__(name: str) -> Any:

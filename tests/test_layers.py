@@ -3,7 +3,6 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import hyper_parallel
-from hyper_parallel.aliases import MOVED
 
 LAYERS = ["data", "distributed_data", "batching", "modeling", "trainer", "tasks"]
 PACKAGE = Path(hyper_parallel.__file__).parent
@@ -40,12 +39,6 @@ def test_imports_point_one_way():
 def test_no_modules_import_each_other_in_a_circle():
     order = TopologicalSorter({module: names & MODULES.keys() for module, names in IMPORTS.items()}).static_order()
     assert set(order) == MODULES.keys()
-
-
-def test_the_package_itself_uses_no_old_path():
-    old = {f"hyper_parallel.{path}" for path in MOVED}
-    old |= {f"hyper_parallel.retired.{path.stem}" for path in (PACKAGE / "retired").glob("*.py")}
-    assert {module: names & old for module, names in IMPORTS.items() if names & old} == {}
 
 
 def test_only_the_trainer_and_the_tasks_import_hydra():

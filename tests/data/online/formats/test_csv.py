@@ -130,14 +130,6 @@ def test_the_cell_limit_of_the_process_is_neither_felt_nor_changed(tmp_path):
     assert before == 128 << 10
 
 
-def test_the_released_grammar_still_splits_rows():
-    from hyper_parallel.data.online.csv_reader import Grammar
-
-    grammar = Grammar(b",", True)
-    assert grammar.cells(b'"a\r\nb" ,\xff\r\n') == [b"a\nb", b"\xff"]
-    assert [grammar.stays_open(line, False) for line in (b'"a\n', b'"a"\n', b'"a"b\n')] == [True, False, None]
-
-
 def test_a_row_that_leaves_a_cell_open_is_not_taken_for_the_header(tmp_path):
     assert read(save(tmp_path, "a.csv", 'text;\n"l\nm";a\nb;"l\nm"\n')) == [{"text": "l\nm"}, {"text": "b"}]
 

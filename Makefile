@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: run test test-all check lint docs bench
+.PHONY: run test test-gpu test-all check lint docs bench
 run: .venv/.core
 	$(BIN)/python train.py data=indexed $(ARGS)
 
@@ -12,6 +12,11 @@ test: SELECTION := -m "not exhaustive"
 test test-all: .venv/.dev
 	$(BIN)/python -m compileall -q hyper_parallel
 	$(PYTEST) $(SELECTION) $(ARGS)
+
+# One process, since the tests share the devices. Without a GPU this fails, so that skipped tests do not pass for a result.
+test-gpu: .venv/.dev
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no CUDA device.')"
+	$(BIN)/pytest -m gpu $(ARGS)
 
 check: lint
 	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)

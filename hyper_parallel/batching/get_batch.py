@@ -22,6 +22,7 @@ from hyper_parallel.data.fields import (
 )
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.omni.layout import layout_of
+from hyper_parallel.distributed_data.delivery.host_copies import host_copy, upload
 
 Inputs = dict[str, Any]
 
@@ -83,6 +84,27 @@ class GetBatch:
         self.token_fields = Fields(field_dims, layout.field_dims).per_token
 
     def __call__(self, batch: Mapping[str, Any]) -> tuple[Inputs, Inputs]:
+        ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        if not torch.is_tensor(ids) or ids.is_cpu:
+            return self._split(batch)
+        copies = {name: host_copy(value) for name, value in batch.items() if torch.is_tensor(value)}
+        if any(copy is None for copy in copies.values()):
+            return self._split(batch)
+        # Working on the CPU never waits for the device, and leaves each result a host copy for the model and the loss.
+        on_device = {id(copy): batch[name] for name, copy in copies.items() if batch[name].device == ids.device}
+
+        def moved(value: Any) -> Any:
+            if torch.is_tensor(value) and id(value) not in on_device:
+                on_device[id(value)] = upload(value, ids.device)
+            return on_device.get(id(value), value)
+
+        model_inputs, loss_inputs = self._split({**batch, **copies})
+        return (
+            {name: moved(value) for name, value in model_inputs.items()},
+            {name: moved(value) for name, value in loss_inputs.items()},
+        )
+
+    def _split(self, batch: Mapping[str, Any]) -> tuple[Inputs, Inputs]:
         if type(batch) is dict and _NEEDED <= batch.keys() <= _PLAIN and (inputs := self._of_plain(batch)):
             return inputs
         is_shared = isinstance(batch, Mapping) and "prefix_parents" in batch

@@ -15,6 +15,7 @@ from hyper_parallel.data.errors import DataError, check_bool, check_integer
 from hyper_parallel.data.fields import count_sample_targets, to_array
 from hyper_parallel.distributed_data.cost import AttentionCost
 from hyper_parallel.distributed_data.delivery.device import resolve_device, to_device
+from hyper_parallel.distributed_data.delivery.host_copies import on_host, upload
 from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN
 from hyper_parallel.distributed_data.packing.waves import pack_shared_waves, pack_waves
 from hyper_parallel.distributed_data.schedule import MAX_BATCH_SIZE
@@ -53,8 +54,8 @@ class PackedStep:
         for indices in self.indices[rank]:
             batch = self._constructor.build([[self._samples[index] for index in indices]])
             model_inputs, loss_inputs = GetBatch()(to_device(batch | {"num_items_in_batch": count}, device, None))
-            own = torch.tensor(indices, dtype=torch.int64, device=device)
-            yield model_inputs, loss_inputs | {"target_sample": own[loss_inputs["target_sample"]]}
+            owners = torch.tensor(indices, dtype=torch.int64)[on_host(loss_inputs["target_sample"])]
+            yield model_inputs, loss_inputs | {"target_sample": upload(owners, device)}
 
 
 def pack_step(

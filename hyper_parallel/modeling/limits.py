@@ -8,6 +8,7 @@ import torch
 
 from hyper_parallel.batching.targets import target_ids
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.distributed_data.delivery.host_copies import on_host
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class ModelLimits:
 
     def check(self, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> None:
         if self.vocab_size is not None:
-            largest = int(torch.cat([model_inputs["input_ids"].flatten(), target_ids(loss_inputs).flatten()]).max())
+            ids = model_inputs["input_ids"], target_ids(loss_inputs)
+            largest = int(torch.cat([on_host(each).flatten() for each in ids]).max())
             if largest >= self.vocab_size:
                 raise ConfigError(
                     f"The data holds the token id {largest}, and the model's vocabulary has {self.vocab_size} ids. "
@@ -44,7 +46,7 @@ class ModelLimits:
                     "tokenise the data with its own tokenizer (tokenizer.name)."
                 )
         if self.positions is not None and "position_ids" in model_inputs:
-            longest = int(model_inputs["position_ids"].max()) + 1
+            longest = int(on_host(model_inputs["position_ids"]).max()) + 1
             if longest > self.positions:
                 raise ConfigError(
                     f"A row of {longest} tokens is beyond the model's {self.positions} learned positions. "

@@ -6,6 +6,7 @@ import torch
 
 from hyper_parallel.data.constants import PACKING_METADATA_FIELDS
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.distributed_data.delivery.host_copies import remember, upload, version_of
 
 _CPU = torch.device("cpu")
 
@@ -44,11 +45,6 @@ def pin(batch: Any, device: torch.device) -> None:
             batch.update({key: value.pin_memory() for key, value in _movable(batch).items()})
 
 
-def version_of(tensor: torch.Tensor) -> int | None:
-    """What changes when the tensor is written to. One made under `inference_mode` does not tell, and has None."""
-    return None if tensor.is_inference() else tensor._version
-
-
 class Staged:
     """A micro-batch's tensors on their way to a GPU, on a side stream."""
 
@@ -67,7 +63,7 @@ class Staged:
         stream.wait_event(self._done)
         copies, self._copies = self._copies, {}
         valid = {
-            key: copy
+            key: remember(copy, value)
             for key, (value, version, copy) in copies.items()
             if batch.get(key) is value and version is not None and version_of(value) == version
         }
@@ -80,5 +76,9 @@ def to_device(batch: Any, device: torch.device, staged: Staged | None) -> Any:
     if device is _CPU or device.type == "cpu" or not isinstance(batch, dict):
         return batch
     ready = staged.take(batch) if staged is not None and staged.device == device else {}
-    rest = {key: value.to(device, non_blocking=True) for key, value in _movable(batch).items() if key not in ready}
+    rest = {
+        key: upload(value, device) if value.is_cpu else value.to(device, non_blocking=True)
+        for key, value in _movable(batch).items()
+        if key not in ready
+    }
     return {**batch, **ready, **rest}

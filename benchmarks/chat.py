@@ -15,8 +15,8 @@ from pathlib import Path
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-from hyper_parallel.data.fast_switch import switched_off
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.prepare.fastokens_switch import switched_off
 from hyper_parallel.data.text import build_text_transform, build_tokenizer
 
 _WORDS = """

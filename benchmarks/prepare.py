@@ -23,11 +23,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from hyper_parallel.data.fast_switch import SWITCH
+from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.prepare import Preparation
+from hyper_parallel.data.prepare.fastokens_switch import SWITCH
 from hyper_parallel.data.prepare.inputs import FileInput
-from hyper_parallel.data.prepare.pool import core_count
 from hyper_parallel.data.text import build_text_transform, build_tokenizer
 from hyper_parallel.data.vocabulary import Vocabulary
 

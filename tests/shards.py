@@ -6,10 +6,10 @@ import numpy as np
 
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.indexed.writer import IndexedWriter
-from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.online.stream import StreamDataset
+from hyper_parallel.data.online.transformed import TransformedDataset
 
 SOURCE_SPAN, SHARD_SPAN = 10**6, 10**4
 NAMES, SHARDS, KINDS = "abc", range(4), ("indexed", "stream", "records")

@@ -18,7 +18,7 @@ from hyper_parallel.data.fields import (
     token_field,
     unknown_field,
 )
-from hyper_parallel.data.omni.layout import layout_of
+from hyper_parallel.data.media_layout import layout_of
 
 _REQUIRED = ("input_ids", "labels", "position_ids", *PACKING_METADATA_FIELDS)
 

@@ -21,7 +21,7 @@ from hyper_parallel.data.fields import (
     slice_padding,
 )
 from hyper_parallel.data.kernel import kernel
-from hyper_parallel.data.omni.layout import layout_of
+from hyper_parallel.data.media_layout import layout_of
 from hyper_parallel.distributed_data.delivery.host_copies import host_copy, upload
 
 Inputs = dict[str, Any]

@@ -18,7 +18,7 @@ from hyper_parallel.data.fields import (
     target_mask,
     token_field,
 )
-from hyper_parallel.data.omni.layout import layout_of
+from hyper_parallel.data.media_layout import layout_of
 
 Row = dict[str, Any]
 

@@ -1,22 +1,17 @@
 """Map-style datasets, a user's own or an index of raw files, given the interface that the loader reads."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.budget import skip_limit
-from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RecordDataset, RowLimits, Shard
+from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RecordDataset, RowLimits
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.fields import Fields, target_mask
-from hyper_parallel.data.hash_split import HashSplit, load_own
 from hyper_parallel.data.hashing import fingerprint, spread, stable_content
 from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable, measure_sample
-from hyper_parallel.data.online.files import identify_files
-from hyper_parallel.data.online.record_index import IndexedRecords
-from hyper_parallel.data.splits import SplitWeights, split_range
-from hyper_parallel.data.transform import UNNAMED, Transform, attempt, check_transform
+from hyper_parallel.data.transform import Transform, attempt
 from hyper_parallel.data.vocabulary import Vocabulary
 
 # Stored states depend on these two.
@@ -29,7 +24,7 @@ def as_dataset(dataset: Any) -> Dataset:
         dataset.declare_groups(dataset)
         return dataset
     if isinstance(dataset, Mapping):
-        raise _several(dataset, "samples")
+        raise dict_of_splits_error(dataset, "samples")
     if not is_map_style(dataset) or isinstance(dataset, str):
         raise ConfigError(
             f"The dataset is a {type(dataset).__name__}, but it must have a length and be indexed by position. "
@@ -44,14 +39,14 @@ def is_map_style(dataset: Any) -> bool:
     return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
 
 
-def _several(dataset: Mapping[Any, Any], items: str) -> ConfigError:
+def dict_of_splits_error(dataset: Mapping[Any, Any], items: str) -> ConfigError:
     return ConfigError(
         f"The dataset is a dict of {', '.join(map(str, list(dataset)[:8]))}, not a list of {items}. "
         "Choose one, as datasets.load_dataset does with split=train."
     )
 
 
-class OneAtATime:
+class LockedDataset:
     """The way into a user's dataset, which may share one open file: `state_dict` reads beside the loader's threads."""
 
     def __init__(self, dataset: Any) -> None:
@@ -81,7 +76,7 @@ class DatasetWithLengths(MeasuredDataset):
     """
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset, self._items = dataset, OneAtATime(dataset)
+        self.dataset, self._items = dataset, LockedDataset(dataset)
         self.lengths = np.asarray(dataset.lengths() if callable(dataset.lengths) else dataset.lengths)
         if self.lengths.shape != (len(dataset),) or self.lengths.dtype.kind not in "iu":
             raise DataError(f"The dataset's lengths must be one integer for each of its {len(dataset)} samples.")
@@ -163,7 +158,7 @@ class DatasetWithoutLengths(RecordDataset):
     """Each item is one sample, or None for none."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset, self._items = dataset, OneAtATime(dataset)
+        self.dataset, self._items = dataset, LockedDataset(dataset)
         self.declare_vocabulary(Vocabulary.declared_by(dataset))
         self.declare_groups(dataset)
 
@@ -181,114 +176,3 @@ class DatasetWithoutLengths(RecordDataset):
 
     def fingerprint(self) -> str:
         return fingerprint(len(self), self._items.fingerprint())
-
-
-def is_from_datasets(value: Any) -> bool:
-    return type(value).__module__.startswith("datasets.")
-
-
-def without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [without_nulls(item) for item in value]
-    return value
-
-
-class TransformedDataset(RecordDataset):
-    """One split of `IndexedRecords` or of any map-style dataset, with `transform` applied on each read."""
-
-    hash_split: HashSplit | None = None
-
-    def __init__(
-        self,
-        records: Any,
-        transform: Callable[[Any], Any] | None,
-        *,
-        split: SplitWeights = None,
-        split_name: str = "train",
-        on_error: str = "raise",
-        max_skipped: int = 1000,
-    ) -> None:
-        self.max_skipped = skip_limit(on_error, max_skipped)
-        if isinstance(records, Mapping) and not all(isinstance(key, int) for key in records):
-            raise _several(records, "records")
-        if not is_map_style(records):
-            raise ConfigError(
-                f"A {type(records).__name__} is not a map-style dataset: it needs __len__ and __getitem__."
-            )
-        check_transform(transform)
-        self.records, self.transform, self._transform = records, transform, Transform(transform)
-        self.declare_groups(records if transform is None else transform)
-        if len(records) == 0:
-            raise DataError("The data holds no records. Check data.path.")
-        self._items = OneAtATime(records)
-        self._range = split_range(split, split_name, len(records))
-        # `datasets` keeps rows in Arrow structs, which give each nested dict the keys of all the others, as nulls.
-        self._from_arrow = is_from_datasets(records)
-        # Ids keep their meaning through a transform, though it may add others.
-        given = Vocabulary.declared_by(records)
-        self.declare_vocabulary(
-            self._transform.vocabulary or Vocabulary(name=given.name, fingerprint=given.fingerprint)
-        )
-
-    def __len__(self) -> int:
-        return len(self._range)
-
-    def _record(self, index: int) -> Any:
-        record = self._items[index]
-        return {key: without_nulls(value) for key, value in record.items()} if self._from_arrow else record
-
-    def read_records(self, items: Sequence[int]) -> list[Any]:
-        """The records before the transform, with a `RecordError` (the cause only) in place of a bad one."""
-        indices = [self._range[item] for item in items]
-        if isinstance(self.records, IndexedRecords):
-            return self.records.files.parse_each(self.records.read(indices))
-        return [attempt(self._record, index) for index in indices]
-
-    def load(self, items: Sequence[int]) -> list[list[Any] | Exception]:
-        return load_own(self.hash_split, self._transform, self.read_records(items), items, self.where)
-
-    def origin(self, item: int) -> Origin:
-        index = self._range[item]
-        return self.records.origin(index) if isinstance(self.records, IndexedRecords) else Origin(None, index + 1)
-
-    def record_sizes(self, indices: np.ndarray) -> np.ndarray | None:
-        return self.records.sizes(indices + self._range.start) if isinstance(self.records, IndexedRecords) else None
-
-    def file_ranges(self) -> list[tuple[str | None, range]]:
-        if not isinstance(self.records, IndexedRecords):
-            return super().file_ranges()
-        edges = np.clip(np.array(self.records.first_records()) - self._range.start, 0, len(self)).tolist()
-        return [(file.path, range(*edges[at : at + 2])) for at, file in enumerate(self.records.files.files)]
-
-    def list_shards(self) -> list[Shard]:
-        if not isinstance(self.records, IndexedRecords) or len(self) < len(self.records):
-            return []
-        return [Shard(str(file), len(indices)) for file, indices in self.file_ranges()]
-
-    def identify_shards(self) -> list[str]:
-        return identify_files(self.records.files, self._code(), self.list_shards())
-
-    def where(self, item: int) -> str:
-        """The place for a message."""
-        if isinstance(self.records, IndexedRecords):
-            return self.records.where(self._range[item])
-        return str(self.origin(item))
-
-    def fingerprint(self) -> str:
-        return self._fingerprint(self._code())
-
-    def _code(self) -> str:
-        return self._transform.fingerprint() + str(self.hash_split or "")
-
-    def former_fingerprints(self) -> dict[str, str]:
-        return {self._fingerprint(UNNAMED): self.fingerprint()} if self._transform.was_unnamed else {}
-
-    def _fingerprint(self, code: str) -> str:
-        if callable(getattr(self.records, "fingerprint", None)):
-            data = self._items.own_fingerprint()
-        else:
-            indices = spread(len(self.records), _PROBED_RECORDS).tolist()
-            data = [len(self.records), [stable_content(attempt(self._record, index)) for index in indices]]
-        return fingerprint("transformed", data, self._range.start, self._range.stop, code)

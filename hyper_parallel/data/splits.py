@@ -2,13 +2,17 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import Any, NamedTuple
 
-from hyper_parallel.data.constants import ONLINE_SPLIT_COUNT, ONLINE_SPLIT_NAMES
+from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY, ONLINE_SPLIT_COUNT, ONLINE_SPLIT_NAMES
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
+from hyper_parallel.data.hashing import derive_seed, stable_content
 
 SplitWeights = Sequence[float] | str | None
+# Under `data.split_by=hash`, a document's hash is an integer below this.
+HASH_RANGE = 1 << 53
 
 
 def split_shares(split: SplitWeights, split_name: str) -> tuple[float, float]:
@@ -44,3 +48,25 @@ def split_range(split: SplitWeights, split_name: str, count: int) -> range:
             f"data.split={split} gives {split_name} none of the {count} records. Raise its weight, or add data."
         )
     return records
+
+
+class HashSplit(NamedTuple):
+    """It owns the documents whose hash, as a fraction, is from `low` up to `high`."""
+
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, split: SplitWeights, split_name: str) -> "HashSplit":
+        return cls(*split_shares(split, split_name))
+
+    def owns(self, hashes: Any) -> Any:
+        return (hashes >= self.low * HASH_RANGE) & (hashes < self.high * HASH_RANGE)
+
+    def owns_record(self, record: Any) -> bool:
+        """A record that cannot be read is the first split's to report."""
+        if isinstance(record, Exception):
+            return self.low == 0
+        if isinstance(record, Mapping):
+            record = {name: record[name] for name in sorted(record, key=str) if name != ONLINE_SOURCE_PATH_KEY}
+        return bool(self.owns(derive_seed(stable_content(record)) % HASH_RANGE))

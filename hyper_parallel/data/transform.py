@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from hyper_parallel.data.errors import ConfigError, MediaError, RecordError
+from hyper_parallel.data.errors import ConfigError, MediaError, RecordError, check_choice, check_integer
 from hyper_parallel.data.hashing import fingerprint, stable_content
-from hyper_parallel.data.notes import Notebook
+from hyper_parallel.data.record_warnings import RecordWarnings
+from hyper_parallel.data.splits import HashSplit
 from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer, vocab_fingerprint_of
 
 Outcome = list[Any] | RecordError
@@ -15,6 +16,23 @@ Outcome = list[Any] | RecordError
 UNNAMED = "partial"
 # Handed to a function that names them. They differ between the runs of one job, and decide no token.
 _SURROUNDINGS = ("args", "base", "storage", "cache_dir")
+
+
+# By the work that met the record: what is said when none may be bad, and when too many are.
+_MESSAGES = {
+    "reading": (
+        "{cause}. Mend the record, or set data.on_error=skip.",
+        "{cause}. That is more bad records than data.max_skipped={limit} allows.",
+    ),
+    "preparing": (
+        "{cause}. To pass over bad records, set data.on_error=skip.",
+        "More than data.max_skipped={limit} records are bad, such as {cause}. Mend them, or raise that limit.",
+    ),
+    "measuring": (
+        "{cause}. data.on_error=skip passes over such records.",
+        "{cause}. That is more than data.max_skipped={limit}.",
+    ),
+}
 
 
 def check_transform(transform: Any) -> None:
@@ -41,7 +59,7 @@ class Transform:
     - `columns`: the only ones that it reads.
     - `unrendered`: a counter of the data that it left out, by kind.
     - `optional_columns`: those that it reads too where a table has them.
-    - `notebook`: a `Notebook` of how it understood its records.
+    - `record_warnings`: a `RecordWarnings` of how it understood its records.
     - `reread(records)`: see that method of this class.
     - `has_groups`, `has_pairs`: true if its samples are groups, or pairs, as `join_group` makes them.
     - `vocabulary`: the `Vocabulary` of the ids that it gives.
@@ -55,8 +73,8 @@ class Transform:
         )
         self.vocabulary = vocabulary if isinstance(vocabulary, Vocabulary) else None
         self.optional_columns: Sequence[str] = getattr(function, "optional_columns", ())
-        notebook = getattr(function, "notebook", None)
-        self.notebook = notebook if isinstance(notebook, Notebook) else None
+        record_warnings = getattr(function, "record_warnings", None)
+        self.record_warnings = record_warnings if isinstance(record_warnings, RecordWarnings) else None
         self._batch, self.own_fingerprint, self._cache_key, self._measure, self.dummy = (
             method if callable(method := getattr(function, name, None)) else None
             for name in ("batch", "fingerprint", "cache_key", "measure", "dummy")
@@ -77,12 +95,12 @@ class Transform:
     @property
     def notes(self) -> Counter[str]:
         """A copy of the counts so far."""
-        return Counter(self.notebook.counts if self.notebook else ())
+        return Counter(self.record_warnings.counts if self.record_warnings else ())
 
     @property
     def is_built_in(self) -> bool:
         """Whether its behaviour can change with a release, while its fingerprint does not."""
-        return self.notebook is not None and type(self.function).__module__.startswith("hyper_parallel.")
+        return self.record_warnings is not None and type(self.function).__module__.startswith("hyper_parallel.")
 
     def reread(self, records: Sequence[Any]) -> list[Outcome | None]:
         """`apply` for a built-in one, with None for a record that every release has read alike."""
@@ -109,9 +127,14 @@ class Transform:
         return [record if isinstance(record, RecordError) else _as_samples(next(remaining)) for record in records]
 
     def load(
-        self, records: Sequence[Any], items: Sequence[Any], where: Callable[[Any], str]
+        self, records: Sequence[Any], items: Sequence[Any], where: Callable[[Any], str], split: HashSplit | None = None
     ) -> list[list[Any] | Exception]:
-        """`apply`, with the place of its item put before each error."""
+        """Like `apply`, but each error starts with `where(item)`. A record outside `split` gives no sample."""
+        if split is not None:
+            owned = [at for at, record in enumerate(records) if split.owns_record(record)]
+            outcomes = self.load([records[at] for at in owned], [items[at] for at in owned], where)
+            by_position = dict(zip(owned, outcomes, strict=True))
+            return [by_position.get(at, []) for at in range(len(records))]
         return [
             _placed(result, where(item)) if isinstance(result, RecordError) else result
             for item, result in zip(items, self.apply(records), strict=True)
@@ -172,3 +195,28 @@ def _as_samples(result: Any) -> Outcome:
 
 def _placed(error: RecordError, place: str) -> RecordError:
     return (MediaError if isinstance(error, MediaError) else RecordError)(f"{place}: {error}")
+
+
+def skip_limit(on_error: str, max_skipped: int) -> int:
+    """How many bad records may be passed over."""
+    check_choice("data.on_error", on_error, ("raise", "skip"))
+    check_integer("data.max_skipped", max_skipped, least=0)
+    return max_skipped if on_error == "skip" else 0
+
+
+class SkipLimit(NamedTuple):
+    """`limit` bad records may be passed over. The caller keeps the count, since it belongs to a state or a manifest."""
+
+    limit: int
+    work: str = "reading"
+
+    def allows(self, count: int) -> bool:
+        return count <= self.limit
+
+    def refusal(self, cause: str) -> RecordError:
+        """For the record that goes over the limit; `cause` names it."""
+        return RecordError(_MESSAGES[self.work][self.limit > 0].format(cause=cause.rstrip("."), limit=self.limit))
+
+    def check(self, count: int, cause: str) -> None:
+        if not self.allows(count):
+            raise self.refusal(cause) from None

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from hyper_parallel.data.budget import Budget
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.permutation import INDEX_BITS
 from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.data.transform import SkipLimit
 
 DIRECT_WINDOW = 65_536
 EXCHANGE_WINDOW = 4_096
@@ -137,7 +137,7 @@ def count_skipped(
     if not errors:
         return before
     assert isinstance(dataset, RecordDataset) and readers is not None
-    budget = Budget(dataset.max_skipped)
+    budget = SkipLimit(dataset.max_skipped)
     if not budget.allows(before + len(errors)):
         raise budget.refusal(errors[max(budget.limit - before, 0)])
     if readers.rank == 0 and not quiet:

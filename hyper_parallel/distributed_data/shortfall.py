@@ -12,7 +12,7 @@ from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.logger import global_rank, logger, printable
 from hyper_parallel.data.metadata import Metadata
-from hyper_parallel.data.notes import NOTABLE_SHARE
+from hyper_parallel.data.record_warnings import NOTABLE_SHARE
 from hyper_parallel.data.windows import Window, source_slots
 from hyper_parallel.distributed_data.cutting import CountTargets
 from hyper_parallel.distributed_data.outlines import fit_group

@@ -12,7 +12,7 @@ from hyper_parallel.data.atomic import publish
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.omni.layout import layout_of
+from hyper_parallel.data.media_layout import layout_of
 from hyper_parallel.data.text.chat_template import build_chat_template
 from hyper_parallel.data.vocabulary import is_tokenizer
 from hyper_parallel.tasks.data_section import configured_template, configured_tokenizer

@@ -8,10 +8,10 @@ from contextlib import closing
 from typing import Any
 
 from hyper_parallel.data.blend import LIMIT_KEYS
+from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.errors import ConfigError, check_bool
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.prepare.pool import core_count
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.text.corpus import Corpus
 from hyper_parallel.distributed_data.slurm import Part, array_task, step_task

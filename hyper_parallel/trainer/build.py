@@ -13,8 +13,9 @@ from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
 from hyper_parallel.data.fields import check_extras
-from hyper_parallel.data.map_style import TransformedDataset, as_dataset
+from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture.exclusion import read_limits
+from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.text.field_columns import WithFields
 from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.in_memory import MemoryRecords, holds_records
 from hyper_parallel.data.map_style import is_map_style
+from hyper_parallel.data.online.transformed import MemoryRecords, holds_records
 from hyper_parallel.data.registry import DATASET_REGISTRY
-from hyper_parallel.data.text.columns import find_column
 from hyper_parallel.data.text.conversation.names import USUAL_KEYS
+from hyper_parallel.data.text.records import find_column
 from hyper_parallel.trainer.config.data import DatasetConfig
 from hyper_parallel.trainer.config.target import Target, dotted_name
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.hash_split import HashedSplit, HashSplit
-from hyper_parallel.data.map_style import TransformedDataset
+from hyper_parallel.data.indexed.hash_split import HashSplitDataset
 from hyper_parallel.data.online.files import split_paths
 from hyper_parallel.data.online.stream import StreamDataset
+from hyper_parallel.data.online.transformed import TransformedDataset
+from hyper_parallel.data.splits import HashSplit
 from hyper_parallel.trainer.config.data import DatasetConfig
 from hyper_parallel.trainer.config.target import Target
 
@@ -30,7 +31,7 @@ def split_by_hash(build: Build, config: DatasetConfig, runtime: dict[str, Any]) 
         whole.hash_split = split
         return whole
     if isinstance(whole, MeasuredDataset) and whole.read_tokens is not None and not whole.gives_rows:
-        return HashedSplit(whole, split, runtime["cache_dir"])
+        return HashSplitDataset(whole, split, runtime["cache_dir"])
     raise ConfigError(
         "data.split_by=hash divides tokens or raw records, and not data=gpt or data=omni. "
         "Unset it, or name each split's files in data.path. For pairs, each_turn or fields, set data.cache=false."

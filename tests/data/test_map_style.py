@@ -1,11 +1,10 @@
 import pytest
 
-from hyper_parallel.data.budget import skip_limit
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
-from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.record_index import IndexedRecords
-from hyper_parallel.data.transform import Transform
+from hyper_parallel.data.online.transformed import TransformedDataset
+from hyper_parallel.data.transform import Transform, skip_limit
 from tests.data.online.reading import save
 
 

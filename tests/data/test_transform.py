@@ -5,9 +5,9 @@ import pytest
 
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.errors import StateError
-from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.stream import StreamDataset
+from hyper_parallel.data.online.transformed import TransformedDataset
 from tests.corpus import run_job
 
 RECORDS = [{"ids": [n] * 5} for n in range(60)]

@@ -11,12 +11,13 @@ from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.batching.token_constructor import build_constructor
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.errors import DataError
-from hyper_parallel.data.hash_split import HashedSplit, HashSplit
 from hyper_parallel.data.hashing import spread
+from hyper_parallel.data.indexed.hash_split import HashSplitDataset
 from hyper_parallel.data.indexed.reader import IndexedDataset
 from hyper_parallel.data.indexed.writer import IndexedWriter
 from hyper_parallel.data.mixture import cursor
 from hyper_parallel.data.mixture.exclusion import read_limits
+from hyper_parallel.data.splits import HashSplit
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.distributed_data import landmarks
 from hyper_parallel.distributed_data.loader import PackingDataLoader
@@ -166,7 +167,7 @@ def test_tokens_that_change_under_the_same_index_are_planned_anew(opened, tmp_pa
 
     def loaders(splits):
         whole = opened(path=tmp_path / "c").source
-        half = HashedSplit(whole, HashSplit(0, 0.5), splits)
+        half = HashSplitDataset(whole, HashSplit(0, 0.5), splits)
         return PackingDataLoader(whole, **sharing), make_loader(half, window=32, global_batch_size=1)
 
     tokens = np.memmap(tmp_path / "c.bin", np.uint16).reshape(600, 8)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from hyper_parallel.data.map_style import TransformedDataset
+from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
 from tests.corpus import Measured, Unmeasured, make_loader
 from tests.ranks import run_ranks

@@ -13,7 +13,7 @@ from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choic
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.read_ahead import DiskWatch
 from hyper_parallel.data.map_style import as_dataset, is_map_style
-from hyper_parallel.data.omni.layout import merge_layouts
+from hyper_parallel.data.media_layout import merge_layouts
 from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
 from hyper_parallel.data.windows import Order, source_slots

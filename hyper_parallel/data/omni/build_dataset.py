@@ -12,7 +12,7 @@ from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
 from hyper_parallel.data.fields import refuse_extras
 from hyper_parallel.data.logger import global_rank, warn_once
-from hyper_parallel.data.omni.layout import MediaLayout
+from hyper_parallel.data.media_layout import MediaLayout
 from hyper_parallel.data.online.options import MAX_RECORD_BYTES
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights, split_shares
@@ -92,13 +92,13 @@ def build_omni_dataset(
         refuse_extras(fields, "omni")
     if find_spec("PIL") is None or find_spec("av") is None:
         raise ConfigError("data=omni needs Pillow and PyAV. Run: pip install 'hyper-parallel[omni]'")
-    from hyper_parallel.data.budget import skip_limit
     from hyper_parallel.data.omni.choice import choose_transform, demo_path
     from hyper_parallel.data.omni.dataset import OmniDataset
     from hyper_parallel.data.omni.records import no_media_error
     from hyper_parallel.data.omni.survey import Survey
     from hyper_parallel.data.online.files import RecordFiles, split_paths
     from hyper_parallel.data.online.record_index import IndexedRecords
+    from hyper_parallel.data.transform import skip_limit
 
     check_bool("data.dummy_media", dummy_media)
     if measure_workers is not None:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.data.constants import TYPE2INDEX
 from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.online.formats.tar import is_member
-from hyper_parallel.data.text.columns import column_names, find_column
-from hyper_parallel.data.text.conversation.values import dig, is_missing, structure_of
+from hyper_parallel.data.text.records import column_names, dig, find_column, is_missing, structure_of
 
 MODALITIES = tuple(TYPE2INDEX["input"])
 _ENDINGS = {

@@ -10,8 +10,8 @@ from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.fields import Fields, Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.media_layout import MediaLayout
 from hyper_parallel.data.metadata import Metadata
-from hyper_parallel.data.omni.layout import MediaLayout
 from hyper_parallel.data.omni.survey import Survey, measure, transform_at
 from hyper_parallel.data.splits import SplitWeights, split_range
 

@@ -13,9 +13,8 @@ from hyper_parallel.data.constants import OMNI_CP_TOKEN_FIELDS, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, MediaError, RecordError, UserError
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.omni.grid import GRID_FIELDS, grid_positions, video_patches
-from hyper_parallel.data.omni.layout import MediaLayout
-from hyper_parallel.data.omni.levels import AS_BYTES, apply_levels, find_levels
+from hyper_parallel.data.kernel import kernel
+from hyper_parallel.data.media_layout import MediaLayout
 from hyper_parallel.data.omni.loading import load_processor, read_config
 
 # These place an image's tokens as `grid_positions` does. Only the first places a video's that way too.
@@ -27,6 +26,13 @@ _USUAL_PATCH_SIZE = 16
 _MEMO_SIZE = 16384
 
 Fields = dict[str, np.ndarray]
+
+
+GRID_FIELDS = {"image": "image_grid_thw", "video": "video_grid_thw"}
+
+
+AS_BYTES = {"do_rescale": False, "do_normalize": False}
+_LEVELS = 256
 
 
 class Expansion(NamedTuple):
@@ -227,3 +233,81 @@ def _blank(modality: str, shape: Any) -> Image.Image | Iterable[Image.Image] | n
         return np.zeros(shape, np.float32)
     image = Image.new("RGB", (shape[-1], shape[-2]), "white")
     return [image] * shape[0] if modality == "video" else image
+
+
+def video_patches(frame_processor: Any, frames: Iterable[Any]) -> dict[str, np.ndarray]:
+    """`pixel_values_videos` and `video_grid_thw`, made with an image processor.
+
+    That repeats an image over a patch's depth in time; here each step of the depth takes the next frame instead.
+    """
+    depth, area = frame_processor.temporal_patch_size, frame_processor.patch_size**2
+    groups = []
+    for number, frame in enumerate(frames):
+        output = frame_processor(images=[frame], return_tensors="np")
+        patches = output["pixel_values"].reshape(len(output["pixel_values"]), -1, depth, area)
+        if number % depth == 0:
+            groups.append(patches)
+        else:
+            # To the end of the depth, so that a last frame fills its group.
+            groups[-1][:, :, number % depth :] = patches[:, :, :1]
+    _, height, width = output["image_grid_thw"][0]
+    return {
+        "pixel_values_videos": np.concatenate(groups).reshape(len(groups) * height * width, -1),
+        "video_grid_thw": np.array([[len(groups), height, width]], np.int64),
+    }
+
+
+def grid_positions(sample: Mapping[str, Any], merge_size: int) -> np.ndarray:
+    """[3, tokens]: time, row and column within media; after them, text counts on from the largest."""
+    ids = np.asarray(sample["input_ids"])
+    grids = {
+        TYPE2INDEX["input"][modality]: iter(np.asarray(sample.get(name, [])).tolist())
+        for modality, name in GRID_FIELDS.items()
+    }
+    media = np.append(np.flatnonzero(np.isin(ids, list(grids))), len(ids))
+    positions = np.empty((3, len(ids)), np.int64)
+    done = position = 0
+    while True:
+        start = int(media[np.searchsorted(media, done)])
+        positions[:, done:start] = position + np.arange(start - done)
+        if start == len(ids):
+            return positions
+        position += start - done
+        depth, height, width = next(grids[int(ids[start])], (0, 0, 0))
+        cells = np.indices((depth, height // merge_size, width // merge_size)).reshape(3, -1)
+        done = start + cells.shape[1]
+        if not cells.size or done > len(ids) or (ids[start:done] != ids[start]).any():
+            raise RecordError("its placeholders do not match its image_grid_thw and video_grid_thw.")
+        positions[:, start:done] = position + cells
+        position += int(cells.max()) + 1
+
+
+@kernel
+def _look_up(table: np.ndarray, planes: np.ndarray, out: np.ndarray) -> None:
+    for plane in range(len(planes)):
+        values, source, target = table[plane % len(table)], planes[plane], out[plane]
+        for at in range(len(source)):
+            target[at] = values[source[at]]
+
+
+def apply_levels(table: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """Of bytes as [..., channels, height, width]."""
+    out, area = np.empty(pixels.shape, table.dtype), pixels.shape[-2] * pixels.shape[-1]
+    _look_up(table, np.ascontiguousarray(pixels).reshape(-1, area), out.reshape(-1, area))
+    return out
+
+
+def find_levels(images: Any) -> np.ndarray | None:
+    """From what a tiling processor makes of a tile with every level. None unless it fits that and a duller one."""
+    rows, columns, channels = np.ogrid[:_LEVELS, :_LEVELS, :3]
+    ramps = (columns + rows * (2 * channels + 1)).astype(np.uint8)
+    tiles = [Image.fromarray(ramps), Image.fromarray(ramps // 3 + 20)]
+    whole = {"do_resize": False, "do_image_splitting": False, "max_image_size": {"longest_edge": _LEVELS}}
+    levels, wanted = (
+        images(images=[tiles], return_tensors="pt", **whole, **options)["pixel_values"].numpy()
+        for options in (AS_BYTES, {})
+    )
+    if levels.dtype != np.uint8 or wanted.dtype != np.float32 or wanted.shape != (1, 2, 3, _LEVELS, _LEVELS):
+        return None
+    table = wanted[0, 0, :, 0].copy()
+    return table if np.array_equal(apply_levels(table, levels), wanted) else None

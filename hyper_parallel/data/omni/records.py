@@ -6,7 +6,6 @@ from typing import Any
 
 from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_choice
-from hyper_parallel.data.notes import note
 from hyper_parallel.data.omni.columns import (
     MODALITIES,
     Listed,
@@ -17,10 +16,18 @@ from hyper_parallel.data.omni.columns import (
 )
 from hyper_parallel.data.omni.references import MediaLocator, Member, Reference, count_parts
 from hyper_parallel.data.online.formats.tar import is_member
+from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.text.columns import check_record, column_names, find_column, is_from_csv, list_columns
 from hyper_parallel.data.text.conversation import USUAL_KEYS, Conversation, check_keys, check_roles, read_conversation
-from hyper_parallel.data.text.conversation.values import is_blank, structure_of
+from hyper_parallel.data.text.records import (
+    check_record,
+    column_names,
+    find_column,
+    is_blank,
+    is_from_csv,
+    list_columns,
+    structure_of,
+)
 
 _MEDIA_KEYS = tuple(f"{modality}s" for modality in MODALITIES)
 _CAPTIONS = (

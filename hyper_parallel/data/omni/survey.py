@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyper_parallel.data.budget import Budget
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.constants import TYPE2INDEX
+from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import derive_seed, fingerprint, spread
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import SampleInfo, SampleTable, count_placeholders, measure_sample
-from hyper_parallel.data.notes import MAX_NOTES
 from hyper_parallel.data.online.record_index import IndexedRecords
-from hyper_parallel.data.prepare.pool import core_count, ordered_map
-from hyper_parallel.data.text import survey as telling
-from hyper_parallel.data.transform import Transform
+from hyper_parallel.data.prepare.workers import ordered_map
+from hyper_parallel.data.record_warnings import MAX_NOTES
+from hyper_parallel.data.text import preview as telling
+from hyper_parallel.data.transform import SkipLimit, Transform
 
 SURVEY_VERSION = 1
 _CHUNK = 256
@@ -108,7 +108,7 @@ class Survey:
         self, records: IndexedRecords, transform: Any, cache_dir: str, *, limit: int, workers: int | None
     ) -> None:
         self.records, self.transform, self.limit = records, transform, limit
-        self.adapter, self.budget = Transform(transform), Budget(limit, "measuring")
+        self.adapter, self.budget = Transform(transform), SkipLimit(limit, "measuring")
         self.workers = workers or min(core_count(), 32)
         self._built = False
         # The paths too: the same records in another folder name other media.

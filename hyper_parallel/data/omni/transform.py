@@ -11,15 +11,14 @@ from hyper_parallel.data.errors import RecordError, check_number
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.notes import Notebook
 from hyper_parallel.data.omni.decoder import MediaDecoder
 from hyper_parallel.data.omni.processor import Expansion, MediaProcessor
 from hyper_parallel.data.omni.records import RecordReader
 from hyper_parallel.data.omni.references import MediaLocator, Reference
+from hyper_parallel.data.record_warnings import UNRENDERED_ADVICE, RecordWarnings
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import Rendering, build_chat_template
 from hyper_parallel.data.text.encoder import Encoder, Span
-from hyper_parallel.data.unrendered import ADVICE
 
 # Raise it when a record would give other ids, labels or costs.
 TRANSFORM_VERSION = 1
@@ -59,7 +58,7 @@ class OmniTransform:
             patch_cost,
             second_cost,
         )
-        self.notebook, self.has_met_media = Notebook(), False
+        self.record_warnings, self.has_met_media = RecordWarnings(), False
         self._encoder = Encoder(processor.tokenizer)
         self._start_ids = self._encoder.start_ids
         tokens = "|".join(f"(?P<{modality}>{re.escape(token)})" for modality, token in processor.tokens.items())
@@ -89,7 +88,7 @@ class OmniTransform:
         if unrendered - self._unrendered:
             self._unrendered |= unrendered
             kinds = " and ".join(sorted(unrendered))
-            logger.warning("The chat template leaves out %s, which is not trained on. %s", kinds, ADVICE)
+            logger.warning("The chat template leaves out %s, which is not trained on. %s", kinds, UNRENDERED_ADVICE)
         shapes = [self._shape(reference) for reference in references]
         expansions = [
             self.processor.measure(item.modality, shape) for item, shape in zip(references, shapes, strict=True)
@@ -128,7 +127,7 @@ class OmniTransform:
     def _render(self, record: Mapping[str, Any]) -> tuple[list[Rendering], list[Reference]]:
         conversations, references = self.reader.read(record)
         self.has_met_media |= bool(references)
-        self.notebook.add(self.template.notes(conversations[0]))
+        self.record_warnings.add(self.template.notes(conversations[0]))
         for reference in references:
             if reference.modality not in self.processor.tokens:
                 raise RecordError(

@@ -11,17 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.budget import skip_limit
 from hyper_parallel.data.dataset import Origin, RecordDataset, Shard
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_integer
-from hyper_parallel.data.hash_split import HashSplit, load_own
 from hyper_parallel.data.hashing import derive_seed, fingerprint, shuffled_order
 from hyper_parallel.data.online import mending
 from hyper_parallel.data.online.files import RecordFiles, identify_files
 from hyper_parallel.data.online.lanes import LaneOrder, Lanes, Place, measure_evenly
 from hyper_parallel.data.samplers import Sampler
-from hyper_parallel.data.splits import SplitWeights, split_shares
-from hyper_parallel.data.transform import UNNAMED, Transform
+from hyper_parallel.data.splits import HashSplit, SplitWeights, split_shares
+from hyper_parallel.data.transform import UNNAMED, Transform, skip_limit
 from hyper_parallel.data.windows import Order, Position, Readers, Taken, Window, count_skipped, shard_range
 
 
@@ -78,7 +76,7 @@ class StreamDataset(RecordDataset):
         return fingerprint(self.files.fingerprint(), code, self.shares, self.interleave, blocks)
 
     def load(self, items: Sequence[Any]) -> list[list[Any] | Exception]:
-        return load_own(self.hash_split, self._transform, self.files.parse_each(items), items, self.files.where)
+        return self._transform.load(self.files.parse_each(items), items, self.files.where, self.hash_split)
 
     def origin(self, item: Any) -> Origin:
         return self.files.origin(item)

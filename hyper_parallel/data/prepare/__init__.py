@@ -14,24 +14,24 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hyper_parallel.data.budget import Budget
 from hyper_parallel.data.cache import cached_folder, disk_errors
+from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer
-from hyper_parallel.data.fast_switch import IdsDiffer, switched_off
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, MANIFEST_VERSION, Manifest, shard_name
 from hyper_parallel.data.locks import locked_folder
 from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.documents import Documents, make_documents
+from hyper_parallel.data.prepare.fastokens_switch import IdsDiffer, switched_off
 from hyper_parallel.data.prepare.inputs import CHUNK_BYTES, Input
 from hyper_parallel.data.prepare.output import Cursor, Output, Receipt, ShardWriter, files_of
-from hyper_parallel.data.prepare.pool import core_count, ordered_map
 from hyper_parallel.data.prepare.progress import Progress
 from hyper_parallel.data.prepare.reading import READING_NAME, READING_VERSION, Reading, compare
 from hyper_parallel.data.prepare.totals import NAMED_ERRORS, check_totals, report_totals
+from hyper_parallel.data.prepare.workers import ordered_map
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.transform import Transform
+from hyper_parallel.data.transform import SkipLimit, Transform
 
 # Raise it when the same records would be stored differently or cut elsewhere, so that old work is not reused.
 PREPARE_VERSION = 1
@@ -86,7 +86,7 @@ class Preparation:
         self.vocab_fingerprint = vocab_fingerprint
         self.storage = storage or Storage()
         self.notes: Counter[str] = Counter()
-        self._transform, self._budget = Transform(transform), Budget(max_skipped, "preparing")
+        self._transform, self._budget = Transform(transform), SkipLimit(max_skipped, "preparing")
         self.key = fingerprint(PREPARE_VERSION, MANIFEST_VERSION, source.key(), self._transform.prepared_key(), assets)
 
     def cached(self, cache_dir: str | Path, *, quiet: bool = False) -> Path:
@@ -317,7 +317,7 @@ class Preparation:
         tokenizer = vocab_size, self.pad_id, self.tokenizer_name
         manifest = Manifest(self.key, *tokenizer, self.source.names, errors, shards, self.vocab_fingerprint)
         self._check(manifest)
-        if self._transform.notebook and all(receipt.reading == READING_VERSION for receipt in receipts):
+        if self._transform.record_warnings and all(receipt.reading == READING_VERSION for receipt in receipts):
             notes = sum((Counter(receipt.notes) for receipt in receipts), Counter[str]())
             output.write_json(READING_NAME, Reading(notes).to_dict())
         output.write_json(MANIFEST_NAME, manifest.to_dict())

@@ -21,7 +21,7 @@ class Documents(NamedTuple):
 
     counts: each record's documents.  dropped: records that gave no token.
     errors: the position of each bad record, and its error, which is a `RecordError` where it may be skipped.
-    unrendered: how much the transform's counter of that name grew.  notes: the same, for its notebook.
+    unrendered: how much the transform's counter of that name grew.  notes: the same, for its record_warnings.
     """
 
     tokens: np.ndarray

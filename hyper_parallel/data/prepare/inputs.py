@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from hyper_parallel.data.map_style import TransformedDataset, is_from_datasets
 from hyper_parallel.data.online.files import RawRecord, RecordFiles
+from hyper_parallel.data.online.transformed import TransformedDataset, is_from_datasets
 
 # A dataset does not say how large its records are, so each stands for this many bytes.
 _RECORD_BYTES = 1024

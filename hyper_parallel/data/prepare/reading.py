@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.errors import RecordError
-from hyper_parallel.data.fast_switch import with_sure_ids
 from hyper_parallel.data.indexed import IndexedDataset
+from hyper_parallel.data.prepare.fastokens_switch import with_sure_ids
 from hyper_parallel.data.prepare.inputs import Input, Records, in_chunks
-from hyper_parallel.data.prepare.pool import core_count, ordered_map
+from hyper_parallel.data.prepare.workers import ordered_map
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.transform import Transform
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
-from hyper_parallel.data.budget import Budget
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.unrendered import unrendered_warning
+from hyper_parallel.data.record_warnings import unrendered_warning
+from hyper_parallel.data.transform import SkipLimit
 
 # Finding a line's number can take a pass over its file, so few are named.
 NAMED_ERRORS = 5
 
 
-def check_totals(totals: Mapping[str, int], errors: Sequence[str], budget: Budget) -> None:
+def check_totals(totals: Mapping[str, int], errors: Sequence[str], budget: SkipLimit) -> None:
     example = next(iter(errors), "")
     budget.check(totals["skipped"], example)
     if not totals["records"]:

@@ -13,13 +13,12 @@ import numpy as np
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, suggest
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import global_rank, logger
-from hyper_parallel.data.notes import kind_of, note, subject_of
+from hyper_parallel.data.record_warnings import kind_of, note, subject_of
 from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation
+from hyper_parallel.data.text.conversation.turns import content_text
 from hyper_parallel.data.text.encoder import Encoder, Span, check_unicode
-from hyper_parallel.data.text.templates.built_in import BUILT_IN_TEMPLATES
-from hyper_parallel.data.text.templates.dialect import Dialect
-from hyper_parallel.data.text.templates.marks import REASONING, TAG, MarkedMessages, tag_pattern
-from hyper_parallel.data.text.templates.turn_layout import ADVICE, TurnLayout
+from hyper_parallel.data.text.template_marks import REASONING, TAG, MarkedMessages, tag_pattern
+from hyper_parallel.data.text.template_probing import ADVICE, Dialect, TurnLayout
 
 # What a template that prints today's date is told, so that the same record gives the same tokens on any day.
 TEMPLATE_DATE = "2025-01-01"
@@ -34,7 +33,6 @@ OWN_TEMPLATE = "tokenizer"
 EACH_TURN = "each_turn"
 
 _OPTION = "data.model_assets.chat_template"
-_BUILT_INS = " or ".join(BUILT_IN_TEMPLATES)
 # Arguments of apply_chat_template, which a template's variables are passed beside.
 _RESERVED = (
     *("messages", "conversation", "tools", "chat_template", "tokenize"),
@@ -46,6 +44,42 @@ _MESSAGE_KEY = re.compile(
     r"""|['"](\w+)['"] in \w*(?:message|msg)"""
 )
 _MOST_VARIANTS = 64
+
+
+_TOOLS = (
+    r"{% set listing %}You can call these tools:{{ '\n' }}<tools>"
+    r"{% for tool in tools or [] %}{{ '\n' + tool | tojson }}{% endfor %}{{ '\n' }}</tools>{% endset %}"
+    r"{% if tools and messages[0].role != 'system' %}"
+    r"{% set messages = [{'role': 'system', 'content': ''}] + messages %}"
+    r"{% endif %}"
+)
+_BODY = (
+    r"{% if message['reasoning_content'] %}"
+    r"{{ '<think>\n' + message['reasoning_content'] + '\n</think>\n\n' }}{% endif %}"
+    r"{{ content }}"
+    r"{% if tools and loop.first %}{{ ('\n\n' if content else '') + listing }}{% endif %}"
+    r"{% for call in message['tool_calls'] or [] %}"
+    r"{{ ('\n' if content or not loop.first else '') + '<tool_call>\n' }}"
+    r"{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson + '\n</tool_call>' }}"
+    r"{% endfor %}"
+)
+
+BUILT_IN_TEMPLATES = {
+    "chatml": (
+        _TOOLS + r"{% for message in messages %}{% set content = message['content'] %}"
+        r"{{ '<|im_start|>' + message['role'] + '\n' }}" + _BODY + r"{{ '<|im_end|>\n' }}{% endfor %}"
+        r"{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+    ),
+    "plain": (
+        _TOOLS + r"{% for message in messages %}{% set answers = message['role'] == 'assistant' %}"
+        r"{% set content = message['content'].removesuffix(eos_token) if answers else message['content'] %}"
+        r"{{ ('' if loop.first else '\n\n') + message['role'] | capitalize + ': ' }}"
+        + _BODY
+        + r"{% if answers %}{{ eos_token }}{% endif %}{% endfor %}"
+        r"{% if add_generation_prompt %}{{ '\n\nAssistant:' }}{% endif %}"
+    ),
+}
+_BUILT_INS = " or ".join(BUILT_IN_TEMPLATES)
 
 
 class Rendering(NamedTuple):
@@ -315,3 +349,36 @@ def _with_date(source: str, day: datetime.date) -> str:
     filters = "".join(f" | replace('{code}', '{value}')" for code, value in codes.items())
     # Jinja drops the one line break after a block, so the source starts a line as it did.
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
+
+
+def join_pair(
+    conversation: Conversation, encoder: Encoder, train_on: str, *, is_templated: bool, even_empty: bool = False
+) -> Rendering:
+    """Between the tokenizer's start token and end-of-text, each once.
+
+    is_templated: a template may have been applied to the texts, and have put a line break after end-of-text.
+    even_empty: a blank completion still has a target, which is to end at once.
+    """
+    messages = conversation.messages
+    if (
+        [each["role"] for each in messages] != ["user", "assistant"]
+        or conversation.tools
+        or "tool_calls" in messages[1]
+    ):
+        raise RecordError(
+            f"it is more than a prompt and a completion, which is all that data.model_assets.chat_template="
+            f"{NO_TEMPLATE} can join. Set a template, such as chatml."
+        )
+    prompt, completion = map(content_text, messages)
+    lost = frozenset(["reasoning"] * ("reasoning_content" in messages[1]))
+    check_unicode(prompt + completion)
+    start_ids, end_id = encoder.frame()
+    start, end = ("".join(encoder.tokenizer.convert_ids_to_tokens(ids)) for ids in (start_ids, [end_id]))
+    if is_templated and completion.rstrip().endswith(end):
+        completion = completion.rstrip()
+    prompt, completion = start + prompt.removeprefix(start), completion.removesuffix(end)
+    text = prompt + completion + end
+    if train_on == "all":
+        return Rendering(text, [(0, len(text))], lost)
+    is_trained = (even_empty or completion.strip()) and 1 not in conversation.untrained
+    return Rendering(text, [(len(prompt), len(text))] if is_trained else [], lost)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.budget import Budget, skip_limit
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
 from hyper_parallel.data.demo import demo_chat, demo_preference, demo_text, demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice
@@ -16,27 +15,26 @@ from hyper_parallel.data.fields import check_extras
 from hyper_parallel.data.groups import declared_groups
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import global_rank, logger, warn_once
-from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.metadata import SampleTable, measure_sample
-from hyper_parallel.data.notes import note
 from hyper_parallel.data.online.columns import SAMPLED_RECORDS, lone_column
 from hyper_parallel.data.online.files import RecordFiles, split_paths
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.online.stream import StreamDataset
+from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.prepare import Preparation
 from hyper_parallel.data.prepare.inputs import DatasetInput, FileInput, Input, source_key
-from hyper_parallel.data.prepare.samples import cache_samples
+from hyper_parallel.data.prepare.sample_store import StoredSamples, cache_samples
 from hyper_parallel.data.prepare.totals import check_totals, report_totals
+from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.splits import SplitWeights, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
-from hyper_parallel.data.stored_samples import StoredSamples
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_template
 from hyper_parallel.data.text.field_columns import WithFields
 from hyper_parallel.data.text.preference import build_preference_transform
-from hyper_parallel.data.text.survey import Survey, survey, tell
+from hyper_parallel.data.text.preview import Survey, survey, tell
 from hyper_parallel.data.text.text_transform import CHAT_OPTIONS, PlaintextTransform, build_text_transform
-from hyper_parallel.data.transform import Transform, check_transform
+from hyper_parallel.data.transform import SkipLimit, Transform, check_transform, skip_limit
 from hyper_parallel.data.vocabulary import Vocabulary, is_processor
 
 _READ_OPTIONS = ("max_record_bytes", "csv_delimiter", "csv_header_line", "csv_quotes", "document")
@@ -185,7 +183,7 @@ class Corpus:
     def _input(self) -> Input:
         """For a pass over all the records."""
         if self._is_ours:
-            self._bare_transform.notebook.is_quiet = True  # the totals are told, once they are known
+            self._bare_transform.record_warnings.is_quiet = True  # the totals are told, once they are known
         return FileInput(self.files()) if self._source is None else DatasetInput(self._source)
 
     def _assets(self) -> list[Any]:
@@ -236,7 +234,7 @@ class Corpus:
         cached = StoredSamples(folder, source.names, self._fields, **self._split)
         cached.declare_groups(self.transform)
         summary = cached.summary
-        check_totals(summary.totals, summary.errors, Budget(self._skip_limit, "preparing"))
+        check_totals(summary.totals, summary.errors, SkipLimit(self._skip_limit, "preparing"))
         if self._is_told:
             report_totals(summary.totals, summary.errors, summary.unrendered)
             self._tell_of_stored(cached, summary.totals, summary.notes, source)
@@ -268,9 +266,9 @@ class Corpus:
         """Every rank surveys, so that none repeats later what rank 0 says now. A user's transform is not told of."""
         self.learn_shapes(source)
         transform = Transform(self.transform)
-        if transform.notebook is not None and transform.is_built_in:
+        if transform.record_warnings is not None and transform.is_built_in:
             found = survey(source, transform)
-            transform.notebook.said = {*found.notes, *found.unrendered}
+            transform.record_warnings.said = {*found.notes, *found.unrendered}
             dataset.surveyed = SampleTable.of(list(map(measure_sample, found.samples)))
             if self._is_told:
                 self._tell(found, source)

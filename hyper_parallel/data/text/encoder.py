@@ -1,6 +1,7 @@
 """Text to token ids, and character spans to token masks."""
 
 import copy
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
@@ -9,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data import fast_switch
 from hyper_parallel.data.errors import ConfigError, RecordError
-from hyper_parallel.data.text.fast import FastEncoder, fast_encoder
-from hyper_parallel.data.text.long_text import encode_each
+from hyper_parallel.data.prepare.fastokens_switch import is_fastokens_on
+from hyper_parallel.data.text.fast_encoder import Encode, FastEncoder, fast_encoder
 
 Span = tuple[int, int]
 
@@ -21,6 +21,10 @@ _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != o
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
+
+
+_PIECE_CHARACTERS, _BATCH_CHARACTERS, _CONTEXT_CHARACTERS = 1 << 17, 1 << 21, 256
+_WORD_END = re.compile(r"(?<=[^\W\d_])[ \n,.\uff0c\u3002]")
 
 
 def check_unicode(text: str) -> None:
@@ -146,7 +150,7 @@ class Encoder:
 
     def each(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
         """The same ids, as arrays that may share memory, without holding all of them at once."""
-        if fast_switch.is_on() and self._fast is not None:
+        if is_fastokens_on() and self._fast is not None:
             return encode_each(self._fast.encode, texts)
         if self._backend is None:
             return (np.array(self.encode([text])[0], np.uint32) for text in texts)
@@ -199,3 +203,39 @@ class Encoder:
         for first, last in zip(places[::2], places[1::2], strict=True):
             mask[first:last] = True
         return np.array(whole, dtype=np.int64), mask
+
+
+def encode_each(encode: Encode, texts: Sequence[str]) -> Iterator[np.ndarray]:
+    """What `encode` gives for each text, from calls on a bounded number of characters."""
+    for batch in _batches(texts):
+        short = iter(encode([text for text in batch if len(text) <= 2 * _PIECE_CHARACTERS]))
+        for text in batch:
+            yield next(short) if len(text) <= 2 * _PIECE_CHARACTERS else _encode_long(encode, text)
+
+
+def _batches(texts: Sequence[str]) -> Iterator[Sequence[str]]:
+    first = size = 0
+    for stop, text in enumerate(texts, 1):
+        size += len(text)
+        if size >= _BATCH_CHARACTERS or stop == len(texts):
+            yield texts[first:stop]
+            first, size = stop, 0
+
+
+def _encode_long(encode: Encode, text: str) -> np.ndarray:
+    """In pieces that end with a word. Each is encoded after some of the text before it, so it is not taken for a start.
+
+    A cut stands only if what follows it changes none of the tokens before it.
+    """
+    cuts, skipped, position = [0], [0], _PIECE_CHARACTERS
+    while found := _WORD_END.search(text, position):
+        cut, start = found.start(), found.start() - _CONTEXT_CHARACTERS
+        before, around = encode([text[start:cut], text[start : cut + _CONTEXT_CHARACTERS]])
+        position = cut + _CONTEXT_CHARACTERS
+        if np.array_equal(around[: len(before)], before):
+            cuts.append(cut)
+            skipped.append(len(before))
+            position = cut + _PIECE_CHARACTERS
+    pieces = [text[max(start - _CONTEXT_CHARACTERS, 0) : stop] for start, stop in pairwise([*cuts, len(text)])]
+    encoded = (ids for batch in _batches(pieces) for ids in encode(batch))
+    return np.concatenate([ids[count:] for ids, count in zip(encoded, skipped, strict=True)])

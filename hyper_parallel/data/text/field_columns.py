@@ -11,9 +11,8 @@ from hyper_parallel.data.errors import ConfigError, DataError, RecordError, sugg
 from hyper_parallel.data.fields import Fields, Sample, count_sample_targets, to_array
 from hyper_parallel.data.groups import declared_groups
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.notes import note
-from hyper_parallel.data.text.columns import column_names, find_column, list_columns
-from hyper_parallel.data.text.conversation.values import as_flag, from_json, is_missing
+from hyper_parallel.data.record_warnings import note
+from hyper_parallel.data.text.records import as_flag, column_names, find_column, from_json, is_missing, list_columns
 from hyper_parallel.data.text.tokenised import is_tokenised, token_places
 from hyper_parallel.data.transform import Outcome, Transform
 
@@ -38,7 +37,11 @@ class WithFields:
                     f"data.keys.{key} names the column {column}, and a column in fields is only a field. Unset one."
                 )
         self.columns = inner.columns and list(dict.fromkeys([*inner.columns, *sorted(fields)]))
-        self.optional_columns, self.notebook, self.vocabulary = inner.optional_columns, inner.notebook, inner.vocabulary
+        self.optional_columns, self.record_warnings, self.vocabulary = (
+            inner.optional_columns,
+            inner.record_warnings,
+            inner.vocabulary,
+        )
         self.has_groups, self.has_pairs = declared_groups(transform)
         self.unrendered: Any = getattr(transform, "unrendered", Counter())
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -91,8 +94,8 @@ class WithFields:
             for sample, value in zip(samples, values, strict=True):
                 sample[name] = value
                 self._check(sample, name)
-        if self.notebook is not None:
-            self.notebook.add(notes)
+        if self.record_warnings is not None:
+            self.record_warnings.add(notes)
         return samples
 
     def _divide(self, name: str, values: np.ndarray, record: Any, samples: list[Sample]) -> list[np.ndarray]:

@@ -9,10 +9,9 @@ from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.groups import join_group
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.notes import kind_of, note, subject_of
-from hyper_parallel.data.text.chat_template import Rendering
+from hyper_parallel.data.record_warnings import kind_of, note, subject_of
+from hyper_parallel.data.text.chat_template import Rendering, join_pair
 from hyper_parallel.data.text.conversation import Conversation, read_preference
-from hyper_parallel.data.text.joining import join_pair
 from hyper_parallel.data.text.text_transform import TextConversationTransform
 from hyper_parallel.data.text.tokenised import masked_samples
 

@@ -1,5 +1,6 @@
 """Transforms: one record to zero or more samples."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,8 +14,8 @@ from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.groups import join_group
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import global_rank, logger, warn_once
-from hyper_parallel.data.notes import Notebook, note
 from hyper_parallel.data.online.columns import check_lone_column
+from hyper_parallel.data.record_warnings import UNRENDERED_ADVICE, RecordWarnings, note, unrendered_warning
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import (
     EACH_TURN,
@@ -23,12 +24,12 @@ from hyper_parallel.data.text.chat_template import (
     ChatTemplate,
     Rendering,
     build_chat_template,
+    join_pair,
 )
-from hyper_parallel.data.text.columns import check_record, column_names, find_column, is_from_csv, list_columns
 from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation, check_keys, check_roles, read_conversation
 from hyper_parallel.data.text.encoder import Encoder, check_unicode
-from hyper_parallel.data.text.joining import join_pair
-from hyper_parallel.data.text.specials import SpecialTokens
+from hyper_parallel.data.text.records import check_record, column_names, find_column, is_from_csv, list_columns
+from hyper_parallel.data.text.template_marks import tag_pattern
 from hyper_parallel.data.text.tokenised import (
     BOUNDARY_COLUMNS,
     TOKEN_COLUMNS,
@@ -38,7 +39,6 @@ from hyper_parallel.data.text.tokenised import (
     masked_samples,
     read_tokenised,
 )
-from hyper_parallel.data.unrendered import ADVICE, unrendered_warning
 
 # Part of every fingerprint: raise it when all records would give other ids or labels, so that no old cache is served.
 # When only some would, raise prepare's READING_VERSION, which keeps the entries of the others.
@@ -54,7 +54,7 @@ class _Transform:
     optional_columns: Sequence[str] = tuple(BOUNDARY_COLUMNS)
 
     def __init__(self) -> None:
-        self.notebook = Notebook()
+        self.record_warnings = RecordWarnings()
 
     def _read(self, record: Mapping[str, Any], notes: set[str]) -> Any:
         raise NotImplementedError
@@ -69,7 +69,7 @@ class _Transform:
             try:
                 check_record(record)
                 outcomes.append(self._read(record, notes))
-                self.notebook.add(notes)
+                self.record_warnings.add(notes)
             except RecordError as error:
                 outcomes.append(error)
         waiting = [index for index, outcome in enumerate(outcomes) if not isinstance(outcome, (list, RecordError))]
@@ -117,7 +117,7 @@ class IdentityDataTransform(_Transform):
         return fingerprint("identity", TRANSFORM_VERSION, self._id_limit)
 
     def read(self, record: Any) -> list[Sample]:
-        """As a call does, but nothing is counted in the notebook."""
+        """As a call does, but nothing is counted in the record_warnings."""
         check_record(record)
         return self._read(record, set())
 
@@ -327,12 +327,12 @@ class TextConversationTransform(_Transform):
             return
         if self.on_unrendered == "error":
             raise RecordError(
-                f"the chat template leaves out its {' and '.join(sorted(kinds))}. {ADVICE} "
+                f"the chat template leaves out its {' and '.join(sorted(kinds))}. {UNRENDERED_ADVICE} "
                 "To train on the rest, set data.on_unrendered=warn."
             )
         self.unrendered.update(kinds)
         # At 1, 10, 100 and so on: the scale shows, and the log stays short.
-        if any(str(self.unrendered[kind]).rstrip("0") == "1" for kind in self.notebook.unsaid(kinds)):
+        if any(str(self.unrendered[kind]).rstrip("0") == "1" for kind in self.record_warnings.unsaid(kinds)):
             logger.warning("%s", unrendered_warning(self.unrendered, "conversations so far in this process"))
 
     def _encode(self, waiting: list[Any]) -> list[list[Sample]]:
@@ -365,3 +365,23 @@ def build_text_transform(
     if kind == "text":
         return PlaintextTransform(tokenizer, text_key)
     return TextConversationTransform(tokenizer, chat_template, **options)
+
+
+class SpecialTokens:
+    """It finds none where the tokenizer is set to read their text as plain text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        added = getattr(tokenizer, "added_tokens_decoder", {}).values()
+        tokens = {*tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
+        if getattr(tokenizer, "split_special_tokens", False):
+            tokens = set()
+        tokens = {token for token in tokens if token.strip()}
+        self._pattern: re.Pattern[str] = tag_pattern("", tokens)
+        self._firsts = {token[0] for token in tokens}
+
+    def notes(self, text: str) -> list[str]:
+        # Looking for a character is many times faster than the pattern, and most texts have none.
+        for first in self._firsts:
+            if first in text:
+                return [note("special", token) for token in set(self._pattern.findall(text))]
+        return []

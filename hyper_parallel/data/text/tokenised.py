@@ -9,10 +9,9 @@ import numpy as np
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.fields import Sample, has_weights
-from hyper_parallel.data.notes import note
-from hyper_parallel.data.text.columns import find_column, list_columns
-from hyper_parallel.data.text.conversation.values import is_missing, structure_of
+from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.text.encoder import Encoder, check_unicode
+from hyper_parallel.data.text.records import find_column, is_missing, list_columns, structure_of
 
 TOKEN_COLUMNS = ["input_ids", "labels", "attention_mask", "loss_mask", "completion_mask", "assistant_masks"]
 # How a packed row says where its samples begin. The first that it has counts.

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.wire import decode, encode
+from hyper_parallel.data.serialization import decode, encode
 from hyper_parallel.distributed_data.exchange.columns import expand, squeeze
 from hyper_parallel.distributed_data.exchange.grid import Line, count_sweeps, lines_of
 

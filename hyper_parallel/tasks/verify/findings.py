@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from hyper_parallel.data.budget import Budget
 from hyper_parallel.data.storage.secrets import redact
+from hyper_parallel.data.transform import SkipLimit
 
 TITLES = {
     "unreadable": "Files or indexes that are damaged or cannot be read",
@@ -70,7 +70,7 @@ class Findings:
     def allow_skips(self, limit: int) -> None:
         """Bad records are only warnings while a run would skip them all."""
         skippable = [finding for finding in self if finding.kind in ("bad_record", "media")]
-        within = Budget(limit).allows(sum(finding.count for finding in skippable))
+        within = SkipLimit(limit).allows(sum(finding.count for finding in skippable))
         for finding in skippable if limit else ():
             finding.is_error = not within
             finding.detail = "data.on_error=skip passes over them" if within else f"over data.max_skipped={limit}"

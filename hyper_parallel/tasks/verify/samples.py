@@ -10,8 +10,8 @@ from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, MediaError, RecordError
 from hyper_parallel.data.fields import Fields
 from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable
-from hyper_parallel.data.notes import remarks
 from hyper_parallel.data.progress import ProgressDisplay
+from hyper_parallel.data.record_warnings import remarks
 from hyper_parallel.data.splits import SplitWeights, split_range
 from hyper_parallel.data.text.field_columns import check_field
 from hyper_parallel.data.transform import Transform

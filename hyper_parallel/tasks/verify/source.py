@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.blend.dataset import BlendDataset
-from hyper_parallel.data.budget import skip_limit
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
 from hyper_parallel.data.demo import demo_indexed
@@ -17,10 +16,10 @@ from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError
 from hyper_parallel.data.fields import refuse_extras
 from hyper_parallel.data.indexed.gpt import parse_blend
 from hyper_parallel.data.indexed.token_file import TokenOptions
-from hyper_parallel.data.map_style import TransformedDataset
+from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.text.corpus import Corpus
-from hyper_parallel.data.transform import Transform
+from hyper_parallel.data.transform import Transform, skip_limit
 from hyper_parallel.tasks.data_section import builder_arguments
 from hyper_parallel.tasks.verify.files import RECORDS_A_CHUNK, scan_files
 from hyper_parallel.tasks.verify.pairs import PairScan, Vocabularies

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, StateError
-from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.stream import StreamDataset
+from hyper_parallel.data.online.transformed import TransformedDataset
 from tests.corpus import Measured, Unmeasured, join_ranks, make_loader, run_job, some_lengths, take_steps, tokens_of
 from tests.ranks import run_ranks
 

@@ -11,10 +11,10 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import DataError, StateError
-from hyper_parallel.data.map_style import TransformedDataset
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.online.stream import StreamDataset
+from hyper_parallel.data.online.transformed import TransformedDataset
 from tests.corpus import join_ranks, make_loader, rows_of, run_job, take_steps, tokens_of
 from tests.ranks import run_ranks
 

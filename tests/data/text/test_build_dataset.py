@@ -10,7 +10,7 @@ from hyper_parallel.data.demo import demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, RecordError
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import logger, warn_once
-from hyper_parallel.data.map_style import TransformedDataset
+from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.registry import build_dataset
 from hyper_parallel.data.text import PlaintextTransform, build_tokenizer
 from tests.word_records import Words, numbered_texts, texts_of, write_records

@@ -158,7 +158,7 @@ def test_parallel_calls_in_any_dialect_are_openais_and_leave_nothing_unused(chat
     transform, record = chat(), copy.deepcopy(WITH_TOOLS[name])
     np.testing.assert_equal(transform(record), transform(OPENAI))
     assert record == WITH_TOOLS[name] and not transform.unrendered
-    assert all(each.startswith("column") for each in transform.notebook.counts)
+    assert all(each.startswith("column") for each in transform.record_warnings.counts)
 
 
 @pytest.mark.parametrize(
@@ -270,7 +270,7 @@ def test_a_records_own_switches_and_texts_reach_the_template(chat, tokenizer):
         for each in settings
     )
     assert "Reasoning: high" in plain == odd and "Reasoning: low" in low and "You are a tide table." in low
-    assert transform.notebook.counts["option\ttokenize"] == 1
+    assert transform.record_warnings.counts["option\ttokenize"] == 1
 
 
 @pytest.mark.parametrize(

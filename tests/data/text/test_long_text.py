@@ -7,7 +7,6 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from hyper_parallel.data.text import long_text
 from hyper_parallel.data.text.encoder import Encoder
 from hyper_parallel.data.text.text_transform import PlaintextTransform
 
@@ -42,8 +41,8 @@ def trained(pre_tokenizer=None, normalizer=None):
 
 @pytest.mark.parametrize("kind", ["bytes", "metaspace", "merges across words"])
 def test_pieces_give_the_ids_of_the_whole_text(tokenizer, kind, monkeypatch):
-    monkeypatch.setattr(long_text, "_PIECE_CHARACTERS", 300)
-    monkeypatch.setattr(long_text, "_BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr("hyper_parallel.data.text.encoder._PIECE_CHARACTERS", 300)
+    monkeypatch.setattr("hyper_parallel.data.text.encoder._BATCH_CHARACTERS", 1000)
     if kind != "bytes":
         legacy = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         tokenizer = trained(pre_tokenizers.Metaspace()) if kind == "metaspace" else trained(None, legacy)

@@ -73,7 +73,7 @@ def test_ids_in_a_cell_are_ids():
 def test_ids_beside_their_text_are_used_unless_another_tokenizer_made_them(tokenizer, kind, source, trusting, anew):
     def read(ids, **options):
         transform = build_text_transform(kind, tokenizer=tokenizer, chat_template="chatml", **options)
-        return transform(source | {"input_ids": ids})[0]["input_ids"].tolist(), transform.notebook.counts
+        return transform(source | {"input_ids": ids})[0]["input_ids"].tolist(), transform.record_warnings.counts
 
     own = tokenizer.encode(TEXT)
     for ids in (own, own[:5], own[4:], tokenizer.encode(f"<s>A long system prompt. {TEXT}</s>")):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.data.errors import DataError
-from hyper_parallel.data.wire import decode, encode
+from hyper_parallel.data.serialization import decode, encode
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
 from hyper_parallel.distributed_data.exchange.peers import PeerError, Peers
 from hyper_parallel.distributed_data.topology import find_topology

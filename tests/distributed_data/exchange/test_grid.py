@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from hyper_parallel.data.wire import encode
+from hyper_parallel.data.serialization import encode
 from hyper_parallel.distributed_data.exchange import grid
 from hyper_parallel.distributed_data.exchange.columns import expand, squeeze
 from hyper_parallel.distributed_data.exchange.peers import Peers

@@ -6,7 +6,7 @@ import transformers
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.omni.layout import MediaLayout
+from hyper_parallel.data.media_layout import MediaLayout
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.models import build_pretrained_model, build_tiny_model, find_vocab_size

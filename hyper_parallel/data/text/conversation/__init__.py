@@ -8,15 +8,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice
-from hyper_parallel.data.notes import note
-from hyper_parallel.data.text.columns import check_record, column_names
+from hyper_parallel.data.record_warnings import note
+from hyper_parallel.data.text.conversation.columns import Outline, Outliner, Places
 from hyper_parallel.data.text.conversation.names import REASONING_KEYS, REASONING_SETTINGS, ROLES, USUAL_KEYS
-from hyper_parallel.data.text.conversation.outline import Outline, Outliner
-from hyper_parallel.data.text.conversation.parts import part_kind, reasoning_text
-from hyper_parallel.data.text.conversation.places import Places
-from hyper_parallel.data.text.conversation.tools import read_tools
+from hyper_parallel.data.text.conversation.parts import part_kind, read_tools, reasoning_text
 from hyper_parallel.data.text.conversation.turns import Message, Said, Turns, content_text, give_reasoning
-from hyper_parallel.data.text.conversation.values import as_flag, as_text, from_json, is_blank, structure_of
+from hyper_parallel.data.text.records import (
+    as_flag,
+    as_text,
+    check_record,
+    column_names,
+    from_json,
+    is_blank,
+    structure_of,
+)
 
 __all__ = [
     "REASONING_KEYS",

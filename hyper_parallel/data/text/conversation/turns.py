@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.constants import ROLE_SUPPORTED
 from hyper_parallel.data.errors import RecordError, suggest
-from hyper_parallel.data.notes import note
-from hyper_parallel.data.text.columns import find_column, list_columns
+from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.text.conversation.names import (
     CALL_ROLES,
     CALLS_KEYS,
@@ -21,9 +20,16 @@ from hyper_parallel.data.text.conversation.names import (
     WRITTEN_CALLS,
     WRITTEN_TOOLS,
 )
-from hyper_parallel.data.text.conversation.parts import Parts, holds_parts, part_kind, reasoning_text
-from hyper_parallel.data.text.conversation.tools import read_calls, read_tools, unused_keys
-from hyper_parallel.data.text.conversation.values import as_flag, is_missing
+from hyper_parallel.data.text.conversation.parts import (
+    Parts,
+    holds_parts,
+    part_kind,
+    read_calls,
+    read_tools,
+    reasoning_text,
+    unused_keys,
+)
+from hyper_parallel.data.text.records import as_flag, find_column, is_missing, list_columns
 
 Message = dict[str, Any]
 _READ_KEYS = ("role", "content", "tool_calls", WRITTEN_CALLS, *REASONING_KEYS)

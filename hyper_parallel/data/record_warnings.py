@@ -18,6 +18,9 @@ _MOST_LISTED, _MOST_TOLD = 12, 100
 _UNUSED_KEY = "If one is a flag or holds data, rename it to a key that docs/chat.md lists."
 
 
+UNRENDERED_ADVICE = "To keep all of it, set data.model_assets.chat_template to another template, such as chatml."
+
+
 class Wording(NamedTuple):
     """`text` takes a note's subjects by position, or `all` the notes of its kind as a list. `records` is a count."""
 
@@ -100,7 +103,7 @@ def subject_of(noted: str) -> str:
     return noted.partition(_BETWEEN)[2]
 
 
-class Notebook:
+class RecordWarnings:
     """A transform's counts. Once `said` holds what was told at the start, any other is told when first met."""
 
     def __init__(self) -> None:
@@ -154,3 +157,9 @@ def remarks(counts: Mapping[str, int], records: int | None = None) -> list[Remar
 
 def _records(count: int) -> str:
     return f"{count:,} record{'s' * (count != 1)}"
+
+
+def unrendered_warning(counts: Mapping[str, int], counted: str = "conversations") -> str:
+    """`counts` are by kind of data."""
+    kinds = ", ".join(f"{kind} in {count:,}" for kind, count in sorted(counts.items()))
+    return f"The chat template leaves out data, which is not trained on ({counted}: {kinds}). {UNRENDERED_ADVICE}"

@@ -36,7 +36,7 @@ class IdsDiffer(UserError):
         logger.warning("%s Tokenising again from the start, without fastokens.", self.finding)
 
 
-def is_on() -> bool:
+def is_fastokens_on() -> bool:
     value = os.environ.get(SWITCH) or "1"
     check_choice(SWITCH, value, ("0", "1"))
     return value == "1"

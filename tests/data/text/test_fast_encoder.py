@@ -16,13 +16,13 @@ from transformers import PreTrainedTokenizerFast
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError, UserError
-from hyper_parallel.data.fast_switch import SWITCH, switched_off
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.text import build_text_transform, fast
+from hyper_parallel.data.prepare.fastokens_switch import SWITCH, switched_off
+from hyper_parallel.data.text import build_text_transform, fast_encoder
 from hyper_parallel.data.text.build_dataset import build_online_chat_mapping_dataset
 from hyper_parallel.data.text.encoder import Encoder
-from hyper_parallel.data.text.fast.pipelines import PATTERNS
+from hyper_parallel.data.text.fast_encoder import PATTERNS
 from tests.word_records import prepare, write_records
 
 fastokens = pytest.importorskip("fastokens")
@@ -89,10 +89,10 @@ class Spy:
 @pytest.fixture(autouse=True)
 def spy(monkeypatch, caplog):
     monkeypatch.setenv(SWITCH, "1")
-    monkeypatch.setattr(fast, "_verdicts", {})
-    monkeypatch.setattr(fast, "_COMPARED_FIRST", 1000)
+    monkeypatch.setattr(fast_encoder, "_verdicts", {})
+    monkeypatch.setattr(fast_encoder, "_COMPARED_FIRST", 1000)
     monkeypatch.setattr(fastokens, "Tokenizer", spy := Spy())
-    fast._say_once.cache_clear()
+    fast_encoder._say_once.cache_clear()
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     monkeypatch.setattr(logger, "propagate", False)
     with caplog.at_level(logging.INFO, logger.name):

@@ -10,15 +10,21 @@ import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import DataError, RecordError
-from hyper_parallel.data.fast_switch import IdsDiffer, switch_off
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.groups import member_lengths, members
 from hyper_parallel.data.logger import logger, printable
-from hyper_parallel.data.notes import NOTABLE_SHARE, Notebook, kind_of, note, remarks
 from hyper_parallel.data.online.block import RawRecord
+from hyper_parallel.data.prepare.fastokens_switch import IdsDiffer, switch_off
 from hyper_parallel.data.prepare.inputs import Input
+from hyper_parallel.data.record_warnings import (
+    NOTABLE_SHARE,
+    RecordWarnings,
+    kind_of,
+    note,
+    remarks,
+    unrendered_warning,
+)
 from hyper_parallel.data.transform import Transform
-from hyper_parallel.data.unrendered import unrendered_warning
 
 # Records that have not all been read are judged by the first, whose file every rank has opened anyway.
 _RECORDS, _BYTES = 512, 1 << 20
@@ -51,7 +57,7 @@ def survey(source: Input, transform: Transform) -> Survey:
 
 
 def _survey(source: Input, transform: Transform) -> Survey:
-    notebook = transform.notebook or Notebook()
+    record_warnings = transform.record_warnings or RecordWarnings()
     raws: list[RawRecord] = []
     room, is_whole = _BYTES, False
     with suppress(DataError):
@@ -62,15 +68,15 @@ def _survey(source: Input, transform: Transform) -> Survey:
             room -= size
         else:
             is_whole = True
-    was_quiet = notebook.is_quiet
-    counts, notebook.counts, notebook.is_quiet = notebook.counts, Counter(), True
+    was_quiet = record_warnings.is_quiet
+    counts, record_warnings.counts, record_warnings.is_quiet = record_warnings.counts, Counter(), True
     before = transform.unrendered
     try:
         outcomes = [each for each in transform.apply(source.parse(raws)) if not isinstance(each, RecordError)]
     except DataError:
         outcomes = []
     finally:
-        notes, notebook.counts, notebook.is_quiet = notebook.counts, counts, was_quiet
+        notes, record_warnings.counts, record_warnings.is_quiet = record_warnings.counts, counts, was_quiet
         if unrendered := transform.unrendered - before:
             cast(Any, transform.function).unrendered -= unrendered
     samples = [sample for outcome in outcomes for sample in outcome]

@@ -8,8 +8,8 @@ import torch
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import DataError, RecordError
+from hyper_parallel.data.prepare.sample_store import StoredSamples
 from hyper_parallel.data.registry import build_dataset
-from hyper_parallel.data.stored_samples import StoredSamples
 from tests.data.text.corpora import write_lines
 from tests.data.text.tokenizers_offline import byte_tokenizer
 from tests.group_records import KINDS, group_records

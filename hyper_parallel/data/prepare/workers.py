@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from hyper_parallel.data.environment import core_count as core_count
 from hyper_parallel.data.environment import environment
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.logger import logger

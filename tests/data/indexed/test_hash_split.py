@@ -3,7 +3,7 @@ import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.hash_split import _hash_documents
+from hyper_parallel.data.indexed.hash_split import _hash_documents
 from tests.corpus import take_steps, tokens_of
 from tests.shards import documents, tokens_in, write_shard, write_shards
 from tests.tasks.configs import compose

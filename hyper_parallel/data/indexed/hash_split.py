@@ -3,64 +3,24 @@
 Which documents are held out is part of what users have stored, so it depends on every value here.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from hyper_parallel.data.cache import cached_folder
-from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.dataset import MeasuredDataset, Origin, Shard, Stamp, TokenSpans
 from hyper_parallel.data.errors import EmptySplitError
-from hyper_parallel.data.hashing import derive_seed, fingerprint, stable_content
+from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.progress import ProgressDisplay
-from hyper_parallel.data.splits import SplitWeights, split_shares
-from hyper_parallel.data.transform import Transform
+from hyper_parallel.data.splits import HASH_RANGE, HashSplit
 from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
 
-_HASHES = 1 << 53
 _SCANNED_DOCUMENTS, _SCANNED_TOKENS = 1 << 16, 1 << 24
-
-
-class HashSplit(NamedTuple):
-    """It owns the documents whose hash, as a fraction, is from `low` up to `high`."""
-
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, split: SplitWeights, split_name: str) -> "HashSplit":
-        return cls(*split_shares(split, split_name))
-
-    def owns(self, hashes: Any) -> Any:
-        return (hashes >= self.low * _HASHES) & (hashes < self.high * _HASHES)
-
-    def owns_record(self, record: Any) -> bool:
-        """A record that cannot be read is the first split's to report."""
-        if isinstance(record, Exception):
-            return self.low == 0
-        if isinstance(record, Mapping):
-            record = {name: record[name] for name in sorted(record, key=str) if name != ONLINE_SOURCE_PATH_KEY}
-        return bool(self.owns(derive_seed(stable_content(record)) % _HASHES))
-
-
-def load_own(
-    split: HashSplit | None,
-    transform: Transform,
-    records: Sequence[Any],
-    items: Sequence[Any],
-    where: Callable[[Any], str],
-) -> list[list[Any] | Exception]:
-    """`transform.load`, in which another split's record gives no sample."""
-    if split is None:
-        return transform.load(records, items, where)
-    own = [at for at, record in enumerate(records) if split.owns_record(record)]
-    loaded = dict(zip(own, transform.load([records[at] for at in own], [items[at] for at in own], where), strict=True))
-    return [loaded.get(at, []) for at in range(len(records))]
 
 
 @kernel
@@ -75,7 +35,7 @@ def _hash_documents(tokens: np.ndarray, offsets: np.ndarray, hashes: np.ndarray)
         hashes[document] = total >> np.uint64(11)
 
 
-class HashedSplit(MeasuredDataset):
+class HashSplitDataset(MeasuredDataset):
     """A split of tokens. Each shard is read once; its held-out documents are cached, and held in memory."""
 
     def __init__(self, whole: MeasuredDataset, split: HashSplit, cache_dir: str) -> None:
@@ -109,7 +69,7 @@ class HashedSplit(MeasuredDataset):
             for some, stops in zip(np.split(indices, cuts), np.split(lengths, cuts), strict=True):
                 spans, hashes = self.whole.read_tokens(some, np.zeros_like(some), stops), np.empty_like(some)
                 _hash_documents(spans.tokens, spans.offsets, hashes)
-                held = hashes >= (self.split.low or self.split.high) * _HASHES
+                held = hashes >= (self.split.low or self.split.high) * HASH_RANGE
                 found.append(np.stack([some[held] - shard.start, hashes[held]]))
         np.save(folder / "held_out.npy", np.concatenate(found, axis=1))
 

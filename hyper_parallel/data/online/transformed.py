@@ -1,0 +1,228 @@
+"""Records that can be read by index, transformed each time they are read."""
+
+import base64
+import hashlib
+import io
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.dataset import Origin, RecordDataset, Shard
+from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.hashing import fingerprint, spread, stable_content
+from hyper_parallel.data.map_style import LockedDataset, dict_of_splits_error, is_map_style
+from hyper_parallel.data.online.files import identify_files
+from hyper_parallel.data.online.record_index import IndexedRecords
+from hyper_parallel.data.splits import HashSplit, SplitWeights, split_range
+from hyper_parallel.data.transform import UNNAMED, Transform, attempt, check_transform, skip_limit
+from hyper_parallel.data.vocabulary import Vocabulary
+
+# How many records a fingerprint reads. Stored states depend on this value.
+_PROBED_RECORDS = 16
+
+
+_ROWS_A_READ = 256
+
+
+def is_from_datasets(value: Any) -> bool:
+    return type(value).__module__.startswith("datasets.")
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+class TransformedDataset(RecordDataset):
+    """One split of `IndexedRecords` or of any map-style dataset, with `transform` applied on each read."""
+
+    hash_split: HashSplit | None = None
+
+    def __init__(
+        self,
+        records: Any,
+        transform: Callable[[Any], Any] | None,
+        *,
+        split: SplitWeights = None,
+        split_name: str = "train",
+        on_error: str = "raise",
+        max_skipped: int = 1000,
+    ) -> None:
+        self.max_skipped = skip_limit(on_error, max_skipped)
+        if isinstance(records, Mapping) and not all(isinstance(key, int) for key in records):
+            raise dict_of_splits_error(records, "records")
+        if not is_map_style(records):
+            raise ConfigError(
+                f"A {type(records).__name__} is not a map-style dataset: it needs __len__ and __getitem__."
+            )
+        check_transform(transform)
+        self.records, self.transform, self._transform = records, transform, Transform(transform)
+        self.declare_groups(records if transform is None else transform)
+        if len(records) == 0:
+            raise DataError("The data holds no records. Check data.path.")
+        self._items = LockedDataset(records)
+        self._range = split_range(split, split_name, len(records))
+        # `datasets` keeps rows in Arrow structs, which give each nested dict the keys of all the others, as nulls.
+        self._from_arrow = is_from_datasets(records)
+        # Ids keep their meaning through a transform, though it may add others.
+        given = Vocabulary.declared_by(records)
+        self.declare_vocabulary(
+            self._transform.vocabulary or Vocabulary(name=given.name, fingerprint=given.fingerprint)
+        )
+
+    def __len__(self) -> int:
+        return len(self._range)
+
+    def _record(self, index: int) -> Any:
+        record = self._items[index]
+        return {key: without_nulls(value) for key, value in record.items()} if self._from_arrow else record
+
+    def read_records(self, items: Sequence[int]) -> list[Any]:
+        """The records before the transform, with a `RecordError` (the cause only) in place of a bad one."""
+        indices = [self._range[item] for item in items]
+        if isinstance(self.records, IndexedRecords):
+            return self.records.files.parse_each(self.records.read(indices))
+        return [attempt(self._record, index) for index in indices]
+
+    def load(self, items: Sequence[int]) -> list[list[Any] | Exception]:
+        return self._transform.load(self.read_records(items), items, self.where, self.hash_split)
+
+    def origin(self, item: int) -> Origin:
+        index = self._range[item]
+        return self.records.origin(index) if isinstance(self.records, IndexedRecords) else Origin(None, index + 1)
+
+    def record_sizes(self, indices: np.ndarray) -> np.ndarray | None:
+        return self.records.sizes(indices + self._range.start) if isinstance(self.records, IndexedRecords) else None
+
+    def file_ranges(self) -> list[tuple[str | None, range]]:
+        if not isinstance(self.records, IndexedRecords):
+            return super().file_ranges()
+        edges = np.clip(np.array(self.records.first_records()) - self._range.start, 0, len(self)).tolist()
+        return [(file.path, range(*edges[at : at + 2])) for at, file in enumerate(self.records.files.files)]
+
+    def list_shards(self) -> list[Shard]:
+        if not isinstance(self.records, IndexedRecords) or len(self) < len(self.records):
+            return []
+        return [Shard(str(file), len(indices)) for file, indices in self.file_ranges()]
+
+    def identify_shards(self) -> list[str]:
+        return identify_files(self.records.files, self._code(), self.list_shards())
+
+    def where(self, item: int) -> str:
+        """The place for a message."""
+        if isinstance(self.records, IndexedRecords):
+            return self.records.where(self._range[item])
+        return str(self.origin(item))
+
+    def fingerprint(self) -> str:
+        return self._fingerprint(self._code())
+
+    def _code(self) -> str:
+        return self._transform.fingerprint() + str(self.hash_split or "")
+
+    def former_fingerprints(self) -> dict[str, str]:
+        return {self._fingerprint(UNNAMED): self.fingerprint()} if self._transform.was_unnamed else {}
+
+    def _fingerprint(self, code: str) -> str:
+        if callable(getattr(self.records, "fingerprint", None)):
+            data = self._items.own_fingerprint()
+        else:
+            indices = spread(len(self.records), _PROBED_RECORDS).tolist()
+            data = [len(self.records), [stable_content(attempt(self._record, index)) for index in indices]]
+        return fingerprint("transformed", data, self._range.start, self._range.stop, code)
+
+
+def holds_records(dataset: Any) -> bool:
+    return type(dataset) in (list, tuple) or (is_from_datasets(dataset) and type(dataset).__name__ == "Dataset")
+
+
+class MemoryRecords:
+    """Beside records, a list may hold bare texts, lists of messages, or lists of token ids.
+
+    The key costs a pass over the records. `datasets`' own fingerprint would not do: it follows a dataset's history, is
+    random where a step could not be hashed, and stays the same when a function's globals change.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        if not len(dataset):
+            raise DataError("The dataset is empty.")
+        self._is_table = is_from_datasets(dataset)
+        self._is_stored = self._is_table and dataset.format["type"] != "custom"
+        if self._is_stored:
+            dataset = dataset.with_format(None, dataset.format["columns"])
+        # A copy of a list, so that a later append or shuffle does not reach a running loader.
+        self._rows: Any = dataset if self._is_table else list(dataset)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._record(self._rows[index])
+
+    def _record(self, row: Any) -> Any:
+        if self._is_table:
+            return {key: without_nulls(value) for key, value in row.items()}
+        if isinstance(row, str):
+            return {"text": row}
+        if isinstance(row, Mapping) or not hasattr(row, "__len__"):
+            return row
+        return {"messages" if len(row) and isinstance(row[0], Mapping) else "input_ids": row}
+
+    def _lines(self) -> Iterator[bytes]:
+        rows = self._rows
+        if self._is_stored:  # as Arrow holds them, so that no image is decoded
+            tables = rows.with_format("arrow", rows.format["columns"]).iter(_ROWS_A_READ)
+            rows = (row for table in tables for row in table.to_pylist())
+        for number, row in enumerate(rows, 1):
+            try:
+                yield json.dumps(self._record(row), default=_as_json).encode() + b"\n"
+            except (TypeError, ValueError) as error:
+                raise ConfigError(
+                    f"Record {number} of the dataset cannot be recognised by its content ({error}). "
+                    "Keep to text, numbers, bytes, arrays and images, in lists and dicts."
+                ) from None
+
+    @cached_property
+    def _digest(self) -> str:
+        hasher = hashlib.blake2b(digest_size=12)
+        for line in self._lines():
+            hasher.update(line)
+        return hasher.hexdigest()
+
+    def cache_key(self) -> str:
+        return self._digest
+
+    def fingerprint(self) -> str:
+        return self._digest
+
+    def saved(self, cache_dir: str) -> str:
+        """A file of them in the cache, for a builder that reads only files. Bytes and images become data: URLs."""
+
+        def write(folder: Path) -> None:
+            with open(folder / "records.jsonl", "wb") as file:
+                file.writelines(self._lines())
+
+        return str(cached_folder(cache_dir, "objects", self._digest, write) / "records.jsonl")
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if type(value).__module__.startswith("PIL."):
+        value.save(file := io.BytesIO(), "PNG" if value.mode in ("1", "L", "P", "RGB", "RGBA") else "TIFF")
+        value = file.getvalue()
+    if isinstance(value, bytes):
+        return "data:;base64," + base64.b64encode(value).decode()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if type(value).__module__.partition(".")[0] in ("datetime", "decimal", "pathlib", "uuid", "pandas"):
+        return str(value)
+    raise TypeError(f"it holds a {type(value).__name__}")

@@ -32,7 +32,7 @@ plugins:
             allow_inspection: false  # read the source, and import nothing
             extensions: ["docs/site/hooks.py:OwnProperties"]
             docstring_style: null
-            heading_level: 3
+            heading_level: 4
             show_root_heading: true
             show_source: false
             separate_signature: true
@@ -48,37 +48,22 @@ nav:
       - guides/fine_tune.md
       - guides/pretrain.md
       - guides/own_trainer.md
-  - Basics:
-      - concepts.md
-      - config.md
-      - training.md
-      - resume.md
+  - concepts.md
   - Data:
       - files.md
       - chat.md
-      - preference.md
-      - prepare.md
-      - tokens.md
-      - streams.md
       - omni.md
-      - storage.md
+      - prepare.md
   - Runs:
       - recipes.md
       - packing.md
-      - planning.md
-      - debugging.md
-      - faults.md
-      - clusters.md
+      - training.md
+      - resume.md
   - Your own trainer:
       - model.md
       - trainers.md
-      - post_training.md
-      - parallel.md
-      - megatron.md
-  - Measurements:
+  - Reference:
       - benchmarks.md
-      - scale.md
-  - Programming:
       - extending.md
       - api.md
       - architecture.md

@@ -1,5 +1,5 @@
 # @package _global_
-# Megatron's GPTDataset, token for token. docs/megatron.md maps its flags to these.
+# Megatron's GPTDataset, token for token. docs/trainers.md maps its flags to these.
 defaults:
   - override /sampler: single
   - override /packing: none

@@ -1,4 +1,4 @@
-# Megatron .bin/.idx pairs, such as task=prepare writes, and other tools' token files (docs/tokens.md).
+# Megatron .bin/.idx pairs, such as task=prepare writes, and other tools' token files (docs/prepare.md).
 type: null
 _target_: ${hp.builder:${.type},indexed}
 path: null   # a prefix, .bin or .idx name, glob, folder, URL or list; or {train: ..., valid: ...}. Unset: demo data

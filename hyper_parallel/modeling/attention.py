@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.modeling.kernels import Attention, find_kernel, is_flash
+from hyper_parallel.modeling.attention_kernels import Attention, find_kernel, is_flash
 from hyper_parallel.modeling.segments import OFFSETS, Segments
 
 NAME = "hyper_parallel"
@@ -16,7 +16,7 @@ NAME = "hyper_parallel"
 _OF_THE_WHOLE = ("position_ids", *OFFSETS)
 
 
-class Switch(NamedTuple):
+class AttentionSwitch(NamedTuple):
     """A config's own implementation, the one of `sdpa` and `eager` that equals it, and the micro-batch under way."""
 
     config: Any
@@ -25,7 +25,7 @@ class Switch(NamedTuple):
     segments: Segments
 
 
-_switched: dict[int, Switch] = {}
+_switched: dict[int, AttentionSwitch] = {}
 
 
 def plain_implementation(model: Any, config: Any) -> str | None:
@@ -53,7 +53,7 @@ def switch_on(model: Any, config: Any, segments: Segments) -> None:
     own, plain = config._attn_implementation, plain_implementation(model, config)
     if plain is None:
         raise ConfigError(f"The model's attention became {own} after it was prepared. Call hp.prepare_model again.")
-    _switched[id(config)], config._attn_implementation_internal = Switch(config, own, plain, segments), NAME
+    _switched[id(config)], config._attn_implementation_internal = AttentionSwitch(config, own, plain, segments), NAME
 
 
 def switch_off(config: Any) -> None:
@@ -80,7 +80,7 @@ def _mask_function(name: str) -> Callable[..., Any]:
 class SampleMask:
     """Stands in for a micro-batch's mask. It gives each sample the mask that transformers would make for it alone."""
 
-    def __init__(self, switch: Switch, request: dict[str, Any]) -> None:
+    def __init__(self, switch: AttentionSwitch, request: dict[str, Any]) -> None:
         self.switch, self.request = switch, request
         # Otherwise it also looks tokens up by their place in the row, as where an image's tokens all see each other.
         self.is_causal = request.get("allow_is_causal_skip", True)

@@ -14,7 +14,7 @@ from hyper_parallel.modeling.auxiliary import auxiliary_loss, share_of_step
 from hyper_parallel.modeling.head import Scoring
 from hyper_parallel.modeling.prepare import ensure_prepared
 from hyper_parallel.modeling.proof import logits_of
-from hyper_parallel.modeling.tree import unshared
+from hyper_parallel.modeling.segments import unshared
 
 __all__ = ["count_targets", "loss_share", "sample_logprobs", "target_logprobs"]
 

@@ -46,7 +46,7 @@ def gathers_weights(module: torch.nn.Module) -> bool:
     return any(sharded) or any(hasattr(weight, "ds_id") for weight in module.parameters())
 
 
-class Patch:
+class ForwardPatch:
     """Calls `run(forward, ...)` while that is set, and is the module's own `forward` otherwise.
 
     Unlike a hook it also meets callers that skip `__call__`, as PEFT does. It is copied and pickled with its module.
@@ -57,13 +57,13 @@ class Patch:
         self.run: Callable[..., Any] | None = None
 
     @classmethod
-    def on(cls, module: torch.nn.Module) -> "Patch":
+    def on(cls, module: torch.nn.Module) -> "ForwardPatch":
         if _ATTRIBUTE not in vars(module):
             vars(module)["forward"] = vars(module)[_ATTRIBUTE] = cls(module)
         return vars(module)[_ATTRIBUTE]
 
     @staticmethod
-    def found_on(module: Any) -> "Patch | None":
+    def found_on(module: Any) -> "ForwardPatch | None":
         return vars(module).get(_ATTRIBUTE)
 
     @staticmethod
@@ -95,3 +95,17 @@ class Patch:
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
+
+
+def language_model(model: torch.nn.Module) -> Any:
+    """The outermost transformers model in it, if any."""
+    return next(filter(is_pretrained, model.modules()), None)
+
+
+def text_configs(model: Any) -> list[Any]:
+    """The config objects that the decoder's layers and masks read."""
+    if model is None:
+        return []
+    text = model.config.get_text_config()
+    held = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in (text, *held) if type(config) is type(text)}.values())

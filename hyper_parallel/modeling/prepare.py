@@ -10,16 +10,14 @@ import torch.distributed as dist
 from hyper_parallel.data.errors import ConfigError, check_choice
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
-from hyper_parallel.modeling.decoder import language_model, text_configs
-from hyper_parallel.modeling.driver import Driver
-from hyper_parallel.modeling.form import KINDS, Form
-from hyper_parallel.modeling.kernels import is_flash
-from hyper_parallel.modeling.patch import unwrap
-from hyper_parallel.modeling.positions import position_axes
-from hyper_parallel.modeling.proof import Unprovable, proving
+from hyper_parallel.modeling.attention_kernels import is_flash
+from hyper_parallel.modeling.packed_call import KINDS, Form, position_axes
+from hyper_parallel.modeling.packed_forward import PackedForward
+from hyper_parallel.modeling.patch import language_model, text_configs, unwrap
+from hyper_parallel.modeling.proof import ProbeError, proving
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-# Rounding can tip a random router's choice, so a model is refused only when a second twin fails too.
+# Rounding can tip a random router's choice, so a model is refused only when a second probe fails too.
 _SEEDS = (0, 1)
 _UNCHECKED = "If you know that it keeps packed samples apart, call hp.prepare_model(model, form='given')."
 
@@ -39,33 +37,33 @@ def prepare_model(model: Model, form: str | None = None) -> Model:
         raise ConfigError(f"prepare_model takes a torch.nn.Module, not a {type(model).__name__}.")
     try:
         _attach(unwrap(model), form, watches=True)
-    except Unprovable as error:
-        raise Unprovable(f"{error} {_UNCHECKED}") from error.__cause__
+    except ProbeError as error:
+        raise ProbeError(f"{error} {_UNCHECKED}") from error.__cause__
     return model
 
 
 def form_of(model: Any) -> Form | None:
     """The form that was chosen for the model; None if none was yet."""
-    driver = Driver.found_on(unwrap(model))
-    return None if driver is None else driver.form
+    packed_forward = PackedForward.found_on(unwrap(model))
+    return None if packed_forward is None else packed_forward.form
 
 
-def ensure_prepared(model: Any) -> tuple[Any, Driver]:
-    """What to call, and its driver. A model that the user has not prepared is driven for the loss alone."""
+def ensure_prepared(model: Any) -> tuple[Any, PackedForward]:
+    """What to call, and its packed_forward. A model that the user has not prepared is driven for the loss alone."""
     model = model if isinstance(model, torch.nn.Module) else _as_module(model)
     root = unwrap(model)
-    if (driver := Driver.found_on(root)) is not None:
-        return model, driver
+    if (packed_forward := PackedForward.found_on(root)) is not None:
+        return model, packed_forward
     # An adapter may have been put around a prepared model.
-    watches = any(inner.watches for inner in map(Driver.found_on, root.modules()) if inner is not None)
+    watches = any(inner.watches for inner in map(PackedForward.found_on, root.modules()) if inner is not None)
     try:
         return model, _attach(root, None, watches)
-    except Unprovable as error:
+    except ProbeError as error:
         if language_model(root) is not None:
-            raise Unprovable(f"{error} {_UNCHECKED}") from error.__cause__
+            raise ProbeError(f"{error} {_UNCHECKED}") from error.__cause__
         # A model of the user's own may read fields that no probe has.
         logger.warning("%s So it is not known whether its packed samples see each other. %s", error, _UNCHECKED)
-        return model, Driver(root, Form("given"), watches=False)
+        return model, PackedForward(root, Form("given"), watches=False)
 
 
 class _Function(torch.nn.Module):
@@ -80,10 +78,10 @@ class _Function(torch.nn.Module):
 _as_module = lru_cache(maxsize=1)(_Function)
 
 
-def _attach(model: torch.nn.Module, kind: str | None, watches: bool) -> Driver:
+def _attach(model: torch.nn.Module, kind: str | None, watches: bool) -> PackedForward:
     form = Form("given") if kind == "given" else _agree(model, kind, _prove(model, kind))
     logger.info("Prepared %s: %s.", type(language_model(model) or model).__name__, form)
-    return Driver(model, form, watches)
+    return PackedForward(model, form, watches)
 
 
 def _prove(model: torch.nn.Module, kind: str | None) -> Form:
@@ -116,7 +114,7 @@ def check_model(model: torch.nn.Module, model_inputs: Mapping[str, Any]) -> None
     For a program that calls the model itself. The model is not changed, and one call at the start is enough.
     """
     root = unwrap(model)
-    if (driver := Driver.found_on(root)) is not None and driver.watches:
+    if (packed_forward := PackedForward.found_on(root)) is not None and packed_forward.watches:
         return
     if (fault := _fault_of_inputs(root, model_inputs)) is None:
         with proving(root) as proof:
@@ -133,7 +131,7 @@ def check_model(model: torch.nn.Module, model_inputs: Mapping[str, Any]) -> None
 
 
 def _fault_of_inputs(root: torch.nn.Module, inputs: Mapping[str, Any]) -> str | None:
-    """What a twin, which reads text under plain attention, cannot show."""
+    """What a probe, which reads text under plain attention, cannot show."""
     model, mask, is_flat = language_model(root), inputs.get("attention_mask"), "cu_seq_lens_q" in inputs
     if "prefix_parents" in inputs:
         return "it knows nothing of shared prefixes"

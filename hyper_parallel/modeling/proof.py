@@ -1,4 +1,4 @@
-"""Finding the fastest form that is right for a model, by running its twin.
+"""Finding the fastest form that is right for a model, by running its probe.
 
 On two packed rows of text, each watched sample must give its output alone, and keep it when the other samples change
 and when the row seems to have begun a million tokens earlier. The rows are short. Windows, chunks and image masks hold
@@ -16,17 +16,14 @@ from torch.utils._pytree import tree_leaves
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.modeling.attention import plain_implementation
-from hyper_parallel.modeling.boundaries import has_a_value_a_token
-from hyper_parallel.modeling.call import flattened
-from hyper_parallel.modeling.decoder import language_model, text_configs
-from hyper_parallel.modeling.driver import Driver
-from hyper_parallel.modeling.form import Form
-from hyper_parallel.modeling.kernels import is_flash
+from hyper_parallel.modeling.attention_kernels import is_flash
 from hyper_parallel.modeling.linear_head import Tail
-from hyper_parallel.modeling.patch import Patch, is_pretrained
-from hyper_parallel.modeling.positions import fit_positions
+from hyper_parallel.modeling.packed_call import Form, fit_positions, flattened
+from hyper_parallel.modeling.packed_forward import PackedForward
+from hyper_parallel.modeling.patch import ForwardPatch, is_pretrained, language_model, text_configs
+from hyper_parallel.modeling.probe_model import LowRankProducts, make_probe_model
 from hyper_parallel.modeling.segments import Segments
-from hyper_parallel.modeling.twin import Sketching, make_twin
+from hyper_parallel.modeling.sequence_layers import has_a_value_a_token
 
 # Two rows, whose width is unlikely to be any other size in a model. The first sample of each is changed, and the
 # others are watched, as (row, start, stop).
@@ -38,7 +35,7 @@ _MOST_CLASSES = 4
 _FAR = 1 << 24
 
 
-class Unprovable(ConfigError):
+class ProbeError(ConfigError):
     """The model does not run on plain token ids, or does not give the same output twice."""
 
 
@@ -76,7 +73,7 @@ def _cause(error: Exception) -> str:
 
 
 @contextmanager
-def proving(model: torch.nn.Module, seed: int = 0) -> Iterator["Proof"]:
+def proving(model: torch.nn.Module, seed: int = 0) -> Iterator["FormProof"]:
     """On the CPU, or on the GPU for a model whose code runs only there. The random state is left as it was."""
     devices = ["cpu", *([f"cuda:{torch.cuda.current_device()}"] if torch.cuda.is_initialized() else [])]
     causes = []
@@ -91,22 +88,24 @@ def proving(model: torch.nn.Module, seed: int = 0) -> Iterator["Proof"]:
             ):
                 stack.enter_context(context)
             try:
-                proof = Proof(model, make_twin(model, device, seed, thin), stack.enter_context(Sketching()))
+                proof = FormProof(
+                    model, make_probe_model(model, device, seed, thin), stack.enter_context(LowRankProducts())
+                )
             except Exception as error:  # a model's own code may raise anything
                 causes.append(error)
                 continue
             yield proof
             return
-    raise Unprovable(
+    raise ProbeError(
         f"{type(model).__name__} could not be tried on a few token ids ({_cause(causes[-1])})."
     ) from causes[-1]
 
 
-class Proof:
+class FormProof:
     """A form is right if each watched sample gives what it gives alone, whatever the other samples hold."""
 
-    def __init__(self, model: torch.nn.Module, twin: torch.nn.Module, sketching: Sketching) -> None:
-        self.twin, self.inner, self._sketching = twin, language_model(twin), sketching
+    def __init__(self, model: torch.nn.Module, probe: torch.nn.Module, low_rank: LowRankProducts) -> None:
+        self.probe, self.inner, self._low_rank = probe, language_model(probe), low_rank
         self._real = language_model(model)
         self.faults: dict[str, str] = {}
         ids = self._ordinary_ids()
@@ -134,7 +133,7 @@ class Proof:
             raise ValueError("two calls gave different outputs, or outputs that are not finite")
 
     def _ordinary_ids(self) -> torch.Tensor:
-        tables = [each.num_embeddings for each in self.twin.modules() if isinstance(each, torch.nn.Embedding)]
+        tables = [each.num_embeddings for each in self.probe.modules() if isinstance(each, torch.nn.Embedding)]
         special = set()
         for config in () if self.inner is None else (self.inner.config, self.inner.config.get_text_config()):
             named = (value for name, value in vars(config).items() if name.endswith(("token_id", "token_index")))
@@ -146,11 +145,11 @@ class Proof:
     def _run_alone(self, row: int, start: int, stop: int) -> torch.Tensor:
         inputs = {"input_ids": self._batches[0]["input_ids"][row : row + 1, start:stop], "use_cache": False}
         # transformers and PEFT count positions themselves, and that is what a sample alone means to them.
-        if not is_pretrained(self.twin) and not hasattr(self.twin, "peft_config"):
+        if not is_pretrained(self.probe) and not hasattr(self.probe, "peft_config"):
             inputs["position_ids"] = torch.arange(stop - start)[None]
         if self._needs_offsets and (segments := Segments.of(inputs)) is not None:
             inputs = flattened(inputs, segments)
-        logits = logits_of(self.twin(**inputs))
+        logits = logits_of(self.probe(**inputs))
         if logits.ndim != 3 or logits.shape[1] < stop - start:
             raise ValueError(f"its output has shape {tuple(logits.shape)}, and not a value for each token")
         return logits[0, start - stop :]
@@ -175,7 +174,7 @@ class Proof:
                 found[type(module)] = None
 
         with ExitStack() as hooks:
-            for module in self.twin.modules():
+            for module in self.probe.modules():
                 second = list(inspect.signature(module.forward).parameters)[1:2]
                 if second == ["position_ids"] and not module._modules and not module._parameters:
                     hooks.enter_context(module.register_forward_hook(try_far, with_kwargs=True))
@@ -187,7 +186,7 @@ class Proof:
         if self._real is None:
             return ["flat"] if self._needs_offsets else ["packed", "flat", "rows"]
         config = text_configs(self._real)[0]
-        # The twin has no flash attention, which finds packed samples in a single row only; and without a mask the
+        # The probe has no flash attention, which finds packed samples in a single row only; and without a mask the
         # padding would count in a router's loss.
         by_positions = not is_flash(config._attn_implementation) and not getattr(config, "output_router_logits", False)
         by_sample = plain_implementation(self._real, config) is not None
@@ -200,14 +199,14 @@ class Proof:
                 is_right, leaking = self.try_form(form)
                 if is_right:
                     return form._replace(tail=self._find_tail(), shares=self._can_share(form))
-                if leaking is None or leaking in form.apart or kind == "rows":
+                if leaking is None or leaking in form.sequence_layers or kind == "rows":
                     break
-                form = form._replace(apart=(*form.apart, leaking))
+                form = form._replace(sequence_layers=(*form.sequence_layers, leaking))
         return None
 
     def try_form(self, form: Form | None) -> tuple[bool, type | None]:
         """Whether it is right, and if not, the innermost class of layer that lets a change through. None: no form."""
-        driver = None if form is None else Driver(self.twin, form, watches=True)
+        packed_forward = None if form is None else PackedForward(self.probe, form, watches=True)
         name = "given" if form is None else form.kind
         try:
             first, before = self._trace(self._batches[0], shifted=False)
@@ -219,8 +218,8 @@ class Proof:
             self.faults[name] = _cause(error)
             return False, None
         finally:
-            if driver is not None:
-                driver.release()
+            if packed_forward is not None:
+                packed_forward.release()
         if _differ(first, second):
             self.faults[name] = "a sample's output changes with the samples before it"
             pairs = zip(before, after, strict=False)
@@ -238,17 +237,17 @@ class Proof:
                 trace.append((type(module), _watched(given), _watched(gave)))
 
         def shift(size: int | None, *_: Any) -> None:
-            self._sketching.shifted = size
+            self._low_rank.shifted = size
 
         with ExitStack() as hooks:
             hooks.callback(shift, None)
-            for module in list(self.twin.modules())[1:]:
+            for module in list(self.probe.modules())[1:]:
                 hooks.enter_context(module.register_forward_hook(note, with_kwargs=True))
                 # A layer that counts from the row's start may show it only thousands of tokens in.
                 for layer in module if shifted and isinstance(module, torch.nn.ModuleList) else ():
                     hooks.enter_context(layer.register_forward_pre_hook(partial(shift, _SHAPE[1])))
                     hooks.enter_context(layer.register_forward_hook(partial(shift, None)))
-            logits = logits_of(self.twin(**fit_positions(self.twin, inputs)))
+            logits = logits_of(self.probe(**fit_positions(self.probe, inputs)))
         return _watched(logits[:, -_SHAPE[1] :]), trace
 
     def _can_share(self, form: Form) -> bool:
@@ -261,14 +260,14 @@ class Proof:
         ids, positions, parents = other.clone(), torch.arange(_SHAPE[1]), torch.arange(_SHAPE[1]) - 1
         places = torch.cat([positions[:_SHARED], positions[branch:]])
         ids[places], positions[places], parents[branch] = own, torch.arange(len(own)), _SHARED - 1
-        driver = Driver(self.twin, form._replace(shares=True), watches=True)
+        packed_forward = PackedForward(self.probe, form._replace(shares=True), watches=True)
         try:
-            output = self.twin(input_ids=ids[None], position_ids=positions[None], prefix_parents=parents[None])
+            output = self.probe(input_ids=ids[None], position_ids=positions[None], prefix_parents=parents[None])
             return not _differ(self._alone[-len(own) :], logits_of(output)[0, places])
         except Exception:  # a model's own code may raise anything
             return False
         finally:
-            driver.release()
+            packed_forward.release()
 
     def _find_tail(self) -> Tail | None:
         """Have the output layer give known values, and see what logits come of them."""
@@ -284,7 +283,7 @@ class Proof:
             given.append(values)
             return given[-1].clone()
 
-        patch = Patch.on(head)
+        patch = ForwardPatch.on(head)
         try:
             patch.run = known_values
             logits = self._run_alone(*_WATCHED[0])

@@ -10,7 +10,6 @@ import torch
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.metadata import expand_ranges
-from hyper_parallel.modeling.tree import begins_a_run, flat_parents, prefixes_of
 
 OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 # Samples share a padded call while the shortest is at least this part of the longest.
@@ -97,18 +96,18 @@ class Segments:
         return torch.from_numpy(real).view(self.shape).to(self.device)
 
     @cached_property
-    def in_one_group(self) -> "Rows":
-        return Rows(self, [np.flatnonzero(~self.padding)])
+    def in_one_group(self) -> "SampleRows":
+        return SampleRows(self, [np.flatnonzero(~self.padding)])
 
     @cached_property
-    def by_length(self) -> "Rows":
+    def by_length(self) -> "SampleRows":
         groups: list[list[int]] = []
         for number in np.argsort(-self.lengths, kind="stable").tolist():
             if not self.padding[number]:
                 if not groups or self.lengths[number] < _ALIKE * self.lengths[groups[-1][0]]:
                     groups.append([])
                 groups[-1].append(number)
-        return Rows(self, list(map(np.array, groups)))
+        return SampleRows(self, list(map(np.array, groups)))
 
 
 def edges_of(lengths: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -139,7 +138,7 @@ def _beginnings(inputs: Mapping[str, Any], rows: int, width: int) -> np.ndarray 
     return begins
 
 
-class Rows:
+class SampleRows:
     """Groups of segments. Each group is a batch with a segment a row, whose last token is repeated to fill it."""
 
     def __init__(self, whole: Segments, groups: Sequence[np.ndarray]) -> None:
@@ -183,3 +182,45 @@ class Rows:
         real, places = self._real.to(joined.device), self._places.to(joined.device)
         whole = joined.new_zeros(rows * width, *joined.shape[1:]).index_copy(0, places, joined.index_select(0, real))
         return whole.unflatten(0, (rows, width))
+
+
+def flat_parents(prefix_parents: torch.Tensor) -> np.ndarray:
+    """As places in the flattened rows."""
+    columns = prefix_parents.numpy(force=True).astype(np.int64)
+    return np.where(columns < 0, -1, columns + np.arange(len(columns))[:, None] * columns.shape[1]).ravel()
+
+
+def begins_a_run(parents: np.ndarray) -> np.ndarray:
+    """Within a run each token follows its left neighbour."""
+    return (parents < 0) | (parents != np.arange(len(parents)) - 1)
+
+
+def prefixes_of(parents: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
+    """For each run, the places of the tokens that come before it in its samples."""
+    prefixes: list[np.ndarray] = []
+    for parent in parents[starts].tolist():
+        prefixes.append(np.empty(0, np.int64) if parent < 0 else _path(parent, starts, prefixes))
+    return prefixes
+
+
+def _path(place: int, starts: np.ndarray, prefixes: list[np.ndarray]) -> np.ndarray:
+    run = int(np.searchsorted(starts, place, "right")) - 1
+    return np.concatenate([prefixes[run], np.arange(starts[run], place + 1)])
+
+
+def unshared(model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> tuple[dict[str, Any], torch.Tensor]:
+    """The same samples in full, in one packed row, and its `shift_labels`."""
+    parents, ids = flat_parents(model_inputs["prefix_parents"]), model_inputs["input_ids"]
+    starts = np.flatnonzero(begins_a_run(parents))
+    prefixes = prefixes_of(parents, starts)
+    # A micro-batch with no sample keeps one token.
+    paths = [_path(end, starts, prefixes) for end in loss_inputs["sample_ends"].tolist() or [0]]
+    places = torch.from_numpy(np.concatenate(paths)).to(ids.device)
+    inputs = {name: value for name, value in model_inputs.items() if name != "prefix_parents"}
+    inputs |= {name: model_inputs[name].flatten()[places][None] for name in ("input_ids", "position_ids")}
+    firsts = torch.tensor(np.cumsum([0, *map(len, paths)]), device=ids.device)
+    # `target_sample` may be numbered otherwise, but a sample's targets are together and in order.
+    owners = torch.repeat_interleave(loss_inputs["sample_targets"].to(ids.device))
+    predicting = firsts[owners] + model_inputs["position_ids"].flatten()[loss_inputs["target_places"]]
+    labels = torch.full_like(places, IGNORE_INDEX).index_put((predicting,), loss_inputs["target_ids"])
+    return inputs, labels[None]

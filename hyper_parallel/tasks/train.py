@@ -13,7 +13,7 @@ from hyper_parallel.data.errors import ConfigError, EmptySplitError, StateError
 from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
 from hyper_parallel.distributed_data.stats import shares_of
-from hyper_parallel.modeling.kernels import is_flash
+from hyper_parallel.modeling.attention_kernels import is_flash
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.tasks.export import export_model
 from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, refuse, survey

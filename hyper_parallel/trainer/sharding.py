@@ -7,7 +7,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.data.logger import logger
-from hyper_parallel.modeling.decoder import language_model
+from hyper_parallel.modeling.patch import language_model
 
 
 def shard_model(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:

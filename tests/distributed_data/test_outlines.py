@@ -20,7 +20,7 @@ from hyper_parallel.data.metadata import SampleTable, measure_sample
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.planner import Planner
-from hyper_parallel.modeling.tree import unshared
+from hyper_parallel.modeling.segments import unshared
 from tests.ranks import run_ranks
 
 FIELDS = {"number": "sample", "echo": "token"}

@@ -10,7 +10,7 @@ from transformers.integrations import flash_attention
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.modeling import kernels
+from hyper_parallel.modeling import attention_kernels as kernels
 from tests.batching.test_step import rollouts
 from tests.modeling.families import distance, gradient_of, logprobs_alone, micro_batches, some_rows, tiny_model
 

@@ -79,7 +79,7 @@ def test_a_large_model_is_proven_without_its_weights():
         llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128_256, **sizes))
         hybrid = transformers.Qwen3NextForCausalLM(transformers.Qwen3NextConfig())
     assert form_of(hp.prepare_model(llama))[:2] == ("samples", ())
-    assert [kind.__name__ for kind in form_of(hp.prepare_model(hybrid)).apart] == ["Qwen3NextGatedDeltaNet"]
+    assert [kind.__name__ for kind in form_of(hp.prepare_model(hybrid)).sequence_layers] == ["Qwen3NextGatedDeltaNet"]
     assert all(weight.is_meta for weight in llama.parameters())
 
 
@@ -97,7 +97,7 @@ class Smear(torch.nn.Module):
 def test_a_leak_is_found_in_a_layer_of_the_users_even_while_its_weights_hide_it():
     model = tiny_model("llama", num_hidden_layers=12)
     smear = model.model.layers[10].mlp = Smear(model.model.layers[10].mlp)
-    assert form_of(hp.prepare_model(model)).apart == (Smear,)
+    assert form_of(hp.prepare_model(model)).sequence_layers == (Smear,)
     smear.gate.data += 1
     assert_right(model)
 

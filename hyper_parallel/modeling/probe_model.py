@@ -1,6 +1,6 @@
-"""A model's twin: its modules and code, with random float32 weights that take next to no memory or time.
+"""A model's probe: its modules and code, with random float32 weights that take next to no memory or time.
 
-A proof on the twin is the same on every rank, needs no weights, and is not fooled by weights that hide a leak, such as
+A proof on the probe is the same on every rank, needs no weights, and is not fooled by weights that hide a leak, such as
 zeros. Large matrices are overlapping views of a short vector, and are multiplied at a low rank.
 """
 
@@ -18,7 +18,7 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from hyper_parallel.modeling.attention import plain_implementation
-from hyper_parallel.modeling.patch import Patch, is_fully_sharded, is_pretrained, unwrap
+from hyper_parallel.modeling.patch import ForwardPatch, is_fully_sharded, is_pretrained, unwrap
 
 _LARGE = 1 << 16
 _RANK = 32
@@ -31,13 +31,13 @@ _WRAPPED_FORWARDS = ("_old_forward", "_original_forward")
 _PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.bmm, torch.mm)
 
 
-def make_twin(model: torch.nn.Module, device: torch.device, seed: int, thin: bool) -> torch.nn.Module:
+def make_probe_model(model: torch.nn.Module, device: torch.device, seed: int, thin: bool) -> torch.nn.Module:
     """In eval mode. With `thin`, layers that repeat an earlier one's kind are passed over."""
-    twin = _Copier(device, seed).copy(model, None)
-    for layers in twin.modules() if thin else ():
+    probe = _Copier(device, seed).copy(model, None)
+    for layers in probe.modules() if thin else ():
         if isinstance(layers, torch.nn.ModuleList) and len(layers) > _FEW_LAYERS:
             _pass_over_repeats(layers)
-    return twin
+    return probe
 
 
 class _Copier:
@@ -54,31 +54,31 @@ class _Copier:
             module = torch.nn.Linear(module.in_features, module.out_features, device="meta")
             self._made[-id(module)] = module  # alive, so that its id is not used again
         kind = type(module).__mro__[2] if is_fully_sharded(module) else type(module)
-        twin: Any = object.__new__(kind)
-        self._made[id(module)] = twin
-        own = vars(twin)
+        probe: Any = object.__new__(kind)
+        self._made[id(module)] = probe
+        own = vars(probe)
         own |= vars(module)
-        Patch.strip(own)
+        ForwardPatch.strip(own)
         if any(own.pop(name, None) is not None for name in _WRAPPED_FORWARDS):
             own.pop("forward", None)
         own |= {"training": False, "_compiled_call_impl": None}
         if isinstance(own.get("chunk_size"), int):  # a state-space layer pads the shortest sample to this
             own["chunk_size"] = min(own["chunk_size"], _CHUNK)
-        owner = twin if is_pretrained(module) else owner
+        owner = probe if is_pretrained(module) else owner
         for name, value in list(own.items()):
             if name != "_modules":
-                own[name] = self._attribute(name, value, module, twin)
-        self._fill(twin, owner)
+                own[name] = self._attribute(name, value, module, probe)
+        self._fill(probe, owner)
         own["_modules"] = {}
         for name, child in module._modules.items():
             own["_modules"][name] = None if child is None else self.copy(child, owner)
-        return twin
+        return probe
 
-    def _attribute(self, name: str, value: Any, module: Any, twin: Any) -> Any:
+    def _attribute(self, name: str, value: Any, module: Any, probe: Any) -> Any:
         if name.endswith("_hooks") and isinstance(value, dict):
             return OrderedDict((key, hook) for key, hook in value.items() if not _is_plumbing(hook))
         if isinstance(value, MethodType) and value.__self__ is module:
-            return MethodType(value.__func__, twin)
+            return MethodType(value.__func__, probe)
         if hasattr(type(value), "_attn_implementation"):
             config = copy.deepcopy(value, self._made)
             if is_pretrained(module):
@@ -91,28 +91,28 @@ class _Copier:
             return self._moved(value)
         return copy.copy(value) if isinstance(value, dict | set | list) else value
 
-    def _fill(self, twin: Any, owner: Any) -> None:
-        weights, buffers = dict(twin._parameters), twin._buffers
+    def _fill(self, probe: Any, owner: Any) -> None:
+        weights, buffers = dict(probe._parameters), probe._buffers
         empty = [name for name, buffer in buffers.items() if buffer is not None and buffer.is_meta]
         for name, buffer in buffers.items():
             if buffer is not None:
                 buffers[name] = self._moved(torch.ones_like(buffer, device="cpu") if name in empty else buffer)
         if empty and owner is not None:
             # transformers sets buffers with the weights, which it cannot reach from here.
-            twin._modules = {}
-            twin._parameters |= {
+            probe._modules = {}
+            probe._parameters |= {
                 name: torch.nn.Parameter(torch.empty(each.shape, device="meta"))
                 for name, each in weights.items()
                 if each is not None
             }
             with suppress(AttributeError):
-                owner._init_weights(twin)
+                owner._init_weights(probe)
         for name, weight in weights.items():
             if weight is not None and id(weight) not in self._made:
                 shape = getattr(weight, "ds_shape", weight.shape)
                 values = self._random(name, shape) if weight.is_floating_point() else self._moved(weight)
                 self._made[id(weight)] = torch.nn.Parameter(values, requires_grad=False)
-            twin._parameters[name] = None if weight is None else self._made[id(weight)]
+            probe._parameters[name] = None if weight is None else self._made[id(weight)]
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to(self._device, torch.float32 if tensor.is_floating_point() else None, copy=True)
@@ -171,7 +171,7 @@ def _pass_over(last: list[Any], *args: Any, **kwargs: Any) -> Any:
     return (hidden, *last[0][1:]) if last and isinstance(last[0], tuple | list) else hidden
 
 
-def _is_sketched(tensor: Any) -> bool:
+def _is_overlapping_view(tensor: Any) -> bool:
     return (
         torch.is_tensor(tensor)
         and tensor.ndim > 1
@@ -180,8 +180,8 @@ def _is_sketched(tensor: Any) -> bool:
     )
 
 
-class Sketching(TorchFunctionMode):
-    """Under it, a twin's large matrices are multiplied as the product of their first rows and first columns.
+class LowRankProducts(TorchFunctionMode):
+    """Under it, a probe's large matrices are multiplied as the product of their first rows and first columns.
 
     shifted: a size of `torch.arange` whose values are moved far on, as if the row began long before.
     """
@@ -190,10 +190,10 @@ class Sketching(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is linear and len(args) > 1 and _is_sketched(weight := args[1]):
+        if func is linear and len(args) > 1 and _is_overlapping_view(weight := args[1]):
             narrow = linear(args[0], weight[:_RANK]) * math.sqrt(weight.shape[1] / _RANK)
             return linear(narrow, weight[:, :_RANK], *args[2:], **kwargs)
-        if func in _PRODUCTS and len(args) == 2 and _is_sketched(weight := args[1]):
+        if func in _PRODUCTS and len(args) == 2 and _is_overlapping_view(weight := args[1]):
             narrow = func(args[0], weight[..., :_RANK]) * weight.shape[-1] / math.sqrt(weight.shape[-2] * _RANK)
             return func(narrow, weight[..., :_RANK, :])
         result = func(*args, **kwargs)

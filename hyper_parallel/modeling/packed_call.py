@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -10,11 +11,64 @@ from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.logger import warn_once
 from hyper_parallel.modeling.attention import plain_implementation
-from hyper_parallel.modeling.form import Form
-from hyper_parallel.modeling.kernels import is_flash
-from hyper_parallel.modeling.patch import Patch
-from hyper_parallel.modeling.positions import fit_positions
-from hyper_parallel.modeling.segments import OFFSETS, Rows, Segments
+from hyper_parallel.modeling.attention_kernels import is_flash
+from hyper_parallel.modeling.linear_head import Tail
+from hyper_parallel.modeling.patch import ForwardPatch
+from hyper_parallel.modeling.segments import OFFSETS, SampleRows, Segments
+
+# The fastest first.
+KINDS = {
+    "samples": "attention runs sample by sample",
+    "packed": "it parts a packed row's samples by position_ids",
+    "flat": "it parts a packed row's samples by cu_seq_lens",
+    "rows": "each sample gets a row of its own, so packing saves nothing (packing=none packing.pad=longest does)",
+    "given": "its inputs reach it unchecked",
+}
+
+
+class Form(NamedTuple):
+    """How a model is run on packed rows.
+
+    sequence_layers: classes of layer that get each sample in a row of its own.
+    rotaries: classes of rotary embedding that get one sample at a time.
+    tail: how logits follow from the output layer; None where that is unknown, and all are made.
+    shares: whether samples that begin alike may hold those tokens once.
+    """
+
+    kind: str
+    sequence_layers: tuple[type, ...] = ()
+    rotaries: tuple[type, ...] = ()
+    tail: Tail | None = None
+    shares: bool = False
+
+    def __str__(self) -> str:
+        parts = [KINDS[self.kind]]
+        if own := [kind.__name__ for kind in (*self.sequence_layers, *self.rotaries)]:
+            parts.append(f"{' and '.join(own)} see{'s' * (len(own) == 1)} one sample at a time")
+        parts.append("all logits are made" if self.tail is None else "logits are made at targets only")
+        return "; ".join(parts)
+
+
+# Looking through a large model's modules for each micro-batch would take a millisecond or more.
+_AXES: WeakKeyDictionary[torch.nn.Module, int] = WeakKeyDictionary()
+
+
+def position_axes(model: Any) -> int:
+    """From the rotary module, since a config may leave the sections to the model's defaults."""
+    if not isinstance(model, torch.nn.Module):
+        return 1
+    if model not in _AXES:
+        sections = (getattr(module, "mrope_section", None) for module in model.modules())
+        _AXES[model] = len(next(filter(None, sections), [0]))
+    return _AXES[model]
+
+
+def fit_positions(model: Any, model_inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Such a model keeps packed samples apart only when it gets all its axes, and the plain positions before them."""
+    positions = model_inputs.get("position_ids")
+    if positions is None or positions.ndim != 2 or (axes := position_axes(model)) == 1:
+        return model_inputs
+    return {**model_inputs, "position_ids": positions.expand(axes + 1, -1, -1)}
 
 
 def _per_token(inputs: Mapping[str, Any], shape: tuple[int, int]) -> dict[str, int]:
@@ -37,7 +91,7 @@ def flattened(inputs: Mapping[str, Any], segments: Segments) -> dict[str, Any]:
     return {**inputs, **flat, **dict(zip(OFFSETS, (edges, edges, longest, longest), strict=True))}
 
 
-def _take_rows(inputs: Mapping[str, Any], rows: Rows) -> dict[str, Any]:
+def _take_rows(inputs: Mapping[str, Any], rows: SampleRows) -> dict[str, Any]:
     """Media need no change, since the samples keep their order."""
     fill = rows.groups[0].real_tokens() == 0
     moved = {}
@@ -55,7 +109,7 @@ def _targets_in(inputs: Mapping[str, Any]) -> torch.Tensor | None:
     return None if labels is None else torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
 
 
-class Call:
+class PackedCall:
     """`args` and `inputs` go to the model, whose samples and targets then lie as `segments` and `targets` say.
 
     inner: the transformers model in `model`, if any.  scored: the targets, where the loss makes the call.
@@ -68,9 +122,9 @@ class Call:
         self.args, self.inputs, self._inner, self._form = args, dict(inputs), inner, form
         self.targets: Any = _targets_in(inputs) if scored is None else scored
         self.segments: Any = None
-        self.head: Patch | None = None
+        self.head: ForwardPatch | None = None
         self._given: Any = None
-        self._rows: Rows | None = None
+        self._rows: SampleRows | None = None
         if "prefix_parents" in inputs and not form.shares:
             raise ConfigError(
                 f"{type(model).__name__} cannot take shared prefixes. Call it through hp.loss_share or "
@@ -138,7 +192,12 @@ class Call:
             warn_once(f"It is not checked that {name} keeps samples apart across the slices of parallel.cp.")
         elif is_scored and mask is not None and getattr(mask, "ndim", 0) == 4 and inner is not None:
             is_local = any(getattr(config, each, None) for each in ("sliding_window", "attention_chunk_size"))
-            if is_local or self._form.apart or self._form.kind == "rows" or is_flash(config._attn_implementation):
+            if (
+                is_local
+                or self._form.sequence_layers
+                or self._form.kind == "rows"
+                or is_flash(config._attn_implementation)
+            ):
                 raise ConfigError(f"Some layers of {name} would not follow a 4-D attention_mask of your own. {advice}")
             mask = torch.where(mask, 0, torch.finfo(inner.dtype).min) if mask.dtype == torch.bool else mask
             self.inputs["attention_mask"] = mask.to(inner.dtype)

@@ -13,18 +13,23 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from hyper_parallel.modeling.attention import switch_off, switch_on
 from hyper_parallel.modeling.auxiliary import rescale_auxiliary_loss
-from hyper_parallel.modeling.boundaries import rotate_by_sample, run_by_sample
-from hyper_parallel.modeling.call import Call
-from hyper_parallel.modeling.decoder import language_model, text_configs
-from hyper_parallel.modeling.form import Form
 from hyper_parallel.modeling.head import Scoring
-from hyper_parallel.modeling.patch import Patch, gathers_weights, is_pretrained, unwrap
+from hyper_parallel.modeling.packed_call import Form, PackedCall
+from hyper_parallel.modeling.patch import (
+    ForwardPatch,
+    gathers_weights,
+    is_pretrained,
+    language_model,
+    text_configs,
+    unwrap,
+)
 from hyper_parallel.modeling.segments import Segments
+from hyper_parallel.modeling.sequence_layers import rotate_by_sample, run_by_sample
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 
 
-class Driver:
+class PackedForward:
     """Takes over `model.forward`. With `watches` it also does so for direct calls with packed rows.
 
     scoring: set by the loss for the one call that follows.
@@ -35,26 +40,26 @@ class Driver:
         self.inner = language_model(model)
         self.configs = text_configs(self.inner)
         self.scoring: Scoring | None = None
-        self._apart, self._rotaries = (
-            [Patch.on(module) for module in model.modules() if isinstance(module, kinds)]
-            for kinds in (form.apart, form.rotaries)
+        self._sequence_layers, self._rotaries = (
+            [ForwardPatch.on(module) for module in model.modules() if isinstance(module, kinds)]
+            for kinds in (form.sequence_layers, form.rotaries)
         )
         self._trains = self._is_set_up = self._is_paused = False
         # A model inside this one may be prepared too, and must leave this one's calls alone.
         inside = list(model.modules())[1:]
-        self._inside = [module for module in inside if is_pretrained(module) or Driver.found_on(module)]
-        if (earlier := Driver.found_on(model)) is not None:
+        self._inside = [module for module in inside if is_pretrained(module) or PackedForward.found_on(module)]
+        if (earlier := PackedForward.found_on(model)) is not None:
             earlier.release()
-        Patch.on(model).run = self
+        ForwardPatch.on(model).run = self
 
     @staticmethod
-    def found_on(model: Any) -> "Driver | None":
-        patch = Patch.found_on(model)
-        return patch.run if patch is not None and isinstance(patch.run, Driver) else None
+    def found_on(model: Any) -> "PackedForward | None":
+        patch = ForwardPatch.found_on(model)
+        return patch.run if patch is not None and isinstance(patch.run, PackedForward) else None
 
     def release(self) -> None:
         self._set_up(None)
-        Patch.on(self.model).run = None
+        ForwardPatch.on(self.model).run = None
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
         if self._is_paused:
@@ -73,12 +78,12 @@ class Driver:
         return self._finish(output, call)
 
     @torch.compiler.disable
-    def _begin(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> Call:
+    def _begin(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> PackedCall:
         scoring, self.scoring = self.scoring, None
-        call = Call(self.model, self.inner, self.form, args, inputs, None if scoring is None else scoring.targets)
+        call = PackedCall(self.model, self.inner, self.form, args, inputs, None if scoring is None else scoring.targets)
         if scoring is not None and scoring.tail is not None:
             head = unwrap(self.inner.get_output_embeddings())
-            call.head = Patch.on(head)
+            call.head = ForwardPatch.on(head)
             is_plain = type(head).forward is torch.nn.Linear.forward and call.head.replaced is None
             call.head.run = partial(scoring.run_head, head, is_plain, call.targets)
         self._set_up(call.segments)
@@ -86,18 +91,18 @@ class Driver:
         return call
 
     @torch.compiler.disable
-    def _end(self, call: Call) -> None:
+    def _end(self, call: PackedCall) -> None:
         self._set_up(None)
         self._pause_inside(False)
         if call.head is not None:
             call.head.run = None
 
     def _pause_inside(self, is_paused: bool) -> None:
-        for driver in filter(None, map(Driver.found_on, self._inside)):
-            driver._is_paused = is_paused
+        for packed_forward in filter(None, map(PackedForward.found_on, self._inside)):
+            packed_forward._is_paused = is_paused
 
     @torch.compiler.disable
-    def _finish(self, output: Any, call: Call | None) -> Any:
+    def _finish(self, output: Any, call: PackedCall | None) -> Any:
         # A user's own class of output holds its tensors as attributes.
         is_tree = isinstance(output, torch.Tensor | tuple | list | dict)
         values = output if is_tree else getattr(output, "__dict__", {})
@@ -125,7 +130,7 @@ class Driver:
         self._is_set_up = segments is not None
         for config in self.configs if self.form.kind == "samples" else ():
             switch_off(config) if segments is None else switch_on(self.inner, config, segments)
-        for patch in self._apart:
+        for patch in self._sequence_layers:
             patch.run = None if segments is None else partial(run_by_sample, segments, gathers_weights(patch.module))
         for patch in self._rotaries:
             patch.run = None if segments is None else partial(rotate_by_sample, segments)

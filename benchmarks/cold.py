@@ -23,7 +23,7 @@ import torch
 from peer import EOD, SEQ_LEN, megatron_dataset, write_corpus
 
 import hyper_parallel as hp
-from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE, IndexFile
+from hyper_parallel.data.indexed.formats import INDEX_PREAMBLE, IndexFile
 from hyper_parallel.data.metadata import expand_ranges
 
 ROWS = 8

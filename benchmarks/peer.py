@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from hyper_parallel.data.constants import INDEX_HEADER, INDEX_VERSION
-from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE
+from hyper_parallel.data.indexed.formats import INDEX_PREAMBLE
 
 SEQ_LEN, EOD = 4096, 50_256
 FLAGS = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss")

@@ -9,8 +9,7 @@ from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.forecast import Forecast
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.planner import Planner
-from hyper_parallel.tasks.report.chart import GREY, render
-from hyper_parallel.tasks.report.page import COLOURS
+from hyper_parallel.tasks.report import COLOURS, GREY, render
 
 RANKS, ROWS = 4, 4
 SIDES = {"In order, unbalanced": {"strategy": "greedy", "balance": "none"}, "hyper_parallel": {}}

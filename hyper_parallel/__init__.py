@@ -8,8 +8,7 @@ if TYPE_CHECKING:
     from hyper_parallel.distributed_data.packing import pack_lengths
     from hyper_parallel.modeling.loss import loss_share, sample_logprobs, target_logprobs
     from hyper_parallel.modeling.prepare import check_model, prepare_model
-    from hyper_parallel.trainer.build import build_dataloader
-    from hyper_parallel.trainer.config.composition import compose_config
+    from hyper_parallel.trainer.build import build_dataloader, compose_config
 
 __all__ = [
     "build_dataloader",
@@ -27,7 +26,7 @@ __all__ = [
 _EXPORTS = {
     "build_dataloader": "hyper_parallel.trainer.build",
     "check_model": "hyper_parallel.modeling.prepare",
-    "compose_config": "hyper_parallel.trainer.config.composition",
+    "compose_config": "hyper_parallel.trainer.build",
     "pack_lengths": "hyper_parallel.distributed_data.packing",
     "loss_share": "hyper_parallel.modeling.loss",
     "pack_step": "hyper_parallel.batching.step",

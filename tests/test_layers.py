@@ -5,6 +5,14 @@ from pathlib import Path
 import hyper_parallel
 
 LAYERS = ["data", "distributed_data", "batching", "modeling", "trainer", "tasks"]
+# (importer, imported): the imports between folders that still close a circle. Add none.
+KNOWN_CIRCLES = [
+    ("data.blend", "data.mixture"),
+    ("data.text.conversation", "data.text"),
+    ("distributed_data.delivery", "distributed_data"),
+    ("distributed_data.exchange", "distributed_data"),
+    ("distributed_data.packing", "distributed_data"),
+]
 PACKAGE = Path(hyper_parallel.__file__).parent
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
@@ -39,6 +47,24 @@ def test_imports_point_one_way():
 def test_no_modules_import_each_other_in_a_circle():
     order = TopologicalSorter({module: names & MODULES.keys() for module, names in IMPORTS.items()}).static_order()
     assert set(order) == MODULES.keys()
+
+
+def folder_of(module):
+    return ".".join(MODULES[module].parent.relative_to(PACKAGE).parts)
+
+
+def test_no_folders_import_each_other_in_a_circle():
+    folders = {folder_of(module): set() for module in MODULES}
+    for module, names in IMPORTS.items():
+        folders[folder_of(module)] |= {folder_of(name) for name in names & MODULES.keys()} - {folder_of(module)}
+    for importer, imported in KNOWN_CIRCLES:
+        folders.get(importer, set()).discard(imported)
+    assert set(TopologicalSorter(folders).static_order()) == folders.keys()
+
+
+def test_modules_directly_in_data_import_none_of_its_subfolders():
+    pairs = [(module, name) for module, names in IMPORTS.items() for name in names & MODULES.keys()]
+    assert [pair for pair in pairs if folder_of(pair[0]) == "data" != folder_of(pair[1])] == []
 
 
 def test_only_the_trainer_and_the_tasks_import_hydra():

@@ -11,7 +11,7 @@ from hyper_parallel.batching.get_batch import GetBatch, Inputs
 from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.indexed.gpt.dataset import GPTDataset
+from hyper_parallel.data.indexed.gpt import GPTDataset
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.distributed_data.data_constructor import Constructor
 

@@ -9,18 +9,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import fingerprint, shuffled_order
-from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, MANIFEST_VERSION, Manifest, Shard, shard_name
-from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
-from hyper_parallel.data.vocabulary import vocab_fingerprint
 
-_VERSION = 1
+# Both are part of the cache key. Raise the first when the records change, and the second with the manifest's version.
+_VERSION, _INDEXED_VERSION = 1, 1
 _VOCAB_SIZE = 2048
-_END_OF_TEXT, _PAD = "<|endoftext|>", "<|pad|>"
+END_OF_TEXT, PAD = "<|endoftext|>", "<|pad|>"
 _TURN_TOKENS = ("<|im_start|>", "<|im_end|>")
 _CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -65,48 +61,25 @@ def demo_tokenizer(cache_dir: str | Path) -> str:
         tokenizer.decoder = decoders.ByteLevel()
         trainer = trainers.BpeTrainer(
             vocab_size=_VOCAB_SIZE,
-            special_tokens=[_END_OF_TEXT, _PAD, *_TURN_TOKENS],
+            special_tokens=[END_OF_TEXT, PAD, *_TURN_TOKENS],
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
-        tokenizer.train_from_iterator(islice(_texts(cache_dir), 0, None, 12), trainer)
+        tokenizer.train_from_iterator(islice(demo_texts(cache_dir), 0, None, 12), trainer)
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": _END_OF_TEXT,
-            "pad_token": _PAD,
+            "eos_token": END_OF_TEXT,
+            "pad_token": PAD,
             "chat_template": _CHAT_TEMPLATE,
         }
         (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1))
 
-    return str(_folder(cache_dir, "tokenizer", build))
+    return str(demo_folder(cache_dir, "tokenizer", build))
 
 
-def demo_indexed(cache_dir: str | Path) -> str:
-    """A prepared folder that holds `demo_text`, tokenised by `demo_tokenizer`."""
-
-    def build(folder: Path) -> None:
-        from tokenizers import Tokenizer
-
-        name = demo_tokenizer(cache_dir)
-        tokenizer = Tokenizer.from_file(f"{name}/tokenizer.json")
-        vocab_size, texts = tokenizer.get_vocab_size(), _texts(cache_dir)
-        with IndexedWriter(folder / shard_name(0, 0), smallest_dtype(vocab_size - 1)) as writer:
-            while batch := [text + _END_OF_TEXT for text in islice(texts, 1024)]:
-                documents = [encoding.ids for encoding in tokenizer.encode_batch_fast(batch)]
-                writer.add_documents(np.concatenate(documents), [len(ids) for ids in documents])
-        count, tokens = writer.documents, writer.tokens
-        shard = Shard(shard_name(0, 0), count, count, tokens, tokens - count, 0, 0, False, [[0, 1, count]])
-        vocabulary = vocab_fingerprint(tokenizer.get_vocab(with_added_tokens=False))
-        pad_id = tokenizer.token_to_id(_PAD)
-        manifest = Manifest(_key(), vocab_size, pad_id, name, [demo_text(cache_dir)], [], [shard], vocabulary)
-        (folder / MANIFEST_NAME).write_text(json.dumps(manifest.to_dict()))
-
-    return str(_folder(cache_dir, "indexed", build))
-
-
-def _folder(cache_dir: str | Path, name: str, build: Callable[[Path], None]) -> Path:
-    return cached_folder(cache_dir, "demo", f"{name}-{_key()}", build)
+def demo_folder(cache_dir: str | Path, name: str, build: Callable[[Path], None]) -> Path:
+    return cached_folder(cache_dir, "demo", f"{name}-{demo_key()}", build)
 
 
 def _jsonl(cache_dir: str | Path, name: str, records: Callable[[], Iterable[dict[str, Any]]]) -> str:
@@ -115,10 +88,10 @@ def _jsonl(cache_dir: str | Path, name: str, records: Callable[[], Iterable[dict
         # Shuffled, so that a split's consecutive records are like the rest.
         (folder / f"{name}.jsonl").write_text("".join(lines[i] for i in shuffled_order(len(lines), _VERSION)))
 
-    return str(_folder(cache_dir, name, build) / f"{name}.jsonl")
+    return str(demo_folder(cache_dir, name, build) / f"{name}.jsonl")
 
 
-def _texts(cache_dir: str | Path) -> Iterator[str]:
+def demo_texts(cache_dir: str | Path) -> Iterator[str]:
     with open(demo_text(cache_dir)) as lines:
         yield from (json.loads(line)["text"] for line in lines)
 
@@ -141,8 +114,8 @@ def _modules() -> dict[str, Path]:
 
 
 @cache
-def _key() -> str:
-    return fingerprint(_VERSION, MANIFEST_VERSION, [(name, path.stat().st_size) for name, path in _modules().items()])
+def demo_key() -> str:
+    return fingerprint(_VERSION, _INDEXED_VERSION, [(name, path.stat().st_size) for name, path in _modules().items()])
 
 
 def _sources(most: int) -> Iterator[tuple[str, str]]:

@@ -1,10 +1,11 @@
 """Mistakes that a user can mend. The command line prints them without a traceback."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, fields
 from difflib import get_close_matches
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 
 class UserError(ValueError):
@@ -75,3 +76,26 @@ def check_bool(option: str, value: Any) -> None:
     """Raise a `ConfigError` unless `value` is a bool."""
     if not isinstance(value, bool):
         raise ConfigError(f"{option}={value!r} must be a bool: true or false.")
+
+
+T = TypeVar("T")
+
+
+class NewerFormatError(DataError):
+    """A file is whole, but holds something that this release would not honour."""
+
+
+def refuse_unknown_keys(path: object, stored: Mapping[str, Any], known: Iterable[str]) -> None:
+    if unknown := sorted(stored.keys() - set(known)):
+        raise NewerFormatError(
+            f"{path} was written by a newer release: this one does not know its key {unknown[0][:40]!r}. "
+            "Upgrade hyper-parallel."
+        )
+
+
+def from_stored(kind: type[T], stored: Mapping[str, Any], path: object) -> T:
+    """The dataclass with these fields. A missing one is damage, and raises `TypeError` even beside an unknown one."""
+    declared = fields(kind)  # type: ignore[arg-type]
+    if all(each.name in stored for each in declared if each.default is each.default_factory is MISSING):
+        refuse_unknown_keys(path, stored, (each.name for each in declared))
+    return kind(**stored)

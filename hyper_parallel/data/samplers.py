@@ -1,5 +1,6 @@
 """The order of a dataset's records: (epoch, position) to index."""
 
+import io
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
+from hyper_parallel.data.errors import ConfigError, DataError, check_bool, check_choice, check_integer
 from hyper_parallel.data.hashing import derive_seed, fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.permutation import permute
-from hyper_parallel.data.storage import Storage
 
 SAMPLER_TYPES = ("single", "cyclic")
 SHUFFLE_VERSION = 1
@@ -34,7 +34,7 @@ class Sampler:
         seed: int = 1234,
         data_rearrange_map: Any = None,
         data_sharding: bool = False,
-        storage: Storage | None = None,
+        storage: Any = None,
         strata: int | None = STRATA,
     ) -> None:
         if strata is not None:
@@ -49,7 +49,7 @@ class Sampler:
             raise ConfigError("dataloader.data_sharding=true needs sampler=cyclic.")
         if data_rearrange_map is not None and self.shuffles:
             raise ConfigError("dataloader.data_rearrange_map fixes the order, so it needs sampler=single.")
-        self.rearranged = None if data_rearrange_map is None else _read_map(data_rearrange_map, storage or Storage())
+        self.rearranged = None if data_rearrange_map is None else _read_map(data_rearrange_map, storage)
 
     def indices(self, positions: np.ndarray, size: int, epoch: int, source: str = "") -> np.ndarray:
         """The index at each position, among `size` records. `source` names a shuffle of its own."""
@@ -84,7 +84,7 @@ class Sampler:
         }
 
 
-def _read_map(given: Any, storage: Storage) -> np.ndarray:
+def _read_map(given: Any, storage: Any) -> np.ndarray:
     option = "dataloader.data_rearrange_map"
     if isinstance(given, str | Path):
         option = f"{option}={given}"
@@ -104,18 +104,31 @@ def _read_map(given: Any, storage: Storage) -> np.ndarray:
     return indices.astype(np.int64)
 
 
-def _load_map(option: str, path: str, storage: Storage) -> Any:
+def _load_map(option: str, path: str, storage: Any) -> Any:
     suffix = Path(path).suffix.lower()
     if suffix not in (".npy", ".json", ".pt"):
         raise ConfigError(f"{option} must be a list, a dict, or a .npy, .json or .pt file.")
-    local = storage.local_path(storage.info(path))
+    content = io.BytesIO(_read_file(option, path, storage))
     try:
         if suffix == ".npy":
-            return np.load(local, allow_pickle=False)
+            return np.load(content, allow_pickle=False)
         if suffix == ".json":
-            return json.loads(Path(local).read_bytes())
+            return json.load(content)
         import torch
 
-        return torch.load(local, map_location="cpu", weights_only=True)
+        return torch.load(content, map_location="cpu", weights_only=True)
     except Exception as error:  # each library has many ways to refuse a damaged file, or one that holds code
         raise ConfigError(f"{option} is damaged or holds more than plain numbers ({type(error).__name__}).") from error
+
+
+def _read_file(option: str, path: str, storage: Any) -> bytes:
+    """Read through the run's `Storage`, which keeps one copy of a remote file per node, or else through fsspec."""
+    if storage is not None:
+        return Path(storage.local_path(storage.info(path))).read_bytes()
+    import fsspec
+
+    try:
+        with fsspec.open(path) as file:
+            return file.read()
+    except OSError as error:
+        raise DataError(f"Cannot read {option}: {error.strerror or type(error).__name__}. Check the path.") from None

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY, ONLINE_SPLIT_COUNT, ONLINE_SPLIT_NAMES
-from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
+from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice, suggest
 from hyper_parallel.data.hashing import derive_seed, stable_content
 
 SplitWeights = Sequence[float] | str | None
@@ -70,3 +70,20 @@ class HashSplit(NamedTuple):
         if isinstance(record, Mapping):
             record = {name: record[name] for name in sorted(record, key=str) if name != ONLINE_SOURCE_PATH_KEY}
         return bool(self.owns(derive_seed(stable_content(record)) % HASH_RANGE))
+
+
+def split_paths(path: Any, split: SplitWeights, split_name: str) -> tuple[Any, SplitWeights, str]:
+    """For `path={train: ..., valid: ...}`, that split's files, to be read whole. Anything else passes through."""
+    if not isinstance(path, Mapping):
+        return path, split, split_name
+    check_choice("split", split_name, ONLINE_SPLIT_NAMES)
+    for name in path:
+        if name not in ONLINE_SPLIT_NAMES:
+            raise ConfigError(
+                f"data.path has the key {name}, not train, valid or test.{suggest(name, ONLINE_SPLIT_NAMES)}"
+            )
+    if split is not None:
+        raise ConfigError("data.path names files for each split, so data.split has nothing to divide. Unset it.")
+    if path.get(split_name) is None:
+        raise EmptySplitError(f"data.path names no files for {split_name}. Add data.path.{split_name}.")
+    return path[split_name], None, "train"

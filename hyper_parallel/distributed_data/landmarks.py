@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.data.atomic import atomic_file
 from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.dataset import Stamp
+from hyper_parallel.data.disk import atomic_file
 from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.errors import DataError, StateError, StoreError
 from hyper_parallel.data.hashing import fingerprint

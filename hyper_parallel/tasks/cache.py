@@ -6,9 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.data.cache import disk_errors
-from hyper_parallel.data.cache.leases import leased_entries
-from hyper_parallel.data.cache.pruning import Entry, list_entries, prune, read_cap, write_cap
+from hyper_parallel.data.cache import Entry, leased_entries, list_entries, prune, read_cap, write_cap
+from hyper_parallel.data.disk import disk_errors
 from hyper_parallel.data.errors import ConfigError, check_integer, check_number
 from hyper_parallel.data.logger import printable
 from hyper_parallel.data.storage import Storage

@@ -2,32 +2,34 @@
 
 import json
 import os
+import re
 import signal
 import sys
+import traceback
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, NoReturn
 
 import hydra
+import yaml
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override, setup_globals
+from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hyper_parallel.data.atomic import atomic_file
-from hyper_parallel.data.cache import disk_errors
-from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.locks import locked_folder
-from hyper_parallel.data.logger import enable_logging, global_rank, logger
-from hyper_parallel.data.storage.secrets import check_no_credentials
+from hyper_parallel.data.disk import atomic_file, disk_errors, locked_folder
+from hyper_parallel.data.errors import ConfigError, UserError
+from hyper_parallel.data.logger import enable_logging, global_rank, logger, printable
+from hyper_parallel.data.storage.paths import check_no_credentials, redact
 from hyper_parallel.distributed_data.slurm import step_task
-from hyper_parallel.trainer.config import checks, composition
+from hyper_parallel.trainer.config import composition
+from hyper_parallel.trainer.config.composition import explain
 from hyper_parallel.trainer.config.target import Target, plain
-from hyper_parallel.trainer.launch import failure
-from hyper_parallel.trainer.launch.ranks import launched_ranks, share_text
+from hyper_parallel.trainer.launch.ranks import connect, launched_ranks, share_text
 from hyper_parallel.trainer.run_folder import accept_job, use_run_folder, when_accepted
 
 Summary = dict[str, Any]
@@ -54,7 +56,7 @@ def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
     # Hydra is made to raise what it would print with a traceback, so the user's wish for one moves to our variable.
     environment = {"HYDRA_FULL_ERROR": "1"}
     if os.environ.get("HYDRA_FULL_ERROR") == "1":
-        environment[failure.TRACEBACK_VARIABLE] = "1"
+        environment[TRACEBACK_VARIABLE] = "1"
     with env_override(environment):
         try:
             sys.argv[1:] = _overrides_first(sys.argv[1:])
@@ -66,7 +68,7 @@ def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
             sys.exit(128 + signal.SIGINT)
         except Exception as error:
             # Jobs report their own errors. What is left comes from flags, config files and making the output folder.
-            failure.report(error, (*failure.CONFIG_ERRORS, OSError, ValueError))
+            report_error(error, (*CONFIG_ERRORS, OSError, ValueError))
             sys.exit(1)
     if any(exit_codes):
         sys.exit(max(exit_codes))
@@ -89,7 +91,7 @@ class CredentialGuard(Callback):
             check_no_credentials(OmegaConf.to_container(config))  # type: ignore[arg-type]
         except ConfigError as error:
             # Hydra turns a callback's exception into a warning.
-            sys.exit(failure.describe(error))
+            sys.exit(describe_error(error))
 
     on_multirun_start = on_run_start
 
@@ -143,8 +145,10 @@ def _adds_nothing(summary: Summary, earlier: Summary) -> bool:
 def _run_reporting(cfg: DictConfig) -> Summary:
     """One job of Hydra's. A failure is printed, and comes back as the summary's `exit_code`."""
     try:
+        from hyper_parallel.trainer.build import check_config  # imports torch, which --help does not need
+
         enable_logging()
-        checks.check_config(cfg)
+        check_config(cfg)
         hydra_config: Any = HydraConfig.get()
         folder = share_text(f"folder/{hydra_config.job.get('num', 0)}", hydra_config.runtime.output_dir)
         nproc, ranks = cfg.launcher.nproc, launched_ranks()
@@ -160,7 +164,7 @@ def _run_reporting(cfg: DictConfig) -> Summary:
             share_text("stopped", "")
         return summary
     except Exception as error:
-        failure.report(error)
+        report_error(error)
         if launched_ranks() is not None:
             _leave(1)
         return {"exit_code": 1}
@@ -227,3 +231,31 @@ def _is_single_process(task: Target[Any]) -> bool:
 def _write(path: Path, text: str) -> None:
     with disk_errors(path, "hydra.run.dir"), atomic_file(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+TRACEBACK_VARIABLE = "HYPER_PARALLEL_TRACEBACK"
+CONFIG_ERRORS = (UserError, HydraException, OmegaConfBaseException, yaml.YAMLError)
+
+# The lines that OmegaConf adds about its own types.
+_OMEGACONF_DETAIL = re.compile(r"^\s+(object_type|reference_type)=.*\n?", re.MULTILINE)
+
+
+def describe_error(error: BaseException, mistakes: tuple[type[BaseException], ...] = CONFIG_ERRORS) -> str:
+    if not isinstance(error, mistakes) or os.environ.get(TRACEBACK_VARIABLE):
+        return printable("".join(traceback.format_exception(error)).rstrip())
+    text = str(explain(error) if isinstance(error, HydraException) else error).strip()
+    return f"Error: {printable(redact(_OMEGACONF_DETAIL.sub('', text).rstrip()))}"
+
+
+def report_error(error: BaseException, mistakes: tuple[type[BaseException], ...] = CONFIG_ERRORS) -> None:
+    """Print the error, unless another rank failed first: this one is then the same, or only a broken connection."""
+    stores = connect() if connect.cache_info().currsize else None
+    # The store is gone if the process that held it has died.
+    with suppress(RuntimeError):
+        if stores is not None and stores.attempt.add("failures", 1) > 1:
+            stores.attempt.wait(["reported"], timedelta(seconds=10))
+            return
+    print(describe_error(error, mistakes), file=sys.stderr, flush=True)
+    with suppress(RuntimeError):
+        if stores is not None:
+            stores.attempt.set("reported", "")

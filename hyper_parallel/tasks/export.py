@@ -8,15 +8,15 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from hyper_parallel.data.atomic import publish
 from hyper_parallel.data.dataset import Dataset
+from hyper_parallel.data.disk import publish
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.media_layout import layout_of
 from hyper_parallel.data.text.chat_template import build_chat_template
 from hyper_parallel.data.vocabulary import is_tokenizer
-from hyper_parallel.tasks.data_section import configured_template, configured_tokenizer
 from hyper_parallel.trainer.build import LoaderParts
+from hyper_parallel.trainer.config.data import configured_template, configured_tokenizer
 
 
 def export_model(model: Any, folder: Path, args: Any, dataset: Dataset, weights: Any = None) -> Path:

@@ -19,7 +19,7 @@ from hyper_parallel.distributed_data.replay import Replay
 from hyper_parallel.distributed_data.state import State
 from hyper_parallel.distributed_data.topology import Topology
 from hyper_parallel.tasks.inspect.past import Past
-from hyper_parallel.tasks.report.wording import plural
+from hyper_parallel.tasks.report import plural
 from hyper_parallel.trainer.budget import budget_of
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.config.target import plain

@@ -15,9 +15,8 @@ from hyper_parallel.data.logger import logger
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.text.corpus import Corpus
 from hyper_parallel.distributed_data.slurm import Part, array_task, step_task
-from hyper_parallel.tasks.data_section import builder_arguments
-from hyper_parallel.tasks.report.wording import plural
-from hyper_parallel.trainer.build import LoaderParts
+from hyper_parallel.tasks.report import plural
+from hyper_parallel.trainer.build import LoaderParts, builder_arguments
 from hyper_parallel.trainer.launch.ranks import launched_ranks
 
 

@@ -21,14 +21,11 @@ from hyper_parallel.trainer.build import build_dataloader
 from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint, save_shards
 from hyper_parallel.trainer.config.target import Target, plain
 from hyper_parallel.trainer.config.train import TrainConfig
-from hyper_parallel.trainer.heartbeat import heartbeat
 from hyper_parallel.trainer.launch.ranks import add_up, check_agreement, from_rank_zero, join_process_group, world_size
-from hyper_parallel.trainer.launch.stop import StopRequest
-from hyper_parallel.trainer.loggers import LOGGERS, check_loggers
+from hyper_parallel.trainer.launch.stopping import StopRequest, heartbeat
 from hyper_parallel.trainer.loop import Loop
-from hyper_parallel.trainer.metrics import MetricsFile
 from hyper_parallel.trainer.models import build_pretrained_model, no_model
-from hyper_parallel.trainer.progress import StepDisplay, print_summary
+from hyper_parallel.trainer.reporting import LOGGERS, MetricsFile, StepDisplay, check_loggers_installed, print_summary
 from hyper_parallel.trainer.run_folder import accept_job, checks_first, run_folder
 from hyper_parallel.trainer.sharding import is_sharded, whole_weights
 
@@ -98,7 +95,7 @@ def _read_config(args: DictConfig) -> TrainConfig:
     config = TrainConfig(**plain(args.train, "train"))
     if config.resume is not None:
         config = replace(config, resume=str(Path(config.resume).expanduser().resolve()))
-    check_loggers(config.loggers, installed=True)
+    check_loggers_installed(config.loggers)
     if min(budget_of(config)) < math.inf:
         return config
     if _is_demo(plain(args.data, "data")):

@@ -1,22 +1,33 @@
 """The config's `_target_`s to a loader."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, open_dict
 
 from hyper_parallel.batching.context_parallel import CP_LAYOUTS
 from hyper_parallel.batching.get_batch import GetBatch
 from hyper_parallel.data.blend import LIMIT_KEYS
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
-from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
+from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice, check_integer, suggest
 from hyper_parallel.data.fields import check_extras
+from hyper_parallel.data.logger import logger
 from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.data.storage.paths import check_no_credentials
 from hyper_parallel.data.text.field_columns import WithFields
 from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer
 from hyper_parallel.distributed_data.data_constructor import as_constructor, default_collate_fn, default_pack_fn
@@ -27,12 +38,15 @@ from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.recipe import open_sources, read_phases
 from hyper_parallel.distributed_data.schedule import check_batch_size, check_phases
 from hyper_parallel.distributed_data.topology import Topology, find_topology
-from hyper_parallel.trainer.config.data import DataLoaderConfig, DatasetConfig
-from hyper_parallel.trainer.config.plugins import import_plugins
-from hyper_parallel.trainer.config.schema import ParallelConfig, read_section
+from hyper_parallel.trainer.build_dataset import SPLIT_KINDS, split_by_hash, with_dataset
+from hyper_parallel.trainer.config import CONF_DIR
+from hyper_parallel.trainer.config.composition import explain, register
+from hyper_parallel.trainer.config.data import (
+    DataLoaderConfig,
+    DatasetConfig,
+)
+from hyper_parallel.trainer.config.schema import SECTIONS, ParallelConfig, import_plugins, read_section
 from hyper_parallel.trainer.config.target import Target, dotted_name, plain, plain_section
-from hyper_parallel.trainer.objects import with_dataset
-from hyper_parallel.trainer.splitting import SPLIT_KINDS, split_by_hash
 
 _RECIPE_KEYS = (*LIMIT_KEYS, "split_by")
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
@@ -306,3 +320,55 @@ def build_dataloader(
     parts = LoaderParts(cfg, split, base, dataset, tokenizer)
     sizes = {name: getattr(parts.parallel, name) for name in ("tp", "cp", "pp")}
     return parts.dataloader(find_topology(mesh=mesh, dp_rank=dp_rank, dp_size=dp_size, cp_rank=cp_rank, **sizes))
+
+
+def builder_arguments(parts: LoaderParts, config: DatasetConfig) -> dict[str, Any]:
+    """All that the builder would be called with for the train split, its defaults included."""
+    target = Target.from_config(
+        config.target.to_dict() | {"_target_": config.target.callable, "_partial_": True}, "data"
+    )
+    runtime = {"args": parts.cfg, "base": None, "seed": parts.cfg.seed, "seq_len": parts.seq_len}
+    runtime |= {"fields": parts.fields} if parts.fields else {}
+    bound = replace(config, target=target).build(**runtime, cache_dir=parts.cache_dir, storage=parts.storage)
+    # The signature of a partial has its bound arguments as defaults.
+    return {name: each.default for name, each in inspect.signature(bound).parameters.items()}
+
+
+_VALUES = ("seed", "cache_dir", "plugins", "phases", "fields")
+_TARGETS = ("data", "dataloader", "packing", "storage", "model", "task")
+
+
+def check_config(cfg: Any) -> None:
+    """Raise `ConfigError` for a wrong key or value. An unknown top-level key may be the user's, so it only warns."""
+    check_no_credentials({key: plain(cfg[key], key) for key in ("storage", "data", "dataloader", "task") if key in cfg})
+    known = (*_VALUES, *_TARGETS, *SECTIONS)
+    for key in cfg:
+        if key not in known:
+            logger.warning("%s is not a setting of hyper_parallel, and has no effect.%s", key, suggest(key, known))
+    check_integer("seed", cfg.seed, least=0)
+    for key, schema in SECTIONS.items():
+        read_section(schema, cfg[key], key)
+    LoaderParts(cfg)
+    for key in ("model", "task"):
+        if key in cfg:
+            Target.from_config(cfg[key], key, shipped=tuple)
+
+
+def compose_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
+    """The checked config for these command-line overrides. `config_dir` adds a folder of your own choices."""
+    if isinstance(overrides, str):
+        raise ConfigError(f"overrides must be a list of strings, such as {overrides.split()}.")
+    register()
+    setup_globals()
+    search_path = create_config_search_path(f"file://{CONF_DIR}")
+    if config_dir is not None:
+        search_path.prepend("config_dir", f"file://{Path(config_dir).resolve()}", SearchPathQuery(provider="schema"))
+    # Hydra's public compose works through global state, which belongs to the caller's own application.
+    try:
+        cfg = ConfigLoaderImpl(search_path).load_configuration("config", list(overrides), RunMode.RUN, from_shell=False)
+    except HydraException as error:
+        raise explain(error) from error
+    with open_dict(cfg):
+        del cfg["hydra"]
+    check_config(cfg)
+    return cfg

@@ -18,8 +18,8 @@ from hyper_parallel.modeling.loss import share_and_logprobs
 from hyper_parallel.modeling.prepare import ensure_prepared
 from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.feed import over_epochs
-from hyper_parallel.trainer.halt import Halt
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
+from hyper_parallel.trainer.launch.stopping import Halt
 from hyper_parallel.trainer.objective import choose_dpo
 from hyper_parallel.trainer.sharding import shard_model, whole
 from hyper_parallel.trainer.source_losses import SourceLosses

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from hyper_parallel.data.atomic import atomic_file, publish
+from hyper_parallel.data.disk import atomic_file, publish
 
 
 def contents(folder):

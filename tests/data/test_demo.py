@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hyper_parallel.data.demo import demo_indexed, demo_text, demo_tokenizer
+from hyper_parallel.data.demo import demo_text, demo_tokenizer
 from hyper_parallel.data.indexed import IndexedDataset
+from hyper_parallel.data.indexed.demo import demo_indexed
 from hyper_parallel.data.text import build_text_transform, build_tokenizer
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 import hyper_parallel as hp
+from hyper_parallel.data.disk import locked_folder
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.locks import locked_folder
 from hyper_parallel.tasks.cli import run_job
 from tests.holder import other_process
 from tests.runs import train
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def no_patience(monkeypatch):
-    monkeypatch.setattr("hyper_parallel.data.locks._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("hyper_parallel.data.disk._PATIENCE_SECONDS", 0)
 
 
 def holding(folder, *place):

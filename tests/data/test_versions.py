@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.errors import DataError, NewerFormatError
 from hyper_parallel.data.indexed import IndexedDataset
-from hyper_parallel.data.versions import NewerFormatError
 from tests.word_records import Words, numbered_texts, prepare, write_records
 
 NEWER = r"newer release.*'later'. Upgrade"

@@ -60,8 +60,8 @@ def test_a_damaged_shard_leaves_a_checkpoint_from_which_the_mended_run_equals_an
 
     shard.write_bytes(whole[:-1000])
     with pytest.MonkeyPatch.context() as patch, pytest.raises(DataError, match=f"{shard} is not a whole gzip"):
-        patch.setattr("hyper_parallel.data.online.formats.json.CHUNK_BYTES", 256)
-        patch.setattr("hyper_parallel.data.online.formats.text.CHUNK_BYTES", 256)
+        patch.setattr("hyper_parallel.data.online.json_reader.CHUNK_BYTES", 256)
+        patch.setattr("hyper_parallel.data.online.text_reader.CHUNK_BYTES", 256)
         run("broken")
     assert Checkpoint.read(list_checkpoints(tmp_path / "broken")[-1]).step == len(read_metrics(tmp_path / "broken")) > 3
     shard.write_bytes(whole)

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from hyper_parallel.data.cache import cached_folder
-from hyper_parallel.data.demo import demo_indexed
 from hyper_parallel.data.errors import ConfigError, check_choice
 from hyper_parallel.data.indexed import IndexedDataset
+from hyper_parallel.data.indexed.demo import demo_indexed
 from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import default_cache_dir

@@ -7,13 +7,138 @@ from typing import NamedTuple
 import numpy as np
 
 from hyper_parallel.data.errors import DataError
-from hyper_parallel.data.indexed import gather
-from hyper_parallel.data.indexed.file_map import map_watched, page_by_page
-from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE, MEND, IndexFile
-from hyper_parallel.data.indexed.formats.mask import NO_MASK, mask_layout
+from hyper_parallel.data.indexed.formats import INDEX_PREAMBLE, MEND, NO_MASK, IndexFile, count_bits, mask_layout
 from hyper_parallel.data.indexed.pairs import Pair
 from hyper_parallel.data.indexed.read_ahead import Column, ReadAhead, ReadAheadOfNew
+from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.storage.memory_map import map_watched, page_by_page
+
+ABSENT = -1
+# A name that ends in _at is a byte of `memory`, or ABSENT. `shift` is log2 of a token's bytes.
+LAYOUT = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            *("lengths_at", "pointers_at", "documents_at", "bin_at", "bits_at", "counts_at"),
+            *("sequences", "documents", "bin_size", "shift"),
+        )
+    ]
+)
+
+
+@kernel
+def _int32(memory: np.ndarray, at: int) -> np.int32:
+    # The arrays of an .idx are unaligned. With unsigned indices these bytes compile to one load.
+    value = np.uint64(0)
+    for byte in range(4):
+        value |= np.uint64(memory[np.uint64(at) + np.uint64(byte)]) << np.uint64(8 * byte)
+    return np.int32(value)
+
+
+@kernel
+def _int64(memory: np.ndarray, at: int) -> np.int64:
+    value = np.uint64(0)
+    for byte in range(8):
+        value |= np.uint64(memory[np.uint64(at) + np.uint64(byte)]) << np.uint64(8 * byte)
+    return np.int64(value)
+
+
+@kernel
+def find_files(firsts: np.ndarray, items: np.ndarray, files: np.ndarray) -> None:
+    """Fill in each item's file, and number the item within it. `firsts` holds each file's first item."""
+    for i in range(len(items)):
+        file, count = 0, len(firsts)
+        while count > 1:
+            half = count >> 1
+            file += half * (firsts[np.uint64(file + half)] <= items[i])
+            count -= half
+        files[i] = file
+        items[i] -= firsts[file]
+
+
+@kernel
+def find_sequences(
+    memory: np.ndarray,
+    layout: np.ndarray,
+    files: np.ndarray,
+    documents: np.ndarray,
+    lows: np.ndarray,
+    highs: np.ndarray,
+) -> int:
+    """Fill in each document's range of sequences. Returns the first that is out of order with its neighbours, or -1."""
+    for i in range(len(files)):
+        pair, document = layout[np.uint64(files[i])], documents[i]
+        at = pair.documents_at
+        low, high = _int64(memory, at + 8 * document), _int64(memory, at + 8 * document + 8)
+        before = _int64(memory, at + 8 * max(document - 1, 0))
+        after = _int64(memory, at + 8 * min(document + 2, pair.documents))
+        if not 0 <= before <= low <= high <= after <= pair.sequences:
+            return i
+        if low in (high, before):
+            # A zeroed stretch looks like empty documents and then a long one, so look further back.
+            step = 2
+            while step <= document:
+                if _int64(memory, at + 8 * (document - step)) > low:
+                    return i
+                step *= 2
+        lows[i], highs[i] = low, high
+    return -1
+
+
+@kernel
+def find_tokens(
+    memory: np.ndarray,
+    layout: np.ndarray,
+    files: np.ndarray,
+    lows: np.ndarray,
+    highs: np.ndarray,
+    positions: np.ndarray,
+    lengths: np.ndarray,
+    targets: np.ndarray,
+) -> int:
+    """Fill in each range of sequences' first token in its .bin, its length, and its stored target count.
+
+    Returns the first range whose sequences do not lie end to end inside the .bin, or -1.
+    """
+    for i in range(len(files)):
+        pair, low, high = layout[np.uint64(files[i])], lows[i], highs[i]
+        start = end = _int64(memory, pair.pointers_at + 8 * low) if low < high else np.int64(0)
+        if not 0 <= start <= pair.bin_size or start & ((1 << pair.shift) - 1):
+            return i
+        for sequence in range(low, high):
+            length = _int32(memory, pair.lengths_at + 4 * sequence)
+            end += np.int64(length) << pair.shift
+            last = sequence + 1 == pair.sequences
+            following = pair.bin_size if last else _int64(memory, pair.pointers_at + 8 * sequence + 8)
+            if length < 0 or end != following or end > pair.bin_size:
+                return i
+        positions[i], lengths[i], targets[i] = start >> pair.shift, (end - start) >> pair.shift, NO_MASK
+        if pair.counts_at != ABSENT and high == low + 1:
+            targets[i] = _int32(memory, pair.counts_at + 4 * low)
+            if not NO_MASK <= targets[i] < max(lengths[i], 1):
+                return i
+    return -1
+
+
+@kernel
+def copy_spans(source: np.ndarray, firsts: np.ndarray, counts: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+    """`out[place:place + count] = source[first:first + count]` for each span."""
+    for i in range(len(firsts)):
+        span, target = source[firsts[i] :], out[places[i] : places[i] + counts[i]]
+        for step in range(len(target)):
+            target[step] = span[step]
+
+
+@kernel
+def copy_bits(memory: np.ndarray, firsts: np.ndarray, counts: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+    """As `copy_spans`, from the bits of `memory`."""
+    for i in range(len(firsts)):
+        first, place = np.uint64(firsts[i]), np.uint64(places[i])
+        for step in range(np.uint64(counts[i])):
+            bit = first + step
+            out[place + step] = (memory[bit >> np.uint64(3)] >> (bit & np.uint64(7))) & np.uint64(1)
+
 
 # From about here on, a source is shuffled in strata.
 _LARGE_INDEX = 1 << 24
@@ -43,7 +168,7 @@ class MappedPairs:
             self.index_files = [IndexFile(p.idx.path, self._memory[at[p.idx.path] :][: p.idx.size]) for p in pairs]
             rows = [self._lay_out(pair, index, at) for pair, index in zip(pairs, self.index_files, strict=True)]
             self.token_count = sum(index.token_count for index in self.index_files)
-        self._layout = layout = np.array(rows, gather.LAYOUT)
+        self._layout = layout = np.array(rows, LAYOUT)
         self.sizes = counts = self._layout[f"{unit}s"]
         self.count = int(counts.sum())
         self._firsts = np.cumsum(counts) - counts
@@ -77,7 +202,7 @@ class MappedPairs:
         sequences, documents = len(index.lengths), len(index.document_starts) - 1
         if pair.shard and (pair.shard.documents, pair.shard.tokens) != (documents, index.token_count):
             raise DataError(f"{pair.idx.path} does not match the manifest of its folder. {MEND}")
-        bits_at = counts_at = gather.ABSENT
+        bits_at = counts_at = ABSENT
         if pair.mask:
             start = at[pair.mask.path]
             content = self._memory[start : start + pair.mask.size]
@@ -85,7 +210,7 @@ class MappedPairs:
         lengths_at = at[pair.idx.path] + INDEX_PREAMBLE.size
         return (
             *(lengths_at, lengths_at + 4 * sequences, lengths_at + 12 * sequences),
-            *(at.get(pair.bin.path, gather.ABSENT), bits_at, counts_at),
+            *(at.get(pair.bin.path, ABSENT), bits_at, counts_at),
             *(sequences, documents, pair.bin.size, index.dtype.itemsize.bit_length() - 1),
         )
 
@@ -93,7 +218,7 @@ class MappedPairs:
         """Each item's pair. `items`, which must be in range, becomes each one's number in that pair."""
         files = np.zeros(len(items), np.int64)
         if len(self._pairs) > 1:
-            gather.find_files(self._firsts, items, files)
+            find_files(self._firsts, items, files)
         return files
 
     def look_ahead(self, items: np.ndarray) -> None:
@@ -109,12 +234,12 @@ class MappedPairs:
         lows, highs, *found = (np.empty(len(items), np.int64) for _ in range(5))
         if self._unit == "document":
             self._documents_ahead.request(files, items, np.ones(len(items), np.int64))
-            damaged = gather.find_sequences(self._memory, self._layout, files, items, lows, highs)
+            damaged = find_sequences(self._memory, self._layout, files, items, lows, highs)
         else:
             damaged, lows[:], highs[:] = -1, items, items + 1
         if damaged < 0:
             self._sequences_ahead.request(files, lows, highs - lows)
-            damaged = gather.find_tokens(self._memory, self._layout, files, lows, highs, *found)
+            damaged = find_tokens(self._memory, self._layout, files, lows, highs, *found)
         if damaged >= 0:
             pair = self._pairs[files[damaged]]
             raise DataError(
@@ -144,7 +269,7 @@ class MappedPairs:
             else:
                 source = self._memory.view(dtype)
                 firsts = self._first_token[places.files[chosen]] + positions[chosen]
-            gather.copy_spans(source, firsts, sizes, offsets[:-1][chosen], tokens)
+            copy_spans(source, firsts, sizes, offsets[:-1][chosen], tokens)
         if tokens.dtype.kind == "f":
             self._refuse(~((tokens >= 0) & (tokens < 2**53) & (tokens == np.floor(tokens))), tokens, places, offsets)
             return tokens.astype(np.int64)
@@ -156,7 +281,7 @@ class MappedPairs:
         """The bytes of each remote span, from one call to the storage."""
         if not any(remote for _, remote in self._kinds):
             return {}
-        chosen = np.flatnonzero((self._layout["bin_at"][files] == gather.ABSENT) & (counts > 0))
+        chosen = np.flatnonzero((self._layout["bin_at"][files] == ABSENT) & (counts > 0))
         files, shifts = files[chosen], self._layout["shift"][files[chosen]]
         starts, stops = positions[chosen] << shifts, (positions + counts)[chosen] << shifts
         ranges = list(zip([self._pairs[file].bin for file in files], starts.tolist(), stops.tolist(), strict=True))
@@ -181,7 +306,7 @@ class MappedPairs:
         if not len(chosen):
             return None
         mask = np.ones(offsets[-1], bool)
-        gather.copy_bits(self._memory, self._first_bits(places, starts)[chosen], counts[chosen], offsets[chosen], mask)
+        copy_bits(self._memory, self._first_bits(places, starts)[chosen], counts[chosen], offsets[chosen], mask)
         return mask
 
     def count_targets(
@@ -195,7 +320,7 @@ class MappedPairs:
         if len(chosen):
             self._bits_ahead.request(places.files[chosen], (places.positions + starts)[chosen], counts[chosen])
             firsts = self._first_bits(places, starts)[chosen] + 1
-            targets[chosen] = gather.count_bits(self._memory, firsts, after_first[chosen])
+            targets[chosen] = count_bits(self._memory, firsts, after_first[chosen])
         return targets
 
     def _first_bits(self, places: Places, starts: np.ndarray) -> np.ndarray:

@@ -4,14 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, DataError, EmptyDataError
-from hyper_parallel.data.indexed.manifest import SHARD_NAME, Manifest, Shard
-from hyper_parallel.data.indexed.token_corpus import index_token_files
-from hyper_parallel.data.indexed.token_file import TokenFile, TokenOptions
-from hyper_parallel.data.indexed.token_listing import find_token_files, warn_of_token_files
-from hyper_parallel.data.listing import Listing, OnFault, stop_at
+from hyper_parallel.data.indexed.formats import SHARD_NAME, Manifest, Shard
+from hyper_parallel.data.indexed.token_files import TokenFile, TokenOptions, find_token_files, warn_of_token_files
+from hyper_parallel.data.indexed.token_index import index_token_files
 from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.file_info import FileInfo
+from hyper_parallel.data.storage.listing import Listing, OnFault, stop_at
+from hyper_parallel.data.storage.paths import FileInfo
 
 # A pair takes up to three mappings, of the 65,530 that Linux allows a process by default.
 MAX_PAIRS = 20_000

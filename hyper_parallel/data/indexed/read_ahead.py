@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from hyper_parallel.data.indexed.file_map import never_read_around
 from hyper_parallel.data.kernel import kernel
+from hyper_parallel.data.storage.memory_map import never_read_around
 
 _PAGE, _WILLNEED = mmap.PAGESIZE, mmap.MADV_WILLNEED
 # Linux cuts one piece of advice to the device's read-ahead window, which is this by default.

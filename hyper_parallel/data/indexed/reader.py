@@ -11,11 +11,10 @@ from hyper_parallel.data.dataset import MeasuredDataset, Origin, Shard, Stamp, T
 from hyper_parallel.data.errors import DataError, EmptyDataError, check_choice
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint, spread
-from hyper_parallel.data.indexed.formats.idx import MEND, IndexFile
-from hyper_parallel.data.indexed.formats.mask import NO_MASK
+from hyper_parallel.data.indexed.formats import MEND, NO_MASK, IndexFile
 from hyper_parallel.data.indexed.mapped_pairs import MappedPairs, Places
 from hyper_parallel.data.indexed.pairs import find_pairs
-from hyper_parallel.data.indexed.token_file import TokenOptions
+from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.splits import SplitWeights, split_range, split_shares
 from hyper_parallel.data.storage import Storage
@@ -52,7 +51,7 @@ class IndexedDataset(MeasuredDataset):
     ) -> None:
         check_choice("unit", unit, ("document", "sequence"))
         if isinstance(path, Mapping):
-            from hyper_parallel.data.online.files import split_paths
+            from hyper_parallel.data.splits import split_paths
 
             path, split, split_name = split_paths(path, split, split_name)
         split_shares(split, split_name)

@@ -1,7 +1,8 @@
 """An .idx for another tool's token file, made once in the cache. It points into that file, which stays where it is."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,15 +13,23 @@ import numpy as np
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.indexed.file_map import map_files
-from hyper_parallel.data.indexed.formats.idx import MAX_SEQUENCE_TOKENS, IndexFile, write_sequences
-from hyper_parallel.data.indexed.formats.mask import MASK_HEADER, MASK_PREAMBLE, MASK_VERSION, NO_MASK
-from hyper_parallel.data.indexed.gather import count_bits
-from hyper_parallel.data.indexed.token_file import COPY_AGAIN, NO_EOD, Contents, TokenFile, TokenOptions
-from hyper_parallel.data.indexed.token_listing import FORMATS
-from hyper_parallel.data.indexed.token_width import settle_dtype
+from hyper_parallel.data.indexed.formats import (
+    MASK_HEADER,
+    MASK_PREAMBLE,
+    MASK_VERSION,
+    MAX_SEQUENCE_TOKENS,
+    NO_MASK,
+    IndexFile,
+    count_bits,
+    write_sequences,
+)
+from hyper_parallel.data.indexed.token_files import COPY_AGAIN, FORMATS, NO_EOD, Contents, TokenFile, TokenOptions
+from hyper_parallel.data.logger import warn_once
+from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.file_info import FileInfo
+from hyper_parallel.data.storage.listing import OnFault
+from hyper_parallel.data.storage.memory_map import map_files
+from hyper_parallel.data.storage.paths import FileInfo
 
 # Raise it when a file would get other documents.
 TOKEN_INDEX_VERSION = 1
@@ -195,3 +204,118 @@ def _write_mask(path: Path, flags: Iterable[np.ndarray], index: IndexFile) -> bo
             masked |= bool((targets < after_first).any())
             file.write(np.where(targets < after_first, targets, NO_MASK).astype("<i4").data)
     return masked
+
+
+# No vocabulary comes near this, and two narrower ids read as one mostly pass it.
+_HUGE_ID = 1 << 21
+# The upper half of an id stays under this.
+_SMALL_HALF = 16
+_ENOUGH_TOKENS = 32
+
+
+def settle_dtype(file: TokenFile, contents: Contents, head: bytes, given: str | None) -> np.dtype:
+    """`contents.tokens` is the count by the header, the metadata or the index. The file must have just that size."""
+    path, size, count = file.tokens.path, file.tokens.size - contents.offset, contents.tokens
+    witness = file.ends or file.metadata
+    source = witness.path if witness else "its header"
+    dtype: np.dtype | None = contents.dtype
+    if dtype is not None and given is not None and np.dtype(given).itemsize != dtype.itemsize:
+        raise DataError(f"{path} says that it holds {dtype}, and data.token_dtype={given}. Unset that.")
+    if dtype is None and given is not None:
+        dtype = np.dtype(given)
+    if count is None:
+        if dtype is None:
+            raise DataError(
+                f"{contents.lacks}. To read it as bare tokens, whose width it does not settle, set data.token_dtype "
+                "(uint16 or uint32, as it was written) and data.eod_id."
+            )
+        if size % dtype.itemsize:
+            raise DataError(f"{path} is truncated, or does not hold {dtype}: it has {size:,} bytes. Check both.")
+        if misfit := _misfit(head, dtype):
+            raise DataError(f"{path} does not hold {dtype}: read so, {misfit}. Check data.token_dtype.")
+        return dtype
+
+    choices: list[np.dtype] = [np.dtype("uint16"), np.dtype("uint32")] if dtype is None else [dtype]
+    fitting = next((choice for choice in choices if count * choice.itemsize == size), None)
+    if fitting is None:
+        hint = "" if contents.dtype else " If they have another width, set data.token_dtype to it."
+        raise DataError(
+            f"{path} has {size:,} bytes of tokens, and {source} promises {count:,} tokens of "
+            f"{' or '.join(map(str, choices))}. A file is truncated or damaged: copy it again.{hint}"
+        )
+    # A file of uint32 that is cut in half has the size of one of uint16, and the reverse goes for its index.
+    if dtype is None and (misfit := _misfit(head, fitting)):
+        raise DataError(
+            f"{path} has the size of {fitting} by {source}, but read so, {misfit}. One of the two is truncated: "
+            f"copy it again. If the ids are right, set data.token_dtype={fitting}."
+        )
+    return fitting
+
+
+def _misfit(head: bytes, dtype: np.dtype) -> str | None:
+    """What shows that the first tokens were written with another width."""
+    ids = np.frombuffer(head, f"<u{dtype.itemsize}", len(head) // dtype.itemsize)
+    if len(ids) < _ENOUGH_TOKENS:
+        return None
+    if dtype.itemsize > 2 and np.count_nonzero(ids >= _HUGE_ID) > len(ids) / 2:
+        return f"most ids are over {_HUGE_ID:,}"
+    lower, upper = int(ids[::2].max()), int(ids[1::2].max())
+    if (upper == 0 < lower) or (upper < _SMALL_HALF and lower > 255):
+        return f"every second id is {upper}{' or less' * (upper > 0)}"
+    return None
+
+
+_FILES_AT_ONCE = 8
+
+
+def index_token_files(
+    files: Sequence[TokenFile], options: TokenOptions, storage: Storage, on_fault: OnFault
+) -> dict[TokenFile, TokenIndex]:
+    """The index of each file that is whole and holds a document."""
+    # Another split, or another corpus of data=gpt, may have the files that these options are for.
+    advice = "Unset it, unless other files need it."
+    if options.dtype is not None and not files:
+        warn_once(f"data.token_dtype is not used for .bin/.idx pairs, whose .idx gives their dtype. {advice}")
+    if options.eod_id is not None and not options.eod_has_other_use and all(file.ends for file in files):
+        warn_once(f"data.eod_id is not used for files that have an index of their documents. {advice}")
+    if not files:
+        return {}
+    indexes = {}
+    pool = ThreadPoolExecutor(_FILES_AT_ONCE, "indexing")
+    try:
+        with ProgressDisplay(len(files)) as progress:
+            futures = [pool.submit(index_tokens, file, options, storage) for file in files]
+            for done, (file, future) in enumerate(zip(files, futures, strict=True)):
+                progress.show(f"Indexing token files, once: {done:,} of {len(files):,}", done)
+                try:
+                    indexes[file] = future.result()
+                except DataError as error:
+                    on_fault(error)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    _check_together({file.tokens.path: index for file, index in indexes.items()}, options)
+    return {file: index for file, index in indexes.items() if index.documents}
+
+
+def _check_together(indexes: dict[str, TokenIndex], options: TokenOptions) -> None:
+    scanned = {path: index.eods for path, index in indexes.items() if index.eods is not None and index.documents}
+    if without := [path for path, eods in scanned.items() if not eods]:
+        if len(without) == len(scanned):
+            raise ConfigError(
+                f"data.eod_id={options.eod_id} occurs nowhere in {_some(without)}. Check it and data.token_dtype, "
+                "or set data.eod_id=none if the documents have no end token."
+            )
+        warn_once(
+            f"data.eod_id={options.eod_id} does not occur in {_some(without)}. Check that one tokenizer wrote all."
+        )
+    if blank := [path for path, index in indexes.items() if not index.documents]:
+        warn_once(f"There is no document in {_some(blank)}. Check that the job which wrote them finished.")
+    if hollow := {path: index.empty for path, index in indexes.items() if index.empty}:
+        warn_once(
+            f"{sum(hollow.values()):,} documents are empty in {_some(list(hollow))}. "
+            "Unless their texts were empty, an index is damaged: copy it again."
+        )
+
+
+def _some(paths: Sequence[str]) -> str:
+    return paths[0] + f" and {len(paths) - 1:,} more files" * (len(paths) > 1)

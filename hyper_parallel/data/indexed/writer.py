@@ -10,10 +10,18 @@ from typing import IO, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from hyper_parallel.data.atomic import publish
+from hyper_parallel.data.disk import publish
 from hyper_parallel.data.errors import DataError, check_choice
-from hyper_parallel.data.indexed.formats.idx import DTYPE_CODES, MAX_SEQUENCE_TOKENS, read_pieces, write_sequences
-from hyper_parallel.data.indexed.formats.mask import MASK_HEADER, MASK_PREAMBLE, MASK_VERSION, NO_MASK
+from hyper_parallel.data.indexed.formats import (
+    DTYPE_CODES,
+    MASK_HEADER,
+    MASK_PREAMBLE,
+    MASK_VERSION,
+    MAX_SEQUENCE_TOKENS,
+    NO_MASK,
+    read_pieces,
+    write_sequences,
+)
 
 
 def smallest_dtype(largest_id: int) -> np.dtype:

@@ -13,7 +13,7 @@ from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, ch
 from hyper_parallel.data.fields import refuse_extras
 from hyper_parallel.data.logger import global_rank, warn_once
 from hyper_parallel.data.media_layout import MediaLayout
-from hyper_parallel.data.online.options import MAX_RECORD_BYTES
+from hyper_parallel.data.online.blocks import MAX_RECORD_BYTES
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
@@ -96,8 +96,9 @@ def build_omni_dataset(
     from hyper_parallel.data.omni.dataset import OmniDataset
     from hyper_parallel.data.omni.records import no_media_error
     from hyper_parallel.data.omni.survey import Survey
-    from hyper_parallel.data.online.files import RecordFiles, split_paths
+    from hyper_parallel.data.online.files import RecordFiles
     from hyper_parallel.data.online.record_index import IndexedRecords
+    from hyper_parallel.data.splits import split_paths
     from hyper_parallel.data.transform import skip_limit
 
     check_bool("data.dummy_media", dummy_media)

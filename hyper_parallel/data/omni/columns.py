@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.constants import TYPE2INDEX
 from hyper_parallel.data.errors import RecordError
-from hyper_parallel.data.online.formats.tar import is_member
+from hyper_parallel.data.online.tar_reader import is_member
 from hyper_parallel.data.text.records import column_names, dig, find_column, is_missing, structure_of
 
 MODALITIES = tuple(TYPE2INDEX["input"])

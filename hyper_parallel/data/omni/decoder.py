@@ -22,8 +22,8 @@ from hyper_parallel.data.errors import (
 )
 from hyper_parallel.data.omni.references import Member, Reference
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.ranged_file import RangedFile
-from hyper_parallel.data.storage.streams import Stream
+from hyper_parallel.data.storage.local import Stream
+from hyper_parallel.data.storage.remote import RangedFile
 
 # Pillow hands EPS to another program, and FFmpeg's playlist formats open further files and URLs.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")

@@ -15,7 +15,7 @@ from hyper_parallel.data.omni.columns import (
     unread_media,
 )
 from hyper_parallel.data.omni.references import MediaLocator, Member, Reference, count_parts
-from hyper_parallel.data.online.formats.tar import is_member
+from hyper_parallel.data.online.tar_reader import is_member
 from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.text.conversation import USUAL_KEYS, Conversation, check_keys, check_roles, read_conversation

@@ -14,9 +14,8 @@ from hyper_parallel.data.constants import MODALITY, ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.errors import ConfigError, MediaError, RecordError
 from hyper_parallel.data.logger import printable
 from hyper_parallel.data.omni.columns import MODALITIES, Listed, as_media, listed_media, member_named
-from hyper_parallel.data.online.formats.tar import MEMBER_KEY
-from hyper_parallel.data.storage.file_info import FileInfo, full_name, is_remote
-from hyper_parallel.data.storage.secrets import check_urls, redact
+from hyper_parallel.data.online.tar_reader import MEMBER_KEY
+from hyper_parallel.data.storage.paths import FileInfo, check_urls, full_name, is_remote, redact
 from hyper_parallel.data.text.conversation import Conversation, Message
 
 _MARKER = re.compile(f"<({'|'.join(MODALITIES)})>")

@@ -1,53 +1,48 @@
 """A set of raw files, addressed by blocks."""
 
+import copy
+import io
+import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
-from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY, ONLINE_SPLIT_NAMES
+import numpy as np
+
+from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.dataset import Origin, Shard
-from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError, check_choice, suggest
-from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.online.block import FAULT_KEY, Block, BlockList, Cuts, RawRecord
+from hyper_parallel.data.errors import RecordError
+from hyper_parallel.data.hashing import derive_seed, fingerprint
+from hyper_parallel.data.online.blocks import (
+    BLOCK_BYTES,
+    FAULT_KEY,
+    MAX_RECORD_BYTES,
+    Block,
+    BlockList,
+    Cuts,
+    RawRecord,
+    ReadOptions,
+)
 from hyper_parallel.data.online.columns import check_lone_column, match_columns
-from hyper_parallel.data.online.formats.csv import CsvReader
-from hyper_parallel.data.online.formats.document import DocumentReader, document_text
-from hyper_parallel.data.online.formats.json import JsonReader, parse_json
-from hyper_parallel.data.online.formats.tar import TarReader
-from hyper_parallel.data.online.formats.text import TextReader
+from hyper_parallel.data.online.csv_reader import CsvReader
+from hyper_parallel.data.online.json_reader import JsonReader, parse_json
 from hyper_parallel.data.online.listing import FileFormat, file_format, find_files
-from hyper_parallel.data.online.options import BLOCK_BYTES, MAX_RECORD_BYTES, ReadOptions
-from hyper_parallel.data.splits import SplitWeights
+from hyper_parallel.data.online.tar_reader import TarReader
+from hyper_parallel.data.online.text_reader import CHUNK_BYTES, DocumentReader, TextReader, decompress, document_text
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.file_info import FileInfo, is_remote
+from hyper_parallel.data.storage.paths import FileInfo, is_remote
 
 if TYPE_CHECKING:
-    from hyper_parallel.data.online.formats.table import ArrowReader, ParquetReader
+    from hyper_parallel.data.online.table_reader import ArrowReader, ParquetReader
 
-__all__ = ["BLOCK_BYTES", "MAX_RECORD_BYTES", "Block", "RawRecord", "RecordFiles", "split_paths"]
+__all__ = ["BLOCK_BYTES", "MAX_RECORD_BYTES", "Block", "RawRecord", "RecordFiles"]
 
 # Blocks, places and offsets are stored in states and caches: a change to any of them is a new version.
 READER_VERSION = 1
 _KEPT_READERS = 64
-
-
-def split_paths(path: Any, split: SplitWeights, split_name: str) -> tuple[Any, SplitWeights, str]:
-    """For `path={train: ..., valid: ...}`, that split's files, to be read whole. Anything else passes through."""
-    if not isinstance(path, Mapping):
-        return path, split, split_name
-    check_choice("split", split_name, ONLINE_SPLIT_NAMES)
-    for name in path:
-        if name not in ONLINE_SPLIT_NAMES:
-            raise ConfigError(
-                f"data.path has the key {name}, not train, valid or test.{suggest(name, ONLINE_SPLIT_NAMES)}"
-            )
-    if split is not None:
-        raise ConfigError("data.path names files for each split, so data.split has nothing to divide. Unset it.")
-    if path.get(split_name) is None:
-        raise EmptySplitError(f"data.path names no files for {split_name}. Add data.path.{split_name}.")
-    return path[split_name], None, "train"
 
 
 class RecordFiles:
@@ -116,7 +111,7 @@ class RecordFiles:
         form = self.formats[file]
         arguments = (self.files[file], form, self.storage, self.options)
         if form.name in ("parquet", "arrow"):
-            from hyper_parallel.data.online.formats.table import ArrowReader, ParquetReader
+            from hyper_parallel.data.online.table_reader import ArrowReader, ParquetReader
 
             return ParquetReader(*arguments) if form.name == "parquet" else ArrowReader(*arguments)
         if self.options.document != "line":
@@ -213,3 +208,48 @@ def identify_files(files: RecordFiles, code: str, shards: Sequence[Shard]) -> li
         fingerprint(READER_VERSION, content, form.name, form.compression, files.options.identity(), code, shard.size)
         for content, form, shard in zip(contents, files.formats, shards, strict=True)
     ]
+
+
+def list_archives(files: RecordFiles) -> np.ndarray:
+    """The hash of each compressed file's name, and its size, as [2, archives]."""
+    archives = [file for file, form in zip(files.files, files.formats, strict=True) if form.compression]
+    return np.array([[_name(file) for file in archives], [file.size for file in archives]], np.int64)
+
+
+def before_mending(files: RecordFiles, archives: np.ndarray) -> RecordFiles | None:
+    """The files with the fingerprints that they had when `archives` were listed. None if none was mended since."""
+    known = set(zip(*archives.tolist(), strict=True))
+    gone = defaultdict(list)
+    for name, size in sorted(known - set(zip(*list_archives(files).tolist(), strict=True))):
+        gone[name].append(size)
+    sizes = {
+        file: size
+        for file, form in zip(files.files, files.formats, strict=True)
+        if form.compression and (_name(file), file.size) not in known
+        for size in gone[_name(file)]
+        if size < file.size and _is_cut(files, file, form.compression, size)
+    }
+    if not sizes:
+        return None
+    former = copy.copy(files)
+    former.former_sizes = sizes
+    vars(former).pop("_fingerprint", None)
+    return former
+
+
+def _name(file: FileInfo) -> int:
+    return derive_seed(file.path.rpartition("/")[2]) >> 39
+
+
+def _is_cut(files: RecordFiles, file: FileInfo, compression: str, size: int) -> bool:
+    """Whether its first `size` bytes are no whole archive. One that was whole and has grown is edited, not mended."""
+    from hyper_parallel.data.storage.remote import RangedFile
+
+    head = RangedFile(lambda start, stop: files.storage.read_ranges([(file, start, stop)])[0], size)
+    try:
+        with decompress(io.BufferedReader(head), compression) as text:
+            while text.read(CHUNK_BYTES):
+                pass
+    except (OSError, EOFError, zlib.error):
+        return True
+    return size == 0

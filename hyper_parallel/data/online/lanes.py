@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyper_parallel.data.online.block import raw_size
+from hyper_parallel.data.online.blocks import raw_size
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.windows import Readers, Taken
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.constants import ONLINE_FILE_FORMATS
 from hyper_parallel.data.errors import ConfigError, DataError
-from hyper_parallel.data.listing import Listing, OnFault, spelled_length, stop_at, warn_of_splits
 from hyper_parallel.data.logger import logger, warn_once
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.file_info import FileInfo, full_name
+from hyper_parallel.data.storage.listing import Listing, OnFault, spelled_length, stop_at, warn_of_splits
+from hyper_parallel.data.storage.paths import FileInfo, full_name
 
 FILE_FORMATS = ONLINE_FILE_FORMATS | {".ndjson": "json", ".tsv": "csv", ".txt": "text", ".feather": "arrow"}
 FILE_FORMATS[".tar"] = "tar"

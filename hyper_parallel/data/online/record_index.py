@@ -13,11 +13,11 @@ from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.indexed.file_map import map_files
-from hyper_parallel.data.online.block import RawRecord
+from hyper_parallel.data.online.blocks import RawRecord
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.storage import default_cache_dir
-from hyper_parallel.data.storage.streams import explained
+from hyper_parallel.data.storage.local import explained
+from hyper_parallel.data.storage.memory_map import map_files
 
 INDEX_VERSION = 1
 

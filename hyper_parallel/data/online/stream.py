@@ -14,8 +14,7 @@ import numpy as np
 from hyper_parallel.data.dataset import Origin, RecordDataset, Shard
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_integer
 from hyper_parallel.data.hashing import derive_seed, fingerprint, shuffled_order
-from hyper_parallel.data.online import mending
-from hyper_parallel.data.online.files import RecordFiles, identify_files
+from hyper_parallel.data.online.files import RecordFiles, before_mending, identify_files, list_archives
 from hyper_parallel.data.online.lanes import LaneOrder, Lanes, Place, measure_evenly
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.splits import HashSplit, SplitWeights, split_shares
@@ -118,10 +117,10 @@ class StreamDataset(RecordDataset):
         return identify_files(self.files, self._code(), self.list_shards())
 
     def list_archives(self) -> np.ndarray:
-        return mending.list_archives(self.files)
+        return list_archives(self.files)
 
     def before_mending(self, archives: np.ndarray) -> "StreamDataset | None":
-        if (files := mending.before_mending(self.files, archives)) is None:
+        if (files := before_mending(self.files, archives)) is None:
             return None
         former = copy.copy(self)
         former.files = files

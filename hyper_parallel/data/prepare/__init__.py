@@ -14,12 +14,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hyper_parallel.data.cache import cached_folder, disk_errors
+from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.disk import disk_errors, locked_folder
 from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, MANIFEST_VERSION, Manifest, shard_name
-from hyper_parallel.data.locks import locked_folder
+from hyper_parallel.data.indexed.formats import MANIFEST_NAME, MANIFEST_VERSION, Manifest, shard_name
 from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.documents import Documents, make_documents

@@ -14,16 +14,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from hyper_parallel.data.atomic import publish
-from hyper_parallel.data.errors import ConfigError, DataError, StoreError
-from hyper_parallel.data.indexed.manifest import MANIFEST_NAME, SHARD_NAME, Manifest, Shard
+from hyper_parallel.data.disk import publish
+from hyper_parallel.data.errors import ConfigError, DataError, NewerFormatError, StoreError, from_stored
+from hyper_parallel.data.indexed.formats import MANIFEST_NAME, SHARD_NAME, Manifest, Shard
 from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.documents import Documents
 from hyper_parallel.data.prepare.reading import READING_VERSION
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.file_info import full_name, is_remote
-from hyper_parallel.data.versions import NewerFormatError, from_stored
+from hyper_parallel.data.storage.paths import full_name, is_remote
 
 # A block's number, and an offset in it.
 Cursor = tuple[int, int]

@@ -11,13 +11,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from hyper_parallel.data.atomic import atomic_file
 from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.disk import atomic_file
 from hyper_parallel.data.errors import ConfigError, DataError, check_choice, check_integer, check_number
 from hyper_parallel.data.hashing import fingerprint, spread
-from hyper_parallel.data.storage.file_info import File, FileInfo, Location, absolute, changed, is_remote, name_of
-from hyper_parallel.data.storage.secrets import check_options, check_urls, redact
-from hyper_parallel.data.storage.streams import LocalFile, Stream, explained
+from hyper_parallel.data.storage.local import LocalFile, Stream, explained
+from hyper_parallel.data.storage.paths import (
+    File,
+    FileInfo,
+    Location,
+    absolute,
+    changed,
+    check_options,
+    check_urls,
+    is_remote,
+    name_of,
+    redact,
+)
 
 if TYPE_CHECKING:
     from hyper_parallel.data.storage.remote import ObjectStore
@@ -121,7 +131,7 @@ class Storage:
     def open(self, file: File) -> BinaryIO:
         """A seekable binary file."""
         if self.is_ranged(file):
-            from hyper_parallel.data.storage.ranged_file import RangedFile
+            from hyper_parallel.data.storage.remote import RangedFile
 
             known = self._known(file)
             raw = RangedFile(lambda start, stop: self._objects.read_ranges([(known, start, stop)])[0], known.size)

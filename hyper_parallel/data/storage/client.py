@@ -1,22 +1,23 @@
 """Single requests to an fsspec file system: a client for each process, retries, and errors that name the object."""
 
+import json
 import os
 import random
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
+from email.utils import parsedate_to_datetime
 from time import sleep
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 from fsspec.asyn import sync
 
 from hyper_parallel.data.constants import MSC_PREFIX, S3_PREFIX
-from hyper_parallel.data.errors import ConfigError, StoreError, UserError, suggest
+from hyper_parallel.data.errors import ConfigError, DataError, StoreError, UserError, suggest
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.storage.file_info import WEB_PROTOCOLS, protocol_of
-from hyper_parallel.data.storage.hub import PinnedHub
-from hyper_parallel.data.storage.replies import Reply, describe_fault, lasting_error
-from hyper_parallel.data.storage.secrets import redact
+from hyper_parallel.data.storage.paths import WEB_PROTOCOLS, changed, protocol_of, redact
 
 T = TypeVar("T")
 
@@ -143,3 +144,133 @@ def _file_system_class(protocol: str, url: str) -> Any:
         else:
             fix = f"fsspec knows no such protocol.{suggest(protocol, fsspec.available_protocols())}"
         raise ConfigError(f"{redact(url)} needs a client for {protocol}://, and none is installed. {fix}") from None
+
+
+class PinnedHub:
+    """The part of a file system that `ObjectStore` uses.
+
+    The hub's own remembers every listing but reads from a branch's latest commit, so a push would change the bytes
+    under an unchanged size and version. `commits` has the commit that each branch was at when it was first named.
+    """
+
+    def __init__(self, system: Any, commits: dict[str, str]) -> None:
+        self._system, self._commits = system, commits
+
+    def info(self, path: str) -> Any:
+        return self._system.info(self._pinned(path), refresh=_is_bucket(path))
+
+    def ls(self, path: str, detail: bool) -> Any:
+        return self._system.ls(self._pinned(path), detail=detail, refresh=_is_bucket(path))
+
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        # Its default cache adds 5 MiB to each range.
+        return bytes(self._system.cat_file(self._pinned(path), start=start, end=end, cache_type="none"))
+
+    def put_file(self, local_path: str, path: str) -> None:
+        self._system.put_file(local_path, path)
+        self._commits.pop(self._system.resolve_path(path).root, None)  # so that the writer finds what it wrote
+
+    def _pinned(self, path: str) -> str:
+        if _is_bucket(path):
+            return path
+        place = self._system.resolve_path(path)
+        if place.root not in self._commits:
+            found = self._system._api.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision)
+            if self._commits.setdefault(place.root, found.sha) != place.revision:
+                logger.info("Reading hf://%s at commit %s.", place.root, self._commits[place.root])
+        return f"{place.root.partition('@')[0]}@{self._commits[place.root]}/{place.path}".rstrip("/")
+
+
+def _is_bucket(path: str) -> bool:
+    """A bucket has no commits. It is asked anew each time, and so checked after each read like any other store."""
+    return path.startswith("buckets/")
+
+
+class MissingObjectError(DataError):
+    """Nothing is at a URL."""
+
+
+class MissingBucketError(MissingObjectError, StoreError):
+    """Nor could anything be: the path, the endpoint or the profile is wrong."""
+
+
+class Reply(NamedTuple):
+    status: int | None = None
+    code: str = ""
+    headers: Mapping[str, str] = {}
+
+    @classmethod
+    def behind(cls, error: BaseException) -> "Reply":
+        """Clients wrap the reply in errors of their own, not always aptly. Any of them may be missing here."""
+        for cause in _causes(error):
+            response: Any = getattr(cause, "response", None)
+            if isinstance(response, Mapping):  # botocore
+                about, code = response.get("ResponseMetadata", {}), response.get("Error", {}).get("Code", "")
+                return cls(about.get("HTTPStatusCode"), code, about.get("HTTPHeaders", {}))
+            if isinstance(status := getattr(response, "status_code", None), int):  # the hub's client, and requests
+                return cls(status, "", response.headers)
+            if isinstance(status := getattr(cause, "status", None), int):  # aiohttp
+                return cls(status, "", getattr(cause, "headers", None) or {})
+            if type(cause).__name__ == "HttpError" and str(code := getattr(cause, "code", "")).isdecimal():  # gcsfs
+                return cls(int(code))
+            if type(cause) is OSError and str(cause).startswith("Forbidden: "):  # gcsfs keeps no more of a 403
+                return cls(403)
+        return cls()
+
+    def retry_after(self) -> float:
+        """The seconds that the store asked us to wait, as a number or until a date."""
+        value = self.headers.get("retry-after", "").strip()
+        with suppress(ValueError):
+            return float(value) if value.isdecimal() else parsedate_to_datetime(value).timestamp() - time.time()
+        return 0
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def describe_fault(error: BaseException) -> str:
+    status, code, _ = Reply.behind(error)
+    if status is not None:
+        return f"HTTP {status}" if code in ("", str(status)) else f"HTTP {status} {code}"
+    *_, root = _causes(error)
+    return redact(f"{type(root).__name__}: {root}".splitlines()[0].rstrip(":. "))
+
+
+def lasting_error(error: Exception, url: str, verb: str) -> DataError | None:
+    """What to raise for a fault that no retry would mend."""
+    status, code, _ = Reply.behind(error)
+    kinds = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
+    name = redact(url)
+    # On the web each link is refused or not by itself. A store that refuses one request would refuse the next.
+    refusal = DataError if protocol_of(url) in WEB_PROTOCOLS else StoreError
+    if status in (412, 416):  # ranges are checked against the size before they are asked for
+        return changed(url)
+    if status in (401, 403) or code in ("ExpiredToken", "InvalidToken") or "PermissionError" in kinds:
+        return refusal(
+            f"Access is denied to {verb} {name}. Check that the credentials are current and allow it. "
+            "A store also says this of a missing object, where they may not list the bucket."
+        )
+    if kinds & {"NoCredentialsError", "PartialCredentialsError"}:
+        return StoreError(
+            f"No credentials were found to {verb} {name}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+            "+storage.options.profile=NAME, or +storage.options.anon=true for a public bucket."
+        )
+    # The web client calls every failure a missing file, and gives the true one as its cause.
+    *_, root = _causes(error)
+    if status == 404 or isinstance(root, FileNotFoundError | NotADirectoryError):
+        advice = "does not exist. Check the path, and the endpoint or profile."
+        if code == "NoSuchBucket" or verb == "write":
+            return MissingBucketError(f"The bucket of {name} {advice}")
+        return MissingObjectError(f"{name} {advice}")
+    refused = status is not None and 300 <= status < 500 and status not in (408, 429) and code != "RequestTimeout"
+    misuses = TypeError | ValueError | KeyError | ImportError | NotImplementedError | IsADirectoryError
+    # Half a listing, or a gateway's page in its place, fails as JSON.
+    misused = isinstance(error, misuses) and not isinstance(error, json.JSONDecodeError)
+    if refused or misused or kinds & {"ProfileNotFound", "ParamValidationError", "NonRetryableError"}:
+        return refusal(
+            f"Cannot {verb} {name} ({describe_fault(error)}). Check the path, and storage.options or the profile."
+        )
+    return None

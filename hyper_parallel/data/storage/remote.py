@@ -1,6 +1,7 @@
 """Objects behind fsspec URLs: listing them, reading them by ranges, and copying them to the node."""
 
 import glob
+import io
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,12 +11,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fsspec.spec import AbstractBufferedFile
+
 from hyper_parallel.data.errors import DataError, StoreError
-from hyper_parallel.data.storage.client import S3_PROTOCOLS, Client, get_s3_object, list_s3_folder, stamp_of
-from hyper_parallel.data.storage.file_info import WEB_PROTOCOLS, FileInfo, changed, protocol_of
-from hyper_parallel.data.storage.ranges import merge_ranges, split_range
-from hyper_parallel.data.storage.replies import MissingObjectError
-from hyper_parallel.data.storage.secrets import redact
+from hyper_parallel.data.storage.client import (
+    S3_PROTOCOLS,
+    Client,
+    MissingObjectError,
+    get_s3_object,
+    list_s3_folder,
+    stamp_of,
+)
+from hyper_parallel.data.storage.paths import WEB_PROTOCOLS, FileInfo, changed, protocol_of, redact
 
 T = TypeVar("T")
 # A URL, and what its store says of it.
@@ -208,3 +215,74 @@ def _file_info(url: str, details: Mapping[str, Any]) -> FileInfo:
 def _check_unchanged(file: FileInfo, details: Mapping[str, Any]) -> None:
     if _file_info(file.path, details) != file:
         raise changed(file.path)
+
+
+# One request at most. Longer ranges are fetched in parts, side by side.
+PART_BYTES = 8 << 20
+# Unwanted bytes between two ranges are fetched to save a request: short gaps first, up to a share of the wanted bytes.
+_MAX_GAP_BYTES = 256 << 10
+_MAX_WASTE = 0.25
+
+
+def merge_ranges(ranges: Iterable[tuple[Any, int, int]]) -> list[tuple[Any, int, int]]:
+    """Sorted, disjoint (file, start, stop) spans. Each non-empty range lies within one, and they waste at most 25%."""
+    spans: list[tuple[Any, int, int]] = []
+    for file, start, stop in sorted(item for item in ranges if item[2] > item[1]):
+        if spans and spans[-1][0] == file and start <= spans[-1][2]:
+            spans[-1] = (file, spans[-1][1], max(stop, spans[-1][2]))
+        else:
+            spans.append((file, start, stop))
+
+    allowance = _MAX_WASTE * sum(stop - start for _, start, stop in spans)
+    gaps = [(spans[i][1] - spans[i - 1][2], i) for i in range(1, len(spans)) if spans[i][0] == spans[i - 1][0]]
+    bridged = set()
+    for gap, position in sorted(gaps):
+        allowance -= gap
+        if gap > _MAX_GAP_BYTES or allowance < 0:
+            break
+        bridged.add(position)
+
+    merged: list[tuple[Any, int, int]] = []
+    for position, (file, start, stop) in enumerate(spans):
+        merged.append((file, merged.pop()[1] if position in bridged else start, stop))
+    return merged
+
+
+def split_range(start: int, stop: int) -> list[tuple[int, int]]:
+    """The requests for one span."""
+    return [(first, min(first + PART_BYTES, stop)) for first in range(start, stop, PART_BYTES)]
+
+
+_FIRST_READ_BYTES = 64 << 10
+
+
+class RangedFile(AbstractBufferedFile):
+    """A read-only file over `fetch(start, stop)`. It reads further ahead only while it is read straight on."""
+
+    # fsspec's own would ask a file system, and there is none here.
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        # The cache adds no fixed block to a request, and keeps all that `_fetch_range` gives it.
+        super().__init__(None, "", block_size=0, cache_type="readahead", size=size)
+        self.blocksize = _FIRST_READ_BYTES  # the step in which `readline` searches
+        self._fetch, self._ahead, self._fetched_to = fetch, 0, 0
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        doubled = 2 * self._ahead if start == self._fetched_to else 0
+        ahead = min(max(doubled, _FIRST_READ_BYTES), PART_BYTES)
+        data = self._fetch(start, min(max(end, start + ahead), self.size))
+        self._ahead, self._fetched_to = ahead, start + len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        try:
+            return super().seek(offset, whence)
+        except ValueError as error:  # Decoders expect what a local file raises.
+            raise OSError(f"cannot seek to byte {offset}: {error}") from None
+
+    def readinto(self, buffer: Any) -> int:
+        return super().readinto(buffer)  # fsspec calls it `b`
+
+    def readall(self) -> bytes:
+        return self.read()

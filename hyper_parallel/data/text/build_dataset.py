@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from hyper_parallel.data.dataset import Dataset
-from hyper_parallel.data.demo import demo_indexed
 from hyper_parallel.data.fields import refuse_extras
 from hyper_parallel.data.indexed import IndexedDataset
-from hyper_parallel.data.indexed.token_file import TokenOptions
-from hyper_parallel.data.online.options import MAX_RECORD_BYTES
+from hyper_parallel.data.indexed.demo import demo_indexed
+from hyper_parallel.data.indexed.token_files import TokenOptions
+from hyper_parallel.data.online.blocks import MAX_RECORD_BYTES
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage, default_cache_dir

@@ -17,7 +17,7 @@ from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import global_rank, logger, warn_once
 from hyper_parallel.data.metadata import SampleTable, measure_sample
 from hyper_parallel.data.online.columns import SAMPLED_RECORDS, lone_column
-from hyper_parallel.data.online.files import RecordFiles, split_paths
+from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.online.transformed import TransformedDataset
@@ -26,7 +26,7 @@ from hyper_parallel.data.prepare.inputs import DatasetInput, FileInput, Input, s
 from hyper_parallel.data.prepare.sample_store import StoredSamples, cache_samples
 from hyper_parallel.data.prepare.totals import check_totals, report_totals
 from hyper_parallel.data.record_warnings import note
-from hyper_parallel.data.splits import SplitWeights, split_shares
+from hyper_parallel.data.splits import SplitWeights, split_paths, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_template

@@ -13,7 +13,7 @@ from hyper_parallel.data.errors import DataError, RecordError
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.groups import member_lengths, members
 from hyper_parallel.data.logger import logger, printable
-from hyper_parallel.data.online.block import RawRecord
+from hyper_parallel.data.online.blocks import RawRecord
 from hyper_parallel.data.prepare.fastokens_switch import IdsDiffer, switch_off
 from hyper_parallel.data.prepare.inputs import Input
 from hyper_parallel.data.record_warnings import (

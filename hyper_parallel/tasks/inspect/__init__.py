@@ -14,14 +14,14 @@ from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.replay import RankStep, Replay
 from hyper_parallel.distributed_data.state import Cursor
 from hyper_parallel.distributed_data.topology import Topology
-from hyper_parallel.tasks.dp_size import training_dp_size
 from hyper_parallel.tasks.inspect.history import History, Mismatch
 from hyper_parallel.tasks.inspect.page import write_step_page
 from hyper_parallel.tasks.inspect.past import Past
 from hyper_parallel.tasks.inspect.rows import RowViewer
 from hyper_parallel.tasks.inspect.terminal import one_line, print_step
-from hyper_parallel.tasks.report.wording import plural
+from hyper_parallel.tasks.report import plural
 from hyper_parallel.trainer.build import LoaderParts
+from hyper_parallel.trainer.launch.ranks import training_dp_size
 from hyper_parallel.trainer.run_folder import checks_first, run_folder, single_process
 
 MAX_STEP = 10**9

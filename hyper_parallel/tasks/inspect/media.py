@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.omni.references import Reference
 from hyper_parallel.data.omni.transform import OmniTransform
-from hyper_parallel.data.storage.secrets import redact
+from hyper_parallel.data.storage.paths import redact
 
 _SIDE, _FRAMES, _WAVE_SIZE, _WAVE_RATE = 160, 6, (320, 64), 8000
 

@@ -17,10 +17,10 @@ from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer
 from hyper_parallel.data.vocabulary import vocab_fingerprint_of
 from hyper_parallel.distributed_data.replay import Piece, RankStep
-from hyper_parallel.tasks.data_section import configured_tokenizer
 from hyper_parallel.tasks.inspect.text import Stretch, decode_stretches
-from hyper_parallel.tasks.report.wording import plural
+from hyper_parallel.tasks.report import plural
 from hyper_parallel.trainer.build import LoaderParts
+from hyper_parallel.trainer.config.data import configured_tokenizer
 
 
 @dataclass

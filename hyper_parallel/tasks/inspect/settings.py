@@ -11,8 +11,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.registry import DATASET_REGISTRY
-from hyper_parallel.data.storage.secrets import check_no_credentials
-from hyper_parallel.trainer.config.composition import CONF_DIR, compose_config
+from hyper_parallel.data.storage.paths import check_no_credentials
+from hyper_parallel.trainer.build import compose_config
+from hyper_parallel.trainer.config.composition import CONF_DIR
 from hyper_parallel.trainer.config.target import dotted_name, plain
 
 Key = tuple[Any, ...]

@@ -9,7 +9,7 @@ from rich.text import Text
 from hyper_parallel.data.logger import printable
 from hyper_parallel.tasks.inspect.rows import ShownRow, ShownSample
 from hyper_parallel.tasks.inspect.text import Stretch
-from hyper_parallel.tasks.report.wording import plural
+from hyper_parallel.tasks.report import plural
 
 MAX_ROWS, MAX_SAMPLES, MAX_CHARACTERS, _MAX_STRETCHES, _MAX_MEDIA = 8, 4, 480, 12, 4
 # A shorter cut would save less than its label takes.

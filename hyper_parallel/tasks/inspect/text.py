@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.data.constants import TYPE2INDEX
-from hyper_parallel.tasks.report.wording import plural
+from hyper_parallel.tasks.report import plural
 
 _MEDIA = {
     index: modality if side == "input" else f"{modality} to generate"

@@ -13,16 +13,16 @@ from hyper_parallel.data.errors import check_bool, check_integer
 from hyper_parallel.data.logger import printable
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.distributed_data.forecast import Forecast
-from hyper_parallel.tasks.dp_size import training_dp_size
 from hyper_parallel.tasks.inspect.past import read_state
 from hyper_parallel.tasks.plan.budget import foresee
 from hyper_parallel.tasks.plan.page import write_plan_page
 from hyper_parallel.tasks.plan.table import one_line, print_plan
-from hyper_parallel.tasks.report.chart import INSTALL_HINT, can_draw
+from hyper_parallel.tasks.report import INSTALL_HINT, can_draw
 from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, shortfall
 from hyper_parallel.trainer.build import build_dataloader
 from hyper_parallel.trainer.config.target import plain
 from hyper_parallel.trainer.config.train import TrainConfig
+from hyper_parallel.trainer.launch.ranks import training_dp_size
 from hyper_parallel.trainer.run_folder import run_folder, single_process
 
 # Data without lengths must be tokenised to be planned, so by default only about this many samples are.

@@ -5,9 +5,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.distributed_data.outlook import Budget, Outlook, Surveyor
-from hyper_parallel.tasks.report.chart import GREY
-from hyper_parallel.tasks.report.page import COLOURS
-from hyper_parallel.tasks.report.wording import percent, plural
+from hyper_parallel.tasks.report import COLOURS, GREY, percent, plural
 
 RUN_HEADER = ("Source", "Tokens", "Share", "Passes", "Repeats after step", "Runs out at step")
 PHASE_HEADER = ("From step", "Tokens before", "Rows", "Row length")

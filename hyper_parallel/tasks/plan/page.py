@@ -13,9 +13,7 @@ from hyper_parallel.distributed_data.outlook import Outlook
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.tasks.plan.budget import PHASE_HEADER, RUN_HEADER, draw_run, phase_rows, run_heading, run_rows
 from hyper_parallel.tasks.plan.table import SOURCE_HEADER, figure_rows, heading, source_rows
-from hyper_parallel.tasks.report.chart import GREY, render
-from hyper_parallel.tasks.report.page import COLOURS, write_template
-from hyper_parallel.tasks.report.wording import percent
+from hyper_parallel.tasks.report import COLOURS, GREY, percent, render, write_template
 
 _SAMPLES_DRAWN = 200  # in a row; the rest are one bar
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from hyper_parallel.data.logger import printable
 from hyper_parallel.tasks.plan.budget import PHASE_HEADER, RUN_HEADER, phase_rows, run_heading, run_rows
-from hyper_parallel.tasks.report.wording import percent, plural
+from hyper_parallel.tasks.report import percent, plural
 
 SOURCE_HEADER = ("Source", "Samples", "Tokens", "Of samples", "Of tokens", "Passes")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from hyper_parallel.data.storage.secrets import redact
+from hyper_parallel.data.storage.paths import redact
 from hyper_parallel.data.transform import SkipLimit
 
 TITLES = {

@@ -8,7 +8,7 @@ import numpy as np
 from hyper_parallel.data.errors import DataError, EmptyDataError
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.indexed.pairs import find_pairs
-from hyper_parallel.data.indexed.token_file import TokenOptions
+from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.tasks.verify.samples import SampleChecks
 

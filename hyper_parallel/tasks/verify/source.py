@@ -11,20 +11,19 @@ import numpy as np
 from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
-from hyper_parallel.data.demo import demo_indexed
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, RecordError, UserError
 from hyper_parallel.data.fields import refuse_extras
+from hyper_parallel.data.indexed.demo import demo_indexed
 from hyper_parallel.data.indexed.gpt import parse_blend
-from hyper_parallel.data.indexed.token_file import TokenOptions
+from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.text.corpus import Corpus
 from hyper_parallel.data.transform import Transform, skip_limit
-from hyper_parallel.tasks.data_section import builder_arguments
 from hyper_parallel.tasks.verify.files import RECORDS_A_CHUNK, scan_files
 from hyper_parallel.tasks.verify.pairs import PairScan, Vocabularies
 from hyper_parallel.tasks.verify.samples import SampleChecks
-from hyper_parallel.trainer.build import LoaderParts
+from hyper_parallel.trainer.build import LoaderParts, builder_arguments
 from hyper_parallel.trainer.config.data import DatasetConfig
 
 _BUILT_IN = ("indexed", "gpt", "text", "chat", "preference", "stream", "omni")

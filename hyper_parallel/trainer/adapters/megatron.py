@@ -8,7 +8,7 @@ import torch
 from hyper_parallel.batching.get_batch import GetBatch
 from hyper_parallel.batching.megatron_batch import dense_batch, packed_batch
 from hyper_parallel.data.errors import ConfigError, check_integer
-from hyper_parallel.data.indexed.gpt.dataset import GPTDataset
+from hyper_parallel.data.indexed.gpt import GPTDataset
 from hyper_parallel.trainer.feed import check_even_steps, over_epochs, plain_inputs
 
 

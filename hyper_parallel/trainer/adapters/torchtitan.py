@@ -11,8 +11,7 @@ from torchtitan.components.dataloader import BaseDataLoader
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.vocabulary import Vocabulary
-from hyper_parallel.trainer.build import build_dataloader
-from hyper_parallel.trainer.config.composition import compose_config
+from hyper_parallel.trainer.build import build_dataloader, compose_config
 from hyper_parallel.trainer.feed import check_even_steps, over_epochs, plain_inputs
 
 

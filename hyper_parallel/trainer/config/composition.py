@@ -1,25 +1,20 @@
 """Composing the config from `conf/` and overrides."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
+import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.utils import setup_globals
-from hydra.errors import HydraException
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.errors import ConfigError, suggest
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.storage import default_cache_dir
 from hyper_parallel.trainer.config import CONF_DIR
-from hyper_parallel.trainer.config.checks import check_config
-from hyper_parallel.trainer.config.refusals import explain
 from hyper_parallel.trainer.config.schema import SECTIONS
 from hyper_parallel.trainer.config.target import dotted_name
 
@@ -53,21 +48,69 @@ def register() -> None:
         ConfigStore.instance().store(f"hyper_parallel_{name}", schema, package=name)
 
 
-def compose_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
-    """The checked config for these command-line overrides. `config_dir` adds a folder of your own choices."""
-    if isinstance(overrides, str):
-        raise ConfigError(f"overrides must be a list of strings, such as {overrides.split()}.")
-    register()
-    setup_globals()
-    search_path = create_config_search_path(f"file://{CONF_DIR}")
-    if config_dir is not None:
-        search_path.prepend("config_dir", f"file://{Path(config_dir).resolve()}", SearchPathQuery(provider="schema"))
-    # Hydra's public compose works through global state, which belongs to the caller's own application.
-    try:
-        cfg = ConfigLoaderImpl(search_path).load_configuration("config", list(overrides), RunMode.RUN, from_shell=False)
-    except HydraException as error:
-        raise explain(error) from error
-    with open_dict(cfg):
-        del cfg["hydra"]
-    check_config(cfg)
-    return cfg
+# What is meant by a value that is like none of the group's choices.
+_INSTEAD = {"model": "For a hub name or a folder: model=pretrained model.name=", "data": "For files: data.path="}
+
+
+def explain(error: HydraException) -> ConfigError:
+    """Hydra's refusal, with its cause and its fix."""
+    text, cause = str(error).partition("Config search path")[0].strip(), error.__cause__
+    if isinstance(error, OverrideParseException):
+        text = _unreadable(error.override)
+    elif isinstance(error, MissingConfigException) and error.options:
+        group, _, choice = str(error.missing_cfg_file).partition("/")
+        hint = suggest(choice, error.options) or (f" {_INSTEAD[group]}{choice}" if group in _INSTEAD else "")
+        text = f"{group}={choice} is not one of {', '.join(error.options)}.{hint}"
+    elif (found := re.match(r"Could not override '(.+)'", text)) and isinstance(cause, OmegaConfBaseException):
+        text = _unknown(found[1], cause)
+    elif found := re.match(r"Multiple values for (\w+)\. To override a value use 'override \1: (.+)'", text):
+        text = f"{found[1]} has a choice already. Change it with no plus: {found[1]}={found[2]}"
+    elif found := re.match(r"Ambiguous value for argument '(.+?)=(.+)'", text):
+        key, values = found.groups()
+        as_list = "" if (CONF_DIR / key).is_dir() else f", or write a list: {key}=[{values}]"
+        text = f"{key}={values} has several values. Add -m (--multirun) to run each{as_list or '.'}"
+    elif cause is not None:
+        text = text.removeprefix("Error merging override ") + ": " + str(cause).partition("\n")[0]
+    return ConfigError(text)
+
+
+def _unreadable(override: str) -> str:
+    key, equals, value = override.partition("=")
+    if not equals:
+        groups = [path.parent.name for path in sorted(CONF_DIR.glob("*/*.yaml")) if path.stem == key]
+        hint = f" Did you mean {groups[0]}={key}?" if groups else ""
+        return f"{key} is not a setting. Write each as KEY=VALUE, with no spaces.{hint}"
+    if value.startswith(("[", "{")) or not re.fullmatch(r"[\w+~@./]+", key):
+        return f"{override} cannot be read. Write KEY=VALUE with no spaces, a list as [a,b] and a mapping as {{a:1}}."
+    return (
+        f"{override} cannot be read. If a value holds =, ~, brackets or non-ASCII letters, quote it twice: "
+        f"""{key}='"{value}"'"""
+    )
+
+
+def _unknown(key: str, cause: OmegaConfBaseException) -> str:
+    section: Any = cause.parent_node
+    group, text, plus = key.partition(".")[0], f"{key} is not in the config.", f" A new key needs a plus: +{key}=..."
+    if not isinstance(section, DictConfig) or not section:
+        return text + plus
+    if choices := _choices_with(group, key):
+        return f"{key} is an option only of {' or '.join(choices)}."
+    root: Any = section._get_root()
+    if key.count(".") < 2 and (namesakes := _namesakes(root, key.rpartition(".")[2])):
+        return f"{text} Did you mean {' or '.join(namesakes)}?"
+    known = [str(each) for each in section if each not in ("_target_", "hydra")]
+    text += suggest(cause.key, known) or f" Beside it are: {', '.join(known) or 'no others'}."
+    return text if section is root or group in SECTIONS else text + plus
+
+
+def _namesakes(cfg: DictConfig, name: str) -> list[str]:
+    """The keys of any section that end in this name."""
+    whole: Any = OmegaConf.to_container(cfg)
+    keys = [f"{top}.{key}" for top, part in whole.items() if isinstance(part, dict) and top != "hydra" for key in part]
+    return [key for key in (*whole, *keys) if key == name or key.endswith((f".{name}", f"_{name}"))]
+
+
+def _choices_with(group: str, key: str) -> list[str]:
+    """The shipped choices that have this key. A file has it with or without its group's name, by its package."""
+    files = {path.stem: yaml.safe_load(path.read_bytes()) for path in sorted((CONF_DIR / group).glob("*.yaml"))}
+    return [f"{group}={choice}" for choice, file in files.items() if key.partition(".")[2] in file.get(group, file)]

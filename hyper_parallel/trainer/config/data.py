@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, suggest
@@ -188,3 +188,13 @@ def _target_argument(config: Any, name: str) -> Any:
     if name not in arguments:
         raise AttributeError(f"{type(config).__name__} has no field or argument {name!r}.{suggest(name, arguments)}")
     return arguments[name]
+
+
+def configured_tokenizer(config: DatasetConfig, args: Any) -> Any:
+    """What a builder that asked for one would get; None while `tokenizer.name` is unset."""
+    return replace(config, target=Target(lambda tokenizer: tokenizer), data_transform=None).build(args=args)
+
+
+def configured_template(config: DatasetConfig, args: Any) -> Any:
+    """The chat template that the section names; None for the tokenizer's own."""
+    return replace(config, target=Target(lambda chat_template: chat_template), data_transform=None).build(args=args)

@@ -1,13 +1,14 @@
 """The typed sections. Every other section holds a `_target_`, whose signature is its schema."""
 
 from dataclasses import dataclass, fields
+from importlib import import_module
 from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hyper_parallel.data.errors import ConfigError, check_integer, suggest
-from hyper_parallel.trainer.config.target import plain_section
+from hyper_parallel.trainer.config.target import plain, plain_section
 from hyper_parallel.trainer.config.train import TrainConfig
 
 Section = TypeVar("Section")
@@ -60,3 +61,17 @@ def read_section(schema: type[Section], node: Any, key: str) -> Section:
         return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values))  # type: ignore[return-value]
     except OmegaConfBaseException as error:
         raise ConfigError(f"{key}.{error.full_key}: {str(error).splitlines()[0]}") from error
+
+
+def import_plugins(cfg: Any) -> None:
+    """Import the modules that it names, so that they can register formats."""
+    plugins = plain(cfg.plugins, "plugins")
+    for name in plugins if isinstance(plugins, list) else [] if plugins is None else [plugins]:
+        if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+            raise ConfigError(f"plugins names {name}, but it takes names of modules, such as [my_package.formats].")
+        try:
+            import_module(name)
+        except ImportError as error:
+            raise ConfigError(
+                f"plugins names {name}, which cannot be imported: {error}. Install it, or put it on PYTHONPATH."
+            ) from error

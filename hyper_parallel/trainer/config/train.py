@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from hyper_parallel.data.errors import ConfigError, check_integer, check_number
+from hyper_parallel.data.errors import ConfigError, check_choice, check_integer, check_number
 from hyper_parallel.distributed_data.recipe import read_steps, read_tokens
-from hyper_parallel.trainer.loggers import check_loggers
 
 
 @dataclass
@@ -40,7 +39,8 @@ class TrainConfig:
         if self.max_tokens is not None:
             self.max_tokens = read_tokens("train.max_tokens", self.max_tokens, least=1)
         read_steps(self.skip_steps)
-        check_loggers(self.loggers)
+        for name in self.loggers:
+            check_choice("train.loggers", name, ("tensorboard", "wandb"))
         check_integer("train.warmup_steps", self.warmup_steps, least=0)
         if self.eval_steps is not None:
             check_integer("train.eval_steps", self.eval_steps, least=0)

@@ -160,3 +160,14 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> list[tuple[str, str
             _flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + str(name), repr(value))]
         )
     return pairs
+
+
+def training_dp_size(args: Any, ranks: int | None = None) -> int:
+    """Those that task=train has with these settings, on `ranks` processes or else on this command's."""
+    ranks = ranks or launched_ranks() or args.launcher.nproc
+    replica = args.parallel.tp * args.parallel.cp * args.parallel.pp
+    if ranks > 1 and ranks % replica:
+        raise ConfigError(
+            f"parallel.tp x parallel.cp x parallel.pp = {replica} does not divide {ranks} ranks. Set task.dp_size."
+        )
+    return max(ranks // replica, 1)

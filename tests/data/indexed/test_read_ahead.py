@@ -10,7 +10,7 @@ from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter, mapped_pairs
 from hyper_parallel.data.indexed.gpt import build_gpt_dataset
 from hyper_parallel.data.indexed.read_ahead import Column, ReadAhead, _note_pages
-from hyper_parallel.data.indexed.token_file import TokenOptions
+from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.storage import Storage
 from tests.corpus import make_loader, take_steps
 

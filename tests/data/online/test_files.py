@@ -9,9 +9,10 @@ import pytest
 
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.online.files import Block, RecordFiles, split_paths
-from hyper_parallel.data.online.options import ReadOptions
+from hyper_parallel.data.online.blocks import ReadOptions
+from hyper_parallel.data.online.files import Block, RecordFiles
 from hyper_parallel.data.online.record_index import IndexedRecords
+from hyper_parallel.data.splits import split_paths
 from tests.data.online.reading import raw_records, read, save, texts
 from tests.object_store import store as store
 

@@ -15,7 +15,7 @@ from fsspec.registry import _registry
 
 from hyper_parallel.data.errors import ConfigError, DataError, StoreError
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage import ranges as storage_ranges
+from hyper_parallel.data.storage import remote as storage_ranges
 from tests.object_store import SECRET
 from tests.object_store import store as store
 

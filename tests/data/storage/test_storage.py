@@ -10,10 +10,8 @@ from hypothesis import strategies as st
 
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.storage import Storage, default_cache_dir
-from hyper_parallel.data.storage.file_info import is_remote
-from hyper_parallel.data.storage.ranged_file import RangedFile
-from hyper_parallel.data.storage.ranges import PART_BYTES, merge_ranges
-from hyper_parallel.data.storage.secrets import check_no_credentials, redact
+from hyper_parallel.data.storage.paths import check_no_credentials, is_remote, redact
+from hyper_parallel.data.storage.remote import PART_BYTES, RangedFile, merge_ranges
 
 
 def make(folder, *names):

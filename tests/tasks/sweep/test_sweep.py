@@ -9,8 +9,8 @@ from rich.console import Console
 import hyper_parallel as hp
 from hyper_parallel.distributed_data.stats import Stats
 from hyper_parallel.tasks import sweep
-from hyper_parallel.tasks.report.wording import percent
-from hyper_parallel.tasks.sweep.ranking import Job, Ranking
+from hyper_parallel.tasks.report import percent
+from hyper_parallel.tasks.sweep import Job, Ranking
 from tests.runs import SMALL
 from tests.tasks.test_cli import cli as cli
 

@@ -11,7 +11,7 @@ import hyper_parallel as hp
 from hyper_parallel.data.demo import demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, MediaError, RecordError
 from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter
-from hyper_parallel.data.indexed.formats.idx import INDEX_PREAMBLE
+from hyper_parallel.data.indexed.formats import INDEX_PREAMBLE
 from hyper_parallel.tasks.cli import run_job
 from hyper_parallel.tasks.verify import pairs as verify_pairs
 from tests.data.omni.media import chat, write_album, write_records

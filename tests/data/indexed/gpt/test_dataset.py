@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 import hyper_parallel as hp
 from hyper_parallel.batching.gpt_batch import fill_rows
-from hyper_parallel.data.demo import demo_indexed
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, StateError
 from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter
+from hyper_parallel.data.indexed import gpt_windows as gpt_windows
+from hyper_parallel.data.indexed.demo import demo_indexed
 from hyper_parallel.data.indexed.gpt import build_gpt_dataset
-from hyper_parallel.data.indexed.gpt import windows as gpt_windows
-from hyper_parallel.data.indexed.gpt.tables import find_starts, interleave
+from hyper_parallel.data.indexed.gpt_windows import find_starts, interleave
 from tests.data.indexed.gpt.corpora import EOD, write_corpus
 
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.online import text_reader as text_reader
 from hyper_parallel.data.online.files import RecordFiles
-from hyper_parallel.data.online.formats import text as text_reader
 from tests.data.online.reading import check_resumes, read, save, texts
 
 CELL = st.text('a",;\t\né \0', max_size=5)

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.online import json_reader as json_reader
 from hyper_parallel.data.online.files import RecordFiles
-from hyper_parallel.data.online.formats import json as json_reader
 from tests.data.online.reading import check_resumes, raw_records, read, save, texts
 
 WORDS = st.text('a"\\[]{},é\n ', max_size=6)

@@ -14,7 +14,7 @@ from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.demo import demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
 from hyper_parallel.data.online.files import RecordFiles
-from hyper_parallel.data.online.formats.tar import MEMBER_KEY
+from hyper_parallel.data.online.tar_reader import MEMBER_KEY
 from tests.tasks.configs import compose
 
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.online import text_reader as text_reader
 from hyper_parallel.data.online.files import RecordFiles
-from hyper_parallel.data.online.formats import text as text_reader
 from tests.data.online.reading import check_resumes, raw_records, save, texts
 
 COMPRESSORS = {"gz": gzip.compress, "zst": lambda data: pa.compress(data, "zstd", asbytes=True)}

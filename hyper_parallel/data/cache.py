@@ -1,0 +1,256 @@
+"""Folders in `cache_dir` that are built once and appear whole or not at all."""
+
+import fcntl
+import itertools
+import json
+import math
+import os
+import re
+import shutil
+import socket
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from hyper_parallel.data.disk import atomic_file, disk_errors, publish
+from hyper_parallel.data.logger import logger, warn_once
+
+
+def cached_folder(
+    cache_dir: str | Path,
+    kind: str,
+    key: str,
+    build: Callable[[Path], object],
+    *,
+    resume: bool = False,
+    needs: "Needs | None" = None,
+) -> Path:
+    """The folder `cache_dir/kind/key`, which `build(temp_folder)` fills the first time, under a file lock.
+
+    One that has lost a file is built again. It is not pruned while this process lives.
+    With `resume`, what a failed or killed build or a purge left in the folder is handed to the next build.
+    """
+    cache = Path(cache_dir).expanduser().absolute()
+    folder = cache / kind / key
+    lease(cache, f"{kind}/{key}")
+    if folder.is_dir() and not lost_files(folder, needs):
+        return folder
+    partial = folder.with_name(f".{key}.partial")
+    with disk_errors(folder.parent, "cache_dir"):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(folder.with_name(f".{key}.lock"), folder):
+            if folder.is_dir():
+                if not (lost := lost_files(folder, needs)):
+                    return folder
+                logger.warning("The cache entry %s has lost %s, so it is built again.", folder, lost[0])
+                shutil.rmtree(partial, ignore_errors=True)
+                folder.rename(partial)
+                for name in (*lost, INVENTORY):
+                    (partial / name).unlink(missing_ok=True)
+            if not resume:
+                shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(exist_ok=True)
+            try:
+                build(partial)
+                size = write_inventory(partial)
+                publish({partial: folder})
+            except BaseException:
+                if not resume:
+                    shutil.rmtree(partial, ignore_errors=True)
+                raise
+    hold_to_cap(cache, size)
+    return folder
+
+
+@contextmanager
+def _locked(path: Path, folder: Path) -> Iterator[None]:
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=5)
+    except Timeout:
+        logger.info("Waiting for another process to build %s", folder)
+        lock.acquire(poll_interval=0.25)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+INVENTORY = ".inventory.json"
+
+# The files that an entry must have. It may read one of them to tell, and raise FileNotFoundError.
+Needs = Callable[[Path], Iterable[str]]
+
+
+def write_inventory(folder: Path) -> int:
+    """Gives the bytes of the files. Hidden ones only serve the build."""
+    names = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
+    sizes = {str(name): (folder / name).stat().st_size for name in names if not str(name).startswith(".")}
+    (folder / INVENTORY).write_text(json.dumps(sizes))
+    return sum(sizes.values())
+
+
+def lost_files(folder: Path, needs: Needs | None) -> list[str]:
+    """Those that are missing or cut short. `needs` stands in for an inventory that was purged, or never written."""
+    sizes: Mapping[str, int]
+    try:
+        sizes = json.loads((folder / INVENTORY).read_bytes())
+    except (FileNotFoundError, ValueError):
+        try:
+            sizes = dict.fromkeys(needs(folder) if needs else (), 0)
+        except FileNotFoundError as error:
+            return [Path(error.filename).name]
+        if not any(names for _, _, names in os.walk(folder)):
+            return ["every file"]
+    return [name for name, size in sizes.items() if _size(folder / name) < size]
+
+
+def _size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except FileNotFoundError:
+        return -1
+
+
+_FOLDER, _GATE = ".leases", ".gate.lock"
+
+# By cache: the descriptor, which forked workers share, and what it lists.
+_leases: dict[Path, tuple[int, set[str]]] = {}
+
+
+def lease(cache: Path, entry: str) -> None:
+    """From now on, nothing prunes `kind/key` while this process lives."""
+    if cache in _leases and not os.fstat(_leases[cache][0]).st_nlink:  # the whole cache was purged
+        del _leases[cache]
+    if cache in _leases and entry in _leases[cache][1]:
+        return
+    # A cache that is read-only, full or without locks can still be read.
+    with suppress(OSError), _gate(cache, fcntl.LOCK_SH):
+        descriptor, entries = _leases.get(cache) or _leases.setdefault(cache, (_free_file(cache), set()))
+        os.write(descriptor, f"{entry}\n".encode())
+        entries.add(entry)
+        os.utime(cache / entry)  # for the order of eviction
+
+
+@contextmanager
+def leased_entries(cache: Path) -> Iterator[set[str]]:
+    """Those in use. Nobody takes a lease during the block."""
+    with _gate(cache, fcntl.LOCK_EX):
+        entries: set[str] = set()
+        for path in (cache / _FOLDER).glob(".job-*.lock"):
+            with path.open() as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    entries.update(file.read().splitlines())
+        yield entries
+
+
+@contextmanager
+def _gate(cache: Path, mode: int) -> Iterator[None]:
+    (cache / _FOLDER).mkdir(parents=True, exist_ok=True)
+    with (cache / _FOLDER / _GATE).open("a+b") as gate:
+        fcntl.flock(gate, mode)
+        try:
+            yield
+        finally:
+            fcntl.flock(gate, fcntl.LOCK_UN)  # closing is not enough if another thread has forked meanwhile
+
+
+def _free_file(cache: Path) -> int:
+    """Files of ended processes are used again, so that they do not pile up."""
+    for number in itertools.count():
+        path = cache / _FOLDER / f".job-{socket.gethostname()}-{os.getuid()}-{number}.lock"
+        with path.open("ab") as file, suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            file.truncate(0)
+            return os.dup(file.fileno())
+    raise AssertionError
+
+
+_CAP, _TRASH = ".cap", ".trash"
+# `cache_dir` may hold a user's files too. Entries without an inventory are known by their kind and their hash.
+_KINDS = "compared|demo|gpt|objects|omni|plans|prepared|records|samples|splits|tokens"
+_ENTRY = re.compile(rf"({_KINDS})/(.*-)?[0-9a-f]{{16,}}")
+
+# By cache: the bytes that this process has added since it last measured it.
+_added: dict[Path, float] = {}
+
+
+class Entry(NamedTuple):
+    """`name` is `kind/key`, also for a build that is not finished. `used` is when a job last opened it."""
+
+    path: Path
+    name: str
+    size: int
+    used: float
+
+
+def list_entries(cache: Path) -> list[Entry]:
+    """Those used longest ago first."""
+    entries = []
+    for path in cache.glob("[!.]*/*"):
+        name = f"{path.parent.name}/{path.name.removeprefix('.').removesuffix('.partial')}"
+        with suppress(FileNotFoundError, PermissionError):  # just finished or removed, or another user's
+            if path.is_dir() and not path.is_symlink() and (_ENTRY.fullmatch(name) or (path / INVENTORY).exists()):
+                files = [Path(folder, file) for folder, _, names in os.walk(path) for file in names]
+                entries.append(Entry(path, name, sum(file.lstat().st_size for file in files), path.stat().st_mtime))
+    return sorted(entries, key=lambda entry: entry.used)
+
+
+def prune(cache: Path, keep_bytes: float = math.inf, unused_seconds: float = math.inf) -> tuple[list[Entry], int]:
+    """Remove entries until both limits hold, but none that is in use. Gives them, and the bytes that are left."""
+    entries, removed, trash = list_entries(cache), [], cache / _TRASH
+    left, oldest = sum(entry.size for entry in entries), time.time() - unused_seconds
+    with leased_entries(cache) as leased:
+        for entry in entries:
+            if (left > keep_bytes or entry.used < oldest) and entry.name not in leased:
+                trash.mkdir(exist_ok=True)
+                # Renamed first, so that a kill leaves no half of an entry, and no job waits for the deleting.
+                with suppress(FileNotFoundError):
+                    entry.path.rename(trash / uuid.uuid4().hex)
+                    removed.append(entry)
+                left -= entry.size
+    for folder in trash.glob("*"):
+        shutil.rmtree(folder, ignore_errors=True)
+    return removed, left
+
+
+def read_cap(cache: Path) -> int | None:
+    """It lies in the cache, and so binds every job that shares it."""
+    with suppress(FileNotFoundError, ValueError):
+        return int((cache / _CAP).read_bytes())
+    return None
+
+
+def write_cap(cache: Path, size: int | None) -> None:
+    if size is None:
+        (cache / _CAP).unlink(missing_ok=True)
+        return
+    cache.mkdir(parents=True, exist_ok=True)
+    with atomic_file(cache / _CAP) as partial:
+        partial.write_text(f"{size}\n")
+
+
+def hold_to_cap(cache: Path, added: int) -> None:
+    """After a build. Measuring a cache is slow, so a process does it again only once it has added 1% of the cap."""
+    if (cap := read_cap(cache)) is None:
+        return
+    _added[cache] = _added.get(cache, math.inf) + added
+    if _added[cache] < cap / 100:
+        return
+    _added[cache] = 0
+    try:
+        removed, left = prune(cache, cap)
+    except OSError as error:
+        warn_once(f"Cannot hold {cache} to its cap: {error.strerror}. Run task=cache as a user who may write there.")
+        return
+    if removed:
+        logger.info("Removed %d unused entries from %s, to hold its cap of %s bytes.", len(removed), cache, f"{cap:,}")
+    if left > cap:
+        warn_once(f"Running jobs use more of {cache} than its cap of {cap:,} bytes. Raise it: task=cache task.cap=...")

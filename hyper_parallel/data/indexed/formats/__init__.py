@@ -1,1 +1,0 @@
-"""The files of an indexed corpus, a module for each ending."""

@@ -1,0 +1,330 @@
+"""Megatron's order as stored tables. They come from NumPy's frozen `RandomState`, and runs depend on every entry."""
+
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.dataset import Origin
+from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.indexed.read_ahead import Column, DiskWatch, ReadAhead
+from hyper_parallel.data.indexed.reader import IndexedDataset
+from hyper_parallel.data.indexed.token_files import TokenOptions
+from hyper_parallel.data.kernel import kernel
+from hyper_parallel.data.metadata import expand_ranges
+from hyper_parallel.data.splits import SplitWeights, split_range
+from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.storage.memory_map import map_watched
+
+TABLES_VERSION = 1
+# Megatron numbers sequences with an int32. The other limit stops a mistyped num_samples before it fills the memory.
+MAX_SEQUENCES = (1 << 31) - 1
+MAX_ENTRIES = 1 << 34
+# A last epoch that is needed for less than this share of its samples is shuffled on its own.
+_APART_BELOW = 0.8
+
+
+class Epochs(NamedTuple):
+    """`apart` is the first window of a last epoch that is shuffled on its own, or None."""
+
+    passes: int
+    windows: int
+    apart: int | None
+
+
+def plan_epochs(tokens: int, seq_len: int, num_samples: int | None) -> Epochs:
+    """The fewest passes over `tokens` that give `num_samples` windows. A window shares its last token with the next."""
+
+    def windows(epochs: int) -> int:
+        return (epochs * tokens - 1) // seq_len
+
+    count = 1 if num_samples is None else -(-(num_samples * seq_len + 1) // tokens)
+    if num_samples is not None and count > 1 and num_samples - windows(count - 1) < int(_APART_BELOW * windows(1)):
+        return Epochs(count, windows(count), windows(count - 1))
+    return Epochs(count, windows(count), None)
+
+
+@kernel
+def find_starts(lengths: np.ndarray, seq_len: int, starts: np.ndarray) -> None:
+    """For each k, the sequence that holds token `k * seq_len` of all of them joined, and that token's place in it."""
+    window, offset = 0, 0
+    for position in range(len(lengths)):
+        while offset < lengths[position] and window < len(starts):
+            starts[window, 0], starts[window, 1] = position, offset
+            window += 1
+            offset += seq_len
+        offset -= lengths[position]
+
+
+@kernel
+def interleave(shares: np.ndarray, limits: np.ndarray, sources: np.ndarray, samples: np.ndarray) -> None:
+    """Give each position to the first of the sources furthest behind their share, among those below their limit."""
+    taken = np.zeros(len(shares), np.int64)
+    for position in range(len(sources)):
+        chosen, furthest = -1, -np.inf
+        for source in range(len(shares)):
+            behind = shares[source] * max(position, 1) - taken[source]
+            if behind > furthest and taken[source] < limits[source]:
+                chosen, furthest = source, behind
+        sources[position], samples[position] = chosen, taken[chosen]
+        taken[chosen] += 1
+
+
+def window_tables(lengths: np.ndarray, epochs: Epochs, seq_len: int, seed: int) -> dict[str, np.ndarray]:
+    """order: the sequences as they are joined.  starts: where each window begins there.  shuffle: sample to window."""
+    random = np.random.RandomState(seed)
+    # Each sequence's length is shuffled along with its number, which saves looking them all up at random.
+    by_epoch = np.empty((epochs.passes, len(lengths), 2), np.int32)
+    by_epoch[..., 0], by_epoch[..., 1] = np.arange(len(lengths), dtype=np.int32), lengths
+    joined = by_epoch.reshape(-1, 2)
+    _shuffle(joined.view(np.int64).ravel(), None if epochs.apart is None else len(joined) - len(lengths), random)
+    starts = np.empty((epochs.windows + 1, 2), index_dtype(len(joined)))
+    find_starts(joined[:, 1], seq_len, starts)
+    shuffle = np.arange(epochs.windows, dtype=np.int64)
+    _shuffle(shuffle, epochs.apart, random)
+    return {"order": joined[:, 0].copy(), "starts": starts, "shuffle": shuffle.astype(index_dtype(epochs.windows))}
+
+
+def blend_tables(weights: Sequence[float], size: int, limits: Sequence[int] | None) -> dict[str, np.ndarray]:
+    """sources: each sample's source.  samples: its number there.  taken: how many each source gives."""
+    sources, samples = np.empty(size, np.int16), np.empty(size, index_dtype(size))
+    interleave(normalize(weights), np.array(limits or [size] * len(weights), np.int64), sources, samples)
+    taken = np.zeros(len(weights), np.int64)
+    for first in range(0, size, 1 << 20):
+        taken += np.bincount(sources[first : first + (1 << 20)], minlength=len(weights))
+    return {"sources": sources, "samples": samples, "taken": taken}
+
+
+def normalize(weights: Sequence[float]) -> np.ndarray:
+    """NumPy's sum, as in Megatron: the last bit of a share can decide which source is next."""
+    shares = np.array(weights, np.float64)
+    return shares / shares.sum()
+
+
+def index_dtype(count: int) -> type[np.signedinteger]:
+    return np.int32 if count <= np.iinfo(np.int32).max else np.int64
+
+
+def _shuffle(values: np.ndarray, cut: int | None, random: np.random.RandomState) -> None:
+    for part in [values] if cut is None else [values[:cut], values[cut:]]:
+        random.shuffle(part)
+
+
+class StoredTables:
+    """The tables that `build` gives, made once per cache and mapped read-only, holding no file descriptor.
+
+    Keys come from the data's fingerprint, so a corpus that moves keeps its tables.
+    """
+
+    def __init__(self, cache_dir: str, key: str, build: Callable[[], dict[str, np.ndarray]]) -> None:
+        def save(folder: Path) -> None:
+            for name, table in build().items():
+                np.save(folder / f"{name}.npy", table)
+
+        self._folder = cached_folder(cache_dir, "gpt", f"v{TABLES_VERSION}-{key}", save)
+        self._mapped: dict[str, np.ndarray] = {}
+        self._ahead: dict[str, ReadAhead] = {}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._mapped:
+            path = self._folder / f"{name}.npy"
+            try:
+                header = np.lib.format.open_memmap(path, "r")
+            except (OSError, ValueError, EOFError):
+                raise self.stale(f"{path.name} is missing or damaged") from None
+            memory = map_watched([(str(path), header.offset + header.nbytes)])[0]
+            self._ahead[name] = ReadAhead(memory, [Column(header.offset, 8 * header.strides[0])])
+            self._mapped[name] = memory[header.offset :][: header.nbytes].view(header.dtype).reshape(header.shape)
+        return self._mapped[name]
+
+    def take(self, name: str, firsts: np.ndarray, counts: np.ndarray) -> Generator[None, None, np.ndarray]:
+        """Returns scattered ranges of a table's rows, end to end, as int64. It yields once it has asked for them."""
+        table = self[name]
+        if firsts.min() < 0 or counts.min() < 1 or (firsts + counts).max() > len(table):
+            raise self.stale(f"they point outside {name}.npy")
+        self._ahead[name].request(np.zeros(len(firsts), np.int64), firsts, counts)
+        yield
+        return table[expand_ranges(firsts, counts)].astype(np.int64)
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_mapped": {}, "_ahead": {}}
+
+    def stale(self, fault: str) -> DataError:
+        return DataError(f"The tables in {self._folder} are unusable: {fault}. Delete that folder to build them again.")
+
+
+# Remote corpora of a blend that are read side by side, each with up to `storage.concurrency` requests.
+_CORPORA_AT_ONCE = 16
+
+# The sequences that windows are cut from, in order, and the start and stop in each.
+Pieces = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+class Corpus:
+    """One entry of `data.path`: the sequences that a split owns of it. Several pairs count as if merged."""
+
+    def __init__(
+        self,
+        path: str,
+        split: SplitWeights,
+        split_name: str,
+        storage: Storage,
+        token_options: TokenOptions | None = None,
+    ) -> None:
+        self.name = f"{path}" if split is None else f"the {split_name} split of {path}"
+        self.sequences = IndexedDataset(
+            path, split=split, split_name=split_name, storage=storage, unit="sequence", token_options=token_options
+        )
+        if self.sequences.masked:
+            raise ConfigError(f"{path} has loss masks, which data=gpt would lose. Read it with data=indexed.")
+        if len(self.sequences) > MAX_SEQUENCES:
+            raise ConfigError(f"{self.name} has over {MAX_SEQUENCES:,} sequences. List its parts in data.path.")
+        self.ranged = any(storage.is_ranged(pair.bin) for pair in self.sequences.pairs)
+
+        files = self.sequences.index_files
+        owned = split_range(split, split_name, sum(len(index.lengths) for index in files))
+        self._parts: list[tuple[int, slice]] = []
+        self.tokens = first = 0
+        for number, index in enumerate(files):
+            low, high = max(owned.start - first, 0), min(owned.stop - first, len(index.lengths))
+            if low < high:
+                self._parts.append((number, slice(low, high)))
+                # Sequences lie end to end, so two offsets count the tokens without a pass over the index.
+                between = (int(index.pointers[high - 1]) - int(index.pointers[low])) // index.dtype.itemsize
+                self.tokens += between + int(index.lengths[high - 1])
+            first += len(index.lengths)
+        self.fingerprint = fingerprint(self.sequences.fingerprint(), self.tokens)
+
+    def lengths(self) -> np.ndarray:
+        parts = [self.sequences.index_files[number].lengths[part] for number, part in self._parts]
+        lengths = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if lengths.min() < 0 or lengths.sum(dtype=np.int64) != self.tokens:
+            self.sequences.check()
+            raise ConfigError(f"The lengths and offsets in the index of {self.name} disagree. Copy it again.")
+        return lengths
+
+    def windows_an_epoch(self, seq_len: int) -> int:
+        return max(self.tokens - 1, 0) // seq_len
+
+
+class CorpusWindows:
+    """At least `num_samples` windows, from as many whole epochs as that takes; one epoch for None."""
+
+    def __init__(self, corpus: Corpus, seq_len: int, seed: int, num_samples: int | None, cache_dir: str) -> None:
+        if corpus.tokens <= (seq_len if num_samples is None else 0):
+            raise EmptySplitError(
+                f"There are {corpus.tokens} tokens in {corpus.name}, and a sample takes {seq_len + 1}. "
+                "Lower packing.seq_len, raise the split's weight, or set data.num_samples to repeat them."
+            )
+        self.corpora, self.seq_len = [corpus], seq_len
+        self._sequences = corpus.sequences
+        self._epochs = epochs = plan_epochs(corpus.tokens, seq_len, num_samples)
+        _check_size(max(epochs.passes * len(corpus.sequences), epochs.windows))
+        self.fingerprint = fingerprint(corpus.fingerprint, seq_len, seed, epochs)
+        self.tables = StoredTables(
+            cache_dir, self.fingerprint, lambda: window_tables(corpus.lengths(), epochs, seq_len, seed)
+        )
+
+    def __len__(self) -> int:
+        return self._epochs.windows
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        """[samples, seq_len + 1], in the files' own integer dtype."""
+        return self.join(*_side_by_side([self.find(indices)]))
+
+    def join(self, pieces: Pieces) -> np.ndarray:
+        return self._sequences.read_tokens(*pieces).tokens.reshape(-1, self.seq_len + 1)
+
+    def find(self, indices: np.ndarray, ahead: bool = False) -> Generator[None, None, Pieces]:
+        """Yields wherever it may have to wait for the disk. With `ahead`, it starts reading the tokens too."""
+        windows = self.tables["shuffle"][indices].astype(np.int64)
+        edges = yield from self.tables.take("starts", windows, np.full(len(windows), 2))
+        first, offset, last, last_offset = edges.reshape(-1, 4).T.copy()
+        counts = last - first + 1
+        ends = np.cumsum(counts)
+        sequences = yield from self.tables.take("order", first, counts)
+        if ahead:
+            self._sequences.look_ahead(sequences)
+            yield
+        lengths = self._sequences.metadata(sequences).tokens
+        starts, stops = np.zeros_like(lengths), lengths.copy()
+        starts[ends - counts], stops[ends - 1] = offset, last_offset + 1
+        widths = np.add.reduceat(stops - starts, ends - counts)
+        if (widths != self.seq_len + 1).any() or (stops > lengths).any() or (starts > stops).any():
+            raise self.tables.stale(f"they do not match the lengths in {self.corpora[0].name}")
+        if ahead:
+            self._sequences.read_ahead(sequences, starts, stops)
+        return sequences, starts, stops
+
+    def documents(self, index: int) -> list[tuple[Origin, int, int]]:
+        ((sequences, starts, stops),) = _side_by_side([self.find(np.array([index]))])
+        spans = zip(sequences.tolist(), starts.tolist(), stops.tolist(), strict=True)
+        return [(self._sequences.origin(sequence), start, stop) for sequence, start, stop in spans if stop > start]
+
+
+class BlendedWindows:
+    """`size` windows in proportion to `weights`. With no size, every window of every part once."""
+
+    def __init__(
+        self, parts: Sequence[CorpusWindows], weights: Sequence[float], size: int | None, cache_dir: str
+    ) -> None:
+        self.parts, self.seq_len = parts, parts[0].seq_len
+        self._disk = DiskWatch()
+        self.corpora = [corpus for part in parts for corpus in part.corpora]
+        limits = None if size is not None else [len(part) for part in parts]
+        self._size = size = sum(map(len, parts)) if size is None else size
+        _check_size(size)
+        key = fingerprint("blend", list(weights), size, limits)
+        self.fingerprint = fingerprint(key, [part.fingerprint for part in parts])
+        self.tables = StoredTables(cache_dir, key, lambda: blend_tables(weights, size, limits))
+        for part, taken in zip(parts, self.tables["taken"], strict=True):
+            if taken > len(part):
+                raise ConfigError(
+                    f"The blend takes {taken} samples of {part.corpora[0].name}, which has {len(part)}. Raise "
+                    "data.blend_surplus, as Megatron would need too; without weights, lower or unset data.num_samples."
+                )
+
+    def __len__(self) -> int:
+        return self._size
+
+    def read(self, indices: np.ndarray) -> np.ndarray:
+        sources, samples = self.tables["sources"][indices], self.tables["samples"][indices]
+        present = np.unique(sources).tolist()
+        parts, is_cold = [self.parts[source] for source in present], self._disk.was_used()
+        found = _side_by_side([self.parts[source].find(samples[sources == source], is_cold) for source in present])
+        if sum(self.corpora[source].ranged for source in present) > 1:
+            with ThreadPoolExecutor(_CORPORA_AT_ONCE, "storage") as pool:
+                pieces = list(pool.map(CorpusWindows.join, parts, found))
+        else:
+            pieces = list(map(CorpusWindows.join, parts, found))
+        windows = np.empty((len(indices), self.seq_len + 1), np.result_type(*{piece.dtype for piece in pieces}))
+        for source, piece in zip(present, pieces, strict=True):
+            windows[sources == source] = piece
+        return windows
+
+    def documents(self, index: int) -> list[tuple[Origin, int, int]]:
+        return self.parts[self.tables["sources"][index]].documents(int(self.tables["samples"][index]))
+
+
+def _side_by_side(searches: Sequence[Generator[None, None, Pieces]]) -> list[Pieces]:
+    """What each returns. They take turns, so that their waits for the disk overlap."""
+    found: dict[int, Pieces] = {}
+    while len(found) < len(searches):
+        for number, search in enumerate(searches):
+            try:
+                next(search)
+            except StopIteration as end:
+                found.setdefault(number, end.value)
+    return [found[number] for number in range(len(searches))]
+
+
+def _check_size(entries: int) -> None:
+    if entries > MAX_ENTRIES:
+        raise ConfigError(
+            f"data.num_samples needs a table of {entries:,} entries, over the limit of {MAX_ENTRIES:,}. "
+            "It counts samples of packing.seq_len tokens, not tokens."
+        )

@@ -1,0 +1,128 @@
+"""The units in which files are addressed: blocks, and the raw records in them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
+
+# A reader that meets a bad record yields {FAULT_KEY: cause}, so that the record keeps its place and fails at parse.
+FAULT_KEY = "__online_bad_record__"
+
+
+class Block(NamedTuple):
+    """A part of a file that can be read alone. `start` and `stop` count bytes, row groups or record batches.
+
+    size: about how many of the file's bytes it covers.
+    """
+
+    file: int
+    start: int
+    stop: int
+    size: int
+
+
+class RawRecord(NamedTuple):
+    """A record before parsing. `place` is stable, unique and rising within the file; `data` can be sent anywhere."""
+
+    file: int
+    place: int
+    data: Any
+
+
+def raw_size(data: Any) -> int:
+    """About the bytes of a raw record's data. It decides where a window ends, so it is part of the order."""
+    if isinstance(data, bytes | str):
+        return len(data)
+    if isinstance(data, dict):
+        return sum(map(raw_size, data.values()))
+    if isinstance(data, list):
+        return 8 * len(data) if data and isinstance(data[0], int | float) else sum(map(raw_size, data))
+    return 8
+
+
+class EvenCuts(NamedTuple):
+    """`total` units, which take `size` bytes, in blocks of `step` units."""
+
+    total: int
+    step: int
+    size: int
+
+
+# A file's blocks: arithmetic, or each one's (start, stop, size).
+Cuts = EvenCuts | list[tuple[int, int, int]]
+
+
+def whole_file(size: int) -> EvenCuts:
+    return EvenCuts(size, max(size, 1), size)
+
+
+class BlockList(Sequence[Block]):
+    """The blocks of all files, computed on demand: memory grows with the files and not with their bytes."""
+
+    def __init__(self, cuts: Sequence[Cuts]) -> None:
+        self._cuts = cuts
+        counts = [-(-part.total // part.step) if isinstance(part, EvenCuts) else len(part) for part in cuts]
+        self._firsts = np.cumsum([0, *counts])
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    @overload
+    def __getitem__(self, index: int) -> Block: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Block]: ...
+
+    def __getitem__(self, index: int | slice) -> Block | list[Block]:
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
+        index = range(len(self))[index]
+        file = int(self._firsts.searchsorted(index, side="right")) - 1
+        cuts, number = self._cuts[file], index - int(self._firsts[file])
+        if not isinstance(cuts, EvenCuts):
+            return Block(file, *cuts[number])
+        start, stop = number * cuts.step, min((number + 1) * cuts.step, cuts.total)
+        return Block(file, start, stop, cuts.size * stop // cuts.total - cuts.size * start // cuts.total)
+
+
+MAX_RECORD_BYTES = 64 << 20
+BLOCK_BYTES = 4 << 20
+DOCUMENTS = ("line", "paragraph", "file")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """`RecordFiles` describes the fields. Give a new one a default that reads files as before: see `identity`."""
+
+    columns: tuple[str, ...] | None
+    max_record_bytes: int
+    block_bytes: int
+    csv_delimiter: str | None
+    csv_header_line: int | None
+    csv_quotes: bool
+    document: str = "line"
+
+    def __post_init__(self) -> None:
+        check_integer("data.max_record_bytes", self.max_record_bytes)
+        check_integer("block_bytes", self.block_bytes)
+        check_bool("data.csv_quotes", self.csv_quotes)
+        check_choice("data.document", self.document, DOCUMENTS)
+        if self.csv_header_line is not None:
+            check_integer("data.csv_header_line", self.csv_header_line, least=0)
+        mark = self.csv_delimiter
+        if mark is not None and not (
+            isinstance(mark, str) and len(mark) == 1 and mark.isascii() and mark not in '"\r\n'
+        ):
+            raise ConfigError(f"data.csv_delimiter={mark!r} must be one ASCII character, or the word tab.")
+
+    def identity(self) -> dict[str, Any]:
+        """What fingerprints hold. A field at its default is left out, so that adding one changes no stored state."""
+        changed = (each.name for each in fields(self) if getattr(self, each.name) != each.default)
+        return {name: getattr(self, name) for name in changed if name != "columns"}
+
+    def oversized(self, subject: str = "it") -> dict[str, Any]:
+        """What stands in for a record over the size limit."""
+        return {FAULT_KEY: f"{subject} is over data.max_record_bytes={self.max_record_bytes}. Raise that limit"}

@@ -1,1 +1,0 @@
-"""The readers of raw files, chosen by ending."""

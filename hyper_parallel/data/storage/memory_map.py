@@ -1,0 +1,153 @@
+"""Memory-mapping many files into one array, and naming a file that shrinks while it is mapped."""
+
+import ctypes
+import mmap
+import os
+import signal
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.errors import DataError, StoreError
+from hyper_parallel.data.logger import printable
+
+# A read looks at this many files, in turn: asking a shared disk about thousands each time would be too slow.
+_CHECKED_AT_ONCE = 8
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.signal.argtypes, _libc.signal.restype = (ctypes.c_int, ctypes.c_void_p), ctypes.c_void_p
+_former_action = ctypes.create_string_buffer(256)  # room for any system's struct sigaction
+_handling_in = 0
+
+
+class Mapped(NamedTuple):
+    path: str
+    size: int
+    inode: int
+
+    def fault(self) -> str | None:
+        """A file that was deleted or replaced is still whole in the mapping."""
+        with suppress(OSError):
+            status = os.stat(self.path)
+            if status.st_ino == self.inode and status.st_size < self.size:
+                return (
+                    f"{self.path} has shrunk from {self.size:,} to {status.st_size:,} bytes during the run. "
+                    "Restore it, and resume from the last checkpoint."
+                )
+        return None
+
+
+class MapWatch:
+    """The files of one mapping, for as long as it lives."""
+
+    def __init__(self, region: mmap.mmap, files: Sequence[Mapped]) -> None:
+        self.files, self._turn = files, 0
+        _watches[region] = self
+        _handle_bus_errors()
+
+    def check(self) -> None:
+        """Raise while that is still possible. The handler is for what this misses."""
+        if _handling_in != os.getpid():
+            _handle_bus_errors()
+        for _ in range(min(len(self.files), _CHECKED_AT_ONCE)):
+            self._turn += 1
+            if fault := self.files[self._turn % len(self.files)].fault():
+                raise StoreError(fault)
+
+
+_watches: "weakref.WeakKeyDictionary[mmap.mmap, MapWatch]" = weakref.WeakKeyDictionary()
+
+
+# Not through the signal module, whose handlers run only after the read has returned, which it never does.
+@ctypes.CFUNCTYPE(None, ctypes.c_int)
+def _on_bus_error(number: int) -> None:
+    try:
+        files = {file for watch in list(_watches.values()) for file in watch.files}
+        if faults := sorted(filter(None, map(Mapped.fault, files))):
+            os.write(2, "".join(f"Error: {printable(fault)}\n" for fault in faults[:10]).encode())
+            os._exit(1)
+    finally:
+        _libc.sigaction(number, _former_action, None)
+        # The former handler may hand it back to this one. Zeros are the system's default.
+        _former_action.raw = bytes(len(_former_action))
+        signal.raise_signal(number)
+
+
+def _handle_bus_errors() -> None:
+    """For each mapping and each process, since libraries and a DataLoader's workers install handlers of their own."""
+    global _handling_in
+    _handling_in, action = os.getpid(), ctypes.create_string_buffer(len(_former_action))
+    _libc.sigaction(signal.SIGBUS, None, action)
+    ours = ctypes.cast(_on_bus_error, ctypes.c_void_p).value
+    if _libc.signal(signal.SIGBUS, ours) != ours:
+        _former_action.raw = action.raw
+
+
+_MAP_FIXED = 0x10  # Linux and macOS agree; the mmap module does not export it
+_mmap = _libc.mmap
+_mmap.restype = ctypes.c_void_p
+_mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+
+
+def map_files(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int]]:
+    """Read-only bytes that hold each (path, size) from a page boundary on, and where each begins.
+
+    One array lets one kernel call read from any number of files. They are unmapped with its last view.
+    """
+    memory, starts, _ = map_watched(files)
+    # A miss reads up to megabytes around itself, which warms files that fit in memory. In those that do not,
+    # a shuffle evicts all that unread, so there each miss reads one page.
+    if len(memory) > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
+        never_read_around(memory)
+    return memory, starts
+
+
+def never_read_around(memory: np.ndarray) -> None:
+    """From now on a miss reads only its own page."""
+    _advise(memory, mmap.MADV_RANDOM)
+
+
+@contextmanager
+def page_by_page(memory: np.ndarray) -> Iterator[None]:
+    """For a look at a few scattered bytes of `map_watched`'s files: meanwhile a miss reads only its own page."""
+    never_read_around(memory)
+    try:
+        yield
+    finally:
+        _advise(memory, mmap.MADV_NORMAL)
+
+
+def _advise(memory: np.ndarray, advice: int) -> None:
+    _libc.madvise(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory)), advice)
+
+
+def map_watched(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int], MapWatch]:
+    """As `map_files`, for a reader that says itself what to read ahead."""
+    starts, end = [], 0
+    for _, size in files:
+        starts.append(end)
+        end += -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    try:
+        # Address space only: pages that cannot be written are not charged as memory.
+        region = mmap.mmap(-1, end + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    except OSError as error:
+        raise DataError(f"Cannot map {end:,} bytes of indexed files: {error.strerror}. Raise `ulimit -v`.") from error
+    memory, mapped = np.frombuffer(region, np.uint8), []
+    for (path, size), start in zip(files, starts, strict=True):
+        try:
+            mapped.append(_map_at(memory.ctypes.data + start, path, size))
+        except OSError as error:
+            raise DataError(f"Cannot map {path}: {error.strerror}.") from error
+    return memory, starts, MapWatch(region, mapped)
+
+
+def _map_at(address: int, path: str, size: int) -> Mapped:
+    with open(path, "rb", buffering=0) as file:
+        if (status := os.fstat(file.fileno())).st_size != size:
+            raise DataError(f"{path} changed size while it was in use. Start again once it is written.")
+        if size and _mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, file.fileno(), 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return Mapped(path, size, status.st_ino)

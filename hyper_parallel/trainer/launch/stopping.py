@@ -1,0 +1,155 @@
+"""A request to stop, by SIGTERM or Ctrl-C, which the loop honours at the end of a step."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any, Self
+
+import torch.distributed as dist
+
+from hyper_parallel.data.errors import UserError
+from hyper_parallel.distributed_data.exchange.peers import PeerError
+from hyper_parallel.trainer.launch.ranks import add_up, world_size
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_listening: list["StopRequest"] = []
+
+
+class StopRequest:
+    """While entered, notes a signal instead of dying of it. A second Ctrl-C interrupts at once."""
+
+    def __init__(self) -> None:
+        self._signal = 0
+        self._time = 0.0
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
+        _listening.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _listening.remove(self)
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def agree(self) -> int:
+        """The number of a signal that any rank has had, or 0. Collective."""
+        counts = add_up(*(self._signal == number for number in _SIGNALS))
+        return next((int(number) for number, count in zip(_SIGNALS, counts, strict=True) if count), 0)
+
+    def _note(self, number: int, _: object) -> None:
+        if not self._signal:
+            self._signal, self._time = number, time.monotonic()
+        # One key press arrives twice under a launcher: from the terminal, and passed on by the agent.
+        elif number == signal.SIGINT and time.monotonic() - self._time > 1:
+            raise KeyboardInterrupt
+
+
+def _leave_process_group() -> None:
+    """torchrun and terminals signal a whole process group, and the last step still needs its loader workers."""
+    if _listening:
+        os.setpgrp()
+        _listening[-1].__exit__()
+
+
+os.register_at_fork(after_in_child=_leave_process_group)
+
+
+class Halt:
+    """Keeps a rank whose loader has failed in step with the others, until they hear of it at the end of the step.
+
+    That rank repeats its last micro-batch, so the model's collectives are all met, and the step is thrown away.
+    is_agreed: every rank has stopped before the optimizer's step, so all can take part in a checkpoint.
+    """
+
+    def __init__(self) -> None:
+        self.fault: Exception | None = None
+        self.is_agreed = False
+
+    def guard(self, batches: Iterator[Any]) -> Iterator[Any]:
+        batch = None
+        try:
+            for batch in batches:
+                yield batch
+        except Exception as error:
+            if batch is None:  # nothing was trained, so nothing is lost
+                raise
+            self.fault = error
+        if self.fault is not None and world_size() == 1:
+            self.stop()
+        while self.fault is not None:
+            yield batch
+
+    def stop(self) -> None:
+        """Raise the first rank's fault that is not just news of another's. Collective."""
+        own = self.fault
+        said = own and (str(own) if isinstance(own, UserError) else f"{type(own).__name__}: {own}")
+        faults: list[Any] = [own and (isinstance(own, PeerError), said)] * world_size()
+        if world_size() > 1:
+            dist.all_gather_object(faults, faults[0])
+        rank, (_, first) = min(((rank, fault) for rank, fault in enumerate(faults) if fault), key=lambda x: x[1][0])
+        self.is_agreed = True
+        if own is not None and said == first:
+            raise own
+        raise PeerError(f"Rank {rank} failed while loading data: {first}")
+
+
+_BEATS = 8
+_runs = count()
+
+
+@contextmanager
+def heartbeat(timeout: float) -> Iterator[None]:
+    """A thread on each rank counts in the job's store, and watches the next rank's count. A busy rank still counts.
+
+    The block must end with a collective, so that no rank stops counting long before the others.
+    """
+    if world_size() == 1:
+        yield
+        return
+    rank, other = dist.get_rank(), (dist.get_rank() + 1) % world_size()
+    # A connection of its own, since a call that waits holds up all others on the same one.
+    shared: Any = dist.distributed_c10d._get_default_store()
+    store = dist.PrefixStore(f"hyper_parallel/beats/{next(_runs)}", shared.clone())
+    ended, tick = threading.Event(), min(timeout / _BEATS, 3600)
+    # Ticks and not seconds, so that a job which is suspended as a whole goes on afterwards.
+    silent = {"store": 0, "rank": 0}
+
+    def beat() -> None:
+        seen = 0
+        with suppress(RuntimeError):  # the store has gone with its process, which ends every collective too
+            while not ended.wait(tick):
+                store.add(str(rank), 1)
+                last, seen = seen, store.add(str(other), 0)
+                silent.update(store=0, rank=0 if seen != last else silent["rank"] + 1)
+        ended.set()
+
+    def watch() -> None:
+        while not ended.wait(tick):
+            silent["store"] += 1
+            if max(silent.values()) * tick > timeout:
+                who = f"Rank {other}" if silent["rank"] >= silent["store"] else "The process that holds the job's store"
+                print(
+                    f"Error: {who} has not answered for dataloader.exchange_timeout={timeout:g} s: it is stopped, or "
+                    "its machine hangs. The last checkpoint is whole; start the run again.",
+                    file=sys.stderr,
+                    flush=True,
+                )
+                os._exit(1)  # the main thread is in a collective
+
+    threads = [threading.Thread(target=work, name="heartbeat", daemon=True) for work in (beat, watch)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        for thread in threads:
+            thread.join(min(timeout, 10))

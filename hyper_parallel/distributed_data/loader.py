@@ -22,9 +22,8 @@ from hyper_parallel.distributed_data.agreement import Agreement
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor, as_constructor
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, WorkerOptions
 from hyper_parallel.distributed_data.delivery.device import Staged, resolve_device, to_device
-from hyper_parallel.distributed_data.delivery.iteration import Iteration, check_options
+from hyper_parallel.distributed_data.delivery.iteration import Iteration, Step, check_options
 from hyper_parallel.distributed_data.delivery.pipeline import DirectPipeline, ExchangePipeline
-from hyper_parallel.distributed_data.delivery.step import Step
 from hyper_parallel.distributed_data.delivery.workers import JobFeed, JobRunner, run_jobs, stop_workers, unchanged
 from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.fit import fit_together

@@ -38,11 +38,10 @@ def _movable(batch: Any) -> dict[str, torch.Tensor]:
     return {key: value for key, value in items if torch.is_tensor(value) and key not in PACKING_METADATA_FIELDS}
 
 
-def pin(batch: Any, device: torch.device) -> None:
+def pin(batch: Any) -> None:
+    """Replace the batch's tensors by copies in pinned memory."""
     if isinstance(batch, dict):
-        # Pinning opens a context on the thread's current GPU, which in a new thread is GPU 0.
-        with torch.cuda.device(device if device.type == "cuda" else None):
-            batch.update({key: value.pin_memory() for key, value in _movable(batch).items()})
+        batch.update({key: value.pin_memory() for key, value in _movable(batch).items()})
 
 
 class Staged:

@@ -1,19 +1,26 @@
-"""One iteration's deliveries: staged for the device, perhaps made ahead by a thread, and ended in the right order."""
+"""One pass over a loader's micro-batches: prefetched by a thread, copied ahead to the GPU, and grouped into steps."""
 
-from collections.abc import Iterator
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
 from hyper_parallel.distributed_data.dataset_reader import Built
-from hyper_parallel.distributed_data.delivery.device import Staged, parse_device, pin
+from hyper_parallel.distributed_data.delivery.device import Staged, parse_device, pin, resolve_device
 from hyper_parallel.distributed_data.delivery.pipeline import Delivery, DirectPipeline, ExchangePipeline
-from hyper_parallel.distributed_data.delivery.prefetch import Prefetcher
 from hyper_parallel.distributed_data.share import Ticket
 
 StagedDelivery = tuple[Built | None, Ticket, Staged | None]
+T = TypeVar("T")
+
+# A caller that comes back sooner than this has no work to overlap, and two threads would only fight over the GIL.
+_AWAY_SECONDS = 0.0005
+_REST_SECONDS = 0.002
 
 
 def check_options(
@@ -34,22 +41,24 @@ class Iteration:
     def __init__(
         self, pipeline: DirectPipeline | ExchangePipeline, device: torch.device, depth: int = 0, pinned: bool = False
     ) -> None:
-        self.pipeline, self._device, self._pinned = pipeline, device, pinned and torch.cuda.is_available()
+        self.pipeline, self._pinned = pipeline, pinned and torch.cuda.is_available()
+        # Batches that stay on the CPU are pinned for the caller's current GPU.
+        gpu = device if device.type == "cuda" else resolve_device("cuda") if self._pinned else None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and depth else None
         self._deliveries: Iterator[StagedDelivery] = map(self._next, repeat(iter(pipeline)))
-        self._prefetcher = Prefetcher(self._deliveries, depth) if depth else None
+        self._prefetcher = Prefetcher(self._deliveries, depth, gpu) if depth else None
 
     def _next(self, deliveries: Iterator[Delivery]) -> StagedDelivery:
         if not torch.is_inference_mode_enabled():
             return self._stage(next(deliveries))
-        # What is made in that mode cannot be trained on, and does not tell whether it was changed after it was staged.
+        # Inference tensors cannot be trained on, and have no version counter to show a write after they were staged.
         with torch.inference_mode(False):
             return self._stage(next(deliveries))
 
     def _stage(self, delivery: Delivery) -> StagedDelivery:
         built, ticket = delivery
         if built is not None and self._pinned:
-            pin(built.batch, self._device)
+            pin(built.batch)
         return built, ticket, None if built is None or self._stream is None else Staged(built.batch, self._stream)
 
     def __iter__(self) -> Iterator[StagedDelivery]:
@@ -62,3 +71,98 @@ class Iteration:
         self.pipeline.close(failure)
         if self._prefetcher is not None:
             self._prefetcher.join()
+
+
+class Prefetcher(Generic[T]):
+    """The thread works while the caller is away; a caller that finds nothing ready makes the item itself.
+
+    Items arrive in order, and so does an exception. Call `stop`, then `join`, to end the thread.
+    `gpu` becomes the thread's current CUDA device.
+    """
+
+    def __init__(self, items: Iterator[T], depth: int, gpu: torch.device | None = None) -> None:
+        self._items, self._depth, self._gpu = items, depth, gpu
+        self._ready: deque[T] = deque()
+        self._end: BaseException | None = None
+        self._making, self._has_room = threading.Lock(), threading.Event()
+        self._last_taken, self._stopped = time.perf_counter(), False
+        self._thread = threading.Thread(target=self._fill, name="hyper_parallel-prefetch", daemon=True)
+        self._thread.start()
+
+    def _make(self) -> None:
+        if self._end is None:
+            try:
+                self._ready.append(next(self._items))
+            except BaseException as error:
+                self._end = error
+
+    def _fill(self) -> None:
+        if self._gpu is not None:
+            # A new thread starts on GPU 0, where pinning memory or leaving a stream would open a context for each rank.
+            torch.cuda.set_device(self._gpu)
+        while True:
+            self._has_room.clear()
+            if self._stopped or self._end is not None:
+                return
+            if len(self._ready) >= self._depth:
+                self._has_room.wait()
+            elif time.perf_counter() - self._last_taken < _AWAY_SECONDS or not self._making.acquire(blocking=False):
+                time.sleep(_REST_SECONDS)
+            else:
+                try:
+                    self._make()
+                finally:
+                    self._making.release()
+
+    def __iter__(self) -> "Prefetcher[T]":
+        return self
+
+    def __next__(self) -> T:
+        self._last_taken = time.perf_counter()
+        # The thread may take the lock again for its next item, so the wait is short and looks at the queue in between.
+        while not self._ready:
+            if self._making.acquire(timeout=_REST_SECONDS):
+                try:
+                    if not self._ready:
+                        self._make()
+                    if not self._ready and self._end is not None:
+                        raise self._end
+                finally:
+                    self._making.release()
+        item = self._ready.popleft()
+        if len(self._ready) >= self._depth - 1:
+            self._has_room.set()
+        self._last_taken = time.perf_counter()
+        return item
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._has_room.set()
+
+    def join(self) -> None:
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+
+class Step(Sequence[Any]):
+    """The micro-batches of one optimizer step.
+
+    Each is taken from the loader when it is first asked for, so that building the next overlaps with training.
+    """
+
+    def __init__(self, batches: Iterator[Any], size: int) -> None:
+        self._batches, self._size = batches, size
+        self._taken: list[Any] = []
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return [self[each] for each in range(self._size)[place]]
+        place = range(self._size)[place]
+        while len(self._taken) <= place:
+            self._taken.append(next(self._batches))
+        if len(self._taken) == self._size:
+            self._batches = iter(())
+        return self._taken[place]

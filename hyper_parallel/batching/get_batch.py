@@ -22,7 +22,7 @@ from hyper_parallel.data.fields import (
 )
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.media_layout import layout_of
-from hyper_parallel.distributed_data.delivery.host_copies import host_copy, upload
+from hyper_parallel.distributed_data.delivery.device import host_copy, upload
 
 Inputs = dict[str, Any]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hyper_parallel.data.constants import IGNORE_INDEX
-from hyper_parallel.distributed_data.delivery.host_copies import on_host
+from hyper_parallel.distributed_data.delivery.device import on_host
 
 
 def target_ids(loss_inputs: Mapping[str, Any]) -> torch.Tensor:

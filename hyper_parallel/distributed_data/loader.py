@@ -23,8 +23,15 @@ from hyper_parallel.distributed_data.data_constructor import PackingDataConstruc
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, WorkerOptions
 from hyper_parallel.distributed_data.delivery.device import Staged, resolve_device, to_device
 from hyper_parallel.distributed_data.delivery.iteration import Iteration, Step, check_options
-from hyper_parallel.distributed_data.delivery.pipeline import DirectPipeline, ExchangePipeline
-from hyper_parallel.distributed_data.delivery.workers import JobFeed, JobRunner, run_jobs, stop_workers, unchanged
+from hyper_parallel.distributed_data.delivery.pipeline import (
+    DirectPipeline,
+    ExchangePipeline,
+    JobFeed,
+    JobRunner,
+    run_jobs,
+    stop_workers,
+    unchanged,
+)
 from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.fit import fit_together
 from hyper_parallel.distributed_data.landmarks import epoch_stretches

@@ -9,7 +9,7 @@ import numpy as np
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import ReadJob
-from hyper_parallel.distributed_data.delivery.workers import run_jobs
+from hyper_parallel.distributed_data.delivery.pipeline import run_jobs
 from hyper_parallel.distributed_data.landmarks import Landmarks
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.route import Route

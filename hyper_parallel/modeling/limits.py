@@ -8,7 +8,7 @@ import torch
 
 from hyper_parallel.batching.targets import target_ids
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.distributed_data.delivery.host_copies import on_host
+from hyper_parallel.distributed_data.delivery.device import on_host
 
 
 @dataclass(frozen=True)

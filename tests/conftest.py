@@ -1,5 +1,7 @@
+import gc
 import logging
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -7,14 +9,36 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from hyper_parallel.data.logger import logger
+from tests import hydra_cache
 
 # One thread a process: the suite runs many processes side by side.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
+
+hydra_cache.install()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection():
+    """Imports make millions of lasting objects, which every full garbage collection would walk again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files with the most slow tests go first, so that the workers end on short files, at about the same time."""
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: -slow[item.path])
 
 
 def pytest_runtest_setup(item):

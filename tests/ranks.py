@@ -6,8 +6,7 @@ import tempfile
 import traceback
 from datetime import timedelta
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "pyarrow", "pytest", "tests.warm_ranks"])
+from tests import warm
 
 
 def _run_rank(function, args, rank, size, store, pipe):
@@ -29,11 +28,8 @@ def run_ranks(size, function, *args, timeout=180, may_die=()):
     with tempfile.TemporaryDirectory() as folder:
         pipes, processes, results = [], [], []
         for rank in range(size):
-            ours, theirs = _CONTEXT.Pipe()
-            processes.append(
-                _CONTEXT.Process(target=_run_rank, args=(function, args, rank, size, f"{folder}/s", theirs))
-            )
-            processes[-1].start()
+            ours, theirs = multiprocessing.Pipe()
+            processes.append(warm.start(_run_rank, function, args, rank, size, f"{folder}/s", theirs))
             theirs.close()
             pipes.append(ours)
         try:

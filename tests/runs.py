@@ -1,21 +1,24 @@
 """Training runs for tests: in this process, or as a real command."""
 
 import json
+import multiprocessing
 import os
-import subprocess
+import runpy
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 import torch
+import torch.distributed.run
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.tasks.cli import run_job
+from tests import warm
+from tests.warm import ROOT
 
-ROOT = Path(__file__).resolve().parents[1]
 # An epoch has about seven steps, and its last one holds empty rows.
 SMALL = [
     "data=dummy",
@@ -59,28 +62,64 @@ def read_metrics(folder, name=None):
     return rows if name is None else [row[name] for row in rows]
 
 
-@contextmanager
-def command(cwd, *arguments, torchrun=()):
-    """train.py in a session of its own. Whatever is left of it afterwards is killed."""
-    launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    launcher = [*launcher, "--local-addr=127.0.0.1", *torchrun] if torchrun else []
-    process = psutil.Popen(
-        [sys.executable, *launcher, str(ROOT / "train.py"), *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
-    try:
-        yield process
-    finally:
+class Command(psutil.Process):
+    """A warm process that runs train.py, with the parts of `Popen` that tests use."""
+
+    def __init__(self, *arguments):
+        self._output, theirs = multiprocessing.Pipe(duplex=False)
+        with theirs:
+            self._process = warm.start(_run_train_py, theirs, *arguments)
+        super().__init__(self._process.pid)
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def communicate(self, timeout=240):
+        printed, deadline = b"", time.monotonic() + timeout
+        while True:
+            assert self._output.poll(deadline - time.monotonic()), f"It did not end, and printed:\n{printed.decode()}"
+            if not (more := os.read(self._output.fileno(), 2**16)):
+                self._process.join()
+                return printed.decode(), None
+            printed += more
+
+    def close(self):
         with suppress(psutil.NoSuchProcess):
-            for member in [*process.children(recursive=True), process]:
-                member.kill()
-        process.wait()
-        process.stdout.close()
+            for member in [*self.children(recursive=True), self]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+        self._process.join()
+        self._output.close()
+
+
+def _run_train_py(output, cwd, arguments, torchrun, fresh):
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.update(PYTHONPATH=str(ROOT), GLOO_SOCKET_IFNAME="lo")
+    for number in (1, 2):
+        os.dup2(output.fileno(), number)
+    output.close()
+    sys.argv = [str(ROOT / "train.py"), *arguments]
+    if torchrun:
+        options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *torchrun]
+        options += [] if fresh else ["--start-method=fork", "--run-path"]
+        torch.distributed.run.main([*options, *sys.argv])
+    elif fresh:
+        os.execv(sys.executable, [sys.executable, *sys.argv])
+    else:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def command(cwd, *arguments, torchrun=(), fresh=False):
+    """train.py in a session of its own. Whatever is left of it after the `with` block is killed.
+
+    It is forked warm, as are torchrun's ranks. With `fresh` they are new Pythons, which take several seconds each.
+    """
+    return closing(Command(cwd, list(map(str, arguments)), torchrun, fresh))
 
 
 def wait_until(condition, process=None, seconds=240):

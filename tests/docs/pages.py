@@ -21,13 +21,7 @@ GUIDES = sorted((DOCS / "guides").glob("*.md"))
 
 _BLOCK = re.compile(r"(?:`([^`\n]+)`:\n\n)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _DECIMAL = re.compile(r"\d+\.\d{4,}")
-_SLOW_IMPORTS = (
-    "tests.warm_ranks",
-    "hyper_parallel.tasks.train",
-    "matplotlib.figure",
-    "torch.distributed.run",
-    "transformers.models.auto.tokenization_auto",
-)
+_SLOW_IMPORTS = ("tests.preload", "matplotlib.figure", "transformers.models.auto.tokenization_auto")
 
 
 @dataclass

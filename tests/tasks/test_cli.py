@@ -125,7 +125,8 @@ def test_a_sweep_starts_ranks_for_each_job_and_goes_on_after_one_rank_fails(tmp_
 @pytest.mark.slow
 def test_sigterm_to_the_whole_process_group_saves_on_all_ranks_with_loader_workers(tmp_path):
     options = ["launcher.nproc=2", "dataloader.num_workers=1", "train.max_steps=1000000", "train.save_every=null"]
-    with command(tmp_path, *SMALL, "model=none", *options, "data.num_samples=1000000", "hydra.run.dir=run") as process:
+    options += ["model=none", "data.num_samples=1000000", "hydra.run.dir=run"]
+    with command(tmp_path, *SMALL, *options, fresh=True) as process:
         wait_until(lambda: read_metrics(tmp_path / "run"), process)
         family = process.children(recursive=True)
         os.killpg(process.pid, signal.SIGTERM)

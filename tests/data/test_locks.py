@@ -16,7 +16,7 @@ def no_patience(monkeypatch):
 
 
 def holding(folder, *place):
-    imports = "from pathlib import Path; from hyper_parallel.data.locks import locked_folder"
+    imports = "from pathlib import Path; from hyper_parallel.data.disk import locked_folder"
     return other_process(f"{imports}; lock = locked_folder(Path('{folder}'), '', *{place}); lock.__enter__()")
 
 

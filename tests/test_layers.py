@@ -10,8 +10,6 @@ KNOWN_CIRCLES = [
     ("data.blend", "data.mixture"),
     ("data.text.conversation", "data.text"),
     ("distributed_data.delivery", "distributed_data"),
-    ("distributed_data.exchange", "distributed_data"),
-    ("distributed_data.packing", "distributed_data"),
 ]
 PACKAGE = Path(hyper_parallel.__file__).parent
 MODULES = {

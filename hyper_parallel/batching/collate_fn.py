@@ -14,11 +14,11 @@ from hyper_parallel.data.fields import (
     Fields,
     absent_value,
     join_media,
+    layout_of,
     resolve_pad_id,
     token_field,
     unknown_field,
 )
-from hyper_parallel.data.media_layout import layout_of
 
 _REQUIRED = ("input_ids", "labels", "position_ids", *PACKING_METADATA_FIELDS)
 

@@ -18,10 +18,10 @@ from hyper_parallel.data.fields import (
     FieldDims,
     Fields,
     check_loss_mask,
+    layout_of,
     slice_padding,
 )
 from hyper_parallel.data.kernel import kernel
-from hyper_parallel.data.media_layout import layout_of
 from hyper_parallel.distributed_data.delivery.device import host_copy, upload
 
 Inputs = dict[str, Any]

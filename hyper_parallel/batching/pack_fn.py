@@ -14,11 +14,11 @@ from hyper_parallel.data.fields import (
     FieldDims,
     Fields,
     absent_value,
+    layout_of,
     resolve_pad_id,
     target_mask,
     token_field,
 )
-from hyper_parallel.data.media_layout import layout_of
 
 Row = dict[str, Any]
 

@@ -15,8 +15,8 @@ from hyper_parallel.data.errors import DataError, check_bool, check_integer
 from hyper_parallel.data.fields import count_sample_targets, to_array
 from hyper_parallel.distributed_data.cost import AttentionCost
 from hyper_parallel.distributed_data.delivery.device import on_host, resolve_device, to_device, upload
+from hyper_parallel.distributed_data.micro_batch_balance import pack_micro_steps, pack_shared_micro_steps
 from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN
-from hyper_parallel.distributed_data.packing.waves import pack_shared_waves, pack_waves
 from hyper_parallel.distributed_data.schedule import MAX_BATCH_SIZE
 
 
@@ -82,12 +82,14 @@ def pack_step(
     samples, cost_model = list(samples), cost_model or AttentionCost()
     lengths = _lengths(samples, seq_len)
     if share_prefixes:
-        waves = pack_shared_waves([to_array(sample["input_ids"]) for sample in samples], cost_model, seq_len, dp_size)
+        layout = pack_shared_micro_steps(
+            [to_array(sample["input_ids"]) for sample in samples], cost_model, seq_len, dp_size
+        )
     else:
         costs = np.asarray(cost_model(lengths, np.arange(len(lengths) + 1), None), np.int64)
-        waves = pack_waves(lengths, costs, seq_len, dp_size)
-    indices: list[list[list[int]]] = [[[] for _ in range(waves.depth)] for _ in range(dp_size)]
-    for index, row in enumerate(waves.rows.tolist()):
+        layout = pack_micro_steps(lengths, costs, seq_len, dp_size)
+    indices: list[list[list[int]]] = [[[] for _ in range(layout.depth)] for _ in range(dp_size)]
+    for index, row in enumerate(layout.rows.tolist()):
         indices[row % dp_size][row // dp_size].append(index)
     return PackedStep(samples, indices, constructor)
 

@@ -63,7 +63,7 @@ def cached_folder(
                 if not resume:
                     shutil.rmtree(partial, ignore_errors=True)
                 raise
-    hold_to_cap(cache, size)
+    enforce_cap(cache, size)
     return folder
 
 
@@ -182,7 +182,7 @@ _ENTRY = re.compile(rf"({_KINDS})/(.*-)?[0-9a-f]{{16,}}")
 _added: dict[Path, float] = {}
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """`name` is `kind/key`, also for a build that is not finished. `used` is when a job last opened it."""
 
     path: Path
@@ -191,7 +191,7 @@ class Entry(NamedTuple):
     used: float
 
 
-def list_entries(cache: Path) -> list[Entry]:
+def list_entries(cache: Path) -> list[CacheEntry]:
     """Those used longest ago first."""
     entries = []
     for path in cache.glob("[!.]*/*"):
@@ -199,11 +199,13 @@ def list_entries(cache: Path) -> list[Entry]:
         with suppress(FileNotFoundError, PermissionError):  # just finished or removed, or another user's
             if path.is_dir() and not path.is_symlink() and (_ENTRY.fullmatch(name) or (path / INVENTORY).exists()):
                 files = [Path(folder, file) for folder, _, names in os.walk(path) for file in names]
-                entries.append(Entry(path, name, sum(file.lstat().st_size for file in files), path.stat().st_mtime))
+                entries.append(
+                    CacheEntry(path, name, sum(file.lstat().st_size for file in files), path.stat().st_mtime)
+                )
     return sorted(entries, key=lambda entry: entry.used)
 
 
-def prune(cache: Path, keep_bytes: float = math.inf, unused_seconds: float = math.inf) -> tuple[list[Entry], int]:
+def prune(cache: Path, keep_bytes: float = math.inf, unused_seconds: float = math.inf) -> tuple[list[CacheEntry], int]:
     """Remove entries until both limits hold, but none that is in use. Gives them, and the bytes that are left."""
     entries, removed, trash = list_entries(cache), [], cache / _TRASH
     left, oldest = sum(entry.size for entry in entries), time.time() - unused_seconds
@@ -237,7 +239,7 @@ def write_cap(cache: Path, size: int | None) -> None:
         partial.write_text(f"{size}\n")
 
 
-def hold_to_cap(cache: Path, added: int) -> None:
+def enforce_cap(cache: Path, added: int) -> None:
     """After a build. Measuring a cache is slow, so a process does it again only once it has added 1% of the cap."""
     if (cap := read_cap(cache)) is None:
         return

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
-from hyper_parallel.data.fields import Fields, Sample
+from hyper_parallel.data.fields import Fields, MediaLayout, Sample
 from hyper_parallel.data.groups import declared_groups
-from hyper_parallel.data.media_layout import MediaLayout
 from hyper_parallel.data.metadata import Metadata, SampleTable
 from hyper_parallel.data.vocabulary import ATTRIBUTES, LargestToken, Vocabulary
 

@@ -1,8 +1,8 @@
-"""Ranks compare their plans through the job's store. No collective runs, so a rank that is alone cannot hang."""
+"""Checks that ranks agree, through the job's store. No collective runs, so a rank that is alone cannot hang."""
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,29 +15,37 @@ from hyper_parallel.distributed_data.topology import Topology
 # A rank that comes later than this still finds the earlier one's plan, and compares.
 WAIT_SECONDS = 5.0
 
+# For each global rank: the plans that it has begun, as JSON, and whether it still follows each.
 Plans = dict[int, dict[str, bool]]
+
+_LOADER_ADVICE = (
+    "Samples would be lost and repeated. Give every rank the same data, seed, settings and state. A loader that is "
+    "one rank's alone takes dp_rank=0 and dp_size=1, and one for some of the ranks takes their mesh."
+)
 
 
 class Agreement:
-    """One loader's comparison, with the replicas before and after its own.
+    """Compares what this rank is about to do, its plan, with the plans of the two neighbouring replicas.
 
-    A rank may have loaders that others lack. So two ranks differ only if each follows a plan that the other has never
-    begun, and a plan that no rank has answered is withdrawn when its iteration ends.
+    A rank may have loaders that others lack. So two ranks disagree only if each follows a plan that the other has never
+    begun, and a plan that no rank has answered is withdrawn when its iteration ends. Plans are compared only within one
+    `topic`.
     """
 
-    def __init__(self, topology: Topology) -> None:
-        self._topology = topology
+    def __init__(self, topology: Topology, topic: str = "loaders", advice: str = _LOADER_ADVICE) -> None:
+        self._topology, self._topic, self._advice = topology, topic, advice
         self._unanswered: str | None = None
         self._store: Any = None
         self.is_due = topology.dp_size > 1 or bool(topology.peers)
 
     def compare(self, plan: Mapping[str, Any]) -> None:
+        """Publish the plan, wait briefly for the neighbours' plans, and raise a `ConfigError` if one differs."""
         if not dist.is_available() or not dist.is_initialized() or dist.get_backend() == "fake":
             return
         ranks, rank = self._topology, dist.get_rank()
-        prefix = f"hyper_parallel/plans/{fingerprint(sorted(ranks.peers), ranks.dp_size)}"
+        prefix = f"hyper_parallel/plans/{self._topic}/{fingerprint(sorted(ranks.peers), ranks.dp_size)}"
         self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-        ours = json.dumps({name: repr(value) for name, value in plan.items()}, sort_keys=True)
+        ours = json.dumps(dict(_flatten(plan)), sort_keys=True)
         begun = self._read(ranks.dp_rank).get(rank, {})
         if not begun.get(ours):
             self._write(ours, True)
@@ -59,10 +67,13 @@ class Agreement:
                     break
                 time.sleep(pause := min(2 * pause, 0.5))
         if differing:
-            raise _difference(rank, ours, *min(differing.items()))
+            raise ConfigError(
+                f"The ranks disagree: {_differences(rank, ours, *min(differing.items()))}. {self._advice}"
+            )
         self.is_due, self._unanswered = False, None if is_answered else ours
 
     def withdraw(self) -> None:
+        """Take back the last plan if no other rank has followed it."""
         plan, self._unanswered = self._unanswered, None
         if plan is not None and dist.is_initialized():
             with suppress(RuntimeError):
@@ -79,14 +90,17 @@ class Agreement:
         return plans
 
 
-def _difference(rank: int, plan: str, other: int, other_plan: str) -> ConfigError:
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", repr(value)
+
+
+def _differences(rank: int, plan: str, other: int, other_plan: str) -> str:
     ours, theirs = json.loads(plan), json.loads(other_plan)
-    changes = "; ".join(
+    return "; ".join(
         f"{name} is {ours.get(name, 'unset')} on rank {rank} and {theirs.get(name, 'unset')} on rank {other}"
         for name in [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)][:3]
-    )
-    return ConfigError(
-        f"The ranks disagree, so samples would be lost and repeated: {changes}. Give every rank the same data, seed, "
-        "settings and state. A loader that is one rank's alone takes dp_rank=0 and dp_size=1, and one for some of the "
-        "ranks takes their mesh."
     )

@@ -16,7 +16,7 @@ from hyper_parallel.data.mixture.sources import LONE_NAME, Mixture, orders_itsel
 from hyper_parallel.data.samplers import STRATA, Sampler
 from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, Order, Position, open_windows
 from hyper_parallel.distributed_data.balance import GROUPED_STEPS
-from hyper_parallel.distributed_data.packing.levels import LEVELS_VERSION
+from hyper_parallel.distributed_data.micro_batch_balance import BALANCE_VERSION
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.recipe import Phase, Timeline, last_leg, legs_of, open_sources, record, unfold
 from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State
@@ -187,7 +187,7 @@ class Course:
             "dataloader.global_batch_size": phase.global_batch_size,
             "dataloader.micro_batch_size": self.micro_batch_size,
             "dataloader.drop_last": self.drop_last,
-            "packing.balance": self.balance + f", in version {LEVELS_VERSION}" * (self.balance == "lockstep"),
+            "packing.balance": self.balance + f", in version {BALANCE_VERSION}" * (self.balance == "lockstep"),
             "the cost model (packing.attention_ratio)": self.cost_fingerprint(),
             "the blend's weights": self.source.step_settings(),
         }

@@ -32,9 +32,9 @@ from hyper_parallel.distributed_data.delivery.pipeline import (
     stop_workers,
     unchanged,
 )
-from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.fit import fit_together
 from hyper_parallel.distributed_data.landmarks import epoch_stretches
+from hyper_parallel.distributed_data.peers import Peers
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.provenance import origins_of
 from hyper_parallel.distributed_data.recipe import read_steps

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hyper_parallel.distributed_data.packing.levels import level_waves
+from hyper_parallel.distributed_data.micro_batch_balance import balance_micro_steps
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.schema import Bins, sum_by_row
 
@@ -13,15 +13,19 @@ def level_step(bins: Bins, planner: Planner, seq_len: int, ranks: int, micro_bat
     Rows without `details` stay whole, and only change places.
     """
     shape = -1, ranks, micro_batch_size
-    # Here rows are by rank, and in `level_waves` by wave.
+    # Here rows are by rank, and in `balance_micro_steps` by micro-step.
     in_waves = np.arange(bins.rows).reshape(shape).swapaxes(0, 1).ravel()
     by_rank, depth = np.argsort(in_waves), bins.rows // (ranks * micro_batch_size)
     if bins.details is None:
         items = np.stack([np.ones_like(bins.costs), np.zeros_like(bins.costs), bins.costs], axis=1)
-        levelled = bins.take(np.argsort(by_rank[level_waves(items, in_waves, (1, 0), depth, ranks, micro_batch_size)]))
+        levelled = bins.take(
+            np.argsort(by_rank[balance_micro_steps(items, in_waves, (1, 0), depth, ranks, micro_batch_size)])
+        )
     elif len(bins.indices):
         items, limits = _items(bins, planner, seq_len)
-        rows = level_waves(items, in_waves.repeat(np.diff(bins.row_starts)), limits, depth, ranks, micro_batch_size)
+        rows = balance_micro_steps(
+            items, in_waves.repeat(np.diff(bins.row_starts)), limits, depth, ranks, micro_batch_size
+        )
         levelled = _regrouped(bins, by_rank[rows], planner)
     else:
         return bins
@@ -30,7 +34,7 @@ def level_step(bins: Bins, planner: Planner, seq_len: int, ranks: int, micro_bat
 
 
 def _items(bins: Bins, planner: Planner, seq_len: int) -> tuple[np.ndarray, tuple[int, int]]:
-    """The samples and a row's limits, for `level_waves`. A sample that is over either fills a row."""
+    """The samples and a row's limits, for `balance_micro_steps`. A sample that is over either fills a row."""
     assert bins.details is not None
     lengths, (_, patches, encoder_cost) = bins.stops - bins.starts, bins.details.T
     room, most_patches = seq_len // planner.pad_multiple, planner.max_patches or 0

@@ -13,7 +13,7 @@ from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader
 from hyper_parallel.distributed_data.exchange import Exchange
-from hyper_parallel.distributed_data.exchange.peers import Peers
+from hyper_parallel.distributed_data.peers import Peers
 from hyper_parallel.distributed_data.planner import Samples
 from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.schema import Bins

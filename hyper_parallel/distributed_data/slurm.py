@@ -1,4 +1,4 @@
-"""What Slurm's variables say of this process."""
+"""Reads this process's place in a Slurm job from its environment variables."""
 
 import os
 import re
@@ -13,25 +13,25 @@ _SPECIAL_STEPS = 0xFFFFFFF0
 _PORTS = range(20000, 32000)
 
 
-class Part(NamedTuple):
+class TaskIndex(NamedTuple):
     number: int = 0
     total: int = 1
 
 
-def step_task() -> Part:
-    """Which of the tasks that one `srun` started this is. A batch script is one process, whatever SLURM_NTASKS says."""
+def step_task() -> TaskIndex:
+    """This process's index among the tasks of one `srun`. A batch script is one task, whatever SLURM_NTASKS says."""
     step = _number("SLURM_STEP_ID", "SLURM_STEPID")
     # `srun --pty` gives a shell, and what is typed there runs once.
     if step is None or not 0 <= step < _SPECIAL_STEPS or "SLURM_PTY_PORT" in os.environ:
-        return Part()
-    return Part(_number("SLURM_PROCID") or 0, _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1)
+        return TaskIndex()
+    return TaskIndex(_number("SLURM_PROCID") or 0, _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1)
 
 
-def array_task() -> Part:
-    """Which job of an array this is."""
+def array_task() -> TaskIndex:
+    """This job's index in its job array."""
     count, number = _number("SLURM_ARRAY_TASK_COUNT") or 1, _number("SLURM_ARRAY_TASK_ID")
     if count == 1 or number is None:
-        return Part()
+        return TaskIndex()
     first, stride = _number("SLURM_ARRAY_TASK_MIN") or 0, _number("SLURM_ARRAY_TASK_STEP") or 1
     numbers = range(first, first + count * stride, stride)
     if number not in numbers or _number("SLURM_ARRAY_TASK_MAX") not in (None, numbers[-1]):
@@ -39,11 +39,11 @@ def array_task() -> Part:
             f"The {count} jobs of this array are not evenly numbered, so they cannot divide the work. "
             f"Submit --array=0-{count - 1}: what is finished is not done again."
         )
-    return Part(numbers.index(number), count)
+    return TaskIndex(numbers.index(number), count)
 
 
 def torchrun_variables() -> dict[str, str]:
-    """What torchrun would have set for this task. Empty outside a step of several tasks, and under torchrun."""
+    """The variables that torchrun would set for this task. Empty under torchrun, and where `srun` started one task."""
     rank, size = step_task()
     if size == 1 or {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         return {}
@@ -64,7 +64,7 @@ def torchrun_variables() -> dict[str, str]:
 
 
 def _first_host(nodes: str) -> str:
-    """gpu[07-09,12],big3 begins with gpu07."""
+    """The first name in a Slurm node list: gpu07 for gpu[07-09,12],big3."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]
 
 

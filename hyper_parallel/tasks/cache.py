@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.data.cache import Entry, leased_entries, list_entries, prune, read_cap, write_cap
+from hyper_parallel.data.cache import CacheEntry, leased_entries, list_entries, prune, read_cap, write_cap
 from hyper_parallel.data.disk import disk_errors
 from hyper_parallel.data.errors import ConfigError, check_integer, check_number
 from hyper_parallel.data.logger import printable
@@ -31,7 +31,7 @@ def run(
     check_number("task.unused_days", 0 if unused_days is None else unused_days, zero=True)
     limits = [None if size is None else _bytes(name, size) for name, size in (("keep", keep), ("cap", cap))]
     keep_bytes = min((limit for limit in limits if limit is not None), default=math.inf)
-    removed: list[Entry] = []
+    removed: list[CacheEntry] = []
     leased: set[str] = set()
     with disk_errors(cache, "cache_dir"):
         if cap is not None:
@@ -54,7 +54,7 @@ def run(
     return summary | {"removed": len(removed), "removed_bytes": _total(removed)}
 
 
-def _print_largest(entries: list[Entry], leased: set[str], shown: int) -> None:
+def _print_largest(entries: list[CacheEntry], leased: set[str], shown: int) -> None:
     for entry in sorted(entries, key=lambda entry: -entry.size)[:shown]:
         used = "in use" if entry.name in leased else f"used {(time.time() - entry.used) / _DAY:.1f} days ago"
         note = " (unfinished)" * entry.path.name.endswith(".partial")
@@ -71,7 +71,7 @@ def _bytes(name: str, size: Any) -> int | None:
     return int(float(found[1]) * (1024 if found[3] else 1000) ** _PREFIXES.index(found[2] or ""))
 
 
-def _total(entries: list[Entry]) -> int:
+def _total(entries: list[CacheEntry]) -> int:
     return sum(entry.size for entry in entries)
 
 

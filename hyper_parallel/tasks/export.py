@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.disk import publish
 from hyper_parallel.data.errors import ConfigError, StateError
+from hyper_parallel.data.fields import layout_of
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.media_layout import layout_of
 from hyper_parallel.data.text.chat_template import build_chat_template
 from hyper_parallel.data.vocabulary import is_tokenizer
 from hyper_parallel.trainer.build import LoaderParts

@@ -22,8 +22,8 @@ from hyper_parallel.tasks.inspect.past import Past
 from hyper_parallel.tasks.report import plural
 from hyper_parallel.trainer.budget import budget_of
 from hyper_parallel.trainer.build import LoaderParts
+from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.config.target import plain
-from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.run_folder import checks_first, run_folder, single_process
 
 MAX_PIECES, _SHOWN = 100_000, 40

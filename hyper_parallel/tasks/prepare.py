@@ -14,7 +14,7 @@ from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.text.corpus import Corpus
-from hyper_parallel.distributed_data.slurm import Part, array_task, step_task
+from hyper_parallel.distributed_data.slurm import TaskIndex, array_task, step_task
 from hyper_parallel.tasks.report import plural
 from hyper_parallel.trainer.build import LoaderParts, builder_arguments
 from hyper_parallel.trainer.launch.ranks import launched_ranks
@@ -30,7 +30,7 @@ def run(
     if not isinstance(output, str) or not output:
         raise ConfigError("task=prepare needs a folder or a URL to write to. Set, for example, task.output=corpus/web.")
     check_bool("task.array", array)
-    job, jobs = array_task() if array else Part()
+    job, jobs = array_task() if array else TaskIndex()
     ranks = launched_ranks() or int(os.environ.get("WORLD_SIZE", "1"))
     rank = int(os.environ.get("RANK", "0"))
     started = time.monotonic()

@@ -112,7 +112,7 @@ class Ranking:
             csv.writer(file).writerows(map(_as_text, row) for row in rows)
 
 
-def gentlest(group: Sequence[Job]) -> Job:
+def least_lossy(group: Sequence[Job]) -> Job:
     """The best of the jobs that drop least and, among those, cut least."""
     for name in ("dropped_share", "cut_share"):
         least = min(job.figures[name] for job in group)
@@ -204,7 +204,7 @@ def print_ranking(console: Console, ranking: Ranking) -> None:
     for note in notes:
         console.print(Text(note))
     for seq_len, group in ranking.groups.items():
-        best, gentle = group[0], gentlest(group)
+        best, gentle = group[0], least_lossy(group)
         console.print()
         _recommend(console, f"Best at seq_len {seq_len:,}", best)
         if gentle is not best:
@@ -255,14 +255,14 @@ _PANELS = (
 )
 
 # A group's heading has no job.
-Line = tuple[str, Job | None]
+ChartLine = tuple[str, Job | None]
 
 
 def write_sweep_chart(path: Path, ranking: Ranking) -> None:
-    """A large sweep shows each group's best jobs, and its gentlest."""
-    lines: list[Line] = []
+    """A large sweep shows each group's best jobs, and its least_lossy."""
+    lines: list[ChartLine] = []
     for seq_len, group in ranking.groups.items():
-        most, gentle = max(_MOST_BARS // len(ranking.groups), 1), gentlest(group)
+        most, gentle = max(_MOST_BARS // len(ranking.groups), 1), least_lossy(group)
         shown = [job for place, job in enumerate(group) if place < most or job is gentle]
         extent = f" ({len(shown)} of {len(group)} jobs)" if len(shown) < len(group) else ""
         lines.append((f"seq_len {seq_len:,}{extent}", None))
@@ -273,7 +273,7 @@ def write_sweep_chart(path: Path, ranking: Ranking) -> None:
     path.write_bytes(render(partial(_draw, lines), 10, 0.5 + pitch * len(lines), "png"))
 
 
-def _draw(lines: list[Line], figure: Any) -> None:
+def _draw(lines: list[ChartLine], figure: Any) -> None:
     jobs = {place: job for place, (_, job) in enumerate(lines) if job is not None}
     panels = figure.subplots(1, 3, sharey=True, width_ratios=(3, 1.2, 1.2))
     for axes, (key, title, colour) in zip(panels, _PANELS, strict=True):

@@ -11,17 +11,19 @@ from omegaconf import DictConfig
 
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, StateError
 from hyper_parallel.data.logger import global_rank, logger
+from hyper_parallel.distributed_data.agreement import Agreement
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
 from hyper_parallel.distributed_data.stats import shares_of
+from hyper_parallel.distributed_data.topology import Topology
 from hyper_parallel.modeling.attention_kernels import is_flash
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.tasks.export import export_model
 from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, refuse, survey
 from hyper_parallel.trainer.build import build_dataloader
 from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint, save_shards
+from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.config.target import Target, plain
-from hyper_parallel.trainer.config.train import TrainConfig
-from hyper_parallel.trainer.launch.ranks import add_up, check_agreement, from_rank_zero, join_process_group, world_size
+from hyper_parallel.trainer.launch.ranks import add_up, from_rank_zero, join_process_group, world_size
 from hyper_parallel.trainer.launch.stopping import StopRequest, heartbeat
 from hyper_parallel.trainer.loop import Loop
 from hyper_parallel.trainer.models import build_pretrained_model, no_model
@@ -55,12 +57,12 @@ def run(args: DictConfig) -> dict[str, Any]:
 
     device, folder = join_process_group(), run_folder()
     settings = {name: value for name, value in plain(args, "").items() if name not in ("cache_dir", "storage")}
-    check_agreement(settings, "Give every node the same command, config files and environment.")
+    advice = "Give every node the same command, config files and environment."
+    Agreement(Topology(global_rank(), world_size()), "settings", advice).compare(settings)
     checkpoint = from_rank_zero(choose_checkpoint(folder, config.resume) if global_rank() == 0 else None)
 
     with ExitStack() as loaders:
         loader = _open_loader(args, "train", loaders)
-        check_agreement(loader.fingerprints(), "Every node must see the same data.")
         if checkpoint is not None:
             _resume(loader, checkpoint, is_implied=config.resume is None)
         check_counts_tokens(loader, config)

@@ -6,7 +6,7 @@ from typing import Any
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.distributed_data.outlook import Budget, Outlook, Surveyor
-from hyper_parallel.trainer.config.train import TrainConfig
+from hyper_parallel.trainer.config.schema import TrainConfig
 
 # How far an estimate may be off, for the purpose of checking it by a count.
 _MARGIN = 1.05

@@ -16,14 +16,13 @@ from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.modeling.loss import share_and_logprobs
 from hyper_parallel.modeling.prepare import ensure_prepared
-from hyper_parallel.trainer.config.train import TrainConfig
+from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.feed import over_epochs
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
-from hyper_parallel.trainer.launch.stopping import Halt
+from hyper_parallel.trainer.launch.stopping import LoaderFailureGuard
+from hyper_parallel.trainer.losses import SourceLosses, validation_loss
 from hyper_parallel.trainer.objective import choose_dpo
 from hyper_parallel.trainer.sharding import shard_model, whole
-from hyper_parallel.trainer.source_losses import SourceLosses
-from hyper_parallel.trainer.validation import validation_loss
 
 Metrics = dict[str, Any]
 
@@ -39,7 +38,7 @@ class Loop:
         self, loader: Any, model: torch.nn.Module | None, config: TrainConfig, device: torch.device, seed: int
     ) -> None:
         self.loader, self.model, self.config, self.device, self.seed = loader, model, config, device, seed
-        self.first_wait, self.waited, self.halt = 0.0, 0.0, Halt()
+        self.first_wait, self.waited, self.halt = 0.0, 0.0, LoaderFailureGuard()
         self.optimizer: torch.optim.Optimizer | None = None
         if model is not None:
             self._limits = ModelLimits.of(model)

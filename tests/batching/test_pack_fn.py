@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.data.errors import ConfigError, DataError
-from hyper_parallel.data.media_layout import MediaLayout
+from hyper_parallel.data.fields import MediaLayout
 
 
 def batch_of(rows, seq_len, **options):

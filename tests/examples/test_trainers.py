@@ -18,8 +18,8 @@ from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.modeling.loss import loss_share
 from hyper_parallel.tasks.cli import run_job
 from hyper_parallel.trainer.feed import over_epochs
+from hyper_parallel.trainer.losses import validation_loss
 from hyper_parallel.trainer.models import build_tiny_model
-from hyper_parallel.trainer.validation import validation_loss
 from tests.examples.training import Killed, as_under_torchrun, weights
 from tests.ranks import run_ranks
 from tests.runs import ROOT, SMALL

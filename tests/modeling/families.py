@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.get_batch import GetBatch
 from hyper_parallel.batching.pack_fn import FieldPacker
-from hyper_parallel.data.media_layout import MediaLayout
+from hyper_parallel.data.fields import MediaLayout
 
 VOCAB, IMAGE = 96, 95
 BASE = {

@@ -12,6 +12,7 @@ import hyper_parallel as hp
 from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.data.demo import demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, StateError, UserError
+from hyper_parallel.distributed_data import agreement
 from hyper_parallel.tasks import train as train_task
 from hyper_parallel.tasks.cli import run_job
 from hyper_parallel.trainer.checkpoint import OPTIMIZER, list_checkpoints
@@ -108,6 +109,8 @@ def test_the_wait_for_the_first_batch_is_start_up_and_only_later_ones_are_waitin
 def train_on_each_rank(folder):
     summary = train(folder / "valid", *BIGRAM, "data.split=[8,2,0]", "train.max_steps=2")
     train(folder / "sliced", "model=none", "parallel.cp=2", "train.max_steps=2")
+    agreement.WAIT_SECONDS = 0.3
+    torch.distributed.barrier()
     with pytest.raises(ConfigError) as error:
         train(folder / "other", *BIGRAM, f"train.lr={torch.distributed.get_rank()}")
     return summary["valid_loss"], str(error.value)
@@ -118,7 +121,7 @@ def test_ranks_share_validation_and_rows_and_refuse_to_differ(tmp_path):
     expected = train(tmp_path / "one", *BIGRAM, "data.split=[8,2,0]", "train.max_steps=2")["valid_loss"]
     for valid_loss, message in run_ranks(2, train_on_each_rank, tmp_path):
         assert valid_loss == pytest.approx(expected, abs=1e-5)
-        assert "disagree on train.lr: it is 0.0 on rank 0 and 1.0 on rank 1" in message
+        assert "disagree: train.lr is" in message and "0.0 on rank 0" in message and "1.0 on rank 1" in message
     train(tmp_path / "whole", "model=none", "train.max_steps=2")
     assert read_metrics(tmp_path / "sliced", "row_hash") == read_metrics(tmp_path / "whole", "row_hash")
 

@@ -10,10 +10,10 @@ from hyper_parallel.data.blend.windows import BlendWindows
 from hyper_parallel.data.constants import ONLINE_BLEND_STRATEGIES, ONLINE_STOPPING_STRATEGIES
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RowLimits, SourceLimits, Stamp, TokenSpans
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
+from hyper_parallel.data.fields import merge_layouts
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.read_ahead import DiskWatch
 from hyper_parallel.data.map_style import as_dataset, is_map_style
-from hyper_parallel.data.media_layout import merge_layouts
 from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
 from hyper_parallel.data.windows import Order, source_slots

@@ -13,7 +13,7 @@ from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_bool,
 from hyper_parallel.data.fields import Sample, refuse_extras
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.indexed.demo import demo_indexed
-from hyper_parallel.data.indexed.gpt_windows import MAX_ENTRIES, BlendedWindows, Corpus, CorpusWindows, normalize
+from hyper_parallel.data.indexed.gpt_windows import MAX_ENTRIES, BlendedWindows, CorpusWindows, GPTCorpus, normalize
 from hyper_parallel.data.indexed.pairs import warn_of_tokenizers
 from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.logger import logger, warn_once
@@ -269,21 +269,21 @@ def _as_number(item: Any) -> float | None:
 
 def _open_corpora(
     path: Any, split: SplitWeights, split_name: str, storage: Storage, options: TokenOptions
-) -> tuple[list[Corpus], list[float] | None]:
+) -> tuple[list[GPTCorpus], list[float] | None]:
     by_split = isinstance(path, Mapping)
     if by_split:
         from hyper_parallel.data.splits import split_paths
 
         path, split, split_name = split_paths(path, split, split_name)
     names, weights = parse_blend(path)
-    corpora = {name: Corpus(name, split, split_name, storage, options) for name in dict.fromkeys(names)}
+    corpora = {name: GPTCorpus(name, split, split_name, storage, options) for name in dict.fromkeys(names)}
     warn_of_tokenizers(pair for corpus in corpora.values() for pair in corpus.sequences.pairs)
     # Megatron ignores the weight of a split's only corpus, but makes a blend of [1.0,a] that serves all splits.
     return [corpora[name] for name in names], None if by_split and len(names) == 1 else weights
 
 
 def _open_windows(
-    corpora: Sequence[Corpus],
+    corpora: Sequence[GPTCorpus],
     weights: Sequence[float] | None,
     size: int | None,
     surplus: float,
@@ -298,7 +298,7 @@ def _open_windows(
         lengths = [len(part) for part in parts]
         return BlendedWindows(parts, lengths, None if size is None else min(size, sum(lengths)), cache_dir)
     if size is None:
-        size = max(sum(corpus.windows_an_epoch(seq_len) for corpus in corpora), 1)
+        size = max(sum(corpus.windows_per_epoch(seq_len) for corpus in corpora), 1)
     shares = normalize(weights).tolist()
     wanted = [math.ceil(size * share) for share in shares]
     parts = [
@@ -308,7 +308,7 @@ def _open_windows(
     return BlendedWindows(parts, shares, sum(wanted), cache_dir)
 
 
-def _common_last_token(corpora: Sequence[Corpus]) -> int | None:
+def _common_last_token(corpora: Sequence[GPTCorpus]) -> int | None:
     last_tokens: set[int] = set()
     for corpus in corpora:
         indices = spread(len(corpus.sequences), 64)
@@ -317,7 +317,7 @@ def _common_last_token(corpora: Sequence[Corpus]) -> int | None:
     return last_tokens.pop() if len(last_tokens) == 1 else None
 
 
-def _find_eod_id(corpora: Sequence[Corpus], flag: str) -> int:
+def _find_eod_id(corpora: Sequence[GPTCorpus], flag: str) -> int:
     """The token that task=prepare ends documents with. In other files a common last token is only a hint."""
     common = _common_last_token(corpora)
     if common is not None and all(pair.manifest for corpus in corpora for pair in corpus.sequences.pairs):

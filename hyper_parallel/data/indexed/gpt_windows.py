@@ -161,10 +161,10 @@ class StoredTables:
 _CORPORA_AT_ONCE = 16
 
 # The sequences that windows are cut from, in order, and the start and stop in each.
-Pieces = tuple[np.ndarray, np.ndarray, np.ndarray]
+SequenceSpans = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-class Corpus:
+class GPTCorpus:
     """One entry of `data.path`: the sequences that a split owns of it. Several pairs count as if merged."""
 
     def __init__(
@@ -207,14 +207,14 @@ class Corpus:
             raise ConfigError(f"The lengths and offsets in the index of {self.name} disagree. Copy it again.")
         return lengths
 
-    def windows_an_epoch(self, seq_len: int) -> int:
+    def windows_per_epoch(self, seq_len: int) -> int:
         return max(self.tokens - 1, 0) // seq_len
 
 
 class CorpusWindows:
     """At least `num_samples` windows, from as many whole epochs as that takes; one epoch for None."""
 
-    def __init__(self, corpus: Corpus, seq_len: int, seed: int, num_samples: int | None, cache_dir: str) -> None:
+    def __init__(self, corpus: GPTCorpus, seq_len: int, seed: int, num_samples: int | None, cache_dir: str) -> None:
         if corpus.tokens <= (seq_len if num_samples is None else 0):
             raise EmptySplitError(
                 f"There are {corpus.tokens} tokens in {corpus.name}, and a sample takes {seq_len + 1}. "
@@ -234,12 +234,12 @@ class CorpusWindows:
 
     def read(self, indices: np.ndarray) -> np.ndarray:
         """[samples, seq_len + 1], in the files' own integer dtype."""
-        return self.join(*_side_by_side([self.find(indices)]))
+        return self.join(*_run_interleaved([self.find(indices)]))
 
-    def join(self, pieces: Pieces) -> np.ndarray:
+    def join(self, pieces: SequenceSpans) -> np.ndarray:
         return self._sequences.read_tokens(*pieces).tokens.reshape(-1, self.seq_len + 1)
 
-    def find(self, indices: np.ndarray, ahead: bool = False) -> Generator[None, None, Pieces]:
+    def find(self, indices: np.ndarray, ahead: bool = False) -> Generator[None, None, SequenceSpans]:
         """Yields wherever it may have to wait for the disk. With `ahead`, it starts reading the tokens too."""
         windows = self.tables["shuffle"][indices].astype(np.int64)
         edges = yield from self.tables.take("starts", windows, np.full(len(windows), 2))
@@ -261,7 +261,7 @@ class CorpusWindows:
         return sequences, starts, stops
 
     def documents(self, index: int) -> list[tuple[Origin, int, int]]:
-        ((sequences, starts, stops),) = _side_by_side([self.find(np.array([index]))])
+        ((sequences, starts, stops),) = _run_interleaved([self.find(np.array([index]))])
         spans = zip(sequences.tolist(), starts.tolist(), stops.tolist(), strict=True)
         return [(self._sequences.origin(sequence), start, stop) for sequence, start, stop in spans if stop > start]
 
@@ -295,7 +295,7 @@ class BlendedWindows:
         sources, samples = self.tables["sources"][indices], self.tables["samples"][indices]
         present = np.unique(sources).tolist()
         parts, is_cold = [self.parts[source] for source in present], self._disk.was_used()
-        found = _side_by_side([self.parts[source].find(samples[sources == source], is_cold) for source in present])
+        found = _run_interleaved([self.parts[source].find(samples[sources == source], is_cold) for source in present])
         if sum(self.corpora[source].ranged for source in present) > 1:
             with ThreadPoolExecutor(_CORPORA_AT_ONCE, "storage") as pool:
                 pieces = list(pool.map(CorpusWindows.join, parts, found))
@@ -310,9 +310,9 @@ class BlendedWindows:
         return self.parts[self.tables["sources"][index]].documents(int(self.tables["samples"][index]))
 
 
-def _side_by_side(searches: Sequence[Generator[None, None, Pieces]]) -> list[Pieces]:
+def _run_interleaved(searches: Sequence[Generator[None, None, SequenceSpans]]) -> list[SequenceSpans]:
     """What each returns. They take turns, so that their waits for the disk overlap."""
-    found: dict[int, Pieces] = {}
+    found: dict[int, SequenceSpans] = {}
     while len(found) < len(searches):
         for number, search in enumerate(searches):
             try:

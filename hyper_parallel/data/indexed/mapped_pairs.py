@@ -7,9 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from hyper_parallel.data.errors import DataError
-from hyper_parallel.data.indexed.formats import INDEX_PREAMBLE, MEND, NO_MASK, IndexFile, count_bits, mask_layout
+from hyper_parallel.data.indexed.formats import (
+    INDEX_PREAMBLE,
+    MEND,
+    NO_MASK,
+    IndexFile,
+    count_bits,
+    mask_layout,
+)
 from hyper_parallel.data.indexed.pairs import Pair
-from hyper_parallel.data.indexed.read_ahead import Column, ReadAhead, ReadAheadOfNew
+from hyper_parallel.data.indexed.read_ahead import Column, ReadAhead, TrackingReadAhead
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.memory_map import map_watched, page_by_page
@@ -144,7 +151,7 @@ def copy_bits(memory: np.ndarray, firsts: np.ndarray, counts: np.ndarray, places
 _LARGE_INDEX = 1 << 24
 
 
-class Places(NamedTuple):
+class ItemLocations(NamedTuple):
     """For each item: its pair, its number there, its first token in the .bin, its length, its targets or NO_MASK."""
 
     files: np.ndarray
@@ -184,7 +191,7 @@ class MappedPairs:
         # An entry is checked against its neighbours, so they are read with it.
         sequences = [Column(layout["lengths_at"], 32), Column(layout["pointers_at"], 64, after=8)]
         index_end = max(at[file.path] + file.size for pair in pairs for file in (pair.idx, pair.mask) if file)
-        of_index = partial(ReadAheadOfNew, size=index_end) if self.count > _LARGE_INDEX else ReadAhead
+        of_index = partial(TrackingReadAhead, size=index_end) if self.count > _LARGE_INDEX else ReadAhead
         self._documents_ahead, self._sequences_ahead, self._tokens_ahead, self._bits_ahead = (
             kind(self._memory, columns, len(pairs))
             for kind, columns in (
@@ -226,7 +233,7 @@ class MappedPairs:
         ahead = self._documents_ahead if self._unit == "document" else self._sequences_ahead
         ahead.request(self.number(items), items, np.ones(len(items), np.int64))
 
-    def locate(self, items: np.ndarray) -> Places:
+    def locate(self, items: np.ndarray) -> ItemLocations:
         """Where the items lie, with each one's index entries checked. Takes over `items`, as `number` does."""
         if len(items) > 1:  # for one item it would cost more than the read
             self._watch.check()
@@ -246,16 +253,16 @@ class MappedPairs:
                 f"{pair.idx.path}{' or its .mask' if pair.mask else ''} is damaged at {self._unit} "
                 f"{items[damaged] + 1}: its entries disagree with their neighbours or point outside the .bin. {MEND}"
             )
-        return Places(files, items, *found)
+        return ItemLocations(files, items, *found)
 
-    def read_ahead(self, places: Places, starts: np.ndarray, counts: np.ndarray) -> None:
+    def read_ahead(self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray) -> None:
         """Start reading the spans' tokens and masks from local files. It comes before `tokens` and `mask`."""
         positions = places.positions + starts
         self._tokens_ahead.request(places.files, positions, counts)
         if self.masked:
             self._bits_ahead.request(places.files, positions, counts * (places.targets != NO_MASK))
 
-    def tokens(self, places: Places, starts: np.ndarray, counts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    def tokens(self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """The spans end to end, as integers that are known not to be negative."""
         tokens = np.empty(offsets[-1], self._dtype)
         positions = places.positions + starts
@@ -291,7 +298,7 @@ class MappedPairs:
                 raise DataError(f"{file.path} gave {len(piece):,} bytes for bytes {start:,} to {stop:,}: it changed.")
         return dict(zip(chosen.tolist(), pieces, strict=True))
 
-    def _refuse(self, bad: np.ndarray, tokens: np.ndarray, places: Places, offsets: np.ndarray) -> None:
+    def _refuse(self, bad: np.ndarray, tokens: np.ndarray, places: ItemLocations, offsets: np.ndarray) -> None:
         if bad.any():
             span = np.searchsorted(offsets, bad.argmax(), "right") - 1
             raise DataError(
@@ -300,7 +307,9 @@ class MappedPairs:
                 "The file is damaged, or was written with a dtype too small for its vocabulary. Prepare it again."
             )
 
-    def mask(self, places: Places, starts: np.ndarray, counts: np.ndarray, offsets: np.ndarray) -> np.ndarray | None:
+    def mask(
+        self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray, offsets: np.ndarray
+    ) -> np.ndarray | None:
         """The spans' masks end to end, true all through an item without one. None where no item has one."""
         chosen = np.flatnonzero(places.targets != NO_MASK) if self.masked else ()
         if not len(chosen):
@@ -310,7 +319,7 @@ class MappedPairs:
         return mask
 
     def count_targets(
-        self, places: Places, starts: np.ndarray, counts: np.ndarray, recount: bool = False
+        self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray, recount: bool = False
     ) -> np.ndarray:
         """The targets after each span's first token. A whole item's count is stored, and used unless `recount`."""
         after_first = np.maximum(counts - 1, 0)
@@ -323,5 +332,5 @@ class MappedPairs:
             targets[chosen] = count_bits(self._memory, firsts, after_first[chosen])
         return targets
 
-    def _first_bits(self, places: Places, starts: np.ndarray) -> np.ndarray:
+    def _first_bits(self, places: ItemLocations, starts: np.ndarray) -> np.ndarray:
         return 8 * self._layout["bits_at"][places.files] + places.positions + starts

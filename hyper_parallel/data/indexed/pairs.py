@@ -9,8 +9,7 @@ from hyper_parallel.data.indexed.token_files import TokenFile, TokenOptions, fin
 from hyper_parallel.data.indexed.token_index import index_token_files
 from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.listing import Listing, OnFault, stop_at
-from hyper_parallel.data.storage.paths import FileInfo
+from hyper_parallel.data.storage.paths import FileInfo, OnFault, PathListing, stop_at
 
 # A pair takes up to three mappings, of the 65,530 that Linux allows a process by default.
 MAX_PAIRS = 20_000
@@ -51,7 +50,7 @@ def find_pairs(
     """
     if isinstance(path, Pair):
         return [path]
-    listing = Listing[Pair | TokenFile](
+    listing = PathListing[Pair | TokenFile](
         lambda item: item.paths,
         "a prefix, file, glob, folder or URL, or a list of them. To weight corpora, use data=blend.",
         lambda item: (

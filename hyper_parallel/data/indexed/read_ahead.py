@@ -27,7 +27,7 @@ _TRIED, _TRIED_AFTER_DISK = 4, 64
 _REPEAT_NANOSECONDS = 10**9
 # What is kept of the last request. `_TOUCHED` only keeps the compiler from leaving out a load.
 _FILE, _STOP, _DIGEST, _TIME, _DISK_USE, _TOUCHED = range(6)
-# For `ReadAheadOfNew`: the fewest spans that it takes on, and the pages after which it forgets all.
+# For `TrackingReadAhead`: the fewest spans that it takes on, and the pages after which it forgets all.
 _LARGE_READ, _REMEMBERED_PAGES = 1024, 1 << 17
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
@@ -195,7 +195,7 @@ def _note_pages(
     return (found if found < len(pages) else -1), is_old
 
 
-class ReadAheadOfNew(ReadAhead):
+class TrackingReadAhead(ReadAhead):
     """For an index in the first `size` bytes that is read in strata, where a large read has a few new pages among
     many that were read just now. Trying some spans would miss those, so it remembers the pages.
     """

@@ -12,7 +12,7 @@ from hyper_parallel.data.errors import DataError, EmptyDataError, check_choice
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.indexed.formats import MEND, NO_MASK, IndexFile
-from hyper_parallel.data.indexed.mapped_pairs import MappedPairs, Places
+from hyper_parallel.data.indexed.mapped_pairs import ItemLocations, MappedPairs
 from hyper_parallel.data.indexed.pairs import find_pairs
 from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.metadata import Metadata
@@ -102,7 +102,7 @@ class IndexedDataset(MeasuredDataset):
 
     def _spans(
         self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray
-    ) -> tuple[Places, np.ndarray, np.ndarray]:
+    ) -> tuple[ItemLocations, np.ndarray, np.ndarray]:
         places = self._open.locate(self._items(indices))
         starts, stops = np.asarray(starts, np.int64), np.asarray(stops, np.int64)
         if not starts.shape == stops.shape == places.lengths.shape:
@@ -111,7 +111,7 @@ class IndexedDataset(MeasuredDataset):
             raise IndexError("A span reaches outside its sample.")
         return places, starts, stops - starts
 
-    def _gather(self, places: Places, starts: np.ndarray, counts: np.ndarray) -> TokenSpans:
+    def _gather(self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray) -> TokenSpans:
         self._open.read_ahead(places, starts, counts)
         offsets = np.zeros(len(counts) + 1, np.int64)
         np.cumsum(counts, out=offsets[1:])

@@ -16,8 +16,7 @@ from numpy.lib import format as npy_format
 from hyper_parallel.data.errors import ConfigError, DataError, check_choice, check_integer
 from hyper_parallel.data.logger import printable, warn_once
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.listing import OnFault, warn_of_splits
-from hyper_parallel.data.storage.paths import FileInfo, full_name
+from hyper_parallel.data.storage.paths import FileInfo, OnFault, full_name, warn_of_splits
 
 TOKEN_DTYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 NO_EOD = "none"

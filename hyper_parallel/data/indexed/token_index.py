@@ -27,9 +27,8 @@ from hyper_parallel.data.indexed.token_files import COPY_AGAIN, FORMATS, NO_EOD,
 from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.listing import OnFault
 from hyper_parallel.data.storage.memory_map import map_files
-from hyper_parallel.data.storage.paths import FileInfo
+from hyper_parallel.data.storage.paths import FileInfo, OnFault
 
 # Raise it when a file would get other documents.
 TOKEN_INDEX_VERSION = 1

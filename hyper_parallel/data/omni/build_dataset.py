@@ -10,9 +10,8 @@ from typing import Any
 from hyper_parallel.data.constants import TYPE2INDEX
 from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
-from hyper_parallel.data.fields import refuse_extras
+from hyper_parallel.data.fields import MediaLayout, refuse_extras
 from hyper_parallel.data.logger import global_rank, warn_once
-from hyper_parallel.data.media_layout import MediaLayout
 from hyper_parallel.data.online.blocks import MAX_RECORD_BYTES
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights, split_shares

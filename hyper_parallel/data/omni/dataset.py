@@ -7,10 +7,9 @@ import numpy as np
 
 from hyper_parallel.data.dataset import MeasuredDataset, Origin, RowLimits
 from hyper_parallel.data.errors import RecordError
-from hyper_parallel.data.fields import Fields, Sample
+from hyper_parallel.data.fields import Fields, MediaLayout, Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.media_layout import MediaLayout
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.omni.survey import Survey, measure, transform_at
 from hyper_parallel.data.splits import SplitWeights, split_range

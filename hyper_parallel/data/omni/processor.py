@@ -11,10 +11,9 @@ from PIL import Image
 
 from hyper_parallel.data.constants import OMNI_CP_TOKEN_FIELDS, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, MediaError, RecordError, UserError
-from hyper_parallel.data.fields import Sample
+from hyper_parallel.data.fields import MediaLayout, Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.kernel import kernel
-from hyper_parallel.data.media_layout import MediaLayout
 from hyper_parallel.data.omni.loading import load_processor, read_config
 
 # These place an image's tokens as `grid_positions` does. Only the first places a video's that way too.

@@ -12,7 +12,7 @@ from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, ch
 FAULT_KEY = "__online_bad_record__"
 
 
-class Block(NamedTuple):
+class FileBlock(NamedTuple):
     """A part of a file that can be read alone. `start` and `stop` count bytes, row groups or record batches.
 
     size: about how many of the file's bytes it covers.
@@ -59,7 +59,7 @@ def whole_file(size: int) -> EvenCuts:
     return EvenCuts(size, max(size, 1), size)
 
 
-class BlockList(Sequence[Block]):
+class BlockList(Sequence[FileBlock]):
     """The blocks of all files, computed on demand: memory grows with the files and not with their bytes."""
 
     def __init__(self, cuts: Sequence[Cuts]) -> None:
@@ -71,21 +71,21 @@ class BlockList(Sequence[Block]):
         return int(self._firsts[-1])
 
     @overload
-    def __getitem__(self, index: int) -> Block: ...
+    def __getitem__(self, index: int) -> FileBlock: ...
 
     @overload
-    def __getitem__(self, index: slice) -> list[Block]: ...
+    def __getitem__(self, index: slice) -> list[FileBlock]: ...
 
-    def __getitem__(self, index: int | slice) -> Block | list[Block]:
+    def __getitem__(self, index: int | slice) -> FileBlock | list[FileBlock]:
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
         index = range(len(self))[index]
         file = int(self._firsts.searchsorted(index, side="right")) - 1
         cuts, number = self._cuts[file], index - int(self._firsts[file])
         if not isinstance(cuts, EvenCuts):
-            return Block(file, *cuts[number])
+            return FileBlock(file, *cuts[number])
         start, stop = number * cuts.step, min((number + 1) * cuts.step, cuts.total)
-        return Block(file, start, stop, cuts.size * stop // cuts.total - cuts.size * start // cuts.total)
+        return FileBlock(file, start, stop, cuts.size * stop // cuts.total - cuts.size * start // cuts.total)
 
 
 MAX_RECORD_BYTES = 64 << 20

@@ -35,7 +35,7 @@ def _own_csv_module() -> Any:
 _csv = _own_csv_module()
 
 
-class Dialect:
+class CsvDialect:
     """RFC 4180 for one delimiter, with spaces allowed around a quoted cell."""
 
     def __init__(self, delimiter: bytes, quotes: bool) -> None:
@@ -105,7 +105,7 @@ class Header(NamedTuple):
     is_spaced: bool = False
 
 
-_dialect = lru_cache(maxsize=None)(Dialect)
+_dialect = lru_cache(maxsize=None)(CsvDialect)
 
 
 def _below_title(candidates: list[tuple[list[str], Header]]) -> tuple[list[str], Header]:
@@ -237,7 +237,7 @@ class CsvReader(TextReader):
                     yield data, start, start + size, number
                 start, number = start + size, number + count
 
-    def _pass_oversized(self, pieces: Iterator[bytes], dialect: Dialect, number: int) -> tuple[int, int]:
+    def _pass_oversized(self, pieces: Iterator[bytes], dialect: CsvDialect, number: int) -> tuple[int, int]:
         """The bytes and lines of a row that is too large to hold."""
         size, count, is_open = 0, 0, False
         whole = True

@@ -20,9 +20,9 @@ from hyper_parallel.data.online.blocks import (
     BLOCK_BYTES,
     FAULT_KEY,
     MAX_RECORD_BYTES,
-    Block,
     BlockList,
     Cuts,
+    FileBlock,
     RawRecord,
     ReadOptions,
 )
@@ -38,7 +38,7 @@ from hyper_parallel.data.storage.paths import FileInfo, is_remote
 if TYPE_CHECKING:
     from hyper_parallel.data.online.table_reader import ArrowReader, ParquetReader
 
-__all__ = ["BLOCK_BYTES", "MAX_RECORD_BYTES", "Block", "RawRecord", "RecordFiles"]
+__all__ = ["BLOCK_BYTES", "MAX_RECORD_BYTES", "FileBlock", "RawRecord", "RecordFiles"]
 
 # Blocks, places and offsets are stored in states and caches: a change to any of them is a new version.
 READER_VERSION = 1
@@ -137,7 +137,7 @@ class RecordFiles:
         return fingerprint(self.fingerprint(), self.options.columns, [(file.size, file.stamp) for file in self.files])
 
     @cached_property
-    def blocks(self) -> Sequence[Block]:
+    def blocks(self) -> Sequence[FileBlock]:
         """In file order. A block may turn out to hold no record.
 
         Listing them reads the footer of each Parquet and Arrow file, and the first bytes of each large .json file.
@@ -152,7 +152,7 @@ class RecordFiles:
         with ThreadPoolExecutor(16) as pool:
             return BlockList(list(pool.map(cut, numbers)))
 
-    def read_block(self, block: Block, offset: int = 0) -> Iterator[tuple[RawRecord, int]]:
+    def read_block(self, block: FileBlock, offset: int = 0) -> Iterator[tuple[RawRecord, int]]:
         """The block's records, each with the offset that resumes after it. Damage to a whole file is a `DataError`.
 
         Resuming seeks to the record. In Parquet it decodes from the start of a row group, and in a compressed file or

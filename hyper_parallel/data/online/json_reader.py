@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 from hyper_parallel.data.errors import DataError, RecordError
-from hyper_parallel.data.online.blocks import Block, Cuts, whole_file
+from hyper_parallel.data.online.blocks import Cuts, FileBlock, whole_file
 from hyper_parallel.data.online.columns import SAMPLED_RECORDS, excerpt, has_wanted, lone_column, match_columns
 from hyper_parallel.data.online.text_reader import CHUNK_BYTES, Scanned, TextReader, decode
 
@@ -121,7 +121,7 @@ class JsonReader(TextReader):
             return whole_file(self.file.size)
         return super().cuts()
 
-    def read(self, block: Block, offset: int) -> Iterator[tuple[int, Any, int]]:
+    def read(self, block: FileBlock, offset: int) -> Iterator[tuple[int, Any, int]]:
         if self.layout == "lines":
             yield from super().read(block, offset)
         elif block.start == 0:

@@ -11,8 +11,15 @@ from hyper_parallel.data.constants import ONLINE_FILE_FORMATS
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.logger import logger, warn_once
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.listing import Listing, OnFault, spelled_length, stop_at, warn_of_splits
-from hyper_parallel.data.storage.paths import FileInfo, full_name
+from hyper_parallel.data.storage.paths import (
+    FileInfo,
+    OnFault,
+    PathListing,
+    full_name,
+    spelled_length,
+    stop_at,
+    warn_of_splits,
+)
 
 FILE_FORMATS = ONLINE_FILE_FORMATS | {".ndjson": "json", ".tsv": "csv", ".txt": "text", ".feather": "arrow"}
 FILE_FORMATS[".tar"] = "tar"
@@ -75,7 +82,7 @@ def find_files(path: Any, storage: Storage, on_fault: OnFault = stop_at, documen
     cannot be read, such as .bz2, is an error. Of a folder saved by `datasets`, only the shards are read. A file that is
     found through a link too is read once, under its own name.
     """
-    listing = Listing[FileInfo](
+    listing = PathListing[FileInfo](
         lambda file: [file.path],
         "a file, a glob, a folder, or a list of these.",
         lambda file: f"data.path names {file.path} twice. List it once; data=blend repeats data by weight.",

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from hyper_parallel.data.errors import DataError, UserError
 from hyper_parallel.data.logger import warn_once
-from hyper_parallel.data.online.blocks import FAULT_KEY, Block, Cuts, EvenCuts, ReadOptions, whole_file
+from hyper_parallel.data.online.blocks import FAULT_KEY, Cuts, EvenCuts, FileBlock, ReadOptions, whole_file
 from hyper_parallel.data.online.columns import select_columns
 from hyper_parallel.data.online.listing import FileFormat
 from hyper_parallel.data.storage import Storage
@@ -167,7 +167,7 @@ class ParquetReader(TableReader):
                 start, size = stop, 0
         return cuts
 
-    def read(self, block: Block, offset: int) -> Iterator[tuple[int, Any, int]]:
+    def read(self, block: FileBlock, offset: int) -> Iterator[tuple[int, Any, int]]:
         metadata, columns, firsts = self._footer
         with self._open() as source:
             # With a buffer size and no pre-buffering, pages are read as they are needed, and not a row group at once.
@@ -226,7 +226,7 @@ class ArrowReader(TableReader):
                 reader = pa.ipc.open_file(source, options=options)
                 yield from ((number, reader.get_batch(number)) for number in range(start, stop))
 
-    def read(self, block: Block, offset: int) -> Iterator[tuple[int, Any, int]]:
+    def read(self, block: FileBlock, offset: int) -> Iterator[tuple[int, Any, int]]:
         columns = self._layout[1]
         for number, batch in self._batches(max(offset >> _ROW_BITS, block.start), block.stop):
             try:

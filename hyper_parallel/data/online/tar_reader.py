@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
 from hyper_parallel.data.errors import DataError, RecordError
-from hyper_parallel.data.online.blocks import FAULT_KEY, Block, Cuts, ReadOptions, whole_file
+from hyper_parallel.data.online.blocks import FAULT_KEY, Cuts, FileBlock, ReadOptions, whole_file
 from hyper_parallel.data.online.columns import excerpt
 from hyper_parallel.data.online.json_reader import parse_json
 from hyper_parallel.data.online.listing import FileFormat
@@ -27,7 +27,7 @@ _HIDDEN = re.compile(r"(^|/)(\.[^./]|__MACOSX/|__\w+__[./])")
 _NOTICE = re.compile(r"(.*/)?((readme|licen[cs]e)\.(md|txt)|thumbs\.db)", re.IGNORECASE)
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     """`suffix` is what follows the name's first dot, in lower case. `start` is None for a link or the like."""
 
     name: str
@@ -84,7 +84,7 @@ class TarReader:
     def where(self, place: int) -> str:
         return f"sample {place}"
 
-    def read(self, block: Block, offset: int) -> Iterator[tuple[int, Any, int]]:
+    def read(self, block: FileBlock, offset: int) -> Iterator[tuple[int, Any, int]]:
         """Each record's place, its data, and the offset that resumes after it."""
         groups = islice(self._groups(), offset, None)
         for number, record in enumerate(self._records(groups), offset + 1):
@@ -117,10 +117,10 @@ class TarReader:
             if not is_padding or self.storage.read_ranges([(self.file, end, self.file.size)])[0].strip(b"\0"):
                 raise tarfile.ReadError(f"at byte {end:,} there is neither a header nor its end")
 
-    def _groups(self) -> list[dict[str, Member]]:
+    def _groups(self) -> list[dict[str, TarMember]]:
         """In the order of their first members. A name that comes again begins a new record."""
-        groups: list[dict[str, Member]] = []
-        by_key: dict[str, dict[str, Member]] = {}
+        groups: list[dict[str, TarMember]] = []
+        by_key: dict[str, dict[str, TarMember]] = {}
         for entry in self._members():
             folder, _, name = entry.name.rpartition("/")
             stem, _, suffix = name.partition(".")
@@ -131,12 +131,12 @@ class TarReader:
                 groups.append({})
                 by_key[key] = groups[-1]
             start = entry.offset_data if entry.isreg() and not entry.issparse() else None
-            by_key[key][suffix] = Member(entry.name, suffix, start, entry.size)
+            by_key[key][suffix] = TarMember(entry.name, suffix, start, entry.size)
         return [group for group in groups if not all(_NOTICE.fullmatch(member.name) for member in group.values())]
 
-    def _records(self, groups: Iterator[dict[str, Member]]) -> Iterator[dict[str, Any]]:
+    def _records(self, groups: Iterator[dict[str, TarMember]]) -> Iterator[dict[str, Any]]:
         """Texts are fetched for many records at once, which a store does side by side."""
-        batch: list[list[Member]] = []
+        batch: list[list[TarMember]] = []
         size = 0
         for group in groups:
             batch.append(list(group.values()))
@@ -146,7 +146,7 @@ class TarReader:
                 batch, size = [], 0
         yield from self._fetch(batch)
 
-    def _fetch(self, batch: Sequence[list[Member]]) -> Iterator[dict[str, Any]]:
+    def _fetch(self, batch: Sequence[list[TarMember]]) -> Iterator[dict[str, Any]]:
         limit = self.options.max_record_bytes
         ranges = {
             member: (self.file, member.start, member.start + member.size)
@@ -159,7 +159,7 @@ class TarReader:
         for members in batch:
             yield self._record(members, texts) if _text_bytes(members) <= limit else self.options.oversized("its text")
 
-    def _record(self, members: Sequence[Member], texts: Mapping[Member, bytes]) -> dict[str, Any]:
+    def _record(self, members: Sequence[TarMember], texts: Mapping[TarMember, bytes]) -> dict[str, Any]:
         described: dict[str, Any] = {}
         columns: dict[str, Any] = {}
         for member in members:
@@ -183,5 +183,5 @@ class TarReader:
         return described | columns
 
 
-def _text_bytes(members: Sequence[Member]) -> int:
+def _text_bytes(members: Sequence[TarMember]) -> int:
     return sum(member.size for member in members if member.is_text)

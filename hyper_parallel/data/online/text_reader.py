@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from hyper_parallel.data.errors import DataError, RecordError
-from hyper_parallel.data.online.blocks import Block, Cuts, EvenCuts, ReadOptions, whole_file
+from hyper_parallel.data.online.blocks import Cuts, EvenCuts, FileBlock, ReadOptions, whole_file
 from hyper_parallel.data.online.listing import FileFormat
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.paths import FileInfo
@@ -153,7 +153,7 @@ class TextReader:
                     return
                 position, inside = end, not line.endswith(LINE_ENDS)
 
-    def read(self, block: Block, offset: int) -> Iterator[tuple[int, Any, int]]:
+    def read(self, block: FileBlock, offset: int) -> Iterator[tuple[int, Any, int]]:
         """Each record's place, its data, and the offset that resumes after it."""
         self.check()
         if self.form.compression:

@@ -26,7 +26,7 @@ from hyper_parallel.data.storage.paths import WEB_PROTOCOLS, FileInfo, changed, 
 
 T = TypeVar("T")
 # A URL, and what its store says of it.
-Entry = tuple[str, Mapping[str, Any]]
+RemoteEntry = tuple[str, Mapping[str, Any]]
 # Stores of plain keys, where one name can be both an object and a folder.
 _KEYED_PROTOCOLS = (*S3_PROTOCOLS, "msc", "gs", "gcs")
 _FOLDER = {"type": "directory"}
@@ -128,13 +128,13 @@ class ObjectStore:
     def _details(self, url: str) -> Mapping[str, Any]:
         return self._client.request(url, lambda system, path: system.info(path))
 
-    def _entry(self, url: str) -> list[Entry]:
+    def _entry(self, url: str) -> list[RemoteEntry]:
         try:
             return [(url, self._details(url))]
         except MissingObjectError:
             return []
 
-    def _named(self, url: str, wants_folder: bool) -> list[Entry]:
+    def _named(self, url: str, wants_folder: bool) -> list[RemoteEntry]:
         """The object or folder at `url`. A store answers with the object where there are both."""
         entries = self._entry(url)
         if not entries or _is_folder(details := entries[0][1]) or protocol_of(url) not in _KEYED_PROTOCOLS:
@@ -145,10 +145,10 @@ class ObjectStore:
             return entries
         return [(url, _FOLDER), *(entries if details["size"] and not wants_folder else ())]
 
-    def _children(self, entries: Sequence[Entry]) -> list[Entry]:
+    def _children(self, entries: Sequence[RemoteEntry]) -> list[RemoteEntry]:
         """What the folders among `entries` hold. msc's own `find` and `glob` use threads that do not survive a fork."""
 
-        def children(url: str) -> list[Entry]:
+        def children(url: str) -> list[RemoteEntry]:
             def listing(system: Any, path: str) -> list[tuple[str, Mapping[str, Any]]]:
                 if protocol_of(url) in S3_PROTOCOLS:
                     return list_s3_folder(system, url.partition("://")[2])
@@ -166,14 +166,14 @@ class ObjectStore:
         listings = self._map(children, [url for url, details in entries if _is_folder(details)])
         return [entry for listing in listings for entry in listing]
 
-    def _with_all_below(self, entries: list[Entry]) -> list[Entry]:
+    def _with_all_below(self, entries: list[RemoteEntry]) -> list[RemoteEntry]:
         found = []
         while entries:
             found += entries
             entries = [entry for entry in self._children(entries) if _name_matches(entry[0], "*")]
         return found
 
-    def _matches(self, pattern: str) -> list[Entry]:
+    def _matches(self, pattern: str) -> list[RemoteEntry]:
         """The same matches as a local glob, listing only the folders that it can reach."""
         parts = pattern.split("/")
         fixed = next(position for position, part in enumerate(parts) if glob.has_magic(part))

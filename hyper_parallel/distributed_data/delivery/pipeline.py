@@ -19,7 +19,7 @@ from hyper_parallel.data.errors import UserError
 from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, LoadJob, ReadJob
 from hyper_parallel.distributed_data.exchange import Received
-from hyper_parallel.distributed_data.exchange.peers import Peers
+from hyper_parallel.distributed_data.peers import Peers
 from hyper_parallel.distributed_data.route import Route, RunJobs
 from hyper_parallel.distributed_data.share import Share, Ticket
 from hyper_parallel.distributed_data.state import Cursor

@@ -1,4 +1,4 @@
-"""Which row each sample goes to. Effort is counted, never timed, so that every rank finds the same answer."""
+"""Bin packing: assigns samples to rows. The work is bounded by counts, not time, so all ranks get the same rows."""
 
 from itertools import compress
 
@@ -7,7 +7,6 @@ from numpy.typing import ArrayLike
 
 from hyper_parallel.data.errors import ConfigError, DataError, check_choice, check_integer
 from hyper_parallel.data.kernel import kernel
-from hyper_parallel.distributed_data.packing.capped import pack_capped
 from hyper_parallel.distributed_data.packing.tight import tighten
 
 STRATEGIES = ("tight", "best_fit", "greedy", "none")
@@ -68,10 +67,10 @@ def pack_lengths(
     if tighter is not None:
         packings.append(tighter)
     if max_weight is None or not weights.any():
-        return _seat(descending, order, packings[-1])
+        return _assign_samples(descending, order, packings[-1])
 
     # A packing that ignores the cap may obey it all the same. Tight tries all that best_fit does, so it never loses.
-    answers = [_seat(descending, order, slots) for slots in packings]
+    answers = [_assign_samples(descending, order, slots) for slots in packings]
     obeys = [_heaviest_row(rows, weights) <= cap for rows in answers]
     allowed = list(compress(answers, obeys))
     if not obeys[0]:
@@ -90,9 +89,9 @@ def _pack_under_both_caps(
 ) -> np.ndarray:
     sizes = lengths << 32 | weights
     order = np.argsort(-sizes, kind="stable")
-    slots = pack_capped(lengths[order], seq_len, weights[order], max_weight, thorough=thorough)
-    # Samples may trade places only where their weights are equal too, but a row's number goes by length alone.
-    rows = _seat(sizes[order], order, slots)
+    slots = _pack_capped(lengths[order], seq_len, weights[order], max_weight, thorough=thorough)
+    # Samples may change places only where their weights are equal too, but a row's number goes by length alone.
+    rows = _assign_samples(sizes[order], order, slots)
     by_length = _sort_longest_first(lengths, seq_len)[1]
     leaders = by_length[np.unique(rows[by_length], return_index=True)[1]]
     return np.argsort(np.argsort(leaders))[rows]
@@ -120,7 +119,10 @@ def _integers(name: str, values: ArrayLike, least: int, limit_name: str, limit: 
 
 
 def _sort_longest_first(lengths: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted lengths and their positions. Sorting both as one integer is stable, and far faster than argsort."""
+    """Return the sorted lengths and their original positions.
+
+    Sorting length and position as one integer is stable, and much faster than argsort.
+    """
     keys = seq_len - lengths
     keys <<= 32
     order = np.arange(len(lengths))
@@ -145,7 +147,7 @@ def _greedy(lengths: np.ndarray, seq_len: int, weights: np.ndarray, max_weight: 
 
 
 def _best_fit(descending: np.ndarray, seq_len: int) -> np.ndarray:
-    """Best-fit-decreasing: the row of each of the sorted lengths."""
+    """Pack by best-fit-decreasing, and return the row of each of the sorted lengths."""
     slots, rooms, below = np.empty((3, len(descending)), np.int32)
     _place(descending, seq_len, slots, rooms, below, np.full(descending[0], -1, np.int32))
     return slots
@@ -155,7 +157,7 @@ def _best_fit(descending: np.ndarray, seq_len: int) -> np.ndarray:
 def _place(
     descending: np.ndarray, seq_len: int, slots: np.ndarray, rooms: np.ndarray, below: np.ndarray, waiting: np.ndarray
 ) -> None:
-    """Fill `slots`, with no search for the best row.
+    """Fill `slots` with each sample's best-fitting row, in constant time per sample.
 
     Rows with room for the current length form a stack with the fullest on top. The others wait in one list for each
     amount of room until the lengths have come down to it, and are then fuller than all on the stack.
@@ -182,13 +184,13 @@ def _place(
             waiting[rooms[row]] = row
 
 
-def _seat(descending: np.ndarray, order: np.ndarray, slots: np.ndarray) -> np.ndarray:
+def _assign_samples(descending: np.ndarray, order: np.ndarray, slots: np.ndarray) -> np.ndarray:
     """Give each sample a slot of its length, and number the rows by the position of their longest sample.
 
-    A packer first uses a length to top up other rows, and only then to open new ones. Were equal samples seated in
-    that order, the rows that they lead would all come late. So the runs of one length in one row are shuffled, but
-    for the last, which may be the odd one. A run takes neighbouring samples, since the first of several scattered
-    ones would bring its row too early.
+    A packer first uses a length to top up other rows, and only then to open new ones. If samples of equal length took
+    their slots in that order, the rows that they open would all come late. So the runs of one length within one row are
+    shuffled, except the last, which may be incomplete. A run takes neighbouring samples, because the first of several
+    scattered ones would make its row come too early.
     """
     rows = np.empty(len(slots), np.int64)
     _shuffle_into_rows(descending, order, slots, rows, np.empty_like(slots), np.full(slots.max() + 1, -1, np.int32))
@@ -213,7 +215,7 @@ def _shuffle_into_rows(
             runs[found] = stop
             found += stop == start or slots[stop] != slots[stop - 1]
             stop += 1
-        seat = start
+        position = start
         for run in range(found):
             state = (state * 1664525 + 1013904223) & 0xFFFFFFFF
             drawn = run + (state * (found - 1 - run) >> 32)
@@ -221,9 +223,9 @@ def _shuffle_into_rows(
             runs[drawn] = runs[run]
             row = slots[slot]
             while slot < stop and slots[slot] == row:
-                rows[order[seat]] = row ^ numbers[row]
+                rows[order[position]] = row ^ numbers[row]
                 numbers[row] = 0
-                seat += 1
+                position += 1
                 slot += 1
         start = stop
     number = 0
@@ -234,3 +236,94 @@ def _shuffle_into_rows(
             number += 1
     for sample in range(count):
         rows[sample] = numbers[rows[sample]]
+
+
+_WEIGHT_CLASSES = 32
+_BIASES = (4, 16, 1)
+
+
+def _pack_capped(
+    descending: np.ndarray, seq_len: int, weights: np.ndarray, max_weight: int, *, thorough: bool
+) -> np.ndarray:
+    """Pack under two caps, tokens and a weight such as image patches, and return the row of each sorted length.
+
+    At least one weight must be above zero. `thorough` tries every bias of `_fill_rows` and keeps the best result.
+    """
+    ascending = np.sort(weights[weights > 0])
+    quantiles = ascending[np.arange(_WEIGHT_CLASSES) * len(ascending) // _WEIGHT_CLASSES]
+    lightest = np.unique(np.concatenate([[0], quantiles, ascending[-1] * np.arange(1, 9) // 8]))
+    classes = (np.searchsorted(lightest, weights, side="right") - 1).astype(np.uint8)
+    by_class = np.argsort(classes, kind="stable")
+    starts = np.searchsorted(classes[by_class], np.arange(len(lightest) + 1))
+    lengths, weights = descending[by_class], weights[by_class]
+    tries = np.empty((len(_BIASES) if thorough else 1, len(lengths)), np.int32)
+    for rows, bias in zip(tries, _BIASES, strict=False):
+        _fill_rows(lengths, weights, starts, lightest, seq_len, max_weight, bias, np.arange(len(lengths) + 1), rows)
+    slots = np.empty(len(lengths), np.int32)
+    slots[by_class] = tries[tries.max(axis=1).argmin()]
+    return slots
+
+
+@kernel
+def _fill_rows(
+    lengths: np.ndarray,
+    weights: np.ndarray,
+    starts: np.ndarray,
+    lightest: np.ndarray,
+    seq_len: int,
+    max_weight: int,
+    bias: int,
+    unused: np.ndarray,
+    rows: np.ndarray,
+) -> None:
+    """Fill one row at a time: each class of weight offers its longest sample that fits, and the row takes the best.
+
+    The best leaves the least squared room under the two caps, each weighted by the rows that the remaining samples
+    need for it, to the power `bias`. Class c is `starts[c]:starts[c + 1]`, longest first, and weighs `lightest[c]` or
+    more. `unused` leads from each sample to the next that has no row yet.
+    """
+    row = tokens_left = weight_left = 0
+    for sample in range(len(lengths)):
+        tokens_left += lengths[sample]
+        weight_left += weights[sample]
+    while tokens_left:
+        token_rows, weight_rows = tokens_left // seq_len + 1, weight_left // max_weight + 1
+        token_stress = weight_stress = 1 << 16
+        for _ in range(bias):
+            token_stress = token_stress * token_rows // max(token_rows, weight_rows)
+            weight_stress = weight_stress * weight_rows // max(token_rows, weight_rows)
+        room, weight_room = seq_len, max_weight
+        while True:
+            best, least = -1, 1 << 62
+            for kind in range(len(lightest)):
+                if lightest[kind] > weight_room:
+                    break
+                sample, high, stop = starts[kind], starts[kind + 1], starts[kind + 1]
+                while sample < high:
+                    middle = (sample + high) >> 1
+                    if lengths[middle] > room:
+                        sample = middle + 1
+                    else:
+                        high = middle
+                for _ in range(8):  # only in the last class can a sample be too heavy
+                    while unused[sample] != sample:
+                        unused[sample] = unused[unused[sample]]
+                        sample = unused[sample]
+                    if sample >= stop:
+                        break
+                    if weights[sample] <= weight_room:
+                        spare = ((room - lengths[sample]) << 20) // seq_len
+                        spare_weight = ((weight_room - weights[sample]) << 20) // max_weight
+                        score = (token_stress + 1) * spare * spare + (weight_stress + 1) * spare_weight * spare_weight
+                        if score < least:
+                            best, least = sample, score
+                        break
+                    sample += 1
+            if best < 0:
+                break
+            rows[best], unused[best] = row, best + 1
+            room -= lengths[best]
+            weight_room -= weights[best]
+        tokens_left -= seq_len - room
+        weight_left -= max_weight - weight_room
+        row += 1

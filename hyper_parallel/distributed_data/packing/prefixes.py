@@ -1,4 +1,4 @@
-"""Packing samples that begin alike, whose common tokens a row holds once. Stored states depend on its choices."""
+"""Packs samples with common prefixes, which a row stores once. Saved states depend on every choice made here."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -9,14 +9,15 @@ import numpy as np
 from hyper_parallel.distributed_data.packing import pack_lengths
 
 PREFIXES_VERSION = 1
-# Samples are tied together for a common stretch only if that saves this part of their tokens: ties pack less tightly.
-_WORTH = 16
+# Bundles pack less tightly than samples, so samples are bundled only if that saves one token in this many.
+_MIN_SAVING = 16
 
 
-class Sorted(NamedTuple):
-    """`order` lists sequences so that those with a common beginning are together.
+class PrefixOrder(NamedTuple):
+    """Sequences sorted so that those with a common prefix are adjacent.
 
-    common: how many tokens each, in that order, has in common with the one before.
+    order: their indices, in that order.
+    common: how many leading tokens each shares with the one before it.
     """
 
     order: np.ndarray
@@ -29,79 +30,79 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
     return int(differs.argmax()) if differs.any() else size
 
 
-def sort_by_prefix(sequences: Sequence[np.ndarray]) -> Sorted:
+def sort_by_prefix(sequences: Sequence[np.ndarray]) -> PrefixOrder:
     keys = [sequence.astype(">u4").tobytes() for sequence in sequences]
     order = sorted(range(len(keys)), key=keys.__getitem__)
     common = [common_length(sequences[one], sequences[other]) for one, other in pairwise(order)]
-    return Sorted(np.array(order, np.int64), np.array([0, *common][: len(order)], np.int64))
+    return PrefixOrder(np.array(order, np.int64), np.array([0, *common][: len(order)], np.int64))
 
 
-def common_with_previous(stems: Sorted, places: np.ndarray) -> np.ndarray:
-    """For rising places in the sorted order, what each has in common with the one before it among them."""
+def common_with_previous(prefixes: PrefixOrder, places: np.ndarray) -> np.ndarray:
+    """For ascending `places` in the sorted order, the length of the prefix that each shares with the previous one."""
     bounds = np.stack([places[:-1] + 1, places[1:] + 1], axis=1).ravel()
-    return np.append(0, np.minimum.reduceat(np.append(stems.common, 0), bounds)[::2]) if len(bounds) else places * 0
+    return np.append(0, np.minimum.reduceat(np.append(prefixes.common, 0), bounds)[::2]) if len(bounds) else places * 0
 
 
 def tree_size(sequences: Sequence[np.ndarray]) -> int:
-    """Their tokens, with each shared one counted once."""
+    """The number of tokens in the sequences, with each shared token counted once."""
     return sum(map(len, sequences)) - int(sort_by_prefix(sequences).common.sum())
 
 
 def tree_cost(sequences: Sequence[np.ndarray], cost_model: Callable[..., np.ndarray]) -> int:
-    """A sequence costs what it does whole, less what its shared beginning does."""
+    """The total cost of the sequences, minus the cost of each prefix that is shared with an earlier one."""
     one_row = np.array([0, len(sequences)])
     lengths, common = np.array(list(map(len, sequences)), np.int64), sort_by_prefix(sequences).common
     return int(cost_model(lengths, one_row, None)[0] - cost_model(common, one_row, None)[0])
 
 
 class Bundle(NamedTuple):
-    """Items that go into one row, and their tokens there at most."""
+    """Items that must go into one row, and an upper bound on the tokens that they take there."""
 
     items: list[int]
     size: int
 
 
-def bundle(stems: Sorted, sizes: np.ndarray, most: int, strategy: str = "tight") -> list[Bundle]:
-    """Tie together items whose stems begin alike, from the longest common beginnings to the shortest.
+def bundle(prefixes: PrefixOrder, sizes: np.ndarray, most: int, strategy: str = "tight") -> list[Bundle]:
+    """Bundle items by common prefix, from the longest prefixes to the shortest, up to `most` tokens a bundle.
 
-    An item is a sample, or a group whose stem is what all its samples share. One of over `most` tokens stays alone.
+    An item is a sample, or a group with the prefix that all its samples share. An item over `most` stays alone.
     """
-    # Open branches of the stems' tree, from the root down: each one's depth, and the bundles below it.
+    # Open branches of the prefix tree, from the root down: each one's depth, and the bundles below it.
     path: list[tuple[int, list[Bundle]]] = [(0, [])]
-    for item, following in zip(stems.order.tolist(), [*stems.common[1:].tolist(), 0], strict=False):
+    for item, following in zip(prefixes.order.tolist(), [*prefixes.common[1:].tolist(), 0], strict=False):
         below = [Bundle([item], int(sizes[item]))]
         while path[-1][0] > following:
             depth, earlier = path.pop()
-            below = _tie([*earlier, *below], depth, max(following, path[-1][0]), most, strategy)
+            below = _merge_bundles([*earlier, *below], depth, max(following, path[-1][0]), most, strategy)
         if path[-1][0] < following:
             path.append((following, []))
         path[-1][1].extend(below)
     return sorted(path[0][1], key=lambda each: min(each.items))
 
 
-def _tie(bundles: list[Bundle], depth: int, above: int, most: int, strategy: str) -> list[Bundle]:
-    """All have `depth` tokens in common, of which `above` are common to their neighbours too."""
+def _merge_bundles(bundles: list[Bundle], depth: int, above: int, most: int, strategy: str) -> list[Bundle]:
+    """Merge bundles that share `depth` leading tokens, of which `above` are shared with their neighbours too."""
     fitting = [each for each in bundles if each.size <= most]
     own = np.array([each.size - depth for each in fitting], np.int64)
     if (
         len(fitting) < 2
         or depth >= most
-        or (depth - above) * _WORTH * len(own) < own.sum() + (depth - above) * len(own)
+        or (depth - above) * _MIN_SAVING * len(own) < own.sum() + (depth - above) * len(own)
     ):
         return bundles
     # One that adds no token fits anywhere.
     rows = np.zeros(len(own), np.int64)
     if own.sum() > most - depth:
         rows[own > 0] = pack_lengths(own[own > 0], most - depth, strategy)
-    tied = [Bundle([], depth + int(size)) for size in np.bincount(rows, own)]
+    merged = [Bundle([], depth + int(size)) for size in np.bincount(rows, own)]
     for each, row in zip(fitting, rows.tolist(), strict=True):
-        tied[row].items.extend(each.items)
-    return tied + [each for each in bundles if each.size > most]
+        merged[row].items.extend(each.items)
+    return merged + [each for each in bundles if each.size > most]
 
 
-def pack_shared(stems: Sequence[np.ndarray], sizes: np.ndarray, seq_len: int, strategy: str = "tight") -> np.ndarray:
-    """The row of each item. `sizes` are from 1 to `seq_len`."""
-    bundles = bundle(sort_by_prefix(stems), sizes, seq_len, strategy)
+def pack_shared(prefixes: Sequence[np.ndarray], sizes: np.ndarray, seq_len: int, strategy: str = "tight") -> np.ndarray:
+    """Return the row of each item, given its prefix and its size, from 1 to `seq_len`."""
+    bundles = bundle(sort_by_prefix(prefixes), sizes, seq_len, strategy)
     row_of = np.empty(len(sizes), np.int64)
     rows = pack_lengths(np.array([each.size for each in bundles], np.int64), seq_len, strategy)
     for each, row in zip(bundles, rows.tolist(), strict=True):

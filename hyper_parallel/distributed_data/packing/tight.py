@@ -1,4 +1,4 @@
-"""Fewer rows than best-fit, by closing each row exactly. It works on the histogram of lengths, not on samples.
+"""Packs into fewer rows than best-fit by filling each row exactly. It works on the histogram of lengths.
 
 1. Stop if best-fit is close to a lower bound: the token count, then Martello and Toth's L2.
 2. Open a row with the longest sample, and close it exactly with one sample or the most plentiful pair. If neither
@@ -16,12 +16,12 @@ import numpy as np
 
 from hyper_parallel.data.hashing import hash_integers
 from hyper_parallel.data.kernel import kernel
-from hyper_parallel.distributed_data.packing.program import guided_rows
+from hyper_parallel.distributed_data.packing.linear_program import linear_program_rows
 
 _GRID = 4096  # longer rows are measured in coarser units, with lengths rounded up
 _CLOSE_ENOUGH = 8192  # one spare row in this many is not worth more work
 # From version 2 on, the linear program is tried on this many samples, if a row in this many may be spare.
-_GUIDED_SAMPLES, _GUIDED_GAP = 2048, 1000
+_PROGRAM_SAMPLES, _PROGRAM_GAP = 2048, 1000
 _MOST_ROUNDS = 32
 _PATIENCE = 7  # rounds in a row that may save nothing
 _EFFORT = 2048  # histogram cells visited for each sample...
@@ -30,29 +30,29 @@ _DILUTIONS = (1, 2, 1, 4, 2)  # full rows undone for each loose one, round by ro
 _LONGEST, _PLENTIFUL, _SHORTEST = range(3)
 
 
-class _Way(NamedTuple):
-    """Which length opens a row, which goes into one that cannot be closed yet, and the share of `_short_samples`."""
+class _Heuristic(NamedTuple):
+    """Which length opens a row, which is added to a row that cannot be closed yet, and `_short_samples`' share."""
 
     opener: int = _LONGEST
     filler: int = _PLENTIFUL
     apart: int = 0
 
 
-# No one way suits every shape, so the rounds go through these.
-_WAYS = (
-    _Way(),
-    _Way(apart=32),
-    _Way(opener=_PLENTIFUL),
-    _Way(filler=_LONGEST),
-    _Way(opener=_SHORTEST),
-    _Way(filler=_LONGEST, apart=30),
-    _Way(opener=_PLENTIFUL),
-    _Way(apart=26),
+# No heuristic suits every distribution of lengths, so the rounds cycle through these.
+_HEURISTICS = (
+    _Heuristic(),
+    _Heuristic(apart=32),
+    _Heuristic(opener=_PLENTIFUL),
+    _Heuristic(filler=_LONGEST),
+    _Heuristic(opener=_SHORTEST),
+    _Heuristic(filler=_LONGEST, apart=30),
+    _Heuristic(opener=_PLENTIFUL),
+    _Heuristic(apart=26),
 )
 
 
 class _Patterns(NamedTuple):
-    """Kinds of row. Kind k holds the next `sizes[k]` lengths of `members`, and is made `repeats[k]` times."""
+    """Row patterns. Pattern k holds the next `sizes[k]` lengths of `members`, and is used `repeats[k]` times."""
 
     members: np.ndarray
     sizes: np.ndarray
@@ -90,8 +90,8 @@ def tighten(descending: np.ndarray, seq_len: int, rows_to_beat: int, version: in
         return None
     best = _search(counts, bound, len(descending))
     spare = min(best.rows, rows_to_beat) - bound
-    if version > 1 and len(descending) >= _GUIDED_SAMPLES and spare > bound // _GUIDED_GAP + 2:
-        best = min(best, _guided(counts), key=lambda each: each.rows)
+    if version > 1 and len(descending) >= _PROGRAM_SAMPLES and spare > bound // _PROGRAM_GAP + 2:
+        best = min(best, _pack_by_linear_program(counts), key=lambda each: each.rows)
     if best.rows >= rows_to_beat:
         return None
     slots = np.empty(len(descending), np.int32)
@@ -115,19 +115,19 @@ def _fewest_rows(counts: np.ndarray) -> int:
 def _search(counts: np.ndarray, bound: int, samples: int) -> _Patterns:
     """Pack everything once; then undo rows and pack them anew: all of them in round 1, and the loose ones after."""
     capacity = len(counts) - 1
-    best, spent = _pack(counts, _WAYS[0])
+    best, spent = _pack(counts, _HEURISTICS[0])
     effort_limit = min(_EFFORT * samples, _MOST_EFFORT)
-    way, last_gain = 1, 0
+    heuristic, last_gain = 1, 0
     for attempt in range(1, min(_MOST_ROUNDS, samples // 32) + 1):
         if _near(best.rows, bound) or attempt > last_gain + _PATIENCE or spent > effort_limit:
             break
         undone = best.repeats if attempt == 1 else _rows_to_undo(best, capacity, attempt)
-        redone, effort = _pack(best.repeated(undone).histogram(capacity), _WAYS[way])
+        redone, effort = _pack(best.repeated(undone).histogram(capacity), _HEURISTICS[heuristic])
         spent += effort
         gain = int(undone.sum()) - redone.rows
-        # A way keeps its turn while it closes a fair part of the gap.
+        # A heuristic is used again as long as it closes a fair part of the gap to the bound.
         if attempt == 1 or 24 * gain < best.rows - bound:
-            way = (way + 1) % len(_WAYS)
+            heuristic = (heuristic + 1) % len(_HEURISTICS)
         if gain > 0:
             last_gain = attempt
         if gain >= 0:
@@ -135,38 +135,40 @@ def _search(counts: np.ndarray, bound: int, samples: int) -> _Patterns:
     return best
 
 
-def _guided(counts: np.ndarray) -> _Patterns:
-    """The linear program's rows, and a search for the few samples that they leave."""
-    most = _Patterns(*guided_rows(counts))
+def _pack_by_linear_program(counts: np.ndarray) -> _Patterns:
+    """Take the linear program's rows, and pack the few samples that they leave with `_search`."""
+    most = _Patterns(*linear_program_rows(counts))
     rest = counts - most.histogram(len(counts) - 1)
     return most.plus(_search(rest, _fewest_rows(rest), int(rest.sum()))) if rest.any() else most
 
 
 def _rows_to_undo(patterns: _Patterns, capacity: int, attempt: int) -> np.ndarray:
-    """How many rows of each kind: all that have over the mean room, and a random few times as many of the others."""
+    """How many rows of each pattern to unpack: all with more than the mean free room, and a random few others."""
     rooms = capacity - np.add.reduceat(patterns.members, np.cumsum(patterns.sizes) - patterns.sizes)
     loose = rooms > (rooms * patterns.repeats).sum() // patterns.rows
     wanted = (int(patterns.repeats[loose].sum()) + 8) * _DILUTIONS[attempt % len(_DILUTIONS)]
     share = min(1024 * wanted // patterns.rows + 1, 1024)
-    dice = (hash_integers(np.arange(len(rooms)), attempt) >> np.uint64(54)).astype(np.int64)
-    return np.where(loose, patterns.repeats, (patterns.repeats * share + dice) // 1024)
+    draws = (hash_integers(np.arange(len(rooms)), attempt) >> np.uint64(54)).astype(np.int64)
+    return np.where(loose, patterns.repeats, (patterns.repeats * share + draws) // 1024)
 
 
-def _pack(counts: np.ndarray, way: _Way) -> tuple[_Patterns, int]:
-    """A packing of the histogram, and the effort that it took."""
-    if not way.apart:
-        return _pack_together(counts, way)
-    short = _short_samples(counts, way.apart)
-    first, first_effort = _pack_together(short, way)
-    second, second_effort = _pack_together(counts - short, way)
+def _pack(counts: np.ndarray, heuristic: _Heuristic) -> tuple[_Patterns, int]:
+    """Return a packing of the histogram, and the number of histogram cells that were visited."""
+    if not heuristic.apart:
+        return _pack_together(counts, heuristic)
+    short = _short_samples(counts, heuristic.apart)
+    first, first_effort = _pack_together(short, heuristic)
+    second, second_effort = _pack_together(counts - short, heuristic)
     return first.plus(second), first_effort + second_effort
 
 
-def _pack_together(counts: np.ndarray, way: _Way) -> tuple[_Patterns, int]:
+def _pack_together(counts: np.ndarray, heuristic: _Heuristic) -> tuple[_Patterns, int]:
     samples = int(counts.sum())
     members, sizes, repeats = np.empty((3, samples + 2), np.int64)
     uses = np.zeros_like(counts)
-    kinds, effort = _close_rows(counts.copy(), samples, way.opener, way.filler, uses, members, sizes, repeats)
+    kinds, effort = _close_rows(
+        counts.copy(), samples, heuristic.opener, heuristic.filler, uses, members, sizes, repeats
+    )
     return _Patterns(members[: sizes[:kinds].sum()], sizes[:kinds], repeats[:kinds]), effort
 
 

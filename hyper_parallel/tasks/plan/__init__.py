@@ -20,8 +20,8 @@ from hyper_parallel.tasks.plan.table import one_line, print_plan
 from hyper_parallel.tasks.report import INSTALL_HINT, can_draw
 from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, shortfall
 from hyper_parallel.trainer.build import build_dataloader
+from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.config.target import plain
-from hyper_parallel.trainer.config.train import TrainConfig
 from hyper_parallel.trainer.launch.ranks import training_dp_size
 from hyper_parallel.trainer.run_folder import run_folder, single_process
 

@@ -14,7 +14,7 @@ from hyper_parallel.data.logger import logger
 from hyper_parallel.modeling.loss import loss_share
 from hyper_parallel.modeling.prepare import ensure_prepared, prepare_model
 from hyper_parallel.trainer.feed import check_even_steps, check_ranks, over_epochs
-from hyper_parallel.trainer.validation import validation_loss
+from hyper_parallel.trainer.losses import validation_loss
 
 STATE_KEY = "hyper_parallel_loader"
 _LOSS_KEYS = ("shift_labels", "num_items_in_batch")

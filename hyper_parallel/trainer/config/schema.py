@@ -1,15 +1,72 @@
 """The typed sections. Every other section holds a `_target_`, whose signature is its schema."""
 
-from dataclasses import dataclass, fields
+import math
+from dataclasses import dataclass, field, fields
 from importlib import import_module
 from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hyper_parallel.data.errors import ConfigError, check_integer, suggest
+from hyper_parallel.data.errors import ConfigError, check_choice, check_integer, check_number, suggest
+from hyper_parallel.distributed_data.recipe import read_steps, read_tokens
 from hyper_parallel.trainer.config.target import plain, plain_section
-from hyper_parallel.trainer.config.train import TrainConfig
+
+
+@dataclass
+class TrainConfig:
+    """The options of the built-in loop, which docs/training.md describes."""
+
+    max_steps: int | None = None
+    epochs: int | None = None
+    skip_steps: list[Any] = field(default_factory=list)
+    resume: str | None = None
+    save_every: int | None = 1000
+    keep_checkpoints: int | None = 3
+    eval_every: int | None = 1000
+    eval_steps: int | None = 8
+    lr: float = 3e-3
+    warmup_steps: int = 5
+    decay_steps: int | None = None
+    weight_decay: float = 0.01
+    max_grad_norm: float | None = 1.0
+    bf16: bool = False
+    hash_rows: bool = False
+    dpo_beta: float = 0.1
+    fsdp: bool = False
+    max_tokens: float | None = None
+    loggers: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for name in ("max_steps", "epochs", "save_every", "keep_checkpoints", "eval_every"):
+            if getattr(self, name) is not None:
+                check_integer(f"train.{name}", getattr(self, name))
+        if self.max_tokens is not None:
+            self.max_tokens = read_tokens("train.max_tokens", self.max_tokens, least=1)
+        read_steps(self.skip_steps)
+        for name in self.loggers:
+            check_choice("train.loggers", name, ("tensorboard", "wandb"))
+        check_integer("train.warmup_steps", self.warmup_steps, least=0)
+        if self.eval_steps is not None:
+            check_integer("train.eval_steps", self.eval_steps, least=0)
+        if self.decay_steps is not None:
+            check_integer("train.decay_steps", self.decay_steps, least=self.warmup_steps + 1)
+        for name in ("lr", "weight_decay"):
+            if not 0 <= getattr(self, name) < math.inf:
+                raise ConfigError(f"train.{name}={getattr(self, name)} must be a finite number of at least 0.")
+        check_number("train.dpo_beta", self.dpo_beta)
+        if self.max_grad_norm is not None and not self.max_grad_norm > 0:
+            raise ConfigError(f"train.max_grad_norm={self.max_grad_norm} must be above 0, or null for no clipping.")
+
+    def lr_at(self, step: int) -> float:
+        """The rate of a step, counted from 1. It ignores `max_steps`, so that extending a run does not bend it."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        if self.decay_steps is None:
+            return self.lr
+        done = min((step - self.warmup_steps) / (self.decay_steps - self.warmup_steps), 1)
+        return self.lr * (0.1 + 0.45 * (1 + math.cos(math.pi * done)))
+
 
 Section = TypeVar("Section")
 

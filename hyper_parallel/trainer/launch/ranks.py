@@ -4,7 +4,6 @@ import functools
 import os
 import time
 import uuid
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError
@@ -131,35 +130,6 @@ def from_rank_zero(value: Any) -> Any:
     if dist.is_initialized():
         dist.broadcast_object_list(values)
     return values[0]
-
-
-def check_agreement(values: Mapping[str, Any], advice: str) -> None:
-    """Raise on every rank if any rank's `values` differ from rank 0's."""
-    import torch.distributed as dist
-
-    if not dist.is_initialized():
-        return
-    ours = dict(_flatten(values))
-    first = from_rank_zero(ours)
-    names = sorted(name for name in {*ours, *first} if ours.get(name) != first.get(name))
-    problems: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(problems, (names[0], ours.get(names[0], "unset")) if names else None)
-    for rank, problem in enumerate(problems):
-        if problem is not None:
-            name, value = problem
-            raise ConfigError(
-                f"The ranks disagree on {name}: it is {first.get(name, 'unset')} on rank 0 and {value} on rank {rank}. "
-                + advice
-            )
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> list[tuple[str, str]]:
-    pairs = []
-    for name, value in values.items():
-        pairs += (
-            _flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + str(name), repr(value))]
-        )
-    return pairs
 
 
 def training_dp_size(args: Any, ranks: int | None = None) -> int:

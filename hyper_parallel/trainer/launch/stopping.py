@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch.distributed as dist
 
 from hyper_parallel.data.errors import UserError
-from hyper_parallel.distributed_data.exchange.peers import PeerError
+from hyper_parallel.distributed_data.peers import PeerError
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -62,7 +62,7 @@ def _leave_process_group() -> None:
 os.register_at_fork(after_in_child=_leave_process_group)
 
 
-class Halt:
+class LoaderFailureGuard:
     """Keeps a rank whose loader has failed in step with the others, until they hear of it at the end of the step.
 
     That rank repeats its last micro-batch, so the model's collectives are all met, and the step is thrown away.

@@ -10,7 +10,7 @@ import pytest
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.online.blocks import ReadOptions
-from hyper_parallel.data.online.files import Block, RecordFiles
+from hyper_parallel.data.online.files import FileBlock, RecordFiles
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.splits import split_paths
 from tests.data.online.reading import raw_records, read, save, texts
@@ -45,7 +45,12 @@ def test_blocks_places_and_offsets_are_pinned(tmp_path):
     save(tmp_path, "b.txt", "")
     save(tmp_path, "c.csv", "text\nh\n")
     files = pickle.loads(pickle.dumps(RecordFiles(tmp_path, block_bytes=4)))
-    assert list(files.blocks) == [Block(0, 0, 4, 4), Block(0, 4, 8, 4), Block(0, 8, 10, 2), Block(2, 0, 7, 7)]
+    assert list(files.blocks) == [
+        FileBlock(0, 0, 4, 4),
+        FileBlock(0, 4, 8, 4),
+        FileBlock(0, 8, 10, 2),
+        FileBlock(2, 0, 7, 7),
+    ]
     found = [[(raw.place, offset) for raw, offset in files.read_block(block)] for block in files.blocks]
     assert found == [[(0, 3)], [(4, 9)], [(9, 10)], [(5, 7)]]
 

@@ -11,8 +11,7 @@ from benchmarks.packing import clipped, generated_cases, our_rows, real_cases, s
 from hyper_parallel.data.hashing import fingerprint, hash_integers
 from hyper_parallel.distributed_data import packing
 from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN, PACKING_VERSION, STRATEGIES, pack_lengths
-from hyper_parallel.distributed_data.packing import capped as packing_capped
-from hyper_parallel.distributed_data.packing import program as packing_program
+from hyper_parallel.distributed_data.packing import linear_program as packing_program
 from hyper_parallel.distributed_data.packing import tight as packing_tight
 from tests.corpus import Measured, make_loader
 
@@ -129,7 +128,7 @@ def test_the_kernels_give_the_same_rows_as_plain_python(monkeypatch, seq_len, lo
         return [pack_lengths(lengths, seq_len).tolist(), capped.tolist()]
 
     compiled = pack()
-    for module in packing, packing_tight, packing_capped:
+    for module in packing, packing_tight:
         for name, value in list(vars(module).items()):
             if hasattr(value, "py_func"):
                 monkeypatch.setattr(module, name, value.py_func)
@@ -222,10 +221,10 @@ def test_version_two_gives_rows_that_fit_and_never_more_than_version_one(seq_len
 
 def test_the_programs_kernels_give_the_same_rows_as_plain_python(monkeypatch):
     counts = np.bincount(peaks(600, 300, [19, 37], 6), minlength=301)
-    compiled = packing_program.guided_rows(counts)
+    compiled = packing_program.linear_program_rows(counts)
     for name in "_solve", "_make_rows":
         monkeypatch.setattr(packing_program, name, getattr(packing_program, name).py_func)
-    assert all(map(np.array_equal, packing_program.guided_rows(counts), compiled))
+    assert all(map(np.array_equal, packing_program.linear_program_rows(counts), compiled))
     assert compiled[1] @ compiled[2] > 500
 
 

@@ -6,9 +6,9 @@ import transformers
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.media_layout import MediaLayout
+from hyper_parallel.data.fields import MediaLayout
 from hyper_parallel.modeling.limits import ModelLimits
-from hyper_parallel.trainer.config.train import TrainConfig
+from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.models import build_pretrained_model, build_tiny_model, find_vocab_size
 from tests.modeling.families import logprobs_alone, micro_batches, some_rows, tiny_model
 from tests.runs import SMALL, train

@@ -1,4 +1,4 @@
-"""The exchange route: ranks read a share of each window, tell each other its metadata, and send samples on."""
+"""The exchange route: each rank reads a part of a window, shares its metadata, and sends the samples on."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,8 +10,8 @@ from hyper_parallel.data.metadata import SampleTable
 from hyper_parallel.data.permutation import INDEX_BITS, MAX_SAMPLES
 from hyper_parallel.data.windows import Taken, source_slots
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, Loaded, LoadJob
-from hyper_parallel.distributed_data.exchange.peers import Peers
 from hyper_parallel.distributed_data.outlines import outline
+from hyper_parallel.distributed_data.peers import Peers
 from hyper_parallel.distributed_data.provenance import Addresses
 from hyper_parallel.distributed_data.schema import Bins
 
@@ -25,7 +25,7 @@ def _serials(indices: np.ndarray) -> np.ndarray:
 
 
 class Received:
-    """The samples of one block that other ranks read for this one. Those measured ahead are read from the dataset."""
+    """Reads the samples of one block. Negative indices were sent by other ranks, and the rest are in the dataset."""
 
     def __init__(self, dataset: Any, pieces: dict[tuple[int, int], Any], addresses: Addresses | None = None) -> None:
         self.dataset, self.pieces, self.addresses = dataset, pieces, addresses
@@ -38,7 +38,7 @@ class Received:
 
 
 class Exchange:
-    """The `Readers` and `Samples` of one pass over a source. A sample stays with its reader until it is dealt."""
+    """The `Readers` and `Samples` of one pass. A sample stays on the rank that read it until its row is assigned."""
 
     counts_by_reading = False
 
@@ -60,6 +60,10 @@ class Exchange:
         self._held: dict[int, tuple[Any, Any]] = {}
 
     def measure(self, slot: int, items: Sequence[Any]) -> Taken:
+        """Transform this rank's records and keep their samples.
+
+        Return the metadata of all ranks' samples. Collective.
+        """
         size = min(-(-len(items) // (self._workers * _JOBS_A_WORKER or 1)), _RECORDS_A_JOB) or 1
         jobs = [LoadJob(slot, items[first : first + size]) for first in range(0, len(items), size)]
         loaded = list(self._run_jobs(jobs)) if jobs else []
@@ -103,7 +107,7 @@ class Exchange:
         return targets
 
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Any]:
-        """What decides how these pieces are grouped and shared, on every rank. Collective."""
+        """Give every rank the parts of these spans that decide their groups and shared prefixes. Collective."""
         lengths, mine = self._table.columns[:, 0], []
         for index, start, stop in zip(indices.tolist(), starts.tolist(), stops.tolist(), strict=True):
             if index in self._held:
@@ -112,11 +116,11 @@ class Exchange:
                 mine.append(
                     [index, start, outline(sample if is_whole else self.reader.fields.cut(sample, start, stop))]
                 )
-        pieces = {(index, start): piece for parcel in self.gather(mine) for index, start, piece in parcel}
+        pieces = {(index, start): piece for message in self.gather(mine) for index, start, piece in message}
         return Received(self.reader.dataset, pieces).read(indices, starts, stops)
 
     def origin(self, index: int) -> Origin:
-        """Collective, since only its reader knows."""
+        """The file and record of a sample. Collective, because only the rank that read it knows them."""
         if index >= 0:
             return self.reader.dataset.origin(index)
         known = None
@@ -129,30 +133,32 @@ class Exchange:
         return Origin(*next(origin for origin in self.gather(known) if origin is not None))
 
     def address(self, index: int) -> tuple[int, int]:
-        """Of a sample that this rank has read."""
+        """The address in its source of a sample that this rank has read."""
         return self.reader.source(~index >> INDEX_BITS).address(self._held[index][1])
 
     def send(self, bins: Bins, replica_of_row: np.ndarray, peer_replicas: Sequence[int]) -> Received:
-        """Move each row's samples to every rank of the replica that it was dealt to; -1 is none."""
+        """Send each row's samples to every rank of the replica that trains on it. Replica -1 means that none does."""
         replicas = np.repeat(replica_of_row, np.diff(bins.row_starts))
         moved = np.flatnonzero((bins.indices < 0) & (replicas >= 0))
         rows = self._rows(bins.indices[moved])
         mine = self._holders[rows] == self.rank
         moved, lengths = moved[mine], self._table.columns[rows[mine], 0]
-        parcels: dict[int, list[Any]] = {replica: [] for replica in peer_replicas}
+        messages: dict[int, list[Any]] = {replica: [] for replica in peer_replicas}
         columns = (column[moved].tolist() for column in (replicas, bins.indices, bins.starts, bins.stops))
         for replica, index, start, stop, length in zip(*columns, lengths.tolist(), strict=True):
             sample = self._held[index][0]
             piece = sample if stop - start == length else self.reader.fields.cut(sample, start, stop)
             address = self.address(index) if self.reader.provenance else ()
-            parcels[replica].append([index, start, piece, *address])
-        arrived = self.swap([parcels[replica] for replica in peer_replicas])
-        pieces = {(index, start): piece for parcel in arrived for index, start, piece, *_ in parcel}
-        addresses = {entry[0]: entry[3:] for parcel in arrived for entry in parcel} if self.reader.provenance else None
+            messages[replica].append([index, start, piece, *address])
+        arrived = self.swap([messages[replica] for replica in peer_replicas])
+        pieces = {(index, start): piece for message in arrived for index, start, piece, *_ in message}
+        addresses = (
+            {entry[0]: entry[3:] for message in arrived for entry in message} if self.reader.provenance else None
+        )
         return Received(self.reader.dataset, pieces, addresses)
 
     def keep_only(self, bins: Bins, pooled: Sequence[np.ndarray] = ()) -> None:
-        """Forget every sample but those of `bins`, and those whose indices are `pooled`."""
+        """Forget all samples except those in `bins` and those whose indices are in `pooled`."""
         indices = np.concatenate([own[own < 0] for own in (bins.indices, *pooled)])
         self._held = {index: self._held[index] for index in indices.tolist() if index in self._held}
         rows = np.unique(self._rows(indices))

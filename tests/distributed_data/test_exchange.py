@@ -12,7 +12,7 @@ import torch.distributed as dist
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.serialization import decode, encode
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
-from hyper_parallel.distributed_data.exchange.peers import PeerError, Peers
+from hyper_parallel.distributed_data.peers import PeerError, Peers
 from hyper_parallel.distributed_data.topology import find_topology
 from tests.corpus import Unmeasured, join_ranks, make_loader, run_job, some_lengths, take_steps
 from tests.ranks import run_ranks

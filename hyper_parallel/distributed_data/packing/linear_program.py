@@ -1,7 +1,7 @@
-"""Rows by the cutting-stock linear program, which knows what `tight`'s rules cannot: which lengths belong together.
+"""Packs by the cutting-stock linear program, which finds combinations of lengths that `tight`'s heuristics miss.
 
-It is solved on a coarse grid, and its rows are then made of real lengths. Floats are only added, multiplied and
-divided, in a fixed order, so they round alike on every machine.
+The program is solved on a coarse grid of lengths, and its rows are then filled with real lengths. Floats are only
+added, multiplied and divided, in a fixed order, so they round the same way on every machine.
 """
 
 import numpy as np
@@ -12,8 +12,8 @@ _POINTS = 256
 _PIVOTS = 24  # for each point that has samples
 
 
-def guided_rows(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Kinds of row, as members, sizes and repeats, that hold most of a histogram of lengths."""
+def linear_program_rows(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return row patterns that hold most of a histogram of lengths, as the three arrays of `tight._Patterns`."""
     capacity = len(counts) - 1
     points = min(_POINTS, capacity)
     # A length is shared between its two nearest points, which keeps the sum. So lengths that are over their point
@@ -57,9 +57,9 @@ def _solve(
     best: np.ndarray,
     last: np.ndarray,
 ) -> None:
-    """Gilmore and Gomory's method: the simplex method, whose next column is the dearest row at today's prices.
+    """Gilmore and Gomory's column generation: the simplex method, adding the row pattern of the highest dual value.
 
-    Row k of `kinds` counts the sizes in a kind of row, which is made `uses[k]` times. `inverse` is its transpose's.
+    `kinds[k]` counts each size in pattern k, which is used `uses[k]` times. `inverse` is the inverse of `kinds.T`.
     """
     count, capacity = len(sizes), len(best) - 1
     for size in range(count):
@@ -107,35 +107,36 @@ def _make_rows(
     pools: np.ndarray,
     lows: np.ndarray,
     highs: np.ndarray,
-    seats: np.ndarray,
+    member_pools: np.ndarray,
     members: np.ndarray,
     widths: np.ndarray,
     repeats: np.ndarray,
 ) -> int:
-    """Make each kind of row from its points' `pools`, which hold lengths from `lows` to `highs`. Returns how many.
+    """Fill each pattern with real lengths from `pools`, and return the number of patterns written.
 
-    A row's members are drawn as the pools are spread, and the last two fill it as well as they can.
+    Pool p holds the lengths from `lows[p]` to `highs[p]`. Members are drawn at random in proportion to their counts,
+    except the last two, which are chosen to fill the row.
     """
     made = start = state = 0
     for kind in range(len(kinds)):
         width = 0
         for pool in range(len(pools) - 1, -1, -1):
             for _ in range(kinds[kind, pool]):
-                seats[width], width = pool, width + 1
+                member_pools[width], width = pool, width + 1
         wanted, failures = uses[kind], 0
         while wanted > 0 and failures < 8:
             room, drawn = pools.shape[1] - 1, 0
-            for seat in range(max(width - 2, 0)):
-                pool, most, members[start + seat] = seats[seat], 0, 0
+            for member in range(max(width - 2, 0)):
+                pool, most, members[start + member] = member_pools[member], 0, 0
                 for length in range(lows[pool], highs[pool] + 1):
                     state = (state * 1664525 + 1013904223) & 0xFFFFFFFF
                     if pools[pool, length] * ((state >> 16) + 1) > most:
-                        members[start + seat], most = length, pools[pool, length] * ((state >> 16) + 1)
+                        members[start + member], most = length, pools[pool, length] * ((state >> 16) + 1)
                 if not most:
                     break
-                pools[pool, members[start + seat]] -= 1
-                room, drawn = room - members[start + seat], drawn + 1
-            one, two, best = seats[max(width - 2, 0)], seats[width - 1], 0
+                pools[pool, members[start + member]] -= 1
+                room, drawn = room - members[start + member], drawn + 1
+            one, two, best = member_pools[max(width - 2, 0)], member_pools[width - 1], 0
             if width == 1:
                 for length in range(lows[one], highs[one] + 1):
                     if pools[one, length]:
@@ -149,17 +150,17 @@ def _make_rows(
                         score = (first + second << 32) + min(pools[one, first], pools[two, second])
                         if score > best:
                             members[start + drawn], members[start + drawn + 1], best = first, second, score
-            for seat in range(drawn):
-                pools[seats[seat], members[start + seat]] += 1
+            for member in range(drawn):
+                pools[member_pools[member], members[start + member]] += 1
             if not best:
                 failures += 1
                 continue
             # As in `tight`, a row is repeated while its lengths stay plentiful.
             times = 1 + (wanted - 1) // 16
-            for seat in range(width):
-                times = min(times, 1 + (pools[seats[seat], members[start + seat]] - 1) // (2 * width))
-            for seat in range(width):
-                pools[seats[seat], members[start + seat]] -= times
+            for member in range(width):
+                times = min(times, 1 + (pools[member_pools[member], members[start + member]] - 1) // (2 * width))
+            for member in range(width):
+                pools[member_pools[member], members[start + member]] -= times
             widths[made], repeats[made] = width, times
             made, start, wanted, failures = made + 1, start + width, wanted - times, 0
     return made

@@ -8,22 +8,21 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from hyper_parallel.data.serialization import encode
-from hyper_parallel.distributed_data.exchange import grid
-from hyper_parallel.distributed_data.exchange.columns import expand, squeeze
-from hyper_parallel.distributed_data.exchange.peers import Peers
+from hyper_parallel.distributed_data import peers as peers_module
+from hyper_parallel.distributed_data.peers import Peers, compress_table, decompress_table
 from tests.corpus import join_ranks, run_job
-from tests.distributed_data.exchange.test_exchange import OPTIONS, Watched, _fail, _freeze, _train
+from tests.distributed_data.test_exchange import OPTIONS, Watched, _fail, _freeze, _train
 from tests.ranks import run_ranks
 
 
 @pytest.mark.parametrize("size", [2, 16, 17, 47, 256, 257, 275, 4096, 4099])
 def test_a_parcel_reaches_any_rank_and_no_rank_has_over_15_neighbours_a_digit(size):
     for sender in {0, size // 2, size - 2, size - 1}:
-        assert sum(len(line.ranks) - 1 for line in grid.lines_of(sender, size)) <= 15 * len(f"{size - 1:x}")
+        assert sum(len(line.ranks) - 1 for line in peers_module.lines_of(sender, size)) <= 15 * len(f"{size - 1:x}")
         for receiver in {*range(0, size, 1 + size // 200), size - 1}:
             holder = sender
-            for level in [*range(len(grid.lines_of(0, size)))] * grid.count_sweeps(size):
-                line = grid.lines_of(holder, size)[level]
+            for level in [*range(len(peers_module.lines_of(0, size)))] * peers_module.count_sweeps(size):
+                line = peers_module.lines_of(holder, size)[level]
                 holder = line.ranks[line.toward(receiver)]
             assert holder == receiver
 
@@ -31,17 +30,17 @@ def test_a_parcel_reaches_any_rank_and_no_rank_has_over_15_neighbours_a_digit(si
 @given(arrays(np.int64, st.tuples(st.integers(0, 20), st.integers(1, 3))), st.booleans())
 def test_a_squeezed_table_is_the_same_again(table, is_sorted):
     table = np.sort(table, axis=0) if is_sorted else table
-    assert np.array_equal(expand(squeeze(table)), table)
+    assert np.array_equal(decompress_table(compress_table(table)), table)
 
 
 def test_a_record_of_plain_text_costs_under_two_bytes():
     table = np.zeros((10_000, 6), np.int64)
     table[:, 0], table[:, 4], table[:, 5] = np.random.default_rng(0).lognormal(6, 1.1, 10_000), np.arange(10_000), -1
-    assert len(encode(squeeze(table))) < 20_000
+    assert len(encode(compress_table(table))) < 20_000
 
 
 def _on_lines_of(width, function, *arguments):
-    grid.WIDTH = width
+    peers_module.GRID_WIDTH = width
     return function(*arguments)
 
 

@@ -1,132 +1,189 @@
-"""The runs whose states are kept. `python -m tests.stored.cases vN` writes a new version's folder, once."""
+"""How a stored case is opened, and how what it delivers is read. It uses public names only.
 
+`truth/FOLDER/NAME.json` describes a case: the `overrides` to resume it with, its `ranks`, where its `state` lies, and
+what had been delivered and was to come. `write_cases.py` wrote those files, and explains their keys.
+"""
+
+import copy
 import json
 import os
 import shutil
-import sys
-import tempfile
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
+import fsspec
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
 
 import hyper_parallel as hp
-from hyper_parallel.tasks.cli import run_job
 
 HERE = Path(__file__).resolve().parent
 SHAPE = ["packing.seq_len=24", "packing.window=16", "dataloader.global_batch_size=4", "dataloader.micro_batch_size=2"]
-SOURCES = "{a:{type:indexed,path:prepared,weight:2},b:{type:stream,path:text.jsonl,weight:[[0,1],[900,3]]}}"
-# Each with the micro-batches after which it is saved. Paths are relative to the version's folder.
-STATES = {
-    "indexed": (["data.path=prepared"], 4),
-    "inside_a_step": (["data.path=prepared", "packing=best_fit", "packing.balance=window"], 3),
-    "gpt": (["data=gpt", "data.path=unmasked"], 4),
-    "cached_text": (["data=text", "data.path=text.jsonl", "tokenizer.name=tokenizer", "packing=concat"], 4),
-    "chat": (["data=chat", "data.path=chat.jsonl", "tokenizer.name=tokenizer", "data.cache=false"], 4),
-    "stream": (["data=stream", "data.path=text.jsonl", "tokenizer.name=tokenizer", "data.split=[9,1]"], 6),
-    "blend": (["data=blend", f"+data.sources={SOURCES}", "tokenizer.name=tokenizer"], 6),
-    "strata": (["data=dummy", "data.num_samples=10000000000", "data.min_length=2", "data.max_length=40"], 4),
-}
-PHASES = "phases=[{start:100,seq_len:10},{start:230,global_batch_size:2,weights:{a:9}}]"
-
-
-def _parts(kind, *numbers, more=()):
-    path = ",".join(f"part{number}.jsonl" for number in numbers)
-    return [f"data={kind}", f"data.path=[{path}]", "tokenizer.name=tokenizer", *more]
-
-
-# The settings of each start of a run. The state is saved before the last, and is resumed under that.
-RESUMED = {
-    "phases": [[*STATES["blend"][0], PHASES] for _ in range(2)],
-    "hash_split": [
-        _parts("text", *numbers, more=["data.split=[3,1]", "data.split_by=hash"]) for numbers in ((0, 1), (1, 2))
-    ],
-    "becomes_a_source": [STATES["indexed"][0], STATES["blend"][0]],
-    "excluded": [_parts("text", 0, 1, 2, more=more) for more in ([], ["data.exclude=[{file:part1.jsonl}]"])],
-    **{
-        f"{kind}_shards": [_parts(kind, 0, 1), _parts(kind, 0, 1, 2), _parts(kind, 1, 2)] for kind in ("text", "stream")
-    },
-}
+# The run that wrote the checkpoints of v1, v2 and v2_more.
 TRAINING = ["data.path=prepared", *SHAPE, "model.hidden_size=8", "model.layers=1", "train.hash_rows=true"]
-FOLLOWING = 8
+# Cache keys hold each file's modification time, which git does not keep.
+MODIFIED = datetime(2025, 1, 1, tzinfo=UTC)
+GROUPS = ("data", "packing", "sampler", "model", "task")
 
 
-def open_loader(overrides, cache_dir):
-    return hp.build_dataloader(hp.compose_config([*overrides, *SHAPE, f"cache_dir={cache_dir}"]))
+@contextmanager
+def lay_out(root):
+    """Copies each folder's inputs to `root / FOLDER`, against which its cases' paths resolve.
+
+    Some also go to a store in memory, since only there is a cache key that holds a path the same on every machine.
+    """
+    for name in ("v1", "v2"):
+        shutil.copytree(HERE / name, root / name)
+    shutil.copytree(HERE / "v1", root / "v1_more")
+    shutil.copytree(HERE / "v1_more/inputs", root / "v1_more", dirs_exist_ok=True)
+    shutil.copytree(root / "v1_more", root / "v2_more")
+    shutil.copytree(HERE / "v2_more/inputs", root / "v2_more", dirs_exist_ok=True)
+    shutil.copytree(HERE / "v2_full/inputs", root / "v2_full")
+    for path in root.rglob("*"):
+        os.utime(path, (MODIFIED.timestamp(),) * 2)
+    store, folder = fsspec.filesystem("memory"), root / "v2_more"
+    for pattern in ("omni.jsonl", "text.jsonl", "*.png", "tokens.*", "prepared/*"):
+        for path in folder.glob(pattern):
+            store.pipe(name := f"/stored/{path.relative_to(folder)}", path.read_bytes())
+            store.store[name].created = store.store[name].modified = MODIFIED
+    try:
+        yield root
+    finally:
+        store.rm("/stored", recursive=True)
 
 
-def next_batches(loader, count):
-    batches = []
-    while len(batches) < count:
-        for batch in loader:
-            batches.append({name: tensor.tolist() for name, tensor in batch.items()})
-            if len(batches) == count:
-                break
-    return batches
+@cache
+def _compose_groups(choices):
+    return hp.compose_config(list(choices))
 
 
-def write_inputs():
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    words = ["<unk>", "<end>", "user", "assistant", *(f"w{number}" for number in range(36))]
-    backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", unk_token="<unk>")
-    tokenizer.chat_template = (
-        "{% for m in messages %}{{ m.role }} {{ m.content }}<end>{% endfor %}"
-        "{% if add_generation_prompt %}assistant {% endif %}"
-    )
-    tokenizer.save_pretrained("tokenizer")
-    random = np.random.default_rng(0)
-
-    def text(most):
-        return " ".join(random.choice(words[4:], random.integers(1, most)))
-
-    def chat():
-        return {"messages": [{"role": role, "content": text(10)} for role in ("user", "assistant")]}
-
-    Path("text.jsonl").write_text("".join(json.dumps({"text": text(30)}) + "\n" for _ in range(40)))
-    Path("chat.jsonl").write_text("".join(json.dumps(chat()) + "\n" for _ in range(40)))
+@cache
+def _parse(override):
+    parsed = OverridesParser.create().parse_override(override)
+    return parsed.key_or_group, parsed.value()
 
 
-def write_version(scratch):
-    write_inputs()
-    for output, case in (("prepared", "chat"), ("unmasked", "cached_text")):
-        prepare = ["task=prepare", f"task.output={output}", f"cache_dir={scratch}", *STATES[case][0][:3]]
-        run_job(hp.compose_config(prepare), scratch / output)
-        shutil.rmtree(f"{output}/.receipts")
-        manifest = Path(f"{output}/manifest.json")
-        manifest.write_text(manifest.read_text().replace(f"{Path.cwd()}/", ""))
-    lines = Path("text.jsonl").read_text().splitlines(keepends=True)
-    for part in range(3):
-        Path(f"part{part}.jsonl").write_text("".join(lines[part::3]))
-    Path("states").mkdir()
-    for name, (overrides, count) in STATES.items():
-        with open_loader(overrides, scratch) as loader:
-            next_batches(loader, count)
-            stored = {"overrides": overrides, "state": loader.state_dict(), "batches": next_batches(loader, FOLLOWING)}
-        Path(f"states/{name}.json").write_text(json.dumps(stored, separators=(",", ":")) + "\n")
-    for name, starts in RESUMED.items():
-        stored = {"state": None}
-        for overrides in starts:
-            with open_loader(overrides, scratch) as loader:
-                if stored["state"]:
-                    loader.load_state_dict(stored["state"])
-                stored["overrides"] = overrides
-                if overrides is not starts[-1]:
-                    next_batches(loader, 4)
-                    stored["state"] = loader.state_dict()
-                else:
-                    stored["batches"] = next_batches(loader, FOLLOWING)
-        Path(f"states/{name}.json").write_text(json.dumps(stored, separators=(",", ":")) + "\n")
-    run_job(hp.compose_config([*TRAINING, "train.max_steps=5", "train.save_every=2"]), scratch / "train")
-    shutil.copytree(scratch / "train/checkpoints/step-00000002", "checkpoint")
-    metrics = map(json.loads, (scratch / "train/metrics.jsonl").read_text().splitlines()[2:])
-    Path("steps.json").write_text(json.dumps([[step["row_hash"], step["loss"]] for step in metrics]) + "\n")
+def compose(overrides):
+    """What `hp.compose_config` gives. Composing takes longer than a case, so it is done once for a choice of groups."""
+    settings = [_parse(override) for override in overrides]
+    choices = {key: value for key, value in settings if key in GROUPS}
+    cfg = copy.deepcopy(_compose_groups(tuple(f"{key}={value}" for key, value in sorted(choices.items()))))
+    for key, value in settings:
+        if key not in GROUPS:
+            OmegaConf.update(cfg, key, value, force_add=True)
+    return cfg
 
 
-if __name__ == "__main__":
-    (HERE / sys.argv[1]).mkdir()
-    os.chdir(HERE / sys.argv[1])
-    with tempfile.TemporaryDirectory() as folder:
-        write_version(Path(folder))
+@contextmanager
+def open_ranks(overrides, ranks, cache_dir, split="train", state=None, saved_config=None):
+    """A loader for each data-parallel rank, all in this process. A `saved_config` stands in for the overrides."""
+    cfg = OmegaConf.load(saved_config) if saved_config else compose(overrides)
+    OmegaConf.update(cfg, "dataloader.provenance", "data=gpt" not in overrides, force_add=True)
+    cfg.dataloader.use_background_prefetcher = False
+    cfg.cache_dir = str(cache_dir)
+    with ExitStack() as stack:
+        loaders = [
+            stack.enter_context(hp.build_dataloader(cfg, split, dp_rank=rank, dp_size=ranks)) for rank in range(ranks)
+        ]
+        for loader in loaders if state else ():
+            loader.load_state_dict(json.loads(json.dumps(state)))
+        yield loaders
+
+
+def read_stored(place):
+    """From `FILE#KEY`."""
+    file, key = place.split("#")
+    return json.loads((HERE / file).read_text())[key]
+
+
+class Case:
+    """A stored state and its truth. Its name is `FOLDER/NAME`, and it is opened from within its folder's inputs."""
+
+    def __init__(self, name):
+        self.name, self.folder = name, name.split("/")[0]
+        self.truth = json.loads((HERE / f"truth/{name}.json").read_text())
+        self.overrides, self.state = self.truth["overrides"], read_stored(self.truth["state"])
+
+    def resume(self, *overrides, cache_dir="cache", **changes):
+        options = {"ranks": self.truth["ranks"], "split": self.truth["split"], "state": self.state, **changes}
+        return open_ranks([*self.overrides, *overrides], cache_dir=cache_dir, **options)
+
+
+def all_cases():
+    names = sorted(f"{path.parent.name}/{path.stem}" for path in HERE.glob("truth/*/*.json"))
+    return {name: Case(name) for name in names}
+
+
+class Token(NamedTuple):
+    """`record` is `FILE:NUMBER`. Where ids are not unique, a record may hold equal tokens, so they are counted."""
+
+    source: str
+    record: str
+    id: int
+
+
+class Delivery(NamedTuple):
+    """One micro-batch of every rank. `step` counts the steps that were finished before it."""
+
+    epoch: int
+    step: int
+    batches: list
+
+
+def deliveries(loaders):
+    """From where the loaders stand, over all epochs, until their sources have run out."""
+    while not loaders[0].has_run_out:
+        epoch, step = loaders[0].epoch, loaders[0].step
+        for batches in zip(*loaders, strict=True):
+            yield Delivery(epoch, step, list(batches))
+            step = loaders[0].step
+        if loaders[0].restart:
+            return
+
+
+def samples_in(loader, batch):
+    """The tokens of each sample or piece. Rows that share prefixes hold only the targets once for each sample."""
+    ids, numbers = ("target_ids", "target_sample") if "prefix_parents" in batch else ("input_ids", "token_sample")
+    origins = [(each.source, f"{Path(each.file or '').name}:{each.record}") for each in loader.origins(batch)]
+    samples = [[] for _ in origins]
+    for token, number in zip(batch[ids].flatten().tolist(), batch[numbers].flatten().tolist(), strict=True):
+        if number >= 0:
+            samples[number].append(Token(*origins[number], token))
+    return samples
+
+
+def tokens_in(loaders, delivery):
+    pairs = zip(loaders, delivery.batches, strict=True)
+    return Counter(token for loader, batch in pairs for sample in samples_in(loader, batch) for token in sample)
+
+
+def rows_in(delivery):
+    return [{name: tensor.tolist() for name, tensor in batch.items()} for batch in delivery.batches]
+
+
+def write_tokens(tokens):
+    """One source's tokens by record, as runs of ids: `{"a.bin:3": "10-17 20"}`."""
+    runs = {}
+    for _, record, token in sorted(tokens.elements()):
+        own = runs.setdefault(record, [])
+        if own and own[-1][1] + 1 == token:
+            own[-1][1] = token
+        else:
+            own.append([token, token])
+    return {
+        record: " ".join(f"{first}-{last}" if last > first else f"{first}" for first, last in own)
+        for record, own in runs.items()
+    }
+
+
+def read_tokens(source, written):
+    tokens = Counter()
+    for record, runs in written.items():
+        for run in runs.split():
+            first, last = (run, run) if run.startswith("-") or "-" not in run else run.split("-")
+            tokens.update(Token(source, record, token) for token in range(int(first), int(last) + 1))
+    return tokens

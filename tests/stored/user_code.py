@@ -1,4 +1,10 @@
-"""A user's transforms and datasets. Stored states and cache keys hold these names, so none may move or change."""
+"""A user's own parts. Stored states and cache keys hold these names, so none may move or change."""
+
+import numpy as np
+
+import hyper_parallel as hp
+from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.distributed_data.planner import Planner
 
 
 def _ids(record, offset):
@@ -42,3 +48,31 @@ class CountingWithLengths(Counting):
 
 def counting(with_lengths, path=None, split=None):
     return CountingWithLengths() if with_lengths else Counting()
+
+
+def listed_samples(record):
+    return [{"input_ids": ids} for ids in record["samples"]]
+
+
+class ListedSamples:
+    def __call__(self, record):
+        return listed_samples(record)
+
+    def fingerprint(self):
+        return "listed samples"
+
+
+class Backwards(Sampler):
+    def indices(self, positions, size, epoch, source=""):
+        return (size - 1 - positions + 7 * epoch) % size
+
+
+class AtMostTwo(Planner):
+    def assign_rows(self, lengths, room):
+        return hp.pack_lengths(lengths, room, weights=np.ones_like(lengths), max_weight=2)
+
+
+class LastRowFirst(Planner):
+    def plan(self, window, samples):
+        bins, stats = super().plan(window, samples)
+        return bins.take(np.arange(bins.rows)[::-1]), stats

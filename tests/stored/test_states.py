@@ -1,0 +1,121 @@
+"""The loader states that earlier releases saved go on, whole. Never edit a stored case to make this pass."""
+
+from itertools import islice
+
+import pytest
+
+from tests.stored.cases import all_cases, compose, deliveries, rows_in, tokens_in
+from tests.stored.wholeness import assert_whole
+
+CASES = all_cases()
+# One of each kind of state. The checks that every kind shares are made on the others only by `make test-all`.
+TYPICAL = {
+    f"v2_full/{name}{order}"
+    for name in (
+        "books",
+        "lockstep_inside_a_step",
+        "stream_in_a_later_epoch",
+        "several_samples",
+        "media",
+        "batch_size_phases",
+        "blend_of_both_routes_in_a_later_pass",
+    )
+    for order in ("", "_order_1")
+} | {
+    f"v2_full/{name}"
+    for name in ("data_sharding", "local_weighted", "gpt_inside_a_step", "blend_phases_in", "seq_len_phases_before")
+}
+LARGE = {"v2_full/pools_of_a_lone_source", "v2/strata", "v1/strata"}
+NOT_YET_WHOLE = {
+    name: "In version 1 of the order a blend's epoch abandons the open passes, and max_passes is refused."
+    for name, case in CASES.items()
+    if case.state["version"] == 1 and "mixes_passes" in case.truth
+}
+
+
+def cases(where=lambda case: True, quick=TYPICAL, failing=()):
+    def marks(name):
+        yield from [pytest.mark.exhaustive] * (name not in quick)
+        yield from [pytest.mark.xfail(strict=True, reason=failing[name])] if name in failing else ()
+
+    chosen = [pytest.param(case, id=name, marks=list(marks(name))) for name, case in CASES.items() if where(case)]
+    return pytest.mark.parametrize("case", chosen, indirect=True)
+
+
+def trains(case):
+    return case.truth["split"] == "train"
+
+
+def may_change_ranks(case):
+    bound = ("data=gpt", "data_sharding", "local_weighted", "lockstep")
+    return not case.state["micro_batch"] and not any(word in each for each in case.overrides for word in bound)
+
+
+def stopped_at_its_first_exhausted_source(case):
+    named = any("stopping_strategy" in each for each in case.overrides)
+    was_lone = case.name == "v2/becomes_a_source"
+    return trains(case) and "data=blend" in case.overrides and not named and not was_lone
+
+
+def course(loaders, count):
+    return [(each.epoch, each.step, rows_in(each)) for each in islice(deliveries(loaders), count)]
+
+
+@cases(quick=set(CASES) - LARGE, failing=NOT_YET_WHOLE)
+def test_a_stored_state_goes_on_whole(case):
+    assert_whole(case)
+
+
+@cases(may_change_ranks, quick={"v2_full/books", "v2_full/books_order_1"}, failing=NOT_YET_WHOLE)
+def test_a_stored_state_goes_on_whole_on_other_ranks(case):
+    assert_whole(case, ranks=3 - case.truth["ranks"])
+
+
+@cases(trains)
+def test_steps_and_tokens_are_counted_on(case):
+    truth = case.truth
+    with case.resume() as loaders:
+        loader = loaders[0]
+        assert (loader.step, loader.epoch) == (truth["step"], truth["epoch"])
+        assert truth["tokens_seen"] is None or loader.tokens_seen == truth["tokens_seen"]
+        if loader.has_run_out:
+            return
+        rest = list(islice(deliveries(loaders), loader.micro_batches_per_step - case.state["micro_batch"]))
+        assert [each.step for each in rest] == [truth["step"]] * len(rest), "The step ended early."
+        assert loader.step == truth["step"] + 1, "The step did not end with its last micro-batch."
+        if truth["tokens_seen"] is not None and "rows" not in truth:
+            in_step = truth["tokens_in_step"] + sum(tokens_in(loaders, each).total() for each in rest)
+            if "packing.share_prefixes=true" not in case.overrides:
+                assert sum(loader.tokens_seen.values()) == sum(truth["tokens_seen"].values()) + in_step
+
+
+@cases(lambda case: any(each.startswith("phases=") for each in case.overrides))
+def test_phases_begin_at_their_tokens(case):
+    cfg = compose(case.overrides)
+    with case.resume() as loaders:
+        loader = loaders[0]
+        for _ in islice(deliveries(loaders), 40):
+            due = {"seq_len": cfg.packing.seq_len, "global_batch_size": cfg.dataloader.global_batch_size}
+            for phase in cfg.phases:
+                if phase.start <= sum(loader.tokens_seen.values()):
+                    due |= {key: phase[key] for key in due if key in phase}
+            assert {"seq_len": loader.seq_len, "global_batch_size": loader.global_batch_size} == due
+
+
+@cases(stopped_at_its_first_exhausted_source, quick={"v2_full/blend_unweighted", "v2_full/blend_order_1"})
+def test_a_blend_keeps_the_default_stopping_strategy_of_its_release(case):
+    with case.resume() as by_default, case.resume("data.stopping_strategy=first_exhausted") as by_name:
+        assert course(by_default, 60) == course(by_name, 60)
+
+
+@cases(trains)
+def test_a_resumed_run_that_is_saved_again_gives_its_own_unbroken_rows(case):
+    with case.resume() as loaders:
+        states, unbroken = [loaders[0].state_dict()], []
+        for delivery in islice(deliveries(loaders), 24):
+            unbroken.append((delivery.epoch, delivery.step, rows_in(delivery)))
+            states.append(loaders[0].state_dict())
+    for stop in (0, 1, 4, 13):
+        if stop < len(states):
+            with case.resume(state=states[stop]) as loaders:
+                assert course(loaders, 24 - stop) == unbroken[stop:], f"It was saved {stop} micro-batches on."

@@ -1,7 +1,7 @@
 """Nested values as one flat buffer: a JSON header, then the arrays' bytes. Nothing in it can run code."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,9 +40,7 @@ def encode(value: Any) -> bytes:
         if isinstance(item, bytes | bytearray):
             return {"bytes": store(bytes(item))}
         if is_torch(item):
-            import torch
-
-            data = item.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+            data = tensor_to_bytes(item).tobytes()
             return {"tensor": [*store(data), str(item.dtype).removeprefix("torch."), list(item.shape)]}
         raise DataError(
             f"A sample holds a {type(item).__name__}, which cannot be sent to another rank, or cached. "
@@ -71,9 +69,22 @@ def decode(buffer: np.ndarray) -> Any:
         if kind == "tensor":
             import torch
 
-            dtype = getattr(torch, parts[2])
-            return (torch.from_numpy(data).view(dtype) if len(data) else torch.empty(0, dtype=dtype)).reshape(parts[3])
+            return tensor_from_bytes(data, getattr(torch, parts[2]), parts[3])
         array = data.view(parts[2]).reshape(parts[3])
         return array if kind == "array" else array[()]
 
     return json.loads(buffer[_ALIGNMENT:body_start].tobytes(), object_hook=build)
+
+
+def tensor_to_bytes(tensor: Any) -> np.ndarray:
+    """A dense tensor's data as a flat uint8 array. It works for dtypes that NumPy lacks, such as bfloat16."""
+    import torch
+
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy(force=True)
+
+
+def tensor_from_bytes(data: np.ndarray, dtype: Any, shape: Sequence[int]) -> Any:
+    """The inverse of `tensor_to_bytes`. The tensor shares the memory of `data`."""
+    import torch
+
+    return torch.from_numpy(data).view(dtype).reshape(shape) if len(data) else torch.empty(shape, dtype=dtype)

@@ -1,7 +1,8 @@
 """A transform turns one record into zero or more samples. This is all that the package asks of one."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -16,23 +17,6 @@ Outcome = list[Any] | RecordError
 UNNAMED = "partial"
 # Handed to a function that names them. They differ between the runs of one job, and decide no token.
 _SURROUNDINGS = ("args", "base", "storage", "cache_dir")
-
-
-# By the work that met the record: what is said when none may be bad, and when too many are.
-_MESSAGES = {
-    "reading": (
-        "{cause}. Mend the record, or set data.on_error=skip.",
-        "{cause}. That is more bad records than data.max_skipped={limit} allows.",
-    ),
-    "preparing": (
-        "{cause}. To pass over bad records, set data.on_error=skip.",
-        "More than data.max_skipped={limit} records are bad, such as {cause}. Mend them, or raise that limit.",
-    ),
-    "measuring": (
-        "{cause}. data.on_error=skip passes over such records.",
-        "{cause}. That is more than data.max_skipped={limit}.",
-    ),
-}
 
 
 def check_transform(transform: Any) -> None:
@@ -83,10 +67,6 @@ class Transform:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.function,)
 
-    @classmethod
-    def of(cls, transform: Any) -> "Transform":
-        return transform if isinstance(transform, cls) else cls(transform)
-
     @property
     def unrendered(self) -> Counter[str]:
         """A copy of the counts so far."""
@@ -96,6 +76,19 @@ class Transform:
     def notes(self) -> Counter[str]:
         """A copy of the counts so far."""
         return Counter(self.record_warnings.counts if self.record_warnings else ())
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For records that will be read again: nothing is logged, and the counters are put back afterwards."""
+        warnings, unrendered = self.record_warnings or RecordWarnings(), self.unrendered
+        saved = warnings.counts, warnings.is_quiet
+        warnings.counts, warnings.is_quiet = Counter(), True
+        try:
+            yield
+        finally:
+            warnings.counts, warnings.is_quiet = saved
+            if added := self.unrendered - unrendered:
+                cast(Any, self.function).unrendered -= added
 
     @property
     def is_built_in(self) -> bool:
@@ -205,17 +198,20 @@ def skip_limit(on_error: str, max_skipped: int) -> int:
 
 
 class SkipLimit(NamedTuple):
-    """`limit` bad records may be passed over. The caller keeps the count, since it belongs to a state or a manifest."""
+    """How many bad records may be skipped. The caller keeps the count, since it belongs to a state or a manifest."""
 
     limit: int
-    work: str = "reading"
 
     def allows(self, count: int) -> bool:
         return count <= self.limit
 
     def refusal(self, cause: str) -> RecordError:
-        """For the record that goes over the limit; `cause` names it."""
-        return RecordError(_MESSAGES[self.work][self.limit > 0].format(cause=cause.rstrip("."), limit=self.limit))
+        """The error for going over the limit. `cause` names a bad record and says what is wrong with it."""
+        if self.limit:
+            advice = f"More than data.max_skipped={self.limit} records are bad. Mend them, or raise that limit."
+        else:
+            advice = "Mend the record, or set data.on_error=skip."
+        return RecordError(f"{cause.rstrip('.')}. {advice}")
 
     def check(self, count: int, cause: str) -> None:
         if not self.allows(count):

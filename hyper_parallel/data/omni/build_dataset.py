@@ -92,9 +92,8 @@ def build_omni_dataset(
     if find_spec("PIL") is None or find_spec("av") is None:
         raise ConfigError("data=omni needs Pillow and PyAV. Run: pip install 'hyper-parallel[omni]'")
     from hyper_parallel.data.omni.choice import choose_transform, demo_path
-    from hyper_parallel.data.omni.dataset import OmniDataset
+    from hyper_parallel.data.omni.dataset import MeasuredRecords, OmniDataset
     from hyper_parallel.data.omni.records import no_media_error
-    from hyper_parallel.data.omni.survey import Survey
     from hyper_parallel.data.online.files import RecordFiles
     from hyper_parallel.data.online.record_index import IndexedRecords
     from hyper_parallel.data.splits import split_paths
@@ -128,20 +127,21 @@ def build_omni_dataset(
         csv_header_line=csv_header_line,
         csv_quotes=csv_quotes,
     )
-    survey = Survey(IndexedRecords(files, cache_dir), transform, cache_dir, limit=limit, workers=measure_workers)
+    records = IndexedRecords(files, cache_dir)
+    measured = MeasuredRecords(records, transform, cache_dir, max_skipped=limit, workers=measure_workers)
     # Records that were skipped for their media have been reported, and show that the corpus has some.
-    has_media = survey.modalities or any(_ABOUT_MEDIA.search(cause) for cause in survey.errors.values())
+    has_media = measured.modalities or any(_ABOUT_MEDIA.search(cause) for cause in measured.errors.values())
     if data_transform is None and is_training:
         if global_rank() == 0:
-            survey.tell(tokenizer, inputs)
+            measured.log_preview(tokenizer, inputs)
         if not has_media:
             raise no_media_error(path)
     layout = adapter.media_layout or (processor.layout() if processor else MediaLayout())
-    layout = replace(layout, position_axes=max(layout.position_axes, survey.position_axes))
+    layout = replace(layout, position_axes=max(layout.position_axes, measured.position_axes))
     if dummy_media:
-        layout = _with_dummies(layout, survey.modalities, adapter if adapter.dummy else processor)
+        layout = _with_dummies(layout, measured.modalities, adapter if adapter.dummy else processor)
 
-    dataset = OmniDataset(survey, layout, split=split, split_name=split_name)
+    dataset = OmniDataset(measured, layout, split=split, split_name=split_name)
     sides = {"input": inputs, "output": outputs}
     media = {TYPE2INDEX[side][modality]: token for side, ids in sides.items() for modality, token in ids.items()}
     known = Vocabulary.of_tokenizer(tokenizer)

@@ -17,19 +17,16 @@ from typing import Any, NamedTuple
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.disk import disk_errors, locked_folder
 from hyper_parallel.data.environment import core_count
-from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_integer
+from hyper_parallel.data.errors import ConfigError, check_integer
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.formats import MANIFEST_NAME, MANIFEST_VERSION, Manifest, shard_name
 from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.data.online.files import RawRecord
-from hyper_parallel.data.prepare.documents import Documents, make_documents
-from hyper_parallel.data.prepare.fastokens_switch import IdsDiffer, switched_off
-from hyper_parallel.data.prepare.inputs import CHUNK_BYTES, Input
-from hyper_parallel.data.prepare.output import Cursor, Output, Receipt, ShardWriter, files_of
-from hyper_parallel.data.prepare.progress import Progress
+from hyper_parallel.data.prepare.fastokens_switch import FastokensMismatch, switched_off
+from hyper_parallel.data.prepare.inputs import CHUNK_BYTES, Chunk, Input
+from hyper_parallel.data.prepare.output import Cursor, Output, Receipt, ShardWriter, TokenScan, files_of
 from hyper_parallel.data.prepare.reading import READING_NAME, READING_VERSION, Reading, compare
-from hyper_parallel.data.prepare.totals import NAMED_ERRORS, check_totals, report_totals
-from hyper_parallel.data.prepare.workers import ordered_map
+from hyper_parallel.data.prepare.scan import NAMED_ERRORS, ScanProgress, check_totals, report_totals
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.transform import SkipLimit, Transform
 
@@ -40,25 +37,14 @@ _SHARD_BYTES = 64 << 20
 _MOST_UNITS = 1024
 # Comparing this many bytes of records with their tokens takes too little time to be worth a cache entry.
 _COMPARED_EACH_TIME = 1 << 20
-_IF_A_WORKER_DIES = "Run again to go on from the finished shards; task=prepare can use fewer, with task.workers."
 
 
-class Chunk(NamedTuple):
-    """What a worker takes at a time. The last of a shard has `ends`, and says where the next one begins."""
+class _ShardPart(NamedTuple):
+    """A chunk's tag. The last chunk of a shard has `ends`, and `following` says where its unit's next shard begins."""
 
     shard: str
-    raws: list[RawRecord]
-    done: int
-    ends: bool = False
-    following: Cursor | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # By columns: a named tuple takes longer to pickle than a short record to tokenise.
-        return _from_columns, (self.shard, list(zip(*self.raws, strict=True)), *self[2:])
-
-
-def _from_columns(shard: str, columns: list[tuple[Any, ...]], *rest: Any) -> Chunk:
-    return Chunk(shard, list(map(RawRecord._make, zip(*columns, strict=True))), *rest)
+    ends: bool
+    following: Cursor | None
 
 
 class Preparation:
@@ -86,7 +72,7 @@ class Preparation:
         self.vocab_fingerprint = vocab_fingerprint
         self.storage = storage or Storage()
         self.notes: Counter[str] = Counter()
-        self._transform, self._budget = Transform(transform), SkipLimit(max_skipped, "preparing")
+        self._transform, self._skip_limit = Transform(transform), SkipLimit(max_skipped)
         self.key = fingerprint(PREPARE_VERSION, MANIFEST_VERSION, source.key(), self._transform.prepared_key(), assets)
 
     def cached(self, cache_dir: str | Path, *, quiet: bool = False) -> Path:
@@ -199,7 +185,7 @@ class Preparation:
         if not output.heed_doubt():
             try:
                 write_own()
-            except IdsDiffer as error:
+            except FastokensMismatch as error:
                 error.warn()
                 output.put_in_doubt(error.finding)
         # Asked again, since any rank may have raised one. Its shard then has no first receipt, so none can finish.
@@ -239,7 +225,7 @@ class Preparation:
                 for part, raws, block, ends, following in self._cut(first_block, offset, units[unit].stop, shard_bytes):
                     name = shard_name(unit, first_part + part)
                     if (first_part + part) % team_size == turn and not is_finished(name):
-                        yield Chunk(name, raws, done + sum(sizes[first_block:block]), ends, following)
+                        yield Chunk(raws, done + sum(sizes[first_block:block]), _ShardPart(name, ends, following))
                 done += sum(sizes[first_block : units[unit].stop])
 
         total = sum(sum(sizes[block : units[unit].stop]) for unit, _, (block, _) in work)
@@ -265,36 +251,23 @@ class Preparation:
                 in_shard, in_chunk, cursor = in_shard + size, in_chunk + size, (block, after)
         yield part, raws, stop, True, None
 
-    def _documents(self, chunk: Chunk) -> Documents | None:
-        return make_documents(self._transform, self.source.parse(chunk.raws)) if chunk.raws else None
-
-    def _fill(self, output: Output, chunks: Iterator[Chunk], workers: int, total: int, skipped: int) -> None:
-        shard, named = None, 0
+    def _fill(self, output: Output, chunks: Iterator[Chunk], workers: int, total_bytes: int, skipped: int) -> None:
+        """Scan the chunks into their shards. `skipped` counts the bad records of the shards that are already done."""
+        scan = TokenScan(self.source, self._transform, self._skip_limit)
+        scan.skipped = skipped
+        shard, errors_stored = None, 0
         try:
-            with (
-                closing(Progress(total)) as progress,
-                # Quiet, because every worker would repeat the first chunk's warnings; `_report` gives the totals.
-                closing(ordered_map(self._documents, chunks, workers, _IF_A_WORKER_DIES, quiet=True)) as results,
-            ):
-                for chunk, documents in results:
-                    shard = shard or ShardWriter(output, chunk.shard, self.vocab_size)
+            with ScanProgress("Preparing", total_bytes) as progress, closing(scan.run(chunks, workers)) as results:
+                for chunk, documents, counts in results:
+                    part: _ShardPart = chunk.tag
+                    shard = shard or ShardWriter(output, part.shard, self.vocab_size)
                     if documents is not None:
-                        for position, error in documents.errors:
-                            skipped, named = skipped + 1, named + 1
-                            if (
-                                named <= NAMED_ERRORS
-                                or not self._budget.allows(skipped)
-                                or not isinstance(error, RecordError)
-                            ):
-                                message = f"{self.source.where(chunk.raws[position])}: {error}"
-                                if not isinstance(error, RecordError):
-                                    raise DataError(message)
-                                self._budget.check(skipped, message)
-                                shard.errors.append(message)
-                        shard.add(chunk.raws, documents)
-                        progress.add(len(chunk.raws), len(documents.tokens), chunk.done)
-                    if chunk.ends:
-                        shard.finish(chunk.following)
+                        shard.add(chunk.raws, documents, counts)
+                        shard.errors += scan.errors[errors_stored:]
+                        errors_stored = len(scan.errors)
+                        progress.add(chunk, len(documents.tokens))
+                    if part.ends:
+                        shard.finish(part.following)
                         shard = None
         finally:
             if shard is not None:
@@ -324,7 +297,7 @@ class Preparation:
         return manifest
 
     def _check(self, manifest: Manifest) -> None:
-        check_totals(manifest.totals(), manifest.errors, self._budget)
+        check_totals(manifest.totals(), manifest.errors, self._skip_limit)
 
 
 def _report(manifest: Manifest) -> None:

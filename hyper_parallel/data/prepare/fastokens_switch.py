@@ -19,7 +19,7 @@ T = TypeVar("T")
 SWITCH = "HYPER_PARALLEL_FASTOKENS"
 
 
-class IdsDiffer(UserError):
+class FastokensMismatch(UserError):
     """No `DataError`: the record is good, and must not be skipped."""
 
     def __init__(self, finding: str) -> None:
@@ -51,11 +51,11 @@ def switched_off() -> AbstractContextManager[None]:
     return environment(**{SWITCH: "0"})
 
 
-def with_sure_ids(work: Callable[[], T]) -> T:
+def retry_without_fastokens(work: Callable[[], T]) -> T:
     """For work that can begin again, and keeps nothing of its first try."""
     try:
         return work()
-    except IdsDiffer as error:
+    except FastokensMismatch as error:
         error.warn()
     with switched_off():
         return work()

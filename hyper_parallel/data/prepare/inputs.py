@@ -1,8 +1,9 @@
 """What is prepared: raw files, or a map-style dataset. Both are numbered blocks of raw records."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.online.files import RawRecord, RecordFiles
 from hyper_parallel.data.online.transformed import TransformedDataset, is_from_datasets
 
@@ -95,22 +96,43 @@ class DatasetInput:
 Input = FileInput | DatasetInput
 
 
-class Records(NamedTuple):
-    """A chunk of an input. first: the number of its first record.  done: the stored size of the blocks before it."""
+class Chunk(NamedTuple):
+    """The raw records that a worker takes at a time.
+
+    bytes_done: how much of the input comes before them, for showing progress.
+    tag: anything that the maker of the chunks wants to get back with their result.
+    """
 
     raws: list[RawRecord]
-    first: int
-    done: int
+    bytes_done: int = 0
+    tag: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickled by columns, because a named tuple takes longer to pickle than a short record takes to tokenise.
+        return _chunk_from_columns, (list(zip(*self.raws, strict=True)), self.bytes_done, self.tag)
 
 
-def in_chunks(source: Input) -> Iterator[Records]:
-    raws, held, first, done = [], 0, 0, 0
-    for block, stored in enumerate(source.block_sizes()):
-        for raw, size, _ in source.read(block, 0):
-            raws.append(raw)
-            if (held := held + size) >= CHUNK_BYTES:
-                yield Records(raws, first, done)
-                raws, held, first = [], 0, first + len(raws)
-        done += stored
+def _chunk_from_columns(columns: list[tuple[Any, ...]], bytes_done: int, tag: Any) -> Chunk:
+    return Chunk(list(map(RawRecord._make, zip(*columns, strict=True))), bytes_done, tag)
+
+
+def in_chunks(source: Input, on_damage: Callable[[DataError], None] | None = None) -> Iterator[Chunk]:
+    """All of an input's records. Each chunk's `tag` is the number of its first record.
+
+    A block that cannot be read to its end raises; or with `on_damage`, it is reported and the next block is read.
+    """
+    raws, chunk_bytes, first, bytes_done = [], 0, 0, 0
+    for block, block_bytes in enumerate(source.block_sizes()):
+        try:
+            for raw, size, _ in source.read(block, 0):
+                raws.append(raw)
+                if (chunk_bytes := chunk_bytes + size) >= CHUNK_BYTES:
+                    yield Chunk(raws, bytes_done, first)
+                    raws, chunk_bytes, first = [], 0, first + len(raws)
+        except DataError as error:
+            if on_damage is None:
+                raise
+            on_damage(error)
+        bytes_done += block_bytes
     if raws:
-        yield Records(raws, first, done)
+        yield Chunk(raws, bytes_done, first)

@@ -8,24 +8,111 @@ import json
 import shutil
 import tempfile
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.disk import publish
-from hyper_parallel.data.errors import ConfigError, DataError, NewerFormatError, StoreError, from_stored
+from hyper_parallel.data.errors import ConfigError, DataError, NewerFormatError, RecordError, StoreError, from_stored
+from hyper_parallel.data.fields import has_weights, target_mask
 from hyper_parallel.data.indexed.formats import MANIFEST_NAME, SHARD_NAME, Manifest, Shard
 from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
 from hyper_parallel.data.online.files import RawRecord
-from hyper_parallel.data.prepare.documents import Documents
+from hyper_parallel.data.prepare.inputs import Chunk
 from hyper_parallel.data.prepare.reading import READING_VERSION
+from hyper_parallel.data.prepare.scan import ChunkCounts, Scan, flatten
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.paths import full_name, is_remote
 
 # A block's number, and an offset in it.
 Cursor = tuple[int, int]
+_EMPTY_DOCUMENT = np.empty(0, np.int64), None
+
+
+class TokenChunk(NamedTuple):
+    """A chunk's documents, end to end. Every record has at least one, which is empty if the record gave no sample.
+
+    tokens: [tokens].
+    lengths: [documents].
+    mask: [tokens], true at targets; or None where no document has a mask.
+    masked: [documents], whether each has a mask.
+    counts: [records], how many documents each gave.
+    """
+
+    tokens: np.ndarray
+    lengths: np.ndarray
+    mask: np.ndarray | None
+    masked: np.ndarray
+    counts: np.ndarray
+
+
+class TokenScan(Scan[TokenChunk | None]):
+    """Keeps each sample's ids and loss mask. A chunk with no records gives None."""
+
+    if_a_worker_dies = "Run again to go on from the finished shards; task=prepare can use fewer, with task.workers."
+
+    def convert(self, samples: list[Any]) -> list[tuple[np.ndarray, np.ndarray | None]]:
+        return [document for document in map(_ids_and_mask, samples) if len(document[0])]
+
+    def collect(self, chunk: Chunk, converted: list[list[Any]]) -> TokenChunk | None:
+        if not converted:
+            return None
+        documents, counts = flatten(converted, _EMPTY_DOCUMENT)
+        tokens = np.concatenate([ids for ids, _ in documents], dtype=np.int64, casting="unsafe")
+        lengths = np.array([len(ids) for ids, _ in documents])
+        # Checked here, since once a chunk is much faster than once a sample.
+        if tokens.min(initial=0) < 0:
+            document = np.searchsorted(np.cumsum(lengths), tokens.argmin(), "right")
+            raw = chunk.raws[int(np.searchsorted(np.cumsum(counts), document, "right"))]
+            raise DataError(f"{self.source.where(raw)}: {_unstorable(f'holds the negative id {tokens.min()}')}")
+        masked, mask = np.array([own is not None for _, own in documents]), None
+        if masked.any():
+            mask = np.concatenate([np.ones(len(ids), bool) if own is None else own for ids, own in documents])
+        return TokenChunk(tokens.astype(smallest_dtype(tokens.max(initial=0))), lengths, mask, masked, np.array(counts))
+
+
+def _unstorable(fault: str) -> DataError:
+    return DataError(
+        f"its sample {fault}, and prepared data holds only token ids and a loss mask. "
+        "Set data.cache=false to transform records as they are read."
+    )
+
+
+def _ids_and_mask(sample: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """A sample's ids and mask. Anything else in it that could reach a model is an error, and never lost silently.
+
+    Single values, such as a record's id, are left out.
+    """
+    if not isinstance(sample, (dict, Mapping)) or "input_ids" not in sample:
+        raise _unstorable("is not a dict with input_ids")
+    ids = np.asarray(sample["input_ids"])
+    if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+        raise RecordError(f"its input_ids must be integers in one dimension, not {ids.dtype} of shape {ids.shape}.")
+    if len(sample) == 1:
+        return ids, None
+    for key, value in sample.items():
+        if key == "input_ids" or value is None:
+            continue
+        if key not in ("labels", "loss_mask", "attention_mask"):
+            if key == "group_lengths":
+                raise DataError("its sample is a group. Give data.data_transform has_groups = True, or has_pairs.")
+            if not isinstance(value, str | int | float | np.generic):
+                raise _unstorable(f"has the field {key}")
+            continue
+        values = np.asarray(value)
+        if values.shape != ids.shape:
+            raise RecordError(f"its {key} has shape {values.shape}, and its input_ids {ids.shape}.")
+        if key == "labels" and ((values != ids) & (values != IGNORE_INDEX)).any():
+            raise _unstorable(f"has labels that are neither the token at their place nor {IGNORE_INDEX}")
+        if key == "loss_mask" and has_weights(values):
+            raise _unstorable("has weights in its loss_mask")
+        if key == "attention_mask" and (values != 1).any():
+            raise _unstorable("has an attention_mask that hides tokens")
+    return ids, target_mask(sample)
 
 
 @dataclass(frozen=True)
@@ -151,7 +238,7 @@ class ShardWriter:
         self._notes: Counter[str] = Counter()
         self.errors: list[str] = []
 
-    def add(self, raws: list[RawRecord], documents: Documents) -> None:
+    def add(self, raws: list[RawRecord], documents: TokenChunk, counts: ChunkCounts) -> None:
         self._largest_id = max(self._largest_id, int(documents.tokens.max(initial=0)))
         self._pair.widen(self._largest_id)
         self._pair.add_documents(documents.tokens, documents.lengths, mask=documents.mask, masked=documents.masked)
@@ -162,10 +249,10 @@ class ShardWriter:
                 self._runs.append([raw.file, 0, 0])
             self._runs[-1][2] += 1
         self._records += len(raws)
-        self._dropped += documents.dropped
-        self._unrendered += documents.unrendered
-        self._notes.update(documents.notes)
-        self._skipped += len(documents.errors)
+        self._dropped += counts.dropped
+        self._unrendered += counts.unrendered
+        self._notes.update(counts.notes)
+        self._skipped += len(counts.errors)
 
     def finish(self, following: Cursor | None) -> None:
         pair = self._pair

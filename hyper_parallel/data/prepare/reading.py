@@ -6,24 +6,26 @@ says which reading made it, and an older one is compared with its records once.
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hyper_parallel.data.environment import core_count
-from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.indexed import IndexedDataset
-from hyper_parallel.data.prepare.fastokens_switch import with_sure_ids
-from hyper_parallel.data.prepare.inputs import Input, Records, in_chunks
-from hyper_parallel.data.prepare.workers import ordered_map
+from hyper_parallel.data.prepare.fastokens_switch import retry_without_fastokens
+from hyper_parallel.data.prepare.inputs import Chunk, Input, in_chunks
+from hyper_parallel.data.prepare.scan import Scan
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.transform import Transform
+from hyper_parallel.data.transform import Outcome, Transform
 
 # Raise it when some records would get other tokens under the same key. A folder without the file is of reading 1.
 READING_VERSION = 2
 # Beside the manifest and not in it, so that older releases still open the folder.
 READING_NAME = "reading.json"
+# Stands for the samples of a record that every release reads alike, which need not be tokenised.
+_UNCHANGED: list[Any] = [None]
 
 
 class Reading(NamedTuple):
@@ -48,38 +50,41 @@ class Reading(NamedTuple):
 
 def compare(folder: str, source: Input, transform: Transform, storage: Storage) -> Reading:
     """Read the records as they are read today, up to the first whose stored document is not what it gives."""
-    return with_sure_ids(lambda: _compare(folder, source, transform, storage))
+    return retry_without_fastokens(lambda: _compare(folder, source, transform, storage))
+
+
+class _ComparingScan(Scan[int | None]):
+    """Gives the position of a chunk's first record that differs from its stored document, if there is one."""
+
+    def __init__(self, source: Input, transform: Transform, stored: IndexedDataset) -> None:
+        super().__init__(source, transform)
+        self._stored = stored
+
+    def load(self, raws: Sequence[Any]) -> list[Outcome]:
+        return [_UNCHANGED if each is None else each for each in self.transform.reread(self.source.parse(raws))]
+
+    def collect(self, chunk: Chunk, converted: list[list[Any]]) -> int | None:
+        # Under reading 1 each record gave one document, so a record's number is its document's.
+        return next((at for at, samples in enumerate(converted) if not self._is_stored(samples, chunk.tag + at)), None)
+
+    def _is_stored(self, samples: list[Any], index: int) -> bool:
+        if index >= len(self._stored):
+            return False
+        if samples is _UNCHANGED:
+            return True
+        document = self._stored[index]
+        assert document is not None
+        if not samples:
+            return not len(document["input_ids"])
+        has_same_fields = len(samples) == 1 and samples[0].keys() == document.keys()
+        return has_same_fields and all(np.array_equal(values, document[name]) for name, values in samples[0].items())
 
 
 def _compare(folder: str, source: Input, transform: Transform, storage: Storage) -> Reading:
-    stored = IndexedDataset(f"{folder}/", storage=storage)
-
-    def check(chunk: Records) -> tuple[int | None, Counter[str]]:
-        raws, first, _ = chunk
-        before, outcomes = transform.notes, transform.reread(source.parse(raws))
-        # Reading 1 gave each record one document.
-        same = (first + at < len(stored) and _is_stored(each, stored, first + at) for at, each in enumerate(outcomes))
-        return next((at for at, is_same in enumerate(same) if not is_same), None), transform.notes - before
-
-    notes = Counter[str]()
-    with (
-        closing(ordered_map(check, in_chunks(source), core_count(), "Run again.", quiet=True)) as results,
-        closing(stored),
-    ):
-        for chunk, (differing, more) in results:
-            if differing is not None:
-                return Reading(Counter(), source.where(chunk.raws[differing]))
-            notes += more
-    return Reading(notes)
-
-
-def _is_stored(outcome: Any, stored: IndexedDataset, index: int) -> bool:
-    if outcome is None:
-        return True
-    document = stored[index]
-    assert document is not None
-    if isinstance(outcome, RecordError) or not outcome:
-        return not len(document["input_ids"])
-    sample = outcome[0]
-    is_alike = len(outcome) == 1 and sample.keys() == document.keys()
-    return is_alike and all(np.array_equal(sample[name], document[name]) for name in sample)
+    with closing(IndexedDataset(f"{folder}/", storage=storage)) as stored:
+        scan = _ComparingScan(source, transform, stored)
+        with closing(scan.run(in_chunks(source), core_count())) as results:
+            for chunk, differing, _ in results:
+                if differing is not None:
+                    return Reading(Counter(), source.where(chunk.raws[differing]))
+    return Reading(scan.notes)

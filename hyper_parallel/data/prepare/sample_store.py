@@ -1,14 +1,16 @@
-"""A cache entry of whole samples, for what prepared data cannot hold: groups and fields.
+"""Cache entries with a row for each sample, for data that token shards cannot hold: groups, fields and media.
 
-samples.bin has each sample in the encoding of wire.py. The arrays have a row for each: its `SampleTable`, where it
-ends in that file, and its record, counted from 0 through all files. A record with no sample has an empty one.
+Every entry has summary.json, a `SampleTable` in columns.npy and spans.npy, and an array of each sample's record,
+counted from 0 through all files. A record that gave no sample has one empty row.
+
+`CachedSamples` also stores the samples themselves. `omni/dataset.py` stores a digest of each instead, and transforms
+the record again when it is read.
 """
 
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,33 +19,113 @@ import numpy as np
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.dataset import MeasuredDataset, Origin, RowLimits, Shard
 from hyper_parallel.data.environment import core_count
-from hyper_parallel.data.errors import DataError, RecordError
+from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.fields import Fields, Sample, count_sample_targets
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable, measure_sample
-from hyper_parallel.data.prepare.fastokens_switch import with_sure_ids
-from hyper_parallel.data.prepare.inputs import Input, Records, in_chunks
-from hyper_parallel.data.prepare.progress import Progress
+from hyper_parallel.data.prepare.fastokens_switch import retry_without_fastokens
+from hyper_parallel.data.prepare.inputs import Chunk, Input, in_chunks
 from hyper_parallel.data.prepare.reading import READING_VERSION
-from hyper_parallel.data.prepare.totals import NAMED_ERRORS, check_totals
-from hyper_parallel.data.prepare.workers import ordered_map
+from hyper_parallel.data.prepare.scan import Scan, ScanProgress, check_totals, flatten
 from hyper_parallel.data.serialization import decode, encode
 from hyper_parallel.data.splits import SplitWeights, split_range
 from hyper_parallel.data.transform import SkipLimit, Transform
 from hyper_parallel.data.vocabulary import LargestToken
 
-PAYLOADS, SUMMARY, ARRAYS = "samples.bin", "summary.json", ("columns", "spans", "ends", "records")
-_IDS = ("input_ids", "labels")
-
-
-# Raise it when the same samples would be stored or measured differently.
+# Raise it when `CachedSamples` would store or measure the same samples differently.
 SAMPLES_VERSION = 1
-_IF_A_WORKER_DIES = "Run again, or set data.cache=false."
+STORE_FILES = ("summary.json", "columns.npy", "spans.npy")
+# The serialized samples, end to end. ends.npy has the offset at which each of them ends.
+_PAYLOADS = "samples.bin"
+_ID_FIELDS = ("input_ids", "labels")
 
 
-class Summary(NamedTuple):
-    """totals: as a manifest has them.  errors: the first bad records.  sizes: each file's records."""
+class SampleStore:
+    """Reads an entry. Its files are memory-mapped on first use, and are left out when it is pickled.
+
+    `records_file` holds each sample's record: as its only dimension, or as its first row.
+    """
+
+    def __init__(self, folder: Path, records_file: str) -> None:
+        self.folder, self._records_file = folder, records_file
+        self._mapped: dict[str, np.ndarray] = {}
+        try:
+            self.summary: dict[str, Any] = json.loads((folder / "summary.json").read_text())
+        except (OSError, ValueError) as error:
+            raise self.damaged(error) from None
+
+    @staticmethod
+    def write(folder: Path, table: SampleTable, arrays: Mapping[str, np.ndarray], summary: Mapping[str, Any]) -> None:
+        """Write an entry. `arrays` are by file name."""
+        for name, values in {"columns.npy": table.columns, "spans.npy": table.spans, **arrays}.items():
+            np.save(folder / name, values)
+        (folder / "summary.json").write_text(json.dumps(summary))
+
+    def damaged(self, cause: object) -> DataError:
+        return DataError(f"The cache entry {self.folder} is damaged ({cause}). Delete it, and run again.")
+
+    def array(self, name: str, size: int | None = None) -> np.ndarray:
+        """The array in a .npy file; or with `size`, that many bytes of any other file."""
+        if (array := self._mapped.get(name)) is None:
+            path = self.folder / name
+            try:
+                array = np.load(path, mmap_mode="r") if size is None else np.memmap(path, np.uint8, "r", shape=size)
+            except (OSError, ValueError, EOFError) as error:
+                raise self.damaged(error) from None
+            self._mapped[name] = array
+        return array
+
+    @property
+    def table(self) -> SampleTable:
+        return SampleTable(self.array("columns.npy"), self.array("spans.npy"))
+
+    @property
+    def record_of(self) -> np.ndarray:
+        """Each row's record. The numbers never decrease."""
+        array = self.array(self._records_file)
+        return array if array.ndim == 1 else array[0]
+
+    def rows_of(self, records: range) -> range:
+        return range(*self.record_of.searchsorted([records.start, records.stop]).tolist())
+
+    def close(self) -> None:
+        self._mapped = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_mapped": {}}
+
+
+class StoreDataset(MeasuredDataset):
+    """The samples of a range of a store's records. A subclass says how they are read."""
+
+    def __init__(self, store: SampleStore, records: range) -> None:
+        self.store, self._rows = store, store.rows_of(records)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def metadata(self, indices: np.ndarray) -> Metadata:
+        return self.store.table.metadata(indices + self._rows.start)
+
+    def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        return self.store.table.count_targets(indices + self._rows.start, starts, stops)
+
+    def _record_number(self, index: int) -> int:
+        return int(self.store.record_of[self._rows[index]])
+
+    def close(self) -> None:
+        self.store.close()
+
+
+class CacheSummary(NamedTuple):
+    """The summary.json of `CachedSamples`.
+
+    totals: the counts of records, tokens, targets, dropped and skipped.
+    errors: the place and the cause of the first bad records.
+    notes, unrendered: the transform's counters.
+    sizes: how many records each file has.
+    """
 
     totals: dict[str, int]
     errors: list[str]
@@ -53,28 +135,11 @@ class Summary(NamedTuple):
     largest_id: int
 
 
-def pack_sample(sample: Mapping[str, Any]) -> bytes:
-    """Ids take half the room as int32."""
-    ids = {name: np.asarray(sample[name]) for name in _IDS if sample.get(name) is not None}
-    fits = {name for name, each in ids.items() if each.dtype.kind in "iu" and abs(each).max(initial=0) < 2**31}
-    return encode({**sample, **{name: ids[name].astype(np.int32) for name in fits}})
+class CachedSamples(StoreDataset):
+    """One split of the entry that `cache_samples` wrote. It holds the same records as under `data.cache=false`.
 
-
-def _unpack_sample(data: np.ndarray) -> Sample:
-    sample = decode(np.array(data)) if len(data) else {"input_ids": np.empty(0, np.int64)}
-    narrow = [name for name in _IDS if isinstance(sample.get(name), np.ndarray) and sample[name].dtype == np.int32]
-    return sample | {name: sample[name].astype(np.int64) for name in narrow}
-
-
-class _Mapped(NamedTuple):
-    table: SampleTable
-    ends: np.ndarray
-    records: np.ndarray
-    payloads: np.ndarray
-
-
-class StoredSamples(MeasuredDataset):
-    """One split of an entry, which divides records as `data.cache=false` does. `files` are its sources now."""
+    `files` are the paths that the input's files have now, since they may have moved after they were cached.
+    """
 
     def __init__(
         self,
@@ -85,71 +150,47 @@ class StoredSamples(MeasuredDataset):
         split: SplitWeights = None,
         split_name: str = "train",
     ) -> None:
-        self.folder, self.files, self._fields = folder, list(files), Fields(extras=fields)
-        self._declared = dict(fields)
+        store = SampleStore(folder, "records.npy")
         try:
-            self.summary = Summary(**json.loads((folder / SUMMARY).read_text()))
-        except (OSError, ValueError, TypeError) as error:
-            raise self._damaged(error) from None
-        self.skipped_records = self.summary.totals["skipped"]
-        self._firsts = np.cumsum([0, *self.summary.sizes])
-        records = split_range(split, split_name, self.summary.totals["records"])
-        self._range = range(*self._open.records.searchsorted([records.start, records.stop]).tolist())
-        self.vocab_size = self.summary.largest_id + 1
-
-    def _damaged(self, cause: object) -> DataError:
-        return DataError(f"The cache entry {self.folder} is damaged ({cause}). Delete it, and run again.")
-
-    @cached_property
-    def _open(self) -> _Mapped:
-        try:
-            columns, spans, ends, records = (np.load(self.folder / f"{name}.npy", mmap_mode="r") for name in ARRAYS)
-            payloads = np.memmap(self.folder / PAYLOADS, np.uint8, "r", shape=int(ends[-1]))
-        except (OSError, ValueError, EOFError) as error:
-            raise self._damaged(error) from None
-        return _Mapped(SampleTable(columns, spans), ends, records, payloads)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_open"}
-
-    def close(self) -> None:
-        vars(self).pop("_open", None)
-
-    def __len__(self) -> int:
-        return len(self._range)
+            self.summary = CacheSummary(**store.summary)
+        except TypeError as error:
+            raise store.damaged(error) from None
+        super().__init__(store, split_range(split, split_name, self.summary.totals["records"]))
+        self.files, self._fields, self._declared_fields = list(files), Fields(extras=fields), dict(fields)
+        self.skipped_records, self.vocab_size = self.summary.totals["skipped"], self.summary.largest_id + 1
+        self._first_records = np.cumsum([0, *self.summary.sizes])
+        # Map every file now, so that damage shows before training starts.
+        for name in ("columns.npy", "spans.npy"):
+            store.array(name)
+        self._payload(0)
 
     def fit_rows(self, limits: RowLimits) -> None:
         self._fields = limits.fields
 
-    def metadata(self, indices: np.ndarray) -> Metadata:
-        return self._open.table.metadata(indices + self._range.start)
-
-    def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        return self._open.table.count_targets(indices + self._range.start, starts, stops)
-
     def _payload(self, index: int) -> np.ndarray:
-        mapped, row = self._open, self._range[index]
-        return mapped.payloads[mapped.ends[row - 1] if row else 0 : mapped.ends[row]]
+        ends, row = self.store.array("ends.npy"), self._rows[index]
+        return self.store.array(_PAYLOADS, int(ends[-1]))[ends[row - 1] if row else 0 : ends[row]]
 
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[Sample]:
-        samples = (_unpack_sample(self._payload(index)) for index in indices.tolist())
+        samples = (_from_bytes(self._payload(index)) for index in indices.tolist())
         return [
             sample if stop - start == len(sample["input_ids"]) else self._fields.cut(sample, start, stop)
             for sample, start, stop in zip(samples, starts.tolist(), stops.tolist(), strict=True)
         ]
 
     def origin(self, index: int) -> Origin:
-        record = int(self._open.records[self._range[index]])
-        file = int(self._firsts.searchsorted(record, "right")) - 1
-        return Origin(self.files[file], record - int(self._firsts[file]) + 1)
+        record = self._record_number(index)
+        file = int(self._first_records.searchsorted(record, "right")) - 1
+        return Origin(self.files[file], record - int(self._first_records[file]) + 1)
 
     def file_ranges(self) -> list[tuple[str | None, range]]:
-        edges = (self._open.records.searchsorted(self._firsts) - self._range.start).clip(0, len(self)).tolist()
+        first_rows = self.store.record_of.searchsorted(self._first_records)
+        edges = (first_rows - self._rows.start).clip(0, len(self)).tolist()
         return [(file, range(*edges[at : at + 2])) for at, file in enumerate(self.files)]
 
     def list_shards(self) -> list[Shard]:
-        # A split is a range of all records, which moves when a file comes or goes.
-        if len(self) < len(self._open.table) or None in self.files:
+        # A split's edges move when a file is added or removed, so only unsplit data can be resumed file by file.
+        if len(self) < len(self.store.table) or None in self.files:
             return []
         return [Shard(str(file), len(indices)) for file, indices in self.file_ranges()]
 
@@ -165,91 +206,95 @@ class StoredSamples(MeasuredDataset):
     def _fingerprint(self, indices: range) -> str:
         lengths = self.metadata(indices.start + spread(len(indices), 1024)).tokens
         probed = [self._payload(indices[at]).tobytes() for at in spread(len(indices), 16).tolist()]
-        return fingerprint("samples", len(indices), self._declared, lengths, *probed)
+        return fingerprint("samples", len(indices), self._declared_fields, lengths, *probed)
 
 
-class _Made(NamedTuple):
-    """A chunk's samples. counts: how many each record has.  errors: the position and the fault of each bad one."""
+def _to_bytes(sample: Mapping[str, Any]) -> bytes:
+    """Serialize a sample. Ids and labels are stored as int32 where they fit, which halves their size."""
+    ids = {name: np.asarray(sample[name]) for name in _ID_FIELDS if sample.get(name) is not None}
+    fits = {name for name, each in ids.items() if each.dtype.kind in "iu" and abs(each).max(initial=0) < 2**31}
+    return encode({**sample, **{name: ids[name].astype(np.int32) for name in fits}})
 
-    payloads: list[bytes]
-    table: SampleTable
-    counts: list[int]
-    errors: list[tuple[int, str]]
-    totals: Counter[str]
-    notes: Counter[str]
-    unrendered: Counter[str]
-    largest_id: int
+
+def _from_bytes(data: np.ndarray) -> Sample:
+    sample = decode(np.array(data)) if len(data) else {"input_ids": np.empty(0, np.int64)}
+    narrow = [
+        name for name in _ID_FIELDS if isinstance(sample.get(name), np.ndarray) and sample[name].dtype == np.int32
+    ]
+    return sample | {name: sample[name].astype(np.int64) for name in narrow}
 
 
 def cache_samples(
     source: Input, transform: Transform, key: Any, cache_dir: str, max_skipped: int, before: Callable[[], None]
 ) -> Path:
-    """The entry, which one process builds while the others wait. `key` is whatever decides a record's samples.
+    """The folder of the entry for `CachedSamples`. If it is missing, one process builds it while the others wait.
 
-    Unlike a prepared folder, a build that was stopped starts again.
+    `key` must change with anything that changes a record's samples. `before` is called only if there is a build.
+    Unlike a build of token shards, one that was interrupted starts again from the beginning.
     """
     name = fingerprint(SAMPLES_VERSION, READING_VERSION, SampleInfo._fields, source.key(), key)
 
     def build(folder: Path) -> None:
         logger.info("Tokenising into %s, once.", folder.with_name(name))
         before()
-        with_sure_ids(lambda: _write(folder, source, transform, SkipLimit(max_skipped, "preparing")))
+        retry_without_fastokens(lambda: _write_samples(folder, source, transform, SkipLimit(max_skipped)))
 
-    files = [PAYLOADS, SUMMARY, *(f"{array}.npy" for array in ARRAYS)]
+    files = [_PAYLOADS, *STORE_FILES, "ends.npy", "records.npy"]
     return cached_folder(cache_dir, "samples", name, build, needs=lambda _: files)
 
 
-def _make(source: Input, transform: Transform, chunk: Records) -> _Made:
-    notes, unrendered = transform.notes, transform.unrendered
-    payloads, infos, counts, errors, largest = [], [], [], [], 0
-    totals = Counter(records=len(chunk.raws))
-    for position, outcome in enumerate(transform.apply(source.parse(chunk.raws))):
-        try:
-            if isinstance(outcome, RecordError):
-                raise outcome
-            kept = [(sample, info) for sample in outcome if (info := measure_sample(sample)).tokens]
-            totals["dropped"] += not kept
-        except RecordError as error:
-            errors.append((position, str(error)))
-            kept = []
-        for sample, info in kept:
-            totals.update(tokens=info.tokens, targets=count_sample_targets(sample))
-            largest = max(largest, int(np.asarray(sample["input_ids"]).max()))
-        payloads += [pack_sample(sample) for sample, _ in kept] or [b""]
-        infos += [info for _, info in kept] or [SampleInfo(0)]
-        counts.append(len(kept) or 1)
-    notes, unrendered = transform.notes - notes, transform.unrendered - unrendered
-    return _Made(payloads, SampleTable.of(infos), counts, errors, totals, notes, unrendered, largest)
+class _SerializedChunk(NamedTuple):
+    """`payloads` and `table` have an entry for each sample. `counts` says how many samples each record has."""
+
+    payloads: list[bytes]
+    table: SampleTable
+    counts: list[int]
+    targets: int
+    largest_id: int
 
 
-def _write(folder: Path, source: Input, transform: Transform, budget: SkipLimit) -> None:
-    totals = Counter(dict.fromkeys(("records", "tokens", "targets", "dropped", "skipped"), 0))
-    notes, unrendered, sizes = Counter[str](), Counter[str](), Counter[int]()
-    errors: list[str] = []
-    tables, lengths, counts, largest = [], [], [], 0
-    work = ordered_map(
-        partial(_make, source, transform), in_chunks(source), core_count(), _IF_A_WORKER_DIES, quiet=True
-    )
-    with closing(Progress(sum(source.block_sizes()))) as progress, closing(work), open(folder / PAYLOADS, "wb") as file:
-        for chunk, made in work:
-            for position, fault in made.errors:
-                totals["skipped"] += 1
-                if len(errors) < NAMED_ERRORS or not budget.allows(totals["skipped"]):
-                    errors.append(f"{source.where(chunk.raws[position])}: {fault}")
-                    budget.check(totals["skipped"], errors[-1])
-            file.writelines(made.payloads)
-            tables.append(made.table)
-            lengths.append(np.array(list(map(len, made.payloads)), np.int64))
-            counts.append(np.array(made.counts, np.int64))
-            for total, part in ((totals, made.totals), (notes, made.notes), (unrendered, made.unrendered)):
-                total.update(part)
-            sizes.update(raw.file for raw in chunk.raws)
-            largest = max(largest, made.largest_id)
-            progress.add(len(chunk.raws), made.totals["tokens"], chunk.done)
-    check_totals(totals, errors, budget)
-    table, records = SampleTable.concatenate(tables), np.repeat(np.arange(totals["records"]), np.concatenate(counts))
-    arrays = table.columns, table.spans, np.cumsum(np.concatenate(lengths)), records
-    for name, values in zip(ARRAYS, arrays, strict=True):
-        np.save(folder / f"{name}.npy", values)
-    summary = Summary(totals, errors, notes, unrendered, [sizes[at] for at in range(len(source.names))], largest)
-    (folder / SUMMARY).write_text(json.dumps(summary._asdict()))
+class _SerializingScan(Scan[_SerializedChunk]):
+    if_a_worker_dies = "Run again, or set data.cache=false."
+
+    def convert(self, samples: list[Any]) -> list[tuple[bytes, SampleInfo, int, int]]:
+        return [
+            (_to_bytes(sample), info, count_sample_targets(sample), int(np.asarray(sample["input_ids"]).max()))
+            for sample in samples
+            if (info := measure_sample(sample)).tokens
+        ]
+
+    def collect(self, chunk: Chunk, converted: list[list[Any]]) -> _SerializedChunk:
+        rows, counts = flatten(converted, (b"", SampleInfo(0), 0, 0))
+        payloads, infos, targets, largest_ids = zip(*rows, strict=True)
+        return _SerializedChunk(list(payloads), SampleTable.of(infos), counts, sum(targets), max(0, *largest_ids))
+
+
+def _write_samples(folder: Path, source: Input, transform: Transform, skip_limit: SkipLimit) -> None:
+    scan = _SerializingScan(source, transform, skip_limit)
+    tables, payload_sizes, counts, records_by_file = [], [], [], Counter[int]()
+    tokens = targets = largest_id = 0
+    with (
+        ScanProgress("Preparing", sum(source.block_sizes())) as progress,
+        closing(scan.run(in_chunks(source), core_count())) as results,
+        open(folder / _PAYLOADS, "wb") as file,
+    ):
+        for chunk, result, _ in results:
+            file.writelines(result.payloads)
+            tables.append(result.table)
+            payload_sizes.append(np.array(list(map(len, result.payloads)), np.int64))
+            counts.append(np.array(result.counts, np.int64))
+            records_by_file.update(raw.file for raw in chunk.raws)
+            chunk_tokens = int(result.table.columns[:, 0].sum())
+            tokens, targets = tokens + chunk_tokens, targets + result.targets
+            largest_id = max(largest_id, result.largest_id)
+            progress.add(chunk, chunk_tokens)
+    totals = {"records": scan.records, "tokens": tokens, "targets": targets}
+    totals |= {"dropped": scan.dropped, "skipped": scan.skipped}
+    check_totals(totals, scan.errors, skip_limit)
+    arrays = {
+        "ends.npy": np.cumsum(np.concatenate(payload_sizes)),
+        "records.npy": np.repeat(np.arange(scan.records), np.concatenate(counts)),
+    }
+    sizes = [records_by_file[file] for file in range(len(source.names))]
+    summary = CacheSummary(totals, scan.errors, scan.notes, scan.unrendered, sizes, largest_id)
+    SampleStore.write(folder, SampleTable.concatenate(tables), arrays, summary._asdict())

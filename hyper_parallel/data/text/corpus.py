@@ -23,8 +23,8 @@ from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.prepare import Preparation
 from hyper_parallel.data.prepare.inputs import DatasetInput, FileInput, Input, source_key
-from hyper_parallel.data.prepare.sample_store import StoredSamples, cache_samples
-from hyper_parallel.data.prepare.totals import check_totals, report_totals
+from hyper_parallel.data.prepare.sample_store import CachedSamples, cache_samples
+from hyper_parallel.data.prepare.scan import check_totals, report_totals
 from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.splits import SplitWeights, split_paths, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
@@ -32,7 +32,7 @@ from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_
 from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_template
 from hyper_parallel.data.text.field_columns import WithFields
 from hyper_parallel.data.text.preference import build_preference_transform
-from hyper_parallel.data.text.preview import Survey, survey, tell
+from hyper_parallel.data.text.preview import Preview, log_preview, preview_records
 from hyper_parallel.data.text.text_transform import CHAT_OPTIONS, PlaintextTransform, build_text_transform
 from hyper_parallel.data.transform import SkipLimit, Transform, check_transform, skip_limit
 from hyper_parallel.data.vocabulary import Vocabulary, is_processor
@@ -231,10 +231,10 @@ class Corpus:
         folder = cache_samples(
             source, transform, key, self._cache_dir, self._skip_limit, lambda: self.learn_shapes(source)
         )
-        cached = StoredSamples(folder, source.names, self._fields, **self._split)
+        cached = CachedSamples(folder, source.names, self._fields, **self._split)
         cached.declare_groups(self.transform)
         summary = cached.summary
-        check_totals(summary.totals, summary.errors, SkipLimit(self._skip_limit, "preparing"))
+        check_totals(summary.totals, summary.errors, SkipLimit(self._skip_limit))
         if self._is_told:
             report_totals(summary.totals, summary.errors, summary.unrendered)
             self._tell_of_stored(cached, summary.totals, summary.notes, source)
@@ -243,7 +243,7 @@ class Corpus:
     def learn_shapes(self, source: Input | None = None) -> None:
         """From the first records, so that one whose field has another shape is a bad one wherever it is read."""
         if self._fields:
-            self.transform.learn_shapes(survey(source or self._input(), Transform(self.transform)).samples)
+            self.transform.learn_shapes(preview_records(source or self._input(), Transform(self.transform)).samples)
 
     def stream(self, interleave: int) -> Dataset:
         dataset = StreamDataset(self.files(), self.transform, interleave=interleave, **self._split, **self._errors)
@@ -260,21 +260,17 @@ class Corpus:
         first = np.flatnonzero(stored.metadata(np.arange(min(len(stored), _SEARCHED_FOR_A_SAMPLE))).tokens)[:1]
         samples = [sample for at in first.tolist() if (sample := stored[at])]
         records = totals["records"] - totals["skipped"]
-        self._tell(Survey(records, True, notes, totals["dropped"], samples, {}), source)
+        preview = Preview(records, True, notes, totals["dropped"], samples, {})
+        log_preview(preview, source.names, self._tokenizer, source.unread_columns)
 
     def _surveyed(self, dataset: RecordDataset, source: Input) -> Dataset:
         """Every rank surveys, so that none repeats later what rank 0 says now. A user's transform is not told of."""
         self.learn_shapes(source)
         transform = Transform(self.transform)
         if transform.record_warnings is not None and transform.is_built_in:
-            found = survey(source, transform)
-            transform.record_warnings.said = {*found.notes, *found.unrendered}
-            dataset.surveyed = SampleTable.of(list(map(measure_sample, found.samples)))
+            preview = preview_records(source, transform)
+            transform.record_warnings.said = {*preview.notes, *preview.unrendered}
+            dataset.surveyed = SampleTable.of(list(map(measure_sample, preview.samples)))
             if self._is_told:
-                self._tell(found, source)
+                log_preview(preview, source.names, self._tokenizer, source.unread_columns)
         return self._described(dataset)
-
-    def _tell(self, found: Survey, source: Input) -> None:
-        names = source.names
-        name = f"{names[0] or 'the dataset'}" + f" and {len(names) - 1:,} more" * (len(names) > 1)
-        tell(found, name, self._tokenizer, source.unread_columns)

@@ -20,7 +20,7 @@ import numpy as np
 from hyper_parallel.data.environment import environment
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.prepare.fastokens_switch import IdsDiffer
+from hyper_parallel.data.prepare.fastokens_switch import FastokensMismatch
 
 # Gives the token ids of each of some texts.
 Encode = Callable[[Sequence[str]], list[np.ndarray]]
@@ -117,7 +117,7 @@ def _difference(texts: Sequence[str], found: Sequence[np.ndarray | None], own: E
 
 
 class FastEncoder:
-    """Gives the ids of `own`, or raises `IdsDiffer`."""
+    """Gives the ids of `own`, or raises `FastokensMismatch`."""
 
     def __init__(self, native: _Native, own: Encode) -> None:
         self._native, self._own, self._seen = native, own, 0
@@ -137,7 +137,7 @@ class FastEncoder:
         if compared and (
             fault := _difference([texts[at] for at in compared], [found[at] for at in compared], self._own)
         ):
-            raise IdsDiffer(f"fastokens does not match the tokenizer: it {fault}.")
+            raise FastokensMismatch(f"fastokens does not match the tokenizer: it {fault}.")
         for at, ids in zip(refused, self._own([texts[at] for at in refused]) if refused else (), strict=True):
             found[at] = ids
         return found

@@ -1,24 +1,23 @@
 """What was understood of a corpus, said once at the start: its columns, what is unused, and one sample."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
-from hyper_parallel.data.errors import DataError, RecordError
+from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.groups import member_lengths, members
 from hyper_parallel.data.logger import logger, printable
 from hyper_parallel.data.online.blocks import RawRecord
-from hyper_parallel.data.prepare.fastokens_switch import IdsDiffer, switch_off
-from hyper_parallel.data.prepare.inputs import Input
+from hyper_parallel.data.prepare.fastokens_switch import FastokensMismatch, switch_off
+from hyper_parallel.data.prepare.inputs import Chunk, Input
+from hyper_parallel.data.prepare.scan import Scan
 from hyper_parallel.data.record_warnings import (
     NOTABLE_SHARE,
-    RecordWarnings,
     kind_of,
     note,
     remarks,
@@ -31,7 +30,7 @@ _RECORDS, _BYTES = 512, 1 << 20
 _SHOWN_STRETCHES, _SHOWN_CHARACTERS = 8, 200
 
 
-class Survey(NamedTuple):
+class Preview(NamedTuple):
     """Counts over `records`, which are all of the corpus if it `is_whole`.
 
     samples: some of theirs.  dropped: those that gave none.  unrendered: as a transform counts it.
@@ -45,71 +44,76 @@ class Survey(NamedTuple):
     unrendered: Mapping[str, int]
 
 
-def survey(source: Input, transform: Transform) -> Survey:
-    """Of the first records. Bad ones are left for reading to meet, and the transform's counts as they were."""
+def preview_records(source: Input, transform: Transform) -> Preview:
+    """Transform the first records. Bad ones are ignored here, and are reported when training reads them."""
     try:
-        return _survey(source, transform)
-    except IdsDiffer as error:
-        # Nothing has been handed out yet, and every rank surveys the same records.
+        return _preview_records(source, transform)
+    except FastokensMismatch as error:
+        # No sample has been delivered yet, and every rank previews the same records, so all ranks switch together.
         error.warn()
         switch_off()
-        return _survey(source, transform)
+        return _preview_records(source, transform)
 
 
-def _survey(source: Input, transform: Transform) -> Survey:
-    record_warnings = transform.record_warnings or RecordWarnings()
+class _PreviewScan(Scan[list[Sample]]):
+    def collect(self, chunk: Chunk, converted: list[list[Sample]]) -> list[Sample]:
+        return [sample for samples in converted for sample in samples]
+
+
+def _preview_records(source: Input, transform: Transform) -> Preview:
+    raws, is_whole = _first_records(source)
+    try:
+        with transform.uncounted():
+            samples, counts = _PreviewScan(source, transform).process(Chunk(raws))
+    except DataError:
+        return Preview(0, is_whole, {}, 0, [], {})
+    return Preview(len(raws) - len(counts.errors), is_whole, counts.notes, counts.dropped, samples, counts.unrendered)
+
+
+def _first_records(source: Input) -> tuple[list[RawRecord], bool]:
+    """The records to preview, and whether they are all that there are."""
     raws: list[RawRecord] = []
-    room, is_whole = _BYTES, False
+    room = _BYTES
     with suppress(DataError):
         for raw, size, _ in (each for block in range(source.block_count()) for each in source.read(block, 0)):
             if len(raws) == _RECORDS or room <= 0:
-                break
+                return raws, False
             raws.append(raw)
             room -= size
-        else:
-            is_whole = True
-    was_quiet = record_warnings.is_quiet
-    counts, record_warnings.counts, record_warnings.is_quiet = record_warnings.counts, Counter(), True
-    before = transform.unrendered
-    try:
-        outcomes = [each for each in transform.apply(source.parse(raws)) if not isinstance(each, RecordError)]
-    except DataError:
-        outcomes = []
-    finally:
-        notes, record_warnings.counts, record_warnings.is_quiet = record_warnings.counts, counts, was_quiet
-        if unrendered := transform.unrendered - before:
-            cast(Any, transform.function).unrendered -= unrendered
-    samples = [sample for outcome in outcomes for sample in outcome]
-    return Survey(len(outcomes), is_whole, notes, sum(not outcome for outcome in outcomes), samples, unrendered)
+        return raws, True
+    return raws, False
 
 
-def tell(found: Survey, name: str, tokenizer: Any, unread_columns: Sequence[str] = ()) -> None:
+def log_preview(
+    preview: Preview, files: Sequence[str | None], tokenizer: Any, unread_columns: Sequence[str] = ()
+) -> None:
     """`unread_columns` are those of a table that the transform was not handed."""
-    if not found.records:
+    if not preview.records:
         return
-    name, notes = printable(name), dict(found.notes)
-    notes |= {note("other_column", column): found.records for column in unread_columns}
-    extent = f"{found.records:,} record{'s' * (found.records != 1)}"
-    scope = name if found.is_whole else f"the first {extent} of {name}"
-    said = remarks(notes, found.records)
+    name = printable(files[0] or "the dataset") + f" and {len(files) - 1:,} more" * (len(files) > 1)
+    notes = dict(preview.notes)
+    notes |= {note("other_column", column): preview.records for column in unread_columns}
+    extent = f"{preview.records:,} record{'s' * (preview.records != 1)}"
+    scope = name if preview.is_whole else f"the first {extent} of {name}"
+    said = remarks(notes, preview.records)
     lines = [f"Reading {scope}.", *(each.text for each in said if not each.is_warning)]
-    if found.samples and found.samples[0].get("group_lengths") is not None:
-        group = found.samples[0]
+    if preview.samples and preview.samples[0].get("group_lengths") is not None:
+        group = preview.samples[0]
         shown = [show_sample(member, tokenizer) for member in _members(group)[:2]]
         names = ("Chosen", "Rejected") if group.get("is_pair") else ("Its first", "Its second")
         lines.append(f"A group of {len(group['group_lengths'])} samples, with their targets in ⟦ ⟧.")
         lines += [f"{name}: {text}" for name, text in zip(names, shown, strict=False)]
-    elif found.samples:
-        lines.append(f"A sample, with its targets in ⟦ ⟧: {show_sample(found.samples[0], tokenizer)}")
+    elif preview.samples:
+        lines.append(f"A sample, with its targets in ⟦ ⟧: {show_sample(preview.samples[0], tokenizer)}")
     logger.info("%s", "\n  ".join(lines))
     warnings = [each.text for each in said if each.is_warning]
-    if found.unrendered:
-        warnings.append(unrendered_warning(found.unrendered))
+    if preview.unrendered:
+        warnings.append(unrendered_warning(preview.unrendered))
     explained = sum(count for each, count in notes.items() if kind_of(each) in ("rejected", "equal"))
-    if found.dropped - explained > NOTABLE_SHARE * found.records:
+    if preview.dropped - explained > NOTABLE_SHARE * preview.records:
         warnings.append(
-            f"{found.dropped:,} of {extent} ({found.dropped / found.records:.1%}) are dropped as empty or without a "
-            "target. task=verify names them."
+            f"{preview.dropped:,} of {extent} ({preview.dropped / preview.records:.1%}) are dropped as empty or "
+            "without a target. task=verify names them."
         )
     for warning in warnings:
         logger.warning("In %s: %s", scope, warning)

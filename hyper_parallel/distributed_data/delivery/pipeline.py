@@ -16,6 +16,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from hyper_parallel.data.errors import UserError
+from hyper_parallel.data.serialization import tensor_from_bytes, tensor_to_bytes
 from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, LoadJob, ReadJob
 from hyper_parallel.distributed_data.exchange import Received
@@ -152,12 +153,7 @@ class ExchangePipeline:
 def _reduce(tensor: torch.Tensor, shared_from: float) -> Any:
     if tensor.layout != torch.strided or tensor.nbytes >= shared_from:
         return reduce_tensor(tensor)
-    data = tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy(force=True)
-    return _rebuild, (data, tensor.dtype, tuple(tensor.shape))
-
-
-def _rebuild(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(data).view(dtype).reshape(shape) if len(data) else torch.empty(shape, dtype=dtype)
+    return tensor_from_bytes, (tensor_to_bytes(tensor), tensor.dtype, tuple(tensor.shape))
 
 
 class JobRunner:

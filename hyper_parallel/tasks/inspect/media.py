@@ -23,7 +23,7 @@ class Medium(NamedTuple):
 
 def media_of(dataset: Any, index: int) -> list[Medium]:
     """A user's own transform does not tell where its media are, so it gives none."""
-    transform = dataset.survey.transform
+    transform = dataset.measured.transform.function
     if not isinstance(transform, OmniTransform):
         return []
     record = dataset.record(index)

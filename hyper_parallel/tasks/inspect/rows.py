@@ -168,9 +168,9 @@ class RowViewer:
     def _find_tokenizer(self, name: str | None) -> Any:
         source, parts = self._source(name), self._parts
         tokenizer = configured_tokenizer(parts.sources.get(name or "", parts.data), parts.cfg)
-        if isinstance(source, OmniDataset) and source.survey.adapter.processor is not None:
+        if isinstance(source, OmniDataset) and source.measured.transform.processor is not None:
             # A processor may have added tokens.
-            return getattr(source.survey.adapter.processor, "tokenizer", tokenizer)
+            return getattr(source.measured.transform.processor, "tokenizer", tokenizer)
         of = f" of source {name}" if name else ""
         if tokenizer is not None:
             if source.vocab_fingerprint not in (None, vocab_fingerprint_of(tokenizer)):

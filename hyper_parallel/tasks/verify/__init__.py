@@ -19,10 +19,8 @@ from hyper_parallel.distributed_data.forecast import Forecast
 from hyper_parallel.distributed_data.topology import Topology
 from hyper_parallel.tasks.inspect.terminal import one_line
 from hyper_parallel.tasks.report import percent, plural
-from hyper_parallel.tasks.verify.findings import Findings
-from hyper_parallel.tasks.verify.pairs import Vocabularies
-from hyper_parallel.tasks.verify.samples import SampleChecks
-from hyper_parallel.tasks.verify.source import scan_source
+from hyper_parallel.tasks.verify.checks import Findings, SampleChecks
+from hyper_parallel.tasks.verify.sources import Vocabularies, scan_source
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.config.data import DatasetConfig, configured_tokenizer
 from hyper_parallel.trainer.models import load_model_config

@@ -116,7 +116,7 @@ def test_measuring_in_processes_gives_the_same_table_wherever_the_data_lies(tmp_
     alone = build(write_long_album(tmp_path / "here"), measure_workers=1)
     shutil.copytree(tmp_path / "here", tmp_path / "there")
     together = build(str(tmp_path / "there" / "album.jsonl"), measure_workers=2)
-    assert together.survey.folder != alone.survey.folder and together.fingerprint() == alone.fingerprint()
+    assert together.store.folder != alone.store.folder and together.fingerprint() == alone.fingerprint()
 
 
 @pytest.mark.slow
@@ -131,7 +131,7 @@ def test_a_measuring_process_that_dies_is_an_error_that_names_the_option(tmp_pat
 def test_settings_that_change_tokens_are_measured_anew(tmp_path, build):
     path = write_album(tmp_path, 2)
     changes = [{}, {"train_on": "all"}, {"processor_options": {"max_pixels": 56 * 56}}, {"patch_cost": 1.0}]
-    assert len({build(path, **options).survey.digest for options in changes}) == len(changes)
+    assert len({build(path, **options).store.summary["digest"] for options in changes}) == len(changes)
     with pytest.raises(RecordError, match=r"data\.max_pixels"):
         build(path, max_pixels=100)
     with pytest.raises(ConfigError, match="Did you mean max_pixels"):

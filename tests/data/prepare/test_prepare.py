@@ -83,7 +83,7 @@ def test_bad_records_stop_it_by_line_and_past_the_limit(tmp_path):
     path = write_records(tmp_path / "a.jsonl", ["1 2", "bad", *TEXTS, "bad", "bad"])
     with pytest.raises(RecordError, match=r"line 2 of .*a\.jsonl: it is bad\. .*on_error=skip"):
         prepare(path, tmp_path / "out", Words())
-    with pytest.raises(RecordError, match=r"max_skipped=2 .* line 64"):
+    with pytest.raises(RecordError, match=r"line 64 .* data.max_skipped=2"):
         prepare(path, tmp_path / "out", Words(), max_skipped=2)
     assert prepare(path, tmp_path / "out", Words(), max_skipped=3).totals()["skipped"] == 3
     with pytest.raises(RecordError, match="line 2"):

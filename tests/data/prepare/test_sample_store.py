@@ -8,7 +8,7 @@ import torch
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import DataError, RecordError
-from hyper_parallel.data.prepare.sample_store import StoredSamples
+from hyper_parallel.data.prepare.sample_store import CachedSamples
 from hyper_parallel.data.registry import build_dataset
 from tests.data.text.corpora import write_lines
 from tests.data.text.tokenizers_offline import byte_tokenizer
@@ -40,7 +40,7 @@ def test_the_cache_gives_the_batches_of_reading_and_each_record_once(tmp_path, k
     runs = []
     for route in ("cached", "uncached"):
         with loader(tmp_path, kind, f"packing.share_prefixes={share}", route=route) as own:
-            assert isinstance(own.source, StoredSamples) == (route == "cached")
+            assert isinstance(own.source, CachedSamples) == (route == "cached")
             runs.append([(batch, own.origins(batch), own.get_batch(batch)[1]) for batch in own])
             assert own.stats.truncated_samples
     assert [(plain(batch), origins) for batch, origins, _ in runs[0]] == [
@@ -106,14 +106,14 @@ def test_skipped_records_stay_counted_and_a_stricter_run_refuses_the_entry(tmp_p
 @pytest.mark.parametrize("name", ["samples.bin", "columns.npy", "summary.json"])
 def test_an_entry_that_is_cut_short_is_built_again(tmp_path, name):
     write_lines(tmp_path / "a.jsonl", group_records("pairs")[:2])
-    path = open_pairs(tmp_path).folder / name
+    path = open_pairs(tmp_path).store.folder / name
     path.write_bytes(path.read_bytes()[:-20])
     assert open_pairs(tmp_path)[1]["number"] == 2
 
 
 def test_an_entry_that_cannot_be_read_is_named(tmp_path):
     write_lines(tmp_path / "a.jsonl", group_records("pairs")[:2])
-    path = open_pairs(tmp_path).folder / "columns.npy"
+    path = open_pairs(tmp_path).store.folder / "columns.npy"
     path.write_bytes(bytes(path.stat().st_size))
     with pytest.raises(DataError, match=r"is damaged .* Delete it"):
         open_pairs(tmp_path)
@@ -122,7 +122,7 @@ def test_an_entry_that_cannot_be_read_is_named(tmp_path):
 def test_pairs_in_memory_are_cached_by_their_content(tmp_path):
     cfg = hp.compose_config(["data=preference", "data.model_assets.chat_template=chatml", f"cache_dir={tmp_path}"])
     with hp.build_dataloader(cfg, dataset=group_records("pairs"), tokenizer=TOKENIZER) as own:
-        assert isinstance(own.source, StoredSamples) and sum(len(batch["pairs"]) for batch in own) == 24
+        assert isinstance(own.source, CachedSamples) and sum(len(batch["pairs"]) for batch in own) == 24
 
 
 def weigh(sample):

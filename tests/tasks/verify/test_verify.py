@@ -13,7 +13,7 @@ from hyper_parallel.data.errors import ConfigError, MediaError, RecordError
 from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter
 from hyper_parallel.data.indexed.formats import INDEX_PREAMBLE
 from hyper_parallel.tasks.cli import run_job
-from hyper_parallel.tasks.verify import pairs as verify_pairs
+from hyper_parallel.tasks.verify import sources
 from tests.data.omni.media import chat, write_album, write_records
 from tests.tasks.configs import compose
 
@@ -99,7 +99,7 @@ def test_every_damaged_pair_is_reported_and_the_rest_is_read(tmp_path, verify):
 
 def test_a_pair_is_read_in_bounded_parts_and_a_late_id_is_found(tmp_path, verify, monkeypatch):
     sizes, read = [], IndexedDataset.read_tokens
-    monkeypatch.setattr(verify_pairs, "TOKENS_A_READ", 50)
+    monkeypatch.setattr(sources, "TOKENS_A_READ", 50)
     monkeypatch.setattr(
         IndexedDataset, "read_tokens", lambda *given: sizes.append(sum(given[3] - given[2])) or read(*given)
     )

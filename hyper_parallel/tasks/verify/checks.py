@@ -1,28 +1,95 @@
-"""The checks that every sample gets, however it was read."""
+"""What task=verify has found: counts, and a few examples of each kind."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
-from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, MediaError, RecordError
+from hyper_parallel.data.errors import EmptySplitError, MediaError, RecordError
 from hyper_parallel.data.fields import Fields
-from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable
+from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.record_warnings import remarks
 from hyper_parallel.data.splits import SplitWeights, split_range
-from hyper_parallel.data.text.field_columns import check_field
-from hyper_parallel.data.transform import Transform
+from hyper_parallel.data.storage.paths import redact
+from hyper_parallel.data.transform import SkipLimit, Transform
 from hyper_parallel.distributed_data.outlines import fit_group
-from hyper_parallel.tasks.verify.findings import Findings
+
+TITLES = {
+    "unreadable": "Files or indexes that are damaged or cannot be read",
+    "tokenizer": "Data prepared with another tokenizer",
+    "vocabulary": "Samples with ids beyond the vocabulary",
+    "bad_record": "Bad records",
+    "media": "Records with missing or corrupt media",
+    "transform": "Records on which the transform fails, which data.on_error cannot skip",
+    "nothing_to_train": "Nothing to train on",
+    "refused": "Settings under which training refuses this data",
+    "mostly_lost": "Most of the data would not be trained on",
+    "too_long": "Samples too long for a row",
+    "no_target": "Samples with no target, which are not trained on",
+    "no_target_kept": "Samples with no target left after truncation at packing.seq_len",
+    "truncated": "Samples that are truncated",
+    "misread": "Records that may not be read as they are meant",
+    "unrendered": "Conversations with data that the chat template leaves out",
+    "skipped_at_prepare": "Bad records that task=prepare skipped",
+}
+_EXAMPLE_CHARACTERS = 600
+
 
 Where = Callable[[int], object]
 CountTargets = Callable[[np.ndarray], np.ndarray]
 
-_MEANINGFUL = [IGNORE_INDEX, PAD_TOKEN_ID, *(index for side in TYPE2INDEX.values() for index in side.values())]
-_NO_SAMPLE = SampleInfo(0)
+
+@dataclass
+class Finding:
+    """An error makes the corpus unfit. `detail` tells findings of one kind apart, or says why it is only a warning."""
+
+    kind: str
+    source: str | None
+    is_error: bool
+    detail: str
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {name: value for name, value in vars(self).items() if name != "is_error"}
+        return {"severity": "error" if self.is_error else "warning", "title": TITLES[self.kind], **values}
+
+
+class Findings:
+    """Those of one source."""
+
+    def __init__(self, source: str | None, examples: int) -> None:
+        self.source, self._examples = source, examples
+        self._found: dict[tuple[str, str], Finding] = {}
+
+    def add(self, kind: str, count: int, examples: Iterable[object], *, error: bool = True, detail: str = "") -> None:
+        """`examples` is read only as far as there is room, since finding a record's line takes time."""
+        if count:
+            finding = self._found.setdefault((kind, detail), Finding(kind, self.source, error, detail))
+            finding.count += int(count)
+            for example in islice(examples, self._examples - len(finding.examples)):
+                text = redact(str(example))
+                finding.examples.append(text[:_EXAMPLE_CHARACTERS] + "…" * (len(text) > _EXAMPLE_CHARACTERS))
+
+    def add_unreadable(self, fault: object) -> None:
+        self.add("unreadable", 1, [fault])
+
+    def add_one(self, kind: str, describe: Callable[[], object]) -> None:
+        self.add(kind, 1, (describe() for _ in range(1)))
+
+    def allow_skips(self, limit: int) -> None:
+        """Bad records are only warnings while a run would skip them all."""
+        skippable = [finding for finding in self if finding.kind in ("bad_record", "media")]
+        within = SkipLimit(limit).allows(sum(finding.count for finding in skippable))
+        for finding in skippable if limit else ():
+            finding.is_error = not within
+            finding.detail = "data.on_error=skip passes over them" if within else f"over data.max_skipped={limit}"
+
+    def __iter__(self) -> Any:
+        return iter(sorted(self._found.values(), key=lambda finding: list(TITLES).index(finding.kind)))
 
 
 class SampleChecks:
@@ -33,9 +100,9 @@ class SampleChecks:
     """
 
     def __init__(
-        self, findings: Findings, planner: Any, measure: Callable[[Any], Any], ticker: ProgressDisplay
+        self, findings: Findings, planner: Any, measure: Callable[[Any], Any], progress: ProgressDisplay
     ) -> None:
-        self.findings, self._planner, self._measure, self._progress = findings, planner, measure, ticker
+        self.findings, self._planner, self.measure, self._progress = findings, planner, measure, progress
         self.limits: dict[str, int] = {}
         self.compared: dict[str, int] = {}
         self.fields, self.pairs = Fields(), 0
@@ -141,74 +208,6 @@ class SampleChecks:
     def add_totals(self, samples: int, tokens: int, targets: int) -> None:
         self.samples, self.tokens, self.targets = self.samples + samples, self.tokens + tokens, self.targets + targets
 
-    def check_records(
-        self,
-        load: Callable[[Sequence[Any]], Any],
-        items: Sequence[Any],
-        where: Callable[[Any], Any],
-        placed: bool = False,
-    ) -> None:
-        """`load` gives each item's samples or its `RecordError`, which with `placed` already names the item."""
-        try:
-            outcomes = load(items)
-        except ConfigError:
-            raise
-        except Exception as error:  # A user's transform may raise anything.
-            if len(items) == 1:
-                kind = "unreadable" if isinstance(error, DataError) else "transform"
-                text = f"{type(error).__name__}: {error}"
-                self.findings.add_one(kind, lambda: f"{where(items[0])}: {text}")
-            for half in (items[: len(items) // 2], items[len(items) // 2 :]) if len(items) > 1 else ():
-                self.check_records(load, half, where, placed)
-            return
-        owners, largest, infos = [], [], list[SampleInfo]()
-        groups: dict[int, Any] = {}
-        for item, outcome in zip(items, outcomes, strict=True):
-            try:
-                if isinstance(outcome, Exception):
-                    raise outcome
-                measured = [(self._measure(sample), largest_id(sample)) for sample in outcome]
-                self._check_fields(outcome)
-            except RecordError as error:
-                self._add_bad_record(error, None if placed and error is outcome else partial(where, item))
-                continue
-            for at, sample in enumerate(outcome, len(infos)):
-                if isinstance(sample, Mapping) and sample.get("group_lengths") is not None:
-                    groups[at] = sample
-                    self.pairs += bool(sample.get("is_pair"))
-            for info, own_largest in measured or [(_NO_SAMPLE, 0)]:
-                owners.append(item)
-                infos.append(info)
-                largest.append(own_largest)
-        table, rows = SampleTable.of(infos), np.arange(len(infos))
-        self.check_ids(np.array(largest, np.int64), lambda at: where(owners[at]))
-        self.check_targets(
-            table.metadata(rows),
-            lambda stops: table.count_targets(rows, np.zeros_like(rows), stops),
-            lambda at: where(owners[at]),
-            groups,
-        )
-
-    def _check_fields(self, samples: Sequence[Any]) -> None:
-        for name in self.fields.extras:
-            for sample in samples:
-                if len(sample["input_ids"]):
-                    check_field(self.fields, sample, name)
-
-    def _add_bad_record(self, error: RecordError, place: Callable[[], Any] | None) -> None:
-        def describe() -> str:
-            return str(error) if place is None else f"{place()}: {error}"
-
+    def add_bad_record(self, error: RecordError, describe: Callable[[], object]) -> None:
         self._bad += 1
         self.findings.add_one("media" if isinstance(error, MediaError) else "bad_record", describe)
-
-
-def largest_id(sample: Any) -> int:
-    """Among its ids and labels. A negative one that is no placeholder is a `RecordError`."""
-    largest = 0
-    for key in ("input_ids", "labels") if isinstance(sample, Mapping) else ():
-        if sample.get(key) is not None and (ids := np.asarray(sample[key])).size:
-            if ids.min() < 0 and len(wrong := ids[(ids < 0) & ~np.isin(ids, _MEANINGFUL)]):
-                raise RecordError(f"its {key} hold the negative id {wrong[0]}.")
-            largest = max(largest, int(ids.max()))
-    return largest

@@ -1,5 +1,10 @@
 # @package _global_
 # Conversations: messages in any vendor's form, instruction/input/output or prompt/completion.
+defaults:
+  - _self_
+  - /chat_options@data
+  - /reader_options@data
+
 data:
   type: null
   _target_: ${hp.builder:${.type},chat}
@@ -8,19 +13,7 @@ data:
   split: null   # train, valid and test weights, such as [969,30,1]
   cache: true   # tokenise once into cache_dir; false transforms records as they are read
 
-  train_on: assistant          # assistant, last, each_turn or all
-  keys: null                   # columns with unusual names, such as +data.keys.prompt=query
-  roles: null                  # roles with unusual names, such as +data.roles.customer=user
-  on_unrendered: warn          # or error, where the chat template leaves data out
-  template_date: "2025-01-01"  # today's date, for templates that print it
-  template_options: null       # more variables for the template
-
-  on_error: raise             # skip passes over bad records,
-  max_skipped: 1000           # up to this many
-  max_record_bytes: 67108864  # a larger record is a bad one
-  csv_delimiter: null         # unset: taken from the file
-  csv_header_line: null       # unset: taken from the file; 0: there is none
-  csv_quotes: true            # false reads " as ordinary text
+  train_on: assistant  # assistant, last, each_turn or all
 
 packing:
   seq_len: 2048  # a tool schema or a long prompt alone can fill a shorter row

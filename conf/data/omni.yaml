@@ -1,5 +1,9 @@
 # @package _global_
 # Conversations with images, video and audio. tokenizer.name names the model's processor.
+defaults:
+  - _self_
+  - /reader_options@data
+
 data:
   type: null
   _target_: ${hp.builder:${.type},omni}
@@ -15,18 +19,12 @@ data:
   max_frames: 32  # spread over a video that would give more
   max_pixels: 64000000  # a larger image or frame is a bad record
   max_seconds: 3600.0  # so is a longer video or sound
-  max_record_bytes: 67108864  # of one record, with inline media
-  csv_delimiter: null
-  csv_header_line: null
-  csv_quotes: true
   allow_urls: false  # URL prefixes that records may name outside their own store, or true for any
   patch_cost: 0.25  # the encoder's work on a patch, in tokens' worth; about the encoder's parameters over the decoder's
   second_cost: 12.0  # and on a second of audio
   dummy_media: false  # add a loss-free medium to a micro-batch that lacks one, for sharded encoders
   input_token_ids: {}  # modality -> token or id, for a data_transform with no processor
   output_token_ids: {}  # modality -> token or id, for a data_transform's output placeholders
-  on_error: raise  # or skip
-  max_skipped: 1000  # each reading process stops once it knows of more bad records
   measure_workers: null  # processes of the measuring pass; null: one a core, up to 32. Remote media want more
 
 packing:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -111,6 +112,16 @@ def _namesakes(cfg: DictConfig, name: str) -> list[str]:
 
 
 def _choices_with(group: str, key: str) -> list[str]:
-    """The shipped choices that have this key. A file has it with or without its group's name, by its package."""
-    files = {path.stem: yaml.safe_load(path.read_bytes()) for path in sorted((CONF_DIR / group).glob("*.yaml"))}
-    return [f"{group}={choice}" for choice, file in files.items() if key.partition(".")[2] in file.get(group, file)]
+    """The shipped choices that have this key."""
+    paths = sorted((CONF_DIR / group).glob("*.yaml"))
+    return [f"{group}={path.stem}" for path in paths if key.partition(".")[2] in _options_in(path, group)]
+
+
+def _options_in(path: Path, group: str) -> set[str]:
+    """The keys that a file gives its group, with those of the shared files that its defaults list names.
+
+    A file holds them with or without the group's name, depending on its package.
+    """
+    file = yaml.safe_load(path.read_bytes())
+    shared = [each[1:].partition("@")[0] for each in file.get("defaults", ()) if str(each).startswith("/")]
+    return set(file.get(group, file)).union(*(_options_in(CONF_DIR / f"{name}.yaml", group) for name in shared))

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import yaml
 
+import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
 from hyper_parallel.data.omni.build_dataset import build_omni_dataset
 from hyper_parallel.data.omni.decoder import MediaDecoder
@@ -215,12 +215,11 @@ def test_a_transform_that_varies_is_refused(tmp_path, build):
 
 
 def test_the_yaml_repeats_the_builders_defaults():
-    options = yaml.safe_load((Path(__file__).parents[3] / "conf" / "data" / "omni.yaml").read_text())["data"]
+    options = hp.compose_config(["data=omni"]).data
     defaults = {name: parameter.default for name, parameter in inspect.signature(build_omni_dataset).parameters.items()}
     given = {"split_name", "storage", "cache_dir", "tokenizer", "chat_template", "data_transform", "fields"}
-    assert {name: None if value == {} else value for name, value in options.items() if name in defaults} == {
-        name: value for name, value in defaults.items() if name not in given
-    }
+    own = {name: value for name, value in defaults.items() if name not in given}
+    assert {name: None if options[name] == {} else options[name] for name in own} == own
 
 
 @pytest.mark.slow

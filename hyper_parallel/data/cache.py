@@ -1,4 +1,4 @@
-"""Folders in `cache_dir` that are built once and appear whole or not at all."""
+"""The cache in `cache_dir`: folders that are built once and appear atomically, their leases, and pruning."""
 
 import fcntl
 import itertools
@@ -30,10 +30,10 @@ def cached_folder(
     resume: bool = False,
     needs: "Needs | None" = None,
 ) -> Path:
-    """The folder `cache_dir/kind/key`, which `build(temp_folder)` fills the first time, under a file lock.
+    """Return the folder `cache_dir/kind/key`. If it is missing, `build(temp_folder)` fills it under a file lock.
 
-    One that has lost a file is built again. It is not pruned while this process lives.
-    With `resume`, what a failed or killed build or a purge left in the folder is handed to the next build.
+    An entry that has lost a file is built again. The entry is not pruned while this process lives. With `resume`, the
+    next build starts from the files that a failed build or a purge left behind.
     """
     cache = Path(cache_dir).expanduser().absolute()
     folder = cache / kind / key
@@ -83,12 +83,12 @@ def _locked(path: Path, folder: Path) -> Iterator[None]:
 
 INVENTORY = ".inventory.json"
 
-# The files that an entry must have. It may read one of them to tell, and raise FileNotFoundError.
+# Lists the files that an entry must have. It may read one of them to find out, and raise FileNotFoundError.
 Needs = Callable[[Path], Iterable[str]]
 
 
 def write_inventory(folder: Path) -> int:
-    """Gives the bytes of the files. Hidden ones only serve the build."""
+    """Record the size of each file in an entry, and return their total. Hidden files are left out."""
     names = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
     sizes = {str(name): (folder / name).stat().st_size for name in names if not str(name).startswith(".")}
     (folder / INVENTORY).write_text(json.dumps(sizes))
@@ -96,7 +96,7 @@ def write_inventory(folder: Path) -> int:
 
 
 def lost_files(folder: Path, needs: Needs | None) -> list[str]:
-    """Those that are missing or cut short. `needs` stands in for an inventory that was purged, or never written."""
+    """The files of an entry that are missing or too short. Without an inventory, `needs` says which must exist."""
     sizes: Mapping[str, int]
     try:
         sizes = json.loads((folder / INVENTORY).read_bytes())
@@ -119,12 +119,12 @@ def _size(file: Path) -> int:
 
 _FOLDER, _GATE = ".leases", ".gate.lock"
 
-# By cache: the descriptor, which forked workers share, and what it lists.
+# For each cache: the descriptor of this process's lease file, which forked workers share, and the entries in it.
 _leases: dict[Path, tuple[int, set[str]]] = {}
 
 
 def lease(cache: Path, entry: str) -> None:
-    """From now on, nothing prunes `kind/key` while this process lives."""
+    """Protect the entry `kind/key` from pruning for as long as this process lives."""
     if cache in _leases and not os.fstat(_leases[cache][0]).st_nlink:  # the whole cache was purged
         del _leases[cache]
     if cache in _leases and entry in _leases[cache][1]:
@@ -139,7 +139,7 @@ def lease(cache: Path, entry: str) -> None:
 
 @contextmanager
 def leased_entries(cache: Path) -> Iterator[set[str]]:
-    """Those in use. Nobody takes a lease during the block."""
+    """Yield the names of the entries that running processes use. No new lease is granted inside the block."""
     with _gate(cache, fcntl.LOCK_EX):
         entries: set[str] = set()
         for path in (cache / _FOLDER).glob(".job-*.lock"):
@@ -163,7 +163,7 @@ def _gate(cache: Path, mode: int) -> Iterator[None]:
 
 
 def _free_file(cache: Path) -> int:
-    """Files of ended processes are used again, so that they do not pile up."""
+    """Lock a lease file and return its descriptor. Files of ended processes are reused, so they do not pile up."""
     for number in itertools.count():
         path = cache / _FOLDER / f".job-{socket.gethostname()}-{os.getuid()}-{number}.lock"
         with path.open("ab") as file, suppress(BlockingIOError):
@@ -178,12 +178,12 @@ _CAP, _TRASH = ".cap", ".trash"
 _KINDS = "compared|demo|gpt|objects|omni|plans|prepared|records|samples|splits|tokens"
 _ENTRY = re.compile(rf"({_KINDS})/(.*-)?[0-9a-f]{{16,}}")
 
-# By cache: the bytes that this process has added since it last measured it.
+# For each cache: the bytes that this process has added since it last measured it.
 _added: dict[Path, float] = {}
 
 
 class CacheEntry(NamedTuple):
-    """`name` is `kind/key`, also for a build that is not finished. `used` is when a job last opened it."""
+    """A folder in the cache. `name` is `kind/key`, even for an unfinished build. `used` is when it was last opened."""
 
     path: Path
     name: str
@@ -192,7 +192,7 @@ class CacheEntry(NamedTuple):
 
 
 def list_entries(cache: Path) -> list[CacheEntry]:
-    """Those used longest ago first."""
+    """The entries of the cache, least recently used first."""
     entries = []
     for path in cache.glob("[!.]*/*"):
         name = f"{path.parent.name}/{path.name.removeprefix('.').removesuffix('.partial')}"
@@ -206,7 +206,7 @@ def list_entries(cache: Path) -> list[CacheEntry]:
 
 
 def prune(cache: Path, keep_bytes: float = math.inf, unused_seconds: float = math.inf) -> tuple[list[CacheEntry], int]:
-    """Remove entries until both limits hold, but none that is in use. Gives them, and the bytes that are left."""
+    """Remove entries that are not in use until both limits hold. Return the removed entries and the bytes left."""
     entries, removed, trash = list_entries(cache), [], cache / _TRASH
     left, oldest = sum(entry.size for entry in entries), time.time() - unused_seconds
     with leased_entries(cache) as leased:
@@ -224,7 +224,7 @@ def prune(cache: Path, keep_bytes: float = math.inf, unused_seconds: float = mat
 
 
 def read_cap(cache: Path) -> int | None:
-    """It lies in the cache, and so binds every job that shares it."""
+    """The cache's size limit in bytes, or None. It is stored in the cache, so it applies to every job there."""
     with suppress(FileNotFoundError, ValueError):
         return int((cache / _CAP).read_bytes())
     return None
@@ -240,7 +240,10 @@ def write_cap(cache: Path, size: int | None) -> None:
 
 
 def enforce_cap(cache: Path, added: int) -> None:
-    """After a build. Measuring a cache is slow, so a process does it again only once it has added 1% of the cap."""
+    """Prune the cache to its cap after a build of `added` bytes.
+
+    Measuring a cache is slow, so a process repeats it only after it has added 1% of the cap.
+    """
     if (cap := read_cap(cache)) is None:
         return
     _added[cache] = _added.get(cache, math.inf) + added
@@ -250,9 +253,11 @@ def enforce_cap(cache: Path, added: int) -> None:
     try:
         removed, left = prune(cache, cap)
     except OSError as error:
-        warn_once(f"Cannot hold {cache} to its cap: {error.strerror}. Run task=cache as a user who may write there.")
+        warn_once(f"Cannot prune {cache} to its cap: {error.strerror}. Run task=cache as a user who may write there.")
         return
     if removed:
-        logger.info("Removed %d unused entries from %s, to hold its cap of %s bytes.", len(removed), cache, f"{cap:,}")
+        logger.info(
+            "Removed %d unused entries from %s, to stay within its cap of %s bytes.", len(removed), cache, f"{cap:,}"
+        )
     if left > cap:
         warn_once(f"Running jobs use more of {cache} than its cap of {cap:,} bytes. Raise it: task=cache task.cap=...")

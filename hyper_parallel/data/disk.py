@@ -14,7 +14,7 @@ from hyper_parallel.data.logger import warn_once
 
 
 def sync(path: Path) -> None:
-    """Wait until a file's bytes, or a folder's names, are on the disk."""
+    """Flush a file's content, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -23,7 +23,7 @@ def sync(path: Path) -> None:
 
 
 def publish(targets: Mapping[Path, Path], stale: Iterable[Path] = ()) -> None:
-    """Rename each finished file or folder to its target, in order. `stale` files go once the new ones are safe."""
+    """Flush each finished file or folder, delete the `stale` files, and then rename each to its target, in order."""
     # A network disk may report that it is full only now, and a power cut must not leave whole names on empty files.
     for partial in targets:
         for file in filter(Path.is_file, (partial, *partial.rglob("*"))):
@@ -36,7 +36,7 @@ def publish(targets: Mapping[Path, Path], stale: Iterable[Path] = ()) -> None:
 
 @contextmanager
 def atomic_file(target: Path) -> Iterator[Path]:
-    """A hidden path to write, which becomes `target` unless the block raises."""
+    """Yield a temporary path to write to. It replaces `target` unless the block raises."""
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield partial
@@ -52,9 +52,11 @@ _PATIENCE_SECONDS = 2
 
 @contextmanager
 def locked_folder(folder: Path, option: str, rank: int = 0, ranks: int = 1, name: str = ".lock") -> Iterator[None]:
-    """Refuse if another process has the folder. The system frees the lock when this one ends, whatever its workers do.
+    """Lock an output folder, or raise a `ConfigError` if another job holds it.
 
-    Each rank locks its share of one file's bytes, so a job's ranks pass each other and meet those of any other job.
+    Each rank locks its own range of one file's bytes, so the ranks of a job do not block each other, but do block any
+    other job. Unlike `filelock`'s, these POSIX locks are not inherited by forked workers, so they end with this
+    process.
     """
     first, stop = _BYTES * rank // ranks, _BYTES * (rank + 1) // ranks
     with ExitStack() as stack:
@@ -83,7 +85,7 @@ def _acquire(descriptor: int, first: int, stop: int, place: str) -> None:
                 ) from None
             time.sleep(0.05)
         except OSError as error:
-            warn_once(f"Cannot lock {place}: {error.strerror}. See to it that only one job writes there.")
+            warn_once(f"Cannot lock {place}: {error.strerror}. Make sure that only one job writes there.")
             return
 
 

@@ -1,4 +1,4 @@
-"""Mistakes that a user can mend. The command line prints them without a traceback."""
+"""The errors that a user can fix, and checks for options. The command line prints these without a traceback."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 
 class UserError(ValueError):
-    """The message names the option, or the file and row, and the fix."""
+    """The base class. Its message names the option, or the file and row, and says how to fix the problem."""
 
 
 class ConfigError(UserError):
@@ -25,11 +25,11 @@ class DataError(UserError):
 
 
 class StoreError(DataError):
-    """A store or a disk has failed, or has changed under the run. No record is to blame, so none is skipped."""
+    """A store or a disk has failed, or its data changed during the run. `data.on_error=skip` never skips this."""
 
 
 class EmptyDataError(DataError):
-    """The files are whole, and hold no sample."""
+    """The files are undamaged, but hold no sample."""
 
 
 class RecordError(DataError):
@@ -37,7 +37,7 @@ class RecordError(DataError):
 
 
 class MediaError(RecordError):
-    """A record's image, video or sound is missing, damaged or unfit."""
+    """A record's image, video or audio is missing, damaged or unusable."""
 
 
 class StateError(UserError):
@@ -66,7 +66,7 @@ def check_integer(option: str, value: Any, least: int = 1, most: int | None = No
 
 
 def check_number(option: str, value: Any, zero: bool = False) -> None:
-    """A finite number above 0, or with `zero` also 0."""
+    """Raise a `ConfigError` unless `value` is a finite number above 0. With `zero`, 0 is allowed too."""
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not is_number or not 0 <= value < math.inf or not (value or zero):
         raise ConfigError(f"{option}={value!r} must be a number {'of at least' if zero else 'above'} 0.")
@@ -82,7 +82,7 @@ T = TypeVar("T")
 
 
 class NewerFormatError(DataError):
-    """A file is whole, but holds something that this release would not honour."""
+    """A file is undamaged, but was written by a newer release with something that this one would ignore."""
 
 
 def refuse_unknown_keys(path: object, stored: Mapping[str, Any], known: Iterable[str]) -> None:
@@ -94,7 +94,7 @@ def refuse_unknown_keys(path: object, stored: Mapping[str, Any], known: Iterable
 
 
 def from_stored(kind: type[T], stored: Mapping[str, Any], path: object) -> T:
-    """The dataclass with these fields. A missing one is damage, and raises `TypeError` even beside an unknown one."""
+    """Build a dataclass from stored JSON. An unknown key raises `NewerFormatError`, and a missing one `TypeError`."""
     declared = fields(kind)  # type: ignore[arg-type]
     if all(each.name in stored for each in declared if each.default is each.default_factory is MISSING):
         refuse_unknown_keys(path, stored, (each.name for each in declared))

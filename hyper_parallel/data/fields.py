@@ -1,6 +1,6 @@
-"""A sample is a dict with `input_ids`, and perhaps `labels` aligned with them, masks and media.
+"""The fields of a sample, and how each is cut, joined, padded, shifted and sliced.
 
-This says what each of its fields is, and so how it is cut, joined, padded, shifted and sliced.
+A sample is a dict with `input_ids`. It may also have `labels` that are aligned with them, masks and media.
 """
 
 import sys
@@ -29,11 +29,11 @@ FieldDims = Mapping[str, int | None]
 
 PER_TOKEN = -1
 NEVER_TARGETS = [PAD_TOKEN_ID, *TYPE2INDEX["input"].values()]
-# Made anew for a whole row, or folded into its labels and positions.
+# These are rebuilt for a whole row, or folded into the row's labels and positions.
 REBUILT = {"input_ids", "labels", "loss_mask", "attention_mask", "position_ids", "text_position_ids"}
 # These describe the token that is predicted, so they move one place to the left with the labels.
 SHIFTED = ("stream_loss_mask",)
-# In a micro-batch, the values of `fields.NAME` for each target are under this and NAME.
+# In a micro-batch, the per-target values of `fields.NAME` have the key EXTRA + NAME.
 EXTRA = "fields."
 # With shared prefixes: the flat place that predicts each target, its id, and each sample's last place and targets.
 SHARED_TARGETS = ("target_places", "target_ids", "sample_ends", "sample_targets")
@@ -66,12 +66,12 @@ _ON_TOKENS = {"stream_loss_mask": 1, "router_attention_mask": 1, "token_types": 
 
 
 class Fields:
-    """The built-in fields, those of the dataset's media, and the user's.
+    """All fields that samples may have: the built-in ones, those of the dataset's media, and the user's.
 
-    dims: `PER_TOKEN` for one value a token; the dimension to join on for media and other values of a whole sample;
-        None for a field that is left out.
-    extras: the `fields` setting: values for the loss alone, each of a whole `sample` or of each `token`.
-    restarts: each piece of a split sample counts its positions from 0, as it does in a row of ours.
+    dims: for each field, `PER_TOKEN` if it has one value per token, None if it is left out, and otherwise the dimension
+        on which the samples' values are concatenated, as for media.
+    extras: the `fields` setting, which declares values for the loss only, one per `sample` or per `token`.
+    restarts: whether each piece of a split sample counts its positions from 0, as in the built-in rows.
     """
 
     def __init__(
@@ -89,13 +89,15 @@ class Fields:
             if dim is not None:
                 check_integer(f"field_dims.{name}", dim, least=PER_TOKEN)
             if name in OMNI_CP_TOKEN_FIELDS and dim != PER_TOKEN:
-                raise ConfigError(f"field_dims.{name}={dim} cannot be: {name} has one value a token. Remove the entry.")
+                raise ConfigError(
+                    f"field_dims.{name}={dim} is not allowed: {name} has one value per token. Remove the entry."
+                )
         self.dims: dict[str, int | None] = {**_BUILT_IN, **(media_dims or {}), **(field_dims or {})}
         self.restarts, self.extras = restarts, check_extras(extras, self.dims)
 
     @property
     def per_token(self) -> set[str]:
-        """What a micro-batch is flattened and sliced by."""
+        """The names of the fields that flattening and context parallelism apply to."""
         return {
             "shift_labels",
             "token_sample",
@@ -104,9 +106,9 @@ class Fields:
         }
 
     def cut(self, sample: Any, start: int, stop: int) -> Sample:
-        """Tokens `start` to `stop`. What belongs to the whole sample, such as media, stays with the first piece.
+        """Return tokens `start` to `stop` of a sample. Whole-sample values, such as media, stay with the first piece.
 
-        A field that nobody declared, which only a user's own `pack_fn` takes, is cut if it is as long as the sample.
+        An undeclared field, which only a user's own `pack_fn` accepts, is cut if it is as long as the sample.
         """
         if not isinstance(sample, Mapping) or "input_ids" not in sample:
             raise ConfigError(
@@ -127,7 +129,7 @@ class Fields:
             elif value is None or dim is None:
                 piece[name] = value
             elif dim == PER_TOKEN:
-                piece[name] = _one_a_token(name, to_array(value), length)[..., kept]
+                piece[name] = _check_per_token(name, to_array(value), length)[..., kept]
             elif start == 0:
                 piece[name] = value
         if self.restarts and np.ndim(piece.get("position_ids", 0)) == 1:
@@ -135,7 +137,7 @@ class Fields:
         return piece
 
     def extra(self, sample: Mapping[str, Any], name: str) -> np.ndarray:
-        """One of `extras`, with tokens as its first dimension. A `token` field may be given for the targets alone."""
+        """A sample's values of one of `extras`, as [tokens, ...]. A `token` field may list only the targets' values."""
         if sample.get(name) is None:
             raise DataError(f"A sample has no {name}, which fields.{name} declares.{suggest(name, sample)}")
         try:
@@ -160,7 +162,7 @@ class Fields:
         return spread
 
     def arrays(self, sample: Any) -> dict[str, np.ndarray]:
-        """A sample's declared fields, checked. Strings and scalars that nobody declared are left out."""
+        """Check a sample, and return its declared fields as arrays. Undeclared strings and scalars are left out."""
         if not isinstance(sample, Mapping) or sample.get("input_ids") is None:
             raise DataError(
                 "Only a dict with input_ids can be packed by field. Set data.data_transform to tokenise the samples, "
@@ -174,7 +176,7 @@ class Fields:
             elif value is not None and (dim := self.dims[name]) is not None:
                 array = to_array(value)
                 if dim == PER_TOKEN:
-                    arrays[name] = _one_a_token(name, array, length, name in REBUILT and name != "position_ids")
+                    arrays[name] = _check_per_token(name, array, length, name in REBUILT and name != "position_ids")
                 else:
                     arrays[name] = array if array.ndim else array[None]
         if length and arrays["input_ids"].dtype.kind not in "iu":
@@ -205,7 +207,7 @@ def check_extras(extras: Any, dims: FieldDims = _BUILT_IN) -> dict[str, str]:
 
 
 def refuse_extras(extras: Mapping[str, str] | None, kind: str) -> None:
-    """For a builder whose samples cannot have any."""
+    """Raise if the `fields` setting is used with `data=kind`, whose samples cannot have extra fields."""
     if extras:
         raise ConfigError(
             f"fields.{min(extras)} is declared, and data={kind} cannot give it. "
@@ -213,7 +215,7 @@ def refuse_extras(extras: Mapping[str, str] | None, kind: str) -> None:
         )
 
 
-def _one_a_token(name: str, array: np.ndarray, length: int, flat: bool = False) -> np.ndarray:
+def _check_per_token(name: str, array: np.ndarray, length: int, flat: bool = False) -> np.ndarray:
     if (array.shape if flat else array.shape[-1:]) != (length,):
         raise DataError(f"A sample's {name} has shape {array.shape}, and needs one value for each of {length} tokens.")
     return array
@@ -259,7 +261,7 @@ def check_loss_mask(mask: Any) -> None:
 
 
 def target_mask(sample: Mapping[str, Any]) -> np.ndarray | None:
-    """Which tokens `labels`, the loss masks and placeholders allow as targets; None where there are none of these.
+    """Which tokens may be targets, by `labels`, the loss masks and media placeholders. None if there is no mask.
 
     A first token is never a target, whatever this says of it.
     """
@@ -298,7 +300,7 @@ def unknown_field(name: str, dims: FieldDims) -> ConfigError:
 
 
 def token_field(name: str, parts: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    """An all-padding array that can hold `parts`: their leading axes, then `shape`."""
+    """An array full of the field's padding, whose shape is the leading axes of `parts` and then `shape`."""
     axes = {part.shape[:-1] for part in parts}
     if len(axes) > 1:
         raise DataError(f"Samples differ in the leading dimensions of {name}: {sorted(axes)}. Give all the same.")
@@ -306,7 +308,7 @@ def token_field(name: str, parts: Sequence[np.ndarray], shape: tuple[int, ...]) 
 
 
 def absent_value(name: str) -> int:
-    """What the real tokens of a sample without this field get."""
+    """The value of this field on the tokens of a sample that does not have it."""
     return _ON_TOKENS.get(name, 0)
 
 
@@ -322,13 +324,13 @@ def join_media(name: str, parts: Sequence[np.ndarray], dim: int) -> np.ndarray:
 
 
 def slice_padding(name: str) -> int:
-    """What fills a context slice past the row's end."""
+    """The value of this field on the padding that context parallelism adds to a row."""
     return _ON_SLICE_PADDING.get(name, 0)
 
 
 @dataclass(frozen=True)
 class MediaLayout:
-    """Holds for every micro-batch of a run, also for one that has only text.
+    """What the batching layer must know of a dataset's media. It applies to micro-batches of only text too.
 
     position_axes: 3 where the model takes multi-axis (M-RoPE) positions.
     field_dims: the processor's fields beyond the default ones, and the dimension that each is joined on.
@@ -349,7 +351,7 @@ def layout_of(dataset: Any) -> MediaLayout:
 
 
 def merge_layouts(layouts: Iterable[MediaLayout | None]) -> MediaLayout | None:
-    """The layout of a blend, from its sources'. A source with only text has None."""
+    """Combine the layouts of a blend's sources. A source with only text has None."""
     given = [layout for layout in layouts if layout is not None]
     if not given:
         return None

@@ -1,6 +1,7 @@
-"""A group is samples that must reach one micro-batch. It travels as one sample: theirs end to end, and two more keys.
+"""Groups of samples that must reach the same micro-batch, such as a chosen and a rejected answer.
 
-`group_lengths` lists their lengths. `is_pair` says that they are a chosen and a rejected answer, in that order.
+A group is stored as one sample: its members concatenated, with two more keys. `group_lengths` lists the members'
+lengths, and `is_pair` says that they are a chosen and a rejected answer, in that order.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,13 +16,13 @@ GROUP_KEYS = ("group_lengths", "is_pair")
 
 
 def declared_groups(giver: Any) -> tuple[bool, bool]:
-    """A dataset's or a transform's `has_groups` and `has_pairs`. Pairs are groups."""
+    """Return the `has_groups` and `has_pairs` of a dataset or a transform. Having pairs implies having groups."""
     has_groups, has_pairs = (bool(getattr(giver, name, False)) for name in ("has_groups", "has_pairs"))
     return has_groups or has_pairs, has_pairs
 
 
 def join_group(samples: Sequence[Mapping[str, Any]], is_pair: bool = False) -> dict[str, Any]:
-    """From samples of `input_ids` and optional `labels`."""
+    """Make one group from samples that have `input_ids` and optional `labels`."""
     lengths = np.array([len(sample["input_ids"]) for sample in samples], np.int64)
     if not len(samples) or not lengths.all() or (is_pair and len(samples) != 2):
         raise DataError("A group needs one or more samples, a pair exactly two, and none may be empty.")
@@ -32,19 +33,19 @@ def join_group(samples: Sequence[Mapping[str, Any]], is_pair: bool = False) -> d
 
 
 def member_lengths(sample: Mapping[str, Any]) -> np.ndarray:
-    """A sample that is no group is a group of one."""
+    """The lengths of a group's members. An ordinary sample counts as a group of one."""
     if sample.get("group_lengths") is None:
         return np.array([len(sample["input_ids"])], np.int64)
     return np.asarray(sample["group_lengths"], np.int64)
 
 
 def members(values: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
-    """Each sample's part of values that are given for each token."""
+    """Split a group's per-token values into one array for each member."""
     return np.split(values, np.cumsum(lengths)[:-1])
 
 
 def cut_lengths(sample: Mapping[str, Any], total: int) -> np.ndarray:
-    """What is left of each of a group's samples when `total` tokens are kept in all.
+    """The lengths of a group's members after the group is truncated to `total` tokens.
 
     Both sides of a pair are cut at the same length. Of any other group, the first samples are kept.
     """

@@ -26,7 +26,7 @@ def fingerprint(*parts: Any) -> str:
 
 
 def stable_content(value: Any) -> Any:
-    """Any value as JSON that is the same in every process, which the repr of an arbitrary object is not."""
+    """Convert any value to JSON that is the same in every process, unlike the `repr` of an arbitrary object."""
     if isinstance(value, Mapping):
         return [[str(key), stable_content(item)] for key, item in value.items()]
     if isinstance(value, list | tuple):
@@ -57,6 +57,6 @@ def shuffled_order(count: int, key: int) -> np.ndarray:
 
 
 def spread(count: int, most: int) -> np.ndarray:
-    """At most `most` evenly spaced positions of `range(count)`, both ends included: a fingerprint's bounded sample."""
+    """At most `most` evenly spaced positions of `range(count)`, with both ends. Fingerprints sample data by it."""
     taken = min(count, most)
     return np.array([step * (count - 1) // max(taken - 1, 1) for step in range(taken)], dtype=np.int64)

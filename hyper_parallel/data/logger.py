@@ -1,4 +1,4 @@
-"""The package's logger: info from rank 0, warnings and errors from every rank. And text that is safe to show."""
+"""The package's logger, which prints info from rank 0 and warnings and errors from every rank."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ _CONTROL_CHARACTERS = re.compile(
 
 
 def printable(text: str) -> str:
-    """Text from data or a path, with what a terminal would obey written out."""
+    """Escape control characters, so that text from data or from a path is safe to print in a terminal."""
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -35,7 +35,7 @@ def _filter_by_rank(record: logging.LogRecord) -> bool:
 
 
 def _write_out_controls(record: logging.LogRecord) -> bool:
-    """On the logger, so that it holds for a user's handlers too."""
+    """Escape control characters. It is a filter on the logger, so it applies to a user's handlers too."""
     if (shown := printable(message := record.getMessage())) != message:
         record.msg, record.args = shown, None
     return True
@@ -68,5 +68,5 @@ def enable_logging(level: int = logging.INFO) -> None:
 
 @lru_cache(maxsize=256)
 def warn_once(message: str) -> None:
-    """Each split lists and opens the same files again."""
+    """Log a warning unless the same one was logged recently, as happens when several splits open the same files."""
     logger.warning("%s", message)

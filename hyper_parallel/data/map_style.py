@@ -1,4 +1,4 @@
-"""Map-style datasets, a user's own or an index of raw files, given the interface that the loader reads."""
+"""Adapts a user's map-style dataset to the interface that the loader reads."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ _PROBED_SAMPLES, _PROBED_RECORDS = 8, 16
 
 
 def as_dataset(dataset: Any) -> Dataset:
-    """One with a `lengths` array takes the direct route, and any other the exchange route."""
+    """Wrap a map-style dataset. With `lengths` it takes the direct route, and without them the exchange route."""
     if isinstance(dataset, Dataset):
         dataset.declare_groups(dataset)
         return dataset
@@ -47,7 +47,7 @@ def dict_of_splits_error(dataset: Mapping[Any, Any], items: str) -> ConfigError:
 
 
 class LockedDataset:
-    """The way into a user's dataset, which may share one open file: `state_dict` reads beside the loader's threads."""
+    """Serialises reads of a user's dataset, which may use one open file, between `state_dict` and loader threads."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self._lock = dataset, threading.Lock()
@@ -64,15 +64,16 @@ class LockedDataset:
         return own() if callable(own) else own
 
     def fingerprint(self) -> Any:
-        """The dataset's own, or else the content of a few samples."""
+        """The dataset's own fingerprint if it has one, or else the content of a few samples."""
         own, probed = self.own_fingerprint(), spread(len(self.dataset), _PROBED_SAMPLES).tolist()
         return [stable_content(self[index]) for index in probed] if own is None else own
 
 
 class DatasetWithLengths(MeasuredDataset):
-    """Masks and media are not among the lengths, so where a few probed samples have them, samples are read.
+    """A user's dataset that has `lengths`, so that rows can be planned without reading it.
 
-    A step's are read to count its targets; and those that may be cut or capped, to find their media.
+    Lengths say nothing of masks or media, so a few samples are probed. If they have masks, each step's samples are read
+    to count its targets. If they have media, the samples that might be cut or capped are read to measure it.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -155,7 +156,7 @@ def _measure_media(sample: Any) -> SampleInfo:
 
 
 class DatasetWithoutLengths(RecordDataset):
-    """Each item is one sample, or None for none."""
+    """A user's dataset whose samples are measured as they are read. An item that is None is left out."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self._items = dataset, LockedDataset(dataset)

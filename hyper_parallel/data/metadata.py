@@ -1,4 +1,4 @@
-"""What the planner knows of samples without holding them."""
+"""What the planner knows about samples without reading them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -16,7 +16,7 @@ _PLACEHOLDERS = [index for indices in TYPE2INDEX.values() for index in indices.v
 
 @dataclass(frozen=True)
 class Metadata:
-    """One entry a sample. A field left as None is zero, or false, for every sample.
+    """Arrays with one entry per sample. A field that is None is zero, or false, for every sample.
 
     - `tokens`: its length, int64; 0 for a dropped record.
     - `masked`: whether it has a loss mask, which makes `truncate` its default policy and rules out `concat`.
@@ -94,12 +94,12 @@ def measure_sample(sample: Any) -> SampleInfo:
 
 
 def count_placeholders(ids: np.ndarray) -> int:
-    """Those for media that the model reads."""
+    """The number of placeholders for input media among the ids."""
     return int(np.isin(ids, list(TYPE2INDEX["input"].values())).sum())
 
 
 def measure_with(metadata_fn: Callable[[Any], SampleInfo | int], sample: Any) -> SampleInfo:
-    """What the planner is told of a sample, by a function that may give a bare length."""
+    """Measure a sample with a user's `metadata_fn`, which may return a `SampleInfo` or only a length."""
     info = metadata_fn(sample)
     if isinstance(info, Integral):
         # A bare length says nothing of a mask, and the step's targets must still be counted.
@@ -123,7 +123,7 @@ class SampleTable:
 
     @classmethod
     def of(cls, infos: Sequence[SampleInfo]) -> "SampleTable":
-        """A table with a row for each."""
+        """Build a table with one row for each `SampleInfo`."""
         rows, spans, first = [], [np.empty((0, 2), np.int64)], 0
         for info in infos:
             count = -1 if info.target_spans is None else len(info.target_spans)
@@ -152,20 +152,13 @@ class SampleTable:
         columns[:, 4] = np.cumsum(counts) - counts
         return SampleTable(columns, spans)
 
-    def after(self, count: int) -> "SampleTable":
-        """The table without its first `count` samples."""
-        columns = self.columns[count:].copy()
-        first = columns[0, 4] if len(columns) else len(self.spans)
-        columns[:, 4] -= first
-        return SampleTable(columns, self.spans[first:])
-
     def metadata(self, indices: np.ndarray) -> Metadata:
         """What `MeasuredDataset.metadata` gives for these rows."""
         tokens, encoder_cost, patches, uncut, _, span_count = np.ascontiguousarray(self.columns[indices].T)
         return Metadata(tokens, span_count >= 0, encoder_cost, patches, uncut)
 
     def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """The targets in each span, whose first token is never one."""
+        """The number of targets in each span. The first token of a span is never a target."""
         first, count = self.columns[indices, 4], self.columns[indices, 5]
         targets = np.where(count < 0, np.maximum(stops - starts - 1, 0), 0)
         count = np.maximum(count, 0)

@@ -1,4 +1,4 @@
-"""How far long work has come: a bar on a terminal, and a plain line now and then elsewhere."""
+"""Shows the progress of long work: a bar on a terminal, and an occasional plain line elsewhere."""
 
 import logging
 import math
@@ -16,10 +16,10 @@ _BAR_SECONDS, _LOG_SECONDS = 0.2, 10.0
 
 
 class ProgressDisplay:
-    """Shows the latest text, and with a `total`, how much of it is `done`.
+    """Shows the latest status text and, if there is a `total`, how much of it is `done`.
 
-    By default it is an aside: it goes to standard error or the log, and leaves a terminal as it found it.
-    With `is_output` it is the program's result: it goes to standard output, and its first and last texts stay.
+    By default it writes to standard error or the log, and erases its bar at the end. With `is_output` it is the
+    program's result: it writes to standard output, and its first and last texts remain.
     """
 
     def __init__(self, total: int | None = None, done: int = 0, *, is_output: bool = False) -> None:
@@ -41,7 +41,7 @@ class ProgressDisplay:
         self.close()
 
     def show(self, text: str, done: int | None = None, *, keep: bool = False) -> None:
-        """Call it as often as you like. A text to `keep` is never passed over, and stays above the bar."""
+        """Update the status. Updates are throttled, but a text with `keep` is always printed, above the bar."""
         self._held, self._done = text, done
         if keep and self._bar is not None:
             self._bar.console.out(printable(text), highlight=False)
@@ -65,7 +65,7 @@ class ProgressDisplay:
             logger.info("%s", text)
 
     def _make_room(self, record: logging.LogRecord) -> bool:
-        """A log handler writes past rich, so its message takes the bar's line, and the bar is next drawn below."""
+        """Erase the bar before a log message is printed, because log handlers bypass rich. It is redrawn below."""
         if self._bar is not None:
             print("\r\x1b[2K", end="", file=self._bar.console.file, flush=True)
         return True

@@ -1,6 +1,6 @@
-"""What was noticed in records as they were read, counted by record, and the words for it.
+"""Counts what is noticed in records as they are read, such as unused columns, and words the warnings for it.
 
-A note is a string, so that counts of them pass between processes and into JSON as they are.
+A note is a string of a kind and its subjects, so that counts of notes can be sent between processes and saved as JSON.
 """
 
 from collections import Counter
@@ -22,7 +22,11 @@ UNRENDERED_ADVICE = "To keep all of it, set data.model_assets.chat_template to a
 
 
 class Wording(NamedTuple):
-    """`text` takes a note's subjects by position, or `all` the notes of its kind as a list. `records` is a count."""
+    """The message for one kind of note.
+
+    `text` is a format string. `{0}`, `{1}`, ... are a note's subjects, `{records}` is its count, and `{all}` lists the
+    subjects of all notes of the kind.
+    """
 
     text: str
     is_warning: bool = True
@@ -104,7 +108,11 @@ def subject_of(noted: str) -> str:
 
 
 class RecordWarnings:
-    """A transform's counts. Once `said` holds what was told at the start, any other is told when first met."""
+    """How many records had each note, for one transform.
+
+    `said` holds the notes that were reported at the start of the run. Once it is set, any other note is logged when it
+    first occurs.
+    """
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
@@ -128,7 +136,7 @@ class RecordWarnings:
 
 
 class Remark(NamedTuple):
-    """A sentence about `count` records."""
+    """One message to show, and the number of records that it is about."""
 
     kind: str
     text: str
@@ -137,7 +145,7 @@ class Remark(NamedTuple):
 
 
 def remarks(counts: Mapping[str, int], records: int | None = None) -> list[Remark]:
-    """In the order of `WORDINGS`. A list gives no count for what holds of all `records`."""
+    """The messages for these counts, in the order of `WORDINGS`. Information true of all `records` has no count."""
     found = []
     for kind, (text, is_warning) in WORDINGS.items():
         own = sorted((each for each in counts if kind_of(each) == kind), key=lambda each: (-counts[each], each))
@@ -160,6 +168,6 @@ def _records(count: int) -> str:
 
 
 def unrendered_warning(counts: Mapping[str, int], counted: str = "conversations") -> str:
-    """`counts` are by kind of data."""
+    """The warning for data that a chat template leaves out. `counts` are by the kind of data."""
     kinds = ", ".join(f"{kind} in {count:,}" for kind, count in sorted(counts.items()))
     return f"The chat template leaves out data, which is not trained on ({counted}: {kinds}). {UNRENDERED_ADVICE}"

@@ -1,4 +1,4 @@
-"""Dataset builders by name."""
+"""The registry of dataset builders, by the name that `data.type` gives."""
 
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -10,14 +10,14 @@ Builder = TypeVar("Builder", bound=Callable[..., Any])
 
 
 class DatasetRegistry:
-    """Names to builders. `modules` are imported at the first look-up, so that their formats can register."""
+    """Maps names to builders. `modules` are imported at the first lookup, so that their formats can register."""
 
     def __init__(self, modules: tuple[str, ...] = ()) -> None:
         self._builders: dict[str, Callable[..., Any]] = {}
         self._modules = modules
 
     def register(self, name: str) -> Callable[[Builder], Builder]:
-        """A decorator that files a builder under `name` and returns it."""
+        """Return a decorator that registers a builder under `name`."""
         if not isinstance(name, str) or not name.strip():
             raise ConfigError(f"A dataset type needs a non-empty name, not {name!r}.")
 

@@ -1,4 +1,4 @@
-"""`data.split`: train, valid and test weights."""
+"""Divides data into train, valid and test by the weights of `data.split`."""
 
 import math
 import re
@@ -16,7 +16,7 @@ HASH_RANGE = 1 << 53
 
 
 def split_shares(split: SplitWeights, split_name: str) -> tuple[float, float]:
-    """The part of [0, 1] that a split owns. Raises `EmptySplitError` where it owns nothing."""
+    """The interval of [0, 1] that belongs to a split. Raises `EmptySplitError` if it is empty."""
     check_choice("split", split_name, ONLINE_SPLIT_NAMES)
     try:
         parts = [1] if split is None else re.split(r"[,/]", split) if isinstance(split, str) else list(split)
@@ -51,7 +51,7 @@ def split_range(split: SplitWeights, split_name: str, count: int) -> range:
 
 
 class HashSplit(NamedTuple):
-    """It owns the documents whose hash, as a fraction, is from `low` up to `high`."""
+    """A split that owns the documents whose hash, scaled to [0, 1), is at least `low` and below `high`."""
 
     low: float
     high: float
@@ -64,7 +64,7 @@ class HashSplit(NamedTuple):
         return (hashes >= self.low * HASH_RANGE) & (hashes < self.high * HASH_RANGE)
 
     def owns_record(self, record: Any) -> bool:
-        """A record that cannot be read is the first split's to report."""
+        """Whether a record is in this split. An unreadable record belongs to the first split, which reports it."""
         if isinstance(record, Exception):
             return self.low == 0
         if isinstance(record, Mapping):
@@ -73,7 +73,7 @@ class HashSplit(NamedTuple):
 
 
 def split_paths(path: Any, split: SplitWeights, split_name: str) -> tuple[Any, SplitWeights, str]:
-    """For `path={train: ..., valid: ...}`, that split's files, to be read whole. Anything else passes through."""
+    """Resolve `path={train: ..., valid: ...}` to one split's files, to be read whole. Other paths pass through."""
     if not isinstance(path, Mapping):
         return path, split, split_name
     check_choice("split", split_name, ONLINE_SPLIT_NAMES)

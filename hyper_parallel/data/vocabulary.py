@@ -1,4 +1,4 @@
-"""What token ids mean: a tokenizer's facts, as a dataset knows them."""
+"""What a dataset knows about the tokenizer behind its ids, and the check that two datasets share one."""
 
 import gc
 import os
@@ -15,7 +15,7 @@ ATTRIBUTES = ("vocab_size", "pad_id", "tokenizer_name", "vocab_fingerprint", "me
 
 @contextmanager
 def without_collections() -> Iterator[None]:
-    """An object for each token sets off full collections, which with torch imported take longer than the work."""
+    """Pause the garbage collector. Making an object per token triggers full collections, which are slow with torch."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -27,12 +27,12 @@ def without_collections() -> Iterator[None]:
 
 @without_collections()
 def vocab_fingerprint(vocabulary: Mapping[str, int]) -> str:
-    """For a vocabulary without its added tokens, so that a base model and its chat model agree."""
+    """A digest of a vocabulary. Leave out added tokens, so that a base model and its chat model agree."""
     return fingerprint(dict(vocabulary))
 
 
 def is_tokenizer(value: Any) -> bool:
-    """Whether it is one of transformers', which a user's `_target_` need not be."""
+    """Whether the value is a transformers tokenizer. It does not import transformers."""
     return any(kind.__name__ == "PreTrainedTokenizerBase" for kind in type(value).__mro__)
 
 
@@ -41,14 +41,14 @@ def is_processor(value: Any) -> bool:
 
 
 def vocab_fingerprint_of(tokenizer: Any) -> str:
-    """For a transformers tokenizer."""
+    """The `vocab_fingerprint` of a transformers tokenizer."""
     if hasattr(tokenizer, "backend_tokenizer"):
         return vocab_fingerprint(tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False))
     base = {token: number for token, number in tokenizer.get_vocab().items() if number < tokenizer.vocab_size}
     return vocab_fingerprint(base)
 
 
-def _prepared_apart(first: str, second: str) -> Exception:
+def _vocabulary_mismatch(first: str, second: str) -> Exception:
     return DataError(
         f"{first} and {second} were prepared with different vocabularies, so their ids mean different things. "
         "Prepare them with one tokenizer."
@@ -56,7 +56,7 @@ def _prepared_apart(first: str, second: str) -> Exception:
 
 
 class Vocabulary(NamedTuple):
-    """Each fact is None where it is unknown.
+    """Facts about the tokenizer that made a dataset's ids. Each is None if it is unknown.
 
     - `name`: a hub name or a folder.
     - `fingerprint`: of the base vocabulary, without added tokens.
@@ -71,7 +71,7 @@ class Vocabulary(NamedTuple):
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Any) -> "Vocabulary":
-        """Of a transformers tokenizer; nothing is known of None."""
+        """The vocabulary of a transformers tokenizer, or an unknown one for None."""
         if tokenizer is None:
             return cls()
         name = tokenizer.name_or_path or None
@@ -80,19 +80,19 @@ class Vocabulary(NamedTuple):
 
     @classmethod
     def declared_by(cls, owner: Any) -> "Vocabulary":
-        """From those of `ATTRIBUTES` that a dataset, a manifest or a user's object has."""
+        """Read the `ATTRIBUTES` that a dataset, a manifest or a user's object has."""
         return cls(*(getattr(owner, name, None) for name in ATTRIBUTES))
 
     @classmethod
     def merge(
         cls,
         parts: Mapping[str, "Vocabulary"],
-        mismatch: Callable[[str, str], Exception] = _prepared_apart,
+        mismatch: Callable[[str, str], Exception] = _vocabulary_mismatch,
         unanimous: bool = True,
     ) -> "Vocabulary":
-        """Of data that is trained on together, by each part's name. Parts whose ids mean other things are refused.
+        """Combine the vocabularies of datasets that are trained on together, by name. Raise if their ids conflict.
 
-        unanimous: a pad id or a name holds only if every part has it; otherwise the first that is known holds.
+        unanimous: keep a pad id or a name only if all parts have the same. Otherwise the first known one is kept.
         """
         owners = {part.fingerprint: name for name, part in parts.items() if part.fingerprint is not None}
         if len(owners) > 1:
@@ -123,7 +123,7 @@ class Vocabulary(NamedTuple):
 
 
 class LargestToken(NamedTuple):
-    """`exact` is false where only part of the corpus was read, so that a larger id may exist."""
+    """The largest token id found. `exact` is false if only part of the corpus was read, so a larger may exist."""
 
     id: int
     exact: bool

@@ -11,10 +11,10 @@ from hyper_parallel.data.splits import split_range
 @given(st.lists(st.lists(st.booleans(), min_size=1, max_size=12), min_size=2, max_size=6), st.data())
 def test_a_table_counts_the_targets_in_any_span(masks, data):
     infos = [measure_sample({"input_ids": [1] * len(mask), "loss_mask": mask}) for mask in masks]
-    table = SampleTable.concatenate([SampleTable.of(infos[:1]), SampleTable.of(infos[1:])]).after(1)
+    table = SampleTable.concatenate([SampleTable.of(infos[:1]), SampleTable.of(infos[1:])])
     spans = [sorted(data.draw(st.tuples(*[st.integers(0, len(mask))] * 2))) for mask in masks[1:]]
     expected = [sum(mask[start + 1 : stop]) for mask, (start, stop) in zip(masks[1:], spans, strict=True)]
-    assert table.count_targets(np.arange(len(spans)), *np.array(spans).T).tolist() == expected
+    assert table.count_targets(np.arange(1, len(masks)), *np.array(spans).T).tolist() == expected
 
 
 def test_placeholders_are_no_targets_and_are_not_to_be_cut():

@@ -1,4 +1,4 @@
-"""The .idx file: where each sequence lies in the .bin, and which sequences make a document."""
+"""The file formats of indexed data: Megatron's .idx, our .mask beside it, and a prepared folder's manifest."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def read_pieces(file: IO[bytes]) -> Iterator[bytes]:
 def write_sequences(
     file: IO[bytes], dtype: np.dtype, lengths: IO[bytes], sequences: int, documents: int, position: int
 ) -> None:
-    """An .idx up to its document starts. `lengths` is a file of int32, and the first begins at token `position`."""
+    """Write an .idx up to its document starts. `lengths` is a file of int32, and sequence 0 is at token `position`."""
     file.write(INDEX_PREAMBLE.pack(INDEX_HEADER, INDEX_VERSION, DTYPE_CODES[dtype.name], sequences, documents + 1))
     file.writelines(read_pieces(lengths))
     for piece in read_pieces(lengths):
@@ -43,11 +43,14 @@ def write_sequences(
 
 
 class IndexFile:
-    """Read-only, unaligned views of an .idx file. Parsing reads its preamble only.
+    """Read-only, unaligned views of an .idx file. Constructing one reads only the file's preamble.
 
-    lengths: tokens in each sequence.  pointers: its first byte in the .bin.  modes: one a sequence, or None.
-    document_starts: each document's first sequence, then the sequence count.
-    `content` is the file's bytes, where the caller has mapped them already.
+    lengths: the tokens in each sequence.
+    pointers: the byte at which each sequence begins in the .bin.
+    modes: one for each sequence, or None.
+    document_starts: each document's first sequence, followed by the number of sequences.
+
+    Pass the file's bytes as `content` if they are mapped already.
     """
 
     def __init__(self, path: str | os.PathLike[str], content: np.ndarray | None = None) -> None:
@@ -117,7 +120,7 @@ NO_MASK = -1
 
 
 def mask_layout(path: str, content: np.ndarray, index: IndexFile) -> tuple[int, int]:
-    """Where the bits and the counts begin, in a mask file that is checked against its index."""
+    """Check a .mask file against its index, and return the byte offsets of its bits and of its target counts."""
     if len(content) < MASK_PREAMBLE.size or content[: len(MASK_HEADER)].tobytes() != MASK_HEADER:
         raise DataError(f"{path} is not a loss mask: its header is missing. {MEND}")
     _, version, sequences, tokens = MASK_PREAMBLE.unpack_from(content.data)
@@ -154,11 +157,11 @@ def shard_name(unit: int, part: int) -> str:
 
 @dataclass(frozen=True)
 class Shard:
-    """One pair of a prepared folder. A dropped or skipped record is an empty document in it.
+    """A manifest's entry for one .bin/.idx pair. A dropped or skipped record is an empty document in the pair.
 
-    masked: whether it has a .mask file.
-    runs: [source file, first record, count] for each stretch of its records, in order.
-    unrendered: by kind of data, the conversations in which the chat template left it out.
+    masked: whether the pair has a .mask file.
+    runs: [source file, first record, count] for each run of consecutive records, in order.
+    unrendered: for each kind of data, in how many conversations the chat template left it out.
     """
 
     name: str
@@ -175,7 +178,11 @@ class Shard:
 
 @dataclass(frozen=True)
 class Manifest:
-    """key: stands for the input and the transform.  errors: why the first few skipped records were skipped."""
+    """The manifest.json of a prepared folder.
+
+    key: a fingerprint of the input and the transform.
+    errors: the reasons for the first few skipped records.
+    """
 
     key: str
     vocab_size: int | None

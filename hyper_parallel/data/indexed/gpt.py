@@ -1,4 +1,4 @@
-"""The builder of `data=gpt`: Megatron's data options to Megatron's samples, in Megatron's order."""
+"""`data=gpt`: takes Megatron's data options, and gives Megatron's samples in Megatron's order."""
 
 import math
 import os
@@ -25,7 +25,7 @@ from hyper_parallel.data.storage import Storage, default_cache_dir
 from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
 
 
-def _blended_apart(first: str, second: str) -> ConfigError:
+def _vocabulary_mismatch(first: str, second: str) -> ConfigError:
     return ConfigError(
         f"data.path blends {first} and {second}, which were prepared with different vocabularies. "
         "Prepare both with one tokenizer."
@@ -33,7 +33,7 @@ def _blended_apart(first: str, second: str) -> ConfigError:
 
 
 class GPTDataset(MeasuredDataset):
-    """`build_gpt_dataset` makes one, and checks its options. Every sample measures `seq_len` tokens."""
+    """Megatron's samples, each of which counts as `seq_len` tokens. Build it with `build_gpt_dataset`."""
 
     tokens_per_read = 1 << 19
     drop_last = True
@@ -57,7 +57,7 @@ class GPTDataset(MeasuredDataset):
 
         self._readers = [corpus.sequences for corpus in source.corpora]
         vocabularies = {corpus.name: Vocabulary.declared_by(corpus.sequences) for corpus in source.corpora}
-        self.declare_vocabulary(Vocabulary.merge(vocabularies, _blended_apart))
+        self.declare_vocabulary(Vocabulary.merge(vocabularies, _vocabulary_mismatch))
 
     def __len__(self) -> int:
         return len(self._source)
@@ -86,7 +86,7 @@ class GPTDataset(MeasuredDataset):
         ]
 
     def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """The last token has a target too, beyond the row."""
+        """The targets of each sample. Its last token has one too, the token after the row."""
         self._check_whole(starts, stops)
         mask = self._read(indices)[1] if self.counts_by_reading else None
         return stops - starts if mask is None else np.count_nonzero(mask[:, 1:], axis=1)
@@ -151,7 +151,7 @@ class GPTDataset(MeasuredDataset):
             reader.close()
 
 
-# Each takes up to ten mappings, of the 65,530 that Linux allows a process by default.
+# Each corpus takes up to ten mappings, of the 65,530 that Linux allows a process by default.
 MAX_CORPORA = 4096
 _LARGEST_ID = (1 << 63) - 1
 
@@ -318,7 +318,7 @@ def _common_last_token(corpora: Sequence[GPTCorpus]) -> int | None:
 
 
 def _find_eod_id(corpora: Sequence[GPTCorpus], flag: str) -> int:
-    """The token that task=prepare ends documents with. In other files a common last token is only a hint."""
+    """Infer the end-of-document id from the last tokens of documents. That is trusted only for prepared folders."""
     common = _common_last_token(corpora)
     if common is not None and all(pair.manifest for corpus in corpora for pair in corpus.sequences.pairs):
         return common

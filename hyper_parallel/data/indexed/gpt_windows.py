@@ -1,4 +1,4 @@
-"""Megatron's order as stored tables. They come from NumPy's frozen `RandomState`, and runs depend on every entry."""
+"""Builds and caches the tables of Megatron's order. They use NumPy's frozen `RandomState`, and must not change."""
 
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +29,10 @@ _APART_BELOW = 0.8
 
 
 class Epochs(NamedTuple):
-    """`apart` is the first window of a last epoch that is shuffled on its own, or None."""
+    """How many passes over a corpus are made, and how many windows they give.
+
+    `apart` is the first window of the last pass if that pass is shuffled on its own, and otherwise None.
+    """
 
     passes: int
     windows: int
@@ -75,7 +78,12 @@ def interleave(shares: np.ndarray, limits: np.ndarray, sources: np.ndarray, samp
 
 
 def window_tables(lengths: np.ndarray, epochs: Epochs, seq_len: int, seed: int) -> dict[str, np.ndarray]:
-    """order: the sequences as they are joined.  starts: where each window begins there.  shuffle: sample to window."""
+    """Megatron's three tables for one corpus.
+
+    order: the sequences, in the order in which they are concatenated.
+    starts: the position in `order`, and the offset in that sequence, at which each window begins.
+    shuffle: the window of each sample.
+    """
     random = np.random.RandomState(seed)
     # Each sequence's length is shuffled along with its number, which saves looking them all up at random.
     by_epoch = np.empty((epochs.passes, len(lengths), 2), np.int32)
@@ -90,7 +98,12 @@ def window_tables(lengths: np.ndarray, epochs: Epochs, seq_len: int, seed: int) 
 
 
 def blend_tables(weights: Sequence[float], size: int, limits: Sequence[int] | None) -> dict[str, np.ndarray]:
-    """sources: each sample's source.  samples: its number there.  taken: how many each source gives."""
+    """Megatron's tables for a blend.
+
+    sources: the corpus of each sample.
+    samples: each sample's number in its corpus.
+    taken: how many samples each corpus gives.
+    """
     sources, samples = np.empty(size, np.int16), np.empty(size, index_dtype(size))
     interleave(normalize(weights), np.array(limits or [size] * len(weights), np.int64), sources, samples)
     taken = np.zeros(len(weights), np.int64)
@@ -100,7 +113,7 @@ def blend_tables(weights: Sequence[float], size: int, limits: Sequence[int] | No
 
 
 def normalize(weights: Sequence[float]) -> np.ndarray:
-    """NumPy's sum, as in Megatron: the last bit of a share can decide which source is next."""
+    """Scale weights to sum to 1 with NumPy's sum, as Megatron does: a share's last bit can decide the next source."""
     shares = np.array(weights, np.float64)
     return shares / shares.sum()
 
@@ -142,7 +155,7 @@ class StoredTables:
         return self._mapped[name]
 
     def take(self, name: str, firsts: np.ndarray, counts: np.ndarray) -> Generator[None, None, np.ndarray]:
-        """Returns scattered ranges of a table's rows, end to end, as int64. It yields once it has asked for them."""
+        """Return ranges of a table's rows, concatenated, as int64. It yields once, after starting the read-ahead."""
         table = self[name]
         if firsts.min() < 0 or counts.min() < 1 or (firsts + counts).max() > len(table):
             raise self.stale(f"they point outside {name}.npy")
@@ -165,7 +178,7 @@ SequenceSpans = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class GPTCorpus:
-    """One entry of `data.path`: the sequences that a split owns of it. Several pairs count as if merged."""
+    """One entry of `data.path`, restricted to one split. Several pairs are treated as if they were merged."""
 
     def __init__(
         self,
@@ -212,7 +225,7 @@ class GPTCorpus:
 
 
 class CorpusWindows:
-    """At least `num_samples` windows, from as many whole epochs as that takes; one epoch for None."""
+    """The windows of one corpus: as many whole epochs as give `num_samples`, or one epoch if that is None."""
 
     def __init__(self, corpus: GPTCorpus, seq_len: int, seed: int, num_samples: int | None, cache_dir: str) -> None:
         if corpus.tokens <= (seq_len if num_samples is None else 0):
@@ -240,7 +253,10 @@ class CorpusWindows:
         return self._sequences.read_tokens(*pieces).tokens.reshape(-1, self.seq_len + 1)
 
     def find(self, indices: np.ndarray, ahead: bool = False) -> Generator[None, None, SequenceSpans]:
-        """Yields wherever it may have to wait for the disk. With `ahead`, it starts reading the tokens too."""
+        """Return the spans that make up the windows. With `ahead`, also start reading their tokens.
+
+        It is a generator that yields before each wait for the disk, so that `_run_interleaved` can overlap the waits.
+        """
         windows = self.tables["shuffle"][indices].astype(np.int64)
         edges = yield from self.tables.take("starts", windows, np.full(len(windows), 2))
         first, offset, last, last_offset = edges.reshape(-1, 4).T.copy()
@@ -267,7 +283,7 @@ class CorpusWindows:
 
 
 class BlendedWindows:
-    """`size` windows in proportion to `weights`. With no size, every window of every part once."""
+    """`size` windows from several corpora, in proportion to `weights`. If `size` is None, every window once."""
 
     def __init__(
         self, parts: Sequence[CorpusWindows], weights: Sequence[float], size: int | None, cache_dir: str
@@ -311,7 +327,7 @@ class BlendedWindows:
 
 
 def _run_interleaved(searches: Sequence[Generator[None, None, SequenceSpans]]) -> list[SequenceSpans]:
-    """What each returns. They take turns, so that their waits for the disk overlap."""
+    """Advance the generators in turn, so that their disk waits overlap, and return their results."""
     found: dict[int, SequenceSpans] = {}
     while len(found) < len(searches):
         for number, search in enumerate(searches):

@@ -1,6 +1,6 @@
-"""`data.split_by=hash`: a document's split follows from its content, whatever else is in the data.
+"""`data.split_by=hash`: a document's split depends only on its own content.
 
-Which documents are held out is part of what users have stored, so it depends on every value here.
+Users' runs depend on which documents are held out, so no constant here may change.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def _hash_documents(tokens: np.ndarray, offsets: np.ndarray, hashes: np.ndarray)
 
 
 class HashSplitDataset(MeasuredDataset):
-    """A split of tokens. Each shard is read once; its held-out documents are cached, and held in memory."""
+    """One split of a tokenised dataset. Each shard is hashed once, and its held-out documents' numbers are cached."""
 
     def __init__(self, whole: MeasuredDataset, split: HashSplit, cache_dir: str) -> None:
         self.whole, self.split = whole, split
@@ -74,7 +74,7 @@ class HashSplitDataset(MeasuredDataset):
         np.save(folder / "held_out.npy", np.concatenate(found, axis=1))
 
     def _count_below(self, indices: Any) -> Any:
-        """How many of its documents come before these of the whole."""
+        """How many of this split's documents come before each of these indices of the whole dataset."""
         noted = self._noted.searchsorted(indices)
         return indices - noted if self._is_rest else noted
 

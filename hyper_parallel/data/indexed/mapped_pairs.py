@@ -1,4 +1,4 @@
-"""Open pairs: items to places in their files, and places to tokens."""
+"""Memory-mapped .bin/.idx pairs: finds where documents or sequences lie, and copies their tokens."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -139,7 +139,7 @@ def copy_spans(source: np.ndarray, firsts: np.ndarray, counts: np.ndarray, place
 
 @kernel
 def copy_bits(memory: np.ndarray, firsts: np.ndarray, counts: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
-    """As `copy_spans`, from the bits of `memory`."""
+    """Like `copy_spans`, but the source is the bits of `memory`."""
     for i in range(len(firsts)):
         first, place = np.uint64(firsts[i]), np.uint64(places[i])
         for step in range(np.uint64(counts[i])):
@@ -147,12 +147,15 @@ def copy_bits(memory: np.ndarray, firsts: np.ndarray, counts: np.ndarray, places
             out[place + step] = (memory[bit >> np.uint64(3)] >> (bit & np.uint64(7))) & np.uint64(1)
 
 
-# From about here on, a source is shuffled in strata.
+# A source with about this many items or more is shuffled in strata.
 _LARGE_INDEX = 1 << 24
 
 
 class ItemLocations(NamedTuple):
-    """For each item: its pair, its number there, its first token in the .bin, its length, its targets or NO_MASK."""
+    """For each item: its pair, its number in that pair, its first token in the .bin, its length, and its targets.
+
+    `targets` is `NO_MASK` for an item without a loss mask.
+    """
 
     files: np.ndarray
     items: np.ndarray
@@ -162,7 +165,10 @@ class ItemLocations(NamedTuple):
 
 
 class MappedPairs:
-    """Pairs, checked as far as constant time allows. Items, documents or sequences, are numbered across them."""
+    """Open pairs, whose items (documents or sequences) are numbered consecutively across all pairs.
+
+    Opening checks only what takes constant time per pair. Index entries are checked when they are read.
+    """
 
     def __init__(self, pairs: Sequence[Pair], unit: str, storage: Storage) -> None:
         self._pairs, self._unit, self._storage = pairs, unit, storage
@@ -222,19 +228,19 @@ class MappedPairs:
         )
 
     def number(self, items: np.ndarray) -> np.ndarray:
-        """Each item's pair. `items`, which must be in range, becomes each one's number in that pair."""
+        """Return each item's pair, and overwrite `items`, which must be in range, with their numbers in those pairs."""
         files = np.zeros(len(items), np.int64)
         if len(self._pairs) > 1:
             find_files(self._firsts, items, files)
         return files
 
     def look_ahead(self, items: np.ndarray) -> None:
-        """Start reading the first entries that `locate` needs. Takes over `items` too."""
+        """Start reading the first index entries that `locate` will need. This overwrites `items`."""
         ahead = self._documents_ahead if self._unit == "document" else self._sequences_ahead
         ahead.request(self.number(items), items, np.ones(len(items), np.int64))
 
     def locate(self, items: np.ndarray) -> ItemLocations:
-        """Where the items lie, with each one's index entries checked. Takes over `items`, as `number` does."""
+        """Find the items and check their index entries. This overwrites `items`, as `number` does."""
         if len(items) > 1:  # for one item it would cost more than the read
             self._watch.check()
         files = self.number(items)
@@ -256,14 +262,14 @@ class MappedPairs:
         return ItemLocations(files, items, *found)
 
     def read_ahead(self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray) -> None:
-        """Start reading the spans' tokens and masks from local files. It comes before `tokens` and `mask`."""
+        """Start reading the spans' tokens and masks from local files. Call it before `tokens` and `mask`."""
         positions = places.positions + starts
         self._tokens_ahead.request(places.files, positions, counts)
         if self.masked:
             self._bits_ahead.request(places.files, positions, counts * (places.targets != NO_MASK))
 
     def tokens(self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """The spans end to end, as integers that are known not to be negative."""
+        """The spans' tokens, concatenated, and checked to be integers of at least 0."""
         tokens = np.empty(offsets[-1], self._dtype)
         positions = places.positions + starts
         fetched = self._fetch(places.files, positions, counts)
@@ -310,7 +316,7 @@ class MappedPairs:
     def mask(
         self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray, offsets: np.ndarray
     ) -> np.ndarray | None:
-        """The spans' masks end to end, true all through an item without one. None where no item has one."""
+        """The spans' loss masks, concatenated, or None if no item has one. An item without a mask is all true."""
         chosen = np.flatnonzero(places.targets != NO_MASK) if self.masked else ()
         if not len(chosen):
             return None
@@ -321,7 +327,7 @@ class MappedPairs:
     def count_targets(
         self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray, recount: bool = False
     ) -> np.ndarray:
-        """The targets after each span's first token. A whole item's count is stored, and used unless `recount`."""
+        """The number of targets after each span's first token. Whole items use their stored count, unless `recount`."""
         after_first = np.maximum(counts - 1, 0)
         masked = places.targets != NO_MASK
         targets = np.where(masked, places.targets, after_first)

@@ -1,4 +1,4 @@
-"""From `data.path` to the pairs that it names."""
+"""Finds the .bin/.idx pairs, and other tools' token files, that `data.path` names."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ _Folders = dict[str, tuple[Manifest, dict[str, Shard]]]
 
 
 class Pair(NamedTuple):
-    """A .bin and its .idx. `manifest` and `shard` describe one that task=prepare wrote.
+    """A .bin and its .idx. `manifest` and `shard` are set if task=prepare wrote them.
 
     For another tool's token file, `bin` is that file, `idx` and `mask` are in the cache, and `tokenizer` is the name
     that its metadata give.
@@ -44,9 +44,9 @@ class Pair(NamedTuple):
 def find_pairs(
     path: Any, storage: Storage, on_fault: OnFault = stop_at, token_options: TokenOptions | None = None
 ) -> list[Pair]:
-    """The pairs of a prefix, file name, glob or folder, sorted; or of a list of these, in its order.
+    """The sorted pairs of a prefix, file name, glob or folder. A list of these keeps its order.
 
-    A `Pair` that was found earlier stands for itself.
+    A `Pair` is returned as it is.
     """
     if isinstance(path, Pair):
         return [path]
@@ -75,7 +75,7 @@ def find_pairs(
 
 
 def warn_of_tokenizers(pairs: Iterable[Pair]) -> None:
-    """Only a warning, since one tokenizer may go by two names."""
+    """Warn if the pairs name different tokenizers. It is not an error, since one tokenizer may have two names."""
     tokenizers = {pair.tokenizer: pair.bin.path for pair in pairs if pair.tokenizer}
     if len(tokenizers) > 1:
         (one, path), (other, other_path), *_ = tokenizers.items()
@@ -86,7 +86,7 @@ def warn_of_tokenizers(pairs: Iterable[Pair]) -> None:
 
 
 def _items_of(entry: str, storage: Storage, folders: _Folders, on_fault: OnFault) -> Sequence[Pair | TokenFile]:
-    """An entry that holds any Megatron pair is read as pairs alone, so a .bin that lost its .idx is noticed."""
+    """The items of one entry. If it has any Megatron pair, every .bin must be one, so a lost .idx is noticed."""
     stem = entry[:-4] if entry.endswith((".bin", ".idx")) else entry
     found = [] if entry.endswith(("/", "**")) else [file for end in _ENDINGS for file in storage.find(stem + end)]
     named = {file.path for file in found}

@@ -1,9 +1,9 @@
-"""Asking the kernel for exactly the pages that a read is about to touch, all at once.
+"""Asks the operating system to load exactly the pages that a read will touch, all at once.
 
-Left alone, each miss waits for the disk, and reads up to megabytes around itself that a shuffle has no use for.
-Advice costs a system call a span, which is too much where the pages are in memory. So a few spans are tried first,
-and the rest are advised only if those had to be read. `mincore` cannot tell that: it calls every page resident in a
-file that the user neither owns nor may write.
+Otherwise each page fault waits for the disk, and reads up to megabytes around itself that a shuffled read never uses.
+`madvise` costs a system call per span, which is too slow when the pages are in memory already. So a few spans are tried
+first, and the rest are advised only if those caused disk reads. `mincore` cannot be used instead: it reports every page
+as resident in a file that the user neither owns nor may write.
 """
 
 import mmap
@@ -53,7 +53,7 @@ class DiskWatch:
     _count = -1
 
     def was_used(self) -> bool:
-        """Since the last call. The first says yes."""
+        """Whether the disk was used since the last call. The first call returns True."""
         usage = resource.getrusage(resource.RUSAGE_SELF)
         before, self._count = self._count, usage.ru_majflt + usage.ru_inblock
         return self._count != before
@@ -82,7 +82,7 @@ def _bytes_of(column: np.ndarray, first: int, stop: int) -> tuple[int, int]:
 
 @kernel
 def _is_new(files: np.ndarray, firsts: np.ndarray, counts: np.ndarray, last: np.ndarray, now: int) -> bool:
-    """Neither the request before over again, nor a scan that goes on from it."""
+    """False if the request repeats the previous one, or continues it sequentially."""
     is_scan, digest = True, 0
     for i in range(len(files)):
         is_scan &= files[i] == last[_FILE] and firsts[i] == last[_STOP]
@@ -104,7 +104,7 @@ def _find_missing(
     last: np.ndarray,
     now: int,
 ) -> np.ndarray:
-    """Advise a few spans. Returns the bytes of all, as starts and stops, if those showed that they need it."""
+    """Advise a few spans. If they caused disk reads, return the byte ranges of all spans as [2, ranges]."""
     usage, nothing = np.empty(32, np.int64), np.empty((2, 0), np.int64)
     if not _is_new(files, firsts, counts, last, now):
         return nothing
@@ -139,7 +139,7 @@ def _find_missing(
 
 @kernel
 def _advise_all(memory: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
-    """Each run of pages once. Sorting the starts and the stops apart keeps the bytes that spans cover."""
+    """Advise each run of pages once. `starts` and `stops` are sorted separately, which keeps the bytes they cover."""
     first = 0
     for i in range(len(starts)):
         if i + 1 == len(starts) or starts[i + 1] // _PAGE > (stops[i] + _PAGE - 1) // _PAGE:
@@ -148,9 +148,9 @@ def _advise_all(memory: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> No
 
 
 class ReadAhead:
-    """For `columns` of mapped files, which are read at the same entries.
+    """Reads ahead in `columns` of mapped files, which are all read at the same entries.
 
-    A read that goes straight on from the one before is a scan, and the kernel's own read-ahead is faster for that.
+    Sequential reads are left to the operating system's own read-ahead, which is faster for them.
     """
 
     def __init__(self, memory: np.ndarray, columns: Sequence[Column], files: int = 1) -> None:
@@ -196,8 +196,9 @@ def _note_pages(
 
 
 class TrackingReadAhead(ReadAhead):
-    """For an index in the first `size` bytes that is read in strata, where a large read has a few new pages among
-    many that were read just now. Trying some spans would miss those, so it remembers the pages.
+    """Reads ahead in a large index, the first `size` bytes of `memory`, and remembers the pages that it has read.
+
+    A stratified shuffle reads a few new pages among many recent ones, so trying a few spans would miss them.
     """
 
     def __init__(self, memory: np.ndarray, columns: Sequence[Column], files: int, size: int) -> None:

@@ -123,7 +123,7 @@ class IndexedDataset(MeasuredDataset):
         return Metadata(places.lengths, places.targets != NO_MASK if self.masked else None)
 
     def look_ahead(self, indices: np.ndarray) -> None:
-        """Start what `metadata` would wait for."""
+        """Start reading the index entries that `metadata` will need."""
         self._open.look_ahead(self._items(indices))
 
     def read_ahead(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
@@ -164,7 +164,7 @@ class IndexedDataset(MeasuredDataset):
         raise DataError(f"{pair.idx.path} does not match the manifest of its folder. {MEND}")
 
     def count_tokens(self) -> int:
-        """A split is taken to have its share of them."""
+        """The number of tokens. For a split it is estimated from the split's share of the samples."""
         return self._open.token_count * len(self) // self._open.count
 
     def file_ranges(self) -> list[tuple[str | None, range]]:
@@ -206,7 +206,7 @@ class IndexedDataset(MeasuredDataset):
         return prints
 
     def fingerprint(self) -> str:
-        """The same for the same documents, however they are spread over pairs and whatever their dtype."""
+        """A digest of the documents, which does not depend on their dtype or on how they are divided into pairs."""
         return self._fingerprint(as_masked=False)
 
     def stamp_lengths(self) -> Stamp | None:

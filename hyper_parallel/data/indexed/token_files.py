@@ -1,4 +1,4 @@
-"""A token file that another tool wrote: its parts, what it says of itself, and what only the user can say."""
+"""Finds the token files of other tools (llm.c, datatrove, Dolma and NumPy), and reads their headers."""
 
 import glob
 import io
@@ -25,9 +25,11 @@ COPY_AGAIN = "Copy it again."
 
 @dataclass(frozen=True)
 class TokenOptions:
-    """dtype: of files that do not settle it.  eod_id: ends the documents of files with no index, or is `NO_EOD`.
+    """What the user says about token files.
 
-    eod_has_other_use: nothing is said of an `eod_id` that cuts no file.
+    dtype: the dtype of files that do not state theirs.
+    eod_id: the token that ends a document in files with no index, or `NO_EOD`.
+    eod_has_other_use: do not warn if no file needs `eod_id`.
     """
 
     dtype: str | None = None
@@ -44,7 +46,10 @@ class TokenOptions:
 
 
 class TokenFile(NamedTuple):
-    """`ending` is in lower case. `ends` is the index of its documents, and `loss` has a byte for each token."""
+    """A token file and the files that accompany it.
+
+    `ending` is in lower case, `ends` is the index of its documents, and `loss` has one byte for each token.
+    """
 
     tokens: FileInfo
     ending: str
@@ -57,12 +62,14 @@ class TokenFile(NamedTuple):
         return [file.path for file in (self.tokens, self.ends, self.metadata, self.loss) if file]
 
 
-class Contents(NamedTuple):
-    """What a format finds in a file's header and beside it. None stands for what it does not say.
+class TokenFileInfo(NamedTuple):
+    """What a token file's header and accompanying files say. None means that they do not say.
 
-    offset: the byte of the first token.  tokens: how many there are.  row: the tokens in a row of a matrix.
-    ends: each document's end in tokens, a bounded piece at a time.
-    lacks: why the width may be unknown, as the opening of a message.
+    offset: the byte of the first token.
+    tokens: the number of tokens.
+    row: the tokens in each row, if the file is a matrix.
+    ends: yields the documents' end positions in tokens, in chunks of bounded size.
+    lacks: the start of the error message to give if the dtype stays unknown.
     """
 
     offset: int = 0
@@ -81,7 +88,7 @@ _KINDS: dict[int, tuple[int, np.dtype]] = {20240520: (1, np.dtype("<u2")), 20240
 _OTHER_FILES = {20240326: "a model", 20240328: "a tokenizer", 20240522: "an evaluation set"}
 
 
-def _describe_bin(file: TokenFile, head: bytes, storage: Storage) -> Contents:
+def _describe_bin(file: TokenFile, head: bytes, storage: Storage) -> TokenFileInfo:
     path, size = file.tokens.path, file.tokens.size
     magic, version, count = _FIELDS.unpack_from(head.ljust(_FIELDS.size, b"\0"))
     if magic in _OTHER_FILES:
@@ -90,13 +97,13 @@ def _describe_bin(file: TokenFile, head: bytes, storage: Storage) -> Contents:
         is_padded = not any(head[_FIELDS.size : _HEADER_BYTES])
         if is_padded and count > 0 and size - _HEADER_BYTES in (2 * count, 4 * count):
             raise DataError(f"{path} has llm.c's header with the unknown magic number {magic}. {COPY_AGAIN}")
-        return Contents(lacks=f"{path[:-4]}.idx is missing. Copy it too, if {path} is half of a Megatron pair")
+        return TokenFileInfo(lacks=f"{path[:-4]}.idx is missing. Copy it too, if {path} is half of a Megatron pair")
     if size < _HEADER_BYTES:
         raise DataError(f"{path} is truncated: its {size} bytes do not hold llm.c's header. {COPY_AGAIN}")
     known, dtype = _KINDS[magic]
     if version != known:
         raise DataError(f"{path} has llm.c's magic number {magic} with version {version}, not {known}. {COPY_AGAIN}")
-    return Contents(_HEADER_BYTES, dtype, count)
+    return TokenFileInfo(_HEADER_BYTES, dtype, count)
 
 
 _PIECE_BYTES, _METADATA_BYTES = 8 << 20, 8 << 10
@@ -104,8 +111,8 @@ _PIECE_BYTES, _METADATA_BYTES = 8 << 20, 8 << 10
 _METADATA = re.compile(r"(?P<tokenizer>[^\r\n]*?)(\|(?P<width>[24]))? *[\r\n]+(?P<tokens>[0-9]{1,19})\s")
 
 
-def _describe_ds(file: TokenFile, head: bytes, storage: Storage) -> Contents:
-    contents = Contents(
+def _describe_ds(file: TokenFile, head: bytes, storage: Storage) -> TokenFileInfo:
+    contents = TokenFileInfo(
         ends=_ds_ends(file.ends, storage) if file.ends else None,
         lacks=f"{file.tokens.path}.index is missing. Copy it too, if datatrove wrote one",
     )
@@ -132,12 +139,12 @@ def _ds_ends(index: FileInfo, storage: Storage) -> Iterator[np.ndarray]:
 _SAVE_AGAIN = "Save it again, as np.save(path, np.ascontiguousarray(tokens, np.uint32))."
 
 
-def _describe_npy(file: TokenFile, head: bytes, storage: Storage) -> Contents:
+def _describe_npy(file: TokenFile, head: bytes, storage: Storage) -> TokenFileInfo:
     path = file.tokens.path
     ends = _npy_ends(file.ends, storage) if file.ends else None
     if not head.startswith(npy_format.MAGIC_PREFIX) and b"'fortran_order'" not in head[:128]:
         lacks = f"{path} has no header, and {path[:-4]}.csv.gz is missing. Copy that too, if Dolma wrote one"
-        return Contents(ends=ends, lacks=lacks)
+        return TokenFileInfo(ends=ends, lacks=lacks)
     shape, by_columns, dtype, offset = _header(path, head)
     if dtype.kind not in "iu":
         raise DataError(f"{path} holds {dtype}, and token ids are integers. Leave it out of data.path by a glob.")
@@ -146,7 +153,7 @@ def _describe_npy(file: TokenFile, head: bytes, storage: Storage) -> Contents:
     if dtype.byteorder == ">" or (by_columns and len(shape) == 2) or offset % dtype.itemsize:
         raise DataError(f"{path} is big-endian, in Fortran order or unaligned, so not read in place. {_SAVE_AGAIN}")
     # A single column is a list of tokens, not documents of one token.
-    return Contents(offset, dtype, math.prod(shape), shape[1] if len(shape) == 2 and shape[1] > 1 else None, ends)
+    return TokenFileInfo(offset, dtype, math.prod(shape), shape[1] if len(shape) == 2 and shape[1] > 1 else None, ends)
 
 
 def _header(path: str, head: bytes) -> tuple[tuple[int, ...], bool, np.dtype, int]:
@@ -207,7 +214,7 @@ def _columns(index: FileInfo, storage: Storage) -> Iterator[tuple[np.ndarray, np
 class TokenFormat(NamedTuple):
     """`sidecars` maps the ending of each file that may accompany a token file to its field in `TokenFile`."""
 
-    describe: Callable[[TokenFile, bytes, Storage], Contents]
+    describe: Callable[[TokenFile, bytes, Storage], TokenFileInfo]
     sidecars: dict[str, str]
 
 
@@ -225,7 +232,7 @@ _MEGATRON_TABLE = re.compile(r"(_idx|_index)\.npy$")
 
 
 def _split(path: str) -> tuple[str, str]:
-    """The stem, and the known ending in lower case or nothing."""
+    """Split a path into its stem and its known ending, in lower case. The ending is empty if it is unknown."""
     ending = next((ending for ending in _ENDINGS if path[-len(ending) :].lower() == ending), "")
     return path[: len(path) - len(ending)], ending
 
@@ -233,9 +240,9 @@ def _split(path: str) -> tuple[str, str]:
 def find_token_files(
     entry: str, found: Sequence[FileInfo], storage: Storage, on_fault: OnFault
 ) -> list[TokenFile] | None:
-    """None if there are none. Endings may be in any letter case.
+    """The token files among `found`, which is what `entry` matches, or None if there are none.
 
-    `found` is what the entry itself names, which may leave out a file's index.
+    Their indexes are looked for too, since the entry may not match those. Endings may be in any letter case.
     """
     if not found and not entry.endswith(("/", "**")):
         found = [file for ending in (".ds", ".npy") for file in storage.find(entry + ending)]
@@ -272,7 +279,7 @@ def find_token_files(
 
 
 def _beside(entry: str, chosen: Sequence[FileInfo], found: Sequence[FileInfo], storage: Storage) -> list[FileInfo]:
-    """A folder's listing holds them already. One pattern finds those of `*.ds`, which spares a store many requests."""
+    """Find the accompanying files that `found` lacks. For a glob one more glob does it, which saves many requests."""
     if all(file.path.startswith(full_name(entry) + "/") for file in chosen):
         return []
     indexed = {stem for stem, ending in (_split(file.path) for file in found) if ending in _OWNERS}
@@ -286,7 +293,7 @@ def _beside(entry: str, chosen: Sequence[FileInfo], found: Sequence[FileInfo], s
 
 
 def warn_of_token_files(entry: str, paths: Iterable[str]) -> None:
-    """For an entry that holds Megatron pairs, beside which Megatron keeps tables of its own as .npy."""
+    """Warn of token files that are ignored because the entry has Megatron pairs. Megatron's own .npy are not."""
     others = sorted(path for path in paths if _split(path)[1] in (".ds", ".npy") and not _MEGATRON_TABLE.search(path))
     if others:
         warn_once(

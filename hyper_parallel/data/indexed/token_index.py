@@ -1,4 +1,4 @@
-"""An .idx for another tool's token file, made once in the cache. It points into that file, which stays where it is."""
+"""Builds an .idx in the cache for another tool's token file, so that the file is read in place as a .bin."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +23,7 @@ from hyper_parallel.data.indexed.formats import (
     count_bits,
     write_sequences,
 )
-from hyper_parallel.data.indexed.token_files import COPY_AGAIN, FORMATS, NO_EOD, Contents, TokenFile, TokenOptions
+from hyper_parallel.data.indexed.token_files import COPY_AGAIN, FORMATS, NO_EOD, TokenFile, TokenFileInfo, TokenOptions
 from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.storage import Storage
@@ -47,7 +47,11 @@ _SIGNED = {"uint32": "int32", "uint64": "int64"}
 
 
 class TokenIndex(NamedTuple):
-    """eods: how often `eod_id` occurs, or None where it was not looked for.  empty: documents with no token."""
+    """The cached index of a token file.
+
+    empty: the number of documents with no token.
+    eods: how often `eod_id` occurs, or None if it was not searched for.
+    """
 
     idx: FileInfo
     mask: FileInfo | None
@@ -58,7 +62,7 @@ class TokenIndex(NamedTuple):
 
 
 def index_tokens(file: TokenFile, options: TokenOptions, storage: Storage) -> TokenIndex:
-    """Only the first call for these options, and this version of the file and its index, reads them."""
+    """Return the file's index. It is built only once for each version of the file and each set of options."""
     key = fingerprint(TOKEN_INDEX_VERSION, file, options.dtype, None if file.ends else options.eod_id)
     folder = cached_folder(storage.cache_dir, "tokens", key, partial(_build, file, options, storage), needs=_files)
     try:
@@ -81,7 +85,7 @@ def _build(file: TokenFile, options: TokenOptions, storage: Storage, folder: Pat
     for signature, what in _NOT_TOKENS.items():
         if head.startswith(signature):
             raise DataError(f"{file.tokens.path} is {what}.")
-    contents: Contents = FORMATS[file.ending].describe(file, head, storage)
+    contents: TokenFileInfo = FORMATS[file.ending].describe(file, head, storage)
     lengths, eods = folder / "lengths", None
     if contents.ends is not None:
         documents, empty, count = _write_lengths(contents.ends, lengths, file)
@@ -92,9 +96,11 @@ def _build(file: TokenFile, options: TokenOptions, storage: Storage, folder: Pat
             )
         # Dolma leaves a file at its full size, all zeros, if it wrote no document to it.
         is_blank = not documents and not any(head)
-        dtype = np.dtype("u2") if is_blank else settle_dtype(file, contents._replace(tokens=count), head, options.dtype)
+        dtype = (
+            np.dtype("u2") if is_blank else resolve_dtype(file, contents._replace(tokens=count), head, options.dtype)
+        )
     else:
-        dtype = settle_dtype(file, contents, head, options.dtype)
+        dtype = resolve_dtype(file, contents, head, options.dtype)
         scan = _Scan(file.tokens, contents, dtype, options.eod_id)
         documents, empty, count = _write_lengths(scan.ends(storage), lengths, file)
         eods = scan.eods
@@ -114,7 +120,7 @@ def _build(file: TokenFile, options: TokenOptions, storage: Storage, folder: Pat
 
 
 def _write_lengths(pieces: Iterable[np.ndarray], path: Path, file: TokenFile) -> tuple[int, int, int]:
-    """From documents' ends. Returns how many documents, empty ones and tokens there are."""
+    """Write documents' lengths, given their ends. Return the numbers of documents, empty documents and tokens."""
     documents = empty = last = 0
     with open(path, "wb") as out:
         for ends in filter(len, pieces):
@@ -135,9 +141,9 @@ def _write_lengths(pieces: Iterable[np.ndarray], path: Path, file: TokenFile) ->
 
 
 class _Scan:
-    """The documents of a file with no index. One ends after each `eod_id`, with each row, and with the file."""
+    """Finds the documents of a file with no index. One ends after each `eod_id`, each row, and the file's end."""
 
-    def __init__(self, file: FileInfo, contents: Contents, dtype: np.dtype, eod_id: int | str | None) -> None:
+    def __init__(self, file: FileInfo, contents: TokenFileInfo, dtype: np.dtype, eod_id: int | str | None) -> None:
         self._file, self._offset, self._dtype = file, contents.offset, dtype
         self._count = (file.size - contents.offset) // dtype.itemsize
         self._row = contents.row or self._count or 1
@@ -166,7 +172,7 @@ class _Scan:
 
 
 def _pieces(file: FileInfo, offset: int, storage: Storage) -> Iterator[np.ndarray]:
-    """Its bytes from `offset` on. A local file is mapped, since copying it would take longer than searching it."""
+    """Yield the file's bytes from `offset` on. A local file is mapped, since copying is slower than searching it."""
     if storage.is_ranged(file):
         for start in range(offset, file.size, _REMOTE_BYTES):
             yield np.frombuffer(
@@ -188,7 +194,10 @@ def _loss_flags(loss: FileInfo, count: int, storage: Storage) -> Iterator[np.nda
 
 
 def _write_mask(path: Path, flags: Iterable[np.ndarray], index: IndexFile) -> bool:
-    """Returns whether any document needs it. One that is all targets has no mask, so a long one is split, not cut."""
+    """Write a .mask file, and return whether any document needs it.
+
+    A document that is all targets gets no mask, so that a long one is split rather than truncated.
+    """
     masked = False
     with open(path, "wb") as file:
         file.write(MASK_PREAMBLE.pack(MASK_HEADER, MASK_VERSION, len(index.lengths), index.token_count))
@@ -205,18 +214,18 @@ def _write_mask(path: Path, flags: Iterable[np.ndarray], index: IndexFile) -> bo
     return masked
 
 
-# No vocabulary comes near this, and two narrower ids read as one mostly pass it.
+# No vocabulary comes near this id, but two narrower ids that are read as one mostly exceed it.
 _HUGE_ID = 1 << 21
 # The upper half of an id stays under this.
 _SMALL_HALF = 16
 _ENOUGH_TOKENS = 32
 
 
-def settle_dtype(file: TokenFile, contents: Contents, head: bytes, given: str | None) -> np.dtype:
-    """`contents.tokens` is the count by the header, the metadata or the index. The file must have just that size."""
+def resolve_dtype(file: TokenFile, contents: TokenFileInfo, head: bytes, given: str | None) -> np.dtype:
+    """Decide the file's dtype, and check that its size matches `contents.tokens` where that count is known."""
     path, size, count = file.tokens.path, file.tokens.size - contents.offset, contents.tokens
-    witness = file.ends or file.metadata
-    source = witness.path if witness else "its header"
+    count_file = file.ends or file.metadata
+    source = count_file.path if count_file else "its header"
     dtype: np.dtype | None = contents.dtype
     if dtype is not None and given is not None and np.dtype(given).itemsize != dtype.itemsize:
         raise DataError(f"{path} says that it holds {dtype}, and data.token_dtype={given}. Unset that.")
@@ -230,8 +239,8 @@ def settle_dtype(file: TokenFile, contents: Contents, head: bytes, given: str | 
             )
         if size % dtype.itemsize:
             raise DataError(f"{path} is truncated, or does not hold {dtype}: it has {size:,} bytes. Check both.")
-        if misfit := _misfit(head, dtype):
-            raise DataError(f"{path} does not hold {dtype}: read so, {misfit}. Check data.token_dtype.")
+        if evidence := _wrong_width(head, dtype):
+            raise DataError(f"{path} does not hold {dtype}: read so, {evidence}. Check data.token_dtype.")
         return dtype
 
     choices: list[np.dtype] = [np.dtype("uint16"), np.dtype("uint32")] if dtype is None else [dtype]
@@ -243,16 +252,16 @@ def settle_dtype(file: TokenFile, contents: Contents, head: bytes, given: str | 
             f"{' or '.join(map(str, choices))}. A file is truncated or damaged: copy it again.{hint}"
         )
     # A file of uint32 that is cut in half has the size of one of uint16, and the reverse goes for its index.
-    if dtype is None and (misfit := _misfit(head, fitting)):
+    if dtype is None and (evidence := _wrong_width(head, fitting)):
         raise DataError(
-            f"{path} has the size of {fitting} by {source}, but read so, {misfit}. One of the two is truncated: "
+            f"{path} has the size of {fitting} by {source}, but read so, {evidence}. One of the two is truncated: "
             f"copy it again. If the ids are right, set data.token_dtype={fitting}."
         )
     return fitting
 
 
-def _misfit(head: bytes, dtype: np.dtype) -> str | None:
-    """What shows that the first tokens were written with another width."""
+def _wrong_width(head: bytes, dtype: np.dtype) -> str | None:
+    """Describe the evidence that the first tokens were written with another width, or return None."""
     ids = np.frombuffer(head, f"<u{dtype.itemsize}", len(head) // dtype.itemsize)
     if len(ids) < _ENOUGH_TOKENS:
         return None
@@ -270,7 +279,7 @@ _FILES_AT_ONCE = 8
 def index_token_files(
     files: Sequence[TokenFile], options: TokenOptions, storage: Storage, on_fault: OnFault
 ) -> dict[TokenFile, TokenIndex]:
-    """The index of each file that is whole and holds a document."""
+    """Index the files in parallel. Damaged files go to `on_fault`, and those with no document are left out."""
     # Another split, or another corpus of data=gpt, may have the files that these options are for.
     advice = "Unset it, unless other files need it."
     if options.dtype is not None and not files:
@@ -309,9 +318,9 @@ def _check_together(indexes: dict[str, TokenIndex], options: TokenOptions) -> No
         )
     if blank := [path for path, index in indexes.items() if not index.documents]:
         warn_once(f"There is no document in {_some(blank)}. Check that the job which wrote them finished.")
-    if hollow := {path: index.empty for path, index in indexes.items() if index.empty}:
+    if with_empty := {path: index.empty for path, index in indexes.items() if index.empty}:
         warn_once(
-            f"{sum(hollow.values()):,} documents are empty in {_some(list(hollow))}. "
+            f"{sum(with_empty.values()):,} documents are empty in {_some(list(with_empty))}. "
             "Unless their texts were empty, an index is damaged: copy it again."
         )
 

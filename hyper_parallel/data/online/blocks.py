@@ -1,4 +1,4 @@
-"""The units in which files are addressed: blocks, and the raw records in them."""
+"""How raw files are addressed: the blocks of a file, the raw records in a block, and the options for reading."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -13,9 +13,10 @@ FAULT_KEY = "__online_bad_record__"
 
 
 class FileBlock(NamedTuple):
-    """A part of a file that can be read alone. `start` and `stop` count bytes, row groups or record batches.
+    """A part of a file that can be read on its own.
 
-    size: about how many of the file's bytes it covers.
+    `start` and `stop` count bytes, row groups or record batches, by the format. `size` is about how many of the file's
+    bytes it covers.
     """
 
     file: int
@@ -25,7 +26,7 @@ class FileBlock(NamedTuple):
 
 
 class RawRecord(NamedTuple):
-    """A record before parsing. `place` is stable, unique and rising within the file; `data` can be sent anywhere."""
+    """A record before parsing. `place` identifies it in its file and rises with its position. `data` is plain data."""
 
     file: int
     place: int
@@ -33,7 +34,7 @@ class RawRecord(NamedTuple):
 
 
 def raw_size(data: Any) -> int:
-    """About the bytes of a raw record's data. It decides where a window ends, so it is part of the order."""
+    """The approximate bytes of a raw record's data. It decides where a window ends, so saved states depend on it."""
     if isinstance(data, bytes | str):
         return len(data)
     if isinstance(data, dict):
@@ -44,14 +45,14 @@ def raw_size(data: Any) -> int:
 
 
 class EvenCuts(NamedTuple):
-    """`total` units, which take `size` bytes, in blocks of `step` units."""
+    """Divides a file of `total` units and `size` bytes into blocks of `step` units."""
 
     total: int
     step: int
     size: int
 
 
-# A file's blocks: arithmetic, or each one's (start, stop, size).
+# How a file is divided into blocks: evenly, or by a list of (start, stop, size).
 Cuts = EvenCuts | list[tuple[int, int, int]]
 
 
@@ -95,7 +96,7 @@ DOCUMENTS = ("line", "paragraph", "file")
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """`RecordFiles` describes the fields. Give a new one a default that reads files as before: see `identity`."""
+    """The options that `RecordFiles` describes. A new one needs a default that reads files as before."""
 
     columns: tuple[str, ...] | None
     max_record_bytes: int
@@ -119,10 +120,10 @@ class ReadOptions:
             raise ConfigError(f"data.csv_delimiter={mark!r} must be one ASCII character, or the word tab.")
 
     def identity(self) -> dict[str, Any]:
-        """What fingerprints hold. A field at its default is left out, so that adding one changes no stored state."""
+        """The options that go into fingerprints. Those at their default are left out, so a new one changes no state."""
         changed = (each.name for each in fields(self) if getattr(self, each.name) != each.default)
         return {name: getattr(self, name) for name in changed if name != "columns"}
 
     def oversized(self, subject: str = "it") -> dict[str, Any]:
-        """What stands in for a record over the size limit."""
+        """The placeholder that a reader yields for a record over `max_record_bytes`."""
         return {FAULT_KEY: f"{subject} is over data.max_record_bytes={self.max_record_bytes}. Raise that limit"}

@@ -1,4 +1,4 @@
-"""Column names: matching them to those that a transform asks for, and quoting them in messages."""
+"""Matches a file's column names to those that a transform asks for, and quotes them in messages."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,14 +9,14 @@ from hyper_parallel.data.constants import OMNI_CP_TOKEN_FIELDS
 from hyper_parallel.data.errors import ConfigError, RecordError, suggest
 
 _LISTED = 40
-# How many first records say what the columns of their file are.
+# A file's columns are inferred from this many of its first records.
 SAMPLED_RECORDS = 100
-# Transforms ask for these beside input_ids. Alone they are no sign of the right table: `labels` may be classes.
+# Transforms ask for these beside input_ids. Alone they do not identify the right table: `labels` may be classes.
 _COMPANIONS = set(OMNI_CP_TOKEN_FIELDS) - {"input_ids"}
 
 
 def excerpt(text: str, most: int = 40) -> str:
-    """A file's text as a message may show it: short, quoted, and with control characters escaped."""
+    """Text from a file, made fit for a message: shortened, quoted, and with control characters escaped."""
     return repr(text[:most]) + ("..." if len(text) > most else "")
 
 
@@ -31,7 +31,7 @@ def fold(name: str) -> str:
 
 @lru_cache(maxsize=256)
 def match_columns(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, str]:
-    """Name in the file to wanted name: the same name, or else the only one that differs by case or outer spaces."""
+    """Map the file's names to wanted ones: an equal name, or else the only one that differs by case or spaces."""
     matches = {}
     for name in wanted:
         near = {name} if name in names else {x for x in names if fold(x) == fold(name) and x not in wanted}
@@ -46,7 +46,7 @@ def has_wanted(names: Sequence[str], wanted: tuple[str, ...] | None) -> bool:
 
 
 def lone_column(records: Iterable[Any]) -> str | None:
-    """The column that most of these records hold alone, which is then their text. None if any has `text` itself."""
+    """If most records have only one column, and none has `text` or `input_ids`, its name. It is taken as the text."""
     shapes = Counter(tuple(record) for record in records if isinstance(record, Mapping))
     if not shapes or any(has_wanted(list(map(str, shape)), ("text", "input_ids")) for shape in shapes):
         return None
@@ -55,7 +55,7 @@ def lone_column(records: Iterable[Any]) -> str | None:
 
 
 def check_lone_column(record: Mapping[str, Any], usual: Callable[[], str | None]) -> None:
-    """Among records that have text, one that holds nothing but an id or an error message has lost it."""
+    """Refuse a record whose only column is not the file's usual one, such as a bare id or an error message."""
     if len(record) == 1 and fold(name := str(next(iter(record)))) not in ("text", "input_ids") and name != usual():
         raise RecordError(
             f"it has no column text; its only column is {list_names([name])}, which is not the text of the others. "
@@ -64,9 +64,9 @@ def check_lone_column(record: Mapping[str, Any], usual: Callable[[], str | None]
 
 
 def select_columns(names: Sequence[str], wanted: tuple[str, ...] | None, path: str) -> dict[str, str]:
-    """The columns of a table to read, each with the name to give it.
+    """Map the columns to read from a table to the names that they get.
 
-    Without the first wanted column all are read, so that the transform sees the table as it is.
+    If the first wanted column is absent, all columns are read, so that the transform sees the whole table.
     """
     matches = match_columns(tuple(names), wanted) if wanted else {}
     # The only column of a table is its text, unless the user has named another.

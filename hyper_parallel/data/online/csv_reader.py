@@ -24,7 +24,7 @@ BYTES_AS_TEXT = "latin-1"
 
 
 def _own_csv_module() -> Any:
-    """Each instance of the module has its own `field_size_limit`, so lifting ours leaves the process's alone."""
+    """A private instance of the `_csv` module, so that raising its `field_size_limit` affects no other code."""
     spec: Any = find_spec("_csv")
     module = module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -55,7 +55,7 @@ class CsvDialect:
             return None
 
     def split_loosely(self, line: bytes, more: Iterable[bytes] = ()) -> list[bytes]:
-        """Whatever its quotes, for a line that may be a title or have another delimiter."""
+        """Split a line without refusing bad quotes. It is for lines that may be a title or have another delimiter."""
         if not self.quotes or b'"' not in line:
             return line.rstrip(b"\r\n").split(self.delimiter)
         cells = next(_csv.reader(self._texts(line, more), delimiter=self._mark))
@@ -93,8 +93,8 @@ _BOM = BOM_UTF8.decode(BYTES_AS_TEXT)
 _QUOTE_ADVICE = 'Double the quotes inside a quoted cell, or set data.csv_quotes=false if " is ordinary text here'
 
 
-class Header(NamedTuple):
-    """`columns` holds the position and the name of each cell that is kept; rows begin at byte `end`."""
+class CsvHeader(NamedTuple):
+    """A CSV file's header. `columns` has the position and name of each column to keep. Rows begin at byte `end`."""
 
     delimiter: bytes
     cells: list[bytes]
@@ -108,8 +108,8 @@ class Header(NamedTuple):
 _dialect = lru_cache(maxsize=None)(CsvDialect)
 
 
-def _below_title(candidates: list[tuple[list[str], Header]]) -> tuple[list[str], Header]:
-    """With no name to look for, a title is lines of one cell above two lines that have the same delimiter."""
+def _below_title(candidates: list[tuple[list[str], CsvHeader]]) -> tuple[list[str], CsvHeader]:
+    """Find the header when no column is asked for: skip one-cell lines above two lines with the same delimiter."""
     for (names, header), (below, under) in pairwise(candidates):
         if any(names[1:]):
             if len(below) > 1 and under.delimiter == header.delimiter:
@@ -119,7 +119,7 @@ def _below_title(candidates: list[tuple[list[str], Header]]) -> tuple[list[str],
 
 
 class CsvReader(TextReader):
-    """A quoted cell may hold line ends, so no row can be found from the middle: a file is one block."""
+    """Reads a CSV file as one block, because quoted cells may hold line ends, so rows cannot be found by seeking."""
 
     def check(self) -> None:
         _ = self.header
@@ -128,12 +128,12 @@ class CsvReader(TextReader):
         return super().cuts() if self.form.compression else whole_file(self.file.size)
 
     @cached_property
-    def header(self) -> Header | None:
-        """None for a file that is blank."""
+    def header(self) -> CsvHeader | None:
+        """The file's header, or None if the file is blank."""
         self.head()
         path, wanted, chosen = self.file.path, self.options.columns, self.options.csv_header_line
         marks = self.options.csv_delimiter or ("\t" if self.form.ending == ".tsv" else "") + _DELIMITERS
-        candidates: list[tuple[list[str], Header]] = []
+        candidates: list[tuple[list[str], CsvHeader]] = []
         end = 0
         with self.open() as stream:
             for number, line in enumerate(split_lines(stream, _HEADER_BYTES), 1):
@@ -148,7 +148,7 @@ class CsvReader(TextReader):
                 elif number >= (chosen or 1) and line.strip(b'" \r\n' + marks.encode()):
                     names, cells, delimiter = self._split_header(line, marks)
                     rows_start = end - size if chosen == 0 else end
-                    candidates.append((names, Header(delimiter, cells, [], number, rows_start)))
+                    candidates.append((names, CsvHeader(delimiter, cells, [], number, rows_start)))
         if not candidates:
             if chosen:
                 raise ConfigError(f"data.csv_header_line={chosen} is past the last line of {path}.")
@@ -173,8 +173,8 @@ class CsvReader(TextReader):
         positions = [(names.index(name), new) for name, new in columns.items()]
         return header._replace(columns=positions, is_spaced=not spaces[0] and all(spaces[1:]))
 
-    def _no_header(self, first: Header) -> Header:
-        """Columns go by their number, and the only one is the text."""
+    def _no_header(self, first: CsvHeader) -> CsvHeader:
+        """Name the columns of a file without a header: column_1, column_2, ..., or `text` if there is only one."""
         count = len(first.cells)
         names = ["text"] if count == 1 else [f"column_{number + 1}" for number in range(count)]
         columns = select_columns(names, self.options.columns, self.file.path)
@@ -186,7 +186,7 @@ class CsvReader(TextReader):
         return [cell.decode(errors="backslashreplace").strip() for cell in cells]
 
     def _split_header(self, line: bytes, marks: str) -> tuple[list[str], list[bytes], bytes]:
-        """By the delimiter that gives a wanted column, and then the most columns."""
+        """Split a line by the delimiter that gives a wanted column, or else by the one that gives most columns."""
         wanted = self.options.columns
         splits = []
         for mark in marks:
@@ -238,7 +238,7 @@ class CsvReader(TextReader):
                 start, number = start + size, number + count
 
     def _pass_oversized(self, pieces: Iterator[bytes], dialect: CsvDialect, number: int) -> tuple[int, int]:
-        """The bytes and lines of a row that is too large to hold."""
+        """Skip a row that is too large to hold, and return its number of bytes and of lines."""
         size, count, is_open = 0, 0, False
         whole = True
         for piece in pieces:
@@ -262,8 +262,8 @@ class CsvReader(TextReader):
             )
         return size, max(count, 1)
 
-    def _record(self, cells: list[str], header: Header, names: list[str]) -> dict[str, Any] | None:
-        """None for an empty row, and for the header again, as joining files leaves it. `names` are its cells."""
+    def _record(self, cells: list[str], header: CsvHeader, names: list[str]) -> dict[str, Any] | None:
+        """The record of a row, or None for an empty row or a repeat of the header, whose cells are `names`."""
         width = len(names)
         if not cells[0].strip(whitespace) and not "".join(cells).strip(whitespace):
             return None

@@ -1,4 +1,4 @@
-"""A set of raw files, addressed by blocks."""
+"""A set of raw data files, read block by block."""
 
 import copy
 import io
@@ -60,7 +60,7 @@ class RecordFiles:
     optional_columns: these join `columns`, and so the cache key, only where the first table of a format has them.
     """
 
-    # For fingerprints only: see `mending`.
+    # The sizes that truncated archives had before they were replaced. Only fingerprints use them: see `before_mending`.
     former_sizes: Mapping[FileInfo, int] | None = None
 
     def __init__(
@@ -138,7 +138,7 @@ class RecordFiles:
 
     @cached_property
     def blocks(self) -> Sequence[FileBlock]:
-        """In file order. A block may turn out to hold no record.
+        """All blocks, in file order. A block may turn out to hold no record.
 
         Listing them reads the footer of each Parquet and Arrow file, and the first bytes of each large .json file.
         """
@@ -182,7 +182,7 @@ class RecordFiles:
         return record
 
     def parse_each(self, raws: Iterable[Sequence[Any]]) -> list[Any]:
-        """The records, with its `RecordError` in place of a bad one."""
+        """Parse several records. A bad one gives its `RecordError` in its place."""
         records: list[Any] = []
         for raw in raws:
             try:
@@ -192,16 +192,16 @@ class RecordFiles:
         return records
 
     def origin(self, raw: Sequence[Any]) -> Origin:
-        """The file, and the line, element or row from 1. It may have to count them up to the record."""
+        """The record's file, and its line, element or row number from 1. This may read the file up to the record."""
         return Origin(self.files[raw[0]].path, self._reader(raw[0]).number(raw[1]))
 
     def where(self, raw: Sequence[Any]) -> str:
-        """The place for a message, such as `line 17 of a.jsonl`."""
+        """The record's location for a message, such as `line 17 of a.jsonl`."""
         return f"{self._reader(raw[0]).where(raw[1])} of {self.files[raw[0]].path}"
 
 
 def identify_files(files: RecordFiles, code: str, shards: Sequence[Shard]) -> list[str]:
-    """A fingerprint of each file as `code` reads it, whichever others are beside it."""
+    """A fingerprint for each file that does not depend on the other files. `code` is the transform's fingerprint."""
     with ThreadPoolExecutor(16) as pool:
         contents = pool.map(lambda file: files.storage.fingerprint([file], files.former_sizes), files.files)
     return [
@@ -211,13 +211,16 @@ def identify_files(files: RecordFiles, code: str, shards: Sequence[Shard]) -> li
 
 
 def list_archives(files: RecordFiles) -> np.ndarray:
-    """The hash of each compressed file's name, and its size, as [2, archives]."""
+    """[2, compressed files]: a hash of each compressed file's name, and its size."""
     archives = [file for file, form in zip(files.files, files.formats, strict=True) if form.compression]
     return np.array([[_name(file) for file in archives], [file.size for file in archives]], np.int64)
 
 
 def before_mending(files: RecordFiles, archives: np.ndarray) -> RecordFiles | None:
-    """The files with the fingerprints that they had when `archives` were listed. None if none was mended since."""
+    """A copy of `files` with the fingerprints that they had when `archives` was listed, or None if none changed.
+
+    This lets a run resume after a truncated archive has been replaced by its complete version.
+    """
     known = set(zip(*archives.tolist(), strict=True))
     gone = defaultdict(list)
     for name, size in sorted(known - set(zip(*list_archives(files).tolist(), strict=True))):
@@ -242,7 +245,7 @@ def _name(file: FileInfo) -> int:
 
 
 def _is_cut(files: RecordFiles, file: FileInfo, compression: str, size: int) -> bool:
-    """Whether its first `size` bytes are no whole archive. One that was whole and has grown is edited, not mended."""
+    """Whether the file's first `size` bytes are a truncated archive. If they are a complete one, it was appended to."""
     from hyper_parallel.data.storage.remote import RangedFile
 
     head = RangedFile(lambda start, stop: files.storage.read_ranges([(file, start, stop)])[0], size)

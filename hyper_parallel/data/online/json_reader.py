@@ -90,11 +90,11 @@ def _check_wrapper(record: dict[str, Any], columns: tuple[str, ...]) -> None:
 
 
 class JsonReader(TextReader):
-    """The first bytes tell the layout. An array is cut at its elements by brackets and quotes, with no parsing."""
+    """Detects the layout from the first bytes. An array's elements are found by brackets and quotes, not parsed."""
 
     @cached_property
     def layout(self) -> str:
-        """`lines`, `array`, or `objects` that each take several lines."""
+        """`lines` for a record per line, `array`, or `objects` for records that each take several lines."""
         lines = [line.strip() for line in self.head().removeprefix(BOM_UTF8).splitlines() if line.strip()]
         first, second, *_ = (*lines, b"", b"")
         if re.match(rb'\[\s*([-\[\]{"\d]|$)', first):

@@ -1,4 +1,4 @@
-"""Which files a `data.path` names, and the format of each."""
+"""Finds the raw data files that `data.path` names, and the format of each."""
 
 import json
 import re
@@ -25,7 +25,7 @@ FILE_FORMATS = ONLINE_FILE_FORMATS | {".ndjson": "json", ".tsv": "csv", ".txt": 
 FILE_FORMATS[".tar"] = "tar"
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
-# Of prose and source code, which a folder offers as paragraphs or whole files.
+# The endings of prose and source code. In a folder, only these are read as paragraphs or whole files.
 TEXT_ENDINGS = {
     f".{ending}"
     for endings in (
@@ -63,7 +63,7 @@ class FileFormat(NamedTuple):
 
 
 def file_format(path: str, document: str = "line") -> FileFormat | None:
-    """By the file's ending, in any case; None for one that is not read. Paragraphs and whole files are of any text."""
+    """The format by the file's ending, in any case, or None. Unless `document` is `line`, every file is text."""
     stem, ending = splitext(basename(path).lower())
     compression = COMPRESSIONS.get(ending)
     if compression:
@@ -93,7 +93,7 @@ def find_files(path: Any, storage: Storage, on_fault: OnFault = stop_at, documen
 
 
 def _find_documents(path: str, storage: Storage, document: str) -> list[FileInfo]:
-    """A file that is named, or whose ending a glob spells, may have any ending. In a folder it must be a known one."""
+    """Find text files. In a folder they need a known ending; a file name, or a glob's ending, may have any."""
     found, root = _matches(path, storage), full_name(path)
     shared = len(dirname(re.split(r"[*?[]", root + "/")[0]))
     is_named = found[0].path == root
@@ -184,7 +184,7 @@ def _describes_shards(path: str, shards: set[str]) -> bool:
 
 
 def _is_asked_for(name: str, pattern: str) -> bool:
-    """`*.json` means citation.json too. `*.txt` does not mean LICENSE.txt, which would be read as text unnoticed."""
+    """Whether a glob asks for a file that looks like a note: `*.json` takes citation.json, `*.txt` no LICENSE.txt."""
     return name.lower().endswith(".json") and ".json" in pattern.lower() and fnmatchcase(name, pattern)
 
 

@@ -27,7 +27,7 @@ _FIELDS = 5
 
 
 def _strip(value: Any, path: list[Any], blobs: list[tuple[list[Any], bytes]]) -> Any:
-    """The value with None for each bytes value in it, which goes to `blobs` with its path."""
+    """Replace each bytes value in `value` by None, and add it to `blobs` with its path."""
     if isinstance(value, bytes):
         blobs.append((path, value))
         return None
@@ -39,7 +39,7 @@ def _strip(value: Any, path: list[Any], blobs: list[tuple[list[Any], bytes]]) ->
 
 
 def _encode(record: dict[str, Any]) -> bytes:
-    """A line of JSON, then the bytes values that it leaves out."""
+    """Encode a record as a line of JSON, followed by its bytes values."""
     blobs: list[tuple[list[Any], bytes]] = []
     text = json.dumps([_strip(record, [], blobs), [(path, len(blob)) for path, blob in blobs]], ensure_ascii=False)
     return b"".join([text.encode(errors="surrogatepass"), b"\n", *(blob for _, blob in blobs)])
@@ -58,7 +58,7 @@ def _decode(data: bytes) -> dict[str, Any]:
 
 
 class IndexedRecords:
-    """Every record by its number, bad ones included, after one pass whose result is kept in the cache.
+    """Reads any record by its number, bad ones included, using an index that one pass builds in the cache.
 
     Uncompressed JSON and text are read where they lie. Other formats cannot reach one record without decoding many,
     so their records are copied, uncompressed, beside the index. A read then costs one record in any format.
@@ -105,7 +105,7 @@ class IndexedRecords:
         return list(self._entries()[index].tolist())
 
     def first_records(self) -> list[int]:
-        """The number of each file's first record, and then of all records."""
+        """The number of each file's first record, followed by the total number of records."""
         return [bisect_left(self._entries()[:, 0], file) for file in range(len(self.files.files) + 1)]
 
     def sizes(self, indices: np.ndarray) -> np.ndarray:
@@ -128,7 +128,7 @@ class IndexedRecords:
         return records
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """Raises the `RecordError` of a bad record, without its place."""
+        """The parsed record. A bad one raises a `RecordError` that gives the cause but not the location."""
         return self.files.parse(self.read([index])[0])
 
     def origin(self, index: int) -> Origin:

@@ -50,7 +50,7 @@ def _is_plain(kind: pa.DataType) -> bool:
 
 
 def _dense(kind: pa.DataType) -> pa.DataType:
-    """The type without dictionaries and views: a slice of those weighs as much as all the values that it shares."""
+    """The type without dictionaries and views, whose slices report the size of all the values that they share."""
     types = pa.types
     if types.is_dictionary(kind):
         return _dense(kind.value_type)
@@ -64,7 +64,7 @@ def _dense(kind: pa.DataType) -> pa.DataType:
 
 
 class TableReader:
-    """What Parquet and Arrow share: columns chosen by the schema, and rows turned into dicts a slice at a time."""
+    """The base of the Parquet and Arrow readers. It selects columns, and converts rows to dicts in small slices."""
 
     def __init__(self, file: FileInfo, form: FileFormat, storage: Storage, options: ReadOptions) -> None:
         self.file, self.form, self.storage, self.options = file, form, storage, options
@@ -74,7 +74,7 @@ class TableReader:
         raise NotImplementedError
 
     def column_names(self) -> list[str]:
-        """Whether they are read or not."""
+        """All of the table's column names, including those that are not read."""
         self.check()
         return self._names
 
@@ -187,7 +187,7 @@ class ParquetReader(TableReader):
 
 
 class ArrowReader(TableReader):
-    """A block is a run of record batches. The stream form has no list of them, so such a file is one block."""
+    """A block is a run of record batches. A file in the stream format has no list of batches, so it is one block."""
 
     def __init__(self, file: FileInfo, form: FileFormat, storage: Storage, options: ReadOptions) -> None:
         super().__init__(file, form, storage, options)

@@ -1,4 +1,4 @@
-"""A WebDataset shard: the members of a tar whose names agree up to the first dot are one record."""
+"""WebDataset shards. The members of a tar file whose names agree up to the first dot form one record."""
 
 import io
 import re
@@ -28,7 +28,7 @@ _NOTICE = re.compile(r"(.*/)?((readme|licen[cs]e)\.(md|txt)|thumbs\.db)", re.IGN
 
 
 class TarMember(NamedTuple):
-    """`suffix` is what follows the name's first dot, in lower case. `start` is None for a link or the like."""
+    """A file in a shard. `suffix` follows the first dot, in lower case. `start` is None unless it is a plain file."""
 
     name: str
     suffix: str
@@ -45,7 +45,7 @@ def is_member(value: Any) -> bool:
 
 
 class _Headers(io.RawIOBase):
-    """The shard for `tarfile`, which would allocate whatever size a long name's header claims."""
+    """Limits the size of `tarfile`'s reads, since it would allocate whatever size a damaged header claims."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
@@ -63,7 +63,7 @@ class _Headers(io.RawIOBase):
 
 
 class TarReader:
-    """A place is the record's number. A record's members need not be neighbours, so all headers are read first."""
+    """A place is a record's number. A record's members need not be adjacent, so all headers are read first."""
 
     def __init__(self, file: FileInfo, form: FileFormat, storage: Storage, options: ReadOptions) -> None:
         self.file, self.storage, self.options = file, storage, options
@@ -118,7 +118,7 @@ class TarReader:
                 raise tarfile.ReadError(f"at byte {end:,} there is neither a header nor its end")
 
     def _groups(self) -> list[dict[str, TarMember]]:
-        """In the order of their first members. A name that comes again begins a new record."""
+        """Each record's members by suffix, in the order of first members. A repeated name begins a new record."""
         groups: list[dict[str, TarMember]] = []
         by_key: dict[str, dict[str, TarMember]] = {}
         for entry in self._members():
@@ -135,7 +135,7 @@ class TarReader:
         return [group for group in groups if not all(_NOTICE.fullmatch(member.name) for member in group.values())]
 
     def _records(self, groups: Iterator[dict[str, TarMember]]) -> Iterator[dict[str, Any]]:
-        """Texts are fetched for many records at once, which a store does side by side."""
+        """Yield the records. Their texts are fetched in batches, so that a remote store serves them in parallel."""
         batch: list[list[TarMember]] = []
         size = 0
         for group in groups:

@@ -1,4 +1,4 @@
-"""Files of text, plain or compressed: what their formats share, and the format with a record a line."""
+"""Readers for text files, plain or compressed: a record per line, per paragraph or per file."""
 
 import gzip
 import zlib
@@ -52,7 +52,7 @@ def decompress(stream: BinaryIO, compression: str) -> Any:
 
 
 def split_lines(stream: BinaryIO, limit: int) -> Iterator[bytes]:
-    """Lines with their ends (LF, CRLF or CR). One of more than `limit` bytes may come in pieces, the first over it."""
+    """Yield lines with their ends (LF, CRLF or CR). A line over `limit` bytes may come in several pieces."""
     held: list[bytes] = []
     size, ahead = 0, b""
     while chunk := stream.read(CHUNK_BYTES):
@@ -74,7 +74,7 @@ def split_lines(stream: BinaryIO, limit: int) -> Iterator[bytes]:
 
 
 class TextReader:
-    """A record a line. Subclasses replace `scan` for other formats.
+    """Reads one record per line. Subclasses override `scan` for other formats.
 
     In a plain file a place is the record's first byte, so reading can start anywhere and numbers are counted only
     for messages. A compressed file is always read from its start, so there a place is the number itself.
@@ -92,11 +92,11 @@ class TextReader:
         return self.options.oversized()
 
     def check(self) -> None:
-        """Raise what is wrong with the file as a whole."""
+        """Raise if the file as a whole is unreadable, such as by its encoding."""
         self.head()
 
     def column_names(self) -> list[str]:
-        """Those of a table, whether they are read or not."""
+        """All column names if the file is a table, including those that are not read."""
         return []
 
     def head(self) -> bytes:
@@ -114,7 +114,7 @@ class TextReader:
 
     @contextmanager
     def open(self, position: int = 0) -> Iterator[BinaryIO]:
-        """The text from `position`, which is 0 for a compressed file."""
+        """Open the decompressed text at byte `position`, which must be 0 for a compressed file."""
         try:
             with self.storage.open(self.file) as stream:
                 if self.form.compression is None:
@@ -136,7 +136,7 @@ class TextReader:
         return whole_file(max(self.file.size, 1))
 
     def scan(self, start: int, stop: float, number: int) -> Iterator[Scanned]:
-        """The records that begin in bytes `start` to `stop`, where `number` is the one at `start`."""
+        """Yield the records that begin in bytes `start` to `stop`. The line at `start` has the number `number`."""
         limit = self.options.max_record_bytes
         # Starting one byte early makes the first line the rest of one that is not ours, even if only its end.
         position, inside = max(start - 1, 0), start > 0
@@ -183,7 +183,7 @@ class TextReader:
 
 
 def document_text(data: bytes, document: str) -> str:
-    """A file keeps its last line end, which source code has; a line or a paragraph does not."""
+    """Decode a document. A whole file keeps its final line end, as source code needs; a line or paragraph does not."""
     text = decode(data)
     if document == "line":
         return text.rstrip("\r\n")
@@ -192,7 +192,7 @@ def document_text(data: bytes, document: str) -> str:
 
 
 class DocumentReader(TextReader):
-    """Lines of nothing but white space part paragraphs. A document's number is that of its first line."""
+    """Reads a whole file, or paragraphs between blank lines. A document's number is that of its first line."""
 
     def cuts(self) -> Cuts:
         return super().cuts() if self.form.compression else whole_file(self.file.size)

@@ -1,4 +1,4 @@
-"""Records that can be read by index, transformed each time they are read."""
+"""Datasets of records that are read by index and transformed on each read, from files or from memory."""
 
 import base64
 import hashlib
@@ -117,7 +117,7 @@ class TransformedDataset(RecordDataset):
         return identify_files(self.records.files, self._code(), self.list_shards())
 
     def where(self, item: int) -> str:
-        """The place for a message."""
+        """The record's location, for a message."""
         if isinstance(self.records, IndexedRecords):
             return self.records.where(self._range[item])
         return str(self.origin(item))
@@ -141,14 +141,15 @@ class TransformedDataset(RecordDataset):
 
 
 def holds_records(dataset: Any) -> bool:
+    """Whether it is a list, a tuple or a `datasets.Dataset`, whose items are taken as raw records."""
     return type(dataset) in (list, tuple) or (is_from_datasets(dataset) and type(dataset).__name__ == "Dataset")
 
 
 class MemoryRecords:
-    """Beside records, a list may hold bare texts, lists of messages, or lists of token ids.
+    """Records in a list or a `datasets.Dataset`. A list may also hold texts, lists of messages or lists of ids.
 
-    The key costs a pass over the records. `datasets`' own fingerprint would not do: it follows a dataset's history, is
-    random where a step could not be hashed, and stays the same when a function's globals change.
+    The fingerprint takes a pass over the records. That of `datasets` is not used: it follows a dataset's history, is
+    random if a step could not be hashed, and does not change when a function's globals do.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -204,7 +205,10 @@ class MemoryRecords:
         return self._digest
 
     def saved(self, cache_dir: str) -> str:
-        """A file of them in the cache, for a builder that reads only files. Bytes and images become data: URLs."""
+        """Save the records as JSONL in the cache, for a builder that needs files.
+
+        Bytes and images become data: URLs.
+        """
 
         def write(folder: Path) -> None:
             with open(folder / "records.jsonl", "wb") as file:

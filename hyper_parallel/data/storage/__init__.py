@@ -1,4 +1,4 @@
-"""Files, wherever they are: on a local disk, or behind an fsspec URL such as s3:// or msc://."""
+"""Reads and writes files on a local disk, or behind an fsspec URL such as s3:// or msc://."""
 
 import glob
 import os
@@ -94,7 +94,7 @@ class Storage:
         return ObjectStore(Client(self.options, self.concurrency, self.retries, self.backoff))
 
     def info(self, path: File) -> FileInfo:
-        """The file as it is now. Raises `DataError` where it is missing or denied."""
+        """The file's current path, size and version. Raises `DataError` if it is missing or access is denied."""
         if is_remote(path):
             return self._objects.info(name_of(path))
         path = absolute(path)
@@ -129,7 +129,7 @@ class Storage:
         return [self.info(name) for name in sorted(names)]
 
     def open(self, file: File) -> BinaryIO:
-        """A seekable binary file."""
+        """Open the file for binary reading. The result is seekable."""
         if self.is_ranged(file):
             from hyper_parallel.data.storage.remote import RangedFile
 
@@ -139,14 +139,14 @@ class Storage:
         return Stream(LocalFile(self._on_disk(file)))
 
     def read_bytes(self, file: File) -> bytes:
-        """All of a file."""
+        """The file's whole content."""
         if self.is_ranged(file) and not isinstance(file, FileInfo):
             return self._objects.read_whole(name_of(file))
         with self.open(file) as stream:
             return stream.read()
 
     def read_ranges(self, ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
-        """Exactly the bytes `start` to `stop` of each file. Remote ones are fetched side by side, neighbours merged."""
+        """The bytes of each (file, start, stop). Remote ranges are fetched in parallel, and nearby ones together."""
         wanted: dict[File, list[tuple[int, int, int]]] = {}
         for position, (file, start, stop) in enumerate(ranges):
             wanted.setdefault(file, []).append((position, int(start), int(stop)))
@@ -198,9 +198,9 @@ class Storage:
                 shutil.copyfile(source, partial)
 
     def fingerprint(self, files: Sequence[FileInfo], heads: Mapping[FileInfo, int] | None = None) -> str:
-        """From sizes and a bounded sample of content, so it is the same wherever the files are moved.
+        """A digest of the files' sizes and of a bounded sample of their bytes. Moving the files does not change it.
 
-        heads: for some files, a size at which to take them as ending.
+        heads: for some files, a smaller size. They are treated as if they ended there.
         """
         ranges, sizes = [], [(heads or {}).get(file, file.size) for file in files]
         for position in spread(len(files), _SAMPLED_FILES):

@@ -1,4 +1,4 @@
-"""Single requests to an fsspec file system: a client for each process, retries, and errors that name the object."""
+"""Single requests to an fsspec file system, with one client per process, retries, and errors that name the object."""
 
 import json
 import os
@@ -31,7 +31,7 @@ _CLIENTS: dict[tuple[int, str, str], Any] = {}
 
 
 def stamp_of(details: Mapping[str, Any]) -> str:
-    """An object's version, spelt the same whether it comes from a listing or from the object. Empty if it has none."""
+    """An object's version, in the same form from a listing as from the object itself. Empty if it has none."""
     value = next((details[field] for field in _VERSION_FIELDS if details.get(field)), "")
     return str(value.timestamp() if isinstance(value, datetime) else value).strip('"')
 
@@ -44,7 +44,7 @@ class Client:
         self._commits: dict[str, str] = {}
 
     def request(self, url: str, action: Callable[[Any, str], T], verb: str = "read") -> T:
-        """`action(file_system, path)`, tried again with back-off after any fault that may pass."""
+        """Return `action(file_system, path)`, retrying with back-off after any error that may be temporary."""
         system = self._file_system(url)
         path, attempt = system._strip_protocol(url), 0
         if protocol_of(url) == "hf":
@@ -56,8 +56,8 @@ class Client:
                 raise
             except Exception as error:
                 # A client's own error may hold a signed URL, so it is never chained.
-                if (lasting := lasting_error(error, url, verb)) is not None:
-                    raise lasting from None
+                if (permanent := permanent_error(error, url, verb)) is not None:
+                    raise permanent from None
                 failure = f"Cannot {verb} {redact(url)}"
                 if attempt == self.retries:
                     raise StoreError(
@@ -65,7 +65,7 @@ class Client:
                         "Check the endpoint and the network, or raise storage.retries."
                     ) from None
                 logger.warning("%s (%s). Trying again.", failure, describe_fault(error))
-                asked = min(Reply.behind(error).retry_after(), _MAX_ASKED_SECONDS)
+                asked = min(HttpReply.from_error(error).retry_after(), _MAX_ASKED_SECONDS)
             wait = min(self.backoff * 2 ** min(attempt, 30), _MAX_WAIT_SECONDS) * random.SystemRandom().uniform(0.5, 1)
             sleep(max(asked, 0) + wait)
             attempt += 1
@@ -106,7 +106,7 @@ class Client:
 
 
 def get_s3_object(system: Any, path: str, **conditions: str) -> tuple[bytes, str]:
-    """One GET and the ETag that came with it. s3fs's `cat_file` takes no `IfMatch` and gives no ETag."""
+    """Return the body and the ETag of one GET. s3fs's `cat_file` takes no `IfMatch` and returns no ETag."""
     bucket, key, version = system.split_path(path)
     if version:
         conditions["VersionId"] = version
@@ -122,7 +122,7 @@ def get_s3_object(system: Any, path: str, **conditions: str) -> tuple[bytes, str
 
 
 def list_s3_folder(system: Any, path: str) -> list[tuple[str, Mapping[str, Any]]]:
-    """What follows `path/` in each key, up to the next slash. s3fs's `ls` drops slashes, and so misses `a//b`."""
+    """The names and details of a folder's entries. s3fs's `ls` drops repeated slashes, so it would miss `a//b`."""
     bucket, key, _ = system.split_path(f"{path}/.")
 
     async def items() -> list[tuple[str, Mapping[str, Any]]]:
@@ -147,10 +147,10 @@ def _file_system_class(protocol: str, url: str) -> Any:
 
 
 class PinnedHub:
-    """The part of a file system that `ObjectStore` uses.
+    """The Hugging Face hub's file system, with each branch pinned to the commit that it had when first used.
 
-    The hub's own remembers every listing but reads from a branch's latest commit, so a push would change the bytes
-    under an unchanged size and version. `commits` has the commit that each branch was at when it was first named.
+    Unpinned, it caches listings but reads from the latest commit, so a push would change a file's bytes while its size
+    and version seemed unchanged. `commits` maps each branch to its pinned commit.
     """
 
     def __init__(self, system: Any, commits: dict[str, str]) -> None:
@@ -182,26 +182,28 @@ class PinnedHub:
 
 
 def _is_bucket(path: str) -> bool:
-    """A bucket has no commits. It is asked anew each time, and so checked after each read like any other store."""
+    """Whether a hub path is in a bucket. Buckets have no commits, so they are checked after each read instead."""
     return path.startswith("buckets/")
 
 
 class MissingObjectError(DataError):
-    """Nothing is at a URL."""
+    """No object exists at a URL."""
 
 
 class MissingBucketError(MissingObjectError, StoreError):
-    """Nor could anything be: the path, the endpoint or the profile is wrong."""
+    """The bucket itself does not exist: the path, the endpoint or the profile is wrong."""
 
 
-class Reply(NamedTuple):
+class HttpReply(NamedTuple):
+    """The HTTP status, error code and headers of a failed request, as far as the client kept them."""
+
     status: int | None = None
     code: str = ""
     headers: Mapping[str, str] = {}
 
     @classmethod
-    def behind(cls, error: BaseException) -> "Reply":
-        """Clients wrap the reply in errors of their own, not always aptly. Any of them may be missing here."""
+    def from_error(cls, error: BaseException) -> "HttpReply":
+        """Find the reply among an error's causes. Clients are recognised by attributes, as any may be uninstalled."""
         for cause in _causes(error):
             response: Any = getattr(cause, "response", None)
             if isinstance(response, Mapping):  # botocore
@@ -218,7 +220,7 @@ class Reply(NamedTuple):
         return cls()
 
     def retry_after(self) -> float:
-        """The seconds that the store asked us to wait, as a number or until a date."""
+        """The seconds to wait according to the Retry-After header, which holds a number or a date."""
         value = self.headers.get("retry-after", "").strip()
         with suppress(ValueError):
             return float(value) if value.isdecimal() else parsedate_to_datetime(value).timestamp() - time.time()
@@ -232,16 +234,16 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def describe_fault(error: BaseException) -> str:
-    status, code, _ = Reply.behind(error)
+    status, code, _ = HttpReply.from_error(error)
     if status is not None:
         return f"HTTP {status}" if code in ("", str(status)) else f"HTTP {status} {code}"
     *_, root = _causes(error)
     return redact(f"{type(root).__name__}: {root}".splitlines()[0].rstrip(":. "))
 
 
-def lasting_error(error: Exception, url: str, verb: str) -> DataError | None:
-    """What to raise for a fault that no retry would mend."""
-    status, code, _ = Reply.behind(error)
+def permanent_error(error: Exception, url: str, verb: str) -> DataError | None:
+    """The error to raise if retrying cannot help, or None if the request should be retried."""
+    status, code, _ = HttpReply.from_error(error)
     kinds = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
     name = redact(url)
     # On the web each link is refused or not by itself. A store that refuses one request would refuse the next.

@@ -1,4 +1,4 @@
-"""Open files that give one version's bytes or raise, and that any number of readers can hold."""
+"""Local files that are read as one unchanged version, with a bound on the file descriptors that they hold."""
 
 import errno
 import io
@@ -13,7 +13,7 @@ from hyper_parallel.data.storage.paths import FileInfo, changed
 
 _BUFFER_BYTES = 64 << 10
 _MOST_HELD = 1024
-# What is wrong with one name or one file. Any other fault is the disk's, the network's or the process's.
+# These errors concern one file. Any other is a failure of the disk, the network or the process.
 _FAULTS_OF_A_FILE = (errno.EACCES, errno.EPERM, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
 
 _held: set[int] = set()
@@ -21,6 +21,7 @@ _held: set[int] = set()
 
 @contextmanager
 def explained(path: str, verb: str = "read") -> Iterator[None]:
+    """Turn an `OSError` into a `DataError` or `StoreError` that names the path."""
     try:
         yield
     except OSError as error:
@@ -31,7 +32,11 @@ def explained(path: str, verb: str = "read") -> Iterator[None]:
 
 
 class LocalFile(io.RawIOBase):
-    """One version of a file. Files hold a quarter of the allowed descriptors at most; the rest open for each read."""
+    """Reads one version of a file, and raises if the file changes.
+
+    All instances together keep at most a quarter of the process's descriptors open. The others reopen their file for
+    each read.
+    """
 
     _descriptor: int | None = None
 
@@ -45,7 +50,7 @@ class LocalFile(io.RawIOBase):
             descriptor = os.open(path, os.O_RDONLY) if self._descriptor is None else self._descriptor
             try:
                 data = os.pread(descriptor, count, position)
-                # Afterwards, since a file that is the same then was the same during.
+                # Checked after the read: if the file is unchanged now, it was unchanged during the read.
                 status = os.fstat(descriptor)
                 if (count and not data) or (status.st_size, str(status.st_mtime_ns)) != (size, stamp):
                     raise changed(path)
@@ -86,7 +91,7 @@ class LocalFile(io.RawIOBase):
         return True
 
     def fileno(self) -> int:
-        """Whoever asks for a descriptor gets one, even past the bound."""
+        """Return a descriptor, even if that exceeds the bound on open files."""
         if self._descriptor is None:
             with explained(self.name):
                 self._descriptor = os.open(self.name, os.O_RDONLY)
@@ -107,7 +112,7 @@ def _share_of_descriptors() -> int:
 
 
 class _Watched(io.RawIOBase):
-    """Keeps the first fault of the store behind `raw`."""
+    """Wraps `raw`, and remembers the first `StoreError` that it raises."""
 
     def __init__(self, raw: Any) -> None:
         self._raw, self.name = raw, getattr(raw, "name", "")
@@ -147,7 +152,10 @@ class _Watched(io.RawIOBase):
 
 
 class Stream(io.BufferedReader):
-    """A file whose `with` block ends in the store's fault, if one was met: decoders call it damage, or the end."""
+    """A buffered file that raises any `StoreError` again when its `with` block ends.
+
+    Decoders swallow such errors, and would report a damaged file or an early end instead.
+    """
 
     def __init__(self, raw: Any) -> None:
         self._watched = _Watched(raw)

@@ -1,4 +1,4 @@
-"""Memory-mapping many files into one array, and naming a file that shrinks while it is mapped."""
+"""Maps many files into one array, and reports by name a file that shrinks while it is mapped."""
 
 import ctypes
 import mmap
@@ -23,13 +23,15 @@ _former_action = ctypes.create_string_buffer(256)  # room for any system's struc
 _handling_in = 0
 
 
-class Mapped(NamedTuple):
+class MappedFile(NamedTuple):
+    """A file as it was when it was mapped."""
+
     path: str
     size: int
     inode: int
 
     def fault(self) -> str | None:
-        """A file that was deleted or replaced is still whole in the mapping."""
+        """An error message if the file has shrunk, or None. Deleting or replacing a file does not harm its mapping."""
         with suppress(OSError):
             status = os.stat(self.path)
             if status.st_ino == self.inode and status.st_size < self.size:
@@ -41,15 +43,15 @@ class Mapped(NamedTuple):
 
 
 class MapWatch:
-    """The files of one mapping, for as long as it lives."""
+    """Watches the files of one mapping for truncation, for as long as the mapping exists."""
 
-    def __init__(self, region: mmap.mmap, files: Sequence[Mapped]) -> None:
+    def __init__(self, region: mmap.mmap, files: Sequence[MappedFile]) -> None:
         self.files, self._turn = files, 0
         _watches[region] = self
         _handle_bus_errors()
 
     def check(self) -> None:
-        """Raise while that is still possible. The handler is for what this misses."""
+        """Raise a `StoreError` if one of the next few files has shrunk. The SIGBUS handler catches what this misses."""
         if _handling_in != os.getpid():
             _handle_bus_errors()
         for _ in range(min(len(self.files), _CHECKED_AT_ONCE)):
@@ -66,7 +68,7 @@ _watches: "weakref.WeakKeyDictionary[mmap.mmap, MapWatch]" = weakref.WeakKeyDict
 def _on_bus_error(number: int) -> None:
     try:
         files = {file for watch in list(_watches.values()) for file in watch.files}
-        if faults := sorted(filter(None, map(Mapped.fault, files))):
+        if faults := sorted(filter(None, map(MappedFile.fault, files))):
             os.write(2, "".join(f"Error: {printable(fault)}\n" for fault in faults[:10]).encode())
             os._exit(1)
     finally:
@@ -77,7 +79,7 @@ def _on_bus_error(number: int) -> None:
 
 
 def _handle_bus_errors() -> None:
-    """For each mapping and each process, since libraries and a DataLoader's workers install handlers of their own."""
+    """Install the SIGBUS handler. It is repeated often, because libraries and DataLoader workers replace it."""
     global _handling_in
     _handling_in, action = os.getpid(), ctypes.create_string_buffer(len(_former_action))
     _libc.sigaction(signal.SIGBUS, None, action)
@@ -93,7 +95,7 @@ _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, 
 
 
 def map_files(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int]]:
-    """Read-only bytes that hold each (path, size) from a page boundary on, and where each begins.
+    """Map each (path, size) into one read-only byte array, page-aligned. Return the array and each file's offset.
 
     One array lets one kernel call read from any number of files. They are unmapped with its last view.
     """
@@ -106,13 +108,13 @@ def map_files(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int]]:
 
 
 def never_read_around(memory: np.ndarray) -> None:
-    """From now on a miss reads only its own page."""
+    """Turn off the operating system's read-ahead, so that a page fault reads only its own page."""
     _advise(memory, mmap.MADV_RANDOM)
 
 
 @contextmanager
 def page_by_page(memory: np.ndarray) -> Iterator[None]:
-    """For a look at a few scattered bytes of `map_watched`'s files: meanwhile a miss reads only its own page."""
+    """Turn off read-ahead inside the block, to look at a few scattered bytes of mapped files."""
     never_read_around(memory)
     try:
         yield
@@ -125,7 +127,7 @@ def _advise(memory: np.ndarray, advice: int) -> None:
 
 
 def map_watched(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int], MapWatch]:
-    """As `map_files`, for a reader that says itself what to read ahead."""
+    """Like `map_files`, but it leaves read-ahead to the caller, and also returns the mapping's `MapWatch`."""
     starts, end = [], 0
     for _, size in files:
         starts.append(end)
@@ -144,10 +146,10 @@ def map_watched(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int]
     return memory, starts, MapWatch(region, mapped)
 
 
-def _map_at(address: int, path: str, size: int) -> Mapped:
+def _map_at(address: int, path: str, size: int) -> MappedFile:
     with open(path, "rb", buffering=0) as file:
         if (status := os.fstat(file.fileno())).st_size != size:
             raise DataError(f"{path} changed size while it was in use. Start again once it is written.")
         if size and _mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, file.fileno(), 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return Mapped(path, size, status.st_ino)
+    return MappedFile(path, size, status.st_ino)

@@ -1,4 +1,4 @@
-"""Paths and URLs: how a file and its version are named, and how credentials are kept out of those names."""
+"""Paths and URLs: naming a file and its version, keeping credentials out of names, and listing `data.path`."""
 
 import os
 import posixpath
@@ -37,6 +37,7 @@ def protocol_of(url: str) -> str:
 
 
 def changed(path: str) -> DataError:
+    """The error for a file that has changed during the run."""
     return StoreError(f"{redact(path)} changed during the run. Restore it, or start again; give new data a new name.")
 
 
@@ -49,7 +50,7 @@ def absolute(file: File) -> str:
 
 
 def full_name(path: Location) -> str:
-    """As `FileInfo.path` spells it: an absolute path, or a URL with no slash at its end."""
+    """The path in the form of `FileInfo.path`: an absolute path, or a URL with no trailing slash."""
     return name_of(path).rstrip("/") if is_remote(path) else absolute(path)
 
 
@@ -109,22 +110,23 @@ def check_no_credentials(config: Mapping[str, Any]) -> None:
 
 
 T = TypeVar("T")
-# Is given each missing or damaged thing. If it returns, the listing goes on without that thing.
+# Is called with the error for each missing or damaged item. If it returns, the listing continues without the item.
 OnFault = Callable[[DataError], object]
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|valid|validation|dev|test)(?![a-z])")
 
 
 def stop_at(fault: DataError) -> NoReturn:
+    """The default `OnFault`, which raises the error."""
     raise fault
 
 
 def spelled_length(entry: str) -> int:
-    """How much of each path that `entry` finds is the folder that the user spelled out."""
+    """The length of the folder that `entry` names before its first wildcard. Every match begins with it."""
     return len(posixpath.dirname(re.split(r"[*?[]", full_name(entry) + "/")[0]))
 
 
 def warn_of_splits(entry: str, paths: Iterable[str]) -> None:
-    """Where files that are named for training and for validation would be read as one."""
+    """Warn if files that are named like different splits, such as train and test, would be read as one dataset."""
     shared = spelled_length(entry)
     words = {word for path in paths for word in _SPLIT_WORD.findall(path[shared:].lower())}
     if "train" in words and len(words) > 1:
@@ -135,11 +137,11 @@ def warn_of_splits(entry: str, paths: Iterable[str]) -> None:
 
 
 class PathListing(Generic[T]):
-    """One listing of a path.
+    """Expands `data.path` to the items that it names, each once. An item is a file, or files that belong together.
 
-    paths_of: an item's files, the one with its data first.
-    expected: what a path must be, for the message.
-    twice: the message for an item that two entries name.
+    paths_of: gives an item's paths, with its data file first.
+    expected: describes a valid path, for the error message.
+    twice: gives the error message for an item that two entries name.
     """
 
     def __init__(self, paths_of: Callable[[T], Sequence[str]], expected: str, twice: Callable[[T], str]) -> None:
@@ -147,7 +149,7 @@ class PathListing(Generic[T]):
         self._real_folder = cache(os.path.realpath)
 
     def gather(self, path: Any, find: Callable[[str], list[T]], on_fault: OnFault) -> list[T]:
-        """What `find` gives for the path, or for each of a list in its order."""
+        """The items that `find` returns for the path, or for each entry of a list of paths, in order."""
         entries = [path] if isinstance(path, str | os.PathLike) else path
         is_list = isinstance(entries, Sequence) and entries
         if not is_list or not all(isinstance(entry, str | os.PathLike) and entry for entry in entries):
@@ -168,7 +170,7 @@ class PathListing(Generic[T]):
         return list(items.values())
 
     def _without_links(self, entry: str, found: list[T]) -> list[T]:
-        """Of the names for one item, the one through the fewest links stays, so adding a link changes no row."""
+        """Keep one name for each item, the one with the fewest symlinks, so that adding a link changes no row."""
         names: dict[Hashable, list[T]] = {}
         for item in found:
             names.setdefault(tuple(map(self._real, self._paths_of(item))), []).append(item)

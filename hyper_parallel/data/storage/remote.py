@@ -1,4 +1,4 @@
-"""Objects behind fsspec URLs: listing them, reading them by ranges, and copying them to the node."""
+"""Lists the objects behind fsspec URLs, reads them by byte ranges, and downloads them."""
 
 import glob
 import io
@@ -33,9 +33,10 @@ _FOLDER = {"type": "directory"}
 
 
 class ObjectStore:
-    """The remote half of `Storage`. Whatever it returns of a `FileInfo` comes from that version of the object.
+    """The remote half of `Storage`. Bytes read from a `FileInfo` always come from that version of the object.
 
-    On s3:// each range is asked for with If-Match. Elsewhere a read costs one HEAD more for each object it touched.
+    On s3:// each range request has an If-Match header. Elsewhere each object that was read is checked afterwards with
+    one HEAD request.
     """
 
     def __init__(self, client: Client) -> None:
@@ -62,7 +63,7 @@ class ObjectStore:
         return sorted({_file_info(*entry) for entry in files})
 
     def read_whole(self, url: str) -> bytes:
-        """The object as it is now, in one request."""
+        """The object's current content, in one request."""
         if protocol_of(url) in S3_PROTOCOLS:
             return self._client.request(url, get_s3_object)[0]
         return self._client.request(url, lambda system, path: bytes(system.cat_file(path)))
@@ -121,7 +122,7 @@ class ObjectStore:
         return self._client.request(file.path, get_version if _is_conditional(file) else get_latest)
 
     def _confirm(self, files: Iterable[FileInfo]) -> None:
-        """Where a read cannot name the version it wants, an object that is the same afterwards was the same during."""
+        """Raise if an object has changed, where the read itself could not ask for a version."""
         unconfirmed = [file for file in files if not _is_conditional(file)]
         self._map(lambda file: _check_unchanged(file, self._details(file.path)), unconfirmed)
 
@@ -135,7 +136,7 @@ class ObjectStore:
             return []
 
     def _named(self, url: str, wants_folder: bool) -> list[RemoteEntry]:
-        """The object or folder at `url`. A store answers with the object where there are both."""
+        """The object or the folder at `url`, or both. Where both exist, the store's `info` reports only the object."""
         entries = self._entry(url)
         if not entries or _is_folder(details := entries[0][1]) or protocol_of(url) not in _KEYED_PROTOCOLS:
             return entries
@@ -146,7 +147,11 @@ class ObjectStore:
         return [(url, _FOLDER), *(entries if details["size"] and not wants_folder else ())]
 
     def _children(self, entries: Sequence[RemoteEntry]) -> list[RemoteEntry]:
-        """What the folders among `entries` hold. msc's own `find` and `glob` use threads that do not survive a fork."""
+        """The entries of each folder in `entries`.
+
+        fsspec's `find` and `glob` are not used: they pass over a folder whose listing fails, and msc's versions use
+        threads that do not survive a fork.
+        """
 
         def children(url: str) -> list[RemoteEntry]:
             def listing(system: Any, path: str) -> list[tuple[str, Mapping[str, Any]]]:
@@ -174,7 +179,7 @@ class ObjectStore:
         return found
 
     def _matches(self, pattern: str) -> list[RemoteEntry]:
-        """The same matches as a local glob, listing only the folders that it can reach."""
+        """The entries that the pattern would match on a local disk. Only folders that can hold a match are listed."""
         parts = pattern.split("/")
         fixed = next(position for position, part in enumerate(parts) if glob.has_magic(part))
         entries = self._named("/".join(parts[:fixed]), wants_folder=True)
@@ -225,7 +230,7 @@ _MAX_WASTE = 0.25
 
 
 def merge_ranges(ranges: Iterable[tuple[Any, int, int]]) -> list[tuple[Any, int, int]]:
-    """Sorted, disjoint (file, start, stop) spans. Each non-empty range lies within one, and they waste at most 25%."""
+    """Merge ranges into sorted, disjoint (file, start, stop) spans that fetch at most 25% more than is wanted."""
     spans: list[tuple[Any, int, int]] = []
     for file, start, stop in sorted(item for item in ranges if item[2] > item[1]):
         if spans and spans[-1][0] == file and start <= spans[-1][2]:
@@ -249,7 +254,7 @@ def merge_ranges(ranges: Iterable[tuple[Any, int, int]]) -> list[tuple[Any, int,
 
 
 def split_range(start: int, stop: int) -> list[tuple[int, int]]:
-    """The requests for one span."""
+    """Split a span into requests of at most `PART_BYTES`."""
     return [(first, min(first + PART_BYTES, stop)) for first in range(start, stop, PART_BYTES)]
 
 
@@ -257,7 +262,7 @@ _FIRST_READ_BYTES = 64 << 10
 
 
 class RangedFile(AbstractBufferedFile):
-    """A read-only file over `fetch(start, stop)`. It reads further ahead only while it is read straight on."""
+    """A read-only file over `fetch(start, stop)`. Its read-ahead grows only while reads are sequential."""
 
     # fsspec's own would ask a file system, and there is none here.
     __hash__, __eq__ = object.__hash__, object.__eq__

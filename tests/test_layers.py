@@ -8,7 +8,6 @@ LAYERS = ["data", "distributed_data", "batching", "modeling", "trainer", "tasks"
 # (importer, imported): the imports between folders that still close a circle. Add none.
 KNOWN_CIRCLES = [
     ("data.blend", "data.mixture"),
-    ("data.text.conversation", "data.text"),
     ("distributed_data.delivery", "distributed_data"),
 ]
 PACKAGE = Path(hyper_parallel.__file__).parent

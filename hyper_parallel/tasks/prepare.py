@@ -1,4 +1,4 @@
-"""task=prepare: raw files to indexed shards."""
+"""`task=prepare`: tokenises raw files into indexed shards."""
 
 import os
 import shlex
@@ -13,7 +13,7 @@ from hyper_parallel.data.errors import ConfigError, check_bool
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.registry import DATASET_REGISTRY
-from hyper_parallel.data.text.corpus import Corpus
+from hyper_parallel.data.text.corpus import RecordCorpus
 from hyper_parallel.distributed_data.slurm import TaskIndex, array_task, step_task
 from hyper_parallel.tasks.report import plural
 from hyper_parallel.trainer.build import LoaderParts, builder_arguments
@@ -51,7 +51,7 @@ def run(
             logger.info("The %d jobs of this array divide the files. If each has its own, set task.array=false.", jobs)
         return summary
     with closing(IndexedDataset(f"{output.rstrip('/')}/", storage=preparation.storage)) as stored:
-        corpus.tell_of(preparation, stored)
+        corpus.log_prepared(preparation, stored)
     totals = manifest.totals()
     print(
         f"Prepared {totals['records']:,} records ({totals['dropped']:,} dropped, {totals['skipped']:,} skipped): "
@@ -67,8 +67,8 @@ def _own_cores(ranks: int) -> int:
     return max(core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
 
 
-def _corpus(args: Any) -> Corpus:
-    """What the configured builder would make its dataset from."""
+def _corpus(args: Any) -> RecordCorpus:
+    """The records and the transform from which the configured builder would make its dataset."""
     parts = LoaderParts(args)
     config = parts.data
     builder = config.target.callable
@@ -85,4 +85,4 @@ def _corpus(args: Any) -> Corpus:
             logger.warning("task=prepare stores every record. Give data.%s again when you train on the result.", name)
     options = builder_arguments(parts, config)
     options["split"] = None
-    return Corpus(kind=kind, **options)
+    return RecordCorpus(kind=kind, **options)

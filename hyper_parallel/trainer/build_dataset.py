@@ -9,12 +9,12 @@ from hyper_parallel.data.dataset import Dataset, MeasuredDataset
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.indexed.hash_split import HashSplitDataset
 from hyper_parallel.data.map_style import is_map_style
+from hyper_parallel.data.online.record_values import find_column
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.online.transformed import MemoryRecords, TransformedDataset, holds_records
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import HashSplit, split_paths
 from hyper_parallel.data.text.conversation.names import USUAL_KEYS
-from hyper_parallel.data.text.records import find_column
 from hyper_parallel.trainer.config.data import DatasetConfig
 from hyper_parallel.trainer.config.target import Target, dotted_name
 

@@ -4,19 +4,21 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
-from inspect import signature
 from typing import Any
 
 from hyper_parallel.data.constants import TYPE2INDEX
 from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
 from hyper_parallel.data.fields import MediaLayout, refuse_extras
-from hyper_parallel.data.logger import global_rank, warn_once
+from hyper_parallel.data.logger import global_rank
 from hyper_parallel.data.online.blocks import MAX_RECORD_BYTES
+from hyper_parallel.data.online.files import RecordFiles
+from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.registry import DATASET_REGISTRY
-from hyper_parallel.data.splits import SplitWeights, split_shares
+from hyper_parallel.data.splits import SplitWeights, split_paths, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
-from hyper_parallel.data.transform import Transform
+from hyper_parallel.data.text.corpus import warn_of_unused
+from hyper_parallel.data.transform import Transform, skip_limit
 from hyper_parallel.data.vocabulary import Vocabulary
 
 TokenIds = Mapping[str, int | str] | None
@@ -91,13 +93,9 @@ def build_omni_dataset(
         refuse_extras(fields, "omni")
     if find_spec("PIL") is None or find_spec("av") is None:
         raise ConfigError("data=omni needs Pillow and PyAV. Run: pip install 'hyper-parallel[omni]'")
-    from hyper_parallel.data.omni.choice import choose_transform, demo_path
     from hyper_parallel.data.omni.dataset import MeasuredRecords, OmniDataset
     from hyper_parallel.data.omni.records import no_media_error
-    from hyper_parallel.data.online.files import RecordFiles
-    from hyper_parallel.data.online.record_index import IndexedRecords
-    from hyper_parallel.data.splits import split_paths
-    from hyper_parallel.data.transform import skip_limit
+    from hyper_parallel.data.omni.transform import choose_transform, demo_path
 
     check_bool("data.dummy_media", dummy_media)
     if measure_workers is not None:
@@ -111,7 +109,8 @@ def build_omni_dataset(
 
     transform, processor = choose_transform(options | {"cache_dir": cache_dir, "storage": storage})
     if data_transform is not None:
-        _warn_of_unused(options, _TRANSFORM_OPTIONS + ("processor_options",) * (processor is None))
+        unused = _TRANSFORM_OPTIONS + ("processor_options",) * (processor is None)
+        warn_of_unused({name: options[name] for name in unused}, build_omni_dataset.__kwdefaults__ or {})
     path = demo_path(cache_dir, processor) if path is None else path
     tokenizer = processor.tokenizer if processor else tokenizer
     inputs = (processor.token_ids if processor else {}) | _token_ids("input", input_token_ids, tokenizer)
@@ -152,14 +151,8 @@ def build_omni_dataset(
     return dataset
 
 
-def _warn_of_unused(options: Mapping[str, Any], names: Sequence[str]) -> None:
-    parameters = signature(build_omni_dataset).parameters
-    for name in names:
-        if options[name] not in (parameters[name].default, {}):
-            warn_once(f"data.{name} is not passed to data.data_transform. Give it to that transform, or unset it.")
-
-
 def _token_ids(side: str, given: TokenIds, tokenizer: Any) -> dict[str, int]:
+    """Check `data.input_token_ids` or `data.output_token_ids`, and return each modality's token id."""
     option = f"data.{side}_token_ids"
     if not isinstance(given, Mapping | None):
         raise ConfigError(f"{option}={given!r} must map a modality to a token or its id, such as {{image: 49190}}.")

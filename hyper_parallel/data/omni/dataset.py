@@ -20,7 +20,7 @@ from hyper_parallel.data.online.blocks import RawRecord
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.prepare.inputs import Chunk, DatasetInput, in_chunks
 from hyper_parallel.data.prepare.sample_store import STORE_FILES, SampleStore, StoreDataset
-from hyper_parallel.data.prepare.scan import NAMED_ERRORS, Scan, ScanProgress, flatten, transform_one_by_one
+from hyper_parallel.data.prepare.scan import NAMED_ERRORS, Scan, ScanProgress, flatten
 from hyper_parallel.data.record_warnings import MAX_NOTES
 from hyper_parallel.data.splits import SplitWeights, split_range
 from hyper_parallel.data.text.preview import Preview, log_preview
@@ -62,7 +62,9 @@ def _measure(sample: Sample) -> SampleMeasure:
 
 
 def _transform_records(records: IndexedRecords, transform: Transform, indices: Sequence[int]) -> Iterator[Outcome]:
-    return transform_one_by_one(transform, (attempt(records.files.parse, raw) for raw in records.read(indices)))
+    """Yield each record's samples or its error. Only one record's decoded media are in memory at a time."""
+    for raw in records.read(indices):
+        yield attempt(lambda one: transform.apply([records.files.parse(one)])[0], raw)
 
 
 class _MeasuredChunk(NamedTuple):

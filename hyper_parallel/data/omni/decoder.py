@@ -1,4 +1,4 @@
-"""Headers and pixels of images and video, and samples of audio, by Pillow and PyAV."""
+"""Decodes images, video and audio with Pillow and PyAV, and reads their sizes from their headers."""
 
 import io
 import re
@@ -20,17 +20,18 @@ from hyper_parallel.data.errors import (
     check_integer,
     check_number,
 )
-from hyper_parallel.data.omni.references import Member, Reference
+from hyper_parallel.data.omni.references import MediaReference, TarSlice
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.local import Stream
 from hyper_parallel.data.storage.remote import RangedFile
 
-# Pillow hands EPS to another program, and FFmpeg's playlist formats open further files and URLs.
+# Only these formats are opened, since Pillow hands EPS to another program, and
+# FFmpeg's playlist formats open further files and URLs.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpegts,mpeg,flv,asf,gif,wav,flac,mp3,ogg,aac,aiff"
-# Their headers may hold only a guess from the bit rate, so all their packets are read.
+# In these formats the header's duration may be only a guess from the bit rate, so all packets are read.
 _UNTIMED = ("mp3", "aac")
-_EXIF_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -44,23 +45,22 @@ _SEEK_SECONDS, _BOXES = 10.0, 16
 _WHOLE_VIDEO_BYTES = 256 << 20
 # Codecs add and drop a little at the ends. More than this is a file that was cut short.
 _SLACK_SECONDS = 0.25
-
-
+# The TIFF SampleFormat of unsigned integers.
 _UNSIGNED = (1,)
 # Floats that are meant to lie between 0 and 1 often pass it a little.
 _NEAR_ONE = 2
 
 
 class VideoShape(NamedTuple):
-    """The sampled frames. Height and width are as stored, before any rotation."""
+    """The number of sampled frames, and their height and width as stored, before any rotation."""
 
     frames: int
     height: int
     width: int
 
 
-class _Length(NamedTuple):
-    """`frames` is 0 where the container does not say."""
+class _StreamLength(NamedTuple):
+    """The length of a video or audio stream. `frames` is 0 if the container does not give it."""
 
     seconds: float
     frames: int
@@ -86,13 +86,13 @@ class MediaDecoder:
         check_number("data.fps", self.fps)
         check_number("data.max_seconds", self.max_seconds)
 
-    def image_shape(self, reference: Reference) -> tuple[int, int]:
-        """Height and width once upright."""
+    def image_shape(self, reference: MediaReference) -> tuple[int, int]:
+        """The image's height and width, after its EXIF rotation."""
         with self._image(reference) as (image, orientation):
             return (image.width, image.height) if orientation > 4 else (image.height, image.width)
 
-    def image(self, reference: Reference) -> Image.Image:
-        """Upright and in RGB, with white behind what is transparent. Of an animation, the first frame."""
+    def image(self, reference: MediaReference) -> Image.Image:
+        """Decode an image as upright RGB, with white behind transparent parts. An animation gives its first frame."""
         with self._image(reference, whole=True) as (image, orientation):
             if image.mode.startswith(("I", "F")):
                 image = eight_bit_grey(image)
@@ -100,27 +100,27 @@ class MediaDecoder:
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             image = image.convert("RGB")
-            return image.transpose(_EXIF_TURNS[orientation]) if orientation in _EXIF_TURNS else image
+            return image.transpose(_EXIF_TRANSPOSES[orientation]) if orientation in _EXIF_TRANSPOSES else image
 
-    def video_shape(self, reference: Reference) -> VideoShape:
+    def video_shape(self, reference: MediaReference) -> VideoShape:
         with self._stream(reference) as (_, stream, length):
             return VideoShape(len(self._frame_times(length)), stream.height, stream.width)
 
-    def frames(self, reference: Reference) -> Iterator[Image.Image]:
-        """Upright frames, `fps` a second, or `max_frames` spread over the whole where that is fewer."""
+    def frames(self, reference: MediaReference) -> Iterator[Image.Image]:
+        """Yield `fps` upright frames per second. If that would exceed `max_frames`, that many are spread evenly."""
         with self._stream(reference, whole=True) as (container, stream, length):
             size = stream.width, stream.height
             for frame in _frames_at(container, stream, self._frame_times(length)):
                 image = Image.fromarray(frame.to_ndarray(width=size[0], height=size[1], format="rgb24"))
                 yield image.rotate(90 * round(frame.rotation / 90), expand=True) if frame.rotation else image
 
-    def audio_shape(self, reference: Reference, rate: int) -> int:
+    def audio_shape(self, reference: MediaReference, rate: int) -> int:
         """How many samples `audio` gives."""
         with self._stream(reference) as (_, _, (seconds, _)):
             return round(seconds * rate)
 
-    def audio(self, reference: Reference, rate: int) -> np.ndarray:
-        """The mean of the channels, as float32 at `rate`."""
+    def audio(self, reference: MediaReference, rate: int) -> np.ndarray:
+        """Decode a sound as the mean of its channels, in float32 with `rate` samples per second."""
         with self._stream(reference, whole=True) as (container, stream, (seconds, _)):
             samples = np.zeros(round(seconds * rate), np.float32)
             filled = 0
@@ -134,20 +134,20 @@ class MediaDecoder:
                 raise ValueError(f"it ends after {filled / rate:.2f} of {seconds:.2f} s")
             return samples
 
-    def _frame_times(self, length: _Length) -> np.ndarray:
+    def _frame_times(self, length: _StreamLength) -> np.ndarray:
         seconds, frames = length
         count = min(max(round(seconds * self.fps), 1), self.max_frames, frames or self.max_frames)
         return np.arange(count) * (seconds / count)
 
-    def _check_pixels(self, reference: Reference, width: int, height: int) -> None:
+    def _check_pixels(self, reference: MediaReference, width: int, height: int) -> None:
         if width * height > self.max_pixels:
             raise MediaError(
                 f"{reference} is {width} x {height}, over data.max_pixels={self.max_pixels}. Shrink it, or raise that."
             )
 
-    def _open(self, reference: Reference, whole: bool) -> BinaryIO:
+    def _open(self, reference: MediaReference, whole: bool) -> BinaryIO:
         source = reference.source
-        if isinstance(source, Member):
+        if isinstance(source, TarSlice):
             _, shard, first, size = source
 
             def fetch(start: int, stop: int) -> bytes:
@@ -162,14 +162,14 @@ class MediaDecoder:
         return io.BytesIO(source) if isinstance(source, bytes) else self.storage.open(source)
 
     @contextmanager
-    def _file(self, reference: Reference, whole: bool) -> Iterator[BinaryIO]:
+    def _file(self, reference: MediaReference, whole: bool) -> Iterator[BinaryIO]:
         try:
             with self._open(reference, whole) as file:
                 yield file
         except (RecordError, ConfigError, StoreError):
             raise
         except DataError as error:
-            if isinstance(reference.source, Member):  # its whole shard has gone
+            if isinstance(reference.source, TarSlice):  # its whole shard has gone
                 raise StoreError(str(error)) from None
             hint = " A relative one lies beside the record's file, or under data.media_root."
             cause = f"{error}{hint * str(error).endswith('Check the path.')}"
@@ -181,7 +181,7 @@ class MediaDecoder:
             raise MediaError(f"{reference} cannot be decoded ({cause}).") from None
 
     @contextmanager
-    def _image(self, reference: Reference, whole: bool = False) -> Iterator[tuple[Image.Image, int]]:
+    def _image(self, reference: MediaReference, whole: bool = False) -> Iterator[tuple[Image.Image, int]]:
         with self._file(reference, whole) as file:
             try:
                 image = Image.open(file, formats=_IMAGE_FORMATS)
@@ -197,10 +197,10 @@ class MediaDecoder:
             self._check_pixels(reference, *image.size)
             # Pillow turns a TIFF by itself, and a PNG's own getexif would decode the pixels.
             orientation = 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-            yield image, orientation if orientation in _EXIF_TURNS else 1
+            yield image, orientation if orientation in _EXIF_TRANSPOSES else 1
 
     @contextmanager
-    def _stream(self, reference: Reference, whole: bool = False) -> Iterator[tuple[Any, Any, _Length]]:
+    def _stream(self, reference: MediaReference, whole: bool = False) -> Iterator[tuple[Any, Any, _StreamLength]]:
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
         with self._file(reference, whole) as file, ExitStack() as stack:
             is_fragmented = _is_fragmented(file)
@@ -220,8 +220,8 @@ class MediaDecoder:
                 raise MediaError(f"{reference} is empty.")
             yield container, stream, length
 
-    def _length(self, container: Any, stream: Any) -> _Length:
-        return _Length(self._seconds(container, stream), stream.frames)
+    def _length(self, container: Any, stream: Any) -> _StreamLength:
+        return _StreamLength(self._seconds(container, stream), stream.frames)
 
     def _seconds(self, container: Any, stream: Any) -> float:
         if stream.duration and container.format.name not in _UNTIMED:
@@ -233,8 +233,8 @@ class MediaDecoder:
         # The container's own duration is that of its longest stream.
         return self._count(container, stream).seconds
 
-    def _count(self, container: Any, stream: Any) -> _Length:
-        """From its packets, which are not decoded."""
+    def _count(self, container: Any, stream: Any) -> _StreamLength:
+        """Measure a stream from the timestamps of its packets, without decoding them."""
         start, end, packets = stream.start_time or 0, 0, 0
         for packet in container.demux(stream):
             if packet.pts is not None:
@@ -242,7 +242,7 @@ class MediaDecoder:
             if (end - start) * stream.time_base > self.max_seconds:
                 break
         container.seek(0, stream=stream)
-        return _Length(float((end - start) * stream.time_base), packets)
+        return _StreamLength(float((end - start) * stream.time_base), packets)
 
 
 def _is_fragmented(file: BinaryIO) -> bool:
@@ -263,7 +263,7 @@ def _is_fragmented(file: BinaryIO) -> bool:
 
 
 def _frames_at(container: Any, stream: Any, times: np.ndarray) -> Iterator[Any]:
-    """The frame on show at each time."""
+    """Yield the frame that is shown at each of `times`, which are in seconds."""
     start, rate = stream.start_time or 0, float(stream.average_rate or stream.guessed_rate or 25)
 
     def timed(first: float) -> Iterator[tuple[float, Any]]:
@@ -308,7 +308,7 @@ def _mono_chunks(container: Any, stream: Any, rate: int) -> Iterator[np.ndarray]
 
 
 def eight_bit_grey(image: Image.Image) -> Image.Image:
-    """Of an image in mode I, I;16 or F that is not loaded yet."""
+    """Convert an image of mode I, I;16 or F to 8-bit grey. Its pixels must not have been loaded yet."""
     if image.mode != "F" and (image.mode != "I" or image.format != "TIFF"):
         return Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     is_unsigned = False
@@ -327,9 +327,10 @@ def _read_in_native_order(image: TiffImagePlugin.TiffImageFile) -> None:
 
 
 def _scaled(values: np.ndarray) -> np.ndarray:
-    """32 bits do not say what white is. It is 1.0, 255, 65,535 or the type's largest, whichever the values come near.
+    """Scale 32-bit pixels to bytes. The file does not say which value is white, so that is inferred.
 
-    Any other range is stretched from black to white.
+    White is 1.0, 255, 65,535 or the type's maximum, whichever the values come near. Any other range is stretched from
+    black to white.
     """
     is_float = values.dtype.kind == "f"
     whites = [255, 65535] if is_float else [255, 65535, np.iinfo(values.dtype).max]

@@ -1,4 +1,4 @@
-"""A model's processor, loaded without its video processor, which would need torchvision."""
+"""Loads a model's processor without its video processor, which would need torchvision."""
 
 import copy
 import json
@@ -18,7 +18,7 @@ _FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer_config
 
 
 def read_config(name: str, file: str) -> dict[str, Any]:
-    """A JSON file of a folder or a hub repository; empty where there is none."""
+    """Read a JSON file of a folder or a hub repository. A missing file gives an empty dict."""
     path = cached_file(
         name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
     )
@@ -73,6 +73,7 @@ def load_processor(tokenizer: Any, options: Mapping[str, Any] | None = None) -> 
 
 @cache
 def _without_video(kind: Any) -> Any:
+    """A subclass of the processor class `kind` that has no video processor."""
     attributes = [name for name in kind.get_attributes() if name != "video_processor"]
 
     def construct(self: Any, *parts: Any, **options: Any) -> None:
@@ -85,10 +86,10 @@ def _without_video(kind: Any) -> Any:
     base = type("WithoutVideo", (transformers.ProcessorMixin,), {"__init__": construct})
     members = {
         "get_attributes": classmethod(lambda _: attributes),
-        "__reduce__": lambda self: (_empty, (kind,), vars(self)),
+        "__reduce__": lambda self: (_new_without_video, (kind,), vars(self)),
     }
     return type(kind.__name__, (kind, base), members) if attributes != kind.get_attributes() else kind
 
 
-def _empty(kind: Any) -> Any:
+def _new_without_video(kind: Any) -> Any:
     return object.__new__(_without_video(kind))

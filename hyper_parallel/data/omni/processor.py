@@ -1,4 +1,4 @@
-"""What one image, video or sound becomes under a model's processor."""
+"""Turns an image, a video or a sound into placeholder tokens and features, with a model's processor."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,26 +16,23 @@ from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.omni.loading import load_processor, read_config
 
-# These place an image's tokens as `grid_positions` does. Only the first places a video's that way too.
+# These processors give image tokens the positions of `grid_positions`. Only the first does so for video too.
 _GRID_PROCESSORS = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
 _TILING_PROCESSORS = ("Idefics3Processor", "SmolVLMProcessor")
 _FRAME_SETTINGS = ("size", "min_pixels", "max_pixels", "image_mean", "image_std", "resample")
-# The side of a patch, for `packing.max_patches` and costs, where a processor tells none.
+# The side of a patch, for `packing.max_patches` and costs, if the processor does not give one.
 _USUAL_PATCH_SIZE = 16
 _MEMO_SIZE = 16384
 
-Fields = dict[str, np.ndarray]
-
-
+MediaFields = dict[str, np.ndarray]
 GRID_FIELDS = {"image": "image_grid_thw", "video": "video_grid_thw"}
-
-
+# Processor options that leave pixels as uint8.
 AS_BYTES = {"do_rescale": False, "do_normalize": False}
 _LEVELS = 256
 
 
 class Expansion(NamedTuple):
-    """The text that replaces a medium's token, how many placeholders that holds, and the patches behind them."""
+    """What replaces a medium's token: the text, the number of placeholders in it, and the number of patches."""
 
     text: str
     tokens: int
@@ -43,7 +40,7 @@ class Expansion(NamedTuple):
 
 
 class MediaProcessor:
-    """A model's processor, applied to media apart from their text. `tokens` has a token for each modality it takes."""
+    """Applies a model's processor to media, without their text. `tokens` has a token for each modality it takes."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
         self.processor = processor = load_processor(tokenizer, options)
@@ -90,8 +87,12 @@ class MediaProcessor:
         )
 
     def measure(self, modality: str, shape: Any) -> Expansion:
-        """From a header's shape: by arithmetic for a grid, and otherwise from a blank of a shape that expands alike."""
-        with self._explained(modality):
+        """The expansion of a medium of this shape, without decoding it.
+
+        A grid processor's is computed. Any other processor is run on a blank medium, and the result is cached for all
+        shapes that expand alike.
+        """
+        with self._as_record_errors(modality):
             if self.is_grid:
                 frames, height, width = shape if modality == "video" else (1, *shape)
                 part = self.frames if modality == "video" else self.images
@@ -116,17 +117,20 @@ class MediaProcessor:
         return shape
 
     def _check_length(self, samples: int) -> None:
-        """A feature extractor would cut a longer sound without a word, and its text would not match."""
+        """Refuse a sound that the feature extractor would silently truncate, since its text would no longer match."""
         most = getattr(self.processor, "max_audio_len", None) or getattr(self.sounds, "chunk_length", None)
         if most and samples > most * self.sounds.sampling_rate:
             seconds = samples / self.sounds.sampling_rate
             raise MediaError(f"its audio lasts {seconds:.1f} s, and {self.name} takes {most} s at most. Cut it.")
 
-    def process(self, modality: str, media: Sequence[Any]) -> tuple[list[Expansion], Fields]:
-        """Images, iterables of frames or mono sounds, to an expansion each and their fields, joined on axis 0."""
-        with self._explained(modality):
+    def process(self, modality: str, media: Sequence[Any]) -> tuple[list[Expansion], MediaFields]:
+        """Return each medium's expansion, and the fields of all of them concatenated on axis 0.
+
+        `media` are images, iterables of frames, or mono sounds.
+        """
+        with self._as_record_errors(modality):
             if modality == "image":
-                # Together, since each call of a processor costs as much as a small image does.
+                # All images go in one call, since each call of a processor costs as much as a small image does.
                 return self._grid_images(media) if self.is_grid else self._images(media)
             results = [self._video(medium) if modality == "video" else self._sound(medium) for medium in media]
             expansions, parts = zip(*results, strict=True)
@@ -141,7 +145,7 @@ class MediaProcessor:
     def _levels(self) -> np.ndarray | None:
         return find_levels(self.images) if self.name in _TILING_PROCESSORS else None
 
-    def _images(self, images: Sequence[Any]) -> tuple[list[Expansion], Fields]:
+    def _images(self, images: Sequence[Any]) -> tuple[list[Expansion], MediaFields]:
         if self._levels is not None and all(getattr(image, "mode", None) == "RGB" for image in images):
             expansions, fields = self._call("image", len(images), images=[list(images)], **AS_BYTES)
             # Padding would be zeros after normalising, which no level stands for.
@@ -149,20 +153,20 @@ class MediaProcessor:
                 return expansions, fields | {"pixel_values": apply_levels(self._levels, fields["pixel_values"])}
         return self._call("image", len(images), images=[list(images)])
 
-    def _grid_images(self, images: Sequence[Any]) -> tuple[list[Expansion], Fields]:
+    def _grid_images(self, images: Sequence[Any]) -> tuple[list[Expansion], MediaFields]:
         fields = dict(self.images(images=list(images), return_tensors="np"))
         return [self._grid_expansion("image", patches) for patches in fields["image_grid_thw"].prod(axis=1)], fields
 
-    def _video(self, frames: Iterable[Any]) -> tuple[list[Expansion], Fields]:
+    def _video(self, frames: Iterable[Any]) -> tuple[list[Expansion], MediaFields]:
         fields = video_patches(self.frames, frames)
         return [self._grid_expansion("video", len(fields["pixel_values_videos"]))], fields
 
-    def _sound(self, samples: np.ndarray) -> tuple[list[Expansion], Fields]:
+    def _sound(self, samples: np.ndarray) -> tuple[list[Expansion], MediaFields]:
         self._check_length(len(samples))
         return self._call("audio", 1, audio=[samples], sampling_rate=self.sounds.sampling_rate)
 
-    def _call(self, modality: str, count: int, **media: Any) -> tuple[list[Expansion], Fields]:
-        """The processor's own output for a text of media tokens alone, parted by end-of-text."""
+    def _call(self, modality: str, count: int, **media: Any) -> tuple[list[Expansion], MediaFields]:
+        """Run the processor on a text that has only media tokens, separated by end-of-text."""
         token, end = self.token_ids[modality], self.tokenizer.eos_token
         text = end.join([self.tokens[modality]] * count)
         output = self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
@@ -192,7 +196,7 @@ class MediaProcessor:
         ], fields
 
     def dummy(self, modality: str) -> Sample:
-        """Few placeholders and their features, with no text around them."""
+        """A minimal sample of placeholders and their features, with no text, for `data.dummy_media`."""
         shapes = {"image": (32, 32), "video": (1, 32, 32), "audio": getattr(self.sounds, "sampling_rate", 0) // 5}
         (expansion,), fields = self.process(modality, [_blank(modality, shapes[modality])])
         tokens = expansion.tokens
@@ -218,7 +222,7 @@ class MediaProcessor:
         return Expansion(self.tokens[modality] * tokens, tokens, int(patches))
 
     @contextmanager
-    def _explained(self, modality: str) -> Iterator[None]:
+    def _as_record_errors(self, modality: str) -> Iterator[None]:
         try:
             yield
         except UserError:
@@ -235,9 +239,9 @@ def _blank(modality: str, shape: Any) -> Image.Image | Iterable[Image.Image] | n
 
 
 def video_patches(frame_processor: Any, frames: Iterable[Any]) -> dict[str, np.ndarray]:
-    """`pixel_values_videos` and `video_grid_thw`, made with an image processor.
+    """Make `pixel_values_videos` and `video_grid_thw` with an image processor.
 
-    That repeats an image over a patch's depth in time; here each step of the depth takes the next frame instead.
+    An image processor repeats the image along a patch's time axis. Here consecutive frames fill that axis instead.
     """
     depth, area = frame_processor.temporal_patch_size, frame_processor.patch_size**2
     groups = []
@@ -257,7 +261,10 @@ def video_patches(frame_processor: Any, frames: Iterable[Any]) -> dict[str, np.n
 
 
 def grid_positions(sample: Mapping[str, Any], merge_size: int) -> np.ndarray:
-    """[3, tokens]: time, row and column within media; after them, text counts on from the largest."""
+    """M-RoPE position ids of shape [3, tokens]: the time, the row and the column of each media token.
+
+    Text has the same position on all three axes, and continues from the largest position before it.
+    """
     ids = np.asarray(sample["input_ids"])
     grids = {
         TYPE2INDEX["input"][modality]: iter(np.asarray(sample.get(name, [])).tolist())
@@ -290,14 +297,18 @@ def _look_up(table: np.ndarray, planes: np.ndarray, out: np.ndarray) -> None:
 
 
 def apply_levels(table: np.ndarray, pixels: np.ndarray) -> np.ndarray:
-    """Of bytes as [..., channels, height, width]."""
+    """Normalise uint8 pixels of shape [..., channels, height, width] by the table from `find_levels`."""
     out, area = np.empty(pixels.shape, table.dtype), pixels.shape[-2] * pixels.shape[-1]
     _look_up(table, np.ascontiguousarray(pixels).reshape(-1, area), out.reshape(-1, area))
     return out
 
 
 def find_levels(images: Any) -> np.ndarray | None:
-    """From what a tiling processor makes of a tile with every level. None unless it fits that and a duller one."""
+    """A [3, 256] table of the value that a tiling processor gives each byte in each channel.
+
+    A lookup is faster than the processor's own arithmetic. Returns None unless the table reproduces the processor's
+    output on two test tiles, a bright one and a dull one.
+    """
     rows, columns, channels = np.ogrid[:_LEVELS, :_LEVELS, :3]
     ramps = (columns + rows * (2 * channels + 1)).astype(np.uint8)
     tiles = [Image.fromarray(ramps), Image.fromarray(ramps // 3 + 20)]

@@ -1,4 +1,4 @@
-"""A record as conversations and their media. A caption is a conversation of one exchange."""
+"""Reads a record as conversations and their media. A caption becomes one question and one answer."""
 
 import posixpath
 from collections.abc import Mapping
@@ -6,20 +6,19 @@ from typing import Any
 
 from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_choice
-from hyper_parallel.data.omni.columns import (
+from hyper_parallel.data.omni.references import (
     MODALITIES,
-    Listed,
+    ListedMedia,
+    MediaLocator,
+    MediaReference,
+    TarSlice,
+    count_parts,
     listed_media,
     named_value,
     unread_error,
     unread_media,
 )
-from hyper_parallel.data.omni.references import MediaLocator, Member, Reference, count_parts
-from hyper_parallel.data.online.tar_reader import is_member
-from hyper_parallel.data.record_warnings import note
-from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.text.conversation import USUAL_KEYS, Conversation, check_keys, check_roles, read_conversation
-from hyper_parallel.data.text.records import (
+from hyper_parallel.data.online.record_values import (
     check_record,
     column_names,
     find_column,
@@ -28,13 +27,17 @@ from hyper_parallel.data.text.records import (
     list_columns,
     structure_of,
 )
+from hyper_parallel.data.online.tar_reader import is_member
+from hyper_parallel.data.record_warnings import note
+from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.text.conversation import USUAL_KEYS, Conversation, check_keys, check_roles, read_conversation
 
 _MEDIA_KEYS = tuple(f"{modality}s" for modality in MODALITIES)
 _CAPTIONS = (
     *("caption", "captions", "text", "txt", "transcript", "transcription", "sentence"),
     *("description", "alt_text", "title"),
 )
-_SPOKEN_PLACES = ("messages", "prompt", "completion", "chosen")
+_CONVERSATION_KEYS = ("messages", "prompt", "completion", "chosen")
 # A message's own lists of media are read here, and not with its text.
 _OWN_LISTS = {note("message_key", key) for key in (*MODALITIES, *_MEDIA_KEYS)}
 _TEXT_COLUMNS = {name.lower().partition(".")[0] for names in USUAL_KEYS.values() for name in names} | {*_CAPTIONS}
@@ -49,7 +52,11 @@ def no_media_error(path: Any) -> DataError:
 
 
 class RecordReader:
-    """keys: those of `data=chat`, and images, videos, audios and caption.  caption_prompt: what a caption answers."""
+    """Finds the conversations and the media of a record.
+
+    keys: the column names of `data=chat`, and also images, videos, audios and caption.
+    caption_prompt: the user's message to which a caption is the answer.
+    """
 
     def __init__(
         self,
@@ -64,30 +71,33 @@ class RecordReader:
         self.locator, self.storage, self.caption_prompt = locator, storage, caption_prompt
         own = {}
         if isinstance(keys, Mapping):
-            for place in keys:
-                check_choice("A key of data.keys", place, [*USUAL_KEYS, *_MEDIA_KEYS, "caption"])
-            own = {place: name for place, name in keys.items() if place not in USUAL_KEYS and name is not None}
-            keys = {place: name for place, name in keys.items() if place in USUAL_KEYS}
-        for place, name in own.items():
-            if not (name and isinstance(name, str)) and (name is not False or place == "caption"):
-                raise ConfigError(f"data.keys.{place}={name!r} must be a column's name.")
+            for key in keys:
+                check_choice("A key of data.keys", key, [*USUAL_KEYS, *_MEDIA_KEYS, "caption"])
+            own = {key: name for key, name in keys.items() if key not in USUAL_KEYS and name is not None}
+            keys = {key: name for key, name in keys.items() if key in USUAL_KEYS}
+        for key, name in own.items():
+            if not (name and isinstance(name, str)) and (name is not False or key == "caption"):
+                raise ConfigError(f"data.keys.{key}={name!r} must be a column's name.")
         self._text_keys, self.roles = check_keys(keys), check_roles(roles)
         self.keys = self._text_keys | own
-        self._media_keys = {place: name for place, name in own.items() if place != "caption"}
+        self._media_keys = {key: name for key, name in own.items() if key != "caption"}
         self._text_columns = _TEXT_COLUMNS | {name.partition(".")[0].lower() for name in self.keys.values() if name}
 
-    def read(self, record: Mapping[str, Any]) -> tuple[list[Conversation], list[Reference]]:
-        """One conversation, or one for each caption. All have a bare typed part for each of the same media."""
+    def read(self, record: Mapping[str, Any]) -> tuple[list[Conversation], list[MediaReference]]:
+        """Return the record's conversation, or one for each caption, and the media that they all share.
+
+        In the messages, each medium is a part that holds only its type.
+        """
         check_record(record)
         record = self._with_file_beside(record)
         listed = listed_media(record, self._media_keys)
         try:
             conversations = self._conversations(record, listed)
         except RecordError:
-            if not any(each.values for each in listed.values()) and not _is_spoken(record):
+            if not any(each.values for each in listed.values()) and not _is_conversation(record):
                 self._unread(record, listed, [])
             raise
-        listed = _without_hearsay(listed, conversations[0])
+        listed = _without_unused_guesses(listed, conversations[0])
         extracted = [self.locator.extract(record, conversation, listed) for conversation in conversations]
         references = extracted[0][1]
         if any(others != references for _, others in extracted):
@@ -102,7 +112,7 @@ class RecordReader:
         return [conversation._replace(notes=frozenset(notes)) for conversation, _ in extracted], references
 
     def _with_file_beside(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A line of a.txt is a caption of the a.jpg beside it."""
+        """Give a record of a.txt the media file of the same name, such as a.jpg, whose caption it is."""
         stem, ending = posixpath.splitext(record.get(ONLINE_SOURCE_PATH_KEY) or "")
         if ending.lower() != ".txt":
             return record
@@ -112,7 +122,7 @@ class RecordReader:
                 return {**record, "file_name": name + other}
         raise RecordError(f"it is taken for a caption, and there is no {folder}/{name}{', '.join(_BESIDE_CAPTIONS)}.")
 
-    def _conversations(self, record: Mapping[str, Any], listed: Mapping[str, Listed]) -> list[Conversation]:
+    def _conversations(self, record: Mapping[str, Any], listed: Mapping[str, ListedMedia]) -> list[Conversation]:
         taken = {column for each in listed.values() for column in each.columns}.difference(self._text_keys.values())
         rest = {column: value for column, value in record.items() if column not in taken}
         has_media = any(each.values for each in listed.values())
@@ -135,21 +145,21 @@ class RecordReader:
         ]
 
     def _captions(self, record: Mapping[str, Any]) -> list[tuple[str, Any]]:
-        """The columns that could be its caption, the best first. A conversation has none."""
+        """The columns that could hold the caption, with their values, best first. A conversation has none."""
         if named := self.keys.get("caption"):
             column, value = named_value(record, named)
             if column is None:
                 raise RecordError(f"it has no column {named} (data.keys.caption); {list_columns(record)}.")
             return [(column, value)]
-        if any(map(self._text_keys.get, _SPOKEN_PLACES)) or _is_spoken(record):
+        if any(map(self._text_keys.get, _CONVERSATION_KEYS)) or _is_conversation(record):
             return []
         found = [(column, record[column]) for name in _CAPTIONS if (column := find_column(record, name))]
         return sorted(found, key=lambda each: is_blank(each[1]))
 
     def _unread(
-        self, record: Mapping[str, Any], listed: Mapping[str, Listed], references: list[Reference]
+        self, record: Mapping[str, Any], listed: Mapping[str, ListedMedia], references: list[MediaReference]
     ) -> list[str]:
-        """The other columns that look like media. A user who names a column of media has said which are inputs."""
+        """The unread columns that look like media. There are none to report once `data.keys` names a media column."""
         if self._media_keys:
             return []
         read = {column for each in listed.values() for column in each.columns}
@@ -159,23 +169,26 @@ class RecordReader:
         return list(unread)
 
 
-def _is_spoken(record: Mapping[str, Any]) -> bool:
-    """Whether it is a conversation, whatever captions it has."""
-    return any(not is_blank(named_value(record, name)[1]) for place in _SPOKEN_PLACES for name in USUAL_KEYS[place])
+def _is_conversation(record: Mapping[str, Any]) -> bool:
+    """Whether the record has messages, a prompt or an answer, which take precedence over any caption."""
+    return any(not is_blank(named_value(record, name)[1]) for key in _CONVERSATION_KEYS for name in USUAL_KEYS[key])
 
 
-def _members_read(record: Mapping[str, Any], references: list[Reference]) -> list[str]:
-    names = [each.source.name for each in references if isinstance(each.source, Member)]
+def _members_read(record: Mapping[str, Any], references: list[MediaReference]) -> list[str]:
+    names = [each.source.name for each in references if isinstance(each.source, TarSlice)]
     return [column for column, value in record.items() if is_member(value) and value.get("path") in names]
 
 
-def _without_hearsay(listed: Mapping[str, Listed], conversation: Conversation) -> dict[str, Listed]:
-    """Beside other media, a column such as video_path that no marker asks for says only where those came from."""
+def _without_unused_guesses(listed: Mapping[str, ListedMedia], conversation: Conversation) -> dict[str, ListedMedia]:
+    """Drop a guessed column, such as video_path, if the record has other media and no marker refers to it.
+
+    Such a column only says where the other media came from.
+    """
     if not any(each.is_guess for each in listed.values()):
         return dict(listed)
     bare, whole = count_parts(conversation)
     has_others = whole or any(each.values and not each.is_guess for each in listed.values())
     return {
-        modality: Listed([]) if each.is_guess and has_others and not bare[modality] else each
+        modality: ListedMedia([]) if each.is_guess and has_others and not bare[modality] else each
         for modality, each in listed.items()
     }

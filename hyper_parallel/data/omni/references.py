@@ -1,4 +1,4 @@
-"""Where a record's media are, and which places it may name."""
+"""Finds a record's media: the columns that hold them, and the files, URLs or bytes that those refer to."""
 
 import base64
 import binascii
@@ -7,23 +7,172 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from hyper_parallel.data.constants import MODALITY, ONLINE_SOURCE_PATH_KEY
+from hyper_parallel.data.constants import MODALITY, ONLINE_SOURCE_PATH_KEY, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, MediaError, RecordError
 from hyper_parallel.data.logger import printable
-from hyper_parallel.data.omni.columns import MODALITIES, Listed, as_media, listed_media, member_named
-from hyper_parallel.data.online.tar_reader import MEMBER_KEY
+from hyper_parallel.data.online.record_values import column_names, dig, find_column, is_missing, structure_of
+from hyper_parallel.data.online.tar_reader import MEMBER_KEY, is_member
 from hyper_parallel.data.storage.paths import FileInfo, check_urls, full_name, is_remote, redact
 from hyper_parallel.data.text.conversation import Conversation, Message
 
+MODALITIES = tuple(TYPE2INDEX["input"])
+_EXTENSIONS = {
+    f".{ending}": modality
+    for modality, endings in {
+        "image": "jpg jpeg jfif png webp gif bmp tif tiff avif ppm pgm heic",
+        "video": "mp4 m4v mov mkv webm avi mpg mpeg flv wmv",
+        "audio": "wav flac mp3 ogg opus aac m4a aif aiff",
+    }.items()
+    for ending in endings.split()
+}
+_NOUNS = {"image": "image|img|picture|photo", "video": "video", "audio": "audio|wav|sound|speech"}
+# What may follow such a noun in a column's name. Of two columns, the one that comes first here is read.
+_FORMS = ("", "list", "bytes", "data", "base64", "b64", "path", "filepath", "file", "filename", "name", "uri", "url")
+# These columns may name anything, so the value's extension says whether it is a medium.
+_GENERAL = ("media", "mediapath", "filename", "filepath", "file", "path", "url")
+_EXTENSION = re.compile(r"(\.\w+)(\?\S*)?\s*$")
+_LONGEST_PATH = 2048
 _MARKER = re.compile(f"<({'|'.join(MODALITIES)})>")
 # How JPEG, PNG, GIF, and WebP or WAV begin in base64.
 _BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40,}=*\s*")
 
 
-class Member(NamedTuple):
+class ListedMedia(NamedTuple):
+    """A record's media of one modality, and the columns that hold them.
+
+    is_guess: the columns have no standard name, so they may only say where other media came from.
+    """
+
+    values: list[Any]
+    columns: tuple[str, ...] = ()
+    is_guess: bool = False
+
+
+def as_media(value: Any) -> list[Any]:
+    """A column's entries. An empty cell, and the NaN that pandas writes for one, give none."""
+    value = structure_of(value)
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value] if value and not is_missing(value.strip() if isinstance(value, str) else value) else []
+
+
+def named_value(record: Mapping[str, Any], name: str) -> tuple[str | None, Any]:
+    """The column's name as the record spells it, and its value. `name` may be a dotted path into a column."""
+    if (column := find_column(record, name)) is not None:
+        return column, record[column]
+    head, _, path = name.partition(".")
+    column = find_column(record, head) if path else None
+    return (None, None) if column is None else (f"{column}.{path}", dig(record[column], path))
+
+
+def modality_of(value: Any) -> str | None:
+    """Guess a value's modality from its file extension, its data: URL or its first bytes."""
+    if isinstance(value, Mapping):
+        return modality_of(value.get("path") or value.get("url")) or modality_of(value.get("bytes"))
+    if isinstance(value, bytes):
+        return "image" if value.startswith((b"\xff\xd8\xff", b"\x89PNG")) else None
+    if not isinstance(value, str):
+        return None
+    if value.startswith("data:"):
+        return next((modality for modality in MODALITIES if value.startswith(f"data:{modality}/")), None)
+    ending = _EXTENSION.search(value) if len(value) < _LONGEST_PATH and "\n" not in value else None
+    return _EXTENSIONS.get(ending[1].lower()) if ending else None
+
+
+def member_named(record: Mapping[str, Any], value: Any) -> Any:
+    """The member of the record's tar shard that a value is, or names by its file name or its suffix."""
+    if is_member(value):
+        return value
+    for suffix, member in record.items() if isinstance(value, str) else ():
+        if is_member(member) and value.rpartition("/")[2] in (suffix, str(member.get("path")).rpartition("/")[2]):
+            return member
+    return None
+
+
+def listed_media(record: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, ListedMedia]:
+    """Each modality's media, from the first of these that there is:
+
+    1. the column that `keys` names under images, videos or audios; a dot leads into one, and false means none;
+    2. `images` or `image`, and likewise for the others, or the members of a tar shard;
+    3. as a guess, columns such as `image_path`, `img` or `image_1` and `image_2`;
+    4. with no key and none of those columns, `file_name`, `path` or `url`, if its value has a medium's extension.
+    """
+    found = {modality: _listed(record, modality, keys.get(f"{modality}s")) for modality in MODALITIES}
+    if keys or any(listed.columns for listed in found.values()):
+        return found
+    for column in _candidate_columns(tuple(record))[None]:
+        values = as_media(record[column])
+        if values and (modality := modality_of(values[0])):
+            return found | {modality: ListedMedia(values, (column,), True)}
+    return found
+
+
+def _listed(record: Mapping[str, Any], modality: str, key: Any) -> ListedMedia:
+    if key is not None:
+        column, value = named_value(record, key) if key else (None, None)
+        return ListedMedia([]) if column is None else ListedMedia(as_media(value), (column,))
+    own = [column for name in (f"{modality}s", modality) if (column := find_column(record, name))]
+    listed = next((ListedMedia(values, (column,)) for column in own if (values := as_media(record[column]))), None)
+    members = {column: value for column, value in record.items() if is_member(value) and modality_of(value) == modality}
+    # A shard's description may still name the files that its members were made from.
+    if members and not (listed and all(member_named(record, value) for value in listed.values)):
+        suffixes = sorted(members, key=lambda suffix: re.sub(r"\d+", lambda digits: digits[0].zfill(12), suffix))
+        return ListedMedia([members[suffix] for suffix in suffixes], (*own, *suffixes), listed is None)
+    if listed:
+        return listed
+    guesses = _candidate_columns(tuple(record))[modality]
+    for column in guesses:
+        if as_media(record[column]):
+            series = [each for each in guesses if _unnumbered(each) == _unnumbered(column)]
+            return ListedMedia([value for each in series for value in as_media(record[each])], tuple(series), True)
+    return ListedMedia([], (*own, *guesses))
+
+
+def _unnumbered(column: str) -> str:
+    return re.sub(r"[\W_]|\d+\s*$", "", column.lower())
+
+
+@lru_cache(maxsize=256)
+def _candidate_columns(columns: tuple[Any, ...]) -> dict[str | None, list[str]]:
+    """For each modality, columns such as image_path or image_2, best first. Generic ones are under None."""
+    folded = {column: re.sub(r"[\W_]", "", column.lower()) for column in columns if isinstance(column, str)}
+    found: dict[str | None, list[str]] = {None: [each for name in _GENERAL for each in folded if folded[each] == name]}
+    for modality, nouns in _NOUNS.items():
+        pattern = re.compile(rf"(?:{nouns})s?({'|'.join(_FORMS)})s?(\d{{0,3}})")
+        ranked = [
+            (_FORMS.index(match[1]), int(match[2] or -1), column)
+            for column, name in folded.items()
+            if (match := pattern.fullmatch(name))
+        ]
+        found[modality] = [column for *_, column in sorted(ranked)]
+    return found
+
+
+def unread_media(record: Mapping[str, Any], read: set[str]) -> dict[str, str]:
+    """Map each column that is not in `read`, but looks like media or holds an object that does, to its modality."""
+    found = {}
+    for column in column_names(record):
+        if column not in read and column.strip().lower() not in read:
+            value = record.get(column)
+            inner = value if isinstance(value, Mapping) and not modality_of(value) else {None: value}
+            for key, each in inner.items():
+                if modality := next(map(modality_of, as_media(each)), None):
+                    found[column if key is None else f"{column}.{key}"] = modality
+    return found
+
+
+def unread_error(column: str, modality: str) -> RecordError:
+    return RecordError(
+        f"its column {column:.60} looks like {modality}, and it would be trained on without any. To read that, set "
+        f"+data.keys.{modality}s={column:.60}; if it is no input, name the column that is, or false."
+    )
+
+
+class TarSlice(NamedTuple):
     """Where a medium lies inside a tar shard."""
 
     name: str
@@ -35,11 +184,11 @@ class Member(NamedTuple):
         return f"{printable(self.name)} in {self.shard.path}"
 
 
-class Reference(NamedTuple):
+class MediaReference(NamedTuple):
     """One image, video or sound: an absolute path, a URL, a member of a tar shard, or its bytes."""
 
     modality: str
-    source: str | Member | bytes
+    source: str | TarSlice | bytes
 
     def __str__(self) -> str:
         name = f"of {len(self.source)} bytes" if isinstance(self.source, bytes) else redact(str(self.source))
@@ -47,9 +196,10 @@ class Reference(NamedTuple):
 
 
 class MediaLocator:
-    """Finds a record's media. A record may name its own store, and what `allow_urls` adds: URL prefixes, or true.
+    """Resolves a record's media to paths, URLs or bytes, and refuses locations that the record may not name.
 
-    root: the folder or URL under which relative paths lie, in place of the record's own folder.
+    allow_urls: URL prefixes that are allowed besides the record's own store, or true to allow any.
+    root: the folder or URL under which relative paths lie. By default that is the folder of the record's file.
     """
 
     def __init__(self, allow_urls: Sequence[str] | bool | None = None, root: Any = None) -> None:
@@ -71,12 +221,12 @@ class MediaLocator:
             self.prefixes.append(f"{self.root}/")
 
     def identity(self) -> dict[str, Any]:
-        """For cache keys, which were the same before there was a root."""
+        """The settings, for cache keys. An unset root is left out, so that older cache entries keep their keys."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def extract(
-        self, record: Mapping[str, Any], conversation: Conversation, listed: Mapping[str, Listed] | None = None
-    ) -> tuple[Conversation, list[Reference]]:
+        self, record: Mapping[str, Any], conversation: Conversation, listed: Mapping[str, ListedMedia] | None = None
+    ) -> tuple[Conversation, list[MediaReference]]:
         """The conversation with a bare typed part for each of its media, and those media in order.
 
         A part holds its medium under `path`, `url`, `bytes`, `base64` or its type's name. One with none of these takes
@@ -115,11 +265,11 @@ class MediaLocator:
         ]
         return conversation._replace(messages=messages), references
 
-    def locate(self, record: Mapping[str, Any], modality: str, value: Any) -> Reference:
-        """From a path, a URL, a data: URL, base64, bytes, a tar member, or the {bytes, path} that `datasets` writes."""
+    def locate(self, record: Mapping[str, Any], modality: str, value: Any) -> MediaReference:
+        """Resolve a path, a URL, a data: URL, base64, bytes, a tar member, or the {bytes, path} of `datasets`."""
         home = record.get(ONLINE_SOURCE_PATH_KEY) or ""
         if member := member_named(record, value):
-            return Reference(modality, _member(member, home))
+            return MediaReference(modality, _member(member, home))
         if isinstance(value, Mapping):
             value = value.get("bytes") or value.get("path") or value.get("url")
         if isinstance(value, str) and value.startswith("data:"):
@@ -129,10 +279,10 @@ class MediaLocator:
         if not isinstance(value, str | bytes) or not value:
             raise MediaError(f"its {modality} must be a path, a URL or bytes, not {value!r:.60}.")
         if isinstance(value, bytes):
-            return Reference(modality, value)
+            return MediaReference(modality, value)
         if is_remote(value):
-            return Reference(modality, self._permitted(value, home))
-        return Reference(modality, self._resolve(value.removeprefix("file://"), home))
+            return MediaReference(modality, self._permitted(value, home))
+        return MediaReference(modality, self._resolve(value.removeprefix("file://"), home))
 
     def _resolve(self, path: str, home: str) -> str:
         folder = self.root or posixpath.dirname(home)
@@ -140,7 +290,7 @@ class MediaLocator:
             store, key = _split_url(folder)
             return self._permitted(store + posixpath.normpath(posixpath.join("/", key, path))[1:], home)
         local = os.path.abspath(os.path.join(folder, path))
-        # As Windows or a spreadsheet writes it, unless a file really has that name.
+        # Windows and spreadsheets write backslashes and outer spaces. Mend those, unless a file has that very name.
         if (tidy := path.strip().replace("\\", "/")) != path and not os.path.exists(local):
             local = os.path.abspath(os.path.join(folder, tidy))
         is_in_root = self.root is not None and local.startswith(os.path.join(self.root, ""))
@@ -167,10 +317,10 @@ class MediaLocator:
         return url
 
 
-def _member(value: Mapping[str, Any], home: str) -> Member:
+def _member(value: Mapping[str, Any], home: str) -> TarSlice:
     match value[MEMBER_KEY]:
         case [int(start), int(size), int(shard_size), str(stamp)]:
-            return Member(str(value.get("path")), FileInfo(home, shard_size, stamp), start, size)
+            return TarSlice(str(value.get("path")), FileInfo(home, shard_size, stamp), start, size)
     raise RecordError(f"it has the key {MEMBER_KEY}, which only the reader of tar shards may give.")
 
 
@@ -182,7 +332,7 @@ def _split_url(url: str) -> tuple[str, str]:
 
 
 def count_parts(conversation: Conversation) -> tuple[Counter[str], Counter[str]]:
-    """By modality: the markers and bare parts, and the parts that hold their own medium."""
+    """Count by modality: first the markers and parts that hold no medium, then the parts that hold their own."""
     return _count([_with_parts(message) for message in conversation.messages])
 
 
@@ -200,7 +350,7 @@ def _parts(content: Any) -> list[Any]:
 
 
 def _with_parts(message: Message) -> Message:
-    """Its markers as parts. Media that the message lists itself fill those, or else go before its text."""
+    """Turn a message's markers into parts. Media that the message lists fill them, or else go before its text."""
     content = message["content"]
     own = [(name, key) for name in MODALITIES for key in (f"{name}s", name) if as_media(message.get(key))]
     if not own and isinstance(content, str) and not _MARKER.search(content):

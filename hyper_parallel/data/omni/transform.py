@@ -1,4 +1,4 @@
-"""A conversation with media to a sample."""
+"""The transform of `data=omni`, which turns a conversation with media into a sample."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,29 +7,33 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX, TYPE2INDEX
-from hyper_parallel.data.errors import RecordError, check_number
+from hyper_parallel.data.errors import ConfigError, RecordError, check_number
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.omni.decoder import MediaDecoder
+from hyper_parallel.data.omni.demo import demo_media, demo_processor
+from hyper_parallel.data.omni.loading import processor_class
 from hyper_parallel.data.omni.processor import Expansion, MediaProcessor
 from hyper_parallel.data.omni.records import RecordReader
-from hyper_parallel.data.omni.references import MediaLocator, Reference
+from hyper_parallel.data.omni.references import MediaLocator, MediaReference
 from hyper_parallel.data.record_warnings import UNRENDERED_ADVICE, RecordWarnings
-from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
+from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import Rendering, build_chat_template
 from hyper_parallel.data.text.encoder import Encoder, Span
+from hyper_parallel.data.transform import check_transform
+from hyper_parallel.data.vocabulary import is_processor
 
 # Raise it when a record would give other ids, labels or costs.
 TRANSFORM_VERSION = 1
-# What templates put around a medium's token. It belongs to the medium, and is no more a target than that is.
-_OPENERS, _CLOSERS = r"<\|vision_start\|>|<\|audio_bos\|>", r"<\|vision_end\|>|<\|audio_eos\|>"
+# The tokens that templates put around a medium's token. Like that token, they are never targets.
+_START_MARKERS, _END_MARKERS = r"<\|vision_start\|>|<\|audio_bos\|>", r"<\|vision_end\|>|<\|audio_eos\|>"
 
 
 class OmniTransform:
-    """`transform(record)` decodes; `transform.measure(record)` gives the same ids, labels and costs from headers.
+    """Calling it decodes a record's media. `measure` gives the same ids, labels and costs from their headers.
 
-    patch_cost, second_cost: the encoder's work on one patch, and on one second of audio, in tokens' worth.
+    patch_cost, second_cost: the encoder's work on one patch and on one second of audio, in units of one token.
     """
 
     def __init__(
@@ -62,7 +66,7 @@ class OmniTransform:
         self._encoder = Encoder(processor.tokenizer)
         self._start_ids = self._encoder.start_ids
         tokens = "|".join(f"(?P<{modality}>{re.escape(token)})" for modality, token in processor.tokens.items())
-        self._pattern = re.compile(f"(?:{_OPENERS})?(?:{tokens or '(?!)'})(?:{_CLOSERS})?")
+        self._pattern = re.compile(f"(?:{_START_MARKERS})?(?:{tokens or '(?!)'})(?:{_END_MARKERS})?")
         self._unrendered: set[str] = set()
 
     def fingerprint(self) -> str:
@@ -74,7 +78,7 @@ class OmniTransform:
         )
 
     def cache_key(self) -> str:
-        """Adds the limits, which decide only which records are refused."""
+        """The fingerprint together with the limits on media, which decide only which records are refused."""
         return fingerprint(
             self.fingerprint(), self.decoder.max_pixels, self.decoder.max_seconds, self.locator.identity()
         )
@@ -110,7 +114,7 @@ class OmniTransform:
         samples = [sample for each in renderings for sample in self._samples(each, references, expansions, sounds)]
         return [self.processor.with_positions(sample | media) for sample in samples]
 
-    def _shape(self, reference: Reference) -> Any:
+    def _shape(self, reference: MediaReference) -> Any:
         if reference.modality == "audio":
             return self.decoder.audio_shape(reference, self.processor.sounds.sampling_rate)
         return (
@@ -119,12 +123,12 @@ class OmniTransform:
             else self.decoder.video_shape(reference)
         )
 
-    def _decode(self, reference: Reference) -> Any:
+    def _decode(self, reference: MediaReference) -> Any:
         if reference.modality == "audio":
             return self.decoder.audio(reference, self.processor.sounds.sampling_rate)
         return self.decoder.image(reference) if reference.modality == "image" else self.decoder.frames(reference)
 
-    def _render(self, record: Mapping[str, Any]) -> tuple[list[Rendering], list[Reference]]:
+    def _render(self, record: Mapping[str, Any]) -> tuple[list[Rendering], list[MediaReference]]:
         conversations, references = self.reader.read(record)
         self.has_met_media |= bool(references)
         self.record_warnings.add(self.template.notes(conversations[0]))
@@ -137,7 +141,7 @@ class OmniTransform:
         return [self.template.render(conversation, self.train_on) for conversation in conversations], references
 
     def _samples(
-        self, rendering: Rendering, references: Sequence[Reference], expansions: Sequence[Expansion], sounds: int
+        self, rendering: Rendering, references: Sequence[MediaReference], expansions: Sequence[Expansion], sounds: int
     ) -> list[Sample]:
         text, spans = self._expand(rendering, references, expansions)
         ((ids, mask),) = self._encoder.encode_spans([text], [spans])
@@ -163,9 +167,9 @@ class OmniTransform:
         ]
 
     def _expand(
-        self, rendering: Rendering, references: Sequence[Reference], expansions: Sequence[Expansion]
+        self, rendering: Rendering, references: Sequence[MediaReference], expansions: Sequence[Expansion]
     ) -> tuple[str, list[Span]]:
-        """The text with each medium's expansion, and the target spans moved to match, less the media."""
+        """Replace each media token by its expansion. Return the text and the moved target spans, without the media."""
         matches = list(self._pattern.finditer(rendering.text))
         if [match.lastgroup for match in matches] != [reference.modality for reference in references]:
             raise RecordError(
@@ -185,3 +189,35 @@ class OmniTransform:
                 pieces.append(match[0].replace(match[str(match.lastgroup)], expansion.text))
                 done, gained = match.end(), gained + len(pieces[-1]) - len(match[0])
         return "".join(pieces), spans
+
+
+def choose_transform(options: Mapping[str, Any]) -> tuple[Any, MediaProcessor | None]:
+    """Return the transform and the processor for the builder's arguments. A user's transform may have no processor."""
+
+    def named(*names: str) -> dict[str, Any]:
+        return {name: options[name] for name in names}
+
+    tokenizer, transform, settings = options["tokenizer"], options["data_transform"], options["processor_options"]
+    if not isinstance(settings, Mapping | None):
+        raise ConfigError(f"data.processor_options={settings!r} must be a mapping of settings.")
+    check_transform(transform)
+    decoder = MediaDecoder(**named("storage", "fps", "max_frames", "max_pixels", "max_seconds"))
+    locator = MediaLocator(options["allow_urls"], options.get("media_root"))
+    if transform is not None:
+        for name in filter(options.get, ("media_root", "caption_prompt")):
+            raise ConfigError(f"data.data_transform reads its records itself, so data.{name} has no effect. Unset it.")
+        if is_processor(tokenizer):
+            return transform, MediaProcessor(tokenizer, settings)
+        if tokenizer is None or options["input_token_ids"] or processor_class(tokenizer.name_or_path) is None:
+            return transform, None
+        return transform, MediaProcessor(tokenizer, settings)
+    tokenizer = build_tokenizer(demo_processor(options["cache_dir"])) if tokenizer is None else tokenizer
+    processor = MediaProcessor(tokenizer, settings)
+    own = named("chat_template", "train_on", "keys", "patch_cost", "second_cost")
+    own |= {name: options[name] for name in ("roles", "caption_prompt") if name in options}
+    return OmniTransform(processor, decoder=decoder, locator=locator, **own), processor
+
+
+def demo_path(cache_dir: str, processor: MediaProcessor | None) -> str:
+    """The path of demo records with the modalities that this processor takes."""
+    return demo_media(cache_dir, list(processor.tokens) if processor else ["image"])

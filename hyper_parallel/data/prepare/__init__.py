@@ -1,7 +1,8 @@
-"""Records to a folder of indexed shards: the one path behind task=prepare and the cache.
+"""Tokenises records into a folder of indexed shards, for both `task=prepare` and `data.cache=true`.
 
-The input's blocks are grouped into units, which can be read apart. A unit gives one shard, or several where it turns
-out larger than its stored size, as a compressed file does. The cuts depend on the data alone, so ranks need not talk.
+The input's blocks are grouped into units, each of which can be read without the others. A unit gives one shard, or
+several if it is larger than its stored size, as a compressed file is. Shard boundaries depend only on the data, so
+ranks need no communication.
 """
 
 import json
@@ -24,8 +25,15 @@ from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.fastokens_switch import FastokensMismatch, switched_off
 from hyper_parallel.data.prepare.inputs import CHUNK_BYTES, Chunk, Input
-from hyper_parallel.data.prepare.output import Cursor, Output, Receipt, ShardWriter, TokenScan, files_of
-from hyper_parallel.data.prepare.reading import READING_NAME, READING_VERSION, Reading, compare
+from hyper_parallel.data.prepare.output import (
+    InputPosition,
+    OutputFolder,
+    ShardReceipt,
+    ShardWriter,
+    TokenScan,
+    files_of,
+)
+from hyper_parallel.data.prepare.reading import READING_NAME, READING_VERSION, ReadingReport, compare
 from hyper_parallel.data.prepare.scan import NAMED_ERRORS, ScanProgress, check_totals, report_totals
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.transform import SkipLimit, Transform
@@ -40,18 +48,23 @@ _COMPARED_EACH_TIME = 1 << 20
 
 
 class _ShardPart(NamedTuple):
-    """A chunk's tag. The last chunk of a shard has `ends`, and `following` says where its unit's next shard begins."""
+    """Says which shard a chunk belongs to.
+
+    ends: whether it is the shard's last chunk.
+    following: for a last chunk, where the unit's next shard begins, or None if there is no other.
+    """
 
     shard: str
     ends: bool
-    following: Cursor | None
+    following: InputPosition | None
 
 
 class Preparation:
-    """An input and a transform. `assets` are JSON values for whatever else decides the tokens.
+    """Writes the samples of an input, under a transform, as indexed shards.
 
-    max_skipped: how many bad records may become empty documents. It is no part of `key`.
-    notes: the transform's, over all records, once `cached` or `write` has given a whole folder.
+    assets: JSON values for anything else that decides the tokens. They become part of `key`.
+    max_skipped: how many bad records may be stored as empty documents. It is not part of `key`.
+    notes: the transform's counts over all records. They are set once `cached` or `write` has finished a folder.
     """
 
     def __init__(
@@ -76,17 +89,17 @@ class Preparation:
         self.key = fingerprint(PREPARE_VERSION, MANIFEST_VERSION, source.key(), self._transform.prepared_key(), assets)
 
     def cached(self, cache_dir: str | Path, *, quiet: bool = False) -> Path:
-        """The prepared folder in the cache, which one process builds while the others wait. Rank 0 reports on it.
+        """Return the prepared folder in the cache. If it is missing, one process builds it while the others wait.
 
-        A build that was stopped goes on from its finished shards.
+        An interrupted build continues from its finished shards. Rank 0 logs the totals, unless `quiet` is set.
         """
-        is_told = not quiet and global_rank() == 0
+        should_log = not quiet and global_rank() == 0
         folder = self._entry(cache_dir, self.key)
         reading = self._reading(str(folder), cache_dir)
         if reading.differs is not None:
-            # Beside the old entry, which a job of the older release may be reading.
+            # Build beside the old entry, which a job of the older release may be reading.
             stale, folder = folder, self._entry(cache_dir, fingerprint(self.key, READING_VERSION))
-            if is_told:
+            if should_log:
                 logger.warning(
                     "An older release misread this data, as at %s, so its cache entry %s is not used and can be "
                     "deleted. A state that was saved with it does not resume.",
@@ -97,7 +110,7 @@ class Preparation:
         self.notes, manifest = reading.notes, Manifest.read(str(folder), self.storage)
         # Stored data may have been made under a looser data.on_error than today's.
         self._check(manifest)
-        if is_told:
+        if should_log:
             _report(manifest)
         return folder
 
@@ -113,14 +126,15 @@ class Preparation:
 
         return cached_folder(cache_dir, "prepared", name, build, resume=True, needs=files)
 
-    def _reading(self, folder: str, cache_dir: str | Path | None = None) -> Reading:
-        """A folder that does not say how it was read is compared with its records; a large one only once.
+    def _reading(self, folder: str, cache_dir: str | Path | None = None) -> ReadingReport:
+        """Return a folder's report. If an older release wrote the folder without one, compare it with its records.
 
-        Text is only parsed for that, and conversations are tokenised. The verdict is kept in `cache_dir/compared`.
+        Plain text only has to be parsed for that, but conversations are tokenised. For a large input the result is kept
+        in `cache_dir/compared`, so that it is compared only once.
         """
-        reading = Reading.read(folder, self.storage)
+        reading = ReadingReport.read(folder, self.storage)
         if reading is not None or not self._transform.is_built_in:
-            return reading or Reading(Counter())
+            return reading or ReadingReport(Counter())
         if cache_dir is None or sum(self.source.block_sizes()) <= _COMPARED_EACH_TIME:
             return compare(folder, self.source, self._transform, self.storage)
 
@@ -129,10 +143,10 @@ class Preparation:
             reading = compare(folder, self.source, self._transform, self.storage)
             (verdict / READING_NAME).write_text(json.dumps(reading.to_dict()))
 
-        # By its manifest's time too, since an entry may be deleted and written again.
+        # The key includes the manifest's time, since an entry may be deleted and written again.
         key = fingerprint(self.key, READING_VERSION, self.storage.info(f"{folder}/{MANIFEST_NAME}").stamp)
         verdict = cached_folder(cache_dir, "compared", key, build)
-        return Reading.read(str(verdict), self.storage) or self._reading(folder)
+        return ReadingReport.read(str(verdict), self.storage) or self._reading(folder)
 
     def write(
         self, output: str, *, shard_bytes: int | None = None, workers: int | None = None, rank: int = 0, ranks: int = 1
@@ -145,7 +159,7 @@ class Preparation:
         for name, value in (("task.shard_bytes", shard_bytes), ("task.workers", workers)):
             check_integer(name, 1 if value is None else value)
         check_integer("RANK", rank, least=0, most=ranks - 1)
-        local = Output(output, "", self.storage)
+        local = OutputFolder(output, "", self.storage)
         with ExitStack() as held, disk_errors(local.local, "cache_dir" if local.remote else "task.output"):
 
             def lock() -> None:
@@ -176,28 +190,28 @@ class Preparation:
     ) -> Manifest | None:
         sizes = self.source.block_sizes()
         shard_bytes = shard_bytes or max(_SHARD_BYTES, sum(sizes) // _MOST_UNITS)
-        output = Output(path, fingerprint(self.key, shard_bytes), self.storage)
+        output = OutputFolder(path, fingerprint(self.key, shard_bytes), self.storage)
         if (manifest := output.finished(self.key)) is not None:
             return manifest
         lock()  # only now, so that a finished or a foreign folder is left as it is
         units = _group_blocks(sizes, shard_bytes)
-        write_own = partial(self._write_own, output, sizes, units, shard_bytes, workers, rank, ranks)
-        if not output.heed_doubt():
+        write_own = partial(self._write_own_shards, output, sizes, units, shard_bytes, workers, rank, ranks)
+        if not output.has_fastokens_mismatch():
             try:
                 write_own()
             except FastokensMismatch as error:
                 error.warn()
-                output.put_in_doubt(error.finding)
-        # Asked again, since any rank may have raised one. Its shard then has no first receipt, so none can finish.
-        if output.heed_doubt():
+                output.record_fastokens_mismatch(error.finding)
+        # Check again, since any rank may have found a mismatch. That shard has no receipt, so no rank has finished.
+        if output.has_fastokens_mismatch():
             logger.info("fastokens gave wrong ids for this data, so every shard is written without it.")
             with switched_off():
                 write_own()
         return self._finish(output, len(units))
 
-    def _write_own(
+    def _write_own_shards(
         self,
-        output: Output,
+        output: OutputFolder,
         sizes: list[int],
         units: list[range],
         shard_bytes: int,
@@ -205,7 +219,7 @@ class Preparation:
         rank: int,
         ranks: int,
     ) -> None:
-        # With more ranks than units, several read the same unit, and take its shards in turn.
+        # With more ranks than units, a team of ranks reads the same unit, and its members take the shards in turn.
         teams = min(ranks, len(units))
         turn, team_size = rank // teams, len(range(rank % teams, ranks, teams))
         skipped, work = 0, []
@@ -222,19 +236,21 @@ class Preparation:
         def chunks() -> Iterator[Chunk]:
             done = 0
             for unit, first_part, (first_block, offset) in work:
-                for part, raws, block, ends, following in self._cut(first_block, offset, units[unit].stop, shard_bytes):
+                for part, raws, block, ends, following in self._cut_into_chunks(
+                    first_block, offset, units[unit].stop, shard_bytes
+                ):
                     name = shard_name(unit, first_part + part)
                     if (first_part + part) % team_size == turn and not is_finished(name):
                         yield Chunk(raws, done + sum(sizes[first_block:block]), _ShardPart(name, ends, following))
                 done += sum(sizes[first_block : units[unit].stop])
 
         total = sum(sum(sizes[block : units[unit].stop]) for unit, _, (block, _) in work)
-        self._fill(output, chunks(), workers, total, skipped)
+        self._scan_into_shards(output, chunks(), workers, total, skipped)
 
-    def _cut(
+    def _cut_into_chunks(
         self, first: int, offset: int, stop: int, shard_bytes: int
-    ) -> Iterator[tuple[int, list[RawRecord], int, bool, Cursor | None]]:
-        """A unit's records in chunks: the shard's number, the records, the block, and `ends` and `following`."""
+    ) -> Iterator[tuple[int, list[RawRecord], int, bool, InputPosition | None]]:
+        """Yield a unit's chunks as (shard number, records, block, `ends`, `following`). See `_ShardPart`."""
         raws: list[RawRecord] = []
         part = in_shard = in_chunk = 0
         cursor = first, offset
@@ -251,7 +267,9 @@ class Preparation:
                 in_shard, in_chunk, cursor = in_shard + size, in_chunk + size, (block, after)
         yield part, raws, stop, True, None
 
-    def _fill(self, output: Output, chunks: Iterator[Chunk], workers: int, total_bytes: int, skipped: int) -> None:
+    def _scan_into_shards(
+        self, output: OutputFolder, chunks: Iterator[Chunk], workers: int, total_bytes: int, skipped: int
+    ) -> None:
         """Scan the chunks into their shards. `skipped` counts the bad records of the shards that are already done."""
         scan = TokenScan(self.source, self._transform, self._skip_limit)
         scan.skipped = skipped
@@ -273,9 +291,10 @@ class Preparation:
             if shard is not None:
                 shard.discard()
 
-    def _finish(self, output: Output, units: int) -> Manifest | None:
+    def _finish(self, output: OutputFolder, units: int) -> Manifest | None:
+        """Write and return the manifest, or return None if any rank's shard is still missing."""
         output.check_receipts()
-        receipts: list[Receipt] = []
+        receipts: list[ShardReceipt] = []
         for unit in reversed(range(units)):  # the last are the likeliest to be missing
             found = _receipts(output, unit)
             if not found or found[-1].next is not None:
@@ -292,7 +311,7 @@ class Preparation:
         self._check(manifest)
         if self._transform.record_warnings and all(receipt.reading == READING_VERSION for receipt in receipts):
             notes = sum((Counter(receipt.notes) for receipt in receipts), Counter[str]())
-            output.write_json(READING_NAME, Reading(notes).to_dict())
+            output.write_json(READING_NAME, ReadingReport(notes).to_dict())
         output.write_json(MANIFEST_NAME, manifest.to_dict())
         return manifest
 
@@ -306,6 +325,7 @@ def _report(manifest: Manifest) -> None:
 
 
 def _group_blocks(sizes: list[int], most: int) -> list[range]:
+    """Group consecutive blocks into units of at most `most` bytes. A larger block is a unit by itself."""
     units, start, total = [], 0, 0
     for block, size in enumerate(sizes):
         if block > start and total + size > most:
@@ -315,7 +335,7 @@ def _group_blocks(sizes: list[int], most: int) -> list[range]:
     return [*units, range(start, len(sizes))]
 
 
-def _receipts(output: Output, unit: int) -> list[Receipt]:
+def _receipts(output: OutputFolder, unit: int) -> list[ShardReceipt]:
     """A unit's receipts, up to its last or to the first that is missing."""
     receipts = []
     for part in count():

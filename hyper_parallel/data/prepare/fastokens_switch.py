@@ -1,7 +1,7 @@
-"""Whether fastokens may be used, and what follows when it is caught giving other ids than the tokenizer's own.
+"""The switch that turns fastokens off, and what happens when it gives other ids than the tokenizer does.
 
-Only a sample of records is compared, so one that differs puts all the others in doubt. Work that has handed out
-nothing begins again without fastokens. Anything else stops.
+Only a sample of the records is compared, so after one mismatch no earlier result can be trusted. Work that has not
+delivered anything yet starts again without fastokens. Any other work stops with an error.
 """
 
 import os
@@ -15,12 +15,12 @@ from hyper_parallel.data.logger import logger
 
 T = TypeVar("T")
 
-# In the environment, because workers inherit it however they are started, and no fingerprint may depend on it.
+# It is an environment variable because workers inherit it, and because no fingerprint may depend on it.
 SWITCH = "HYPER_PARALLEL_FASTOKENS"
 
 
 class FastokensMismatch(UserError):
-    """No `DataError`: the record is good, and must not be skipped."""
+    """fastokens gave wrong ids. This is not a `DataError`, because the record is good and must not be skipped."""
 
     def __init__(self, finding: str) -> None:
         super().__init__(finding)
@@ -43,7 +43,7 @@ def is_fastokens_on() -> bool:
 
 
 def switch_off() -> None:
-    """For this process, and the workers that it starts from now on."""
+    """Turn fastokens off in this process, and in the workers that it starts from now on."""
     os.environ[SWITCH] = "0"
 
 
@@ -52,7 +52,7 @@ def switched_off() -> AbstractContextManager[None]:
 
 
 def retry_without_fastokens(work: Callable[[], T]) -> T:
-    """For work that can begin again, and keeps nothing of its first try."""
+    """Run `work`, and after a mismatch run it again without fastokens. It must keep nothing from its first try."""
     try:
         return work()
     except FastokensMismatch as error:

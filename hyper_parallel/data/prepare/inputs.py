@@ -1,4 +1,4 @@
-"""What is prepared: raw files, or a map-style dataset. Both are numbered blocks of raw records."""
+"""The inputs of a scan: raw files, or a map-style dataset. Both give numbered blocks of raw records."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,10 @@ CHUNK_BYTES = 256 << 10
 
 
 def _size(data: Any) -> int:
-    """It decides where shards are cut, so it cannot follow `raw_size`, which decides where windows end."""
+    """A record's approximate size in bytes. It must not change, because it decides where stored shards are cut.
+
+    That is why it is separate from `raw_size`, which decides where a stream's windows end.
+    """
     if isinstance(data, (bytes, str)):
         return len(data)
     if isinstance(data, dict):
@@ -26,7 +29,7 @@ def _size(data: Any) -> int:
 
 
 class FileInput:
-    """Raw files."""
+    """Raw files as the input of a scan."""
 
     def __init__(self, files: RecordFiles) -> None:
         self._files = files

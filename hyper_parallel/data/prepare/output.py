@@ -1,4 +1,4 @@
-"""A prepared folder while it is written: shards, a receipt for each finished one, and at last the manifest.
+"""Writes a prepared folder: its shards, a receipt for each finished shard, and finally the manifest.
 
 A shard's .records file holds each document's record in the shard, as int64 from 0. It is left out where every record
 gave one document. The folder .receipts is needed only to resume.
@@ -28,8 +28,8 @@ from hyper_parallel.data.prepare.scan import ChunkCounts, Scan, flatten
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.paths import full_name, is_remote
 
-# A block's number, and an offset in it.
-Cursor = tuple[int, int]
+# A block's number, and an offset in that block.
+InputPosition = tuple[int, int]
 _EMPTY_DOCUMENT = np.empty(0, np.int64), None
 
 
@@ -83,9 +83,9 @@ def _unstorable(fault: str) -> DataError:
 
 
 def _ids_and_mask(sample: Any) -> tuple[np.ndarray, np.ndarray | None]:
-    """A sample's ids and mask. Anything else in it that could reach a model is an error, and never lost silently.
+    """Return a sample's ids and loss mask. Raise if it has any other field that could reach a model.
 
-    Single values, such as a record's id, are left out.
+    Scalars, such as a record's id, are left out without an error.
     """
     if not isinstance(sample, (dict, Mapping)) or "input_ids" not in sample:
         raise _unstorable("is not a dict with input_ids")
@@ -116,17 +116,18 @@ def _ids_and_mask(sample: Any) -> tuple[np.ndarray, np.ndarray | None]:
 
 
 @dataclass(frozen=True)
-class Receipt:
-    """Proof that a shard is whole. The first record of its runs is left 0, since earlier shards may be unfinished.
+class ShardReceipt:
+    """Records that a shard is completely written, so that a later run need not write it again.
 
-    next: where the unit's next shard begins; None after its last.
-    reading: the READING_VERSION that its records were read by.
+    shard: its manifest entry. Each run's first record is left at 0, since earlier shards may be unfinished.
+    next: where the unit's next shard begins, or None after the unit's last shard.
+    reading: the READING_VERSION under which its records were read.
     """
 
     shard: Shard
     largest_id: int
     errors: list[str]
-    next: Cursor | None
+    next: InputPosition | None
     notes: dict[str, int] = field(default_factory=dict)
     reading: int = 1
 
@@ -136,8 +137,8 @@ def files_of(shard: Shard) -> list[str]:
     return [f"{shard.name}.{ending}" for ending in endings] if shard.records else []
 
 
-class Output:
-    """A local folder or a URL. `plan` stands for the data, the transform and where shards are cut."""
+class OutputFolder:
+    """The local folder or URL that is written. `plan` is a digest of the data, the transform and the shard size."""
 
     def __init__(self, path: str, plan: str, storage: Storage) -> None:
         self.remote, self.path = is_remote(path), full_name(path)
@@ -145,18 +146,18 @@ class Output:
         self.local = Path(storage.cache_dir, "uploads") if self.remote else Path(self.path)
         self._receipt_ending = plan
 
-    def put_in_doubt(self, finding: str) -> None:
-        """Tell every rank, and every later run, that the shards so far may hold wrong ids."""
+    def record_fastokens_mismatch(self, finding: str) -> None:
+        """Tell every rank, and every later run, that the shards written so far may hold wrong ids."""
         self.write_json(f".receipts/doubt.{self._plan}", {"finding": finding})
 
-    def heed_doubt(self) -> bool:
-        """Whether there is any. If so, only the shards that are written in that knowledge count from now on."""
-        if is_doubted := self.storage.exists(f"{self.path}/.receipts/doubt.{self._plan}"):
+    def has_fastokens_mismatch(self) -> bool:
+        """Whether any rank has recorded one. If so, receipts from before it are ignored from now on."""
+        if has_mismatch := self.storage.exists(f"{self.path}/.receipts/doubt.{self._plan}"):
             self._receipt_ending = f"again.{self._plan}"
-        return is_doubted
+        return has_mismatch
 
     def finished(self, key: str) -> Manifest | None:
-        """The manifest, where this dataset is already here and whole. Refuses a folder that holds another."""
+        """Return the manifest if this dataset is already complete here. Raise if the folder holds another dataset."""
         names = {file.path for file in self.storage.find(f"{self.path}/")}
         if f"{self.path}/{MANIFEST_NAME}" in names:
             try:
@@ -187,7 +188,7 @@ class Output:
     def _files(self, shard: Shard) -> list[str]:
         return [f"{self.path}/{name}" for name in files_of(shard)]
 
-    def receipt(self, name: str) -> Receipt | None:
+    def receipt(self, name: str) -> ShardReceipt | None:
         path = f"{self.path}/.receipts/{name}.{self._receipt_ending}"
         if not self.storage.exists(path):
             return None
@@ -195,18 +196,18 @@ class Output:
             fields = json.loads(self.storage.read_bytes(path))
         except json.JSONDecodeError:  # cut short by a crash of the machine, so the shard is made again
             return None
-        receipt = from_stored(Receipt, fields | {"shard": from_stored(Shard, fields["shard"], path)}, path)
+        receipt = from_stored(ShardReceipt, fields | {"shard": from_stored(Shard, fields["shard"], path)}, path)
         return receipt if all(map(self.storage.exists, self._files(receipt.shard))) else None
 
     def stage(self, name: str) -> Path:
-        """An empty local folder for a shard in the making. What a killed run left of that shard is removed."""
+        """Make an empty local folder to write a shard in, and remove what a killed run left of that shard."""
         self.local.mkdir(parents=True, exist_ok=True)
         prefix = f".{name}.{self._plan}."
         for stale in () if self.remote else self.local.glob(f"{prefix}*"):
             shutil.rmtree(stale, ignore_errors=True)
         return Path(tempfile.mkdtemp(prefix=prefix, dir=self.local))
 
-    def publish(self, stage: Path, receipt: Receipt) -> None:
+    def publish(self, stage: Path, receipt: ShardReceipt) -> None:
         targets = {stage / path.rpartition("/")[2]: path for path in self._files(receipt.shard)}
         if self.remote:
             for staged, url in targets.items():
@@ -226,9 +227,9 @@ class Output:
 
 
 class ShardWriter:
-    """One shard, from its first documents to its receipt."""
+    """Writes one shard in a staging folder, and then publishes it with its receipt."""
 
-    def __init__(self, output: Output, name: str, vocab_size: int | None) -> None:
+    def __init__(self, output: OutputFolder, name: str, vocab_size: int | None) -> None:
         self._output, self._name = output, name
         self._stage = output.stage(name)
         self._pair = IndexedWriter(self._stage / name, smallest_dtype((vocab_size or 1) - 1))
@@ -254,14 +255,14 @@ class ShardWriter:
         self._notes.update(counts.notes)
         self._skipped += len(counts.errors)
 
-    def finish(self, following: Cursor | None) -> None:
+    def finish(self, following: InputPosition | None) -> None:
         pair = self._pair
         pair.close()
         counts = self._records, pair.documents, pair.tokens, pair.targets, self._dropped, self._skipped
         shard = Shard(self._name, *counts, pair.masked, self._runs, dict(sorted(self._unrendered.items())))
         notes = dict(sorted(self._notes.items()))
         self._output.publish(
-            self._stage, Receipt(shard, self._largest_id, self.errors, following, notes, READING_VERSION)
+            self._stage, ShardReceipt(shard, self._largest_id, self.errors, following, notes, READING_VERSION)
         )
 
     def discard(self) -> None:

@@ -1,7 +1,8 @@
-"""How a prepared folder's records were read, and whether an older release's tokens are still the right ones.
+"""Checks whether a folder that an older release prepared holds the tokens that this release would give.
 
-Keys do not change when a misreading is mended, since that would throw away every entry that was right. Instead a folder
-says which reading made it, and an older one is compared with its records once.
+Cache keys stay the same when a release corrects how some records are read, because new keys would also discard every
+correct entry. Instead a folder stores the READING_VERSION that wrote it, and an older folder is compared with its
+records once.
 """
 
 import json
@@ -28,8 +29,12 @@ READING_NAME = "reading.json"
 _UNCHANGED: list[Any] = [None]
 
 
-class Reading(NamedTuple):
-    """notes: see data/notes.py.  differs: the place of a record that is now read in another way."""
+class ReadingReport(NamedTuple):
+    """The contents of reading.json.
+
+    notes: the transform's counts over all records (see data/record_warnings.py).
+    differs: the location of a record that now gives other tokens than were stored, if there is one.
+    """
 
     notes: Counter[str]
     differs: str | None = None
@@ -38,8 +43,8 @@ class Reading(NamedTuple):
         return {"version": READING_VERSION, "notes": dict(sorted(self.notes.items())), "differs": self.differs}
 
     @classmethod
-    def read(cls, folder: str, storage: Storage) -> "Reading | None":
-        """None where an older release wrote any of the folder."""
+    def read(cls, folder: str, storage: Storage) -> "ReadingReport | None":
+        """Return the folder's report, or None if an older release wrote any part of the folder."""
         path = f"{folder}/{READING_NAME}"
         try:
             fields = json.loads(storage.read_bytes(path)) if storage.exists(path) else {}
@@ -48,8 +53,8 @@ class Reading(NamedTuple):
             return None
 
 
-def compare(folder: str, source: Input, transform: Transform, storage: Storage) -> Reading:
-    """Read the records as they are read today, up to the first whose stored document is not what it gives."""
+def compare(folder: str, source: Input, transform: Transform, storage: Storage) -> ReadingReport:
+    """Transform the records again, and stop at the first one whose samples differ from its stored document."""
     return retry_without_fastokens(lambda: _compare(folder, source, transform, storage))
 
 
@@ -80,11 +85,11 @@ class _ComparingScan(Scan[int | None]):
         return has_same_fields and all(np.array_equal(values, document[name]) for name, values in samples[0].items())
 
 
-def _compare(folder: str, source: Input, transform: Transform, storage: Storage) -> Reading:
+def _compare(folder: str, source: Input, transform: Transform, storage: Storage) -> ReadingReport:
     with closing(IndexedDataset(f"{folder}/", storage=storage)) as stored:
         scan = _ComparingScan(source, transform, stored)
         with closing(scan.run(in_chunks(source), core_count())) as results:
             for chunk, differing, _ in results:
                 if differing is not None:
-                    return Reading(Counter(), source.where(chunk.raws[differing]))
-    return Reading(scan.notes)
+                    return ReadingReport(Counter(), source.where(chunk.raws[differing]))
+    return ReadingReport(scan.notes)

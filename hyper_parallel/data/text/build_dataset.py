@@ -13,7 +13,7 @@ from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage, default_cache_dir
 from hyper_parallel.data.text.chat_template import TEMPLATE_DATE
-from hyper_parallel.data.text.corpus import Corpus
+from hyper_parallel.data.text.corpus import RecordCorpus
 
 
 @DATASET_REGISTRY.register("indexed")
@@ -69,7 +69,7 @@ def build_online_text_mapping_dataset(
     With neither, it reads demo data. With `cache` the records are tokenised once, and otherwise as they are read.
     A `data_transform` replaces the built-in one. The other arguments are the `data.` options of those names.
     """
-    return Corpus(kind="text", **locals()).mapping()
+    return RecordCorpus(kind="text", **locals()).mapping()
 
 
 @DATASET_REGISTRY.register("chat")
@@ -103,7 +103,7 @@ def build_online_chat_mapping_dataset(
 
     The arguments are those of `data=text` and of `TextConversationTransform`.
     """
-    return Corpus(kind="chat", **locals()).mapping()
+    return RecordCorpus(kind="chat", **locals()).mapping()
 
 
 @DATASET_REGISTRY.register("preference")
@@ -133,7 +133,7 @@ def build_preference_dataset(
     fields: Mapping[str, str] | None = None,
 ) -> Dataset:
     """`data=preference`: pairs of a chosen and a rejected answer to one history, with the options of `data=chat`."""
-    return Corpus(kind="preference", **locals()).mapping()
+    return RecordCorpus(kind="preference", **locals()).mapping()
 
 
 @DATASET_REGISTRY.register("stream")
@@ -172,4 +172,4 @@ def build_online_iterable_dataset(
     """
     options = dict(locals())
     del options["interleave"]
-    return Corpus(**options).stream(interleave)
+    return RecordCorpus(**options).stream(interleave)

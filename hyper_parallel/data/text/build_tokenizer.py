@@ -1,4 +1,4 @@
-"""Loading a tokenizer, and telling one from another."""
+"""Loads a tokenizer, and computes its fingerprint."""
 
 import json
 from functools import lru_cache
@@ -50,7 +50,7 @@ def build_tokenizer(name: str | Path | None = None, trust_remote_code: bool = Fa
 
 
 def _without_unset(values: dict[str, Any]) -> dict[str, Any]:
-    """A new release of `tokenizers` may write new fields that are off, which must not refuse a stream's state."""
+    """Drop fields that are off. A new release of `tokenizers` may add some, and must not change fingerprints."""
     return {name: value for name, value in values.items() if value is not None and value is not False}
 
 
@@ -58,7 +58,7 @@ def _without_unset(values: dict[str, Any]) -> dict[str, Any]:
 @lru_cache(maxsize=1)
 @without_collections()
 def _rules(saved: str) -> bytes:
-    """As `fingerprint` would write them."""
+    """The parts of a saved tokenizer that decide its ids, serialized as `fingerprint` would serialize them."""
     rules = json.loads(saved, object_hook=_without_unset)
     for key in ("truncation", "padding", "decoder"):
         rules.pop(key, None)

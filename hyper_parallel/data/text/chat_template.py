@@ -1,4 +1,4 @@
-"""A chat template, and which parts of its output are the assistant's."""
+"""Renders conversations with a chat template, and finds which parts of the text the assistant wrote."""
 
 import datetime
 import json
@@ -18,7 +18,7 @@ from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation
 from hyper_parallel.data.text.conversation.turns import content_text
 from hyper_parallel.data.text.encoder import Encoder, Span, check_unicode
 from hyper_parallel.data.text.template_marks import REASONING, TAG, MarkedMessages, tag_pattern
-from hyper_parallel.data.text.template_probing import ADVICE, Dialect, TurnLayout
+from hyper_parallel.data.text.template_probing import ADVICE, ProbedTemplate, TurnLayout
 
 # What a template that prints today's date is told, so that the same record gives the same tokens on any day.
 TEMPLATE_DATE = "2025-01-01"
@@ -91,15 +91,15 @@ class Rendering(NamedTuple):
 
 
 class _Renderer:
-    """One Jinja source, and all that was learnt of it."""
+    """Renders conversations with one Jinja source, using what probing has shown about it."""
 
     def __init__(self, tokenizer: Any, source: str, options: Mapping[str, Any]) -> None:
-        self.source, self.dialect = source, Dialect(tokenizer, source, options)
+        self.source, self.probed = source, ProbedTemplate(tokenizer, source, options)
         self._end_of_text = tokenizer.eos_token or ""
 
     @cached_property
     def layout(self) -> TurnLayout:
-        return TurnLayout(self.dialect)
+        return TurnLayout(self.probed)
 
     @cached_property
     def _source_tags(self) -> re.Pattern[str]:
@@ -110,18 +110,18 @@ class _Renderer:
         return tag_pattern(self.source, [self._end_of_text, *self.layout.stops])
 
     def render(self, conversation: Conversation, train_on: str, variables: Mapping[str, Any]) -> Rendering:
-        dialect, tools = self.dialect, self.dialect.tools_of(conversation)
-        messages = dialect.adapt(conversation)
-        text = dialect.apply(messages, tools, variables=variables)
+        probed, tools = self.probed, self.probed.tools_of(conversation)
+        messages = probed.adapt(conversation)
+        text = probed.apply(messages, tools, variables=variables)
         check_unicode(text)
         marked = MarkedMessages(messages, text, self._source_tags if train_on == "all" else self._layout_tags)
         try:
             # Earlier reasoning is not lost where each turn has a sample of its own.
             reasons_from = len(messages) - 1 if train_on == EACH_TURN else 0
-            pieces, unrendered = marked.locate(dialect.apply(marked.messages, tools, variables=variables), reasons_from)
+            pieces, unrendered = marked.locate(probed.apply(marked.messages, tools, variables=variables), reasons_from)
         except RecordError:
             pieces, unrendered = None, frozenset()
-        if tools and not dialect.renders_tools:
+        if tools and not probed.renders_tools:
             unrendered |= {"tools"}
         if train_on == "all":
             return Rendering(text, [(0, len(text))] if text else [], unrendered)
@@ -200,7 +200,10 @@ class ChatTemplate:
             )
 
     def render(self, conversation: Conversation, train_on: str = "assistant") -> Rendering:
-        """Raises RecordError where the template refuses the conversation, or its targets are not certain."""
+        """Return the conversation's text and its target spans.
+
+        Raises a `RecordError` if the template refuses the conversation, or if its targets cannot be found for certain.
+        """
         if train_on not in TRAIN_ON:
             check_choice("data.train_on", train_on, TRAIN_ON)
         if not conversation.messages:
@@ -220,13 +223,13 @@ class ChatTemplate:
         ]
 
     def render_prompt(self, conversation: Conversation, count: int) -> str:
-        """What a model would be given to answer the first `count` messages."""
+        """The text that a model would be given in order to answer the first `count` messages."""
         renderer, variables = self._choose(conversation)
-        dialect = renderer.dialect
-        return dialect.apply(dialect.adapt(conversation)[:count], dialect.tools_of(conversation), True, variables)
+        probed = renderer.probed
+        return probed.apply(probed.adapt(conversation)[:count], probed.tools_of(conversation), True, variables)
 
     def _choose(self, conversation: Conversation) -> tuple[_Renderer, dict[str, Any]]:
-        """Its renderer, and those of its variables that the template reads."""
+        """The renderer for a conversation, and those of the conversation's variables that the template reads."""
         if self._escaped and (found := self._escaped.search(str((conversation.messages, conversation.tools)))):
             raise RecordError(
                 f"it holds the special token {found[0]}, and the tokenizer is set to sanitize_control_tokens, "
@@ -236,7 +239,11 @@ class ChatTemplate:
         return self._renderer(bool(conversation.tools), variables), variables
 
     def _renderer(self, has_tools: bool, variables: Mapping[str, Any]) -> _Renderer:
-        """A record's switches may change how turns open, so each setting of them is probed. Its texts are not."""
+        """The renderer that was probed with these variables.
+
+        A short value, such as enable_thinking=false, may change how turns open, so each combination of them is probed.
+        Longer values are taken to be plain text.
+        """
         renderer = self._renderers[-has_tools]
         switches = {name: each for name, each in variables.items() if _SWITCH.fullmatch(str(each))}
         if not switches:
@@ -252,7 +259,7 @@ class ChatTemplate:
         return self._variants[key]
 
     def notes(self, conversation: Conversation) -> set[str]:
-        """The conversation's, as they stand under this template, which may read keys that others do not."""
+        """The conversation's notes under this template, which may read keys and options that others ignore."""
         notes = {
             each for each in conversation.notes if kind_of(each) != "message_key" or subject_of(each) not in self._keys
         }
@@ -261,7 +268,7 @@ class ChatTemplate:
 
     @cached_property
     def markup(self) -> str | None:
-        """What opens an answer, if no ordinary text would hold it."""
+        """The header that opens an answer, or None if ordinary text could contain it too."""
         try:
             header = self._renderers[0].layout.header.strip()
         except ConfigError:
@@ -282,7 +289,11 @@ class ChatTemplate:
 def build_chat_template(
     chat_template: Any, tokenizer: Any, *, date: str = TEMPLATE_DATE, options: Mapping[str, Any] | None = None
 ) -> ChatTemplate:
-    """From None or `tokenizer` (its own), `chatml` or `plain`, a `.jinja` file, Jinja source, or a ChatTemplate."""
+    """Build a `ChatTemplate` for a tokenizer.
+
+    `chat_template` is None or `tokenizer` for the tokenizer's own, `chatml` or `plain` for a built-in one, the path of
+    a `.jinja` file, Jinja source, or a `ChatTemplate`.
+    """
     if isinstance(chat_template, ChatTemplate):
         if options or date != TEMPLATE_DATE:
             raise ConfigError(
@@ -341,7 +352,7 @@ def _check_date(date: str) -> datetime.date:
 
 
 def _with_date(source: str, day: datetime.date) -> str:
-    """The source with a macro that hides the clock. Templates can be given data, but no function."""
+    """Make `strftime_now` give a fixed day. This takes a macro, because templates cannot be passed a function."""
     if "strftime_now" not in source:
         return source
     codes = {f"%{code}": day.strftime(f"%{code}") for code in "aAbBcdDeFGHIjmMpRSTuUVwWxXyYzZ"}
@@ -354,10 +365,10 @@ def _with_date(source: str, day: datetime.date) -> str:
 def join_pair(
     conversation: Conversation, encoder: Encoder, train_on: str, *, is_templated: bool, even_empty: bool = False
 ) -> Rendering:
-    """Between the tokenizer's start token and end-of-text, each once.
+    """Join a prompt and its completion with no template, between one start token and one end-of-text.
 
-    is_templated: a template may have been applied to the texts, and have put a line break after end-of-text.
-    even_empty: a blank completion still has a target, which is to end at once.
+    is_templated: the texts may already be templated, and so may have a line break after end-of-text.
+    even_empty: a blank completion still has a target, namely its end-of-text.
     """
     messages = conversation.messages
     if (

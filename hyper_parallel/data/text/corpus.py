@@ -42,11 +42,14 @@ _SEARCHED_FOR_A_SAMPLE = 1024
 _DEMOS = {"text": demo_text, "chat": demo_chat, "preference": demo_preference}
 
 
-def _warn_of_unused(options: Mapping[str, Any], kind: str | None) -> None:
-    """A stream has the options of every kind, and a user's transform, whose kind is None, is given none of them."""
+def warn_of_unused(options: Mapping[str, Any], defaults: Mapping[str, Any], kind: str | None = None) -> None:
+    """Warn of each option that is set but will not reach the transform.
+
+    `kind` names the built-in transform, which uses only its own options. None means a user's, which is given none.
+    """
     used = {"text": ["text_key"], "chat": CHAT_OPTIONS, "preference": CHAT_OPTIONS}.get(kind or "", ())
     for name, value in options.items():
-        if name not in used and value and value != CHAT_OPTIONS.get(name):
+        if name not in used and value not in (defaults.get(name), None, {}):
             warn_once(
                 f"data.{name} is not used under data.kind={kind}. Unset it, or change data.kind."
                 if kind
@@ -54,8 +57,12 @@ def _warn_of_unused(options: Mapping[str, Any], kind: str | None) -> None:
             )
 
 
-class Corpus:
-    """Takes a builder's arguments, whose defaults are the builder's. `options` go to the reader or the transform."""
+class RecordCorpus:
+    """Raw records with their transform. It gives them as a cached, an uncached or a streamed dataset.
+
+    It takes the arguments of a builder in `build_dataset.py`, where their defaults are. Those in `options` go to the
+    file reader or to the transform.
+    """
 
     def __init__(
         self,
@@ -83,10 +90,10 @@ class Corpus:
             raise ConfigError("data.source and data.path are both set, and each names the data. Unset one.")
         self._skip_limit = skip_limit(on_error, max_skipped)
         path, split, split_name = split_paths(path, split, split_name)
-        # Before any work: a trainer asks for a valid split only to learn whether there is one.
+        # Check this before any work, because a trainer asks for a valid split only to learn whether there is one.
         split_shares(split, split_name)
-        # Other splits of the same files would only repeat it.
-        self._is_told = split_name == "train" and global_rank() == 0
+        # Only the train split logs, since other splits of the same files would repeat the report.
+        self._should_log = split_name == "train" and global_rank() == 0
         self._split: dict[str, Any] = {"split": split, "split_name": split_name}
         self._errors: dict[str, Any] = {"on_error": on_error, "max_skipped": max_skipped}
         if is_processor(tokenizer):
@@ -105,9 +112,9 @@ class Corpus:
             path = _DEMOS[kind](self._cache_dir)
             tokenizer = build_tokenizer(demo_tokenizer(self._cache_dir)) if tokenizer is None else tokenizer
         self._path, self._tokenizer = path, tokenizer
-        self._is_ours = data_transform is None
-        if self._is_told:
-            _warn_of_unused(options, kind if self._is_ours else None)
+        self._is_built_in = data_transform is None
+        if self._should_log:
+            warn_of_unused(options, CHAT_OPTIONS, kind if self._is_built_in else None)
         if data_transform is None and kind == "preference":
             data_transform = build_preference_transform(tokenizer, chat_template, **options)
         elif data_transform is None:
@@ -122,7 +129,7 @@ class Corpus:
                 data_transform.lone_column = lone_column(first) or ""
         check_transform(data_transform)
         self._bare_transform = data_transform
-        self.transform = WithFields(data_transform, self._fields, self._is_ours) if self._fields else data_transform
+        self.transform = WithFields(data_transform, self._fields, self._is_built_in) if self._fields else data_transform
 
     def _is_tokenised(self) -> bool:
         """Whether the first record holds input_ids, so that no tokenizer is needed."""
@@ -147,8 +154,8 @@ class Corpus:
     def vocabulary(self) -> Vocabulary:
         return Transform(self.transform).vocabulary or Vocabulary.of_tokenizer(self._tokenizer)
 
-    def _described(self, dataset: Dataset) -> Dataset:
-        """The key leaves out the tokenizer's name and pad token, so today's replace those that were stored."""
+    def _with_vocabulary(self, dataset: Dataset) -> Dataset:
+        """Declare the current vocabulary. The stored name and pad token may be stale, as the cache key omits them."""
         if (size := self.vocabulary.size) is not None:
             dataset.declare_vocabulary(self.vocabulary._replace(size=max(size, dataset.vocab_size or 0)))
         return dataset
@@ -181,15 +188,15 @@ class Corpus:
         return bool(self._fields) or declared_groups(self.transform)[0]
 
     def _input(self) -> Input:
-        """For a pass over all the records."""
-        if self._is_ours:
-            self._bare_transform.record_warnings.is_quiet = True  # the totals are told, once they are known
+        """The input for a scan over all the records."""
+        if self._is_built_in:
+            self._bare_transform.record_warnings.is_quiet = True  # the totals are logged after the scan
         return FileInput(self.files()) if self._source is None else DatasetInput(self._source)
 
     def _assets(self) -> list[Any]:
-        """A user's transform may have been handed these, and its fingerprint may not cover them."""
+        """Fingerprints of the tokenizer and template for the cache key, since a user's transform may use them."""
         assets = []
-        if not self._is_ours and self._tokenizer is not None:
+        if not self._is_built_in and self._tokenizer is not None:
             assets.append(tokenizer_fingerprint(self._tokenizer))
             if self._chat_template == NO_TEMPLATE:
                 assets.append(NO_TEMPLATE)
@@ -205,25 +212,25 @@ class Corpus:
             dataset = TransformedDataset(self._source, self.transform, **self._split, **self._errors)
             if self._cache:
                 logger.info("data.source has no cache_key(), so its records are transformed as they are read.")
-            return self._surveyed(dataset, DatasetInput(self._source))
+            return self._previewed(dataset, DatasetInput(self._source))
         if not self._cache:
             records = IndexedRecords(self.files(), self._cache_dir)
             dataset = TransformedDataset(records, self.transform, **self._split, **self._errors)
-            return self._surveyed(dataset, FileInput(records.files))
+            return self._previewed(dataset, FileInput(records.files))
         if self._keeps_whole_samples():
             return self._cached_samples()
         preparation = self.preparation()
-        folder = preparation.cached(self._cache_dir, quiet=not self._is_told)
+        folder = preparation.cached(self._cache_dir, quiet=not self._should_log)
         cached = IndexedDataset(f"{folder}/", storage=self._storage, **self._split)
         cached.was_masked = note("plain_labels") in preparation.notes
         # The files may have moved since they were cached, and origins should name them where they are.
         assert cached.pairs[0].manifest is not None
         manifest = replace(cached.pairs[0].manifest, sources=preparation.source.names)
         cached.pairs = [pair._replace(manifest=manifest) for pair in cached.pairs]
-        if self._is_told:
-            self.tell_of(preparation, cached)
+        if self._should_log:
+            self.log_prepared(preparation, cached)
         cached.shards_are_files = True
-        return self._described(cached)
+        return self._with_vocabulary(cached)
 
     def _cached_samples(self) -> Dataset:
         source, transform = self._input(), Transform(self.transform)
@@ -235,26 +242,26 @@ class Corpus:
         cached.declare_groups(self.transform)
         summary = cached.summary
         check_totals(summary.totals, summary.errors, SkipLimit(self._skip_limit))
-        if self._is_told:
+        if self._should_log:
             report_totals(summary.totals, summary.errors, summary.unrendered)
-            self._tell_of_stored(cached, summary.totals, summary.notes, source)
-        return self._described(cached)
+            self._log_stored(cached, summary.totals, summary.notes, source)
+        return self._with_vocabulary(cached)
 
     def learn_shapes(self, source: Input | None = None) -> None:
-        """From the first records, so that one whose field has another shape is a bad one wherever it is read."""
+        """Take each field's shape from the first records, so that every reader refuses the same other shapes."""
         if self._fields:
             self.transform.learn_shapes(preview_records(source or self._input(), Transform(self.transform)).samples)
 
     def stream(self, interleave: int) -> Dataset:
         dataset = StreamDataset(self.files(), self.transform, interleave=interleave, **self._split, **self._errors)
-        return self._surveyed(dataset, FileInput(dataset.files))
+        return self._previewed(dataset, FileInput(dataset.files))
 
-    def tell_of(self, preparation: Preparation, stored: IndexedDataset) -> None:
-        """From what was stored, so that a warm cache says all that a cold one does without reading a record."""
+    def log_prepared(self, preparation: Preparation, stored: IndexedDataset) -> None:
+        """Log the preview from stored data, so that a warm cache reports what a cold one does and reads no record."""
         assert stored.pairs[0].manifest is not None
-        self._tell_of_stored(stored, stored.pairs[0].manifest.totals(), preparation.notes, preparation.source)
+        self._log_stored(stored, stored.pairs[0].manifest.totals(), preparation.notes, preparation.source)
 
-    def _tell_of_stored(
+    def _log_stored(
         self, stored: MeasuredDataset, totals: Mapping[str, int], notes: Mapping[str, int], source: Input
     ) -> None:
         first = np.flatnonzero(stored.metadata(np.arange(min(len(stored), _SEARCHED_FOR_A_SAMPLE))).tokens)[:1]
@@ -263,14 +270,17 @@ class Corpus:
         preview = Preview(records, True, notes, totals["dropped"], samples, {})
         log_preview(preview, source.names, self._tokenizer, source.unread_columns)
 
-    def _surveyed(self, dataset: RecordDataset, source: Input) -> Dataset:
-        """Every rank surveys, so that none repeats later what rank 0 says now. A user's transform is not told of."""
+    def _previewed(self, dataset: RecordDataset, source: Input) -> Dataset:
+        """Preview the first records under a built-in transform, and log the result on rank 0.
+
+        Every rank previews them, so that none repeats later a warning that rank 0 logs now.
+        """
         self.learn_shapes(source)
         transform = Transform(self.transform)
         if transform.record_warnings is not None and transform.is_built_in:
             preview = preview_records(source, transform)
             transform.record_warnings.said = {*preview.notes, *preview.unrendered}
             dataset.surveyed = SampleTable.of(list(map(measure_sample, preview.samples)))
-            if self._is_told:
+            if self._should_log:
                 log_preview(preview, source.names, self._tokenizer, source.unread_columns)
-        return self._described(dataset)
+        return self._with_vocabulary(dataset)

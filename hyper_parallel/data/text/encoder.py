@@ -1,4 +1,4 @@
-"""Text to token ids, and character spans to token masks."""
+"""Turns text into token ids, and character spans into token masks."""
 
 import copy
 import re
@@ -36,8 +36,8 @@ def check_unicode(text: str) -> None:
         ) from None
 
 
-class _Spelling(dict[int, bytes]):
-    """The bytes of each token of a byte-level tokenizer. Their lengths give offsets for less than the library asks."""
+class _TokenBytes(dict[int, bytes]):
+    """Maps each token of a byte-level tokenizer to its bytes. Summing their lengths is a fast way to get offsets."""
 
     def __init__(self, backend: Any) -> None:
         super().__init__(
@@ -50,7 +50,7 @@ class _Spelling(dict[int, bytes]):
         return self[number]
 
     def mask(self, text: str, spans: Sequence[Span], ids: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        """None unless the tokens spell exactly the text, which is what makes their lengths right."""
+        """Return the ids and their mask, or None if the tokens' bytes are not exactly those of the text."""
         pieces = list(map(self.__getitem__, ids.tolist()))
         if b"".join(pieces) != text.encode():
             return None
@@ -70,12 +70,12 @@ class _Spelling(dict[int, bytes]):
 
 
 def _is_header(outside: str | bytes, inside: str | bytes) -> bool:
-    """Whether a token across a span's start is the end of a header, which took in the white space after it."""
+    """Whether a token that crosses a span's start is the end of a header, plus the white space after it."""
     return inside.isspace() and not outside.isspace()
 
 
 def _copy(backend: Any) -> Any:
-    """One that encodes alike. It shares the model where it can, which takes far longer to copy than the rest."""
+    """Copy a backend tokenizer. The model is shared where possible, since it takes far the longest to copy."""
     if type(backend).__module__ == "tokenizers":
         light, added = type(backend)(backend.model), backend.get_added_tokens_decoder()
         light.normalizer, light.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
@@ -85,7 +85,7 @@ def _copy(backend: Any) -> Any:
     return copy.deepcopy(backend)
 
 
-def _own_ids(backend: Any, texts: Sequence[str]) -> list[np.ndarray]:
+def _reference_ids(backend: Any, texts: Sequence[str]) -> list[np.ndarray]:
     encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
     return [np.fromiter(encoding.ids, np.uint32, len(encoding)) for encoding in encodings]
 
@@ -111,16 +111,16 @@ class Encoder:
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = bool(getattr(self.tokenizer, "split_special_tokens", False))
-        # All that it would do here is to trim white space from offsets.
+        # Without special tokens, a post-processor would only trim white space from offsets.
         backend.post_processor = None
         return backend
 
     @cached_property
-    def _spelling(self) -> "_Spelling | None":
-        """None where tokens do not spell even a plain text, so that no text is tokenised twice in vain."""
-        spelling = _Spelling(self._backend)
+    def _token_bytes(self) -> "_TokenBytes | None":
+        """None if even a plain text is not the bytes of its tokens, so that no text is tokenised twice in vain."""
+        token_bytes = _TokenBytes(self._backend)
         text = f"Plain text,{self.tokenizer.eos_token or ''} \nand more: é"
-        return spelling if spelling.mask(text, [], np.array(self.encode([text])[0])) else None
+        return token_bytes if token_bytes.mask(text, [], np.array(self.encode([text])[0])) else None
 
     @cached_property
     def start_ids(self) -> list[int]:
@@ -140,21 +140,21 @@ class Encoder:
 
     @cached_property
     def _fast(self) -> FastEncoder | None:
-        return fast_encoder(self._backend, partial(_own_ids, self._backend), self.tokenizer.name_or_path)
+        return fast_encoder(self._backend, partial(_reference_ids, self._backend), self.tokenizer.name_or_path)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """From the tokenizer itself. For many texts, `each` is faster."""
+        """Each text's ids, from the tokenizer itself and never from fastokens. For many texts, `each` is faster."""
         if self._backend is None:
             return [self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
-        return [ids.tolist() for ids in encode_each(partial(_own_ids, self._backend), texts)]
+        return [ids.tolist() for ids in encode_each(partial(_reference_ids, self._backend), texts)]
 
     def each(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
-        """The same ids, as arrays that may share memory, without holding all of them at once."""
+        """Yield the ids that `encode` gives, as arrays that may share memory, without holding all of them at once."""
         if is_fastokens_on() and self._fast is not None:
             return encode_each(self._fast.encode, texts)
         if self._backend is None:
             return (np.array(self.encode([text])[0], np.uint32) for text in texts)
-        return encode_each(partial(_own_ids, self._backend), texts)
+        return encode_each(partial(_reference_ids, self._backend), texts)
 
     def encode_spans(
         self, texts: Sequence[str], spans: Sequence[Sequence[Span]]
@@ -163,8 +163,8 @@ class Encoder:
         if self._backend is None:
             return [self._mask_by_pieces(*pair) for pair in zip(texts, spans, strict=True)]
         results: list[Any] = [None] * len(texts)
-        if self._spelling is not None:
-            results = list(map(self._spelling.mask, texts, spans, self.each(texts)))
+        if self._token_bytes is not None:
+            results = list(map(self._token_bytes.mask, texts, spans, self.each(texts)))
         if rest := [at for at, result in enumerate(results) if result is None]:
             encodings = self._backend.encode_batch([texts[at] for at in rest], add_special_tokens=False)
             for at, encoding in zip(rest, encodings, strict=True):
@@ -187,7 +187,7 @@ class Encoder:
         return ids, mask
 
     def _mask_by_pieces(self, text: str, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
-        """A tokenizer in Python has no offsets: count the tokens between the spans' ends, or else of each prefix."""
+        """Mask without offsets, which a Python tokenizer lacks, by counting the tokens of each piece or prefix."""
         cuts = [cut for span in spans for cut in span]
         whole, *pieces = self.encode([text, *(text[a:b] for a, b in pairwise([0, *cuts, len(text)]))])
         if list(chain.from_iterable(pieces)) == whole:
@@ -206,7 +206,7 @@ class Encoder:
 
 
 def encode_each(encode: Encode, texts: Sequence[str]) -> Iterator[np.ndarray]:
-    """What `encode` gives for each text, from calls on a bounded number of characters."""
+    """Yield each text's ids, while passing `encode` only a bounded number of characters at a time."""
     for batch in _batches(texts):
         short = iter(encode([text for text in batch if len(text) <= 2 * _PIECE_CHARACTERS]))
         for text in batch:
@@ -223,9 +223,10 @@ def _batches(texts: Sequence[str]) -> Iterator[Sequence[str]]:
 
 
 def _encode_long(encode: Encode, text: str) -> np.ndarray:
-    """In pieces that end with a word. Each is encoded after some of the text before it, so it is not taken for a start.
+    """Encode a long text in pieces that end at word boundaries.
 
-    A cut stands only if what follows it changes none of the tokens before it.
+    Each piece is encoded with some of the text before it, so that it is not treated as the start of a text. A boundary
+    is used only if the text after it changes none of the tokens before it.
     """
     cuts, skipped, position = [0], [0], _PIECE_CHARACTERS
     while found := _WORD_END.search(text, position):

@@ -1,9 +1,9 @@
-"""A tokenizer's ids from fastokens, where they are proved to be the same.
+"""Tokenises with fastokens, for tokenizers on which it is known to give the same ids.
 
-Which library encodes a text depends on the tokenizer and the text alone, so every rank and worker chooses alike.
-A tokenizer must be of a family in `pipelines`, and agree on the texts of `awkward`. A text that fastokens misreads or
-refuses goes to the tokenizer's own library. A sample of the rest is compared, and `fast_switch` says what follows a
-mismatch.
+The choice of library depends only on the tokenizer and the text, so every rank and worker chooses alike. A tokenizer
+must belong to a known byte-level family, and both libraries must agree on `probe_texts`. A text that fastokens misreads
+or refuses goes to the tokenizer's own library. A sample of the other texts is compared, and
+`prepare/fastokens_switch.py` says what happens after a mismatch.
 """
 
 import json
@@ -76,21 +76,21 @@ def _is_refusal(error: BaseException) -> bool:
     return isinstance(error, Exception) or type(error).__name__ == "PanicException"
 
 
-class _Native:
+class _FastokensTokenizer:
     """fastokens' copy of a tokenizer."""
 
     def __init__(self, rules: str, splits_specials: bool) -> None:
         from fastokens import Tokenizer
 
         self._splits_specials = splits_specials
-        # It reads these once. One thread outruns all that feeds it, and its optional caches serve repeated prompts.
+        # fastokens reads these variables once. One thread is fast enough, and its caches help only repeated prompts.
         threads = os.environ.get("FASTOKENS_BPE_THREADS", "1")
         with environment(FASTOKENS_BPE_THREADS=threads, FASTOKENS_INPUT_CACHE=None, FASTOKENS_SEGMENT_CACHE=None):
             self._tokenizer = Tokenizer.from_json_str(rules)
             self.encode(["a", "b"])
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray | None]:
-        """None for a text that it misreads or refuses, as it does one with a byte that the vocabulary lacks."""
+        """Each text's ids, or None if fastokens misreads or refuses it, as for a byte that the vocabulary lacks."""
         try:
             with _busy:
                 flat, ends = self._tokenizer.encode_batch_flat(texts, False, self._splits_specials)
@@ -104,7 +104,7 @@ class _Native:
 
 
 def _difference(texts: Sequence[str], found: Sequence[np.ndarray | None], own: Encode) -> str | None:
-    """A clause about the first text whose ids are not those of `own`."""
+    """Describe the first text whose ids differ from those of `own`, or return None if all agree."""
     for text, ids, right in zip(texts, found, own(texts), strict=True):
         if ids is not None and not np.array_equal(ids, right):
             shared = min(len(ids), len(right))
@@ -117,9 +117,9 @@ def _difference(texts: Sequence[str], found: Sequence[np.ndarray | None], own: E
 
 
 class FastEncoder:
-    """Gives the ids of `own`, or raises `FastokensMismatch`."""
+    """Encodes with fastokens, and raises `FastokensMismatch` if a spot check differs from the reference `own`."""
 
-    def __init__(self, native: _Native, own: Encode) -> None:
+    def __init__(self, native: _FastokensTokenizer, own: Encode) -> None:
         self._native, self._own, self._seen = native, own, 0
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -131,7 +131,7 @@ class FastEncoder:
             elif self._seen < _COMPARED_FIRST:
                 compared.append(at)
                 self._seen += len(texts[at])
-            # By content, so that a record which stopped a job stops it again, whoever reads it.
+            # The sample is chosen by content, so that a record which stopped a job stops it again, whoever reads it.
             elif not crc32(ids) % _COMPARED_ONE_IN:
                 compared.append(at)
         if compared and (
@@ -151,43 +151,48 @@ def _rules(backend: Any) -> str:
     return rules.replace('"normalizer":null', '"normalizer":{"type":"Sequence","normalizers":[]}', 1)
 
 
-def _prove(rules: str, backend: Any, own: Encode) -> _Native | str:
-    """It, or why it cannot be used."""
+def _load_and_check(rules: str, backend: Any, own: Encode) -> _FastokensTokenizer | str:
+    """Load the tokenizer into fastokens and check it on `probe_texts`. Return it, or the reason it cannot be used."""
     try:
-        native = _Native(rules, backend.encode_special_tokens)
+        native = _FastokensTokenizer(rules, backend.encode_special_tokens)
     except BaseException as error:
         if not _is_refusal(error):
             raise
         return "fastokens is not installed" if isinstance(error, ImportError) else f"fastokens refuses it ({error})"
-    texts = awkward_texts(backend)
+    texts = probe_texts(backend)
     fault = _difference(texts, native.encode(texts), own)
     return native if fault is None else f"fastokens {fault}"
 
 
-# Each split and each source has its own encoder, mostly of one tokenizer.
-_verdicts: dict[str, _Native | str] = {}
+# Results of `_load_and_check`. Each split and source has its own encoder, but most share one tokenizer.
+_checked_tokenizers: dict[str, _FastokensTokenizer | str] = {}
 
 
 def fast_encoder(backend: Any, own: Encode, name: str) -> FastEncoder | None:
-    """For a private `tokenizers.Tokenizer`, whose ids `own` gives. Where there is none, the log says why."""
-    verdict: _Native | str | None
+    """Return a `FastEncoder`, or log why there is none.
+
+    `backend` is a `tokenizers.Tokenizer` that nothing else changes, and `own` gives its ids.
+    """
+    verdict: _FastokensTokenizer | str | None
     if type(backend).__module__ != "tokenizers":
         verdict = "it is not one of the tokenizers library"
-    elif (verdict := obstacle(backend)) is None:
+    elif (verdict := unsupported_reason(backend)) is None:
         with _busy:
             rules = _rules(backend)
             key = fingerprint(rules.encode(), backend.encode_special_tokens)
-            verdict = _verdicts[key] = _verdicts.pop(key, "") or _prove(rules, backend, own)
-            if len(_verdicts) > _KEPT_TOKENIZERS:
-                del _verdicts[next(iter(_verdicts))]
-    if isinstance(verdict, _Native):
+            verdict = _checked_tokenizers[key] = _checked_tokenizers.pop(key, "") or _load_and_check(
+                rules, backend, own
+            )
+            if len(_checked_tokenizers) > _KEPT_TOKENIZERS:
+                del _checked_tokenizers[next(iter(_checked_tokenizers))]
+    if isinstance(verdict, _FastokensTokenizer):
         return FastEncoder(verdict, own)
-    _say_once(f"The tokenizer{f' {name}' if name else ''} runs without fastokens, and so more slowly: {verdict}.")
+    _log_once(f"The tokenizer{f' {name}' if name else ''} runs without fastokens, and so more slowly: {verdict}.")
     return None
 
 
 @lru_cache(maxsize=64)
-def _say_once(message: str) -> None:
+def _log_once(message: str) -> None:
     logger.info("%s", message)
 
 
@@ -195,7 +200,7 @@ def _either(*choices: str) -> str:
     return "|".join([*choices, _WHITESPACE])
 
 
-# Each family's `Split` patterns in order, to the letter.
+# Each known family's exact `Split` patterns, in order.
 PATTERNS = {
     "llama3": [_either(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SIGNS + r"[\r\n]*")],
     "qwen2": [_either(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SIGNS + r"[\r\n]*")],
@@ -216,7 +221,7 @@ def _steps(part: Any, key: str) -> list[dict[str, Any]]:
     return [] if part is None else rules[key] if rules["type"] == "Sequence" else [rules]
 
 
-def _is_scanned(steps: list[dict[str, Any]]) -> bool:
+def _has_known_pre_tokenizer(steps: list[dict[str, Any]]) -> bool:
     if not steps or steps[-1]["type"] != "ByteLevel":
         return False
     *before, last = steps
@@ -230,8 +235,8 @@ def _is_scanned(steps: list[dict[str, Any]]) -> bool:
     return not last["add_prefix_space"] and patterns in PATTERNS.values()
 
 
-def obstacle(backend: Any) -> str | None:
-    """Why this `tokenizers.Tokenizer` is not one of them, as a clause."""
+def unsupported_reason(backend: Any) -> str | None:
+    """Why this `tokenizers.Tokenizer` belongs to no known family, as a clause; or None if it does."""
     model = backend.model
     if (kind := type(model).__name__) != "BPE":
         return f"its model is {kind}, not BPE"
@@ -239,13 +244,13 @@ def obstacle(backend: Any) -> str | None:
         return "its BPE has dropout, or marks the parts of words"
     if other := [step["type"] for step in _steps(backend.normalizer, "normalizers") if step["type"] != "NFC"]:
         return f"it has the normalizer {other[0]}"
-    if not _is_scanned(_steps(backend.pre_tokenizer, "pretokenizers")):
+    if not _has_known_pre_tokenizer(_steps(backend.pre_tokenizer, "pretokenizers")):
         return "it does not split text as one of the known byte-level families does"
     return None
 
 
-def awkward_texts(backend: Any) -> list[str]:
-    """The same for every `tokenizers.Tokenizer`, and then some of its own added tokens and vocabulary."""
+def probe_texts(backend: Any) -> list[str]:
+    """Texts on which the two libraries are likely to differ: fixed ones, and some from this tokenizer's tokens."""
     from tokenizers.decoders import ByteLevel
 
     added = sorted(backend.get_added_tokens_decoder().items())

@@ -1,4 +1,4 @@
-"""The `fields` setting on the side of the data: a record's columns, checked, become values of its samples."""
+"""Copies the columns that the `fields` setting names from a record into its samples, and checks their values."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,27 +11,35 @@ from hyper_parallel.data.errors import ConfigError, DataError, RecordError, sugg
 from hyper_parallel.data.fields import Fields, Sample, count_sample_targets, to_array
 from hyper_parallel.data.groups import declared_groups
 from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.online.record_values import (
+    as_flag,
+    column_names,
+    find_column,
+    from_json,
+    is_missing,
+    list_columns,
+)
 from hyper_parallel.data.record_warnings import note
-from hyper_parallel.data.text.records import as_flag, column_names, find_column, from_json, is_missing, list_columns
 from hyper_parallel.data.text.tokenised import is_tokenised, token_places
 from hyper_parallel.data.transform import Outcome, Transform
 
 
 class WithFields:
-    """A transform, with `fields` added to each sample that it has not given them itself.
+    """Wraps a transform, and adds each of `fields` to the samples that do not have it yet.
 
-    hides: the transform is not shown their columns, so it neither calls them unused nor drops a false `label`.
-    shapes: each field's dimensions beyond tokens, once they are known.
+    hides_columns: keep the fields' columns from the transform, which would otherwise report them as unused, or drop a
+        record whose `label` is false.
+    shapes: each field's dimensions apart from tokens, once `learn_shapes` has been called.
     """
 
-    def __init__(self, transform: Any, fields: Mapping[str, str], hides: bool = False) -> None:
-        self._inner, self._fields, self._hides = (
+    def __init__(self, transform: Any, fields: Mapping[str, str], hides_columns: bool = False) -> None:
+        self._inner, self._fields, self._hides_columns = (
             Transform(transform),
             Fields(extras=dict(sorted(fields.items()))),
-            hides,
+            hides_columns,
         )
         inner = self._inner
-        for key, column in getattr(transform, "keys", {}).items() if hides else ():
+        for key, column in getattr(transform, "keys", {}).items() if hides_columns else ():
             if str(column).lower() in map(str.lower, fields):
                 raise ConfigError(
                     f"data.keys.{key} names the column {column}, and a column in fields is only a field. Unset one."
@@ -71,7 +79,7 @@ class WithFields:
         return outcome
 
     def _shown(self, record: Any) -> Any:
-        if not self._hides or not isinstance(record, Mapping):
+        if not self._hides_columns or not isinstance(record, Mapping):
             return record
         try:
             hidden = {find_column(record, name) for name in self._fields.extras}
@@ -99,12 +107,12 @@ class WithFields:
         return samples
 
     def _divide(self, name: str, values: np.ndarray, record: Any, samples: list[Sample]) -> list[np.ndarray]:
-        """Each sample's part of a record's values: one for each token, each target, or each of its own input_ids."""
+        """Divide a record's values among its samples. There is one for each token, target, or id in the record."""
         tokens, targets = [len(sample["input_ids"]) for sample in samples], list(map(count_sample_targets, samples))
         for sizes in (tokens, targets):
             if sum(sizes) == len(values):
                 return np.split(values, np.cumsum(sizes)[:-1])
-        if self._hides and is_tokenised(record):
+        if self._hides_columns and is_tokenised(record):
             length, places = token_places(record)
             if len(values) == length and len(places) == len(samples):
                 return [values[own] for own in places]
@@ -123,7 +131,7 @@ class WithFields:
 
 
 def check_field(fields: Fields, sample: Sample, name: str) -> tuple[int, ...]:
-    """Its dimensions beyond tokens, or a `RecordError`."""
+    """Return a field's dimensions apart from tokens. Raise a `RecordError` if its value does not fit the sample."""
     try:
         return fields.extra(sample, name).shape[1:]
     except DataError as error:
@@ -143,7 +151,7 @@ def _column(record: Any, name: str) -> Any:
 
 
 def _numbers(name: str, value: Any) -> np.ndarray:
-    """In the dtype that a micro-batch has, whether JSON, a table or a CSV cell held them."""
+    """Convert a value from JSON, a table or a CSV cell to an array of the dtype that a micro-batch has."""
     if isinstance(value, str):
         flag = as_flag(value) if value.strip().isalpha() else None
         value = from_json(value, f"its {name}") if flag is None else flag

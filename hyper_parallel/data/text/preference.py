@@ -22,7 +22,7 @@ _NOT_READ = {"label": False, "reasoning": False}
 
 
 class PreferenceTransform(TextConversationTransform):
-    """Each side's targets are all its tokens from where either side leaves the tokens of the prompt.
+    """Turns a record into a pair. A side's targets begin where either side's tokens first differ from the prompt's.
 
     Bare texts are joined, and ended with end-of-text, unless a `chat_template` is given. That makes conversations of
     them, and of texts with `Human:` and `Assistant:` turns. Where the record flags an answer after the history as
@@ -45,7 +45,9 @@ class PreferenceTransform(TextConversationTransform):
         for side in (chosen, rejected):
             notes.update(map(_as_read, self.template.notes(side) if self.template else side.notes))
             self._check_text(side, notes)
-            if any(message["role"] != "assistant" for message in side.messages[shared:]) and not _flags(side, shared):
+            if any(message["role"] != "assistant" for message in side.messages[shared:]) and not _has_untrained_answer(
+                side, shared
+            ):
                 notes.add(note("other_turns"))
         if chosen.is_rejected:
             return []
@@ -61,7 +63,8 @@ class PreferenceTransform(TextConversationTransform):
             template = self._needed_template()
             prompt = template.render_prompt(chosen, shared)
             sides = [
-                template.render(side, "assistant" if _flags(side, shared) else "all") for side in (chosen, rejected)
+                template.render(side, "assistant" if _has_untrained_answer(side, shared) else "all")
+                for side in (chosen, rejected)
             ]
         self._report(sides)
         if sides[0].text == sides[1].text:
@@ -81,7 +84,7 @@ class PreferenceTransform(TextConversationTransform):
         return pairs
 
 
-def _flags(side: Conversation, shared: int) -> bool:
+def _has_untrained_answer(side: Conversation, shared: int) -> bool:
     """Whether the record keeps an answer after the history out of the loss."""
     return any(at >= shared and side.messages[at]["role"] == "assistant" for at in side.untrained)
 
@@ -98,7 +101,7 @@ def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
 def build_preference_transform(
     tokenizer: Any, chat_template: Any, *, train_on: str = "assistant", text_key: Any = None, **options: Any
 ) -> PreferenceTransform:
-    """From a builder's options, of which a stream has those of every kind."""
+    """Build the transform from a builder's options. `data=stream` also passes those of its other kinds."""
     if train_on != "assistant":
         raise ConfigError(
             f"data.train_on={train_on} does not apply to pairs, whose targets are what follows their history. Unset it."

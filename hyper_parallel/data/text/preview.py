@@ -1,4 +1,4 @@
-"""What was understood of a corpus, said once at the start: its columns, what is unused, and one sample."""
+"""The report at the start of a run: which columns are read, which are unused, and one sample with its targets."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -25,15 +25,19 @@ from hyper_parallel.data.record_warnings import (
 )
 from hyper_parallel.data.transform import Transform
 
-# Records that have not all been read are judged by the first, whose file every rank has opened anyway.
+# A corpus that is not read whole is previewed by its first records, whose file every rank has opened anyway.
 _RECORDS, _BYTES = 512, 1 << 20
-_SHOWN_STRETCHES, _SHOWN_CHARACTERS = 8, 200
+_SHOWN_RUNS, _SHOWN_CHARACTERS = 8, 200
 
 
 class Preview(NamedTuple):
-    """Counts over `records`, which are all of the corpus if it `is_whole`.
+    """What the transform made of some records.
 
-    samples: some of theirs.  dropped: those that gave none.  unrendered: as a transform counts it.
+    records: how many good records were read.
+    is_whole: whether those are all the records of the corpus.
+    notes, unrendered: the transform's counters of those names.
+    dropped: how many of the records gave no sample.
+    samples: some of their samples.
     """
 
     records: int
@@ -87,7 +91,7 @@ def _first_records(source: Input) -> tuple[list[RawRecord], bool]:
 def log_preview(
     preview: Preview, files: Sequence[str | None], tokenizer: Any, unread_columns: Sequence[str] = ()
 ) -> None:
-    """`unread_columns` are those of a table that the transform was not handed."""
+    """Log the report and its warnings. `unread_columns` are a table's columns that the transform was not given."""
     if not preview.records:
         return
     name = printable(files[0] or "the dataset") + f" and {len(files) - 1:,} more" * (len(files) > 1)
@@ -126,22 +130,22 @@ def _members(group: Sample) -> list[Sample]:
 
 
 def show_sample(sample: Sample, tokenizer: Any) -> str:
-    """On one line of a bounded length."""
-    stretches = list(islice(_stretches(sample), 2 * _SHOWN_STRETCHES))
+    """The sample's text on one line of bounded length, with its targets in brackets."""
+    stretches = list(islice(_target_runs(sample), 2 * _SHOWN_RUNS))
     shown = []
-    for ids, is_target in stretches[:_SHOWN_STRETCHES]:
+    for ids, is_target in stretches[:_SHOWN_RUNS]:
         half = _SHOWN_CHARACTERS // 2
         head, tail = (_decode(part, tokenizer) for part in (ids[: 4 * half], ids[-4 * half :]))
         text = head if len(ids) <= 4 * half and len(head) <= 3 * half else f"{head[:half]} … {tail[-half:]}"
         text = printable(text).replace("⟦", "\\u27e6").replace("⟧", "\\u27e7").replace("\n", "\\n")
         shown.append(f"⟦{text}⟧" if is_target else text)
-    return "".join(shown) + " …" * (len(stretches) > _SHOWN_STRETCHES)
+    return "".join(shown) + " …" * (len(stretches) > _SHOWN_RUNS)
 
 
-def _stretches(sample: Sample) -> Iterator[tuple[list[int], bool]]:
+def _target_runs(sample: Sample) -> Iterator[tuple[list[int], bool]]:
     ids = np.asarray(sample["input_ids"])
     targets = np.asarray(sample.get("labels", ids)) != IGNORE_INDEX
-    targets[:1] = False  # nothing comes before it
+    targets[:1] = False  # no token predicts the first
     start = 0
     for is_target, run in groupby(targets.tolist()):
         stop = start + sum(1 for _ in run)

@@ -19,8 +19,8 @@ TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
 _LOSSES = {"system": "system messages", "user": "user messages", "assistant": "answers", "tool": "tool results"}
 
 
-class Piece(NamedTuple):
-    """A stretch of the text that came from one message."""
+class MessageSpan(NamedTuple):
+    """The characters of a rendered text that came from one message. `kind` is CONTENT, REASONING, CALL or ARGUMENT."""
 
     start: int
     stop: int
@@ -35,7 +35,7 @@ def tag_pattern(source: str, more: Iterable[str]) -> re.Pattern[str]:
 
 
 class MarkedMessages:
-    """A copy of some messages with marks in it. `text` is their true rendering, in which no mark may occur."""
+    """A copy of some messages with numbered marks around their data. `text` is their rendering without marks."""
 
     def __init__(self, messages: list[Message], text: str, tags: re.Pattern[str]) -> None:
         # Punctuation and digits pass through JSON, Python's repr and changes of case as they are.
@@ -49,10 +49,10 @@ class MarkedMessages:
         self._edges: dict[int, tuple[str, str]] = {}
         self.messages = [self._mark_message(message, index) for index, message in enumerate(messages)]
 
-    def locate(self, marked_text: str, reasons_from: int = 0) -> tuple[list[Piece] | None, frozenset[str]]:
-        """The pieces in the text's order, or None where marks changed the text; and the kinds of data left out.
+    def locate(self, marked_text: str, reasons_from: int = 0) -> tuple[list[MessageSpan] | None, frozenset[str]]:
+        """Return the spans in text order (None if marking changed the text), and the kinds of data left out.
 
-        The reasoning of messages before `reasons_from` is not missed.
+        Reasoning in messages before `reasons_from` does not count as left out.
         """
         parts = marked_text.split(self._fence)
         plain, numbers = parts[::2], parts[1::2]
@@ -75,7 +75,7 @@ class MarkedMessages:
                 before, after = self._edges[number]
                 start -= len(before) if self._text.endswith(before, 0, start) else 0
                 stop += len(after) if self._text.startswith(after, stop) else 0
-            pieces.append(Piece(start, stop, message, kind))
+            pieces.append(MessageSpan(start, stop, message, kind))
         return pieces, lost
 
     def _name_losses(self, numbers: Iterable[int], reasons_from: int) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""Running one Jinja template, with messages in the forms that it reads.
+"""Finds out, by rendering made-up conversations, what input a chat template reads and how it lays out turns.
 
 Templates disagree on whether content is a string or a list of parts, and arguments an object or a JSON string. Given
 the other form, many print nothing, or Python's spelling of it. Probe conversations show which forms work.
@@ -15,9 +15,9 @@ from hyper_parallel.data.errors import ConfigError, RecordError
 from hyper_parallel.data.text.conversation import Conversation, Message
 from hyper_parallel.data.text.conversation.names import WRITTEN_CALLS, WRITTEN_TOOLS
 from hyper_parallel.data.text.conversation.parts import parse_written_calls, read_tools
-from hyper_parallel.data.text.template_marks import ARGUMENT, CALL, CONTENT, REASONING, TAG, Piece
+from hyper_parallel.data.text.template_marks import ARGUMENT, CALL, CONTENT, REASONING, TAG, MessageSpan
 
-# Digits, because a template may change the case of letters.
+# The texts of probe messages. They are digits, because a template may change the case of letters.
 SYSTEM, ASKED, ANSWERED, REASONED, NAME, VALUE, RESULT, AGAIN, TOOL = (f"73910{n}46285" for n in range(9))
 # Mistral's templates insist on nine characters.
 _CALL_ID = "probecall"
@@ -31,17 +31,17 @@ _OF_CALLS = (CALL, ARGUMENT)
 ADVICE = "Set data.model_assets.chat_template to another template, or data.train_on=all."
 
 
-def says(role: str, content: Any, **more: Any) -> Message:
+def _message(role: str, content: Any, **more: Any) -> Message:
     return {"role": role, "content": content, **more}
 
 
-def calls(arguments: Any = None) -> Message:
+def _tool_call(arguments: Any = None) -> Message:
     function = {"name": NAME, "arguments": arguments or {"key": VALUE}}
-    return says("assistant", "", tool_calls=[{"id": _CALL_ID, "type": "function", "function": function}])
+    return _message("assistant", "", tool_calls=[{"id": _CALL_ID, "type": "function", "function": function}])
 
 
-def returns() -> Message:
-    return says("tool", RESULT, tool_call_id=_CALL_ID, name=NAME)
+def _tool_result() -> Message:
+    return _message("tool", RESULT, tool_call_id=_CALL_ID, name=NAME)
 
 
 def _parts(*texts: str) -> list[dict[str, str]]:
@@ -56,8 +56,8 @@ def _with_parsed_calls(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != WRITTEN_CALLS} | {"tool_calls": parsed}
 
 
-class Dialect:
-    """A template's source, its variables, and the forms that it was found to read."""
+class ProbedTemplate:
+    """A Jinja template with its variables, and the forms of content and arguments that it was found to read."""
 
     def __init__(self, tokenizer: Any, source: str, variables: Mapping[str, Any]) -> None:
         self._tokenizer, self._source, self._variables = tokenizer, source, dict(variables)
@@ -68,10 +68,12 @@ class Dialect:
         self._printed: dict[tuple[str, str], bool] = {}
         self._quoted = set(re.findall(r"['\"](\w+)(?=['\"])", source))
         self._learn_turns()
-        self._learn_content("system", lambda content: [says("system", content), says("user", ASKED)])
+        self._learn_content("system", lambda content: [_message("system", content), _message("user", ASKED)])
         self._learn_calls()
-        self._learn_content("tool", lambda content: [says("user", ASKED), calls(), returns() | {"content": content}])
-        questions = [says("system", SYSTEM), says("user", ASKED)], [says("user", ASKED)]
+        self._learn_content(
+            "tool", lambda content: [_message("user", ASKED), _tool_call(), _tool_result() | {"content": content}]
+        )
+        questions = [_message("system", SYSTEM), _message("user", ASKED)], [_message("user", ASKED)]
         self.renders_tools = any(TOOL in self.probe(messages, _TOOLS) for messages in questions)
 
     def apply(
@@ -81,7 +83,7 @@ class Dialect:
         prompt: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The tokenizer's own rendering."""
+        """Render messages with the tokenizer's `apply_chat_template`. Any failure is a `RecordError`."""
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
@@ -95,7 +97,7 @@ class Dialect:
             raise RecordError(f"the chat template fails on it ({str(error).strip()[:300]}).") from None
 
     def probe(self, messages: list[Message], tools: Any = None, prompt: bool = False, **fields: Any) -> str:
-        """The rendering of made-up messages, or nothing where the template refuses them."""
+        """Render made-up messages. The result is empty if the template refuses them."""
         try:
             return self.apply(self.adapt(Conversation(messages, **fields)), tools, prompt)
         except RecordError:
@@ -125,7 +127,7 @@ class Dialect:
         return messages
 
     def tools_of(self, conversation: Conversation) -> list[dict[str, Any]] | None:
-        """Its own, or else those that a message holds where this template does not look."""
+        """The conversation's tools, or else those that a message holds under a key which this template ignores."""
         for message in () if conversation.tools else conversation.messages:
             for key in WRITTEN_TOOLS:
                 if message.get(key) and not self._prints(message["role"], key):
@@ -134,12 +136,12 @@ class Dialect:
         return conversation.tools
 
     def _prints(self, role: str, key: str) -> bool:
-        """Whether it prints that key of a message."""
+        """Whether the template prints this key of a message with this role."""
         if (role, key) not in self._printed:
             messages = [
-                *[says("system", SYSTEM)] * (role == "system"),
-                says("user", ASKED),
-                says("assistant", ANSWERED),
+                *[_message("system", SYSTEM)] * (role == "system"),
+                _message("user", ASKED),
+                _message("assistant", ANSWERED),
             ]
             texts = []
             for value in (TOOL, _TOOLS):
@@ -166,7 +168,7 @@ class Dialect:
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     def _learn_turns(self) -> None:
-        pair = [says("user", ASKED), says("assistant", ANSWERED)]
+        pair = [_message("user", ASKED), _message("assistant", ANSWERED)]
         for no_strings in (set(), {"user"}, {"user", "assistant"}):
             self._no_strings = no_strings
             text = self.probe(pair)
@@ -181,8 +183,8 @@ class Dialect:
                 f"The chat template cannot render a question and its answer: {cause} "
                 "Set data.model_assets.chat_template to another."
             )
-        self._learn_content("user", lambda content: [says("user", content), pair[1]])
-        self._learn_content("assistant", lambda content: [pair[0], says("assistant", content)])
+        self._learn_content("user", lambda content: [_message("user", content), pair[1]])
+        self._learn_content("assistant", lambda content: [pair[0], _message("assistant", content)])
 
     def _learn_content(self, role: str, around: Callable[[Any], list[Message]]) -> None:
         self._no_strings.discard(role)
@@ -195,9 +197,9 @@ class Dialect:
             self._no_lists.add(role)
 
     def _learn_calls(self) -> None:
-        question, arguments = says("user", ASKED), {"key": VALUE}
+        question, arguments = _message("user", ASKED), {"key": VALUE}
         encoded = json.dumps(arguments)
-        as_object, as_string = (self.probe([question, calls(form)]) for form in (arguments, encoded))
+        as_object, as_string = (self.probe([question, _tool_call(form)]) for form in (arguments, encoded))
         if NAME not in as_object + as_string:
             return
         if encoded in as_string and (VALUE not in as_object or str(arguments) in as_object):
@@ -205,9 +207,9 @@ class Dialect:
         else:
             self._object_arguments = VALUE in as_object
             self._string_arguments = VALUE in as_object and as_string == as_object
-        with_content = self.probe([question, calls()])
+        with_content = self.probe([question, _tool_call()])
         self._needs_content = False
-        without = self.probe([question, calls()], contentless=frozenset([1]))
+        without = self.probe([question, _tool_call()], contentless=frozenset([1]))
         self._needs_content = VALUE not in without or without.partition(VALUE)[2] != with_content.partition(VALUE)[2]
 
 
@@ -217,7 +219,7 @@ def _shared_start(*texts: str) -> str:
 
 
 def _between(text: str, first: str, *ends: str) -> str | None:
-    """From `first` to the nearest of `ends`, or to the end of the text if none is given."""
+    """The text after `first`, up to the nearest of `ends` or, with no `ends`, to its end. None if not found."""
     _, found, rest = text.partition(first)
     places = [rest.index(end) for end in ends if end in rest]
     return rest[: min(places, default=len(rest))] if found and (places or not ends) else None
@@ -240,16 +242,19 @@ class TurnLayout:
     model is given it. It runs through the first stop after the turn's data.
     """
 
-    def __init__(self, dialect: Dialect) -> None:
-        question, answer, again = says("user", ASKED), says("assistant", ANSWERED), says("user", AGAIN)
+    def __init__(self, template: ProbedTemplate) -> None:
+        question, answer, again = _message("user", ASKED), _message("assistant", ANSWERED), _message("user", AGAIN)
         last, earlier = (
-            dialect.probe([question, answer]),
-            dialect.probe([question, answer, again, says("assistant", ".")]),
+            template.probe([question, answer]),
+            template.probe([question, answer, again, _message("assistant", ".")]),
         )
-        called, returned = dialect.probe([question, calls()]), dialect.probe([question, calls(), returns(), answer])
-        reasoned = dialect.probe([question, answer | {"reasoning_content": REASONED, "thinking": REASONED}])
-        user_closing = _between(dialect.probe([question]), ASKED) or ""
-        prompt = _between(dialect.probe([question], prompt=True), ASKED) or ""
+        called, returned = (
+            template.probe([question, _tool_call()]),
+            template.probe([question, _tool_call(), _tool_result(), answer]),
+        )
+        reasoned = template.probe([question, answer | {"reasoning_content": REASONED, "thinking": REASONED}])
+        user_closing = _between(template.probe([question]), ASKED) or ""
+        prompt = _between(template.probe([question], prompt=True), ASKED) or ""
 
         leads = [_between(text, ASKED, ANSWERED, REASONED, NAME, VALUE) for text in (last, earlier, reasoned, called)]
         if leads[0] is None:
@@ -299,8 +304,10 @@ class TurnLayout:
             stops.append(_last_tag(after_call))
         return stops
 
-    def spans(self, text: str, pieces: Sequence[Piece], messages: Sequence[Message]) -> list[tuple[int, int, int]]:
-        """Start, stop and message of every stretch that the assistant wrote."""
+    def spans(
+        self, text: str, pieces: Sequence[MessageSpan], messages: Sequence[Message]
+    ) -> list[tuple[int, int, int]]:
+        """The start, the stop and the message index of every span of text that the assistant wrote."""
         spans = []
         floor, before, at, count = 0, -1, 0, len(pieces)
         while at < count:
@@ -310,7 +317,7 @@ class TurnLayout:
             if messages[index]["role"] != "assistant":
                 floor, before = first.stop, index
                 continue
-            while at < count and pieces[at].message == index and not self._yields(text, last, pieces[at]):
+            while at < count and pieces[at].message == index and not self._pauses_for_tool(text, last, pieces[at]):
                 last = pieces[at]
                 at += 1
             start = self._find_start(text, floor, first, before, messages)
@@ -318,13 +325,13 @@ class TurnLayout:
             spans.append((start, floor, index))
         return spans
 
-    def _yields(self, text: str, piece: Piece, following: Piece) -> bool:
+    def _pauses_for_tool(self, text: str, piece: MessageSpan, following: MessageSpan) -> bool:
         """Whether the turn stops for a tool's result between a call and the same message's content."""
         is_call = piece.kind in _OF_CALLS and following.kind == CONTENT
         return is_call and self._stop.search(text, piece.stop, following.start) is not None
 
-    def _find_start(self, text: str, floor: int, first: Piece, before: int, messages: Sequence[Message]) -> int:
-        """`floor` is where the previous data ends, and `before` is the message that it came from."""
+    def _find_start(self, text: str, floor: int, first: MessageSpan, before: int, messages: Sequence[Message]) -> int:
+        """Where an answer's target starts. The data of the previous message, `before`, ends at `floor`."""
         index, header = first.message, self.header
         # The content itself may supply the end of a header, such as `<think>`.
         if (place := text.rfind(header, floor, first.start + len(header) - 1)) >= 0:
@@ -345,7 +352,9 @@ class TurnLayout:
                 start = earliest + len(header)
         return start + len(self._prefill) if text.startswith(self._prefill, start, first.start) else start
 
-    def _find_stop(self, text: str, last: Piece, following: Piece | None, messages: Sequence[Message]) -> int:
+    def _find_stop(
+        self, text: str, last: MessageSpan, following: MessageSpan | None, messages: Sequence[Message]
+    ) -> int:
         ceiling = len(text) if following is None else following.start
         found = self._stop.search(text, last.stop, ceiling)
         header = text.find(self.header, last.stop, found.start() if found else ceiling)
@@ -365,7 +374,7 @@ class TurnLayout:
         raise RecordError(f"the chat template renders message {last.message + 1} without an end of turn. {ADVICE}")
 
 
-def _follows_answer(text: str, floor: int, before: int, piece: Piece, messages: Sequence[Message]) -> bool:
-    """Whether no one else's turn can lie between message `before`, an answer that ends at `floor`, and the piece."""
+def _follows_answer(text: str, floor: int, before: int, piece: MessageSpan, messages: Sequence[Message]) -> bool:
+    """Whether `piece` directly follows the answer `before`, which ends at `floor`, with no other turn between."""
     is_next = piece.message == before + 1 or not text[floor : piece.start].strip()
     return is_next and messages[before]["role"] == "assistant"

@@ -1,4 +1,4 @@
-"""Transforms: one record to zero or more samples."""
+"""The built-in transforms for token ids, plain text and conversations. Each turns a record into samples."""
 
 import re
 from collections import Counter
@@ -15,6 +15,7 @@ from hyper_parallel.data.groups import join_group
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import global_rank, logger, warn_once
 from hyper_parallel.data.online.columns import check_lone_column
+from hyper_parallel.data.online.record_values import check_record, column_names, find_column, is_from_csv, list_columns
 from hyper_parallel.data.record_warnings import UNRENDERED_ADVICE, RecordWarnings, note, unrendered_warning
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import (
@@ -28,7 +29,6 @@ from hyper_parallel.data.text.chat_template import (
 )
 from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation, check_keys, check_roles, read_conversation
 from hyper_parallel.data.text.encoder import Encoder, check_unicode
-from hyper_parallel.data.text.records import check_record, column_names, find_column, is_from_csv, list_columns
 from hyper_parallel.data.text.template_marks import tag_pattern
 from hyper_parallel.data.text.tokenised import (
     BOUNDARY_COLUMNS,
@@ -39,17 +39,20 @@ from hyper_parallel.data.text.tokenised import (
     masked_samples,
     read_tokenised,
 )
+from hyper_parallel.data.transform import Outcome
 
 # Part of every fingerprint: raise it when all records would give other ids or labels, so that no old cache is served.
 # When only some would, raise prepare's READING_VERSION, which keeps the entries of the others.
 TRANSFORM_VERSION = 1
 _TOKEN_NAMES = {*TOKEN_COLUMNS, *BOUNDARY_COLUMNS}
 
-Outcome = list[Sample] | RecordError
 
+class _BatchedTransform:
+    """A transform that tokenises many records in one call.
 
-class _Transform:
-    """`_read` gives a record's samples, or something else; all the latter of a batch go through one `_encode`."""
+    `_read` returns either a record's finished samples as a list, or something that has yet to be tokenised. All the
+    latter in a batch go to one call of `_encode`.
+    """
 
     optional_columns: Sequence[str] = tuple(BOUNDARY_COLUMNS)
 
@@ -83,7 +86,7 @@ class _Transform:
         return self._outcomes(records, self._encode)
 
     def reread(self, records: Sequence[Any]) -> list[Outcome | None]:
-        """`batch`, with None for a record that every release has read alike."""
+        """Like `batch`, but it may give None for a record that every release has read the same way."""
         return self._outcomes(records, self._encode)
 
     def __call__(self, record: Any) -> list[Sample]:
@@ -94,7 +97,7 @@ class _Transform:
         return outcome
 
 
-class IdentityDataTransform(_Transform):
+class IdentityDataTransform(_BatchedTransform):
     """For records that hold `input_ids`. With a tokenizer, the ids must be its own.
 
     `labels` are aligned with the ids, with -100 where masked. `loss_mask`, `completion_mask` and `assistant_masks` are
@@ -117,7 +120,7 @@ class IdentityDataTransform(_Transform):
         return fingerprint("identity", TRANSFORM_VERSION, self._id_limit)
 
     def read(self, record: Any) -> list[Sample]:
-        """As a call does, but nothing is counted in the record_warnings."""
+        """Return a record's samples, without counting anything in `record_warnings`."""
         check_record(record)
         return self._read(record, set())
 
@@ -129,10 +132,10 @@ class IdentityDataTransform(_Transform):
     def read_beside(
         self, record: Mapping[str, Any], notes: set[str], source: tuple[str, Any, str] | None, trust: str
     ) -> list[Sample]:
-        """The samples of a record that may hold its text too, which the ids must then spell.
+        """Return the samples of a record that may also hold its text, and check that the ids match that text.
 
-        source: a column that the ids may have been made of, its text, and the setting that would read it instead.
-        trust: the setting that takes the ids unchecked.
+        source: the column that the ids may come from, its text, and the setting that would read it instead.
+        trust: the setting that accepts the ids unchecked, for the error message.
         """
         samples = read_tokenised(record, self._id_limit, notes)
         used = _TOKEN_NAMES
@@ -158,7 +161,7 @@ def _column_notes(columns: tuple[Any, ...], used: str) -> list[str]:
     return [note("column", f"{used} → text"), *others]
 
 
-class PlaintextTransform(_Transform):
+class PlaintextTransform(_BatchedTransform):
     """One document a record: the tokenizer's start token if it adds one, the text, and end-of-text, each once.
 
     The text is in the column `text_key`. Unset, it is in `text`, or in a record's only column if that is so for most
@@ -231,7 +234,7 @@ class PlaintextTransform(_Transform):
         return samples
 
 
-class TextConversationTransform(_Transform):
+class TextConversationTransform(_BatchedTransform):
     """One sample a conversation, with `labels` on the turns that `train_on` picks; for `each_turn`, a group.
 
     `chat_template` is what `build_chat_template` takes, or `none` to join a prompt and its completion as they are.
@@ -258,7 +261,7 @@ class TextConversationTransform(_Transform):
         check_choice("data.on_unrendered", on_unrendered, ("warn", "error"))
         self.tokenizer, self.train_on, self.on_unrendered = tokenizer, train_on, on_unrendered
         self.keys, self.roles = check_keys(keys), check_roles(roles)
-        # All of them: chat files are narrow, and an error must be able to list what is there.
+        # Read every column: chat files are narrow, and an error must be able to list what is there.
         self.columns: list[str] | None = None
         self.unrendered: Counter[str] = Counter()
         self._encoder, self._specials = Encoder(tokenizer), SpecialTokens(tokenizer)
@@ -322,7 +325,7 @@ class TextConversationTransform(_Transform):
         return None if column is None else (column, record[column], f"data=text data.text_key={column}")
 
     def _report(self, renderings: Sequence[Rendering]) -> None:
-        """What the template left out of one record."""
+        """Count and log the data that the template left out of one record, or raise under `on_unrendered=error`."""
         if not (kinds := {kind for each in renderings for kind in each.unrendered}):
             return
         if self.on_unrendered == "error":
@@ -331,7 +334,7 @@ class TextConversationTransform(_Transform):
                 "To train on the rest, set data.on_unrendered=warn."
             )
         self.unrendered.update(kinds)
-        # At 1, 10, 100 and so on: the scale shows, and the log stays short.
+        # Warn at 1, 10, 100 and so on, which shows the scale and keeps the log short.
         if any(str(self.unrendered[kind]).rstrip("0") == "1" for kind in self.record_warnings.unsaid(kinds)):
             logger.warning("%s", unrendered_warning(self.unrendered, "conversations so far in this process"))
 
@@ -346,7 +349,7 @@ class TextConversationTransform(_Transform):
         return [[next(encoded) for _ in own] for own in waiting]
 
 
-# Each with its default.
+# The options of `data=chat` that go to the transform, with their defaults.
 CHAT_OPTIONS: Mapping[str, Any] = TextConversationTransform.__init__.__kwdefaults__ or {}
 
 
@@ -368,7 +371,7 @@ def build_text_transform(
 
 
 class SpecialTokens:
-    """It finds none where the tokenizer is set to read their text as plain text."""
+    """Finds the text of special tokens in data, unless the tokenizer is set to read it as plain text."""
 
     def __init__(self, tokenizer: Any) -> None:
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()

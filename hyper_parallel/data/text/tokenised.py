@@ -1,4 +1,4 @@
-"""Records that hold token ids: their masks, the boundaries of a packed row, and whose ids they are."""
+"""Reads records that already hold token ids, with their masks and the boundaries of packed rows."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -9,9 +9,9 @@ import numpy as np
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.fields import Sample, has_weights
+from hyper_parallel.data.online.record_values import find_column, is_missing, list_columns, structure_of
 from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.text.encoder import Encoder, check_unicode
-from hyper_parallel.data.text.records import find_column, is_missing, list_columns, structure_of
 
 TOKEN_COLUMNS = ["input_ids", "labels", "attention_mask", "loss_mask", "completion_mask", "assistant_masks"]
 # How a packed row says where its samples begin. The first that it has counts.
@@ -50,7 +50,7 @@ def token_places(record: Mapping[str, Any]) -> tuple[int, list[np.ndarray]]:
 
 
 def _read(record: Mapping[str, Any], id_limit: int, notes: set[str]) -> tuple[list[Sample], np.ndarray, list[slice]]:
-    """The samples; which tokens are no padding; and each sample's part of those."""
+    """Return the samples, an array that is zero at padding, and each sample's slice of the unpadded tokens."""
     fields = {name: values for name in TOKEN_COLUMNS if (values := _integers(record, name)) is not None}
     if "input_ids" not in fields:
         raise RecordError(f"it has no input_ids; {list_columns(record)}.")
@@ -60,7 +60,7 @@ def _read(record: Mapping[str, Any], id_limit: int, notes: set[str]) -> tuple[li
     notes.update(note("column", f"{name} → tokens") for name in fields)
     attended = fields.pop("attention_mask", None)
     kept = np.ones_like(fields["input_ids"]) if attended is None else attended
-    cuts = _cuts(record, kept, notes)
+    cuts = _sample_starts(record, kept, notes)
     if attended is not None:
         fields = {name: values[attended != 0] for name, values in fields.items()}
     ids = fields.pop("input_ids")
@@ -100,8 +100,8 @@ def _integers(record: Mapping[str, Any], name: str) -> np.ndarray | None:
     return values.astype(np.int64)
 
 
-def _cuts(record: Mapping[str, Any], attended: np.ndarray, notes: set[str]) -> list[int]:
-    """Where a sample begins inside the row, once its padding is removed."""
+def _sample_starts(record: Mapping[str, Any], attended: np.ndarray, notes: set[str]) -> list[int]:
+    """The offsets at which the second and later samples of a row begin, once its padding is removed."""
     kept = attended != 0
     names = {str(column).strip().lower() for column in record}
     given = (name for name in BOUNDARY_COLUMNS if name in names and np.ndim(_shallow(record, name)) == 1)
@@ -138,7 +138,7 @@ def _shallow(record: Mapping[str, Any], name: str) -> Any:
 
 
 def are_ids_of(text: str, ids: np.ndarray, encoder: Encoder) -> bool:
-    """Whether this tokenizer could have made them of it, allowing for truncation, chunks and a template around it."""
+    """Whether this tokenizer could have made `ids` from `text`, allowing for truncation, chunks and a template."""
     check_unicode(text)
     head = ids[:_COMPARED_IDS].tolist()
     said, wanted = (_letters(each) for each in (encoder.tokenizer.decode(head, skip_special_tokens=True), text[:4096]))

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from hyper_parallel.data.errors import RecordError
-from hyper_parallel.data.omni.references import Reference
+from hyper_parallel.data.omni.references import MediaReference
 from hyper_parallel.data.omni.transform import OmniTransform
 from hyper_parallel.data.storage.paths import redact
 
@@ -31,7 +31,7 @@ def media_of(dataset: Any, index: int) -> list[Medium]:
     return [_describe(reference, transform.decoder) for reference in references]
 
 
-def _describe(reference: Reference, decoder: Any) -> Medium:
+def _describe(reference: MediaReference, decoder: Any) -> Medium:
     name = "held in the record" if isinstance(reference.source, bytes) else redact(str(reference.source))
     try:
         if reference.modality == "image":

@@ -1,4 +1,4 @@
-"""`task=verify`: read a corpus whole, and report what would stop or spoil a run."""
+"""`task=verify`: reads a whole corpus, and reports what would stop or spoil a run."""
 
 import copy
 import tempfile
@@ -31,7 +31,7 @@ MAX_EXAMPLES = 10_000
 
 @single_process
 def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
-    """Read every split of every source, and print and return the findings, each with up to `examples` places.
+    """Read every split of every source, then print and return the findings, each with up to `examples` locations.
 
     `fit` is false after an error, and also where the warnings together leave out over half of a source's records.
     """
@@ -74,7 +74,7 @@ def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
 def _check_source(
     checks: SampleChecks, parts: LoaderParts, config: DatasetConfig, earlier: list[tuple[str, str]]
 ) -> None:
-    """`earlier` holds each earlier source's vocabulary. All must share the first."""
+    """Check one source. `earlier` has each earlier source's vocabulary, and all must equal the first."""
     findings, tokenizer = checks.findings, configured_tokenizer(config, parts.cfg)
     vocabularies: Vocabularies = {}
     if tokenizer is not None:
@@ -102,7 +102,7 @@ def _check_source(
 
 
 def _check_first_step(checked: list[SampleChecks], parts: LoaderParts) -> None:
-    """Where a short step is dropped, a small corpus may give none. Only planning tells, and it costs little then."""
+    """Check that a small corpus still gives a step when short steps are dropped, by planning the first one."""
     drops = parts.cfg.dataloader.drop_last or parts.data.target.callable is DATASET_REGISTRY.get("gpt")
     is_small = sum(checks.tokens for checks in checked) <= 2 * parts.cfg.dataloader.global_batch_size * parts.seq_len
     if not drops or not is_small or any(finding.is_error for checks in checked for finding in checks.findings):
@@ -118,7 +118,7 @@ def _check_first_step(checked: list[SampleChecks], parts: LoaderParts) -> None:
 
 
 def _model_vocab_size(args: DictConfig) -> int | None:
-    """From the settings or the model's config file. No weights are read."""
+    """The model's vocabulary size, from the settings or its config file. No weights are read."""
     model = args.get("model") or {}
     if model.get("vocab_size") is not None:
         check_integer("model.vocab_size", model["vocab_size"])

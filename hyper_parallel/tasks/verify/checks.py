@@ -1,4 +1,4 @@
-"""What task=verify has found: counts, and a few examples of each kind."""
+"""The checks that `task=verify` makes on samples, and its findings: a count and a few examples of each kind."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -44,7 +44,10 @@ CountTargets = Callable[[np.ndarray], np.ndarray]
 
 @dataclass
 class Finding:
-    """An error makes the corpus unfit. `detail` tells findings of one kind apart, or says why it is only a warning."""
+    """One kind of problem in one source. An error makes the corpus unfit to train on.
+
+    `detail` tells findings of one kind apart, or says why this one is only a warning.
+    """
 
     kind: str
     source: str | None
@@ -59,14 +62,14 @@ class Finding:
 
 
 class Findings:
-    """Those of one source."""
+    """The findings of one source."""
 
     def __init__(self, source: str | None, examples: int) -> None:
         self.source, self._examples = source, examples
         self._found: dict[tuple[str, str], Finding] = {}
 
     def add(self, kind: str, count: int, examples: Iterable[object], *, error: bool = True, detail: str = "") -> None:
-        """`examples` is read only as far as there is room, since finding a record's line takes time."""
+        """Count occurrences of a problem. Only as many `examples` as are kept are read, since locating one is slow."""
         if count:
             finding = self._found.setdefault((kind, detail), Finding(kind, self.source, error, detail))
             finding.count += int(count)
@@ -93,10 +96,13 @@ class Findings:
 
 
 class SampleChecks:
-    """One source's totals and findings. `where(n)` names the n-th sample of a call, and is asked for examples only.
+    """Checks one source's samples, and keeps its totals and findings.
 
-    limits: each known size of the vocabulary, by whose it is.
-    fields: those that every sample must have.  pairs: how many of the samples are pairs.
+    A method's `where(n)` gives the location of its n-th sample, and is called only for examples.
+
+    limits: each known vocabulary size, by its owner, such as "the model".
+    fields: the fields that every sample must have.
+    pairs: how many of the samples are preference pairs.
     """
 
     def __init__(
@@ -116,7 +122,7 @@ class SampleChecks:
         self._progress.show(f"Verifying{name}: {done:.0%}, {self.samples:,} samples, {self.tokens:,} tokens")
 
     def check_ids(self, largest: np.ndarray, where: Where) -> None:
-        """From each sample's largest id."""
+        """Report ids that are beyond a vocabulary. `largest` has each sample's largest id."""
         self.compared |= self.limits
         if len(largest):
             self.largest_id = max(self.largest_id or 0, int(largest.max()))
@@ -128,7 +134,11 @@ class SampleChecks:
     def check_targets(
         self, metadata: Metadata, count_targets: CountTargets, where: Where, groups: Mapping[int, Any] | None = None
     ) -> None:
-        """`count_targets(stops)` counts in each sample's first `stops` tokens. `groups` holds those that are one."""
+        """Report samples that have no target or would lose some, and add all the samples to the totals.
+
+        `count_targets(stops)` counts the targets in each sample's first `stops` tokens. `groups` has the samples that
+        are groups, by position.
+        """
         planner, tokens = self._planner, metadata.tokens
         kept, whole = planner.kept_tokens(metadata), count_targets(tokens)
         left = whole if np.array_equal(kept, tokens) else count_targets(kept)
@@ -142,10 +152,10 @@ class SampleChecks:
         refused = (sizes > planner.seq_len) & (planner.oversized == "error")
         dropped = (kept == 0) & (whole > 0)
         truncated = (kept < tokens) & (left > 0)
-        fate = "packing.oversized=error stops at them" if planner.oversized == "error" else "they are dropped"
+        action = "packing.oversized=error stops at them" if planner.oversized == "error" else "they are dropped"
         for kind, chosen, detail in (
             ("no_target", whole == 0, ""),
-            ("too_long", refused | dropped, f"packing.seq_len={planner.seq_len}, and {fate}"),
+            ("too_long", refused | dropped, f"packing.seq_len={planner.seq_len}, and {action}"),
             ("no_target_kept", (whole > 0) & (kept > 0) & (left == 0), f"raise it from {planner.seq_len}"),
             ("truncated", truncated, f"at packing.seq_len={planner.seq_len}"),
         ):
@@ -181,7 +191,7 @@ class SampleChecks:
             self.findings.add("refused", 1, [error])
 
     def check_losses(self) -> None:
-        """Once all is read. Either cause is an error where it alone takes more than half."""
+        """After the last sample, report an error if most samples have no target, or most do not fit a row."""
         trainable, targets = self.samples - self._untrained, self.targets + self._lost_targets
         if self.targets and self._untrained > trainable:
             cause = f"{self._untrained:,} of {self.samples:,} samples are empty, rejected or without a target."

@@ -105,7 +105,9 @@ class _VerifyingScan(Scan[list[list[_CheckedSample]]]):
         )
 
     def _describe(self, raw: Any, error: Exception) -> str:
-        return str(error) if getattr(error, "names_its_record", False) else f"{self.source.where(raw)}: {error}"
+        """The record's location and its error. The errors of a dataset's `load` already start with the location."""
+        where = self.source.where(raw)
+        return str(error) if str(error).startswith(f"{where}: ") else f"{where}: {error}"
 
 
 def _largest_id(sample: Any) -> int:
@@ -155,17 +157,13 @@ class _DatasetItems:
     def parse(self, items: Sequence[int]) -> list[Any]:
         dataset = self._dataset
         if hasattr(dataset, "load"):
-            outcomes = dataset.load(items)
-            for outcome in outcomes:
-                if isinstance(outcome, RecordError):
-                    vars(outcome)["names_its_record"] = True
-            return outcomes
+            return dataset.load(items)
         indices = np.array(items, np.int64)
         samples = dataset.read(indices, np.zeros_like(indices), dataset.metadata(indices).tokens)
         return [RecordError("it fails to load.") if sample is None else [sample] for sample in samples]
 
     def where(self, item: int) -> str:
-        return str(self._dataset.origin(item))
+        return str(getattr(self._dataset, "where", self._dataset.origin)(item))
 
 
 def scan_dataset(checks: SampleChecks, dataset: Any) -> None:

@@ -1,4 +1,4 @@
-"""One source of data, read whole in the way that suits its builder."""
+"""Reads a whole source for `task=verify`: as raw files, as indexed files, or through its own builder."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.text.corpus import Corpus
+from hyper_parallel.data.text.corpus import RecordCorpus
 from hyper_parallel.data.transform import Transform, skip_limit
 from hyper_parallel.tasks.verify.checks import SampleChecks
 from hyper_parallel.tasks.verify.records import scan_dataset, scan_files
@@ -27,16 +27,15 @@ from hyper_parallel.trainer.build import LoaderParts, builder_arguments
 from hyper_parallel.trainer.config.data import DatasetConfig
 
 _BUILT_IN = ("indexed", "gpt", "text", "chat", "preference", "stream", "omni")
-
-
-TOKENS_A_READ, _ITEMS_A_READ = 1 << 23, 1 << 16
+TOKENS_PER_READ, _ITEMS_PER_READ = 1 << 23, 1 << 16
 # Finding each damaged entry takes a search, and past this many the pair is of no use anyway.
-MAX_FAULTS_A_PAIR = 100
+MAX_FAULTS_PER_PAIR = 100
 
 Vocabularies = dict[str, str]
 
 
 def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig, vocabularies: Vocabularies) -> None:
+    """Give all of a source's samples to `checks`, and add the vocabularies of its prepared data to `vocabularies`."""
     kind = next((name for name in _BUILT_IN if DATASET_REGISTRY.get(name) is config.target.callable), None)
     if kind is None or (config.data_transform is not None and not config.target.accepts("data_transform")):
         _scan_splits(checks, parts, config)
@@ -53,12 +52,12 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
         if kind == "gpt":  # its corpora are listed one by one, and may overlap
             paths = [corpus for path in paths for corpus in parse_blend(path)[0]]
         token_options = TokenOptions(options["token_dtype"], options["eod_id"], eod_has_other_use=kind == "gpt")
-        PairScan(checks, parts.storage, vocabularies, kind == "gpt").run(paths, token_options)
+        IndexedFileChecks(checks, parts.storage, vocabularies, kind == "gpt").run(paths, token_options)
         checks.check_split(options["split"])
         return
     if kind == "omni":
-        from hyper_parallel.data.omni.choice import choose_transform, demo_path
         from hyper_parallel.data.omni.records import no_media_error
+        from hyper_parallel.data.omni.transform import choose_transform, demo_path
 
         transform, processor = choose_transform(options)
         if processor is not None:
@@ -70,7 +69,7 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
             checks.findings.add_unreadable(no_media_error(options["path"]))
     else:
         whole = {name: value for name, value in options.items() if name != "interleave"}
-        corpus = Corpus(**{"kind": kind, **whole, "path": paths[0], "split": None})
+        corpus = RecordCorpus(**{"kind": kind, **whole, "path": paths[0], "split": None})
         with suppress(UserError):  # the scan reports it
             corpus.learn_shapes()
         if options.get("source") is not None:
@@ -86,7 +85,7 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
 
 
 def _scan_splits(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig) -> None:
-    """A builder that is not ours can only be asked for each split in turn."""
+    """Check a user's builder by building each split in turn."""
     limit = 0
     for split in ONLINE_SPLIT_NAMES:
         alone = copy.copy(parts)
@@ -98,16 +97,19 @@ def _scan_splits(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig
     checks.findings.allow_skips(limit)
 
 
-class PairScan:
-    """`vocabularies` gathers a description of the data for each fingerprint that a manifest holds."""
+class IndexedFileChecks:
+    """Checks every document of .bin/.idx pairs.
+
+    Each vocabulary fingerprint in their manifests is added to `vocabularies`, with a description of the data.
+    """
 
     def __init__(self, checks: SampleChecks, storage: Storage, vocabularies: Vocabularies, is_gpt: bool) -> None:
         self._checks, self._storage, self._vocabularies, self._is_gpt = checks, storage, vocabularies, is_gpt
-        self._said: set[str] = set()
+        self._reported: set[str] = set()
         self._faults = 0
 
     def run(self, entries: Sequence[Any], token_options: TokenOptions | None = None) -> None:
-        """Each of `entries` is listed as a run would list it, and a pair in several is read once."""
+        """Check the pairs that each of `entries` lists. A pair that several of them list is read once."""
         found = (pair for path in entries for pair in find_pairs(path, self._storage, self._report, token_options))
         pairs = {pair.bin.path: pair for pair in found}.values()
         done, total = 0, max(sum(pair.bin.size for pair in pairs), 1)
@@ -123,8 +125,8 @@ class PairScan:
 
     def _report(self, fault: object) -> None:
         # A folder's fault comes again with each of its pairs.
-        if str(fault) not in self._said:
-            self._said.add(str(fault))
+        if str(fault) not in self._reported:
+            self._reported.add(str(fault))
             self._checks.findings.add_unreadable(fault)
 
     def _scan(self, dataset: IndexedDataset, done: float, share: float) -> None:
@@ -139,15 +141,17 @@ class PairScan:
             )
         if pair.manifest is not None:
             new = (
-                [error for error in pair.manifest.errors if error not in self._said] if dataset.skipped_records else []
+                [error for error in pair.manifest.errors if error not in self._reported]
+                if dataset.skipped_records
+                else []
             )
-            self._said.update(new)
+            self._reported.update(new)
             checks.findings.add("skipped_at_prepare", dataset.skipped_records, new, error=False)
         if self._is_gpt and dataset.masked:
             self._report(f"{pair.prefix} has loss masks, which data=gpt would lose. Read it with data=indexed.")
         self._faults = 0
-        tokens_an_item = max(dataset.index_files[0].token_count // len(dataset), 1)
-        size = min(max(TOKENS_A_READ // 2 // tokens_an_item, 1), _ITEMS_A_READ)
+        tokens_per_item = max(dataset.index_files[0].token_count // len(dataset), 1)
+        size = min(max(TOKENS_PER_READ // 2 // tokens_per_item, 1), _ITEMS_PER_READ)
         for first in range(0, len(dataset), size):
             self._scan_items(dataset, np.arange(first, min(first + size, len(dataset))))
             checks.show(done + share * min((first + size) / len(dataset), 1))
@@ -155,17 +159,17 @@ class PairScan:
             dataset.check()
 
     def _scan_items(self, dataset: IndexedDataset, items: np.ndarray) -> None:
-        """Halves the items until they fit in memory, and until a damaged one stands alone."""
+        """Check some items, halving them until they fit in memory and until a damaged one is alone."""
         try:
             metadata = dataset.metadata(items)
-            fits = len(items) == 1 or metadata.tokens.sum() <= TOKENS_A_READ
+            fits = len(items) == 1 or metadata.tokens.sum() <= TOKENS_PER_READ
             largest = _largest_ids(dataset, items, metadata.tokens) if fits else None
         except DataError as error:
             largest = None
             if len(items) == 1:
                 self._checks.findings.add_unreadable(error)
                 self._faults += 1
-                if self._faults == MAX_FAULTS_A_PAIR:
+                if self._faults == MAX_FAULTS_PER_PAIR:
                     raise DataError(f"{dataset.pairs[0].prefix} was left unread after {self._faults} faults.") from None
                 return
         if largest is None:
@@ -188,10 +192,10 @@ class PairScan:
 
 def _largest_ids(dataset: IndexedDataset, items: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     largest = np.zeros(len(items), np.int64)
-    for start in range(0, int(lengths.max()), TOKENS_A_READ):
+    for start in range(0, int(lengths.max()), TOKENS_PER_READ):
         own = np.flatnonzero(lengths > start)
         spans = dataset.read_tokens(
-            items[own], np.full(len(own), start), np.minimum(lengths[own], start + TOKENS_A_READ)
+            items[own], np.full(len(own), start), np.minimum(lengths[own], start + TOKENS_PER_READ)
         )
         largest[own] = np.maximum(largest[own], np.maximum.reduceat(spans.tokens, spans.offsets[:-1]))
     return largest

@@ -13,7 +13,7 @@ from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.errors import ConfigError, RecordError
 from hyper_parallel.data.omni.decoder import MediaDecoder
 from hyper_parallel.data.omni.demo import write_tone, write_video
-from hyper_parallel.data.omni.references import MediaLocator, Reference
+from hyper_parallel.data.omni.references import MediaLocator, MediaReference
 from tests.data.omni.media import chat, encoded, noise, write_records
 
 
@@ -23,7 +23,7 @@ def test_every_exif_orientation_comes_out_upright(format, tmp_path):
         exif = Image.Exif()
         exif[0x0112] = orientation
         noise(12, 8).save(tmp_path / "image", format, exif=exif)
-        reference = Reference("image", str(tmp_path / "image"))
+        reference = MediaReference("image", str(tmp_path / "image"))
         with open(tmp_path / "image", "rb") as file:
             expected = np.asarray(ImageOps.exif_transpose(Image.open(file)))
         assert MediaDecoder().image_shape(reference) == ((12, 8) if orientation > 4 else (8, 12))
@@ -51,11 +51,11 @@ def palette(**info):
     ids=["grey", "16-bit", "1-bit", "palette", "clear-palette", "alpha", "grey-alpha", "cmyk"],
 )
 def test_every_image_mode_becomes_rgb(data, colour):
-    assert MediaDecoder().image(Reference("image", data)).getpixel((0, 0)) == colour
+    assert MediaDecoder().image(MediaReference("image", data)).getpixel((0, 0)) == colour
 
 
 def test_a_header_is_read_without_the_pixels():
-    reference = Reference("image", encoded(noise(60, 40))[:200])
+    reference = MediaReference("image", encoded(noise(60, 40))[:200])
     assert MediaDecoder().image_shape(reference) == (40, 60)
     with pytest.raises(RecordError, match="cannot be decoded"):
         MediaDecoder().image(reference)
@@ -65,7 +65,7 @@ def test_a_header_is_read_without_the_pixels():
 
 def counting_video(path, count, rate, codec="mpeg4"):
     write_video(path, [Image.new("RGB", (32, 16), (4 * number,) * 3) for number in range(count)], rate, codec)
-    return Reference("video", str(path))
+    return MediaReference("video", str(path))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_a_rotated_video_comes_out_upright(tmp_path):
         stream.set_display_rotation(90)
         for frame in (av.VideoFrame.from_image(image), None):
             container.mux(stream.encode(frame))
-    (frame,) = map(np.asarray, MediaDecoder().frames(Reference("video", str(tmp_path / "a.mp4"))))
+    (frame,) = map(np.asarray, MediaDecoder().frames(MediaReference("video", str(tmp_path / "a.mp4"))))
     assert frame.shape == (32, 16, 3) and frame[:14].min() > 200 and frame[18:].max() < 50
 
 
@@ -122,7 +122,7 @@ def test_audio_is_resampled_and_mixed_to_mono(tmp_path, name, codec):
     write_tone(tmp_path / "a.wav", 440, 1.0, 48000, gains=(0.6, 0.2))
     if codec:
         transcode(tmp_path / "a.wav", tmp_path / name, codec)
-    reference = Reference("audio", str(tmp_path / name))
+    reference = MediaReference("audio", str(tmp_path / name))
     samples = MediaDecoder().audio(reference, 16000)
     assert len(samples) == MediaDecoder().audio_shape(reference, 16000) == pytest.approx(16000, abs=800)
     assert np.abs(np.fft.rfft(samples[:16000], 16000)).argmax() == 440
@@ -138,16 +138,16 @@ def test_long_cut_and_wrong_files_are_refused(tmp_path):
     with pytest.raises(RecordError, match="no audio stream"):
         MediaDecoder().audio_shape(video._replace(modality="audio"), 16000)
     with pytest.raises(RecordError, match="cannot be decoded"):
-        MediaDecoder().video_shape(Reference("video", b"not a video"))
+        MediaDecoder().video_shape(MediaReference("video", b"not a video"))
     write_video(tmp_path / "a.mkv", [noise(64, 64, seed) for seed in range(20)], 2)
     data = (tmp_path / "a.mkv").read_bytes()
     with pytest.raises(RecordError, match="before its header says"):
-        list(MediaDecoder().frames(Reference("video", data[: len(data) // 2])))
+        list(MediaDecoder().frames(MediaReference("video", data[: len(data) // 2])))
     write_tone(tmp_path / "a.wav", 440, 3.0, 48000, gains=(0.5, 0.5))
     transcode(tmp_path / "a.wav", tmp_path / "a.flac", "flac")
     data = (tmp_path / "a.flac").read_bytes()
     with pytest.raises(RecordError, match="cannot be decoded"):
-        MediaDecoder().audio(Reference("audio", data[: len(data) // 2]), 16000)
+        MediaDecoder().audio(MediaReference("audio", data[: len(data) // 2]), 16000)
 
 
 @pytest.mark.parametrize("options", [{"fps": 0}, {"fps": float("nan")}, {"max_frames": 0}, {"max_seconds": "1"}])
@@ -202,7 +202,7 @@ def test_a_url_is_fetched_only_once_it_is_allowed(tmp_path, build):
             playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{site}/a.ts\n#EXT-X-ENDLIST\n"
             (tmp_path / "a.m3u8").write_text(playlist)
             with pytest.raises(RecordError, match="cannot be decoded"):
-                MediaDecoder().video_shape(Reference("video", str(tmp_path / "a.m3u8")))
+                MediaDecoder().video_shape(MediaReference("video", str(tmp_path / "a.m3u8")))
             assert requests == []
             assert build(path, allow_urls=[site])[0]["image_grid_thw"].tolist() == [[1, 4, 4]]
         finally:
@@ -221,7 +221,7 @@ def test_a_fragmented_mp4_gives_the_frames_of_a_plain_one(tmp_path, flags, rate,
             for number in range(60):
                 container.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (32, 16), (4 * number,) * 3))))
             container.mux(stream.encode(None))
-        reference, decoder = Reference("video", str(tmp_path / name)), MediaDecoder(**options)
+        reference, decoder = MediaReference("video", str(tmp_path / name)), MediaDecoder(**options)
         return decoder.video_shape(reference), [round(np.mean(frame) / 4) for frame in decoder.frames(reference)]
 
     assert numbers("fragments.mp4", movflags=flags) == numbers("plain.mp4")
@@ -235,7 +235,7 @@ def tiff(values, deflate=False):
     tags |= {273: 134, 277: channels, 278: 1, 279: len(data), 339: " uif".index(values.dtype.kind)}
     entries = b"".join(struct.pack(f"{order}HHIHxx", tag, 3, 1, value) for tag, value in tags.items())
     start = {"<": b"II", ">": b"MM"}[order] + struct.pack(f"{order}HIH", 42, 8, len(tags))
-    return Reference("image", start + entries + bytes(4) + data)
+    return MediaReference("image", start + entries + bytes(4) + data)
 
 
 @pytest.mark.parametrize("deflate", [False, True])

@@ -89,10 +89,10 @@ class Spy:
 @pytest.fixture(autouse=True)
 def spy(monkeypatch, caplog):
     monkeypatch.setenv(SWITCH, "1")
-    monkeypatch.setattr(fast_encoder, "_verdicts", {})
+    monkeypatch.setattr(fast_encoder, "_checked_tokenizers", {})
     monkeypatch.setattr(fast_encoder, "_COMPARED_FIRST", 1000)
     monkeypatch.setattr(fastokens, "Tokenizer", spy := Spy())
-    fast_encoder._say_once.cache_clear()
+    fast_encoder._log_once.cache_clear()
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     monkeypatch.setattr(logger, "propagate", False)
     with caplog.at_level(logging.INFO, logger.name):

@@ -17,7 +17,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from hyper_parallel.data.errors import UserError
 from hyper_parallel.data.text import ChatTemplate
 from hyper_parallel.data.text.conversation import read_conversation
-from hyper_parallel.data.text.template_probing import Dialect
+from hyper_parallel.data.text.template_probing import ProbedTemplate
 from tests.data.text.tokenizers_offline import byte_tokenizer
 
 if find_spec("trl") is None:
@@ -99,7 +99,7 @@ def template_of(name):
 
 @cache
 def dialect_of(name):
-    return Dialect(plain_tokenizer(), source_of(name), {})
+    return ProbedTemplate(plain_tokenizer(), source_of(name), {})
 
 
 def conversation_of(case):

@@ -99,7 +99,7 @@ def test_every_damaged_pair_is_reported_and_the_rest_is_read(tmp_path, verify):
 
 def test_a_pair_is_read_in_bounded_parts_and_a_late_id_is_found(tmp_path, verify, monkeypatch):
     sizes, read = [], IndexedDataset.read_tokens
-    monkeypatch.setattr(sources, "TOKENS_A_READ", 50)
+    monkeypatch.setattr(sources, "TOKENS_PER_READ", 50)
     monkeypatch.setattr(
         IndexedDataset, "read_tokens", lambda *given: sizes.append(sum(given[3] - given[2])) or read(*given)
     )

@@ -1,19 +1,15 @@
-"""A record of any usual chat shape, as messages and tools. `names.py` holds the dialects.
+"""Reads a record in any common chat format as messages and tools. `names.py` lists the formats' names.
 
-For each place, the first name that holds something wins. A null, an empty cell and NaN hold nothing, and a number or an
-object where text should be is its JSON, so that JSON, CSV and Parquet give the same samples.
+A slot is a key of `data.keys`, such as prompt or system. Each is filled from the first of its columns that holds
+something. A null, an empty cell and NaN hold nothing. A number or an object in place of text becomes its JSON, so that
+JSON, CSV and Parquet give the same samples.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice
-from hyper_parallel.data.record_warnings import note
-from hyper_parallel.data.text.conversation.columns import Outline, Outliner, Places
-from hyper_parallel.data.text.conversation.names import REASONING_KEYS, REASONING_SETTINGS, ROLES, USUAL_KEYS
-from hyper_parallel.data.text.conversation.parts import part_kind, read_tools, reasoning_text
-from hyper_parallel.data.text.conversation.turns import Message, Said, Turns, content_text, give_reasoning
-from hyper_parallel.data.text.records import (
+from hyper_parallel.data.online.record_values import (
     as_flag,
     as_text,
     check_record,
@@ -22,6 +18,11 @@ from hyper_parallel.data.text.records import (
     is_blank,
     structure_of,
 )
+from hyper_parallel.data.record_warnings import note
+from hyper_parallel.data.text.conversation.columns import ColumnFinder, RawConversation, TurnFinder
+from hyper_parallel.data.text.conversation.names import REASONING_KEYS, REASONING_SETTINGS, ROLES, USUAL_KEYS
+from hyper_parallel.data.text.conversation.parts import part_kind, read_tools, reasoning_text
+from hyper_parallel.data.text.conversation.turns import BareTurn, Message, MessageBuilder, content_text, set_reasoning
 
 __all__ = [
     "REASONING_KEYS",
@@ -60,7 +61,7 @@ class Conversation(NamedTuple):
     options: Mapping[str, Any] | None = None
     # By message, the record's word for its role, for a template that knows that word.
     own_roles: Mapping[int, str] | None = None
-    # How the record was understood: see data/notes.py.
+    # How the record was understood: see data/record_warnings.py.
     notes: frozenset[str] = frozenset()
 
     def text(self) -> str:
@@ -81,7 +82,7 @@ class Preference(NamedTuple):
 
 
 def check_keys(keys: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Each value is a column, a dotted path into one, or false for a place that no column fills."""
+    """Check `data.keys`. Each value is a column, a dotted path into one, or false to leave that slot empty."""
     if keys is not None and not isinstance(keys, Mapping):
         raise ConfigError(f"data.keys={keys!r} must be a mapping, such as {{prompt: query, completion: reply}}.")
     given = {field: name for field, name in (keys or {}).items() if name is not None}
@@ -108,8 +109,8 @@ def read_conversation(
 
     `keys` and `roles` are those of `data=chat`. The record is left as it was. One that cannot be read is a RecordError.
     """
-    places, turns, outliner = _open(record, keys, roles)
-    return _read(places, turns, outliner.outline())[0]
+    finder, turns, turn_finder = _open(record, keys, roles)
+    return _read(finder, turns, turn_finder.conversation())[0]
 
 
 def read_preference(
@@ -118,86 +119,89 @@ def read_preference(
     roles: Mapping[str, str] | None = None,
     as_texts: bool = False,
 ) -> Preference:
-    """Both sides of a record that has a chosen and a rejected answer. `as_texts` seeks no turns in two bare texts."""
+    """Read both sides of a preference record. With `as_texts`, two bare texts are not searched for turns."""
     sides = []
     for is_chosen in (True, False):
-        places, turns, outliner = _open(record, keys, roles)
-        outline = outliner.pair(as_texts)
-        answer = outline.answer if is_chosen else outline.rejected
-        sides.append(_read(places, turns, outline._replace(answer=answer, is_context=True), is_chosen))
+        finder, turns, turn_finder = _open(record, keys, roles)
+        raw = turn_finder.pair(as_texts)
+        answer = raw.answer if is_chosen else raw.rejected
+        sides.append(_read(finder, turns, raw._replace(answer=answer, is_context=True), is_chosen))
     (chosen, shared), (rejected, _) = sides
     return Preference(chosen, rejected, shared)
 
 
 def _open(
     record: Any, keys: Mapping[str, Any] | None, roles: Mapping[str, str] | None
-) -> tuple[Places, Turns, Outliner]:
+) -> tuple[ColumnFinder, MessageBuilder, TurnFinder]:
     check_record(record)
     notes: set[str] = set()
-    places, turns = Places(record, keys or {}, notes), Turns(keys or {}, roles or {}, notes)
-    return places, turns, Outliner(places, turns)
+    finder, turns = ColumnFinder(record, keys or {}, notes), MessageBuilder(keys or {}, roles or {}, notes)
+    return finder, turns, TurnFinder(finder, turns)
 
 
-def _read(places: Places, turns: Turns, outline: Outline, is_chosen: bool = True) -> tuple[Conversation, int]:
+def _read(
+    finder: ColumnFinder, turns: MessageBuilder, raw: RawConversation, is_chosen: bool = True
+) -> tuple[Conversation, int]:
     """The conversation, and how many of its messages are its history."""
-    given = [*outline.history, *outline.answer]
-    has_system = bool(given) and _add_system(places, turns, given[0])
+    given = [*raw.history, *raw.answer]
+    has_system = bool(given) and _add_system(finder, turns, given[0])
     shared = 0
-    for number, (turn, trained) in enumerate(
-        zip(given, _mask(places, turns, given, len(outline.history)), strict=True)
-    ):
-        is_history = number < len(outline.history)
+    for number, (turn, trained) in enumerate(zip(given, _mask(finder, turns, given, len(raw.history)), strict=True)):
+        is_history = number < len(raw.history)
         try:
-            turns.add(turn, trained and not (is_history and outline.is_context))
+            turns.add(turn, trained and not (is_history and raw.is_context))
         except RecordError as error:
             raise RecordError(f"message {number + 1} {error}") from None
         shared = len(turns.messages) if is_history else shared
     messages = turns.messages
     if is_chosen:
-        _add_reasoning(places, messages)
-    options = _options(places)
-    tools = read_tools(places.first("tools")) or turns.tools or read_tools(options.pop("tools", None))
-    is_rejected = _is_rejected(places)
-    places.note_unused()
+        _add_reasoning(finder, messages)
+    options = _options(finder)
+    tools = read_tools(finder.first("tools")) or turns.tools or read_tools(options.pop("tools", None))
+    is_rejected = _is_rejected(finder)
+    finder.note_unused()
     conversation = Conversation(
         messages,
         tools,
         frozenset(range(len(messages)) if is_rejected else turns.untrained),
-        outline.is_pair and not has_system and not tools,
+        raw.is_pair and not has_system and not tools,
         frozenset(turns.contentless),
         is_rejected,
         options or None,
         turns.own_roles or None,
-        frozenset(places.notes),
+        frozenset(finder.notes),
     )
     return conversation, shared
 
 
-def _add_system(places: Places, turns: Turns, first: Any) -> bool:
-    """A system message among the turns wins over the column."""
-    found = [each for each in places.all("system") if each.value]
+def _add_system(finder: ColumnFinder, turns: MessageBuilder, first: Any) -> bool:
+    """Add the system prompt from its column, unless the turns start with one. Return whether it was added."""
+    found = [each for each in finder.all("system") if each.value]
     if not found:
         return False
     if turns.role_of(first) == "system":
         if found[0].value in (first.values() if isinstance(first, Mapping) else first):
-            places.pass_over(found[0])
+            finder.ignore(found[0])
         return False
-    value = places.take("system", found[0], found)
-    inner = places.structured(value)
+    value = finder.take("system", found[0], found)
+    inner = finder.structured(value)
     if (isinstance(inner, Mapping) and "parts" in inner) or (isinstance(inner, list) and all(map(part_kind, inner))):
         value = inner
     if isinstance(value, Mapping) and "parts" not in value:
         value = value.get("content", value)
     try:
-        turns.add(Said("system", value))
+        turns.add(BareTurn("system", value))
     except RecordError as error:
         raise RecordError(f"its system prompt {error}") from None
     return True
 
 
-def _mask(places: Places, turns: Turns, given: Sequence[Any], history: int) -> list[bool]:
-    """From a column with a flag for each turn, or for each of the assistant's. Any other is left unused."""
-    for found in places.all("mask")[:1]:
+def _mask(finder: ColumnFinder, turns: MessageBuilder, given: Sequence[Any], history: int) -> list[bool]:
+    """Whether to train on each turn, from a column with a flag for every turn or for every assistant turn.
+
+    A column of any other length is left unused.
+    """
+    for found in finder.all("mask")[:1]:
         values = structure_of(found.value)
         flags = list(map(as_flag, values)) if isinstance(values, list | tuple) else []
         answers = [at for at, turn in enumerate(given) if turns.role_of(turn) == "assistant"]
@@ -205,58 +209,58 @@ def _mask(places: Places, turns: Turns, given: Sequence[Any], history: int) -> l
         if owners and None in flags:
             raise RecordError(f"its {found.column} holds values other than 0 and 1, and a mask cannot weigh turns.")
         if owners:
-            places.take("mask", found)
+            finder.take("mask", found)
             by_turn = dict(zip(owners, flags, strict=True))
             return [bool(by_turn.get(at, True)) for at in range(len(given))]
-        if places.keys.get("mask"):
+        if finder.keys.get("mask"):
             raise RecordError(f"its {found.column} must hold a 0 or a 1 for each of its {len(given)} messages.")
     return [True] * len(given)
 
 
-def _add_reasoning(places: Places, messages: list[Message]) -> None:
+def _add_reasoning(finder: ColumnFinder, messages: list[Message]) -> None:
     """A column of reasoning belongs to the last answer, unless that has its own."""
     found = [
         each
-        for each in places.all("reasoning")
+        for each in finder.all("reasoning")
         if isinstance(each.value, str | list) and str(each.value).strip().lower() not in (*REASONING_SETTINGS, "", "[]")
     ]
     if not found or not messages or messages[-1]["role"] != "assistant":
         return
     try:
-        reasoning = reasoning_text(found[0].value, places.notes)
+        reasoning = reasoning_text(found[0].value, finder.notes)
     except RecordError:
         return
     last = messages[-1]
     written = content_text(last)
     if reasoning.strip() in written or reasoning == last.get("reasoning_content"):
-        places.pass_over(found[0])
+        finder.ignore(found[0])
     elif "reasoning_content" not in last and "</think>" not in written:
-        places.take("reasoning", found[0], found)
-        give_reasoning(last, reasoning)
+        finder.take("reasoning", found[0], found)
+        set_reasoning(last, reasoning)
 
 
-def _options(places: Places) -> dict[str, Any]:
-    options = from_json(places.first("template_options"), "its chat_template_kwargs")
+def _options(finder: ColumnFinder) -> dict[str, Any]:
+    options = from_json(finder.first("template_options"), "its chat_template_kwargs")
     if not is_blank(options) and not isinstance(options, Mapping):
         raise RecordError(f"its chat_template_kwargs must be an object, not of type {type(options).__name__}.")
     return {str(name): value for name, value in (options or {}).items() if value is not None}
 
 
-def _is_rejected(places: Places) -> bool:
-    """A label of true or false judges the answer. One of 1 or 0 may as well be a class."""
-    for found in places.all("label")[:1]:
-        flag, is_named = as_flag(found.value), bool(places.keys.get("label"))
+def _is_rejected(finder: ColumnFinder) -> bool:
+    """Whether a label marks the answer as bad. False does, but 0 may be a class, and counts only in KTO's formats."""
+    for found in finder.all("label")[:1]:
+        flag, is_named = as_flag(found.value), bool(finder.keys.get("label"))
         if flag is None:
             if is_named:
                 raise RecordError(f"its {found.column} (data.keys.label) is {found.value!r:.60}, not true or false.")
             return False
         is_word = as_text(found.value, "").strip().isalpha()
-        columns = {name.strip().lower() for name in column_names(places.record)}
+        columns = {name.strip().lower() for name in column_names(finder.record)}
         if is_named or is_word or found.name != "label" or columns == {"prompt", "completion", "label"}:
-            places.take("label", found)
+            finder.take("label", found)
             if not flag:
-                places.notes.add(note("rejected", found.column))
+                finder.notes.add(note("rejected", found.column))
             return not flag
         if not flag:
-            places.pass_over(found, "zero_label")
+            finder.ignore(found, "zero_label")
     return False

@@ -1,4 +1,4 @@
-"""What vendors and frameworks call things. A new dialect is, as a rule, new entries here."""
+"""The names that vendors and frameworks give to columns, roles and parts. Most new formats only add to these."""
 
 from hyper_parallel.data.constants import MODALITY, ROLE_SUPPORTED
 
@@ -32,7 +32,7 @@ LOOSE_MESSAGES = ("contents", "dialog", "dialogue", "turns", "chat")
 QUESTIONS = ("question", "query", "problem")
 # Beside messages that hold answers of their own, these are what the answers are graded by.
 REFERENCE_ANSWERS = ("solution", "answer")
-# In a column of reasoning, these are a setting and no thought.
+# In a column of reasoning, these are a setting, and not reasoning.
 REASONING_SETTINGS = ("on", "off", "true", "false", "none", "minimal", "low", "medium", "high")
 
 # The content of such a message is a call. The second kind continues the assistant's turn before it.

@@ -7,6 +7,16 @@ from typing import Any
 
 from hyper_parallel.data.constants import MODALITY
 from hyper_parallel.data.errors import RecordError
+from hyper_parallel.data.online.record_values import (
+    UNREADABLE_LITERAL,
+    as_list,
+    as_text,
+    dig,
+    first_key,
+    from_json,
+    is_blank,
+    structure_of,
+)
 from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.text.conversation.names import (
     BOOKKEEPING,
@@ -20,22 +30,12 @@ from hyper_parallel.data.text.conversation.names import (
     TOOL_GROUPS,
     TOOL_SCHEMAS,
 )
-from hyper_parallel.data.text.records import (
-    UNREADABLE_LITERAL,
-    as_list,
-    as_text,
-    dig,
-    first_key,
-    from_json,
-    is_blank,
-    structure_of,
-)
 
 Content = str | list[dict[str, Any]]
 
 
 def part_kind(part: Any, typed: bool = False) -> str | None:
-    """None for what is no part. With `typed`, one that has no `type` is none."""
+    """The kind of a content part, or None if it is not a part. With `typed`, a part must have a `type` key."""
     if not isinstance(part, Mapping):
         return None
     name = part.get("type")
@@ -45,7 +45,7 @@ def part_kind(part: Any, typed: bool = False) -> str | None:
 
 
 def holds_parts(value: Any) -> bool:
-    """For a place where any JSON may stand, so that only what could be nothing else is taken for parts."""
+    """Whether a value is unmistakably a list of parts. It is used where any other JSON is allowed too."""
 
     def is_part(part: Any) -> bool:
         return part_kind(part, typed=True) in ("text", "result", *MODALITY) or part_kind(part) == "result"
@@ -53,8 +53,8 @@ def holds_parts(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(map(is_part, value))
 
 
-class Parts:
-    """One content, taken apart. `results` are whole tool messages."""
+class ContentParts:
+    """Splits a message's content into text and media, reasoning, calls, tools, and results as tool messages."""
 
     def __init__(self, content: Any, notes: set[str]) -> None:
         self._notes = notes
@@ -132,7 +132,7 @@ class Parts:
         succeeded = ["is_error"] * (part.get("is_error") is False)
         self._notes.update(unused_keys("part_key", part, [*keys, *succeeded]))
         if isinstance(body, list) and all(part_kind(each) and (len(each) == 1 or "type" in each) for each in body):
-            content = Parts(body, self._notes).content
+            content = ContentParts(body, self._notes).content
         else:
             content = as_text(body, "has a tool result that")
         message = {"role": "tool", "content": content, "tool_call_id": identity, "name": name}
@@ -142,7 +142,7 @@ class Parts:
 def reasoning_text(value: Any, notes: set[str]) -> str:
     if not isinstance(value, list | tuple | Mapping):
         return as_text(value, "has reasoning that")
-    parts = Parts([value] if isinstance(value, Mapping) else value, notes)
+    parts = ContentParts([value] if isinstance(value, Mapping) else value, notes)
     if parts.calls or parts.results or any(part["type"] != "text" for part in parts.content if isinstance(part, dict)):
         raise RecordError("has reasoning that must be text.")
     return "\n\n".join([*parts.reasoning, *(part["text"] for part in parts.content if isinstance(part, dict))])
@@ -163,7 +163,7 @@ def _medium(kind: str, part: dict[str, Any], inner: Mapping[str, Any]) -> dict[s
 
 
 def unused_keys(kind: str, owner: Mapping[str, Any], used: Iterable[str | None]) -> list[str]:
-    """A note for each other key that holds something."""
+    """A note for each key of `owner` that holds something and is not in `used`."""
     left = owner.keys() - used
     return [note(kind, key) for key in left if key not in BOOKKEEPING and not is_blank(owner[key])]
 
@@ -193,7 +193,7 @@ def _read_call(call: Any, notes: set[str]) -> dict[str, Any]:
 
 
 def parse_written_calls(text: str) -> list[dict[str, Any]] | None:
-    """From JSON, or from lines such as `tide(port="Leith")`; None for any other text."""
+    """Parse tool calls from JSON, or from lines such as `tide(port="Leith")`. Any other text gives None."""
     try:
         if not isinstance(calls := structure_of(text), str):
             return read_calls(calls, set())
@@ -204,15 +204,15 @@ def parse_written_calls(text: str) -> list[dict[str, Any]] | None:
             for call in statement.value.elts if isinstance(statement.value, ast.List) else [statement.value]:
                 if not isinstance(call, ast.Call) or call.args or not all(each.arg for each in call.keywords):
                     return None
-                arguments = {each.arg: ast.literal_eval(_JsonWords().visit(each.value)) for each in call.keywords}
+                arguments = {each.arg: ast.literal_eval(_JsonConstants().visit(each.value)) for each in call.keywords}
                 calls.append({"name": ast.unparse(call.func), "arguments": json.loads(json.dumps(arguments))})
         return read_calls(calls, set())
     except UNREADABLE_LITERAL:
         return None
 
 
-class _JsonWords(ast.NodeTransformer):
-    """Such lines spell their values as JSON does."""
+class _JsonConstants(ast.NodeTransformer):
+    """Reads true, false and null, which written calls spell as JSON does."""
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         return ast.Constant(json.loads(node.id))
@@ -232,11 +232,11 @@ def read_tools(tools: Any) -> list[dict[str, Any]] | None:
             schemas.append(tool)
     if not all(isinstance(schema, Mapping) for schema in schemas):
         raise RecordError("its tools must be a list of JSON schemas.")
-    return list(map(_wrapped, schemas)) or None
+    return list(map(_in_openai_form, schemas)) or None
 
 
-def _wrapped(tool: Any) -> dict[str, Any]:
-    """Templates read OpenAI's form; the others hold the bare function, and have their own word for its parameters."""
+def _in_openai_form(tool: Any) -> dict[str, Any]:
+    """Convert a tool's schema to OpenAI's form, which templates read. Other vendors give the bare function."""
     if "name" not in tool or "function" in tool:
         return tool
     if tool.get("parameters") is None and (key := first_key(tool, TOOL_SCHEMAS)):

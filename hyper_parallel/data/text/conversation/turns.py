@@ -1,4 +1,4 @@
-"""A record's turns, one after another, to the messages that chat templates read."""
+"""Converts a record's turns to the messages that chat templates read."""
 
 import json
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.constants import ROLE_SUPPORTED
 from hyper_parallel.data.errors import RecordError, suggest
+from hyper_parallel.data.online.record_values import as_flag, find_column, is_missing, list_columns
 from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.text.conversation.names import (
     CALL_ROLES,
@@ -21,7 +22,7 @@ from hyper_parallel.data.text.conversation.names import (
     WRITTEN_TOOLS,
 )
 from hyper_parallel.data.text.conversation.parts import (
-    Parts,
+    ContentParts,
     holds_parts,
     part_kind,
     read_calls,
@@ -29,23 +30,22 @@ from hyper_parallel.data.text.conversation.parts import (
     reasoning_text,
     unused_keys,
 )
-from hyper_parallel.data.text.records import as_flag, find_column, is_missing, list_columns
 
 Message = dict[str, Any]
 _READ_KEYS = ("role", "content", "tool_calls", WRITTEN_CALLS, *REASONING_KEYS)
 
 
-class Said(NamedTuple):
-    """A turn that a column holds bare."""
+class BareTurn(NamedTuple):
+    """A turn that a column holds as content alone, so that the column decides its role."""
 
     role: str
     content: Any
 
 
-def key_names(keys: Mapping[str, Any], place: str) -> tuple[str, ...]:
-    if place not in keys:
-        return USUAL_KEYS[place]
-    return (keys[place],) if keys[place] else ()
+def key_names(keys: Mapping[str, Any], slot: str) -> tuple[str, ...]:
+    if slot not in keys:
+        return USUAL_KEYS[slot]
+    return (keys[slot],) if keys[slot] else ()
 
 
 def content_text(message: Message) -> str:
@@ -53,8 +53,11 @@ def content_text(message: Message) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
-def give_reasoning(message: Message, reasoning: str) -> None:
-    """Under both names that templates read. Those that read `thinking` refuse it beside both content and a call."""
+def set_reasoning(message: Message, reasoning: str) -> None:
+    """Store reasoning under both keys that templates read.
+
+    `thinking` is left out if the message has both content and a call, because templates that read it refuse that.
+    """
     message["reasoning_content"] = reasoning
     if message["content"] and "tool_calls" in message:
         message.pop("thinking", None)
@@ -62,8 +65,8 @@ def give_reasoning(message: Message, reasoning: str) -> None:
         message["thinking"] = reasoning
 
 
-class Turns:
-    """`add` each turn. The sets hold positions in `messages`, as `Conversation` describes them."""
+class MessageBuilder:
+    """Builds `messages` from the turns given to `add`. Its other attributes are those of `Conversation`."""
 
     def __init__(self, keys: Mapping[str, Any], roles: Mapping[str, str], notes: set[str]) -> None:
         self._role_keys, self._content_keys = key_names(keys, "role"), key_names(keys, "content")
@@ -74,11 +77,11 @@ class Turns:
         self.contentless: set[int] = set()
         self.own_roles: dict[int, str] = {}
         self.tools: list[dict[str, Any]] = []
-        self._is_only_thought = False
+        self._last_is_only_reasoning = False
 
     def role_of(self, turn: Any) -> str | None:
-        """The role that ends the turn; None for what is no turn."""
-        if isinstance(turn, Said):
+        """The role of the turn's last speaker, or None if the value is not a turn."""
+        if isinstance(turn, BareTurn):
             return turn.role
         if isinstance(turn, list | tuple):
             return "assistant" if len(turn) == 2 and not is_missing(turn[1]) else "user"
@@ -94,7 +97,7 @@ class Turns:
         return isinstance(turn, Mapping) and self._role_key(turn) is not None
 
     def add(self, turn: Any, trained: bool = True) -> None:
-        if isinstance(turn, Said):
+        if isinstance(turn, BareTurn):
             self._add(turn.role, turn.content, {}, trained)
         elif isinstance(turn, list | tuple) and len(turn) == 2:
             self._add("user", turn[0], {}, trained)
@@ -143,7 +146,7 @@ class Turns:
             content = rest.pop(key) if (key := _key_of(rest, self._content_keys)) else None
             said = any(rest.get(name) for name in (*CALLS_KEYS, WRITTEN_CALLS)) or rest.keys() & set(REASONING_KEYS)
             if key is None and not said and not any(find_column(turn, name) for name in self._content_keys):
-                self._known(role)
+                self._checked_role(role)
                 raise RecordError(f"has no content; {list_columns(turn)}. Name the key with +data.keys.content=.")
             self._add(role, content, rest, trained, key)
         elif sides := self._sides(rest):
@@ -161,7 +164,7 @@ class Turns:
         else:
             raise RecordError(f"has no role; {list_columns(turn)}. Name the key with +data.keys.role=.")
 
-    def _known(self, given: Any) -> str:
+    def _checked_role(self, given: Any) -> str:
         if (alias := self._alias(given)) not in ROLES:
             raise RecordError(
                 f"has the unknown role {given!r:.60}; use {', '.join(ROLE_SUPPORTED)}.{suggest(given, ROLES)} "
@@ -172,8 +175,8 @@ class Turns:
     def _add(
         self, given: Any, content: Any, rest: Message, trained: bool, key: str | None = None, continues: bool = False
     ) -> None:
-        """`key` held the content. `rest` holds the others, which stay on the message for a template that reads them."""
-        alias, notes = self._known(given), self._notes
+        """Add one turn. `key` is where its content was, and `rest` has its other keys, which the message keeps."""
+        alias, notes = self._checked_role(given), self._notes
         role, trained = ROLES[alias], _pop_flags(rest) and trained
         written = next(filter(None, (rest.pop(key, None) for key in CALLS_KEYS)), None)
         if not isinstance(rest.get(WRITTEN_CALLS, ""), str):
@@ -182,7 +185,7 @@ class Turns:
             written, content = content, None
         if role == "tool" and not (key == "parts" or isinstance(content, str | None) or holds_parts(content)):
             content = _result_json(content)
-        parts = Parts(content, notes)
+        parts = ContentParts(content, notes)
         calls = parts.calls + (read_calls(written, notes) if written else [])
         reasoning = next(filter(None, (reasoning_text(rest[key], notes) for key in REASONING_KEYS if key in rest)), "")
         if role != "assistant" and (calls or reasoning or parts.reasoning):
@@ -200,7 +203,7 @@ class Turns:
             message |= {key: reasoning for key in REASONING_KEYS if not isinstance(rest.get(key, ""), str)}
             message["reasoning_content"] = reasoning
         if any(parts.reasoning):
-            give_reasoning(message, "\n\n".join(dict.fromkeys(filter(None, [reasoning, *parts.reasoning]))))
+            set_reasoning(message, "\n\n".join(dict.fromkeys(filter(None, [reasoning, *parts.reasoning]))))
         # Results answer the calls before them, so they precede whatever else the user says.
         for result in parts.results if role != "assistant" else ():
             self._append(result, trained)
@@ -211,7 +214,7 @@ class Turns:
                 if alias in TEMPLATE_ROLES:
                     self.own_roles[len(self.messages)] = alias
                 self._append(message, trained)
-            self._is_only_thought = continues and not calls and not parts.content
+            self._last_is_only_reasoning = continues and not calls and not parts.content
         if role == "assistant" and parts.results:
             raise RecordError("holds a tool's result in the assistant's own turn. Give it a turn of the role tool.")
 
@@ -223,17 +226,17 @@ class Turns:
             return False
 
     def _append(self, message: Message, trained: bool) -> None:
-        if self._is_only_thought and self._join(message, trained, False):
-            self._is_only_thought = False
+        if self._last_is_only_reasoning and self._join(message, trained, False):
+            self._last_is_only_reasoning = False
             return
         if not trained:
             self.untrained.add(len(self.messages))
         self.messages.append(message)
-        self._is_only_thought = False
+        self._last_is_only_reasoning = False
 
     def _join(self, message: Message, trained: bool, continues: bool) -> bool:
-        """Make it part of the assistant's turn before it, where a dialect writes one turn as several."""
-        if not (continues or self._is_only_thought) or not self.messages:
+        """Merge a message into the previous assistant turn, for formats that split turns. Return whether it was."""
+        if not (continues or self._last_is_only_reasoning) or not self.messages:
             return False
         last, at = self.messages[-1], len(self.messages) - 1
         if not last["role"] == message["role"] == "assistant" or trained == (at in self.untrained):
@@ -244,7 +247,7 @@ class Turns:
         if calls := last.get("tool_calls", []) + message.get("tool_calls", []):
             joined["tool_calls"] = calls
         if reasoning := "\n\n".join(filter(None, (each.get("reasoning_content") for each in (last, message)))):
-            give_reasoning(joined, reasoning)
+            set_reasoning(joined, reasoning)
         self.messages[at] = joined
         if joined["content"]:
             self.contentless.discard(at)
@@ -259,7 +262,7 @@ def _key_of(turn: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
 
 
 def _pop_flags(message: Message) -> bool:
-    """Whether its flags let it be trained on."""
+    """Remove a message's loss flags, and return whether they allow training on it."""
     trained = True
     for key in [key for key in message if isinstance(key, str) and key.lower() in LOSS_FLAGS]:
         if not is_missing(value := message.pop(key)):

@@ -16,7 +16,7 @@ from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.omni.decoder import MediaDecoder
 from hyper_parallel.data.omni.demo import demo_processor, write_tone, write_video
 from hyper_parallel.data.omni.processor import MediaProcessor
-from hyper_parallel.data.omni.references import Reference
+from hyper_parallel.data.omni.references import MediaReference
 from hyper_parallel.data.text import build_tokenizer
 from hyper_parallel.trainer.models.omni import build_tiny_omni_model
 from tests.data.omni.media import chat, noise, write_records
@@ -110,7 +110,7 @@ def test_qwen2_vl_images_and_video(tmp_path, build, dummy_media):
     ]
     dataset = build(write_records(tmp_path / "a.jsonl", records), dummy_media=dummy_media)
     processor = dataset.media_layout.processor.processor
-    frames = list(MediaDecoder().frames(Reference("video", str(tmp_path / "a.mp4"))))
+    frames = list(MediaDecoder().frames(MediaReference("video", str(tmp_path / "a.mp4"))))
     video, grid = video_by_hand(processor.image_processor, frames)
     assert grid.tolist() == [[5, 4, 6]]
     torch.testing.assert_close(torch.tensor(dataset[2]["pixel_values_videos"]), video)
@@ -196,7 +196,9 @@ def test_audio_on_a_tiny_audio_flamingo(tmp_path, build, cache_dir):
     path = write_records(tmp_path / "a.jsonl", records)
     dataset = build(path, tokenizer)
     processor = dataset.media_layout.processor.processor
-    sounds = [[MediaDecoder().audio(Reference("audio", str(tmp_path / f"{number}.wav")), 16000)] for number in range(3)]
+    sounds = [
+        [MediaDecoder().audio(MediaReference("audio", str(tmp_path / f"{number}.wav")), 16000)] for number in range(3)
+    ]
     unpacked = [
         dict(processor(text=[processor.apply_chat_template(record["messages"])], audio=own))
         for record, own in zip(records, [*sounds, None], strict=True)
@@ -235,7 +237,7 @@ def test_other_processors_give_their_own_ids_and_features(tmp_path, build, cache
     path = write_records(tmp_path / "a.jsonl", [record])
     dataset = build(path, build_tokenizer(tmp_path / "model"), processor_options=options)
     processor = dataset.media_layout.processor.processor
-    sound = MediaDecoder().audio(Reference("audio", str(tmp_path / "audio")), 16000)
+    sound = MediaDecoder().audio(MediaReference("audio", str(tmp_path / "audio")), 16000)
     media = {"audio": [sound], "sampling_rate": 16000} if modality == "audio" else {"images": [noise(100, 70)]}
     own = processor(text=[processor.apply_chat_template(record["messages"])], return_tensors="pt", **media)
     mine, _ = inputs_of(dataset, [[0]])

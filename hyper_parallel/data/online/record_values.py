@@ -1,4 +1,4 @@
-"""Finding a record's columns by name, whatever their case."""
+"""Finds a record's columns by name, whatever their case, and reads their values as text, flags or lists."""
 
 import ast
 import json
@@ -12,8 +12,6 @@ from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.online.listing import file_format
 
 _MOST_LISTED = 40
-
-
 _FLAG_WORDS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 UNREADABLE_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
@@ -23,7 +21,7 @@ def column_names(record: Mapping[str, Any]) -> list[str]:
 
 
 def list_columns(record: Mapping[str, Any]) -> str:
-    """A clause for an error message."""
+    """A clause that lists the record's columns, for an error message."""
     names = [name[:60] for name in column_names(record)]
     more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     return f"its columns are {', '.join(names[:_MOST_LISTED])}{more}" if names else "it has no columns"
@@ -37,14 +35,6 @@ def find_column(record: Mapping[str, Any], name: str) -> str | None:
     if len(matches) > 1:
         raise RecordError(f"its columns {' and '.join(matches)} could both be {name}. Name one of them exactly.")
     return matches[0] if matches else None
-
-
-def first_value(record: Mapping[str, Any], names: Iterable[str]) -> Any:
-    """The value of the first of these columns that is there and not null."""
-    for name in names:
-        if (column := find_column(record, name)) is not None and record[column] is not None:
-            return record[column]
-    return None
 
 
 def check_record(record: Any) -> None:
@@ -75,7 +65,7 @@ def first_key(owner: Mapping[str, Any], names: Iterable[str]) -> str | None:
 
 
 def as_text(value: Any, subject: str) -> str:
-    """A number or an object is its JSON, as a CSV would hold it."""
+    """The value as text. A number or an object becomes its JSON, as a CSV would hold it."""
     if isinstance(value, str):
         return value
     if is_missing(value):
@@ -87,14 +77,14 @@ def as_text(value: Any, subject: str) -> str:
 
 
 def as_flag(value: Any) -> bool | None:
-    """None for anything but true, false, 1 and 0."""
+    """The value as a bool, or None if it is anything but true, false, 1 or 0."""
     if isinstance(value, str):
         return _FLAG_WORDS.get(value.strip().lower())
     return bool(value) if isinstance(value, int | float) and value in (0, 1) else None
 
 
 def from_json(value: Any, subject: str) -> Any:
-    """Text is JSON, or the Python spelling of a list or a dict that pandas leaves in a CSV."""
+    """Parse a string as JSON, or as the Python literal that pandas writes to a CSV. Other values pass through."""
     if not isinstance(value, str):
         return value
     try:
@@ -107,7 +97,7 @@ def from_json(value: Any, subject: str) -> Any:
 
 
 def structure_of(value: Any) -> Any:
-    """The list or object that a text spells, or else the value as it is."""
+    """Parse a string that holds a list or an object. Any other value is returned as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(RecordError):
             return from_json(value, "")
@@ -126,7 +116,7 @@ def as_list(value: Any, subject: str) -> list[Any]:
 
 
 def dig(value: Any, path: str) -> Any:
-    """What a dotted path of keys and positions leads to, or None."""
+    """Follow a dotted path of keys and list positions into a value. Return None if it leads nowhere."""
     for step in path.split("."):
         value = structure_of(value)
         if isinstance(value, Mapping):

@@ -4,7 +4,6 @@ import pickle
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -103,29 +102,28 @@ def test_measuring_decodes_nothing_and_happens_once(tmp_path, build, monkeypatch
     assert sum(message.startswith("Measuring") for message in logged) == 1
 
 
-def write_long_album(folder):
-    """Enough records that measuring them is worth starting processes."""
-    path = Path(write_album(folder, 20))
-    path.write_text(path.read_text() * 105)
-    return str(path)
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Makes even 20 records worth starting workers for."""
+    monkeypatch.setattr("hyper_parallel.data.omni.dataset._RECORDS_WITHOUT_WORKERS", 0)
+    monkeypatch.setattr("hyper_parallel.data.prepare.inputs.CHUNK_BYTES", 4096)
 
 
-@pytest.mark.slow
-def test_measuring_in_processes_gives_the_same_table_wherever_the_data_lies(tmp_path, build):
+def test_measuring_in_processes_gives_the_same_table_wherever_the_data_lies(tmp_path, build, small_chunks):
     (tmp_path / "here").mkdir()
-    alone = build(write_long_album(tmp_path / "here"), measure_workers=1)
+    alone = build(write_album(tmp_path / "here", 20), measure_workers=1)
     shutil.copytree(tmp_path / "here", tmp_path / "there")
     together = build(str(tmp_path / "there" / "album.jsonl"), measure_workers=2)
     assert together.store.folder != alone.store.folder and together.fingerprint() == alone.fingerprint()
 
 
 @pytest.mark.slow
-def test_a_measuring_process_that_dies_is_an_error_that_names_the_option(tmp_path, build):
+def test_a_measuring_process_that_dies_is_an_error_that_names_the_option(tmp_path, build, small_chunks):
     def die_in_a_worker(record, parent=os.getpid()):  # noqa: B008
         return {"input_ids": [1, 2]} if os.getpid() == parent else os._exit(1)
 
     with pytest.raises(DataError, match=r"worker process died.*data\.measure_workers"):
-        build(write_long_album(tmp_path), None, data_transform=die_in_a_worker, measure_workers=2)
+        build(write_album(tmp_path, 20), None, data_transform=die_in_a_worker, measure_workers=2)
 
 
 def test_settings_that_change_tokens_are_measured_anew(tmp_path, build):

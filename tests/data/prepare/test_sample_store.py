@@ -13,6 +13,7 @@ from hyper_parallel.data.registry import build_dataset
 from tests.data.text.corpora import write_lines
 from tests.data.text.tokenizers_offline import byte_tokenizer
 from tests.group_records import KINDS, group_records
+from tests.tasks.configs import compose
 
 TOKENIZER = byte_tokenizer()
 FIELDS = {"number": "sample"}
@@ -27,7 +28,7 @@ def loader(folder, kind, *overrides, route="cached", **ranks):
     options += [f"data={'stream' if route == 'stream' else name}", f"data.path={path}", f"cache_dir={folder}/cache"]
     options += ["data.model_assets.chat_template=chatml", "+fields.number=sample", "dataloader.provenance=true"]
     options += ["packing.seq_len=256", "packing.window=16", "dataloader.global_batch_size=2", *overrides]
-    return hp.build_dataloader(hp.compose_config(options), tokenizer=TOKENIZER, **ranks)
+    return hp.build_dataloader(compose(options), tokenizer=TOKENIZER, **ranks)
 
 
 def plain(batch):

@@ -22,6 +22,8 @@ SHARED_FILES = {
 }
 SHARED_FILES["text"] += ["web_en.parquet", "wiki_demo.txt"]
 SHARED_FILES["chat"] += ["retail_tool_calls.jsonl", "self_instruct_human.jsonl", "t0_ropes_prompt_completion.jsonl"]
+ONE_OF_EACH_FORMAT = ["banking77_test.csv", "cc_en_head-0174.jsonl.gz", "commoncrawl_wide.parquet", "wiki_demo.txt"]
+ONE_OF_EACH_FORMAT += ["kto_en_demo.json"]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +46,14 @@ def batches(*overrides, split="train"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind, names in SHARED_FILES.items() for name in names])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        pytest.param(kind, name, marks=() if name in ONE_OF_EACH_FORMAT else pytest.mark.exhaustive)
+        for kind, names in SHARED_FILES.items()
+        for name in names
+    ],
+)
 def test_every_real_file_gives_batches(shared_data, cache_dir, kind, name):
     overrides = [f"data={kind}", f"data.path={shared_data / kind / name}", f"cache_dir={cache_dir}"]
     overrides += [

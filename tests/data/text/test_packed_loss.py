@@ -9,11 +9,13 @@ from tests.hub import fetched
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.fixture(scope="module")
-def model():
+@pytest.fixture(params=[2, pytest.param(30, marks=pytest.mark.exhaustive)], ids="{} layers".format)
+def model(request):
+    """The real model, with its first layers or with all of them."""
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(fetched(MODEL, "model.safetensors"), dtype=torch.float32).eval()
+    name = fetched(MODEL, "model.safetensors")
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, num_hidden_layers=request.param).eval()
 
 
 def unpacked_loss(model, tokenizer, messages):

@@ -25,6 +25,7 @@ if find_spec("trl") is None:
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 STOCK = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 NAMED = ["qwen2_5", "qwen3", "llama3", "llama3_1", "gemma3", "mistral", "phi3", "phi4", "deepseekv3", "gptoss"]
+ONE_OF_EACH_LAYOUT = ["cohere", "deepseek_r1_distill", "diffusion_gemma", "glm4moe", "olmo3_instruct", "smolvlm"]
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
@@ -212,6 +213,7 @@ def verdict_of(name):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_no_template_is_masked_wrongly_and_only_one_is_ever_refused():
     verdicts = {name: verdict_of(name) for name in STOCK}
     counts = Counter(verdict for verdict, _, _ in verdicts.values())
@@ -221,6 +223,12 @@ def test_no_template_is_masked_wrongly_and_only_one_is_ever_refused():
     assert [name for name, (verdict, _, _) in verdicts.items() if verdict == "refused"] == ["diffusion_gemma"]
     assert counts["right"] == 107, "trl ships other templates now: update this count and docs/chat.md"
     assert compared >= 3 * len(STOCK)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_LAYOUT)
+def test_a_template_with_an_unusual_layout_is_masked_rightly_or_refused(name):
+    verdict, reasons, _ = verdict_of(name)
+    assert verdict == ("refused" if name == "diffusion_gemma" else "right"), reasons
 
 
 @pytest.mark.parametrize("name", NAMED)
@@ -251,11 +259,15 @@ def test_ids_are_the_tokenizers_own_and_the_targets_spell_the_spans(name):
     assert tokenizer.decode(ids[mask]).split() == "".join(text[start:stop] for start, stop in spans).split()
 
 
-@pytest.mark.slow
-def test_data_that_quotes_the_template_moves_no_target():
+@pytest.mark.parametrize(
+    "names",
+    [[name for name in NAMED if name in STOCK], pytest.param(STOCK, marks=[pytest.mark.slow, pytest.mark.exhaustive])],
+    ids=["well known", "all"],
+)
+def test_data_that_quotes_the_template_moves_no_target(names):
     """Each message holds a whole rendered exchange, special tokens included. Its targets grow by just that."""
     refused = set()
-    for name in STOCK:
+    for name in names:
         quote = rendering_of(name, "one turn").text
         quote = re.sub(r"</?think>|Own1|Other1", "", quote[quote.index("Other1") :]).strip()
         exchanges = [

@@ -12,6 +12,7 @@ from hyper_parallel.data.errors import ConfigError
         ("batch_size=8", "Did you mean dataloader.global_batch_size or dataloader.micro_batch_size?"),
         ("model.name=gpt2", "an option only of model=pretrained"),
         ("data=chat data.keys.prompt=query", "needs a plus: +data.keys.prompt="),
+        ("data.csv_quotes=false", "only of data=chat or data=omni or data=preference or data=stream or data=text."),
         ("+data=chat", "no plus: data=chat"),
         ("train.max_steps=many", "train.max_steps=many: Value"),
         ("data=indexd", "Did you mean indexed?"),

@@ -5,8 +5,9 @@ import pytest
 
 from tests.runs import ROOT
 
+pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
-@pytest.mark.slow
+
 @pytest.mark.parametrize(
     ("script", "words"), [("fault_drill.py", "steps with other rows"), ("soak.py", "1,200 shards")]
 )
@@ -16,7 +17,6 @@ def test_the_short_drill_passes(script, words):
     assert result.returncode == 0 and words in result.stdout, result.stdout + result.stderr
 
 
-@pytest.mark.slow
 def test_one_fault_of_each_kind_on_several_ranks_changes_no_step():
     command = [sys.executable, str(ROOT / "benchmarks" / "fault_drill.py"), "--faults=6"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)

@@ -68,7 +68,14 @@ def test_the_installed_command_composes_with_a_users_config_dir(installed, tmp_p
     assert "packing: best_fit, concat, greedy, none, tight" in run(installed[0], tmp_path, "--help")
 
 
-@pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
+# tests/docs follows every guide, so one of them shows that the wheel can do so too.
+@pytest.mark.parametrize(
+    "guide",
+    [
+        pytest.param(each, id=each.stem, marks=() if each.stem == "own_trainer" else pytest.mark.exhaustive)
+        for each in GUIDES
+    ],
+)
 def test_each_guides_first_command_runs_from_the_wheel(installed, guide, tmp_path):
     block = read_page(guide)[0]
     block.write_files(tmp_path)

@@ -15,7 +15,7 @@ def _composed(groups):
 
 
 def compose(overrides):
-    """Composes each set of group choices once, and sets the other keys on a copy."""
+    """Composes each set of group choices once, and sets the other keys on a copy, which is not checked."""
     groups = [each for each in overrides if each.partition("=")[0] in ("task", "data", "model", "packing", "sampler")]
     cfg = pickle.loads(_composed(tuple(sorted(groups))))
     for each in OverridesParser.create().parse_overrides([each for each in overrides if each not in groups]):

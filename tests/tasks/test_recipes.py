@@ -189,7 +189,7 @@ def test_the_shipped_recipe_is_killed_resumes_on_other_ranks_without_a_shard_and
         )["run"]
 
     first_plan = plan()
-    with command(tmp_path, *recipe, *BIGRAM, "launcher.nproc=2", f"hydra.run.dir={run}") as process:
+    with command(tmp_path, *recipe, *BIGRAM, f"hydra.run.dir={run}", torchrun=["--nproc-per-node=2"]) as process:
         wait_until(lambda: len(read_metrics(run)) > 12, process)
         for member in [*process.children(recursive=True), process]:
             member.send_signal(signal.SIGKILL)

@@ -1,35 +1,57 @@
-"""Attention sample by sample, as an implementation and a mask that transformers can be given by name."""
+"""Attention within each sample, as an implementation and a mask that transformers can be given by name."""
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.modeling.attention_kernels import Attention, find_kernel, is_flash
-from hyper_parallel.modeling.segments import OFFSETS, Segments
+from hyper_parallel.modeling.attention_kernels import (
+    FLEX,
+    Attention,
+    Bounds,
+    Locality,
+    candidates,
+    is_flash,
+    run_kernel,
+)
+from hyper_parallel.modeling.attention_trial import try_kernel
+from hyper_parallel.modeling.kernel_choice import autocast_type, choice_of, choose
+from hyper_parallel.modeling.segments import OFFSETS, Segments, computed_once
 
 NAME = "hyper_parallel"
-# Arguments of a layer that describe the whole micro-batch.
-_OF_THE_WHOLE = ("position_ids", *OFFSETS)
+# Options of a layer that describe the whole micro-batch, and so no sample of it.
+_MICRO_BATCH_OPTIONS = ("position_ids", *OFFSETS)
+
+
+class KernelUse(NamedTuple):
+    """Whether fused kernels may run in a forward pass, and which of them are traced into compiled layers."""
+
+    allowed: bool = True
+    traced: frozenset[str] = frozenset()
 
 
 class AttentionSwitch(NamedTuple):
-    """A config's own implementation, the one of `sdpa` and `eager` that equals it, and the micro-batch under way."""
+    """What holds for a config while its attention is switched to ours.
+
+    own: the implementation that the config named.
+    plain: whichever of `sdpa` and `eager` gives the same result as that one.
+    """
 
     config: Any
     own: str
     plain: str
     segments: Segments
+    kernels: KernelUse
 
 
 _switched: dict[int, AttentionSwitch] = {}
 
 
 def plain_implementation(model: Any, config: Any) -> str | None:
-    """None for an implementation that is not transformers' own, which may do anything."""
+    """`sdpa` or `eager`, or None for an implementation that is not transformers' own, which may do anything."""
     own = config._attn_implementation or "eager"
     if own in ("sdpa", "eager"):
         return own
@@ -46,14 +68,15 @@ def _register() -> None:
     AttentionMaskInterface.register(NAME, _make_mask)
 
 
-def switch_on(model: Any, config: Any, segments: Segments) -> None:
-    """Only this config: its setter would switch the encoders' too."""
+def switch_on(model: Any, config: Any, segments: Segments, kernels: KernelUse) -> None:
+    """Switch this config alone. Its own setter would switch the configs of the media encoders too."""
     _register()
     switch_off(config)
     own, plain = config._attn_implementation, plain_implementation(model, config)
     if plain is None:
         raise ConfigError(f"The model's attention became {own} after it was prepared. Call hp.prepare_model again.")
-    _switched[id(config)], config._attn_implementation_internal = AttentionSwitch(config, own, plain, segments), NAME
+    _switched[id(config)] = AttentionSwitch(config, own, plain, segments, kernels)
+    config._attn_implementation_internal = NAME
 
 
 def switch_off(config: Any) -> None:
@@ -61,14 +84,14 @@ def switch_off(config: Any) -> None:
         config._attn_implementation_internal = switch.own
 
 
-def _function(name: str, module: Any) -> Callable[..., Any]:
+def _attention_function(name: str, module: Any) -> Callable[..., Any]:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     if name != "eager":
         return ALL_ATTENTION_FUNCTIONS[name]
-    # Each model has its own, with its sinks or soft cap.
-    homes = (vars(sys.modules[kind.__module__]) for kind in type(module).__mro__)
-    return next(home["eager_attention_forward"] for home in homes if "eager_attention_forward" in home)
+    # Each model's file has its own eager function, with that model's sinks or soft cap.
+    files = (vars(sys.modules[kind.__module__]) for kind in type(module).__mro__)
+    return next(names["eager_attention_forward"] for names in files if "eager_attention_forward" in names)
 
 
 def _mask_function(name: str) -> Callable[..., Any]:
@@ -77,43 +100,70 @@ def _mask_function(name: str) -> Callable[..., Any]:
     return ALL_MASK_ATTENTION_FUNCTIONS[name]
 
 
+def length_class(width: int) -> int:
+    """A power of two that no sample exceeds, in a row of this width or in a trial. A larger window counts as none."""
+    return max(1 << (width - 1).bit_length(), 512)
+
+
 class SampleMask:
-    """Stands in for a micro-batch's mask. It gives each sample the mask that transformers would make for it alone."""
+    """Stands in for a micro-batch's mask. It gives each sample the mask that transformers would make for it alone.
+
+    request: the arguments with which transformers asked for the mask.
+    traced_bounds: what a compiled layer gives its kernel, or None where attention stays outside the graph.
+    """
 
     def __init__(self, switch: AttentionSwitch, request: dict[str, Any]) -> None:
-        self.switch, self.request = switch, request
-        # Otherwise it also looks tokens up by their place in the row, as where an image's tokens all see each other.
+        self.switch, self.request, self.implementation = switch, request, switch.own
+        # A mask that is not causal looks tokens up by their place in the row, as when an image's tokens see each other.
         self.is_causal = request.get("allow_is_causal_skip", True)
+        self.locality, size = Locality(), request.get("local_size")
+        if size is not None and size < length_class(switch.segments.shape[1]):
+            is_chunk = size == getattr(switch.config, "attention_chunk_size", None)
+            self.locality = Locality(chunk=size) if is_chunk else Locality(window=size)
+        self.traced_bounds: Bounds | None = None
 
     def over(self, segments: Segments) -> "SampleMask":
+        """The same kind of mask for other segments."""
         if not self.is_causal:
-            raise ConfigError("This model's mask reads the row, and a layer of it needs each sample in its own row.")
+            raise ConfigError(
+                "This model's mask depends on places in the row, and one of its layers needs each sample in a row of "
+                "its own. Call hp.prepare_model(model, form='rows'), or set model.form=rows."
+            )
         return SampleMask(self.switch._replace(segments=segments), self.request)
 
-    def of_sample(self, length: int, before: int = 0, start: int = 0) -> torch.Tensor | None:
-        """For the last `length` tokens of a sample that has `before` more."""
+    @computed_once
+    def bounds(self) -> Bounds:
+        return Bounds.of(self.switch.segments, self.locality, with_blocks=False)
+
+    @computed_once
+    def bounds_with_blocks(self) -> Bounds:
+        return Bounds.of(self.switch.segments, self.locality, with_blocks=True)
+
+    @computed_once
+    def by_segment(self) -> list[torch.Tensor | None]:
+        """Each segment's own mask. It is None for padding, and where transformers needs none."""
+        segments = self.switch.segments
+        places = zip(segments.lengths.tolist(), segments.before.tolist(), segments.starts.tolist(), strict=True)
+        return [
+            None if skip else self._of_segment(*place) for place, skip in zip(places, segments.padding, strict=True)
+        ]
+
+    def _of_segment(self, length: int, before: int, start: int) -> torch.Tensor | None:
+        """The mask for the last `length` tokens of a sample that has `before` more."""
         if before and not self.is_causal:
-            raise ConfigError("This model's mask reads the row, so its samples cannot share their beginnings.")
+            raise ConfigError(
+                "This model's mask depends on places in the row, so its samples cannot share their prefixes. "
+                "Set packing.share_prefixes=false."
+            )
         row, column = (0, 0) if self.is_causal else divmod(start, self.switch.segments.shape[1])
         allows = self.request["mask_function"]
 
-        def within(batch: Any, head: Any, query: Any, key: Any) -> Any:
+        def shifted(batch: Any, head: Any, query: Any, key: Any) -> Any:
             return allows(batch + row, head, query + column, key + column)
 
-        own = {
-            "batch_size": 1,
-            "q_length": length,
-            "q_offset": before,
-            "kv_length": before + length,
-            "attention_mask": None,
-        }
-        return _mask_function(self.switch.plain)(**self.request | own | {"mask_function": within})
-
-    @cached_property
-    def of_each(self) -> list[torch.Tensor | None]:
-        segments = self.switch.segments
-        places = zip(segments.lengths.tolist(), segments.before.tolist(), segments.starts.tolist(), strict=True)
-        return [None if skip else self.of_sample(*place) for place, skip in zip(places, segments.padding, strict=True)]
+        sizes = {"batch_size": 1, "q_length": length, "q_offset": before, "kv_length": before + length}
+        request = self.request | sizes | {"attention_mask": None, "mask_function": shifted}
+        return _mask_function(self.switch.plain)(**request)
 
 
 @torch.compiler.disable
@@ -122,67 +172,109 @@ def _make_mask(**request: Any) -> Any:
     rows, width = switch.segments.shape
     if (request["batch_size"], request["q_length"], request["kv_length"]) != (rows, width, width):
         return _mask_function(switch.own)(**request)
-    return SampleMask(switch, request)
+    mask, traced = SampleMask(switch, request), switch.kernels.traced
+    if traced and mask.is_causal:
+        mask.traced_bounds = mask.bounds_with_blocks if FLEX in traced else mask.bounds
+    return mask
+
+
+def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **options: Any) -> Any:
+    """`torch.compile` traces this, so it reads no lengths, and leaves all but a chosen kernel to `_attend_eagerly`."""
+    mask = attention_mask
+    if isinstance(mask, SampleMask) and mask.traced_bounds is not None:
+        attention, states = _call_of(module, mask, options, query.shape[2]), _by_token(query, key, value, cast=True)
+        choice = choice_of(module, _kind_of(attention, mask, states[0]))
+        if choice is not None and choice.kernel is not None and query.device == mask.traced_bounds.query_edges.device:
+            output = run_kernel(choice.kernel, attention, states, mask.traced_bounds)
+            return output.unflatten(0, (query.shape[0], query.shape[2])), None
+    return _attend_eagerly(module, query, key, value, mask, options)
 
 
 @torch.compiler.disable
-def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **options: Any) -> Any:
-    mask = attention_mask
+def _attend_eagerly(module: Any, query: Any, key: Any, value: Any, mask: Any, options: dict[str, Any]) -> Any:
     if not isinstance(mask, SampleMask):
         switch = _switched[id(module.config)]
         if (len(query), query.shape[2], key.shape[2]) == (*switch.segments.shape, switch.segments.shape[1]):
-            raise _beyond(module, "a mask of its own")
-        return _function(switch.own, module)(module, query, key, value, mask, **options)
-    switch, segments, device = mask.switch, mask.switch.segments, query.device.type
-    options = {name: option for name, option in options.items() if name not in _OF_THE_WHOLE}
-    for name, option in options.items():
-        if torch.is_tensor(option) and option.ndim > 2 and segments.shape[1] in option.shape[1:]:
-            raise _beyond(module, f"{name} for the whole row")
-    states = tuple(state.transpose(1, 2).flatten(0, 1) for state in (query, key, value))
-    if torch.is_autocast_enabled(device) and switch.plain != "eager":
-        states = tuple(state.to(torch.get_autocast_dtype(device)) for state in states)
-    elif is_flash(switch.own) and not torch.is_autocast_enabled(device) and query.dtype == torch.float32:
+            raise _needs_rows(module, "a mask of its own")
+        return _attention_function(switch.own, module)(module, query, key, value, mask, **options)
+    switch, segments = mask.switch, mask.switch.segments
+    attention, states = _call_of(module, mask, options, segments.shape[1]), _by_token(query, key, value, cast=True)
+    if is_flash(switch.own) and states[0].dtype == torch.float32:
         raise ConfigError(
             f"attn_implementation={switch.own} takes only 16-bit values, and the model computes in float32. "
             "Set train.bf16=true (in your own loop, use torch.autocast), or use sdpa."
         )
-    function = partial(_function(switch.plain, module), module)
-
-    def plain(trial: Sequence[torch.Tensor], runs: Segments) -> torch.Tensor:
-        return _loop(partial(function, **options | {"dropout": 0.0}), trial, runs, mask.over(runs).of_each)
-
-    longest, local = int((segments.before + segments.lengths).max()), mask.request.get("local_size")
-    window = local if local is not None and options.get("sliding_window") == local else None
-    kernel = None
-    if mask.is_causal and (local is None or window is not None or longest <= local):
-        attention = Attention(module, switch.own, window, options, segments.prefixes is not None)
-        kernel = find_kernel(attention, states, plain)
+    function = _attention_function(switch.plain, module)
+    kernel = _choose_kernel(attention, mask, states, function) if switch.kernels.allowed else None
     if kernel is not None:
-        output = kernel(states, segments)
+        bounds = mask.bounds_with_blocks if kernel == FLEX else mask.bounds
+        output = run_kernel(kernel, attention, states, bounds.to(query.device))
     else:
-        output = _loop(partial(function, **options), states, segments, mask.of_each)
+        # Under autocast, an eager function chooses the precision of each step itself.
+        states = _by_token(query, key, value, cast=False) if switch.plain == "eager" else states
+        output = _loop(partial(function, module, **attention.options), states, mask)
     return output.unflatten(0, segments.shape), None
 
 
-def _beyond(module: Any, what: str) -> ConfigError:
-    """A sparse attention may do this only in long rows, which no proof has met."""
+def _call_of(module: Any, mask: SampleMask, options: Mapping[str, Any], width: int) -> Attention:
+    options = {name: option for name, option in options.items() if name not in _MICRO_BATCH_OPTIONS}
+    for name, option in options.items():
+        if torch.is_tensor(option) and option.ndim > 2 and width in option.shape[1:]:
+            raise _needs_rows(module, f"{name} for the whole row")
+    return Attention(module, mask.implementation, mask.locality, options)
+
+
+def _by_token(query: Any, key: Any, value: Any, cast: bool) -> list[torch.Tensor]:
+    """From [rows, heads, width, size] to [tokens, heads, size]. With `cast` they take autocast's type, if it is on."""
+    states = [each.transpose(1, 2).flatten(0, 1) for each in (query, key, value)]
+    dtype = autocast_type(query.device) if cast else None
+    return states if dtype is None else [each.to(dtype) for each in states]
+
+
+def _kind_of(attention: Attention, mask: SampleMask, query: torch.Tensor) -> Hashable:
+    """All that may differ between two calls of one layer, and change which kernel is right."""
+    options, locality = attention.options, attention.locality
+    features = options.get("softcap") is None, options.get("s_aux") is None, options.get("position_bias") is None
+    of_mask = mask.is_causal, locality.window, locality.chunk
+    return str(query.device), query.dtype, attention.implementation, *of_mask, *features, not options.get("dropout")
+
+
+def _choose_kernel(
+    attention: Attention, mask: SampleMask, states: Sequence[torch.Tensor], function: Callable[..., Any]
+) -> str | None:
+    def plain(layer: Any, options: Mapping[str, Any], trial_states: Sequence[torch.Tensor], segments: Segments) -> Any:
+        return _loop(partial(function, layer, **options), trial_states, mask.over(segments))
+
+    query = states[0]
+    return choose(
+        attention.module,
+        _kind_of(attention, mask, query),
+        query.device,
+        kernels=lambda: candidates(attention, query.dtype, query.device) if mask.is_causal else [],
+        trial=partial(try_kernel, attention, states, plain),
+        plain="a loop over samples" + ("" if mask.is_causal else ", since its mask is not causal"),
+    ).kernel
+
+
+def _needs_rows(module: Any, what: str) -> ConfigError:
+    """A sparse attention may do this in long rows only, which the proof has not met."""
     return ConfigError(
         f"{type(module).__name__} gives attention {what}, so it cannot run sample by sample. "
         "Call hp.prepare_model(model, form='rows'), or set model.form=rows."
     )
 
 
-def _loop(
-    function: Callable[..., Any], states: Sequence[torch.Tensor], runs: Segments, masks: list[Any]
-) -> torch.Tensor:
-    lengths, key_lengths = runs.lengths.tolist(), (runs.before + runs.lengths).tolist()
-    # Split, not sliced: each slice's backward pass would fill a tensor of the whole size.
+def _loop(function: Callable[..., Any], states: Sequence[torch.Tensor], mask: SampleMask) -> torch.Tensor:
+    """Call the model's own attention on each segment. The padding gets zeros."""
+    segments = mask.switch.segments
+    lengths, key_lengths = segments.lengths.tolist(), (segments.before + segments.lengths).tolist()
+    # Slices would do too, but the backward pass of each would fill a tensor of the whole size.
     queries = states[0][None].transpose(1, 2).split(lengths, 2)
-    keys, values = (runs.keys_from(state)[None].transpose(1, 2).split(key_lengths, 2) for state in states[1:])
-    samples = zip(queries, keys, values, masks, runs.padding, strict=True)
+    keys, values = (segments.keys_from(each)[None].transpose(1, 2).split(key_lengths, 2) for each in states[1:])
+    samples = zip(queries, keys, values, mask.by_segment, segments.padding, strict=True)
     outputs = [
-        None if is_padding else function(query, key, value, mask if mask is None else mask.to(query.device))[0][0]
-        for query, key, value, mask, is_padding in samples
+        None if is_padding else function(query, key, value, own if own is None else own.to(query.device))[0][0]
+        for query, key, value, own, is_padding in samples
     ]
     like = next(output for output in outputs if output is not None)
     sizes = zip(outputs, lengths, strict=True)

@@ -1,4 +1,4 @@
-"""A mixture of experts' auxiliary loss, on one scale: each micro-batch's counts by its share of the step's targets."""
+"""A mixture of experts' auxiliary loss. Each micro-batch's is weighted by its share of the step's targets."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ _COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
 
 
 def auxiliary_loss(model: Any, output: Any) -> torch.Tensor | None:
-    """With its coefficient. A model gives one only under `config.output_router_logits`."""
+    """The loss times its coefficient. A model gives one only under `config.output_router_logits`."""
     loss = getattr(output, "aux_loss", None)
     if model is None or not torch.is_tensor(loss):
         return None

@@ -10,10 +10,20 @@ from hyper_parallel.batching.targets import target_ids
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.distributed_data.delivery.device import on_host
 
+# OPT, BART and RoBERTa keep a few rows before their first position.
+_RESERVED_ROWS = 4
+
+
+def _has_table(model: torch.nn.Module, positions: int, tokens: torch.nn.Module) -> bool:
+    """Whether an embedding other than that of the `tokens`, or a precomputed matrix, has a row for each position."""
+    tables = [each for each in model.modules() if isinstance(each, torch.nn.Embedding) and each is not tokens]
+    sizes = [each.num_embeddings for each in tables] + [each.shape[-2] for each in model.buffers() if each.ndim > 1]
+    return any(0 <= size - positions <= _RESERVED_ROWS for size in sizes)
+
 
 @dataclass(frozen=True)
 class ModelLimits:
-    """The sizes of its token and position tables; None where there is none, or the model does not tell."""
+    """The sizes of a model's token and position tables. Each is None if there is none, or the model does not tell."""
 
     vocab_size: int | None = None
     positions: int | None = None
@@ -22,11 +32,12 @@ class ModelLimits:
     def of(cls, model: Any) -> "ModelLimits":
         if not hasattr(model, "get_input_embeddings"):
             return cls()
-        config = model.config.get_text_config()
-        # Rotary positions are computed, and go on past the length that the model was trained for.
-        rotary = getattr(config, "rope_parameters", None)
-        positions = None if rotary else getattr(config, "max_position_embeddings", None)
-        return cls(getattr(model.get_input_embeddings(), "num_embeddings", None), positions)
+        config, tokens = model.config.get_text_config(), model.get_input_embeddings()
+        # Rotary and recurrent models go on past the length that they were trained for. Only a table has an end.
+        positions = getattr(config, "max_position_embeddings", None)
+        if getattr(config, "rope_parameters", None) or not (positions and _has_table(model, positions, tokens)):
+            positions = None
+        return cls(getattr(tokens, "num_embeddings", None), positions)
 
     def check_seq_len(self, seq_len: int) -> None:
         if self.positions is not None and seq_len > self.positions:

@@ -1,4 +1,4 @@
-"""The inputs that a model gets for packed rows under a form, and the way back from its outputs."""
+"""Lays packed rows out as a form requires, and puts the model's outputs back in the places of their tokens."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,17 +10,18 @@ import torch
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.logger import warn_once
+from hyper_parallel.distributed_data.delivery.device import host_copy, on_host, upload
 from hyper_parallel.modeling.attention import plain_implementation
 from hyper_parallel.modeling.attention_kernels import is_flash
 from hyper_parallel.modeling.linear_head import Tail
 from hyper_parallel.modeling.patch import ForwardPatch
-from hyper_parallel.modeling.segments import OFFSETS, SampleRows, Segments
+from hyper_parallel.modeling.segments import OFFSETS, SampleRows, Segments, moved
 
-# The fastest first.
+# The kinds of form, the fastest first.
 KINDS = {
     "samples": "attention runs sample by sample",
-    "packed": "it parts a packed row's samples by position_ids",
-    "flat": "it parts a packed row's samples by cu_seq_lens",
+    "packed": "it separates a packed row's samples by position_ids",
+    "flat": "it separates a packed row's samples by cu_seq_lens",
     "rows": "each sample gets a row of its own, so packing saves nothing (packing=none packing.pad=longest does)",
     "given": "its inputs reach it unchecked",
 }
@@ -54,7 +55,7 @@ _AXES: WeakKeyDictionary[torch.nn.Module, int] = WeakKeyDictionary()
 
 
 def position_axes(model: Any) -> int:
-    """From the rotary module, since a config may leave the sections to the model's defaults."""
+    """The number of axes that a position has. It is read from the rotary module, since a config may not say."""
     if not isinstance(model, torch.nn.Module):
         return 1
     if model not in _AXES:
@@ -64,7 +65,7 @@ def position_axes(model: Any) -> int:
 
 
 def fit_positions(model: Any, model_inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Such a model keeps packed samples apart only when it gets all its axes, and the plain positions before them."""
+    """A model with several axes keeps samples apart only if it gets the plain positions and then all its axes."""
     positions = model_inputs.get("position_ids")
     if positions is None or positions.ndim != 2 or (axes := position_axes(model)) == 1:
         return model_inputs
@@ -83,6 +84,7 @@ def _per_token(inputs: Mapping[str, Any], shape: tuple[int, int]) -> dict[str, i
 
 
 def flattened(inputs: Mapping[str, Any], segments: Segments) -> dict[str, Any]:
+    """The inputs in one row, with the samples' offsets."""
     flat = {
         name: inputs[name].flatten(dim, dim + 1).unsqueeze(dim)
         for name, dim in _per_token(inputs, segments.shape).items()
@@ -92,28 +94,32 @@ def flattened(inputs: Mapping[str, Any], segments: Segments) -> dict[str, Any]:
 
 
 def _take_rows(inputs: Mapping[str, Any], rows: SampleRows) -> dict[str, Any]:
-    """Media need no change, since the samples keep their order."""
-    fill = rows.groups[0].real_tokens() == 0
-    moved = {}
+    """The inputs with each sample in its own row. Media need no change, since the samples keep their order."""
+    real, taken = rows.groups[0].real_tokens(), {}
     for name, dim in _per_token(inputs, rows.whole.shape).items():
-        (moved[name],) = rows.take(inputs[name], dim)
+        # Rows that are taken on the host have a copy there too, in which the loss finds its targets.
+        known = host_copy(inputs[name])
+        (value,) = rows.take(inputs[name] if known is None else known, dim)
         if name not in ("position_ids", "text_position_ids", "inputs_embeds"):
-            moved[name] = moved[name].masked_fill(fill, IGNORE_INDEX if "labels" in name else 0)
-    return {**inputs, **moved}
+            value = value.masked_fill(moved(real, value.device) == 0, IGNORE_INDEX if "labels" in name else 0)
+        taken[name] = moved(value, inputs[name].device)
+    return {**inputs, **taken}
 
 
 def _targets_in(inputs: Mapping[str, Any]) -> torch.Tensor | None:
     if inputs.get("shift_labels") is not None:
         return inputs["shift_labels"]
-    labels = inputs.get("labels")
-    return None if labels is None else torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+    if (labels := inputs.get("labels")) is None:
+        return None
+    return upload(torch.nn.functional.pad(on_host(labels)[:, 1:], (0, 1), value=IGNORE_INDEX), labels.device)
 
 
 class PackedCall:
-    """`args` and `inputs` go to the model, whose samples and targets then lie as `segments` and `targets` say.
+    """One call of a model. It gets `args` and `inputs`, in which the samples and targets lie as the attributes say.
 
-    inner: the transformers model in `model`, if any.  scored: the targets, where the loss makes the call.
-    `segments` is None for inputs that are no packed samples.
+    inner: the transformers model in `model`, if there is one.
+    scored: the targets, if the loss makes the call.
+    segments: None if the inputs are not packed samples.
     """
 
     def __init__(
@@ -157,7 +163,7 @@ class PackedCall:
         if self._inner is not None:
             inputs["use_cache"] = False
             if kind in ("samples", "rows"):
-                # It also keeps transformers from looking for packed samples, and the padding out of a router's loss.
+                # Given a mask, transformers looks for no packed samples, and keeps padding out of a router's loss.
                 inputs["attention_mask"] = self.segments.real_tokens()
         return inputs
 
@@ -170,19 +176,21 @@ class PackedCall:
 
     def _in_rows(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if torch.is_tensor(kept := inputs.get("logits_to_keep", 0)) or kept:
-            raise ConfigError("logits_to_keep counts places in a packed row, and this model gets a row a sample.")
+            raise ConfigError(
+                "logits_to_keep counts places in a packed row, but this model gets a row for each sample. Leave it out."
+            )
         self._rows = rows = self.segments.in_one_group
         (self.segments,) = rows.groups
         inputs, self.targets = _take_rows(inputs, rows), _take_rows({"labels": self.targets}, rows)["labels"]
         positions = inputs.get("position_ids")
         if self._inner is not None and positions is not None and positions.ndim == 2:
-            counted = torch.arange(positions.shape[1], device=positions.device)
-            if ((positions == counted) | (self.segments.real_tokens() == 0)).all():
+            counted = torch.arange(positions.shape[1], device="cpu")
+            if ((on_host(positions) == counted) | (on_host(self.segments.real_tokens()) == 0)).all():
                 del inputs["position_ids"]  # some models count from another number than 0
         return inputs
 
     def _check_as_given(self, name: str, is_scored: bool) -> None:
-        """Such inputs reach the model as they are, unless that is known to be wrong."""
+        """Inputs that are not packed samples reach the model as they are, unless that is known to be wrong."""
         mask, inner = self.inputs.get("attention_mask"), self._inner
         config: Any = None if inner is None else inner.config.get_text_config()
         advice = "If the model does handle that, call hp.prepare_model(model, form='given')."

@@ -1,42 +1,65 @@
 """Runs a model on packed rows in a given form. Between such calls the model is as it was.
 
-Attention and the output layer stay outside `torch.compile`'s graphs, so that new lengths compile nothing again. Under
-`rows` the input's shape varies, which compiles once more, for dynamic shapes.
+Everything that reads the samples' lengths stays outside `torch.compile`'s graphs, so that new lengths compile nothing
+again. Under `rows` the input's shape varies, which compiles once more, for dynamic shapes.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from hyper_parallel.modeling.attention import switch_off, switch_on
+from hyper_parallel.modeling.attention import KernelUse, length_class, switch_off, switch_on
+from hyper_parallel.modeling.attention_kernels import compiled
 from hyper_parallel.modeling.auxiliary import rescale_auxiliary_loss
 from hyper_parallel.modeling.head import Scoring
+from hyper_parallel.modeling.kernel_choice import autocast_type, choices_in
 from hyper_parallel.modeling.packed_call import Form, PackedCall
-from hyper_parallel.modeling.patch import (
-    ForwardPatch,
-    gathers_weights,
-    is_pretrained,
-    language_model,
-    text_configs,
-    unwrap,
-)
+from hyper_parallel.modeling.patch import ForwardPatch, is_pretrained, language_model, text_configs, unwrap
 from hyper_parallel.modeling.segments import Segments
 from hyper_parallel.modeling.sequence_layers import rotate_by_sample, run_by_sample
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 
 
-class PackedForward:
-    """Takes over `model.forward`. With `watches` it also does so for direct calls with packed rows.
+class _Setup(NamedTuple):
+    """How the layers run in one call, and again when a checkpoint repeats them. The default leaves them as they are."""
 
-    scoring: set by the loss for the one call that follows.
+    segments: Segments | None = None
+    kernels: KernelUse = KernelUse()
+    is_compiled: bool = False
+
+
+def _call_layer(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _run_compiled(layer: Any, call: Callable[..., Any], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A checkpoint stays outside the graph. Inside, one graph break would leave the whole layer uncompiled."""
+    checkpoint: Any = vars(layer).get("_gradient_checkpointing_func")
+    # Older versions of transformers put the checkpoint in `__call__`, and newer ones in `forward`.
+    is_in_forward = checkpoint is not None and type(layer).__call__ is torch.nn.Module.__call__
+    if not (is_in_forward and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
+        return call(forward, *args, **kwargs)
+    layer._gradient_checkpointing_func = lambda function, *inputs: checkpoint(partial(call, function), *inputs)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        layer._gradient_checkpointing_func = checkpoint
+
+
+class PackedForward:
+    """Takes over `model.forward` for the calls that the loss makes.
+
+    watches: whether it also takes over direct calls with packed rows.
+    fused: whether layers may get fused kernels.
+    scoring: set by the loss, for the one call that follows.
     """
 
-    def __init__(self, model: torch.nn.Module, form: Form, watches: bool) -> None:
-        self.model, self.form, self.watches = model, form, watches
+    def __init__(self, model: torch.nn.Module, form: Form, watches: bool, fused: bool = True) -> None:
+        self.model, self.form, self.watches, self._fused = model, form, watches, fused
         self.inner = language_model(model)
         self.configs = text_configs(self.inner)
         self.scoring: Scoring | None = None
@@ -44,41 +67,58 @@ class PackedForward:
             [ForwardPatch.on(module) for module in model.modules() if isinstance(module, kinds)]
             for kinds in (form.sequence_layers, form.rotaries)
         )
-        self._trains = self._is_set_up = self._is_paused = False
+        self._trains = self._is_paused = False
+        self._setup = _Setup()
+        self._compiled_layers: list[ForwardPatch] = []
+        self._compiled: Any = None
+        self._kernels_by_kind: dict[Hashable, frozenset[str]] = {}
         # A model inside this one may be prepared too, and must leave this one's calls alone.
         inside = list(model.modules())[1:]
         self._inside = [module for module in inside if is_pretrained(module) or PackedForward.found_on(module)]
         if (earlier := PackedForward.found_on(model)) is not None:
             earlier.release()
-        ForwardPatch.on(model).run = self
+        self._patch = ForwardPatch.on(model)
+        self._patch.run = self
 
     @staticmethod
     def found_on(model: Any) -> "PackedForward | None":
         patch = ForwardPatch.found_on(model)
         return patch.run if patch is not None and isinstance(patch.run, PackedForward) else None
 
+    @property
+    def is_in_place(self) -> bool:
+        return not self._patch.is_bypassed
+
     def release(self) -> None:
-        self._set_up(None)
-        ForwardPatch.on(self.model).run = None
+        self._set_up(_Setup())
+        self._patch.run = None
+
+    def compile(self, layers: list[torch.nn.Module], options: Mapping[str, Any]) -> None:
+        """The layers share their graphs, since one function calls them all."""
+        self._compiled_layers = list(map(ForwardPatch.on, layers))
+        self._compiled = compiled(_call_layer, **options)
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
         if self._is_paused:
             return forward(*args, **inputs)
         may_be_packed = self.watches and inputs.get("position_ids") is not None and len(args) <= 1
         if self.scoring is None and not (may_be_packed and all(inputs.get(name) is None for name in _CACHES)):
-            if self._is_set_up:  # by a backward pass that failed
-                self._set_up(None)
+            if self._setup.segments is not None or self._setup.is_compiled:  # left by a backward pass that failed
+                self._set_up(_Setup())
             output = forward(*args, **inputs)
-            return self._finish(output, None) if self._trains and torch.is_grad_enabled() else output
-        call = self._begin(args, inputs)
+            return self._finish(output, None, _Setup()) if self._trains and torch.is_grad_enabled() else output
+        call, setup, kind = self._begin(args, inputs)
         try:
             output = forward(*call.args, **call.inputs)
         finally:
             self._end(call)
-        return self._finish(output, call)
+        if kind is not None:
+            self._note_kernels(kind)
+        return self._finish(output, call, setup)
 
     @torch.compiler.disable
-    def _begin(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> PackedCall:
+    def _begin(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> tuple[PackedCall, _Setup, Hashable]:
+        """Also returns the kind of call if compiled layers meet it for the first time, and otherwise None."""
         scoring, self.scoring = self.scoring, None
         call = PackedCall(self.model, self.inner, self.form, args, inputs, None if scoring is None else scoring.targets)
         if scoring is not None and scoring.tail is not None:
@@ -86,13 +126,29 @@ class PackedForward:
             call.head = ForwardPatch.on(head)
             is_plain = type(head).forward is torch.nn.Linear.forward and call.head.replaced is None
             call.head.run = partial(scoring.run_head, head, is_plain, call.targets)
-        self._set_up(call.segments)
+        # A trial cannot be traced, so the first call of each kind runs uncompiled and chooses the kernels.
+        kind = None if self._compiled is None else self._kind_of(call)
+        traced = self._kernels_by_kind.get(kind)
+        setup = _Setup(call.segments, KernelUse(self._fused, traced or frozenset()), is_compiled=traced is not None)
+        self._set_up(setup)
         self._pause_inside(True)
-        return call
+        return call, setup, None if setup.is_compiled else kind
+
+    def _kind_of(self, call: PackedCall) -> Hashable:
+        """What may make a layer ask for another kernel."""
+        segments = call.segments
+        if segments is None:
+            return ()
+        layout = length_class(segments.shape[1]), frozenset(call.inputs)
+        return *layout, segments.device, autocast_type(segments.device), self.model.training
+
+    @torch.compiler.disable
+    def _note_kernels(self, kind: Hashable) -> None:
+        self._kernels_by_kind[kind] = frozenset(each.kernel for _, each in choices_in(self.model) if each.kernel)
 
     @torch.compiler.disable
     def _end(self, call: PackedCall) -> None:
-        self._set_up(None)
+        self._set_up(_Setup())
         self._pause_inside(False)
         if call.head is not None:
             call.head.run = None
@@ -102,7 +158,7 @@ class PackedForward:
             packed_forward._is_paused = is_paused
 
     @torch.compiler.disable
-    def _finish(self, output: Any, call: PackedCall | None) -> Any:
+    def _finish(self, output: Any, call: PackedCall | None, setup: _Setup) -> Any:
         # A user's own class of output holds its tensors as attributes.
         is_tree = isinstance(output, torch.Tensor | tuple | list | dict)
         values = output if is_tree else getattr(output, "__dict__", {})
@@ -117,20 +173,23 @@ class PackedForward:
         # through one of these tensors, and finishes a later call's graph before it begins an earlier one's.
         for leaf in tree_leaves(values):
             if torch.is_tensor(leaf) and leaf.grad_fn is not None:
-                leaf.register_hook(partial(self._before_backward, None if call is None else call.segments))
+                leaf.register_hook(partial(self._before_backward, setup))
                 self._trains = True
         return output
 
-    def _before_backward(self, segments: Segments | None, _: torch.Tensor) -> None:
-        self._set_up(segments)
-        torch.autograd.Variable._execution_engine.queue_callback(partial(self._set_up, None))
+    def _before_backward(self, setup: _Setup, _: torch.Tensor) -> None:
+        self._set_up(setup)
+        torch.autograd.Variable._execution_engine.queue_callback(partial(self._set_up, _Setup()))
 
     @torch.compiler.disable
-    def _set_up(self, segments: Segments | None) -> None:
-        self._is_set_up = segments is not None
+    def _set_up(self, setup: _Setup) -> None:
+        self._setup, segments = setup, setup.segments
         for config in self.configs if self.form.kind == "samples" else ():
-            switch_off(config) if segments is None else switch_on(self.inner, config, segments)
+            switch_off(config) if segments is None else switch_on(self.inner, config, segments, setup.kernels)
+        for patch in self._compiled_layers:
+            patch.run = partial(_run_compiled, patch.module, self._compiled) if setup.is_compiled else None
+        # These come last, since a whole decoder layer may need each sample alone, and is then left uncompiled.
         for patch in self._sequence_layers:
-            patch.run = None if segments is None else partial(run_by_sample, segments, gathers_weights(patch.module))
+            patch.run = None if segments is None else partial(run_by_sample, patch.module, segments, self._fused)
         for patch in self._rotaries:
             patch.run = None if segments is None else partial(rotate_by_sample, segments)

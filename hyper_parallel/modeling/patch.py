@@ -1,12 +1,14 @@
-"""A stand-in for one module's `forward`, and the way through the wrappers around a model."""
+"""Replaces one module's `forward`, and finds a model and its parts inside the wrappers around it."""
 
+import inspect
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
 
-# By the module that defines each, so that none is imported only to be looked for.
+# Each wrapper's class and the attribute that holds the model, by the Python module, which is never imported for this.
 _WRAPPERS = {
     "torch.nn.parallel.distributed": ("DistributedDataParallel", "module"),
     "torch.distributed.fsdp.fully_sharded_data_parallel": ("FullyShardedDataParallel", "module"),
@@ -14,6 +16,8 @@ _WRAPPERS = {
     "deepspeed.runtime.engine": ("DeepSpeedEngine", "module"),
 }
 _ATTRIBUTE = "_hyper_parallel_patch"
+# Where accelerate keeps a `forward` that it has wrapped.
+WRAPPED_FORWARDS = ("_old_forward", "_original_forward")
 
 
 def _is(value: Any, module: str, name: str) -> bool:
@@ -49,7 +53,7 @@ def gathers_weights(module: torch.nn.Module) -> bool:
 class ForwardPatch:
     """Calls `run(forward, ...)` while that is set, and is the module's own `forward` otherwise.
 
-    Unlike a hook it also meets callers that skip `__call__`, as PEFT does. It is copied and pickled with its module.
+    Unlike a hook, it also serves callers that skip `__call__`, as PEFT does. It is copied and pickled with its module.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -58,7 +62,9 @@ class ForwardPatch:
 
     @classmethod
     def on(cls, module: torch.nn.Module) -> "ForwardPatch":
-        if _ATTRIBUTE not in vars(module):
+        """The module's patch, which is put in place if there is none."""
+        patch = cls.found_on(module)
+        if patch is None or patch.is_bypassed:
             vars(module)["forward"] = vars(module)[_ATTRIBUTE] = cls(module)
         return vars(module)[_ATTRIBUTE]
 
@@ -66,9 +72,19 @@ class ForwardPatch:
     def found_on(module: Any) -> "ForwardPatch | None":
         return vars(module).get(_ATTRIBUTE)
 
+    @property
+    def is_bypassed(self) -> bool:
+        """Whether another method has taken its place, as Liger's does. A wrapper such as accelerate's keeps it."""
+        own = vars(self.module)
+        if not isinstance(forward := own.get("forward"), MethodType):
+            return False
+        return inspect.unwrap(forward, stop=lambda each: each is self) is not self and not any(
+            own.get(name) is self for name in WRAPPED_FORWARDS
+        )
+
     @staticmethod
     def strip(attributes: dict[str, Any]) -> None:
-        """Take it out of a copy of a module's attributes."""
+        """Take the patch out of a copy of a module's attributes."""
         patch: Any = attributes.pop(_ATTRIBUTE, None)
         if patch is None:
             return
@@ -79,7 +95,7 @@ class ForwardPatch:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """`generate` and the Trainer read its signature."""
+        """The original `forward`, whose signature `generate` and the Trainer read."""
         return self.replaced or type(self.module).forward.__get__(self.module)
 
     @property
@@ -100,6 +116,14 @@ class ForwardPatch:
 def language_model(model: torch.nn.Module) -> Any:
     """The outermost transformers model in it, if any."""
     return next(filter(is_pretrained, model.modules()), None)
+
+
+def decoder_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The decoder's list of layers with the most weights. Every rank calls these once for each micro-batch."""
+    inner = language_model(model)
+    decoder = model if inner is None else inner.get_decoder()
+    lists = [each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList)]
+    return list(max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=()))
 
 
 def text_configs(model: Any) -> list[Any]:

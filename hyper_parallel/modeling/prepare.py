@@ -1,4 +1,4 @@
-"""`prepare_model` and `check_model`."""
+"""Prepares a model for packed rows, compiles its layers, says which kernels they got, or only checks the model."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -11,9 +11,10 @@ from hyper_parallel.data.errors import ConfigError, check_choice
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.modeling.attention_kernels import is_flash
+from hyper_parallel.modeling.kernel_choice import describe_choices
 from hyper_parallel.modeling.packed_call import KINDS, Form, position_axes
 from hyper_parallel.modeling.packed_forward import PackedForward
-from hyper_parallel.modeling.patch import language_model, text_configs, unwrap
+from hyper_parallel.modeling.patch import decoder_layers, language_model, text_configs, unwrap
 from hyper_parallel.modeling.proof import ProbeError, proving
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -42,19 +43,47 @@ def prepare_model(model: Model, form: str | None = None) -> Model:
     return model
 
 
+def compile_layers(model: Model, **options: Any) -> Model:
+    """Compile each decoder layer for the calls with packed rows. `options` go to `torch.compile`.
+
+    A layer whose attention has one of torch's kernels is one graph, which serves samples of any lengths. Rows of a
+    second width compile once more, for all widths. The first micro-batch of each kind runs uncompiled, to choose the
+    kernels. Call this after `prepare_model`, and before or after DDP or FSDP2. The same object comes back, with the
+    same names of weights.
+    """
+    packed_forward = ensure_prepared(model)[1]
+    if not (layers := decoder_layers(packed_forward.model)):
+        raise ConfigError(
+            f"{type(packed_forward.model).__name__} has no torch.nn.ModuleList of layers to compile one by one. "
+            "Leave it uncompiled, or give the whole model to torch.compile."
+        )
+    packed_forward.compile(layers, options)
+    return model
+
+
+def describe_kernels(model: torch.nn.Module) -> list[str]:
+    """One line for each kind of layer, which says what runs in it, and which kernels failed their trial.
+
+    A layer chooses its kernel when it is first called with packed rows, so call this after the first micro-batch.
+    """
+    form = form_of(model)
+    lines = [] if form is None or form.kind == "samples" else [f"Attention: the model's own, since {KINDS[form.kind]}"]
+    return lines + describe_choices(model)
+
+
 def form_of(model: Any) -> Form | None:
-    """The form that was chosen for the model; None if none was yet."""
+    """The form that was chosen for the model, or None if it has not been prepared."""
     packed_forward = PackedForward.found_on(unwrap(model))
     return None if packed_forward is None else packed_forward.form
 
 
 def ensure_prepared(model: Any) -> tuple[Any, PackedForward]:
-    """What to call, and its packed_forward. A model that the user has not prepared is driven for the loss alone."""
+    """The module to call, and its `PackedForward`. A model that the user has not prepared is so for the loss alone."""
     model = model if isinstance(model, torch.nn.Module) else _as_module(model)
     root = unwrap(model)
-    if (packed_forward := PackedForward.found_on(root)) is not None:
+    if (packed_forward := PackedForward.found_on(root)) is not None and packed_forward.is_in_place:
         return model, packed_forward
-    # An adapter may have been put around a prepared model.
+    # An adapter may have been put around a prepared model, or Liger may have replaced its `forward`.
     watches = any(inner.watches for inner in map(PackedForward.found_on, root.modules()) if inner is not None)
     try:
         return model, _attach(root, None, watches)
@@ -131,7 +160,7 @@ def check_model(model: torch.nn.Module, model_inputs: Mapping[str, Any]) -> None
 
 
 def _fault_of_inputs(root: torch.nn.Module, inputs: Mapping[str, Any]) -> str | None:
-    """What a probe, which reads text under plain attention, cannot show."""
+    """A fault that the probe cannot show, since it reads only text, under plain attention."""
     model, mask, is_flat = language_model(root), inputs.get("attention_mask"), "cu_seq_lens_q" in inputs
     if "prefix_parents" in inputs:
         return "it knows nothing of shared prefixes"

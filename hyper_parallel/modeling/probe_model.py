@@ -18,57 +18,64 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from hyper_parallel.modeling.attention import plain_implementation
-from hyper_parallel.modeling.patch import ForwardPatch, is_fully_sharded, is_pretrained, unwrap
+from hyper_parallel.modeling.patch import WRAPPED_FORWARDS, ForwardPatch, is_fully_sharded, is_pretrained, unwrap
 
 _LARGE = 1 << 16
 _RANK = 32
-_CHUNK = 8
+# The chunk of a state-space layer. Triton kernels take no smaller one than the second.
+_CHUNK, _GPU_CHUNK = 8, 64
 # In a longer list of layers, only the first of each kind runs.
 _FEW_LAYERS = 8
-# Their hooks and wrappers move or gather weights, and change no value.
-_PLUMBING = ("torch.distributed", "accelerate", "deepspeed")
-_WRAPPED_FORWARDS = ("_old_forward", "_original_forward")
+# The hooks and wrappers of these packages move or gather weights, and change no value.
+_WEIGHT_MOVERS = ("torch.distributed", "accelerate", "deepspeed")
 _PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.bmm, torch.mm)
 
 
 def make_probe_model(model: torch.nn.Module, device: torch.device, seed: int, thin: bool) -> torch.nn.Module:
-    """In eval mode. With `thin`, layers that repeat an earlier one's kind are passed over."""
+    """The probe is in eval mode. With `thin`, it skips each layer that is of the same kind as an earlier one."""
     probe = _Copier(device, seed).copy(model, None)
+    for module in probe.modules():
+        if isinstance(vars(module).get("chunk_size"), int):  # a state-space layer pads the shortest sample to this
+            vars(module)["chunk_size"] = min(vars(module)["chunk_size"], _CHUNK if device.type == "cpu" else _GPU_CHUNK)
     for layers in probe.modules() if thin else ():
         if isinstance(layers, torch.nn.ModuleList) and len(layers) > _FEW_LAYERS:
-            _pass_over_repeats(layers)
+            _skip_repeated_layers(layers)
     return probe
 
 
+def make_probe_layer(layer: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    """The probe of one layer, with all of that layer's sizes."""
+    return _Copier(device, seed=0).copy(layer, None)
+
+
 class _Copier:
+    """Copies modules without calling their constructors, and gives the copies random weights."""
+
     def __init__(self, device: torch.device, seed: int) -> None:
         self._device, self._generator = device, torch.Generator().manual_seed(seed)
-        self._made: dict[int, Any] = {}
+        self._copies: dict[int, Any] = {}
 
     def copy(self, module: Any, owner: Any) -> Any:
         module = unwrap(module)
-        if id(module) in self._made:
-            return self._made[id(module)]
-        stored = [*module._parameters.values(), *module._buffers.values()]
-        if hasattr(module, "in_features") and any(each is not None and _is_quantised(each) for each in stored):
+        if id(module) in self._copies:
+            return self._copies[id(module)]
+        if _is_quantised_linear(module):
             module = torch.nn.Linear(module.in_features, module.out_features, device="meta")
-            self._made[-id(module)] = module  # alive, so that its id is not used again
+            self._copies[-id(module)] = module  # kept alive, so that its id is not used again
         kind = type(module).__mro__[2] if is_fully_sharded(module) else type(module)
         probe: Any = object.__new__(kind)
-        self._made[id(module)] = probe
+        self._copies[id(module)] = probe
         own = vars(probe)
         own |= vars(module)
         ForwardPatch.strip(own)
-        if any(own.pop(name, None) is not None for name in _WRAPPED_FORWARDS):
+        if any(own.pop(name, None) is not None for name in WRAPPED_FORWARDS):
             own.pop("forward", None)
         own |= {"training": False, "_compiled_call_impl": None}
-        if isinstance(own.get("chunk_size"), int):  # a state-space layer pads the shortest sample to this
-            own["chunk_size"] = min(own["chunk_size"], _CHUNK)
         owner = probe if is_pretrained(module) else owner
         for name, value in list(own.items()):
             if name != "_modules":
                 own[name] = self._attribute(name, value, module, probe)
-        self._fill(probe, owner)
+        self._fill_tensors(probe, owner)
         own["_modules"] = {}
         for name, child in module._modules.items():
             own["_modules"][name] = None if child is None else self.copy(child, owner)
@@ -76,11 +83,11 @@ class _Copier:
 
     def _attribute(self, name: str, value: Any, module: Any, probe: Any) -> Any:
         if name.endswith("_hooks") and isinstance(value, dict):
-            return OrderedDict((key, hook) for key, hook in value.items() if not _is_plumbing(hook))
+            return OrderedDict((key, hook) for key, hook in value.items() if not _only_moves_weights(hook))
         if isinstance(value, MethodType) and value.__self__ is module:
             return MethodType(value.__func__, probe)
         if hasattr(type(value), "_attn_implementation"):
-            config = copy.deepcopy(value, self._made)
+            config = copy.deepcopy(value, self._copies)
             if is_pretrained(module):
                 config._attn_implementation_internal = (
                     plain_implementation(module, config) or config._attn_implementation
@@ -91,7 +98,7 @@ class _Copier:
             return self._moved(value)
         return copy.copy(value) if isinstance(value, dict | set | list) else value
 
-    def _fill(self, probe: Any, owner: Any) -> None:
+    def _fill_tensors(self, probe: Any, owner: Any) -> None:
         weights, buffers = dict(probe._parameters), probe._buffers
         empty = [name for name, buffer in buffers.items() if buffer is not None and buffer.is_meta]
         for name, buffer in buffers.items():
@@ -108,11 +115,11 @@ class _Copier:
             with suppress(AttributeError):
                 owner._init_weights(probe)
         for name, weight in weights.items():
-            if weight is not None and id(weight) not in self._made:
+            if weight is not None and id(weight) not in self._copies:
                 shape = getattr(weight, "ds_shape", weight.shape)
                 values = self._random(name, shape) if weight.is_floating_point() else self._moved(weight)
-                self._made[id(weight)] = torch.nn.Parameter(values, requires_grad=False)
-            probe._parameters[name] = None if weight is None else self._made[id(weight)]
+                self._copies[id(weight)] = torch.nn.Parameter(values, requires_grad=False)
+            probe._parameters[name] = None if weight is None else self._copies[id(weight)]
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to(self._device, torch.float32 if tensor.is_floating_point() else None, copy=True)
@@ -128,26 +135,32 @@ class _Copier:
         return noise.as_strided(shape, [1] * len(shape)) if is_large else noise
 
 
-def _is_quantised(tensor: torch.Tensor) -> bool:
-    return tensor.ndim > 1 and (tensor.itemsize == 1 or not tensor.is_floating_point())
+def _is_quantised_linear(module: torch.nn.Module) -> bool:
+    if not hasattr(module, "in_features"):
+        return False
+    # bitsandbytes can store its 4-bit weights in a tensor of any type, and FSDP needs a floating one.
+    if "quant_storage" in vars(module):
+        return True
+    stored = (each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None)
+    return any(each.ndim > 1 and (each.itemsize == 1 or not each.is_floating_point()) for each in stored)
 
 
-def _is_plumbing(hook: Any) -> bool:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_PLUMBING)
+def _only_moves_weights(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_WEIGHT_MOVERS)
 
 
-def _pass_over_repeats(layers: torch.nn.ModuleList) -> None:
+def _skip_repeated_layers(layers: torch.nn.ModuleList) -> None:
     last_outputs: dict[Any, list[Any]] = {}
     for number, layer in enumerate(layers):
-        kind = _kind(layer, number)
+        kind = _layer_kind(layer, number)
         if kind in last_outputs:
-            layer.forward = partial(_pass_over, last_outputs[kind])
+            layer.forward = partial(_skip, last_outputs[kind])
         else:
-            layer.register_forward_hook(partial(_remember, last_outputs.setdefault(kind, [])))
+            layer.register_forward_hook(partial(_keep_output, last_outputs.setdefault(kind, [])))
 
 
-def _kind(layer: torch.nn.Module, number: int) -> Any:
-    """All that could make it act unlike another layer, but for its number."""
+def _layer_kind(layer: torch.nn.Module, number: int) -> Any:
+    """Everything but its number that could make the layer act unlike another."""
     kinds = []
     for module in layer.modules():
         own = vars(module)
@@ -162,11 +175,11 @@ def _kind(layer: torch.nn.Module, number: int) -> Any:
     return tuple(kinds)
 
 
-def _remember(last: list[Any], module: Any, args: Any, output: Any) -> None:
+def _keep_output(last: list[Any], module: Any, args: Any, output: Any) -> None:
     last[:] = [output]
 
 
-def _pass_over(last: list[Any], *args: Any, **kwargs: Any) -> Any:
+def _skip(last: list[Any], *args: Any, **kwargs: Any) -> Any:
     hidden = args[0] if args else kwargs["hidden_states"]
     return (hidden, *last[0][1:]) if last and isinstance(last[0], tuple | list) else hidden
 
@@ -181,9 +194,9 @@ def _is_overlapping_view(tensor: Any) -> bool:
 
 
 class LowRankProducts(TorchFunctionMode):
-    """Under it, a probe's large matrices are multiplied as the product of their first rows and first columns.
+    """In this mode, a probe's large matrices are multiplied as the product of their first rows and first columns.
 
-    shifted: a size of `torch.arange` whose values are moved far on, as if the row began long before.
+    shifted: a `torch.arange` of this length gets much larger values, as if the row had begun long before.
     """
 
     shifted: int | None = None

@@ -1,4 +1,4 @@
-"""Finding the fastest form that is right for a model, by running its probe.
+"""Finds the fastest form that is right for a model, by running its probe.
 
 On two packed rows of text, each watched sample must give its output alone, and keep it when the other samples change
 and when the row seems to have begun a million tokens earlier. The rows are short. Windows, chunks and image masks hold
@@ -6,6 +6,7 @@ for longer samples too, because each sample gets the mask that transformers make
 """
 
 import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,22 +18,23 @@ from torch.utils._pytree import tree_leaves
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.modeling.attention import plain_implementation
 from hyper_parallel.modeling.attention_kernels import is_flash
+from hyper_parallel.modeling.kernel_choice import summary_of
 from hyper_parallel.modeling.linear_head import Tail
 from hyper_parallel.modeling.packed_call import Form, fit_positions, flattened
 from hyper_parallel.modeling.packed_forward import PackedForward
 from hyper_parallel.modeling.patch import ForwardPatch, is_pretrained, language_model, text_configs
 from hyper_parallel.modeling.probe_model import LowRankProducts, make_probe_model
 from hyper_parallel.modeling.segments import Segments
-from hyper_parallel.modeling.sequence_layers import has_a_value_a_token
+from hyper_parallel.modeling.sequence_layers import is_per_token
 
 # Two rows, whose width is unlikely to be any other size in a model. The first sample of each is changed, and the
 # others are watched, as (row, start, stop).
 _LENGTHS = ((9, 8, 6), (3, 17, 3))
 _SHAPE = (2, 23)
 _WATCHED = ((0, 17, 23), (0, 9, 17), (1, 3, 20))
-_SHARED = 7
-_MOST_CLASSES = 4
-_FAR = 1 << 24
+_SHARED_TOKENS = 7
+_MOST_LEAKING_CLASSES = 4
+_FAR_POSITION = 1 << 24
 
 
 class ProbeError(ConfigError):
@@ -40,7 +42,7 @@ class ProbeError(ConfigError):
 
 
 def logits_of(output: Any) -> torch.Tensor:
-    """Or the hidden states of a model that has no output layer."""
+    """The logits in a model's output, or the hidden states of a model that has no output layer."""
     if isinstance(output, torch.Tensor):
         return output
     return output.logits if hasattr(output, "logits") else output.last_hidden_state
@@ -56,11 +58,11 @@ def _watched(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _hidden_states(values: Any) -> torch.Tensor | None:
-    by_token = (leaf for leaf in tree_leaves(values) if has_a_value_a_token(leaf, _SHAPE))
+    by_token = (leaf for leaf in tree_leaves(values) if is_per_token(leaf, _SHAPE))
     return next((leaf for leaf in by_token if leaf.ndim == 3 and leaf.is_floating_point()), None)
 
 
-def _lets_through(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+def _leaks(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
     """Whether a module's output moved between two traces, and by far more than rounding in its input explains."""
     (_, given, gave), (_, given_then, gave_then) = one, other
     if _differ(given, given_then) or not _differ(gave, gave_then):
@@ -68,22 +70,28 @@ def _lets_through(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
     return bool((given - given_then).abs().max() < (gave - gave_then).abs().max() / 100)
 
 
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+def _probe_devices(model: torch.nn.Module) -> Iterator[torch.device]:
+    """The CPU, and then this process's GPU, for a model with Triton kernels such as Liger's."""
+    yield torch.device("cpu")
+    if torch.cuda.is_available():
+        own = next((weight.device for weight in model.parameters() if weight.is_cuda), None)
+        # Before the process has chosen its GPU, the current one is the first on every rank.
+        local_rank = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+        yield own or torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else local_rank)
 
 
 @contextmanager
 def proving(model: torch.nn.Module, seed: int = 0) -> Iterator["FormProof"]:
-    """On the CPU, or on the GPU for a model whose code runs only there. The random state is left as it was."""
-    devices = ["cpu", *([f"cuda:{torch.cuda.current_device()}"] if torch.cuda.is_initialized() else [])]
+    """Make the first probe of the model that runs. The random state is left as it was."""
     causes = []
-    for device, thin in ((device, thin) for device in map(torch.device, devices) for thin in (True, False)):
+    for device, thin in ((device, thin) for device in _probe_devices(model) for thin in (True, False)):
         with ExitStack() as stack:
             for context in (
                 torch.random.fork_rng(devices=[]),
                 torch.inference_mode(False),
                 torch.no_grad(),
                 torch.autocast(device.type, enabled=False),
+                torch.cuda.device(device if device.type == "cuda" else -1),
                 device,
             ):
                 stack.enter_context(context)
@@ -97,7 +105,7 @@ def proving(model: torch.nn.Module, seed: int = 0) -> Iterator["FormProof"]:
             yield proof
             return
     raise ProbeError(
-        f"{type(model).__name__} could not be tried on a few token ids ({_cause(causes[-1])})."
+        f"{type(model).__name__} could not be tried on a few token ids ({summary_of(causes[-1])})."
     ) from causes[-1]
 
 
@@ -155,7 +163,7 @@ class FormProof:
         return logits[0, start - stop :]
 
     def _find_rotaries(self) -> tuple[type, ...]:
-        """Modules without weights that give a position other values when a far one stands beside it."""
+        """The classes of weightless module whose values for a position change when a far position is beside it."""
         found: dict[type, None] = {}
 
         def try_far(module: Any, args: Any, kwargs: Any, output: Any) -> None:
@@ -165,10 +173,10 @@ class FormProof:
                 return
             outputs = []
             try:
-                for positions in (torch.cat([near, near[..., :1] + _FAR], -1), near * 0):
+                for positions in (torch.cat([near, near[..., :1] + _FAR_POSITION], -1), near * 0):
                     call.arguments["position_ids"] = positions
                     outputs.append(tree_leaves(module.forward(*call.args, **call.kwargs))[0])
-            except (IndexError, RuntimeError):  # a table, which ends before
+            except (IndexError, RuntimeError):  # it looks positions up in a table, which is shorter
                 return
             if _differ(tree_leaves(output)[0], outputs[0][..., :-1, :]):
                 found[type(module)] = None
@@ -182,7 +190,7 @@ class FormProof:
         return tuple(found)
 
     def kinds(self) -> list[str]:
-        """Those that are worth trying, the fastest first."""
+        """The kinds of form that are worth trying, the fastest first."""
         if self._real is None:
             return ["flat"] if self._needs_offsets else ["packed", "flat", "rows"]
         config = text_configs(self._real)[0]
@@ -195,7 +203,7 @@ class FormProof:
     def first_right(self, kinds: Sequence[str]) -> Form | None:
         for kind in kinds:
             form = Form(kind, (), self.rotaries)
-            for _ in range(_MOST_CLASSES + 1):
+            for _ in range(_MOST_LEAKING_CLASSES + 1):
                 is_right, leaking = self.try_form(form)
                 if is_right:
                     return form._replace(tail=self._find_tail(), shares=self._can_share(form))
@@ -205,17 +213,17 @@ class FormProof:
         return None
 
     def try_form(self, form: Form | None) -> tuple[bool, type | None]:
-        """Whether it is right, and if not, the innermost class of layer that lets a change through. None: no form."""
-        packed_forward = None if form is None else PackedForward(self.probe, form, watches=True)
+        """Whether the form is right, and if not, the innermost class of layer that leaks. None tries the bare model."""
+        packed_forward = None if form is None else PackedForward(self.probe, form, watches=True, fused=False)
         name = "given" if form is None else form.kind
         try:
             first, before = self._trace(self._batches[0], shifted=False)
             try:
                 second, after = self._trace(self._batches[1], shifted=True)
-            except (IndexError, RuntimeError):  # a range that indexes something
+            except (IndexError, RuntimeError):  # the shifted range was used as an index
                 second, after = self._trace(self._batches[1], shifted=False)
         except Exception as error:  # a model's own code may raise anything
-            self.faults[name] = _cause(error)
+            self.faults[name] = summary_of(error)
             return False, None
         finally:
             if packed_forward is not None:
@@ -223,7 +231,7 @@ class FormProof:
         if _differ(first, second):
             self.faults[name] = "a sample's output changes with the samples before it"
             pairs = zip(before, after, strict=False)
-            return False, next((one[0] for one, other in pairs if _lets_through(one, other)), None)
+            return False, next((one[0] for one, other in pairs if _leaks(one, other)), None)
         self.faults[name] = "a sample's output is not what it gives alone"
         return not _differ(self._alone, first), None
 
@@ -251,16 +259,16 @@ class FormProof:
         return _watched(logits[:, -_SHAPE[1] :]), trace
 
     def _can_share(self, form: Form) -> bool:
-        """Whether a watched sample gives the same as a branch of another, with the rest of that one in between."""
+        """Whether a sample gives the same when it shares its prefix with another, whose tokens lie in between."""
         if form != Form("samples"):
             return False
         row, start, stop = _WATCHED[-1]
         own, other = self._batches[0]["input_ids"][row, start:stop], self._batches[1]["input_ids"][0]
-        branch = _SHAPE[1] - len(own) + _SHARED
+        branch = _SHAPE[1] - len(own) + _SHARED_TOKENS
         ids, positions, parents = other.clone(), torch.arange(_SHAPE[1]), torch.arange(_SHAPE[1]) - 1
-        places = torch.cat([positions[:_SHARED], positions[branch:]])
-        ids[places], positions[places], parents[branch] = own, torch.arange(len(own)), _SHARED - 1
-        packed_forward = PackedForward(self.probe, form._replace(shares=True), watches=True)
+        places = torch.cat([positions[:_SHARED_TOKENS], positions[branch:]])
+        ids[places], positions[places], parents[branch] = own, torch.arange(len(own)), _SHARED_TOKENS - 1
+        packed_forward = PackedForward(self.probe, form._replace(shares=True), watches=True, fused=False)
         try:
             output = self.probe(input_ids=ids[None], position_ids=positions[None], prefix_parents=parents[None])
             return not _differ(self._alone[-len(own) :], logits_of(output)[0, places])
@@ -270,7 +278,7 @@ class FormProof:
             packed_forward.release()
 
     def _find_tail(self) -> Tail | None:
-        """Have the output layer give known values, and see what logits come of them."""
+        """Have the output layer give known values, and see which logits the model makes of them."""
         head = None if self.inner is None else self.inner.get_output_embeddings()
         if not isinstance(head, torch.nn.Module):
             return None

@@ -1,26 +1,48 @@
-"""Where the samples of a micro-batch lie, and the same samples each in a row of its own."""
+"""Where the samples of a micro-batch lie, and how to give each a row of its own.
 
-from collections.abc import Mapping, Sequence
+All of it is worked out on the host, from the CPU copies of the inputs, so that nothing here waits for the device.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.metadata import expand_ranges
+from hyper_parallel.distributed_data.delivery.device import on_host, upload
 
+Value = TypeVar("Value")
+# The names under which transformers takes the bounds of packed samples.
 OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-# Samples share a padded call while the shortest is at least this part of the longest.
-_ALIKE = 0.75
+# Samples share a padded call while the shortest has at least this fraction of the longest one's tokens.
+_SIMILAR_LENGTH = 0.75
+
+
+def computed_once(method: Callable[[Any], Value]) -> "cached_property[Value]":
+    """A cached property whose work is hidden from selective checkpointing, which expects a layer to repeat it."""
+    return cached_property(_disable_current_modes()(method))
+
+
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A tensor that was uploaded, on any device, without waiting."""
+    return tensor if tensor.device == device else upload(on_host(tensor), device)
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return on_host(tensor).numpy()
 
 
 @dataclass(frozen=True)
 class Segments:
-    """Runs of tokens that cover `shape` = (rows, width) in order. Those marked in `padding` need not be computed.
+    """Consecutive ranges of tokens that cover `shape` = (rows, width). Each is a sample, a part of one, or padding.
 
-    prefixes: where samples share their beginnings, the flat places of the tokens that come before each run.
+    padding: which segments need not be computed.
+    prefixes: where samples share their beginnings, the flat places of the tokens that come before each segment.
     """
 
     shape: tuple[int, int]
@@ -31,24 +53,22 @@ class Segments:
 
     @classmethod
     def of(cls, inputs: Mapping[str, Any], targets: torch.Tensor | None = None) -> "Segments | None":
-        """From a model's inputs. None where a mask asks for something else than separate samples."""
+        """Read them from a model's inputs. Returns None if a mask asks for anything but separate samples."""
         tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
         rows, width = tokens.shape[:2]
         parents = flat_parents(inputs["prefix_parents"]) if "prefix_parents" in inputs else None
-        begins = _beginnings(inputs, rows, width) if parents is None else begins_a_run(parents)
+        begins = _sample_beginnings(inputs, rows, width) if parents is None else segment_beginnings(parents)
         if begins is None:
             return None
         starts = np.flatnonzero(begins)
         lengths, padding = np.diff(starts, append=rows * width), np.zeros(len(starts), bool)
         if targets is not None and tokens.ndim == 2:
             # Padding ends a row, repeats one id, and holds neither a target nor media.
-            used = targets != IGNORE_INDEX
-            used |= tokens != tokens[:, -1:]
+            ids = _array(tokens)
+            used = (_array(targets) != IGNORE_INDEX) | (ids != ids[:, -1:])
             if inputs.get("mm_token_type_ids") is not None:
-                used |= inputs["mm_token_type_ids"] > 0
-            padding = ((starts + lengths) % width == 0) & ~np.logical_or.reduceat(
-                used.numpy(force=True).ravel(), starts
-            )
+                used |= _array(inputs["mm_token_type_ids"]) > 0
+            padding = ((starts + lengths) % width == 0) & ~np.logical_or.reduceat(used.ravel(), starts)
         if parents is not None:
             padding &= parents[starts] < 0
             if (parents[starts] >= 0).any():
@@ -63,58 +83,66 @@ class Segments:
         return np.cumsum(self.lengths) - self.lengths
 
     @cached_property
-    def edges(self) -> torch.Tensor:
-        """As `cu_seq_lens`."""
-        return edges_of(self.lengths, self.device)
-
-    @cached_property
     def before(self) -> np.ndarray:
-        """How many tokens of other runs each one attends to."""
+        """The length of each segment's prefix."""
         return np.zeros_like(self.lengths) if self.prefixes is None else np.array(list(map(len, self.prefixes)))
 
-    @cached_property
+    @computed_once
+    def edges(self) -> torch.Tensor:
+        """The flat place where each segment starts, and then the number of tokens: `cu_seq_lens_q`."""
+        return _edges_of(self.lengths, self.device)
+
+    @computed_once
     def key_edges(self) -> torch.Tensor:
-        return self.edges if self.prefixes is None else edges_of(self.before + self.lengths, self.device)
+        """The same for the keys that `keys_from` gives: `cu_seq_lens_k`."""
+        return self.edges if self.prefixes is None else _edges_of(self.before + self.lengths, self.device)
+
+    @computed_once
+    def numbers(self) -> torch.Tensor:
+        """The number of each token's segment, as [1, tokens]: `seq_idx`."""
+        return upload(np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)[None], self.device)
+
+    @computed_once
+    def key_places(self) -> torch.Tensor | None:
+        """For each segment in turn, the flat places of its prefix and then its own. None if there are no prefixes."""
+        if self.prefixes is None:
+            return None
+        ranges = zip(self.prefixes, self.starts, self.starts + self.lengths, strict=True)
+        parts = [part for prefix, start, stop in ranges for part in (prefix, np.arange(start, stop))]
+        return upload(np.concatenate(parts), self.device)
 
     def keys_from(self, states: torch.Tensor) -> torch.Tensor:
-        """From [tokens, ...]: for each run in turn, its prefix and then its own."""
-        return states if self.prefixes is None else states.index_select(0, self._key_places.to(states.device))
-
-    @cached_property
-    def _key_places(self) -> torch.Tensor:
-        runs = zip(self.prefixes or (), self.starts, self.starts + self.lengths, strict=True)
-        parts = [part for prefix, start, stop in runs for part in (prefix, np.arange(start, stop))]
-        return torch.from_numpy(np.concatenate(parts)).to(self.device)
+        """The rows of `states`, which is [tokens, ...], at `key_places`."""
+        return states if self.key_places is None else states.index_select(0, moved(self.key_places, states.device))
 
     @property
     def are_packed(self) -> bool:
         return len(self.lengths) > self.shape[0]
 
     def real_tokens(self) -> torch.Tensor:
-        """1 outside the padding, as an `attention_mask`."""
-        real = np.repeat(~self.padding, self.lengths).astype(np.int64)
-        return torch.from_numpy(real).view(self.shape).to(self.device)
+        """An `attention_mask`: 0 in the padding, and 1 elsewhere."""
+        return upload(np.repeat(~self.padding, self.lengths).astype(np.int64).reshape(self.shape), self.device)
 
-    @cached_property
+    @computed_once
     def in_one_group(self) -> "SampleRows":
         return SampleRows(self, [np.flatnonzero(~self.padding)])
 
-    @cached_property
-    def by_length(self) -> "SampleRows":
+    @computed_once
+    def grouped_by_length(self) -> "SampleRows":
         groups: list[list[int]] = []
         for number in np.argsort(-self.lengths, kind="stable").tolist():
             if not self.padding[number]:
-                if not groups or self.lengths[number] < _ALIKE * self.lengths[groups[-1][0]]:
+                if not groups or self.lengths[number] < _SIMILAR_LENGTH * self.lengths[groups[-1][0]]:
                     groups.append([])
                 groups[-1].append(number)
         return SampleRows(self, list(map(np.array, groups)))
 
 
-def edges_of(lengths: np.ndarray, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)).to(device)
+def _edges_of(lengths: np.ndarray, device: torch.device) -> torch.Tensor:
+    return upload(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), device)
 
 
-def _beginnings(inputs: Mapping[str, Any], rows: int, width: int) -> np.ndarray | None:
+def _sample_beginnings(inputs: Mapping[str, Any], rows: int, width: int) -> np.ndarray | None:
     """Which tokens begin a sample, as transformers would read the inputs: by a mask, offsets or positions."""
     mask, edges, positions = (inputs.get(name) for name in ("attention_mask", "cu_seq_lens_q", "position_ids"))
     begins = np.zeros((rows, width), bool)
@@ -123,23 +151,26 @@ def _beginnings(inputs: Mapping[str, Any], rows: int, width: int) -> np.ndarray 
         if not torch.is_tensor(mask) or mask.shape not in ((rows, width), (rows, 1, width, width)):
             return None
         if mask.ndim == 2:
-            return begins if mask.all() else None
+            return begins if on_host(mask).all() else None
         allowed = mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] == 0
-        begins[:, 1:] = ~allowed.diagonal(-1, 1, 2).numpy(force=True)
-        numbers = torch.from_numpy(begins.cumsum(1)).to(mask.device)
+        begins[:, 1:] = ~_array(allowed.diagonal(-1, 1, 2))
+        numbers = upload(begins.cumsum(1), mask.device)
         return begins if allowed.equal((numbers[:, :, None] == numbers[:, None]).tril_()) else None
     if edges is not None:
-        begins.ravel()[edges.numpy(force=True)[:-1]] = True
+        begins.ravel()[_array(edges)[:-1]] = True
     elif positions is not None:
-        plain = positions if positions.ndim == 2 else inputs.get("text_position_ids", positions[0])
-        if plain is not positions and "text_position_ids" not in inputs and len(positions) < 4:
-            return begins  # three axes alone do not tell
-        begins[:, 1:] = (plain.diff() != 1).numpy(force=True)
+        if positions.ndim == 2 or "text_position_ids" in inputs:
+            counted = _array(positions if positions.ndim == 2 else inputs["text_position_ids"])
+        elif len(positions) >= 4:
+            counted = _array(positions)[0]
+        else:
+            return begins  # positions in time, height and width do not tell where a sample begins
+        begins[:, 1:] = np.diff(counted) != 1
     return begins
 
 
 class SampleRows:
-    """Groups of segments. Each group is a batch with a segment a row, whose last token is repeated to fill it."""
+    """Groups of segments. Each group is a batch with one segment in each row, filled by repeating its last token."""
 
     def __init__(self, whole: Segments, groups: Sequence[np.ndarray]) -> None:
         self.whole, self.groups = whole, []
@@ -149,18 +180,16 @@ class SampleRows:
             width = int(lengths.max())
             taken.append((whole.starts[numbers, None] + np.minimum(np.arange(width), lengths[:, None] - 1)).ravel())
             real.append((np.arange(width) < lengths[:, None]).ravel())
-            runs, padding = np.stack([lengths, width - lengths], 1).ravel(), np.tile([False, True], len(numbers))
-            self.groups.append(Segments((len(numbers), width), runs[runs > 0], padding[runs > 0], whole.device))
+            sizes, padding = np.stack([lengths, width - lengths], 1).ravel(), np.tile([False, True], len(numbers))
+            self.groups.append(Segments((len(numbers), width), sizes[sizes > 0], padding[sizes > 0], whole.device))
         order = np.concatenate(groups)
-        places = expand_ranges(whole.starts[order], whole.lengths[order])
-        self._taken, self._real, self._places = (
-            torch.from_numpy(array).to(whole.device)
-            for array in (np.concatenate(taken), np.flatnonzero(np.concatenate(real)), places)
-        )
+        self._taken = upload(np.concatenate(taken), whole.device)
+        self._real = upload(np.flatnonzero(np.concatenate(real)), whole.device)
+        self._places = upload(expand_ranges(whole.starts[order], whole.lengths[order]), whole.device)
 
     def take(self, tensor: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
-        """Each group's part of a tensor whose rows and columns are the dimensions `dim` and the next."""
-        taken = tensor.flatten(dim, dim + 1).index_select(dim, self._taken.to(tensor.device))
+        """Each group's part of a tensor whose rows and columns are the dimensions `dim` and `dim + 1`."""
+        taken = tensor.flatten(dim, dim + 1).index_select(dim, moved(self._taken, tensor.device))
         parts = taken.split([group.shape[0] * group.shape[1] for group in self.groups], dim)
         return [part.unflatten(dim, group.shape) for part, group in zip(parts, self.groups, strict=True)]
 
@@ -176,51 +205,53 @@ class SampleRows:
         return parts
 
     def put_back(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The groups' results in the places of their tokens, and zeros in the padding."""
+        """The groups' results in the places of their tokens, with zeros in the padding."""
         joined = torch.cat([part.flatten(0, 1) for part in parts])
         rows, width = self.whole.shape
-        real, places = self._real.to(joined.device), self._places.to(joined.device)
+        real, places = moved(self._real, joined.device), moved(self._places, joined.device)
         whole = joined.new_zeros(rows * width, *joined.shape[1:]).index_copy(0, places, joined.index_select(0, real))
         return whole.unflatten(0, (rows, width))
 
 
 def flat_parents(prefix_parents: torch.Tensor) -> np.ndarray:
-    """As places in the flattened rows."""
-    columns = prefix_parents.numpy(force=True).astype(np.int64)
+    """The place of each token's predecessor in the flattened rows, or -1 for the first token of a sample."""
+    columns = _array(prefix_parents).astype(np.int64)
     return np.where(columns < 0, -1, columns + np.arange(len(columns))[:, None] * columns.shape[1]).ravel()
 
 
-def begins_a_run(parents: np.ndarray) -> np.ndarray:
-    """Within a run each token follows its left neighbour."""
+def segment_beginnings(parents: np.ndarray) -> np.ndarray:
+    """Which tokens begin a segment. Within one, each token's predecessor is its left neighbour."""
     return (parents < 0) | (parents != np.arange(len(parents)) - 1)
 
 
 def prefixes_of(parents: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
-    """For each run, the places of the tokens that come before it in its samples."""
+    """For each segment, the places of the tokens that come before it in its samples."""
     prefixes: list[np.ndarray] = []
     for parent in parents[starts].tolist():
-        prefixes.append(np.empty(0, np.int64) if parent < 0 else _path(parent, starts, prefixes))
+        prefixes.append(np.empty(0, np.int64) if parent < 0 else _path_to(parent, starts, prefixes))
     return prefixes
 
 
-def _path(place: int, starts: np.ndarray, prefixes: list[np.ndarray]) -> np.ndarray:
-    run = int(np.searchsorted(starts, place, "right")) - 1
-    return np.concatenate([prefixes[run], np.arange(starts[run], place + 1)])
+def _path_to(place: int, starts: np.ndarray, prefixes: list[np.ndarray]) -> np.ndarray:
+    """The places of a sample's tokens, from its first up to this one."""
+    segment = int(np.searchsorted(starts, place, "right")) - 1
+    return np.concatenate([prefixes[segment], np.arange(starts[segment], place + 1)])
 
 
 def unshared(model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> tuple[dict[str, Any], torch.Tensor]:
-    """The same samples in full, in one packed row, and its `shift_labels`."""
-    parents, ids = flat_parents(model_inputs["prefix_parents"]), model_inputs["input_ids"]
-    starts = np.flatnonzero(begins_a_run(parents))
+    """The same samples, each in full, in one packed row, and that row's `shift_labels`."""
+    parents, device = flat_parents(model_inputs["prefix_parents"]), model_inputs["input_ids"].device
+    starts = np.flatnonzero(segment_beginnings(parents))
     prefixes = prefixes_of(parents, starts)
     # A micro-batch with no sample keeps one token.
-    paths = [_path(end, starts, prefixes) for end in loss_inputs["sample_ends"].tolist() or [0]]
-    places = torch.from_numpy(np.concatenate(paths)).to(ids.device)
+    paths = [_path_to(end, starts, prefixes) for end in _array(loss_inputs["sample_ends"]).tolist() or [0]]
+    places = np.concatenate(paths)
+    flat = {name: _array(model_inputs[name]).ravel() for name in ("input_ids", "position_ids")}
     inputs = {name: value for name, value in model_inputs.items() if name != "prefix_parents"}
-    inputs |= {name: model_inputs[name].flatten()[places][None] for name in ("input_ids", "position_ids")}
-    firsts = torch.tensor(np.cumsum([0, *map(len, paths)]), device=ids.device)
+    inputs |= {name: upload(values[places][None], device) for name, values in flat.items()}
     # `target_sample` may be numbered otherwise, but a sample's targets are together and in order.
-    owners = torch.repeat_interleave(loss_inputs["sample_targets"].to(ids.device))
-    predicting = firsts[owners] + model_inputs["position_ids"].flatten()[loss_inputs["target_places"]]
-    labels = torch.full_like(places, IGNORE_INDEX).index_put((predicting,), loss_inputs["target_ids"])
-    return inputs, labels[None]
+    counts = _array(loss_inputs["sample_targets"])
+    firsts = np.repeat(np.cumsum([0, *map(len, paths)])[: len(counts)], counts)
+    labels = np.full(len(places), IGNORE_INDEX, np.int64)
+    labels[firsts + flat["position_ids"][_array(loss_inputs["target_places"])]] = _array(loss_inputs["target_ids"])
+    return inputs, upload(labels[None], device)

@@ -1,42 +1,149 @@
-"""Layers that know nothing of packing, run so that each sample is alone in them."""
+"""Runs layers that mix tokens along a row, such as convolutions and recurrences, so that they keep samples apart."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
 
+from hyper_parallel.distributed_data.delivery.device import on_host, upload
 from hyper_parallel.modeling.attention import SampleMask
-from hyper_parallel.modeling.segments import Segments
+from hyper_parallel.modeling.kernel_choice import autocast_type, choose, compare
+from hyper_parallel.modeling.patch import gathers_weights
+from hyper_parallel.modeling.probe_model import make_probe_layer
+from hyper_parallel.modeling.segments import SampleRows, Segments, moved
+
+_BY_OFFSETS = "its own kernels with cu_seqlens and seq_idx"
+_ADVICE = " Gated delta rules, Mamba-2 and convolutions have one in the extra hyper-parallel[hybrid]."
+# In the trial, a short sample follows each long one, whose larger values would swamp it if they leaked. The longest
+# spans two of Mamba's chunks.
+_TRIAL_LENGTHS = np.array([300, 3, 70, 2, 21, 1])
+_TRIAL_GAINS = np.array([8.0, 1.0] * 3)
 
 
-def has_a_value_a_token(value: Any, shape: tuple[int, int]) -> bool:
+def is_per_token(value: Any, shape: tuple[int, int]) -> bool:
+    """Whether it is a tensor with a value for each token of rows of this shape."""
     return torch.is_tensor(value) and value.shape[:2] == shape
 
 
 @torch.compiler.disable
-def run_by_sample(segments: Segments, once: bool, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A convolution, a recurrence or the like, on rows of one sample each. Samples of like length share a call.
+def run_by_sample(
+    layer: torch.nn.Module, segments: Segments, fused: bool, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Run the layer once with the samples' offsets if it is proven to follow them, and otherwise on padded rows.
 
-    once: all share one, because each call is a collective and other ranks have other samples.
+    fused: whether the offsets may be tried.
     """
     leaves, structure = tree_flatten((args, kwargs))
-    if not any(has_a_value_a_token(leaf, segments.shape) for leaf in leaves):
+    if not any(is_per_token(leaf, segments.shape) for leaf in leaves):
         return forward(*args, **kwargs)
-    rows, width = segments.in_one_group if once else segments.by_length, segments.shape[1]
+    if fused and _follows_offsets(layer, segments, leaves, structure):
+        return _by_offsets(layer, forward, segments, leaves, structure)
+    # If each call is a collective, all ranks must make as many, whatever samples they have.
+    rows = segments.in_one_group if gathers_weights(layer) else segments.grouped_by_length
+    return _in_rows(forward, rows, leaves, structure)
+
+
+def _offset_names(layer: torch.nn.Module) -> list[str]:
+    """The arguments by which the layer may be told where the samples are."""
+    names, taken = ["seq_idx", "cu_seq_lens_q", "cu_seqlens_cpu"], inspect.signature(type(layer).forward).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+    return [name for name in names if takes_any or name in taken]
+
+
+def _by_offsets(
+    layer: torch.nn.Module, forward: Callable[..., Any], segments: Segments, leaves: list[Any], structure: TreeSpec
+) -> Any:
+    """fla takes offsets in a single row only. Without `cu_seqlens_cpu` it would read them back from the device."""
+    device = next(leaf.device for leaf in leaves if is_per_token(leaf, segments.shape))
+    offsets = {
+        "seq_idx": moved(segments.numbers, device),
+        "cu_seq_lens_q": moved(segments.edges, device),
+        "cu_seqlens_cpu": on_host(segments.edges),
+    }
+    flat = [leaf.flatten(0, 1)[None] if is_per_token(leaf, segments.shape) else leaf for leaf in leaves]
+    args, kwargs = tree_unflatten(flat, structure)
+    output = forward(*args, **kwargs | {name: offsets[name] for name in _offset_names(layer)})
+    one_row = 1, segments.shape[0] * segments.shape[1]
+    return tree_map(lambda leaf: leaf[0].unflatten(0, segments.shape) if is_per_token(leaf, one_row) else leaf, output)
+
+
+def _follows_offsets(layer: torch.nn.Module, segments: Segments, leaves: list[Any], structure: TreeSpec) -> bool:
+    tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
+    hidden = next(leaf for leaf in tensors if is_per_token(leaf, segments.shape))
+    # A layer that takes a mask of attention is no recurrence, and that mask does not fit the flattened row.
+    has_mask = any(isinstance(leaf, SampleMask) for leaf in leaves) or any(leaf.ndim == 4 for leaf in tensors)
+    device = hidden.device
+    choice = choose(
+        layer,
+        (str(device), hidden.dtype, autocast_type(device), layer.training, has_mask),
+        device,
+        kernels=lambda: [_BY_OFFSETS] if _offset_names(layer) and not has_mask else [],
+        trial=partial(_try_offsets, layer, segments.shape, leaves, structure),
+        plain="padded rows of one sample each",
+        advice="" if has_mask else _ADVICE,
+    )
+    return choice.kernel is not None
+
+
+def _try_offsets(
+    layer: torch.nn.Module, shape: tuple[int, int], like: Sequence[Any], structure: TreeSpec, _: str
+) -> None:
+    """Compare offsets with padded rows. It runs a probe, as the layer's weights may be sharded or hide a leak."""
+    hidden = next(leaf for leaf in like if is_per_token(leaf, shape) and leaf.is_floating_point())
+    device, tokens = hidden.device, int(_TRIAL_LENGTHS.sum())
+    segments = Segments((1, tokens), _TRIAL_LENGTHS, _TRIAL_LENGTHS < 0, device)
+    gains = upload(np.repeat(_TRIAL_GAINS, _TRIAL_LENGTHS).astype(np.float32), device)
+    probe = make_probe_layer(layer, device).to(hidden.dtype).train(layer.training)
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random(size: Sequence[int]) -> torch.Tensor:
+        return torch.randn(size, generator=generator, device=device)
+
+    states = (random((1, tokens, *hidden.shape[2:])).movedim(1, -1) * gains).movedim(-1, 1).to(hidden.dtype)
+    leaves = [leaf.new_ones(1, tokens, *leaf.shape[2:]) if is_per_token(leaf, shape) else leaf for leaf in like]
+    leaves[next(number for number, leaf in enumerate(like) if leaf is hidden)] = states.requires_grad_()
+    # The kernels compute the gradients of the small weights themselves.
+    weights = [each.requires_grad_() for each in probe.parameters() if each.is_floating_point() and each.ndim != 2]
+    found, expected = (
+        next(leaf for leaf in tree_leaves(output) if is_per_token(leaf, segments.shape))
+        for output in (
+            _by_offsets(probe, probe, segments, leaves, structure),
+            _in_rows(probe, segments.grouped_by_length, leaves, structure),
+        )
+    )
+    direction = random(expected.shape).to(expected.dtype)
+    found_gradients, expected_gradients = (
+        torch.autograd.grad(output, [states, *weights], direction, materialize_grads=True)
+        for output in (found, expected)
+    )
+    for chosen in (gains > 1, gains == 1):
+        compare(found[0, chosen], expected[0, chosen], "outputs")
+        compare(found_gradients[0][0, chosen], expected_gradients[0][0, chosen], "gradients")
+    if weights:
+        joined = (torch.cat([each.flatten() for each in own[1:]]) for own in (found_gradients, expected_gradients))
+        compare(next(joined), next(joined), "gradients")
+
+
+def _in_rows(forward: Callable[..., Any], rows: SampleRows, leaves: list[Any], structure: TreeSpec) -> Any:
+    """Call the layer once for each group of rows, and put the results back in the tokens' places."""
+    segments, width = rows.whole, rows.whole.shape[1]
 
     def by_group(leaf: Any) -> list[Any]:
         if isinstance(leaf, SampleMask):
             return list(map(leaf.over, rows.groups))
         if torch.is_tensor(leaf) and leaf.ndim == 4 and leaf.shape[1:] == (1, width, width):
             return rows.take_mask(leaf)
-        return rows.take(leaf) if has_a_value_a_token(leaf, segments.shape) else [leaf] * len(rows.groups)
+        return rows.take(leaf) if is_per_token(leaf, segments.shape) else [leaf] * len(rows.groups)
 
     calls = (tree_unflatten(own, structure) for own in zip(*map(by_group, leaves), strict=True))
     outputs = [forward(*own_args, **own_kwargs) for own_args, own_kwargs in calls]
 
     def join(*parts: Any) -> Any:
-        return rows.put_back(parts) if has_a_value_a_token(parts[0], rows.groups[0].shape) else parts[0]
+        return rows.put_back(parts) if is_per_token(parts[0], rows.groups[0].shape) else parts[0]
 
     return tree_map(join, *outputs)
 
@@ -45,12 +152,12 @@ def run_by_sample(segments: Segments, once: bool, forward: Callable[..., Any], *
 def rotate_by_sample(
     segments: Segments, forward: Callable[..., Any], x: Any, position_ids: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """A rotary embedding that chooses its frequencies by the largest position that it is given."""
+    """Run a rotary embedding on one sample at a time, since it chooses its frequencies by the largest position."""
     if position_ids.shape[-2:] != segments.shape:
         return forward(x, position_ids, *args, **kwargs)
     outputs = []
     for own in position_ids.flatten(-2).unsqueeze(-2).split(segments.lengths.tolist(), -1):
-        # A dynamic one keeps the frequencies of a longer sample until it is shown a short one.
+        # A dynamic embedding keeps the frequencies of a longer sample until it is shown a short one.
         forward(x, torch.zeros_like(own[..., :1]), *args, **kwargs)
         outputs.append(forward(x, own, *args, **kwargs))
     return tree_map(lambda *parts: torch.cat(parts, -2).squeeze(-3).unflatten(-2, segments.shape), *outputs)

@@ -148,7 +148,7 @@ VISION = {
 }
 
 
-def tiny_model(family, attention=None, **changes):
+def tiny_model(family, attention=None, noise=0.2, **changes):
     kind = family.split()[0]
     if family in VISION:
         options, auto = VISION[family] | {"image_token_id": IMAGE}, transformers.AutoModelForImageTextToText
@@ -159,7 +159,7 @@ def tiny_model(family, attention=None, **changes):
     model = auto.from_config(config, attn_implementation=attention or ("eager" if kind == "gemma2" else None))
     with torch.no_grad():
         for weight in model.parameters():
-            weight += torch.randn_like(weight) * 0.2
+            weight += torch.randn_like(weight) * noise
     return model.eval()
 
 

@@ -43,6 +43,8 @@ def lay_out(root):
     shutil.copytree(root / "v1_more", root / "v2_more")
     shutil.copytree(HERE / "v2_more/inputs", root / "v2_more", dirs_exist_ok=True)
     shutil.copytree(HERE / "v2_full/inputs", root / "v2_full")
+    shutil.copytree(HERE / "v1_readings/inputs", root / "v1_readings")
+    shutil.copytree(HERE / "v2_full/inputs/tokenizer", root / "v1_readings/tokenizer")
     for path in root.rglob("*"):
         os.utime(path, (MODIFIED.timestamp(),) * 2)
     store, folder = fsspec.filesystem("memory"), root / "v2_more"

@@ -78,6 +78,7 @@ class Dataset(ABC):
     - `vocab_size`, `pad_id`, `tokenizer_name`, `vocab_fingerprint`, `media_token_ids`: its `Vocabulary`, fact by fact.
     - `media_layout`: what batches must know of its media, if it has any.
     - `skipped_records`: bad records that `data.on_error=skip` passed over before training.
+    - `corpus`: the `RecordCorpus` that it was made from, where a built-in transform gave plain samples.
     - `read_tokens(indices, starts, stops) -> TokenSpans`: a method of one that holds only tokens and masks, which lets
       the compiled constructor build its batches.
     - `documents(index) -> [(Origin, start, stop)]`: a method of one whose samples are windows over several documents.
@@ -101,6 +102,7 @@ class Dataset(ABC):
     media_token_ids: Mapping[int, int] | None = None
     media_layout: MediaLayout | None = None
     skipped_records: int = 0
+    corpus: Any = None
     read_tokens: Any = None
     documents: Any = None
     tokens_per_read: int = 0

@@ -25,15 +25,22 @@ TYPICAL = {
     f"v2_full/{name}"
     for name in ("data_sharding", "local_weighted", "gpt_inside_a_step", "blend_phases_in", "seq_len_phases_before")
 }
-LARGE = {"v2_full/pools_of_a_lone_source", "v2/strata", "v1/strata"}
+LARGE = {"v1/strata", "v2/strata", "v2_more/lockstep", "v2_more/large_window", "v2_full/pools_of_a_lone_source"}
 NOT_YET_WHOLE = {
     name: "In version 1 of the order a blend's epoch abandons the open passes, and max_passes is refused."
     for name, case in CASES.items()
     if case.state["version"] == 1 and "mixes_passes" in case.truth
 }
+REFUSED = {
+    name: "A state on records that are now read in another way is refused."
+    for name, case in CASES.items()
+    if case.folder == "v1_readings" and not name.endswith("at_a_windows_edge")
+}
 
 
-def cases(where=lambda case: True, quick=TYPICAL, failing=()):
+def cases(where=lambda case: True, quick=TYPICAL, failing=None):
+    failing = REFUSED | (failing or {})
+
     def marks(name):
         yield from [pytest.mark.exhaustive] * (name not in quick)
         yield from [pytest.mark.xfail(strict=True, reason=failing[name])] if name in failing else ()
@@ -48,7 +55,9 @@ def trains(case):
 
 def may_change_ranks(case):
     bound = ("data=gpt", "data_sharding", "local_weighted", "lockstep")
-    return not case.state["micro_batch"] and not any(word in each for each in case.overrides for word in bound)
+    # A phase of v2/phases has steps too small for two ranks.
+    is_fixed = case.state["micro_batch"] or case.name == "v2/phases"
+    return not is_fixed and not any(word in each for each in case.overrides for word in bound)
 
 
 def stopped_at_its_first_exhausted_source(case):

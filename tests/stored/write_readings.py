@@ -24,6 +24,7 @@ FOLDER = HERE / "v1_readings"
 FIRST_WORD = 4
 SHAPE = ["packing.seq_len=32", "packing.window=16", "dataloader.global_batch_size=2", runs.TOKENIZER]
 DPO, KTO = (["data=chat", f"data.path={name}.jsonl"] for name in ("dpo", "kto"))
+KTO_STREAM = ["data=stream", "data.kind=chat", "data.path=kto.jsonl"]
 BLEND = [*runs.blend(dpo="type:chat,path:dpo.jsonl", kto="type:chat,path:kto.jsonl"), runs.ONCE]
 # Each with the micro-batches after which it is saved. A step has two.
 RUNS = {
@@ -32,7 +33,8 @@ RUNS = {
     "dpo_uncached": ([*DPO, "data.cache=false"], 2),
     "kto": (KTO, 4),
     "kto_inside_a_step": (KTO, 7),
-    "kto_stream": (["data=stream", "data.kind=chat", "data.path=kto.jsonl"], 4),
+    "kto_stream": (KTO_STREAM, 6),
+    "kto_stream_at_a_windows_edge": (KTO_STREAM, 4),
     "packed_rows": (["data=text", "data.path=packed.jsonl"], 4),
     "blend": (BLEND, 6),
 }
@@ -85,7 +87,9 @@ def write_truth(name, overrides):
     for source in loader.source_names:
         own = Counter({token: number for token, number in whole.items() if token.source == source})
         delivered = Counter({token: number for token, number in own.items() if token.record in done})
-        passes.append({"source": source, "delivered": write_tokens(delivered), "to_come": write_tokens(own - delivered)})
+        passes.append(
+            {"source": source, "delivered": write_tokens(delivered), "to_come": write_tokens(own - delivered)}
+        )
     truth = {"overrides": [*SHAPE, *overrides], "ranks": 1, "split": "train", "state": f"{place}#state"}
     counts = {"step": state["step"], "epoch": 0, "tokens_seen": None}
     return truth | counts | {"by_epoch": True, "may_lose": 0, "passes": passes}

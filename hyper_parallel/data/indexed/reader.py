@@ -88,7 +88,7 @@ class IndexedDataset(MeasuredDataset):
         self._mapped = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_mapped": None}
+        return self.__dict__ | {"_mapped": None, "corpus": None}
 
     def __len__(self) -> int:
         return len(self._range)

@@ -158,7 +158,15 @@ class RecordCorpus:
         """Declare the current vocabulary. The stored name and pad token may be stale, as the cache key omits them."""
         if (size := self.vocabulary.size) is not None:
             dataset.declare_vocabulary(self.vocabulary._replace(size=max(size, dataset.vocab_size or 0)))
+        dataset.corpus = self if self._is_built_in and not self._keeps_whole_samples() else None
         return dataset
+
+    def with_transform(self, transform: Any) -> "RecordCorpus":
+        """The same records and split under another transform. Its datasets log no preview."""
+        other = copy.copy(self)
+        other.transform = other._bare_transform = transform
+        other._is_built_in = other._should_log = False
+        return other
 
     def preparation(self) -> Preparation:
         if self._keeps_whole_samples():

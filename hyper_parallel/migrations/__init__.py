@@ -1,0 +1,1 @@
+"""What older releases stored, turned into today's formats. No other module knows an older format."""

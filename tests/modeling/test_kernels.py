@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from torch.nn import attention as torch_attention
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -366,6 +368,11 @@ def test_the_blocks_for_flex_attention_cover_what_each_query_sees(locality):
         assert getattr(found, name).equal(getattr(transposed, name)), name
 
 
+EXPERTS_COMPILE = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="its experts compile with bfloat16 weights only"
+)
+
+
 def counting_backend(graphs, device):
     """On a GPU it is the real compiler."""
     backend = torch._dynamo.lookup_backend("inductor" if device.type == "cuda" else "aot_eager")
@@ -379,8 +386,8 @@ def counting_backend(graphs, device):
         ("qwen3", False, False, 1),
         ("mistral", True, True, 1),
         pytest.param("gemma2", True, False, 2, marks=pytest.mark.exhaustive),
-        pytest.param("gpt_oss", False, False, 2, marks=pytest.mark.exhaustive),
-        pytest.param("deepseek_v3", False, False, 2, marks=pytest.mark.exhaustive),
+        pytest.param("gpt_oss", False, False, 2, marks=[pytest.mark.exhaustive, EXPERTS_COMPILE]),
+        pytest.param("deepseek_v3", False, False, 2, marks=[pytest.mark.exhaustive, EXPERTS_COMPILE]),
     ],
 )
 def test_each_kind_of_layer_is_one_graph_for_all_lengths(model_on, device, family, shared, checkpoints, kinds_of_layer):
@@ -409,7 +416,8 @@ def test_compiled_layers_without_a_kernel_are_right_and_do_not_compile_again():
     model.gradient_checkpointing_enable({"use_reentrant": False})
     torch.compiler.reset()
     compile_layers(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
-    for lengths in ((50, 50), (140, 7, 13), (3, 3, 3, 100), (155,)):
+    # Each row has padding. For a row without any, transformers gives a convolution no mask, which is another graph.
+    for lengths in ((50, 50), (140, 7, 12), (3, 3, 3, 100), (155,)):
         rows = some_rows(lengths=[lengths])
         expected = gradient_of(alone, [-logprobs_alone(alone, rows).mean()])
         assert distance(packed_gradient(model, rows=rows, bf16=False), expected) < 1e-4

@@ -7,8 +7,7 @@ import torch
 
 from hyper_parallel import pack_lengths
 from hyper_parallel.batching.collate_fn import RowCollator
-from hyper_parallel.batching.context_parallel import CP_LAYOUTS
-from hyper_parallel.batching.get_batch import GetBatch
+from hyper_parallel.batching.get_batch import CP_LAYOUTS, GetBatch
 from hyper_parallel.batching.pack_fn import FieldPacker
 
 SEQ_LEN = 32_768

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hyper_parallel as hp
-from hyper_parallel.batching.targets import target_ids
+from hyper_parallel.batching.get_batch import target_ids
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.modeling.preference import dpo_share
 from hyper_parallel.tasks.cli import run_job

@@ -1,4 +1,4 @@
-"""Rows to one micro-batch."""
+"""The default `collate_fn`, which stacks rows into one micro-batch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ _REQUIRED = ("input_ids", "labels", "position_ids", *PACKING_METADATA_FIELDS)
 
 
 class RowCollator:
-    """`FieldPacker`'s rows to a dict of new tensors, as wide as the longest row.
+    """Stacks `FieldPacker`'s rows into a dict of new tensors, as wide as the longest row.
 
     Per-token fields are `[B, S]` or `[axes, B, S]`; media are joined in row order. A dataset's dummy media go into the
     padding of the emptiest row, which is widened if they do not fit. With no `pad_id`, rows keep their own padding.
@@ -73,7 +73,7 @@ class RowCollator:
         return {name: torch.from_numpy(batch[name]) for name in dict.fromkeys([*_REQUIRED, *batch])}
 
     def _arrays(self, name: str, value: Any) -> Any:
-        """One array, or a list of them for a media field."""
+        """The value as one array, or as a list of arrays for a media field."""
         if self.field_dims.get(name, PER_TOKEN) == PER_TOKEN:
             return np.asarray(value)
         is_parts = isinstance(value, list) and all(isinstance(part, np.ndarray) for part in value)

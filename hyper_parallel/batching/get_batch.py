@@ -1,4 +1,4 @@
-"""A micro-batch to the inputs of a model and of its loss."""
+"""Turns a micro-batch into the inputs of a model and of its loss, and counts the targets in those."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from hyper_parallel.batching.context_parallel import CP_LAYOUTS, context_columns
 from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
 from hyper_parallel.data.fields import (
@@ -22,7 +21,7 @@ from hyper_parallel.data.fields import (
     slice_padding,
 )
 from hyper_parallel.data.kernel import kernel
-from hyper_parallel.distributed_data.delivery.device import host_copy, upload
+from hyper_parallel.distributed_data.delivery.device import host_copy, on_host, upload
 
 Inputs = dict[str, Any]
 
@@ -34,7 +33,9 @@ _INT64, _NO_NEXT = np.dtype(np.int64), np.empty(0, np.int64)
 
 
 class GetBatch:
-    """`batch` to `(model_inputs, loss_inputs)`, on the batch's device. The batch is left as it was.
+    """Called with a micro-batch, it returns `(model_inputs, loss_inputs)` on the same device.
+
+    The batch is unchanged.
 
     It turns placeholders and unknown padding into the model's ids, shifts the labels, flattens, and slices, in that
     order. `loss_mask` and `stream_loss_mask` come out aligned with `shift_labels`. `model_inputs` has `use_cache=False`
@@ -129,7 +130,7 @@ class GetBatch:
         return model_inputs, {name: fields[name] for name in FOR_THE_LOSS if name in fields} | extras
 
     def _of_plain(self, batch: Inputs) -> tuple[Inputs, Inputs] | None:
-        """The same in one compiled pass, where it is only a shift of text on the CPU. Otherwise None."""
+        """A compiled fast path for CPU batches of text that only need their labels shifted. None for other batches."""
         if self.flatten or self.cp_size > 1 or self.media_token_ids or self.position_axes > 1 or self.input_names:
             return None
         given, labels = batch["input_ids"], batch["labels"]
@@ -149,7 +150,7 @@ class GetBatch:
         return {"input_ids": given, "position_ids": batch["position_ids"], "use_cache": False}, loss_inputs
 
     def check_sharing(self) -> None:
-        """Raise unless it can take micro-batches with shared prefixes."""
+        """Raise if these settings cannot be used with shared prefixes."""
         for option, is_set in (("parallel.cp", self.cp_size > 1), ("dataloader.get_batch.flatten", self.flatten)):
             if is_set:
                 raise ConfigError(f"packing.share_prefixes=true does not go with {option}. Unset one of them.")
@@ -276,3 +277,61 @@ def _unmapped(token: int) -> ConfigError:
         f"A sample holds the {side} {modality} placeholder {token}, and the model's id for it is unknown. "
         f"Set +data.{side}_token_ids.{modality} under data=omni, or give GetBatch media_token_ids."
     )
+
+
+def target_ids(loss_inputs: Mapping[str, Any]) -> torch.Tensor:
+    """The targets' ids in order, with or without shared prefixes. `IGNORE_INDEX` may stand between them."""
+    return loss_inputs["shift_labels" if "shift_labels" in loss_inputs else "target_ids"]
+
+
+def count_targets(loss_inputs: Mapping[str, Any]) -> int:
+    """How many targets this micro-batch has."""
+    return int((on_host(target_ids(loss_inputs)) != IGNORE_INDEX).sum())
+
+
+def loss_items(loss_inputs: Mapping[str, Any]) -> tuple[int, int]:
+    """The number of items in this micro-batch and in its whole step. Items are pairs if it has any, or else targets."""
+    if "pairs" in loss_inputs:
+        return len(loss_inputs["pairs"]), _count(loss_inputs["num_pairs_in_batch"])
+    return count_targets(loss_inputs), _count(loss_inputs["num_items_in_batch"])
+
+
+def _count(value: torch.Tensor | int) -> int:
+    return int(on_host(value) if isinstance(value, torch.Tensor) else value)
+
+
+CP_LAYOUTS = ("contiguous", "zigzag", "per_document")
+
+
+def context_columns(
+    rows: int, width: int, cu_seq_lens: np.ndarray | None, cp_rank: int, cp_size: int, layout: str
+) -> np.ndarray:
+    """The columns of each row that one context-parallel rank takes: [rows, n], ascending, with n equal on all ranks.
+
+    A column of `width` or more is padding, added so that the row divides evenly. Only `per_document` reads
+    `cu_seq_lens`, the segment ends over the flattened rows.
+    """
+    chunks = 2 * cp_size if layout == "zigzag" else cp_size
+    chunk = -(-width // chunks)
+    if layout == "per_document":
+        edges = np.arange(rows + 1) * width if cu_seq_lens is None else cu_seq_lens.astype(np.int64)
+        owners = _document_owners(edges, cp_size).reshape(rows, width)
+        # Tokens left over from the zigzag, and then the padding, are dealt in turn: the counts come out equal.
+        owners = np.pad(owners, ((0, 0), (0, chunk * chunks - width)), constant_values=-1)
+        spare = owners < 0
+        owners[spare] = np.arange(np.count_nonzero(spare)) % cp_size
+        return np.nonzero(owners == cp_rank)[1].reshape(rows, chunk)
+    taken = [cp_rank, chunks - 1 - cp_rank] if layout == "zigzag" else [cp_rank]
+    return np.tile(np.concatenate([np.arange(number * chunk, (number + 1) * chunk) for number in taken]), (rows, 1))
+
+
+def _document_owners(edges: np.ndarray, cp_size: int) -> np.ndarray:
+    """Each token's rank when every segment is divided by zigzag, or -1 for the tokens that are left over.
+
+    Those are the first tokens of a segment, which attend to the fewest others and so matter least to the balance.
+    """
+    lengths = np.diff(edges)
+    chunk, spare = np.divmod(lengths, 2 * cp_size)
+    offset = np.arange(edges[-1]) - np.repeat(edges[:-1] + spare, lengths)
+    number = offset // np.repeat(np.maximum(chunk, 1), lengths)
+    return np.where(offset < 0, -1, np.minimum(number, 2 * cp_size - 1 - number))

@@ -29,9 +29,10 @@ def fill_rows(
     fields: np.ndarray,
     by_row: np.ndarray,
 ) -> np.ndarray:
-    """Fill ids, labels and positions, and each row's length and next token. Returns the segments' edges.
+    """Fill the ids, labels and positions, and each row's length and next token. Return the segments' edges.
 
-    special: the id that pads, the id that is read as 0, and the ids after which positions and segments start again.
+    special: four ids: the pad id, the id that is replaced by 0, the id after which positions restart, and the id after
+    which a new segment begins.
     """
     pad_id, masked_id, position_eod, segment_eod = special
     rows, width = fields.shape[1:]
@@ -126,10 +127,10 @@ class GPTConstructor(Constructor):
 
 
 class GPTGetBatch(GetBatch):
-    """`GetBatch`, and an `attention_mask` where Megatron's two reset flags differ.
+    """A `GetBatch` that adds an `attention_mask` when Megatron's two reset flags differ.
 
-    A transformers model parts attention exactly where `position_ids` restart, unless it is given a mask. Flattened or
-    context-parallel inputs need none: they carry `cu_seq_lens_q/k`, for an attention kernel that reads those.
+    Without a mask, a transformers model separates attention exactly where `position_ids` restart. Flattened and
+    context-parallel inputs need no mask: they carry `cu_seq_lens_q/k` for an attention kernel that reads those.
     """
 
     def __init__(self, dataset: Any = None, **options: Any) -> None:
@@ -150,7 +151,7 @@ class GPTGetBatch(GetBatch):
 
 
 def _document_mask(edges: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    """[B, 1, S, S], to be added to the scores: eager attention would add a boolean mask as 0 and 1."""
+    """An additive attention mask of [B, 1, S, S]. Eager attention would add a boolean mask as 0 and 1."""
     places = torch.arange(ids.numel(), device=ids.device, dtype=edges.dtype)
     segments = torch.bucketize(places, edges.to(ids.device), right=True).view(ids.shape)
     allowed = (segments[:, None, :, None] == segments[:, None, None, :]).tril_()

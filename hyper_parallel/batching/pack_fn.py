@@ -1,4 +1,4 @@
-"""Samples to one row, field by field."""
+"""The default `pack_fn`, which concatenates samples into one row, field by field."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ Row = dict[str, Any]
 
 
 class FieldPacker:
-    """`(samples, seq_len)` to a row of NumPy arrays: samples from the left, then padding.
+    """Called with `(samples, seq_len)`, it returns a row of NumPy arrays: the samples from the left, then padding.
 
     A row holds `input_ids`, `labels`, `position_ids`, its own `cu_seq_lens` and `packing_length`, and each declared
     field that a sample gives. Samples over `seq_len` in all make a longer row. Strings and scalars are left out.
@@ -73,7 +73,7 @@ class FieldPacker:
 
 
 def _add_position_axes(row: Row, samples: list[dict[str, np.ndarray]], spans: list[slice]) -> None:
-    """Where a sample has multi-axis positions, the row gets them too; text counts alike on every axis."""
+    """If any sample has multi-axis positions, give them to the row. Text has the same position on every axis."""
     given = [
         (sample["position_ids"], span)
         for sample, span in zip(samples, spans, strict=True)

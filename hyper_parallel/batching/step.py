@@ -1,4 +1,4 @@
-"""`pack_step`: the samples of one step, such as rollouts, as balanced micro-batches for every rank."""
+"""`pack_step`, which packs the samples of one step, such as RL rollouts, into balanced micro-batches."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -21,7 +21,7 @@ from hyper_parallel.distributed_data.schedule import MAX_BATCH_SIZE
 
 
 class PackedStep:
-    """`indices[rank][micro_batch]` lists which of the samples are there. A micro-batch is one row, with no padding."""
+    """A packed step. `indices[rank][micro_batch]` lists the samples of a micro-batch, which is one unpadded row."""
 
     def __init__(
         self, samples: Sequence[Mapping[str, Any]], indices: list[list[list[int]]], constructor: TargetConstructor
@@ -30,7 +30,7 @@ class PackedStep:
 
     @cached_property
     def num_items_in_batch(self) -> int:
-        """The targets of all samples. Counting them checks each sample, so every rank refuses the same one."""
+        """The number of targets in the step. Counting checks all samples, so every rank refuses the same bad one."""
         total, fields = 0, self._constructor.sample_fields
         for number, sample in enumerate(self._samples):
             try:
@@ -42,9 +42,9 @@ class PackedStep:
         return total
 
     def batches(self, rank: int, device: Any = "auto") -> Iterator[tuple[Inputs, Inputs]]:
-        """`(model_inputs, loss_inputs)`, in which `target_sample` is an index into the samples.
+        """Yield `(model_inputs, loss_inputs)` for each of a rank's micro-batches. `target_sample` indexes the samples.
 
-        A rank with less work gets micro-batches that hold no sample, and must run them as the others do.
+        A rank with less work may get empty micro-batches. It must still run them, to stay in step with the others.
         """
         check_integer("rank", rank, least=0, most=len(self.indices) - 1)
         count, device = torch.tensor(max(self.num_items_in_batch, 1)), resolve_device(device)
@@ -66,10 +66,11 @@ def pack_step(
     fields: Mapping[str, str] | None = None,
     cost_model: Callable[..., np.ndarray] | None = None,
 ) -> PackedStep:
-    """All `samples`, dicts of `input_ids`, optional `labels` and `fields`, as one step. Every rank gets the same plan.
+    """Pack `samples` into one step. Each is a dict of `input_ids`, optional `labels`, and the declared `fields`.
 
-    All ranks have as many micro-batches, of at most `seq_len` tokens. Their k-th ones cost about the same under
-    `cost_model`, because sharded ranks wait for each other at each. A sample over `seq_len` is an error that names it.
+    Every rank computes the same plan, and gets the same number of micro-batches, of at most `seq_len` tokens. The k-th
+    micro-batches of all ranks cost about the same under `cost_model`, because sharded ranks wait for each other at each
+    one. A sample over `seq_len` raises an error that names it.
     """
     check_integer("seq_len", seq_len, most=MAX_SEQ_LEN)
     check_integer("dp_size", dp_size, most=MAX_BATCH_SIZE)

@@ -1,4 +1,4 @@
-"""Micro-batches for post-training: groups taken apart, `fields` for each target, and shared prefixes."""
+"""Builds micro-batches for post-training, with groups of samples, per-target `fields` and shared prefixes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,9 +20,9 @@ _SHARABLE = {"input_ids", "labels", "position_ids", "cu_seq_lens", "packing_leng
 
 
 class TargetConstructor(PackingDataConstructor):
-    """Its micro-batches also number their samples, and `sample_group` says which payload each is a part of.
+    """A constructor whose micro-batches also say which sample each token belongs to, and which group each sample.
 
-    like: for each field, an empty array of its dtype and trailing dimensions, for a micro-batch with no sample.
+    `like` has an empty array for each field, with its dtype and trailing dimensions, for micro-batches with no sample.
     """
 
     takes_groups = True
@@ -115,9 +115,10 @@ _NONE = np.empty(0, np.int64)
 def share_rows(
     rows: Sequence[Sequence[tuple[np.ndarray, np.ndarray]]], least_width: int, pad_id: int
 ) -> dict[str, np.ndarray]:
-    """From each sample's ids and labels. Samples keep their numbers, but lie in the order of their ids.
+    """Build rows that store common prefixes once, from each sample's (ids, labels).
 
-    `prefix_parents` gives the column of the token before each, which is then mostly its neighbour, or -1.
+    Samples keep their numbers, but are laid out sorted by their ids. `prefix_parents` gives the column of each token's
+    predecessor, or -1 for a first token.
     """
     orders = [sort_by_prefix([ids for ids, _ in row]) for row in rows]
     used = [sum(len(ids) for ids, _ in row) - int(order.common.sum()) for row, order in zip(rows, orders, strict=True)]

@@ -22,7 +22,7 @@ _NO_MASK = np.empty(0, np.bool_)
 
 @kernel
 def _measure(offsets: np.ndarray, starts: np.ndarray, stops: np.ndarray, row_starts: np.ndarray) -> int:
-    """The longest row, or -1 if a span's length is not the plan's."""
+    """The length of the longest row, or -1 if a span's length differs from the plan's."""
     for sample in range(len(starts)):
         if offsets[sample + 1] - offsets[sample] != stops[sample] - starts[sample]:
             return -1
@@ -81,7 +81,7 @@ def _fill(
 
 
 def _with_one_pad_id(pack_fn: FieldPacker, collate_fn: RowCollator) -> RowCollator:
-    """Either may be given the pad id, and the collator is the one that writes it."""
+    """The collator, with the pad id that either of the two was given. It is the collator that writes the padding."""
     if pack_fn.pad_id in (PAD_TOKEN_ID, collate_fn.pad_id):
         return collate_fn
     if collate_fn.pad_id != PAD_TOKEN_ID:
@@ -136,7 +136,7 @@ def build_constructor(
     fields: Mapping[str, str] | None = None,
     share_prefixes: bool = False,
 ) -> PackingDataConstructor:
-    """The compiled constructor wherever it gives the same batches, and the general one elsewhere."""
+    """Choose a constructor: the compiled one if it gives the same batches, and otherwise a general one."""
     if type(pack_fn) is FieldPacker and type(collate_fn) is RowCollator:
         collate_fn = copy(_with_one_pad_id(pack_fn, collate_fn))
         collate_fn.trims = pad == "longest"

@@ -1,17 +1,23 @@
-"""The process's surroundings: its cores, and variables that are set for a while."""
+"""The number of cores that this process may use, and temporary environment variables."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numba
+
 
 def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(numba.config.NUMBA_DEFAULT_NUM_THREADS)
 
 
 @contextmanager
 def environment(**values: str | None) -> Iterator[None]:
-    """With these variables set, or for None unset."""
+    """Set these variables inside the block, or unset those that are None.
+
+    `unittest.mock.patch.dict` is not used, because it empties the whole environment for a moment when it exits, while
+    other threads may read it.
+    """
 
     def assign(new: dict[str, str | None]) -> None:
         for name, value in new.items():

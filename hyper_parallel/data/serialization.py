@@ -1,4 +1,4 @@
-"""Nested values as one flat buffer: a JSON header, then the arrays' bytes. Nothing in it can run code."""
+"""Encodes nested values as one flat buffer: a JSON header, then the arrays' bytes. Decoding runs no code."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ _PLAIN = frozenset({int, float, str, bool, type(None)})
 
 
 def encode(value: Any) -> bytes:
-    """Its length is a multiple of the alignment, so buffers can be joined and their arrays stay aligned."""
+    """Encode a value. The length is a multiple of 16, so the arrays stay aligned when buffers are concatenated."""
     chunks: list[bytes] = []
     size = 0
 
@@ -53,7 +53,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(buffer: np.ndarray) -> Any:
-    """From uint8. Arrays are views of `buffer`."""
+    """Decode a uint8 array. The arrays in the result are views of `buffer`."""
     body_start = _ALIGNMENT + int.from_bytes(buffer[:_ALIGNMENT].tobytes(), "little")
     body = buffer[body_start:]
 

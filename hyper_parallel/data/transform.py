@@ -1,4 +1,4 @@
-"""A transform turns one record into zero or more samples. This is all that the package asks of one."""
+"""The interface of a transform, which turns one record into zero or more samples, and the limit on bad records."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,7 @@ def check_transform(transform: Any) -> None:
 
 
 def attempt(function: Callable[[Any], Any], argument: Any) -> Any:
-    """The result, or the `RecordError` that was raised."""
+    """Call the function, and return its result or the `RecordError` that it raised."""
     try:
         return function(argument)
     except RecordError as error:
@@ -69,12 +69,12 @@ class Transform:
 
     @property
     def unrendered(self) -> Counter[str]:
-        """A copy of the counts so far."""
+        """A copy of the counts of data that the transform has left out so far, by kind."""
         return Counter(getattr(self.function, "unrendered", {}))
 
     @property
     def notes(self) -> Counter[str]:
-        """A copy of the counts so far."""
+        """A copy of the counts in `record_warnings` so far."""
         return Counter(self.record_warnings.counts if self.record_warnings else ())
 
     @contextmanager
@@ -92,21 +92,24 @@ class Transform:
 
     @property
     def is_built_in(self) -> bool:
-        """Whether its behaviour can change with a release, while its fingerprint does not."""
+        """Whether it is one of ours, whose behaviour may change between releases while its fingerprint does not."""
         return self.record_warnings is not None and type(self.function).__module__.startswith("hyper_parallel.")
 
     def reread(self, records: Sequence[Any]) -> list[Outcome | None]:
-        """`apply` for a built-in one, with None for a record that every release has read alike."""
+        """Like `apply`, for a built-in transform, but with None for each record that all releases read the same way."""
         good = [record for record in records if not isinstance(record, RecordError)]
         results = iter(cast(Any, self.function).reread(good))
         return [record if isinstance(record, RecordError) else next(results) for record in records]
 
     def measuring(self) -> "Transform":
-        """One that gives the same ids and labels, perhaps without decoding any media."""
+        """A transform that gives the same ids and labels, without decoding media if this one has `measure`."""
         return self if self._measure is None else Transform(self._measure)
 
     def apply(self, records: Sequence[Any]) -> list[Outcome]:
-        """Each record's samples, or its `RecordError`. One given in place of a record passes through."""
+        """Each record's samples, or its `RecordError`.
+
+        An error that is given in place of a record is returned as is.
+        """
         good = [record for record in records if not isinstance(record, RecordError)]
         if self.function is None:
             results: Sequence[Any] = [[record] for record in good]
@@ -134,7 +137,7 @@ class Transform:
         ]
 
     def fingerprint(self) -> str:
-        """For a state: its own, or else its name and the plain values that are bound to it."""
+        """Identifies the transform in a saved state: its own `fingerprint()`, or else its name and bound arguments."""
         function = self.function
         if self.own_fingerprint is not None:
             return self.own_fingerprint()
@@ -146,11 +149,11 @@ class Transform:
 
     @property
     def was_unnamed(self) -> bool:
-        """Whether older states know it as `UNNAMED`."""
+        """Whether older states identified it as `UNNAMED`."""
         return self.own_fingerprint is None and isinstance(self.function, partial) and _name(self.function) == UNNAMED
 
     def prepared_key(self) -> list[Any]:
-        """For stored tokens. One that cannot vouch for its own behaviour is refused."""
+        """The cache key for its stored tokens. A transform without a `fingerprint()` of its own is refused."""
         method, kind = self.own_fingerprint, type(self.function)
         ours = [str(getattr(each, "__module__", "")).startswith("hyper_parallel.") for each in (kind, method)]
         if method is None or ours == [False, True]:
@@ -161,7 +164,7 @@ class Transform:
         return [kind.__qualname__, method()]
 
     def measured_key(self) -> list[Any]:
-        """For stored measures, which are checked again as samples are read, so that a name and settings will do."""
+        """The cache key for its stored lengths. They are checked again on reading, so its name and settings suffice."""
         if (method := self._cache_key or self.own_fingerprint) is not None:
             return [type(self.function).__qualname__, method()]
         function = getattr(self.function, "func", self.function)
@@ -191,14 +194,14 @@ def _placed(error: RecordError, place: str) -> RecordError:
 
 
 def skip_limit(on_error: str, max_skipped: int) -> int:
-    """How many bad records may be passed over."""
+    """Check `data.on_error` and `data.max_skipped`, and return how many bad records may be skipped."""
     check_choice("data.on_error", on_error, ("raise", "skip"))
     check_integer("data.max_skipped", max_skipped, least=0)
     return max_skipped if on_error == "skip" else 0
 
 
 class SkipLimit(NamedTuple):
-    """How many bad records may be skipped. The caller keeps the count, since it belongs to a state or a manifest."""
+    """Allows `limit` bad records to be skipped. The caller keeps the count, which is part of a state or a manifest."""
 
     limit: int
 
@@ -206,7 +209,7 @@ class SkipLimit(NamedTuple):
         return count <= self.limit
 
     def refusal(self, cause: str) -> RecordError:
-        """The error for going over the limit. `cause` names a bad record and says what is wrong with it."""
+        """The error for the record that exceeds the limit. `cause` names the record and its fault."""
         if self.limit:
             advice = f"More than data.max_skipped={self.limit} records are bad. Mend them, or raise that limit."
         else:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.batching.targets import target_ids
+from hyper_parallel.batching.get_batch import target_ids
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.distributed_data.delivery.device import on_host
 

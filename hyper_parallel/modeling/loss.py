@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.batching.targets import count_targets, target_ids
+from hyper_parallel.batching.get_batch import count_targets, target_ids
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.fields import has_weights

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import sys
 import traceback
@@ -32,9 +31,11 @@ from hyper_parallel.trainer.config.target import Target, plain
 from hyper_parallel.trainer.launch.ranks import connect, launched_ranks, share_text
 from hyper_parallel.trainer.run_folder import accept_job, use_run_folder, when_accepted
 
-Summary = dict[str, Any]
+JobSummary = dict[str, Any]
 
 _STOPPED = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)}
+TRACEBACK_VARIABLE = "HYPER_PARALLEL_TRACEBACK"
+CONFIG_ERRORS = (UserError, HydraException, OmegaConfBaseException, yaml.YAMLError)
 
 
 def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
@@ -44,7 +45,7 @@ def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
     exit_codes = []
 
     @hydra.main(config_path=config_path, config_name="config", version_base="1.3")
-    def job(cfg: DictConfig) -> Summary:
+    def job(cfg: DictConfig) -> JobSummary:
         summary = _run_reporting(cfg)
         exit_codes.append(summary.get("exit_code", 0))
         # A sweep goes on after a failed job, but not after a signal.
@@ -75,7 +76,7 @@ def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
 
 
 def _overrides_first(arguments: list[str]) -> list[str]:
-    """Hydra's parser refuses a flag between two overrides, and answers an unknown one with a list of its own."""
+    """Move the flags behind the overrides, since Hydra refuses one between two, and explain an unknown flag."""
     parsed, others = get_args_parser().parse_known_args(arguments)
     for flag in (each.partition("=")[0] for each in others if each.startswith("-")):
         key = flag.lstrip("-").replace("-", "_")
@@ -97,7 +98,7 @@ class CredentialGuard(Callback):
 
 
 class RecordGuard(Callback):
-    """Keeps Hydra from replacing an earlier job's `.hydra` before this job is accepted, which then writes it."""
+    """Stops Hydra from overwriting an earlier job's `.hydra` folder. This job writes it once it is accepted."""
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
         with suppress(OmegaConfBaseException):  # Hydra reports a folder that does not resolve
@@ -105,7 +106,7 @@ class RecordGuard(Callback):
                 config.hydra.output_subdir = None
 
 
-def run_job(cfg: DictConfig, folder: str | Path) -> Summary:
+def run_job(cfg: DictConfig, folder: str | Path) -> JobSummary:
     """Run the task in this process. Rank 0 writes the resolved config before it and its summary afterwards."""
     task = _task(cfg)
     with use_run_folder(folder) as folder:
@@ -130,20 +131,20 @@ def _begin_record(cfg: DictConfig, folder: Path) -> None:
             _write(folder / ".hydra" / f"{name}.yaml", OmegaConf.to_yaml(part))
 
 
-def _read_summary(path: Path) -> Summary:
+def _read_summary(path: Path) -> JobSummary:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
     return {}
 
 
-def _adds_nothing(summary: Summary, earlier: Summary) -> bool:
+def _adds_nothing(summary: JobSummary, earlier: JobSummary) -> bool:
     """Whether a finished run was started again, as a job queue may do, and trained no further step."""
     has_finished = earlier.get("steps") and "step" in earlier and "exit_code" not in earlier
     return bool(has_finished) and (summary.get("steps"), summary.get("step")) == (0, earlier["step"])
 
 
-def _run_reporting(cfg: DictConfig) -> Summary:
-    """One job of Hydra's. A failure is printed, and comes back as the summary's `exit_code`."""
+def _run_reporting(cfg: DictConfig) -> JobSummary:
+    """Run one Hydra job. A failure is printed, and returned as the summary's `exit_code`."""
     try:
         from hyper_parallel.trainer.build import check_config  # imports torch, which --help does not need
 
@@ -179,7 +180,7 @@ def _warn_if_requeued(cfg: DictConfig, folder: str) -> None:
         )
 
 
-def _run_on_ranks(cfg: DictConfig, nproc: int) -> Summary:
+def _run_on_ranks(cfg: DictConfig, nproc: int) -> JobSummary:
     from hyper_parallel.trainer.launch.launcher import RanksFailed, launch
 
     try:
@@ -198,7 +199,7 @@ def _slow_imports(cfg: DictConfig) -> list[str]:
     return modules
 
 
-def _run_rank(cfg: DictConfig, hydra_config: DictConfig) -> Summary:
+def _run_rank(cfg: DictConfig, hydra_config: DictConfig) -> JobSummary:
     setup_globals()
     composition.register()
     HydraConfig.instance().set_config(hydra_config)
@@ -233,22 +234,16 @@ def _write(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-TRACEBACK_VARIABLE = "HYPER_PARALLEL_TRACEBACK"
-CONFIG_ERRORS = (UserError, HydraException, OmegaConfBaseException, yaml.YAMLError)
-
-# The lines that OmegaConf adds about its own types.
-_OMEGACONF_DETAIL = re.compile(r"^\s+(object_type|reference_type)=.*\n?", re.MULTILINE)
-
-
 def describe_error(error: BaseException, mistakes: tuple[type[BaseException], ...] = CONFIG_ERRORS) -> str:
+    """The text to print: a short message for one of the user's `mistakes`, and a traceback for any other error."""
     if not isinstance(error, mistakes) or os.environ.get(TRACEBACK_VARIABLE):
         return printable("".join(traceback.format_exception(error)).rstrip())
-    text = str(explain(error) if isinstance(error, HydraException) else error).strip()
-    return f"Error: {printable(redact(_OMEGACONF_DETAIL.sub('', text).rstrip()))}"
+    text = str(explain(error) if isinstance(error, HydraException | OmegaConfBaseException) else error)
+    return f"Error: {printable(redact(text.strip()))}"
 
 
 def report_error(error: BaseException, mistakes: tuple[type[BaseException], ...] = CONFIG_ERRORS) -> None:
-    """Print the error, unless another rank failed first: this one is then the same, or only a broken connection."""
+    """Print the error, unless another rank failed first. This one is then a duplicate or a broken connection."""
     stores = connect() if connect.cache_info().currsize else None
     # The store is gone if the process that held it has died.
     with suppress(RuntimeError):

@@ -1,4 +1,4 @@
-"""A trained model as a folder that `from_pretrained` loads, with what turns its input into tokens."""
+"""Saves a trained model, with its tokenizer or processor, as a folder that `from_pretrained` loads."""
 
 import json
 import shutil
@@ -20,7 +20,7 @@ from hyper_parallel.trainer.config.data import configured_template, configured_t
 
 
 def export_model(model: Any, folder: Path, args: Any, dataset: Dataset, weights: Any = None) -> Path:
-    """The folder appears whole or not at all, in place of an earlier one. `weights` stand for a sharded model's."""
+    """Write the folder atomically, replacing an earlier one. For a sharded model, pass its gathered `weights`."""
     partial, old = folder.with_name(".model.partial"), folder.with_name(".model.old")
     tokenizer, processor = _assets(model, args, dataset)
     if tokenizer is not None and (template := _template(args, tokenizer)) is not None:
@@ -68,7 +68,7 @@ def _assets(model: Any, args: Any, dataset: Dataset) -> tuple[Any, Any]:
 
 
 def _save_processor(processor: Any, folder: Path) -> None:
-    """It was loaded without its video processor, whose settings are copied."""
+    """Save the processor. Its video processor was never loaded, so those settings are copied from the original."""
     from hyper_parallel.data.omni.loading import read_config
 
     processor.save_pretrained(folder)
@@ -89,7 +89,7 @@ def _template(args: Any, tokenizer: Any) -> Any:
 
 
 def _stop_at_end_of_turn(model: Any, tokenizer: Any) -> None:
-    """Under another template, an answer may end in a token at which the model's settings would not stop."""
+    """Add the chat template's end-of-turn token to the tokens at which generation stops."""
     turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
     ending = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("Goodbye")[2].strip()
     ids, stops = tokenizer.encode(ending, add_special_tokens=False), model.generation_config.eos_token_id

@@ -1,4 +1,4 @@
-"""The table, CSV and chart that close a sweep."""
+"""Ranks the jobs of a sweep, and writes the table, the CSV file and the chart."""
 
 import csv
 import json
@@ -33,9 +33,9 @@ _COLUMNS = (
 
 @dataclass(frozen=True)
 class Job:
-    """`summary` is None for a job that failed.
+    """One job of a sweep. `summary` is None if it failed.
 
-    drops_steps: what it drops beyond truncation is whole steps, which are not chosen for their cost.
+    drops_steps: apart from truncation, it drops only whole steps, which does not favour its score.
     """
 
     number: int
@@ -47,12 +47,12 @@ class Job:
 
     @cached_property
     def figures(self) -> dict[str, Any]:
-        """Empty unless the job delivered, or planned, a step."""
+        """The summary with its derived shares. Empty if the job delivered or planned no step."""
         return self.summary | shares_of(self.summary) if self.summary and self.summary.get("predicted_time") else {}
 
     @property
     def dropped_for_length(self) -> float:
-        """The share of tokens whose loss could have raised its score."""
+        """The share of tokens that were dropped in a way that could raise the job's score."""
         figures = self.figures
         return (
             figures["truncated_tokens"] / max(figures["tokens_read"], 1)
@@ -78,8 +78,10 @@ class Job:
 
 
 class Ranking:
-    """groups: the jobs of each `seq_len`: those that drop least by their score, and then the rest by what they drop.
+    """The jobs of a sweep, in order of merit.
 
+    groups: the jobs of each `seq_len`. Those that drop the fewest tokens come first, sorted by score. The rest follow,
+        sorted by how much they drop.
     swept: the keys whose values differ between jobs.
     """
 
@@ -96,7 +98,10 @@ class Ranking:
             group.sort(key=lambda job: max(job.dropped_for_length, least + _TOLERANCE))
 
     def label(self, job: Job) -> str:
-        """What sets a job apart in its group. A key loses its section unless another would then look the same."""
+        """The settings that distinguish a job in its group.
+
+        Keys are shown without their section where that is clear.
+        """
         keys = [key for key in self.swept if not (job.figures and key.lstrip("+") == "packing.seq_len")] or self.swept
         short = [key.rpartition(".")[2] for key in keys]
         names = (name if short.count(name) == 1 else key for key, name in zip(keys, short, strict=True))
@@ -113,7 +118,7 @@ class Ranking:
 
 
 def least_lossy(group: Sequence[Job]) -> Job:
-    """The best of the jobs that drop least and, among those, cut least."""
+    """Of the jobs that drop the fewest tokens, and among those cut the fewest samples, the one that ranks best."""
     for name in ("dropped_share", "cut_share"):
         least = min(job.figures[name] for job in group)
         group = [job for job in group if job.figures[name] <= least + _TOLERANCE]
@@ -121,7 +126,7 @@ def least_lossy(group: Sequence[Job]) -> Job:
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula, as `+experiment=...` does."""
+    """Quote a cell that a spreadsheet would run as a formula, such as `+experiment=...`."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
@@ -259,7 +264,7 @@ ChartLine = tuple[str, Job | None]
 
 
 def write_sweep_chart(path: Path, ranking: Ranking) -> None:
-    """A large sweep shows each group's best jobs, and its least_lossy."""
+    """Draw the ranking. A large sweep shows only each group's best jobs and its least lossy one."""
     lines: list[ChartLine] = []
     for seq_len, group in ranking.groups.items():
         most, gentle = max(_MOST_BARS // len(ranking.groups), 1), least_lossy(group)

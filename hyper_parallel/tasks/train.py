@@ -1,4 +1,4 @@
-"""`task=train`: build the loader and the model, resume, train, save and sum up."""
+"""`task=train`: builds the loader and the model, resumes, trains, saves, and prints a summary."""
 
 import math
 import time
@@ -124,7 +124,7 @@ def _open_loader(args: DictConfig, split: str, loaders: ExitStack) -> Any:
 
 
 def _trace_sources(loader: Any) -> None:
-    """A blend's loss is logged by source wherever the rows are known to have our layout."""
+    """Turn on provenance, so that a blend's loss is logged by source, if the rows have the built-in layout."""
     constructor = None if loader is None or len(loader.source_names) < 2 else loader.reader.constructor
     if isinstance(constructor, PackingDataConstructor):
         parts = constructor, constructor.pack_fn, constructor.collate_fn
@@ -214,7 +214,7 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest, began
 
 
 def _is_due(step: int, last: int, every: int | None) -> bool:
-    """Whether a multiple of `every` has passed since `last`, even if that very step was skipped."""
+    """Whether a multiple of `every` has passed since step `last`, even if that step itself was skipped."""
     return every is not None and step // every > last // every
 
 
@@ -231,7 +231,7 @@ def _last_step(loop: Loop) -> int | None:
 
 
 def _is_even(loader: Any, config: TrainConfig) -> bool:
-    """Whether the epoch's micro-batches tell its steps, and no count of tokens ends it early."""
+    """Whether the number of steps follows from the epoch's micro-batches: there is one phase and no token budget."""
     return config.max_tokens is None and len(loader.schedule.course.phases) == 1
 
 

@@ -15,8 +15,7 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, open_dict
 
-from hyper_parallel.batching.context_parallel import CP_LAYOUTS
-from hyper_parallel.batching.get_batch import GetBatch
+from hyper_parallel.batching.get_batch import CP_LAYOUTS, GetBatch
 from hyper_parallel.data.blend import LIMIT_KEYS
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset

@@ -1,4 +1,4 @@
-"""A dataset that a program hands to `build_dataloader`, in the place of the files that the config would name."""
+"""Adapts the `data` section to a dataset passed to `build_dataloader`, and to `data.split_by=hash`."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -18,11 +18,14 @@ from hyper_parallel.data.text.conversation.names import USUAL_KEYS
 from hyper_parallel.trainer.config.data import DatasetConfig
 from hyper_parallel.trainer.config.target import Target, dotted_name
 
-_TAKERS = ("indexed", "text", "chat", "preference", "stream", "omni")
+_TYPES_THAT_TAKE_A_DATASET = ("indexed", "text", "chat", "preference", "stream", "omni")
 
 
 def with_dataset(config: DatasetConfig, dataset: Any, runtime: dict[str, Any]) -> tuple[DatasetConfig, dict[str, Any]]:
-    """The section and the run-time arguments that read `dataset`. With no `data.split`, it is the split asked for."""
+    """The section and run-time arguments that read `dataset`.
+
+    Without `data.split`, all of it is the split asked for.
+    """
     if isinstance(dataset, Mapping):
         raise ConfigError(
             f"dataset= is a dict of {', '.join(map(str, list(dataset)[:8]))}, not a list of records. "
@@ -34,7 +37,7 @@ def with_dataset(config: DatasetConfig, dataset: Any, runtime: dict[str, Any]) -
             "or a datasets.Dataset is. For files, set data.path."
         )
     target = config.target
-    kind = next((name for name in _TAKERS if DATASET_REGISTRY.get(name) is target.callable), None)
+    kind = next((name for name in _TYPES_THAT_TAKE_A_DATASET if DATASET_REGISTRY.get(name) is target.callable), None)
     if kind is None and not target.accepts("source"):
         raise ConfigError(
             f"dataset= cannot be given to {dotted_name(target.callable)}. Use data=text, chat, stream or omni."
@@ -75,7 +78,7 @@ Build = Callable[[DatasetConfig, dict[str, Any]], Dataset]
 
 
 def split_by_hash(build: Build, config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
-    """Build all of the data, and take the split from that."""
+    """Build the whole dataset, and select one split of it by the hash of each document."""
     target = config.target
     if (weights := target.arguments.get("split")) is None:
         return build(config, runtime)

@@ -1,4 +1,4 @@
-"""Checkpoints: a folder with a JSON manifest and safetensors files, which appears whole or not at all."""
+"""Saves and loads checkpoints. Each is a folder of a JSON manifest and safetensors files, written atomically."""
 
 import json
 import re
@@ -30,7 +30,7 @@ _NAME = re.compile(r"step-(\d+)")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checked manifest. `resumed_from` is the `train.resume` of the run that wrote it."""
+    """A checkpoint whose manifest has been checked. `resumed_from` is the `train.resume` of the run that wrote it."""
 
     path: Path
     step: int
@@ -86,7 +86,7 @@ class Checkpoint:
         optimizer.load_state_dict(state)
 
     def _paths(self, kind: str) -> list[Path]:
-        """One file, or under `train.fsdp` one of each rank."""
+        """The model's or the optimizer's files: one, or under `train.fsdp` one for each rank."""
         return [self.path / name for name in sorted(self.files) if name.startswith(kind)]
 
 
@@ -97,12 +97,12 @@ def list_checkpoints(run: Path) -> list[Path]:
 
 
 def named_checkpoints(path: Path) -> list[Path]:
-    """Those that `train.resume` may mean by a checkpoint, a run's folder or its folder of checkpoints."""
+    """The checkpoints at a path, which may be a checkpoint, a run's folder or its folder of checkpoints."""
     return [path] if (path / MANIFEST).exists() else list_checkpoints(path.parent if path.name == FOLDER else path)
 
 
 def choose_checkpoint(run: Path, resume: str | None) -> Checkpoint | None:
-    """Where the run in this folder starts. The same command in the same folder continues its own work."""
+    """The checkpoint that a run starts from, or None. The same command in the same folder continues its own work."""
     own = list_checkpoints(run)
     if resume is None:
         return Checkpoint.read(own[-1]) if own else None
@@ -166,7 +166,7 @@ def save_checkpoint(
 
 
 def save_shards(run: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """This rank's part of the next checkpoint. Collective."""
+    """Write this rank's part of the next checkpoint. Collective."""
     scratch, rank, ranks = run / FOLDER / ".partial", global_rank(), world_size()
     try:
         if rank == 0:
@@ -215,7 +215,7 @@ def save_shard(tensors: Mapping[str, torch.Tensor], path: Path, rank: int) -> No
 
 @torch.no_grad()
 def load_shards(model: torch.nn.Module, paths: Sequence[Path]) -> None:
-    """`paths` are in the order of their ranks. Raises RuntimeError, as `load_state_dict` does, for another model's."""
+    """Load weights from `paths`, which are in rank order. Raises RuntimeError if they belong to another model."""
     wanted = model.state_dict(keep_vars=True)
     with _open(paths) as stored:
         if unexpected := stored.keys() - wanted.keys():
@@ -228,14 +228,14 @@ def load_shards(model: torch.nn.Module, paths: Sequence[Path]) -> None:
 
 
 def read_moments(model: torch.nn.Module, paths: Sequence[Path]) -> dict[str, torch.Tensor]:
-    """By PARAMETER/PART, each sharded as its parameter is."""
+    """The optimizer's state by the key PARAMETER/PART. Each tensor is sharded like its parameter."""
     parameters = dict(model.named_parameters())
     with _open(paths) as stored:
         return {key: _read(parts, parameters.get(key.rpartition("/")[0])) for key, parts in stored.items()}
 
 
 def _names_of(tensors: Mapping[str, torch.Tensor]) -> dict[torch.Tensor, list[str]]:
-    """A tied tensor has several."""
+    """The names of each tensor. A tied tensor has several."""
     names: dict[torch.Tensor, list[str]] = {}
     for name, tensor in tensors.items():
         names.setdefault(tensor, []).append(name)
@@ -244,7 +244,7 @@ def _names_of(tensors: Mapping[str, torch.Tensor]) -> dict[torch.Tensor, list[st
 
 @contextmanager
 def _open(paths: Sequence[Path]) -> Iterator[dict[str, list[Any]]]:
-    """Each tensor's parts, unread."""
+    """Open the files, and yield each tensor's parts as lazy slices."""
     stored: dict[str, list[Any]] = {}
     with ExitStack() as files:
         for path in paths:
@@ -260,7 +260,7 @@ def _shape(parts: list[Any]) -> tuple[int, ...]:
 
 
 def _read(parts: list[Any], like: torch.Tensor | None) -> torch.Tensor:
-    """Sharded as `like` is, if it has that shape. Only this rank's rows are then read."""
+    """Read a tensor from its parts. If `like` is a DTensor of that shape, read only this rank's shard."""
     if not isinstance(like, DTensor) or _shape(parts) != like.shape:
         filled = [part[...] for part in parts if part.get_shape()[:1] != [0]] or [parts[0][...]]
         return torch.cat(filled) if len(filled) > 1 else filled[0]

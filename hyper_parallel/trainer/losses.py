@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.batching.targets import loss_items
+from hyper_parallel.batching.get_batch import loss_items
 from hyper_parallel.trainer.launch.ranks import add_up
 
 

@@ -1,4 +1,4 @@
-"""A run's `metrics.jsonl`: a line a step."""
+"""Reports a run's metrics: to `metrics.jsonl`, TensorBoard, W&B and the terminal."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from hyper_parallel.data.progress import ProgressDisplay
 
 
 class MetricsFile:
-    """Appends after `step`. Later lines, which a killed run wrote past its last checkpoint, are cut off first."""
+    """Appends a line per step after `step`. Lines that a killed run wrote past its checkpoint are removed first."""
 
     def __init__(self, run: Path, step: int) -> None:
         self._path = run / "metrics.jsonl"

@@ -1,4 +1,4 @@
-"""What a task may know of its job: the folder that its results go to."""
+"""The folder that a task writes its results to, and the decorators that say how a task is run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +22,7 @@ def run_folder() -> Path:
 
 @contextmanager
 def use_run_folder(path: str | Path) -> Iterator[Path]:
+    """Create the folder, and make `run_folder` return it inside the block."""
     folder = Path(path).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     token = _folder.set(folder)
@@ -33,6 +34,7 @@ def use_run_folder(path: str | Path) -> Iterator[Path]:
 
 @contextmanager
 def when_accepted(action: Callable[[], None]) -> Iterator[None]:
+    """Inside the block, the first call of `accept_job` runs `action`."""
     token = _on_accept.set(action)
     try:
         yield
@@ -41,14 +43,14 @@ def when_accepted(action: Callable[[], None]) -> Iterator[None]:
 
 
 def accept_job() -> None:
-    """The checks have passed, so this job's config replaces what the folder holds of the job before."""
+    """Say that the task's checks have passed, so that its config may replace an earlier job's in the run folder."""
     if (action := _on_accept.get()) is not None:
         _on_accept.set(None)
         action()
 
 
 def checks_first(task: Task) -> Task:
-    """Mark a task that calls `accept_job` itself. Until it does, a folder that has a config is left as it is."""
+    """Mark a task that calls `accept_job` itself. Until it does, an earlier job's files in the folder are kept."""
     task.checks_first = True  # type: ignore[attr-defined]
     return task
 

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyper_parallel.batching.collate_fn import RowCollator
-from hyper_parallel.batching.context_parallel import CP_LAYOUTS, context_columns
-from hyper_parallel.batching.get_batch import GetBatch
+from hyper_parallel.batching.get_batch import CP_LAYOUTS, GetBatch, context_columns
 from hyper_parallel.batching.pack_fn import FieldPacker
 
 PADDING = {"labels": -100, "shift_labels": -100, "token_types": -1, "mm_token_type_ids": -1}

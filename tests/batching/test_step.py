@@ -10,6 +10,8 @@ from hyper_parallel.modeling.prepare import form_of
 from tests.modeling.families import distance, gradient_of, logprobs_alone, tiny_model
 
 FIELDS = {"advantage": "sample", "weights": "token"}
+CAN_SHARE = {"llama": True, "mistral": True, "gpt2": True, "mixtral": True, "gemma2": True}
+CAN_SHARE |= {"lfm2": False, "phi3": False, "bloom": False}
 
 
 def rollouts():
@@ -26,18 +28,12 @@ def rollouts():
     return samples
 
 
-@pytest.mark.parametrize("share", [False, True])
 @pytest.mark.parametrize(
-    ("family", "can_share"),
+    ("family", "can_share", "share"),
     [
-        ("llama", True),
-        ("mistral", True),
-        ("gpt2", True),
-        ("mixtral", True),
-        ("gemma2", True),
-        ("lfm2", False),
-        ("phi3", False),
-        ("bloom", False),
+        *((family, can_share, True) for family, can_share in CAN_SHARE.items()),
+        ("llama", True, False),
+        *(pytest.param(*each, False, marks=pytest.mark.exhaustive) for each in CAN_SHARE.items() if each[0] != "llama"),
     ],
 )
 def test_the_weighted_gradient_is_that_of_the_samples_one_by_one(family, can_share, share):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from hyper_parallel.data.demo import END_OF_TEXT, PAD, demo_folder, demo_key, demo_text, demo_texts, demo_tokenizer
-from hyper_parallel.data.indexed.formats import MANIFEST_NAME, Manifest, Shard, shard_name
+from hyper_parallel.data.indexed.formats import MANIFEST_NAME, Manifest, ManifestShard, shard_name
 from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
 from hyper_parallel.data.vocabulary import vocab_fingerprint
 
@@ -26,7 +26,7 @@ def demo_indexed(cache_dir: str | Path) -> str:
                 documents = [encoding.ids for encoding in tokenizer.encode_batch_fast(batch)]
                 writer.add_documents(np.concatenate(documents), [len(ids) for ids in documents])
         count, tokens = writer.documents, writer.tokens
-        shard = Shard(shard_name(0, 0), count, count, tokens, tokens - count, 0, 0, False, [[0, 1, count]])
+        shard = ManifestShard(shard_name(0, 0), count, count, tokens, tokens - count, 0, 0, False, [[0, 1, count]])
         vocabulary = vocab_fingerprint(tokenizer.get_vocab(with_added_tokens=False))
         pad_id = tokenizer.token_to_id(PAD)
         manifest = Manifest(demo_key(), vocab_size, pad_id, name, [demo_text(cache_dir)], [], [shard], vocabulary)

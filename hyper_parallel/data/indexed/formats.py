@@ -156,7 +156,7 @@ def shard_name(unit: int, part: int) -> str:
 
 
 @dataclass(frozen=True)
-class Shard:
+class ManifestShard:
     """A manifest's entry for one .bin/.idx pair. A dropped or skipped record is an empty document in the pair.
 
     masked: whether the pair has a .mask file.
@@ -190,7 +190,7 @@ class Manifest:
     tokenizer_name: str | None
     sources: list[str | None]
     errors: list[str]
-    shards: list[Shard]
+    shards: list[ManifestShard]
     vocab_fingerprint: str | None = None
 
     def totals(self) -> dict[str, int]:
@@ -214,7 +214,7 @@ class Manifest:
             version = fields.pop("version")
             if version == MANIFEST_VERSION:
                 del fields["totals"]
-                shards = [from_stored(Shard, shard, path) for shard in fields["shards"]]
+                shards = [from_stored(ManifestShard, shard, path) for shard in fields["shards"]]
                 return from_stored(cls, fields | {"shards": shards}, path)
         except NewerFormatError:
             raise

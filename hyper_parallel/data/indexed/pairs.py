@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, DataError, EmptyDataError
-from hyper_parallel.data.indexed.formats import SHARD_NAME, Manifest, Shard
+from hyper_parallel.data.indexed.formats import SHARD_NAME, Manifest, ManifestShard
 from hyper_parallel.data.indexed.token_files import TokenFile, TokenOptions, find_token_files, warn_of_token_files
 from hyper_parallel.data.indexed.token_index import index_token_files
 from hyper_parallel.data.logger import warn_once
@@ -15,7 +15,7 @@ from hyper_parallel.data.storage.paths import FileInfo, OnFault, PathListing, st
 MAX_PAIRS = 20_000
 _ENDINGS = (".idx", ".bin", ".mask")
 # The manifest of each prepared folder, and its shards by name.
-_Folders = dict[str, tuple[Manifest, dict[str, Shard]]]
+_Folders = dict[str, tuple[Manifest, dict[str, ManifestShard]]]
 
 
 class Pair(NamedTuple):
@@ -29,7 +29,7 @@ class Pair(NamedTuple):
     bin: FileInfo
     mask: FileInfo | None
     manifest: Manifest | None = None
-    shard: Shard | None = None
+    shard: ManifestShard | None = None
     tokenizer: str | None = None
 
     @property
@@ -117,8 +117,9 @@ def _items_of(entry: str, storage: Storage, folders: _Folders, on_fault: OnFault
             on_fault(error)
     # A prefix or a glob may pick some shards of a folder, but the folder's own name means all of them.
     whole_folders = {pair.prefix.rpartition("/")[0] for pair in pairs if pair.shard and pair.idx.path not in named}
+    present = set(prefixes)
     for folder in sorted(whole_folders):
-        for absent in sorted({f"{folder}/{name}" for name in folders[folder][1]}.difference(prefixes)):
+        for absent in sorted({f"{folder}/{name}" for name in folders[folder][1]} - present):
             on_fault(DataError(f"{absent}.idx is missing, though the manifest lists it. Copy the whole folder."))
     return pairs
 

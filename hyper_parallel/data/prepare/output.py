@@ -19,7 +19,7 @@ from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.disk import publish
 from hyper_parallel.data.errors import ConfigError, DataError, NewerFormatError, RecordError, StoreError, from_stored
 from hyper_parallel.data.fields import has_weights, target_mask
-from hyper_parallel.data.indexed.formats import MANIFEST_NAME, SHARD_NAME, Manifest, Shard
+from hyper_parallel.data.indexed.formats import MANIFEST_NAME, SHARD_NAME, Manifest, ManifestShard
 from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.inputs import Chunk
@@ -124,7 +124,7 @@ class ShardReceipt:
     reading: the READING_VERSION under which its records were read.
     """
 
-    shard: Shard
+    shard: ManifestShard
     largest_id: int
     errors: list[str]
     next: InputPosition | None
@@ -132,7 +132,7 @@ class ShardReceipt:
     reading: int = 1
 
 
-def files_of(shard: Shard) -> list[str]:
+def files_of(shard: ManifestShard) -> list[str]:
     endings = ["bin", *["mask"] * shard.masked, *["records"] * (shard.documents > shard.records), "idx"]
     return [f"{shard.name}.{ending}" for ending in endings] if shard.records else []
 
@@ -185,7 +185,7 @@ class OutputFolder:
     def _refuse(self, what: str) -> NoReturn:
         raise ConfigError(f"task.output={self.path} already holds {what}. Delete it, or choose another task.output.")
 
-    def _files(self, shard: Shard) -> list[str]:
+    def _files(self, shard: ManifestShard) -> list[str]:
         return [f"{self.path}/{name}" for name in files_of(shard)]
 
     def receipt(self, name: str) -> ShardReceipt | None:
@@ -196,7 +196,7 @@ class OutputFolder:
             fields = json.loads(self.storage.read_bytes(path))
         except json.JSONDecodeError:  # cut short by a crash of the machine, so the shard is made again
             return None
-        receipt = from_stored(ShardReceipt, fields | {"shard": from_stored(Shard, fields["shard"], path)}, path)
+        receipt = from_stored(ShardReceipt, fields | {"shard": from_stored(ManifestShard, fields["shard"], path)}, path)
         return receipt if all(map(self.storage.exists, self._files(receipt.shard))) else None
 
     def stage(self, name: str) -> Path:
@@ -259,7 +259,7 @@ class ShardWriter:
         pair = self._pair
         pair.close()
         counts = self._records, pair.documents, pair.tokens, pair.targets, self._dropped, self._skipped
-        shard = Shard(self._name, *counts, pair.masked, self._runs, dict(sorted(self._unrendered.items())))
+        shard = ManifestShard(self._name, *counts, pair.masked, self._runs, dict(sorted(self._unrendered.items())))
         notes = dict(sorted(self._notes.items()))
         self._output.publish(
             self._stage, ShardReceipt(shard, self._largest_id, self.errors, following, notes, READING_VERSION)

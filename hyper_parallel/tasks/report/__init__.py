@@ -1,4 +1,4 @@
-"""What tasks show: words, shares, charts and pages."""
+"""What the tasks' reports share: number formats, charts and HTML pages."""
 
 import base64
 import io
@@ -19,7 +19,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def percent(share: float) -> str:
-    """Short, and "0%" only for nothing at all."""
+    """Format a share briefly. Only an exact zero is shown as "0%"."""
     if share in (0, 1):
         return f"{share:.0%}"
     if share < 0.0001:
@@ -68,7 +68,7 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 
 
 def data_url(data: bytes, media_type: str) -> str:
-    """A picture held in the page itself."""
+    """A data: URL, which embeds a picture in the page itself."""
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 

@@ -1,4 +1,4 @@
-"""The config: its sections, their checks, and composing it."""
+"""Composes the Hydra config, and checks its sections."""
 
 from pathlib import Path
 

@@ -10,7 +10,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from hyper_parallel.data.errors import ConfigError, suggest
 from hyper_parallel.data.registry import DATASET_REGISTRY
@@ -21,7 +21,7 @@ from hyper_parallel.trainer.config.target import dotted_name
 
 
 def _builder(kind: str | None, shipped: str) -> str | None:
-    """A shipped `_target_` gives way to `data.type`, so that a user may set either."""
+    """The default `_target_` of a data section, or None if `data.type` is set, so that a user may set either."""
     return None if kind is not None else dotted_name(DATASET_REGISTRY.get(shipped))
 
 
@@ -32,7 +32,7 @@ def _default_row(choice: str) -> int:
 
 
 def _longest_row(sources: Any) -> int:
-    """A blend of conversations needs the rows that they get alone, or it would lose their answers."""
+    """A blend's default `packing.seq_len`: the largest default of its sources, so that no answers are truncated."""
     # With no source, the demo blend has chat in it.
     named = [each for each in sources.values() if isinstance(each, Mapping)] if isinstance(sources, Mapping) else []
     kinds = {str(each.get(key)) for each in named for key in ("type", "kind")} if sources else {"chat"}
@@ -49,30 +49,26 @@ def register() -> None:
         ConfigStore.instance().store(f"hyper_parallel_{name}", schema, package=name)
 
 
-# What is meant by a value that is like none of the group's choices.
+# What the user probably meant by a value that resembles none of the group's choices.
 _INSTEAD = {"model": "For a hub name or a folder: model=pretrained model.name=", "data": "For files: data.path="}
 
 
-def explain(error: HydraException) -> ConfigError:
-    """Hydra's refusal, with its cause and its fix."""
+def explain(error: HydraException | OmegaConfBaseException) -> ConfigError:
+    """Turn an error from composing the config into a `ConfigError` that gives the cause and the fix."""
     text, cause = str(error).partition("Config search path")[0].strip(), error.__cause__
-    if isinstance(error, OverrideParseException):
+    if isinstance(error, OmegaConfBaseException):  # its later lines are about OmegaConf's own types
+        text = f"{error.full_key}: " * bool(error.full_key) + text.partition("\n")[0]
+    elif isinstance(error, OverrideParseException):
         text = _unreadable(error.override)
     elif isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).partition("/")
         hint = suggest(choice, error.options) or (f" {_INSTEAD[group]}{choice}" if group in _INSTEAD else "")
         text = f"{group}={choice} is not one of {', '.join(error.options)}.{hint}"
-    elif (found := re.match(r"Could not override '(.+)'", text)) and isinstance(cause, OmegaConfBaseException):
-        text = _unknown(found[1], cause)
-    elif found := re.match(r"Multiple values for (\w+)\. To override a value use 'override \1: (.+)'", text):
-        text = f"{found[1]} has a choice already. Change it with no plus: {found[1]}={found[2]}"
-    elif found := re.match(r"Ambiguous value for argument '(.+?)=(.+)'", text):
-        key, values = found.groups()
-        as_list = "" if (CONF_DIR / key).is_dir() else f", or write a list: {key}=[{values}]"
-        text = f"{key}={values} has several values. Add -m (--multirun) to run each{as_list or '.'}"
+    elif isinstance(cause, ConfigAttributeError | ConfigKeyError):
+        text = _unknown(str(cause.full_key), cause)
     elif cause is not None:
         text = text.removeprefix("Error merging override ") + ": " + str(cause).partition("\n")[0]
-    return ConfigError(text)
+    return ConfigError(" ".join(text.splitlines()))
 
 
 def _unreadable(override: str) -> str:
@@ -105,7 +101,7 @@ def _unknown(key: str, cause: OmegaConfBaseException) -> str:
 
 
 def _namesakes(cfg: DictConfig, name: str) -> list[str]:
-    """The keys of any section that end in this name."""
+    """The keys in any section that end in this name."""
     whole: Any = OmegaConf.to_container(cfg)
     keys = [f"{top}.{key}" for top, part in whole.items() if isinstance(part, dict) and top != "hydra" for key in part]
     return [key for key in (*whole, *keys) if key == name or key.endswith((f".{name}", f"_{name}"))]

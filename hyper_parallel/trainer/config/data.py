@@ -12,7 +12,7 @@ from hyper_parallel.trainer.config.target import Function, Target, dotted_name, 
 
 @dataclass
 class ModelAssetsConfig:
-    """What turns text into a model's tokens."""
+    """The tokenizer and the chat template that turn text into a model's tokens."""
 
     chat_template: str | Target[Any] | None = None
     tokenizer: Target[Any] | None = None
@@ -35,7 +35,7 @@ class ModelAssetsConfig:
 
 @dataclass
 class DatasetConfig:
-    """A dataset's builder, and what is built for it."""
+    """The `data` section: a dataset's builder, and the tokenizer, template and transform that it is given."""
 
     target: Target[Any]
     model_assets: ModelAssetsConfig | Target[Any] = field(default_factory=ModelAssetsConfig)
@@ -56,7 +56,7 @@ class DatasetConfig:
         return cls(target, assets, _optional_target(transform, f"{key}.data_transform"))
 
     def build(self, **runtime: Any) -> Any:
-        """The dataset. `tokenizer`, `chat_template` and `data_transform` are built only if asked for and not given."""
+        """Build the dataset. `tokenizer`, `chat_template` and `data_transform` are built if needed and not passed."""
 
         @functools.cache
         def part(name: str) -> Any:
@@ -95,7 +95,7 @@ _PARTS = ("model_assets", "tokenizer", "chat_template", "data_transform")
 
 @dataclass
 class DataLoaderConfig:
-    """A loader, its callbacks and its order."""
+    """The `dataloader` section: a loader, its callbacks and its sampling order."""
 
     target: Target[Any]
     collate_fn: Target[Any] | None = None
@@ -121,7 +121,7 @@ class DataLoaderConfig:
         return cls(Target.from_config(values, key, shipped=_shipped_loaders), **reserved)
 
     def build(self, **runtime: Any) -> Any:
-        """The loader, which is also given those of the other fields that it names."""
+        """Build the loader. It also gets each other field of this class that its signature names."""
         own = {}
         for each in fields(self)[1:]:
             if each.name not in runtime and self.target.accepts(each.name):
@@ -191,10 +191,10 @@ def _target_argument(config: Any, name: str) -> Any:
 
 
 def configured_tokenizer(config: DatasetConfig, args: Any) -> Any:
-    """What a builder that asked for one would get; None while `tokenizer.name` is unset."""
+    """The tokenizer that the section's builder would get, or None if `tokenizer.name` is unset."""
     return replace(config, target=Target(lambda tokenizer: tokenizer), data_transform=None).build(args=args)
 
 
 def configured_template(config: DatasetConfig, args: Any) -> Any:
-    """The chat template that the section names; None for the tokenizer's own."""
+    """The chat template that the section names, or None if it is the tokenizer's own."""
     return replace(config, target=Target(lambda chat_template: chat_template), data_transform=None).build(args=args)

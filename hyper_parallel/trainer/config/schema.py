@@ -15,7 +15,7 @@ from hyper_parallel.trainer.config.target import plain, plain_section
 
 @dataclass
 class TrainConfig:
-    """The options of the built-in loop, which docs/training.md describes."""
+    """The `train` section: the options of the built-in loop, which docs/training.md describes."""
 
     max_steps: int | None = None
     epochs: int | None = None
@@ -59,7 +59,10 @@ class TrainConfig:
             raise ConfigError(f"train.max_grad_norm={self.max_grad_norm} must be above 0, or null for no clipping.")
 
     def lr_at(self, step: int) -> float:
-        """The rate of a step, counted from 1. It ignores `max_steps`, so that extending a run does not bend it."""
+        """The learning rate of a step, counted from 1.
+
+        It ignores `max_steps`, so extending a run does not change it.
+        """
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps
         if self.decay_steps is None:
@@ -108,7 +111,7 @@ SECTIONS: dict[str, Any] = {
 
 
 def read_section(schema: type[Section], node: Any, key: str) -> Section:
-    """The section as its dataclass. Keys are checked again here, because `+key=` gets past Hydra's own check."""
+    """Convert a section to its dataclass. Keys are checked here, because `+key=` bypasses Hydra's own check."""
     values = plain_section(node, key)
     known = [each.name for each in fields(schema)]  # type: ignore[arg-type]
     for name in values:
@@ -121,7 +124,7 @@ def read_section(schema: type[Section], node: Any, key: str) -> Section:
 
 
 def import_plugins(cfg: Any) -> None:
-    """Import the modules that it names, so that they can register formats."""
+    """Import the modules that `plugins` names, so that they can register formats."""
     plugins = plain(cfg.plugins, "plugins")
     for name in plugins if isinstance(plugins, list) else [] if plugins is None else [plugins]:
         if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):

@@ -77,15 +77,18 @@ class Target(Generic[T]):
         return name in self._named
 
     def to_dict(self) -> dict[str, Any]:
-        """The shape that it has in YAML."""
+        """The `_target_` and its arguments, as they are written in YAML."""
         return {"_target_": self._name, **self._special, **self.arguments}
 
     def build(self, **runtime: Any) -> T:
-        """Call it. Run-time arguments that it names are passed untouched, and win over configured ones."""
+        """Call the target. It gets those `runtime` arguments that it names, and they override configured ones."""
         return self._call(runtime, may_wait=False)
 
     def build_callback(self, **runtime: Any) -> Any:
-        """A callable for a slot such as `pack_fn`: a class or a factory is called, and a plain function is bound."""
+        """Build a callback such as `pack_fn`.
+
+        A class or a factory is called, and a plain function is partially applied.
+        """
         return self._call(runtime, may_wait=not inspect.isclass(self.callable))
 
     def _call(self, runtime: Mapping[str, Any], may_wait: bool) -> Any:
@@ -104,7 +107,10 @@ class Target(Generic[T]):
         return deferred(*positional, **keywords)
 
     def _find(self) -> functools.partial[T]:
-        """Hydra finds and vets the callable. Arguments are added later, as it would turn a dataclass into config."""
+        """Have Hydra import and check the callable.
+
+        Arguments are added later: Hydra would turn a dataclass into config.
+        """
         if callable(self._target):
             return functools.partial(self._target)
         option = self._path("_target_")
@@ -152,13 +158,13 @@ class Target(Generic[T]):
 
 
 def dotted_name(function: Any) -> str:
-    """The name by which `_target_` would import it."""
+    """The name by which `_target_` would import the function."""
     named = function if hasattr(function, "__qualname__") else type(function)
     return f"{named.__module__}.{named.__qualname__}"
 
 
 def plain(node: Any, key: str) -> Any:
-    """A config node as resolved, plain Python. Any other value stays as it is."""
+    """Resolve a config node to plain Python values. Any other value is returned as it is."""
     if not OmegaConf.is_config(node):
         return node
     try:
@@ -171,7 +177,7 @@ def plain(node: Any, key: str) -> Any:
 
 
 def plain_section(node: Any, key: str) -> dict[str, Any]:
-    """A section as a new dict."""
+    """Resolve a config section to a new dict."""
     values = plain(node, key)
     if not isinstance(values, Mapping):
         raise ConfigError(f"{key}={values!r} must be a section, such as {{_target_: my_module.my_function}}.")
@@ -193,7 +199,7 @@ def _copy(value: Any) -> Any:
 
 
 def _parameters(function: Function) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The named parameters, and whether it takes any others. A subclass's `**kwargs` lead to its base's parameters."""
+    """A callable's named parameters, and whether it takes others. A class's `**kwargs` adds its base's parameters."""
     bases: tuple[Any, ...] = function.__mro__[1:-1] if inspect.isclass(function) else ()
     named: dict[str, inspect.Parameter] = {}
     for layer in (function, *(base for base in bases if "__init__" in vars(base))):

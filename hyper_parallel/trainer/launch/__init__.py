@@ -1,1 +1,1 @@
-"""A job's processes: starting them, agreeing between them, and stopping them."""
+"""Starts a job's processes, connects them, and stops them."""

@@ -1,4 +1,4 @@
-"""Local ranks, started by the agent that torchrun uses."""
+"""Starts ranks on this machine, with the elastic agent that torchrun uses."""
 
 import logging
 import multiprocessing
@@ -26,7 +26,7 @@ _AGENT_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class RanksFailed(Exception):
-    """The ranks did not finish. One that met an error has printed it, and then the message is empty."""
+    """The ranks did not finish. The message is empty if the rank that failed has printed its own error."""
 
     def __init__(self, exit_code: int, message: str = "") -> None:
         super().__init__(message)
@@ -76,7 +76,7 @@ def launch(nproc: int, function: Callable[..., Any], *args: Any, preload: Sequen
 
 
 def _start_method(preload: Sequence[str]) -> str:
-    """A fork server imports once for all ranks and jobs. An import may touch CUDA, which does not survive a fork."""
+    """Use a fork server, which imports once for all ranks, unless there is CUDA, which does not survive a fork."""
     if sys.platform != "linux" or torch.cuda.is_available():
         return "spawn"
     multiprocessing.set_forkserver_preload(["torch.distributed.launcher.api", *preload])
@@ -89,7 +89,7 @@ def _start_method(preload: Sequence[str]) -> str:
 
 @contextmanager
 def _quiet_agent() -> Iterator[None]:
-    """The agent logs a traceback for any failed rank, and leaves its signal handlers behind."""
+    """Silence the agent's traceback for a failed rank, and restore the signal handlers that it replaces."""
     handlers = {number: signal.getsignal(number) for number in _AGENT_SIGNALS}
     logging.disable(logging.ERROR)
     try:

@@ -1,4 +1,4 @@
-"""The ranks of a job, as torchrun's or Slurm's environment describes them, and what they tell each other."""
+"""Connects the ranks that torchrun or Slurm started, and provides small collectives between them."""
 
 import functools
 import os
@@ -23,14 +23,14 @@ class Stores(NamedTuple):
 
 
 def launched_ranks() -> int | None:
-    """How many ranks a launcher started, or None where none did. A task of `srun` gets torchrun's variables here."""
+    """The number of ranks that a launcher started, or None. Under `srun` this also sets torchrun's variables."""
     os.environ.update(torchrun_variables())
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
 @functools.cache
 def connect() -> Stores | None:
-    """Meet the other ranks, once a process. None where the environment names no meeting place."""
+    """Connect to the other ranks, once per process. None if the environment has no rendezvous address."""
     if launched_ranks() is None or "MASTER_ADDR" not in os.environ:
         return None
     import torch.distributed as dist
@@ -41,7 +41,7 @@ def connect() -> Stores | None:
 
 
 def _name_attempt(store: "Store", rank: int, size: int) -> str:
-    """A name that these ranks share and no earlier ones did.
+    """Agree on a name that these ranks share and that no earlier attempt used.
 
     torchrun keeps its store over a restart, with the dead ranks' addresses in it, and counts restarts by node.
     """
@@ -60,7 +60,7 @@ def _name_attempt(store: "Store", rank: int, size: int) -> str:
 
 
 def share_text(key: str, text: str) -> str:
-    """The text that rank 0 gave for `key` at the first attempt of this launch. No collective runs."""
+    """Return the `text` that rank 0 passed for `key` in this launch's first attempt. It uses no collective."""
     stores = connect()
     if stores is None:
         return text
@@ -111,7 +111,7 @@ def world_size() -> int:
 
 
 def add_up(*values: float) -> list[float]:
-    """Each value's sum over the ranks. Without values it is a barrier."""
+    """Sum each value over all ranks. Without values, it is a barrier."""
     import torch
     import torch.distributed as dist
 
@@ -124,6 +124,7 @@ def add_up(*values: float) -> list[float]:
 
 
 def from_rank_zero(value: Any) -> Any:
+    """Return rank 0's value on every rank."""
     import torch.distributed as dist
 
     values = [value]
@@ -133,7 +134,7 @@ def from_rank_zero(value: Any) -> Any:
 
 
 def training_dp_size(args: Any, ranks: int | None = None) -> int:
-    """Those that task=train has with these settings, on `ranks` processes or else on this command's."""
+    """The data-parallel size that task=train would have on `ranks` processes, by default this command's."""
     ranks = ranks or launched_ranks() or args.launcher.nproc
     replica = args.parallel.tp * args.parallel.cp * args.parallel.pp
     if ranks > 1 and ranks % replica:

@@ -1,4 +1,4 @@
-"""A request to stop, by SIGTERM or Ctrl-C, which the loop honours at the end of a step."""
+"""Stops a run cleanly: after SIGTERM or Ctrl-C, after a loader's failure, or when a rank no longer answers."""
 
 import os
 import signal
@@ -17,11 +17,11 @@ from hyper_parallel.distributed_data.peers import PeerError
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_listening: list["StopRequest"] = []
+_active_requests: list["StopRequest"] = []
 
 
 class StopRequest:
-    """While entered, notes a signal instead of dying of it. A second Ctrl-C interrupts at once."""
+    """A context in which SIGTERM and Ctrl-C are recorded instead of ending the process. A second Ctrl-C does end it."""
 
     def __init__(self) -> None:
         self._signal = 0
@@ -30,21 +30,21 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
-        _listening.append(self)
+            self._handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+        _active_requests.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _listening.remove(self)
+        _active_requests.remove(self)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
     def agree(self) -> int:
-        """The number of a signal that any rank has had, or 0. Collective."""
+        """The number of a signal that any rank has received, or 0. Collective."""
         counts = add_up(*(self._signal == number for number in _SIGNALS))
         return next((int(number) for number, count in zip(_SIGNALS, counts, strict=True) if count), 0)
 
-    def _note(self, number: int, _: object) -> None:
+    def _on_signal(self, number: int, _: object) -> None:
         if not self._signal:
             self._signal, self._time = number, time.monotonic()
         # One key press arrives twice under a launcher: from the terminal, and passed on by the agent.
@@ -53,20 +53,20 @@ class StopRequest:
 
 
 def _leave_process_group() -> None:
-    """torchrun and terminals signal a whole process group, and the last step still needs its loader workers."""
-    if _listening:
+    """Give a forked worker its own process group, so that a signal to the job leaves it alive for the last step."""
+    if _active_requests:
         os.setpgrp()
-        _listening[-1].__exit__()
+        _active_requests[-1].__exit__()
 
 
 os.register_at_fork(after_in_child=_leave_process_group)
 
 
 class LoaderFailureGuard:
-    """Keeps a rank whose loader has failed in step with the others, until they hear of it at the end of the step.
+    """Keeps a rank whose loader has failed in step with the others, until they learn of it at the end of the step.
 
-    That rank repeats its last micro-batch, so the model's collectives are all met, and the step is thrown away.
-    is_agreed: every rank has stopped before the optimizer's step, so all can take part in a checkpoint.
+    That rank repeats its last micro-batch, so it still joins all of the model's collectives, and the step is then
+    discarded. `is_agreed` means that all ranks stopped before the optimizer's step, so all can save a checkpoint.
     """
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ class LoaderFailureGuard:
             yield batch
 
     def stop(self) -> None:
-        """Raise the first rank's fault that is not just news of another's. Collective."""
+        """Raise the original failure on every rank, rather than a `PeerError` that followed from it. Collective."""
         own = self.fault
         said = own and (str(own) if isinstance(own, UserError) else f"{type(own).__name__}: {own}")
         faults: list[Any] = [own and (isinstance(own, PeerError), said)] * world_size()
@@ -107,9 +107,10 @@ _runs = count()
 
 @contextmanager
 def heartbeat(timeout: float) -> Iterator[None]:
-    """A thread on each rank counts in the job's store, and watches the next rank's count. A busy rank still counts.
+    """End the job if a rank is silent for `timeout` seconds. A rank that is only busy is not silent.
 
-    The block must end with a collective, so that no rank stops counting long before the others.
+    A thread on each rank increments a counter in the job's store, and watches the next rank's counter. The block must
+    end with a collective, so that no rank stops counting long before the others.
     """
     if world_size() == 1:
         yield

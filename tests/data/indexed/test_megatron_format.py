@@ -14,8 +14,9 @@ def megatron():
     return pytest.importorskip("megatron.core.datasets.indexed_dataset")
 
 
-@pytest.mark.parametrize("has_modes", [False, True])
-@pytest.mark.parametrize("dtype", INDEX_DTYPE_CODES.values())
+@pytest.mark.parametrize(
+    ("dtype", "has_modes"), [*((dtype, False) for dtype in INDEX_DTYPE_CODES.values()), ("uint16", True)]
+)
 def test_both_writers_give_the_same_bytes_and_each_reader_opens_the_others(megatron, tmp_path, dtype, has_modes):
     builder = megatron.IndexedDatasetBuilder(str(tmp_path / "theirs.bin"), getattr(np, dtype), has_modes)
     with IndexedWriter(tmp_path / "ours", dtype) as writer:

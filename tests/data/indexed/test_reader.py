@@ -4,6 +4,7 @@ import resource
 import shutil
 import struct
 import tracemalloc
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
@@ -142,17 +143,17 @@ def test_opening_a_billion_documents_allocates_next_to_nothing(tmp_path):
     assert peak < 1 << 20
 
 
-@pytest.mark.slow
-def test_five_thousand_shards_need_no_open_files(tmp_path):
+@pytest.mark.parametrize("shards", [300, pytest.param(5000, marks=pytest.mark.exhaustive)])
+def test_many_shards_need_no_open_files(tmp_path, shards):
     index = (tmp_path / f"{write(tmp_path / '0000', [[0, 0], [0]])}.idx").read_bytes()
-    for number in range(1, 5000):
+    for number in range(1, shards):
         (tmp_path / f"{number:04}.idx").write_bytes(index)
         (tmp_path / f"{number:04}.bin").write_bytes(np.full(3, number, "<u2").tobytes())
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 64, limits[1]))
     try:
         dataset = IndexedDataset(tmp_path)
-        order = np.random.default_rng(0).permutation(10_000)
+        order = np.random.default_rng(0).permutation(2 * shards)
         tokens = dataset.read_tokens(order, np.zeros_like(order), np.ones_like(order)).tokens
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
@@ -286,11 +287,11 @@ def test_no_flipped_bit_of_the_lengths_or_offsets_gives_a_wrong_document(tmp_pat
             patch(f"{prefix}.idx", at, bytes([good[at] ^ 1 << bit]))
             with pytest.raises(DataError, match=r"a\.idx"):
                 IndexedDataset(prefix).check()
-            for index, document in enumerate(documents):
-                try:
-                    assert IndexedDataset(prefix)[index]["input_ids"].tolist() == document
-                except DataError:
-                    continue
+            with suppress(DataError):
+                dataset = IndexedDataset(prefix)
+                for index, document in enumerate(documents):
+                    with suppress(DataError):
+                        assert dataset[index]["input_ids"].tolist() == document
         patch(f"{prefix}.idx", at, good[at : at + 1])
 
 

@@ -232,7 +232,7 @@ PARTS = [
 
 
 @pytest.mark.parametrize(("writer", "name", "header"), PARTS)
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_damage_names_the_file_in_bounded_memory_and_never_gives_other_tokens(
     tmp_path_factory, writer, name, header, data

@@ -8,7 +8,7 @@ from hyper_parallel.data.omni.demo import write_video
 from hyper_parallel.tasks.cli import run_job
 from tests.data.omni.media import chat, encoded, noise, write_records
 from tests.data.omni.test_dataset import assert_same
-from tests.data.online.formats.test_tar import write_shard
+from tests.data.online.test_tar_reader import write_shard
 from tests.object_store import store as store
 from tests.tasks.configs import compose
 

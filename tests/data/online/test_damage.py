@@ -110,22 +110,23 @@ def test_a_file_that_is_cut_while_it_is_open_is_an_error_and_not_an_early_end(tm
 
 
 @pytest.mark.slow
-def test_500_streams_run_under_a_limit_of_1024_open_files(tmp_path):
+@pytest.mark.parametrize(("streams", "spare"), [(100, 128), pytest.param(500, 1024, marks=pytest.mark.exhaustive)])
+def test_many_streams_hold_a_quarter_of_the_allowed_open_files(tmp_path, streams, spare):
     table = pa.table({"input_ids": [[1, 2, 3]] * 40})
     (tmp_path / "a.jsonl").write_bytes(lines(0, 40, 0))
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(lines(1, 40, 0)))
     pq.write_table(table, tmp_path / "a.parquet")
     with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
         writer.write(table)
-    config = hp.compose_config(["data=blend", "packing.window=500", "packing.seq_len=16"])
+    config = hp.compose_config(["data=blend", f"packing.window={streams}", "packing.seq_len=16"])
     source = {"type": "stream", "kind": "identity", "path": str(tmp_path), "weight": 1}
-    config.data.sources = {f"s{number}": source for number in range(500)}
+    config.data.sources = {f"s{number}": source for number in range(streams)}
     limits, open_before = resource.getrlimit(resource.RLIMIT_NOFILE), len(os.listdir("/dev/fd"))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit := 2 * open_before + spare, limits[1]))
     try:
         with hp.build_dataloader(config) as loader:
             assert len(take_steps(loader, 2)) == 2
-            assert len(os.listdir("/dev/fd")) - open_before < 300
+            assert len(os.listdir("/dev/fd")) - open_before < limit // 4 + 16
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

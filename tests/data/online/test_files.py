@@ -1,5 +1,7 @@
+import cProfile
 import os
 import pickle
+import pstats
 import shutil
 from dataclasses import astuple, dataclass
 
@@ -193,3 +195,17 @@ def test_every_file_that_a_folder_passes_over_is_counted(tmp_path, caplog):
     with caplog.at_level("INFO", logger.name):
         assert texts(tmp_path) == ["a"]
     assert "_temporary/b.txt" in caplog.text and "3 files that hold no records" in caplog.text
+
+
+def test_ten_times_the_files_take_ten_times_the_work_to_list_fingerprint_and_index(tmp_path):
+    def calls(count):
+        (folder := tmp_path / str(count)).mkdir()
+        for number in range(count):
+            (folder / f"{number}.jsonl").write_text(f'{{"text": "{number}"}}\n')
+        with cProfile.Profile() as profile:
+            records = IndexedRecords(RecordFiles(folder), str(tmp_path / "cache"))
+            assert records.first_records()[-1] == len(records.read(range(count))) == count
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # so that imports are not counted
+    assert calls(400) < 10.5 * calls(40)

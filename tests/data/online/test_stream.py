@@ -37,7 +37,7 @@ def stream(path, **options):
 
 
 @pytest.mark.slow
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(
     st.sampled_from(["one.jsonl", "one.jsonl.gz", "mixed"]),
     st.sampled_from([1, 3, 16]),

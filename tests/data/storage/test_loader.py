@@ -13,7 +13,7 @@ import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.indexed import IndexedWriter
 from hyper_parallel.tasks.cli import run_job
-from tests.data.indexed.gpt.corpora import write_corpus
+from tests.data.indexed.corpora import write_corpus
 from tests.object_store import SECRET
 from tests.object_store import store as store
 from tests.tasks.configs import compose

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from hyper_parallel.batching.collate_fn import RowCollator
-from hyper_parallel.batching.get_batch import GetBatch
+from hyper_parallel.batching.get_batch import GetBatch, loss_items
 from hyper_parallel.batching.pack_fn import FieldPacker
-from hyper_parallel.batching.targets import loss_items
 from hyper_parallel.distributed_data.delivery.device import host_copy, on_host, to_device, upload
 
 META = torch.device("meta")

@@ -14,7 +14,7 @@ import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.trainer.adapters.megatron import MegatronIterator, packed_seq_params
 from hyper_parallel.trainer.feed import over_epochs
-from tests.data.indexed.gpt.corpora import EOD, write_corpus
+from tests.data.indexed.corpora import EOD, write_corpus
 from tests.examples.training import samples_of, weights
 from tests.ranks import run_ranks
 from tests.runs import SMALL

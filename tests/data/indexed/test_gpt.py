@@ -18,7 +18,7 @@ from hyper_parallel.data.indexed import gpt_windows as gpt_windows
 from hyper_parallel.data.indexed.demo import demo_indexed
 from hyper_parallel.data.indexed.gpt import build_gpt_dataset
 from hyper_parallel.data.indexed.gpt_windows import find_starts, interleave
-from tests.data.indexed.gpt.corpora import EOD, write_corpus
+from tests.data.indexed.corpora import EOD, write_corpus
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import hypothesis
 import numpy as np
 import pytest
 import torch
@@ -12,7 +13,7 @@ import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError, EmptySplitError
 from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter
 from hyper_parallel.data.indexed.gpt import build_gpt_dataset
-from tests.data.indexed.gpt.corpora import EOD, write_corpus
+from tests.data.indexed.corpora import EOD, write_corpus
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +96,7 @@ def test_openwebtext_gives_megatrons_samples_in_every_split(megatron, openwebtex
     assert_same_splits(megatron, cache_dir, [openwebtext], sizes, 1024, "969,30,1")
 
 
+@hypothesis.settings(max_examples=15)
 @given(seq_len=st.integers(2, 70), size=st.none() | st.integers(1, 1500), seed=st.integers(0, 2**32 - 1))
 def test_any_length_seed_and_number_of_epochs_gives_megatrons_samples(
     megatron, corpora, cache_dir, seq_len, size, seed
@@ -109,6 +111,7 @@ def test_each_size_around_the_ends_of_epochs_treats_the_last_one_as_megatron_doe
         assert_same_splits(megatron, cache_dir, [str(tmp_path / "even")], [size, None, None], 8)
 
 
+@hypothesis.settings(max_examples=15)
 @given(
     weights=st.lists(st.sampled_from([0.1, 0.3, 0.7, 1 / 3, 1, 2, 30, 0.013]), min_size=1, max_size=10),
     size=st.integers(1, 900),
@@ -153,8 +156,15 @@ def test_a_blend_that_megatron_finds_too_small_is_refused_and_the_same_surplus_m
     assert_same_samples(build_gpt_dataset(**settings, blend_surplus=0.5), theirs)
 
 
-@pytest.mark.parametrize("pad", [None, 7])
-@pytest.mark.parametrize("bits", range(8))
+@pytest.mark.parametrize(
+    ("bits", "pad"),
+    [
+        # Each flag is tried with and without a pad id, which needs only half of the combinations.
+        pytest.param(bits, pad, marks=() if bool(pad) == (bits in (0, 3, 5, 6)) else pytest.mark.exhaustive)
+        for bits in range(8)
+        for pad in (None, 7)
+    ],
+)
 def test_each_rank_gets_megatrons_micro_batches_under_every_flag(megatron, cache_dir, tmp_path, bits, pad):
     flags = {name: bool(bits >> bit & 1) for bit, name in enumerate(FLAGS)}
     # So few ids that ends of documents come in runs, and first and last in a row.

@@ -1,8 +1,11 @@
-"""The output layer at the targets only, a chunk of them at a time."""
+"""Runs a model's output layer at the targets only, a chunk of them at a time."""
 
+from collections import OrderedDict, deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -10,15 +13,20 @@ from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.distributed_data.delivery.device import on_host, upload
 from hyper_parallel.modeling.linear_head import LinearLogprobs, Tail
+from hyper_parallel.modeling.patch import ForwardPatch, is_fully_sharded
 
-# Logits made at once. Fewer would pass over the weights too often for what a GPU can multiply.
+# The logits that are made at once. With fewer, reading the weights would take longer than multiplying by them.
 _CPU_LOGITS, _GPU_LOGITS = 1 << 24, 1 << 28
 _FEWEST_TARGETS = 64
 
 
 def chunk_size(vocab_size: int, device: torch.device) -> int:
-    return max((_CPU_LOGITS if device.type == "cpu" else _GPU_LOGITS) // vocab_size, _FEWEST_TARGETS)
+    """The targets in a chunk. On a GPU it is a multiple of the tiles that matrix products work in."""
+    if device.type == "cpu":
+        return max(_CPU_LOGITS // vocab_size, _FEWEST_TARGETS)
+    return max(_GPU_LOGITS // vocab_size // 256, 1) * 256
 
 
 def logprobs_from(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -26,67 +34,142 @@ def logprobs_from(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 class Scoring:
-    """One call's wish for its targets' log-probabilities, or with `summed` for their sum.
+    """A request that the next forward pass compute its targets' log-probabilities, or with `summed` their sum.
 
-    The output layer works them out, while a sharded model has its weights at hand, and gives the model one token's
-    values to go on with. Those come back as the model's logits, through whatever wraps it.
-    listed: the flat places that predict the targets, and their ids, where a place may predict several.
-    each: the targets' values without their graph, also where only their sum is wanted.
+    They are computed in place of the output layer, which is when a sharded model has that layer's weights gathered.
+    The model goes on with the layer's values for one token, and returns those as its logits, through any wrapper.
+
+    listed: the flat places that predict the targets, and the targets' ids, for rows where a place may predict several.
+    each: after the pass, each target's log-probability without its graph, also under `summed`.
     """
 
     def __init__(
         self, targets: torch.Tensor, summed: bool, tail: Tail | None, listed: tuple[torch.Tensor, ...] | None = None
     ) -> None:
         self.targets, self.summed, self.tail, self._listed = targets, summed, tail, listed
-        self._values: torch.Tensor | None = None
+        self._logprobs: torch.Tensor | None = None
         self.each = torch.empty(0)
 
     @torch.compiler.disable
     def run_head(self, head: Any, is_plain: bool, targets: torch.Tensor, forward: Any, hidden: torch.Tensor) -> Any:
         """In place of `head.forward`. `targets` are laid out as the model's input is, behind any virtual tokens."""
-        if self.tail is None or any(hasattr(each, "device_mesh") for each in (hidden, getattr(head, "weight", None))):
-            return forward(hidden)  # tensor parallelism has its own way with logits
-        states, wanted = self._select(hidden, targets)
-        with torch.no_grad():
-            first = forward(hidden[:1, :1])
-        size = chunk_size(first.shape[-1], hidden.device)
+        if self.tail is None or _is_distributed(hidden):
+            return forward(hidden)
+        has_sharded_parts = any(map(is_fully_sharded, list(head.modules())[1:]))
+        if has_sharded_parts:
+            token, head = _call_and_copy(head, forward, hidden[:1, :1])
+        if _is_distributed(getattr(head, "weight", None)):
+            return forward(hidden)  # under tensor parallelism, each rank makes its own part of all logits
+        if not has_sharded_parts:
+            with torch.no_grad():
+                token = forward(hidden[:1, :1])
+        states, ids = self._select(hidden, targets)
+        size = chunk_size(token.shape[-1], hidden.device)
         if is_plain and torch.is_grad_enabled():
-            layer = head.weight, head.bias
-            self._values, first, self.each = LinearLogprobs.apply(
-                states, *layer, wanted, self.tail, size, self.summed, first
+            self._logprobs, token, self.each = LinearLogprobs.apply(
+                states, head.weight, head.bias, ids, self.tail, size, self.summed, token
             )
         else:
-            run = partial(checkpoint, use_reentrant=False) if torch.is_grad_enabled() else lambda work, *a: work(*a)
-            chunks = zip(states.split(size), wanted.split(size), strict=True) if len(wanted) else ()
-            values = torch.cat([states[:0, 0].float(), *(run(_chunk, forward, self.tail, *each) for each in chunks)])
-            self._values, self.each = values.sum() if self.summed else values, values.detach()
-            # Made last, so that the backward pass comes this way first and meets the hooks that gather the weights.
-            first = forward(hidden[:1, :1]) if torch.is_grad_enabled() else first
-        self._first = first.detach().clone()
-        return first
+            logprobs = _by_chunks(head.forward if has_sharded_parts else forward, self.tail, states, ids, size)
+            self._logprobs, self.each = logprobs.sum() if self.summed else logprobs, logprobs.detach()
+            if torch.is_grad_enabled():
+                # Made last, so that the backward pass comes this way first and meets the hooks that gather the weights.
+                token = token.clone() if has_sharded_parts else forward(hidden[:1, :1])
+        self._token = token.detach().clone()
+        return token
 
     def _select(self, values: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The values that predict a target, and the targets."""
-        flat = targets.flatten()
-        places, wanted = self._listed or ((at := (flat != IGNORE_INDEX).nonzero()[:, 0]), flat[at])
+        """The values that predict a target, and the targets' ids. They are found on the host, without waiting."""
+        if self._listed is None:
+            flat = on_host(targets).flatten()
+            found = (flat != IGNORE_INDEX).nonzero()[:, 0]
+            places, ids = upload(found, values.device), upload(flat[found], values.device)
+        else:
+            places, ids = (each.to(values.device) for each in self._listed)
         values = values[:, -targets.shape[1] :] if values.ndim == 3 else values
-        return values.flatten(0, -2).index_select(0, places.to(values.device)), wanted.to(values.device)
+        return values.flatten(0, -2).index_select(0, places), ids
 
-    def result(self, logits: torch.Tensor) -> torch.Tensor:
-        """From what the model returned."""
-        if self._values is None or self.tail is None:
-            values = logprobs_from(*self._select(logits, self.targets))
-            self.each = values.detach()
-            return values.sum() if self.summed else values
-        if not self.tail.gives(self._first, logits.detach()):
+    def result(self, model: torch.nn.Module, logits: torch.Tensor) -> torch.Tensor:
+        """What was requested, given the logits that `model` returned."""
+        if self._logprobs is None or self.tail is None:
+            logprobs = logprobs_from(*self._select(logits, self.targets))
+            self.each = logprobs.detach()
+            return logprobs.sum() if self.summed else logprobs
+        if not _all_passed(model, self.tail.gives(self._token, logits.detach())):
             raise ConfigError(
                 "The model's logits no longer follow from its output layer as they did when it was prepared. "
                 "Call hp.prepare_model after the last change to the model."
             )
         # The graph must not keep itself alive through this object.
-        values, self._values = self._values, None
-        return values.to(logits.device) + logits[..., :0].sum()
+        logprobs, self._logprobs = self._logprobs, None
+        return logprobs.to(logits.device) + logits[..., :0].sum()
 
 
-def _chunk(forward: Callable[..., Any], tail: Tail, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return logprobs_from(tail(forward(states[None])[0]), targets)
+def _is_distributed(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def _by_chunks(
+    forward: Callable[..., Any], tail: Tail, states: torch.Tensor, ids: torch.Tensor, size: int
+) -> torch.Tensor:
+    """The targets' log-probabilities through any layer. The backward pass makes each chunk's logits again."""
+
+    def score(states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return logprobs_from(tail(forward(states[None])[0]), ids)
+
+    run = partial(checkpoint, score, use_reentrant=False) if torch.is_grad_enabled() else score
+    chunks = zip(states.split(size), ids.split(size), strict=True) if len(ids) else ()
+    # If the chunks shared autocast's copy of a weight, their gradients would be summed in 16 bits.
+    device, shares_casts = states.device.type, not torch.is_grad_enabled()
+    with torch.autocast(device, enabled=torch.is_autocast_enabled(device), cache_enabled=shares_casts):
+        return torch.cat([states[:0, 0].float(), *(run(*chunk) for chunk in chunks)])
+
+
+def _call_and_copy(head: Any, forward: Callable[..., Any], token: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    """Call a layer whose parts FSDP2 shards one by one, as it does PEFT's. Returns its output, and an unsharded copy.
+
+    Each call of such a layer runs collectives, and ranks have different numbers of chunks. So the layer is called
+    once, and the chunks go through the copy, whose weights pass their gradients on to the gathered ones.
+    """
+    gathered: dict[torch.nn.Module, dict[str, Any]] = {}
+
+    def copy_weights(part: torch.nn.Module, *_: Any) -> None:
+        for module in part.modules():
+            weights = module._parameters.items()
+            gathered.setdefault(module, {name: None if each is None else each.clone() for name, each in weights})
+
+    def unsharded(module: Any) -> Any:
+        made: Any = object.__new__(type(module).__mro__[2] if is_fully_sharded(module) else type(module))
+        vars(made).update(vars(module))
+        ForwardPatch.strip(vars(made))
+        for name in ("_forward_pre_hooks", "_forward_hooks"):
+            vars(made)[name] = OrderedDict(each for each in vars(module)[name].items() if not _is_fsdp_hook(each[1]))
+        made._parameters = gathered.get(module) or dict(module._parameters)
+        made._modules = {name: None if child is None else unsharded(child) for name, child in module._modules.items()}
+        return made
+
+    with ExitStack() as hooks:
+        for part in filter(is_fully_sharded, list(head.modules())[1:]):
+            hooks.enter_context(part.register_forward_hook(copy_weights, prepend=True))
+        output = forward(token)
+    return output, unsharded(head)
+
+
+def _is_fsdp_hook(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+# For each model on a GPU, the results of checks that are on their way to the host, and the events that mark them there.
+_PENDING_CHECKS: WeakKeyDictionary[torch.nn.Module, deque[tuple[torch.Tensor, Any]]] = WeakKeyDictionary()
+
+
+def _all_passed(model: torch.nn.Module, passed: torch.Tensor) -> bool:
+    """Whether the model's checks have passed. On a GPU only the first is waited for; others count as they arrive."""
+    if not passed.is_cuda or model not in _PENDING_CHECKS:
+        _PENDING_CHECKS.setdefault(model, deque())
+        return bool(passed)
+    pending, arrived = _PENDING_CHECKS[model], []
+    pending.append((passed.to("cpu", non_blocking=True), torch.cuda.current_stream(passed.device).record_event()))
+    while pending and pending[0][1].query():
+        arrived.append(bool(pending.popleft()[0]))
+    return all(arrived)

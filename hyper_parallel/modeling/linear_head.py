@@ -1,9 +1,17 @@
-"""Log-probabilities through a plain linear output layer, with gradients taken chunk by chunk in one buffer."""
+"""Log-probabilities through a plain linear output layer, with the gradients computed a chunk of targets at a time.
 
-from collections.abc import Iterator
+A chunk costs three matrix products, and between them one softmax that turns its logits into their gradient.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+
+from hyper_parallel.data.logger import logger
+
+# The logits' gradient lies within ±1 until the loss's scale is known. Times this, it uses float16's whole range.
+_GRADIENT_SCALE = 2.0**14
 
 
 class Tail(NamedTuple):
@@ -13,110 +21,180 @@ class Tail(NamedTuple):
     cap: float | None = None
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        values = values.float()
+        values = values.to(_sum_dtype(values.dtype))
         if self.cap is not None:
             return torch.tanh(values * (self.scale / self.cap)) * self.cap
         return values if self.scale == 1 else values * self.scale
 
-    def gives(self, values: torch.Tensor, logits: torch.Tensor) -> bool:
+    def gives(self, values: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """Whether it turns `values` into `logits`, up to rounding. A tensor, so that asking waits for no device."""
         if values.shape != logits.shape:
-            return False
+            return torch.tensor(False)
         ours = self(values).to(logits.device)
         rounding = max(1e-5, 4 * max(torch.finfo(each.dtype).eps for each in (values, logits)))
-        return not ((ours - logits).abs() > rounding * ours.abs().max()).any()
+        return ~((ours - logits).abs() > rounding * ours.abs().max()).any()
 
 
-class Chunks(NamedTuple):
-    """The targets' states and ids, a layer, and how many targets' logits are made at once, in which dtype."""
-
-    states: torch.Tensor
-    targets: torch.Tensor
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-    tail: Tail
-    size: int
-    dtype: torch.dtype
-
-    def each(self) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """A chunk's place, states, weights and log-probabilities, and the loss's gradient by the layer's values."""
-        tail, matrix = self.tail, self.weight.to(self.dtype)
-        space = matrix.new_empty(min(self.size, len(self.states)), len(matrix))
-        for first in range(0, len(self.states), self.size):
-            part = slice(first, first + self.size)
-            inputs, places = self.states[part].to(self.dtype), self.targets[part, None]
-            logits = torch.mm(inputs, matrix.T, out=space[: len(inputs)])
-            logits = (logits if self.bias is None else logits.add_(self.bias)).to(_exact(self.dtype))
-            logits = logits if tail == Tail() else tail(logits)
-            slope = tail.scale if tail.cap is None else tail.scale * (1 - (logits / tail.cap) ** 2)
-            logprobs = torch.log_softmax(logits, 1, out=logits)
-            values = logprobs.gather(1, places)[:, 0]
-            grad = logprobs.exp_().scatter_add_(1, places, logprobs.new_full(places.shape, -1))
-            yield part, inputs, matrix, values, (grad if tail == Tail() else grad.mul_(slope)).to(self.dtype)
-
-
-def _exact(dtype: torch.dtype) -> torch.dtype:
+def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _add(totals: list[Any], grad: torch.Tensor, inputs: torch.Tensor, factors: torch.Tensor | None = None) -> None:
-    """To the gradients of the weight and the bias, where they are wanted; `factors` weigh the targets."""
-    weight, bias = totals
-    inputs = inputs if factors is None else (inputs * factors[:, None]).to(inputs.dtype)
-    if weight is not None and weight.dtype == grad.dtype:
-        weight.addmm_(grad.T, inputs)
-    elif weight is not None:
-        weight += grad.T @ inputs
-    if bias is not None:
-        bias += grad.sum(0, dtype=bias.dtype) if factors is None else factors.to(bias.dtype) @ grad.to(bias.dtype)
+def _weighted_softmax(
+    values: torch.Tensor, targets: torch.Tensor, factors: torch.Tensor, tail: Tail
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """All the work that passes over a chunk's values, of shape [targets, vocabulary]. It may overwrite them.
+
+    Returns the log-probabilities of `targets`, and all probabilities times `factors` and the soft cap's slope, in the
+    dtype of `values`. `targets` and `factors` are columns.
+    """
+    logits = tail(values)
+    weights = factors if tail.cap is None else factors * (1 - (logits / tail.cap) ** 2)
+    logprobs = torch.log_softmax(logits, 1, out=logits)
+    return logprobs.gather(1, targets), logprobs.exp_().mul_(weights).to(values.dtype)
 
 
-def _zeros(ctx: Any, *weights: Any) -> list[Any]:
-    wanted = zip(weights, ctx.needs_input_grad[1:], strict=False)
-    return [torch.zeros_like(each, dtype=_exact(ctx.dtype)) if is_needed else None for each, is_needed in wanted]
+class FusedSoftmax:
+    """`_weighted_softmax`, which on a GPU is compiled into one kernel that stores no float32 copy of the chunk."""
+
+    def __init__(self, devices: tuple[str, ...] = ("cuda",)) -> None:
+        self._devices = devices
+        self._compiled: Callable[..., Any] | None = None
+
+    def __call__(self, values: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if values.device.type in self._devices:
+            self._compiled = self._compiled or torch.compile(_weighted_softmax)
+            # The last chunk of each micro-batch has another number of targets.
+            for tensor in (values, *arguments[:2]):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+            try:
+                return self._compiled(values, *arguments)
+            except torch._dynamo.exc.TorchDynamoException as error:  # many images for training have no C compiler
+                self._devices = ()
+                cause = str(error).strip().partition("\n")[0][:200]
+                logger.warning("The loss could not be compiled (%s), so it takes more time and memory.", cause)
+        return _weighted_softmax(values, *arguments)
+
+
+_softmax = FusedSoftmax()
+
+
+class _Chunk(NamedTuple):
+    """Some of the targets: where they lie among all, their states, and their log-probabilities.
+
+    grad: the gradient of their weighted cross-entropy by the layer's values, without the factor `tail.scale`.
+    """
+
+    rows: slice
+    states: torch.Tensor
+    logprobs: torch.Tensor
+    grad: torch.Tensor
+
+
+class _Layer(NamedTuple):
+    """An output layer in the dtype that it multiplies in, and how many targets' logits it makes at once."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    tail: Tail
+    chunk_size: int
+
+    @classmethod
+    def of(cls, ctx: Any, weight: torch.Tensor, bias: torch.Tensor | None) -> "_Layer":
+        return cls(weight.to(ctx.dtype), None if bias is None else bias.to(ctx.dtype), ctx.tail, ctx.chunk_size)
+
+    def chunks(self, states: torch.Tensor, targets: torch.Tensor, factors: torch.Tensor) -> Iterator[_Chunk]:
+        """`factors` weigh the targets. Each chunk's `grad` may be overwritten by the next."""
+        weight, bias, tail, size = self
+        buffer = weight.new_empty(min(size, len(states)), len(weight))
+        for first in range(0, len(states), size):
+            rows = slice(first, first + size)
+            inputs, ids, weights = states[rows].to(weight.dtype), targets[rows, None], factors[rows, None]
+            values = buffer[: len(inputs)]
+            torch.mm(inputs, weight.T, out=values) if bias is None else torch.addmm(bias, inputs, weight.T, out=values)
+            slope = 1 if tail.cap is None else 1 - (tail(values.gather(1, ids)) / tail.cap) ** 2
+            # None is passed as a view, since compiled code would be specialised for the tensor that it views.
+            logprobs, grad = _softmax(values.detach(), ids.clone(), weights.clone(), tail)
+            # A target's own entry is its probability less one, which 16 bits would round away where it is near zero.
+            grad.scatter_(1, ids, (logprobs.expm1() * weights * slope).to(grad.dtype))
+            yield _Chunk(rows, inputs, logprobs[:, 0], grad)
+            del grad
+
+
+def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """`total += left @ right`, where a product of 16-bit matrices is not rounded to 16 bits on its way."""
+    if left.dtype != total.dtype and _multiplies_into_float32(left):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype))
+
+
+def _multiplies_into_float32(matrix: torch.Tensor) -> bool:
+    """cuBLAS does for float16 on any GPU, and for bfloat16 from Ampere on."""
+    if not matrix.is_cuda or torch.version.hip:
+        return False
+    return matrix.dtype == torch.float16 or torch.cuda.get_device_capability(matrix.device) >= (8, 0)
+
+
+def _zero_gradients(ctx: Any, weight: torch.Tensor, bias: torch.Tensor | None) -> list[Any]:
+    """For the weight and the bias, in float32 at least; None for one that is not trained."""
+    trained = zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
+    return [torch.zeros_like(each, dtype=_sum_dtype(ctx.dtype)) if is_trained else None for each, is_trained in trained]
+
+
+def _add_gradients(totals: list[Any], chunk: _Chunk) -> None:
+    by_weight, by_bias = totals
+    if by_weight is not None:
+        _add_product(by_weight, chunk.grad.T, chunk.states)
+    if by_bias is not None:
+        by_bias += chunk.grad.sum(0, dtype=by_bias.dtype)
 
 
 class LinearLogprobs(torch.autograd.Function):
-    """Each target's log-probability, or with `summed` their sum.
+    """Each target's log-probability, or with `summed` their sum; then `token`; then each target's, without a graph.
 
-    The states' gradient is known up to a factor for each target, so it is taken in the forward pass. So is the weights'
-    for a sum; otherwise the logits are made again for it.
+    The states' gradient is known up to a factor for each target, so the forward pass computes it. So it does the
+    weights' gradient for a sum; otherwise the backward pass makes the logits again. These gradients stay in float32
+    until the backward pass has applied the factors, so float16 overflows only under a loss scale that is too large.
+
     `token` comes out again as a part of the graph, for wrappers that follow the model's output to its weights.
-    Last come each target's values, without a graph.
     """
 
     @staticmethod
     def forward(
         ctx: Any, states: Any, weight: Any, bias: Any, targets: Any, tail: Tail, size: int, summed: bool, token: Any
     ) -> Any:
-        kind = states.device.type
-        ctx.dtype = dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-        ctx.tail, ctx.size, ctx.summed = tail, size, summed
-        values, by_state = (
-            states.new_empty(len(states), dtype=_exact(dtype)),
-            torch.empty_like(states, dtype=_exact(dtype)),
-        )
-        totals = _zeros(ctx, weight, bias) if summed else [None, None]
-        with torch.autocast(kind, enabled=False):
-            for part, inputs, matrix, own, grad in Chunks(states, targets, weight, bias, tail, size, dtype).each():
-                values[part], by_state[part] = own, grad @ matrix
-                _add(totals, grad, inputs)
+        device = states.device.type
+        ctx.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        ctx.tail, ctx.chunk_size, ctx.summed = tail, size, summed
+        by_state = torch.zeros_like(states, dtype=_sum_dtype(ctx.dtype))
+        logprobs, factors = by_state.new_empty(len(states)), by_state.new_full([len(states)], _GRADIENT_SCALE)
+        totals = _zero_gradients(ctx, weight, bias) if summed else [None, None]
+        layer = _Layer.of(ctx, weight, bias)
+        with torch.autocast(device, enabled=False):
+            for chunk in layer.chunks(states, targets, factors):
+                logprobs[chunk.rows] = chunk.logprobs
+                _add_product(by_state[chunk.rows], chunk.grad, layer.weight)
+                _add_gradients(totals, chunk)
+                del chunk  # before the next is made
         ctx.save_for_backward(by_state, *(totals if summed else (states, targets, weight, bias)))
-        ctx.mark_non_differentiable(each := values.clone())
-        return values.sum() if summed else values, token.clone(), each
+        ctx.mark_non_differentiable(each := logprobs.clone())
+        return logprobs.sum() if summed else logprobs, token.clone(), each
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, factors: torch.Tensor, *_: torch.Tensor) -> tuple[Any, ...]:
-        (by_state, *saved), factors = ctx.saved_tensors, -factors
+    def backward(ctx: Any, by_logprob: torch.Tensor, *_: torch.Tensor) -> tuple[Any, ...]:
+        (by_state, *saved), factors = ctx.saved_tensors, by_logprob * -ctx.tail.scale
+        unscaled = factors / _GRADIENT_SCALE
         if ctx.summed:
             # In place, which spares a copy of the weights' size, unless the graph is kept for another pass.
-            scale = torch.mul if torch._C._autograd._get_current_graph_task_keep_graph() else torch.Tensor.mul_
-            totals = [None if total is None else scale(total, factors) for total in saved]
+            multiply = torch.mul if torch._C._autograd._get_current_graph_task_keep_graph() else torch.Tensor.mul_
+            totals = [None if total is None else multiply(total, unscaled) for total in saved]
         else:
             states, targets, weight, bias = saved
-            totals = _zeros(ctx, weight, bias)
-            chunks = Chunks(states, targets, weight, bias, ctx.tail, ctx.size, ctx.dtype)
-            with torch.autocast(states.device.type, enabled=False):
-                for part, inputs, _matrix, _values, grad in chunks.each() if any(ctx.needs_input_grad[1:3]) else ():
-                    _add(totals, grad, inputs, factors[part])
-        return by_state * factors[..., None], *totals, None, None, None, None, None
+            totals = _zero_gradients(ctx, weight, bias)
+            if any(ctx.needs_input_grad[1:3]):
+                with torch.autocast(states.device.type, enabled=False):
+                    for chunk in _Layer.of(ctx, weight, bias).chunks(states, targets, factors):
+                        _add_gradients(totals, chunk)
+                        del chunk
+        return by_state * unscaled[..., None], *totals, None, None, None, None, None

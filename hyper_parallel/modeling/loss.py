@@ -1,6 +1,7 @@
 """The loss of a micro-batch as its share of the step's mean, and its targets' log-probabilities."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.fields import has_weights
 from hyper_parallel.data.logger import warn_once
+from hyper_parallel.distributed_data.delivery.device import on_host, upload
 from hyper_parallel.modeling.auxiliary import auxiliary_loss, share_of_step
 from hyper_parallel.modeling.head import Scoring
+from hyper_parallel.modeling.patch import ForwardPatch
 from hyper_parallel.modeling.prepare import ensure_prepared
 from hyper_parallel.modeling.proof import logits_of
 from hyper_parallel.modeling.segments import unshared
@@ -24,8 +27,9 @@ def loss_share(
 ) -> torch.Tensor:
     """A micro-batch's share of the loss: a step's shares, over all ranks, add up to its targets' mean cross-entropy.
 
-    With `auxiliary`, a mixture of experts' own loss is added, times `router_aux_loss_coef` and this micro-batch's
-    share of the step's targets. It is taken over the tokens without padding, and counts a shared token once.
+    With `auxiliary`, two more terms are added where the model has them, each times this micro-batch's share of the
+    step's targets: AdaLoRA's regulariser, and a mixture of experts' own loss times `router_aux_loss_coef`. The latter
+    is taken over the tokens without padding, and counts a shared token once.
     A prepared model's own `loss` has the same scale if it is given `num_items_in_batch`.
 
     A model that was not prepared is proven now. One of your own that does not run on token ids alone cannot be, and
@@ -42,7 +46,7 @@ def share_and_logprobs(
         warn_once(
             "loss_share on pairs trains on the rejected answers too. Use modeling.preference.dpo_share, or data=chat."
         )
-    if "stream_loss_mask" in loss_inputs and has_weights(loss_inputs["stream_loss_mask"]):
+    if "stream_loss_mask" in loss_inputs and has_weights(on_host(loss_inputs["stream_loss_mask"])):
         warn_once("loss_share counts each target once, whatever its stream_loss_mask. Weigh hp.target_logprobs by it.")
     count = loss_inputs["num_items_in_batch"]
     total, extra, each = _score(model, model_inputs, loss_inputs, summed=True)
@@ -65,29 +69,59 @@ def sample_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Ma
     if "target_sample" not in loss_inputs:
         raise ConfigError("This micro-batch does not say which sample a target is of. Set dataloader.provenance=true.")
     logprobs, owners = target_logprobs(model, model_inputs, loss_inputs), loss_inputs["target_sample"]
-    named = torch.cat([owners, loss_inputs.get("pairs", owners).flatten(), owners.new_full((1,), -1)])
+    named = torch.cat([on_host(owners), on_host(loss_inputs.get("pairs", owners)).flatten(), torch.tensor([-1])])
     return logprobs.new_zeros(int(named.max()) + 1).index_add(0, owners.to(logprobs.device), logprobs)
 
 
 def _score(
     model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], summed: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
-    model, driver = ensure_prepared(model)
+    """The targets' log-probabilities or their sum, the model's auxiliary loss if any, and `Scoring.each`."""
+    model, packed_forward = ensure_prepared(model)
     targets, listed = loss_inputs.get("shift_labels"), None
-    if targets is None and driver.form.shares:
+    if targets is None and packed_forward.form.shares:
         listed = places, ids = loss_inputs["target_places"], loss_inputs["target_ids"]
-        targets = torch.full_like(model_inputs["input_ids"], IGNORE_INDEX).put_(places, ids)
+        tokens = model_inputs["input_ids"]
+        targets = upload(torch.full(tokens.shape, IGNORE_INDEX).put_(on_host(places), on_host(ids)), tokens.device)
     elif targets is None:
         warn_once(
-            f"{type(driver.inner or driver.model).__name__} cannot take shared prefixes, so it gets each sample whole, "
-            "in longer rows than packing.seq_len. Set packing.share_prefixes=false."
+            f"{type(packed_forward.inner or packed_forward.model).__name__} cannot take shared prefixes, so it gets "
+            "each sample whole, in longer rows than packing.seq_len. Set packing.share_prefixes=false."
         )
         model_inputs, targets = unshared(model_inputs, loss_inputs)
-    driver.scoring = scoring = Scoring(targets, summed, driver.form.tail, listed)
+    packed_forward.scoring = scoring = Scoring(targets, summed, packed_forward.form.tail, listed)
     try:
-        output = model(**model_inputs)
+        with _loss_for_a_regulariser(packed_forward.model, packed_forward.inner) as is_regularised:
+            output = model(**model_inputs)
     finally:
-        was_driven, driver.scoring = driver.scoring is None, None
-    if not was_driven:
+        was_taken, packed_forward.scoring = packed_forward.scoring is None, None
+    if not was_taken:
         raise ConfigError("The model's forward was replaced after it was prepared. Change the model before that.")
-    return scoring.result(logits_of(output)), auxiliary_loss(driver.inner, output), scoring.each
+    extra = auxiliary_loss(packed_forward.inner, output)
+    if is_regularised:
+        extra = output.loss if extra is None else extra + output.loss
+    return scoring.result(packed_forward.model, logits_of(output)), extra, scoring.each
+
+
+@contextmanager
+def _loss_for_a_regulariser(model: Any, inner: Any) -> Iterator[bool]:
+    """AdaLoRA adds its regulariser only to a loss that the model inside it returns, so that model returns a zero.
+
+    Yields whether `model` has such an adapter, in which case its output's `loss` is the regulariser.
+    """
+    adapters = getattr(inner, "peft_config", {}).values()
+    if model is inner or not any(getattr(adapter, "orth_reg_weight", 0) for adapter in adapters):
+        yield False
+        return
+    patch = ForwardPatch.on(inner)
+    earlier, patch.run = patch.run, _with_zero_loss
+    try:
+        yield True
+    finally:
+        patch.run = earlier
+
+
+def _with_zero_loss(forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
+    output = forward(*args, **inputs)
+    output["loss"] = output.logits.new_zeros((), dtype=torch.float32)
+    return output

@@ -298,7 +298,7 @@ class FormProof:
             scale, most = (logits[-1, :2].double() / torch.tensor([2.0**-12, 1.0])).tolist()
             tail = Tail(1.0 if abs(scale - 1) < 1e-6 else scale, most if most < scale * 2**20 else None)
             values = given[0][0, -len(logits) :]
-            is_right = len(given) == 1 and tail.gives(values[:-1], logits[:-1])
+            is_right = len(given) == 1 and bool(tail.gives(values[:-1], logits[:-1]))
         except Exception:  # a model's own code may raise anything
             return None
         finally:

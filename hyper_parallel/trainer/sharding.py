@@ -1,10 +1,13 @@
 """`train.fsdp`: a model whose weights, gradients and moments are divided among the ranks by FSDP2."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 
 from hyper_parallel.data.logger import logger
 from hyper_parallel.modeling.patch import language_model
@@ -20,8 +23,26 @@ def shard_model(model: torch.nn.Module, device: torch.device) -> torch.nn.Module
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
     assert isinstance(model, FSDPModule)
     # A rank's rows may hold no media, or reach no token of some expert.
-    model.set_reduce_scatter_unused_params(True)
+    if hasattr(model, "set_reduce_scatter_unused_params"):
+        model.set_reduce_scatter_unused_params(True)
+    else:  # torch 2.11
+        for module in (*layers, model):
+            module.register_forward_hook(_start_gradients_at_zero, prepend=True)
     return model
+
+
+def _start_gradients_at_zero(module: torch.nn.Module, _: Any, output: Any) -> None:
+    """Give each gathered weight a gradient, used or not, so that all ranks reduce the same ones."""
+    gathered = [weight for weight in module.parameters() if weight.requires_grad and not isinstance(weight, DTensor)]
+
+    def fill(_: torch.Tensor) -> None:
+        for weight in gathered:
+            if weight.grad is None:
+                weight.grad = weight.new_zeros(weight.shape)
+
+    for leaf in tree_leaves(output):
+        if torch.is_tensor(leaf) and leaf.requires_grad:
+            leaf.register_hook(fill)
 
 
 def _layers(model: torch.nn.Module) -> list[torch.nn.Module]:

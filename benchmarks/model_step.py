@@ -22,7 +22,7 @@ import hyper_parallel as hp
 from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.get_batch import GetBatch
 from hyper_parallel.batching.pack_fn import FieldPacker
-from hyper_parallel.trainer.models.attention_ratio import config_attention_ratio
+from hyper_parallel.trainer.models import config_attention_ratio
 
 NAME, SEQ_LEN, LAYERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4096, 6
 MIXES = [[64] * 64, [256] * 16, [1024] * 4, [2048, *[128] * 16], [2048] * 2, [3072, 512, 512], [4096]]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hyper_parallel.data.logger import logger
+from hyper_parallel.modeling.kernel_choice import autocast_type, summary_of
 
 # The logits' gradient lies within ±1 until the loss's scale is known. Times this, it uses float16's whole range.
 _GRADIENT_SCALE = 2.0**14
@@ -70,8 +71,7 @@ class FusedSoftmax:
                 return self._compiled(values, *arguments)
             except torch._dynamo.exc.TorchDynamoException as error:  # many images for training have no C compiler
                 self._devices = ()
-                cause = str(error).strip().partition("\n")[0][:200]
-                logger.warning("The loss could not be compiled (%s), so it takes more time and memory.", cause)
+                logger.warning("The loss could not be compiled, so it runs more slowly (%s).", summary_of(error))
         return _weighted_softmax(values, *arguments)
 
 
@@ -163,14 +163,13 @@ class LinearLogprobs(torch.autograd.Function):
     def forward(
         ctx: Any, states: Any, weight: Any, bias: Any, targets: Any, tail: Tail, size: int, summed: bool, token: Any
     ) -> Any:
-        device = states.device.type
-        ctx.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        ctx.dtype = autocast_type(states.device) or weight.dtype
         ctx.tail, ctx.chunk_size, ctx.summed = tail, size, summed
         by_state = torch.zeros_like(states, dtype=_sum_dtype(ctx.dtype))
         logprobs, factors = by_state.new_empty(len(states)), by_state.new_full([len(states)], _GRADIENT_SCALE)
         totals = _zero_gradients(ctx, weight, bias) if summed else [None, None]
         layer = _Layer.of(ctx, weight, bias)
-        with torch.autocast(device, enabled=False):
+        with torch.autocast(states.device.type, enabled=False):
             for chunk in layer.chunks(states, targets, factors):
                 logprobs[chunk.rows] = chunk.logprobs
                 _add_product(by_state[chunk.rows], chunk.grad, layer.weight)

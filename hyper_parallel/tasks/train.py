@@ -25,7 +25,7 @@ from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.config.target import Target, plain
 from hyper_parallel.trainer.launch.ranks import add_up, from_rank_zero, join_process_group, world_size
 from hyper_parallel.trainer.launch.stopping import StopRequest, heartbeat
-from hyper_parallel.trainer.loop import Loop
+from hyper_parallel.trainer.loop import Loop, uses_bf16
 from hyper_parallel.trainer.models import build_pretrained_model, no_model
 from hyper_parallel.trainer.reporting import LOGGERS, MetricsFile, StepDisplay, check_loggers_installed, print_summary
 from hyper_parallel.trainer.run_folder import accept_job, checks_first, run_folder
@@ -52,10 +52,10 @@ def run(args: DictConfig) -> dict[str, Any]:
                 f"parallel.{name}={args.parallel[name]} needs a trainer that splits the model, and this loop only "
                 "copies it to each rank. Set model=none to try the loader, or use build_dataloader in your trainer."
             )
-    if is_flash(attention := model_target.arguments.get("attn_implementation")) and not config.bf16:
-        raise ConfigError(f"model.attn_implementation={attention} takes only 16-bit values. Set train.bf16=true.")
 
     device, folder = join_process_group(), run_folder()
+    if is_flash(attention := model_target.arguments.get("attn_implementation")) and not uses_bf16(config, device):
+        raise ConfigError(f"model.attn_implementation={attention} takes only 16-bit values. Set train.bf16=true.")
     settings = {name: value for name, value in plain(args, "").items() if name not in ("cache_dir", "storage")}
     advice = "Give every node the same command, config files and environment."
     Agreement(Topology(global_rank(), world_size()), "settings", advice).compare(settings)

@@ -109,7 +109,7 @@ class LoaderParts:
     def planner(self) -> Any:
         ratio = self.cfg.packing.attention_ratio
         if ratio == "auto":
-            from hyper_parallel.trainer.models.attention_ratio import model_attention_ratio
+            from hyper_parallel.trainer.models import model_attention_ratio
 
             ratio = model_attention_ratio(self.cfg)
         cost_model = self.cost_model and self.cost_model.build_callback(attention_ratio=ratio)

@@ -5,7 +5,7 @@ import math
 import time
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,9 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hyper_parallel.data.errors import UserError
 from hyper_parallel.data.hashing import derive_seed
+from hyper_parallel.data.logger import logger
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.modeling.loss import share_and_logprobs
-from hyper_parallel.modeling.prepare import ensure_prepared
+from hyper_parallel.modeling.prepare import compile_layers, describe_kernels, ensure_prepared
 from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.feed import over_epochs
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
@@ -27,11 +28,20 @@ from hyper_parallel.trainer.sharding import shard_model, whole
 Metrics = dict[str, Any]
 
 
+def uses_bf16(config: TrainConfig, device: torch.device) -> bool:
+    """`train.bf16`, or where that is unset, whether the device is a GPU that computes in bfloat16."""
+    if config.bf16 is not None:
+        return config.bf16
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 class Loop:
     """Optimizer steps over a loader. With no model it only pulls the batches.
 
+    The host waits for the device once in a step, to read the loss and the gradient's norm before the update.
+
     first_wait: the seconds until this rank had its first micro-batch, which go to planning and compiling.
-    waited: those that it has spent waiting for the others.
+    waited: the seconds that it has spent waiting for the later micro-batches.
     """
 
     def __init__(
@@ -40,15 +50,25 @@ class Loop:
         self.loader, self.model, self.config, self.device, self.seed = loader, model, config, device, seed
         self.first_wait, self.waited, self.halt = 0.0, 0.0, LoaderFailureGuard()
         self.optimizer: torch.optim.Optimizer | None = None
+        self._bf16, self._has_named_kernels = uses_bf16(config, device), False
         if model is not None:
-            self._limits = ModelLimits.of(model)
-            shards = config.fsdp and world_size() > 1
-            ensure_prepared((model if shards else model.to(device)).train())
-            self._dpo = choose_dpo(loader, model, config.dpo_beta)
-            if shards and self._dpo is not None and self._dpo.reference is not None:
-                shard_model(self._dpo.reference, device)
-            self._replica: Any = shard_model(model, device) if shards else _replicate(model, device)
-            self.optimizer = _build_optimizer(model, config)
+            with self._explaining_memory(is_micro_batch=False):
+                self._set_up(model)
+
+    def _set_up(self, model: torch.nn.Module) -> None:
+        config, device = self.config, self.device
+        self._limits = ModelLimits.of(model)
+        shards = config.fsdp and world_size() > 1
+        ensure_prepared((model if shards else model.to(device)).train())
+        self._dpo = choose_dpo(self.loader, model, config.dpo_beta)
+        references = [] if self._dpo is None or self._dpo.reference is None else [self._dpo.reference]
+        for each in (*references, model):
+            if config.compile:
+                compile_layers(each)
+            if shards:
+                shard_model(each, device)
+        self._replica: Any = model if shards else _replicate(model, device)
+        self.optimizer = _build_optimizer(model, config)
 
     @property
     def finished(self) -> bool:
@@ -86,41 +106,55 @@ class Loop:
             if self.config.hash_rows:
                 row_hash += _hash_rows(batch, trimmed=loader.schedule.planner.pad == "longest")
             if self.model is not None:
-                self._limits.check(model_inputs, loss_inputs)
                 # Dropout then repeats after a resume, with no generator to save.
                 torch.manual_seed(derive_seed(self.seed, loader.step, loader.dp_rank, number))
-                is_last = number == size
-                with nullcontext() if is_last or self._replica is self.model else self._replica.no_sync():
-                    with self._autocast():
-                        share = self._share(self._replica, model_inputs, loss_inputs, by_source)
-                    # DDP averages the ranks' gradients, and the shares must add up.
-                    (share * loader.dp_size).backward()
-                loss += share.detach()
+                loss += self._accumulate(model_inputs, loss_inputs, by_source, is_last=number == size)
+        norm = None if self.model is None else self._clip(self.model)
         step_loss, step_hash, faults = add_up(loss.item(), row_hash, self.halt.fault is not None)
         if faults:
             self.halt.stop()
-        metrics = {"step": loader.step} | ({} if self.model is None else self._update(step_loss))
-        metrics |= by_source.means("loss")
+        # Whatever is read from the device is read before the update, which the next step need then not wait for.
+        source_losses = by_source.means("loss")
+        metrics = {"step": loader.step} | ({} if norm is None else self._update(step_loss, norm.item())) | source_losses
         if loader.tokens_seen is not None:
             metrics["tokens_seen"] = loader.cursor.total
         if self.config.hash_rows:
             metrics["row_hash"] = int(step_hash) * loader.dp_size // world_size()
         return metrics
 
+    def _accumulate(self, model_inputs: Any, loss_inputs: Any, by_source: SourceLosses, is_last: bool) -> torch.Tensor:
+        """Add a micro-batch's gradient to the weights', and return its share of the loss."""
+        exchanges = is_last or self._replica is self.model
+        with self._explaining_memory(is_micro_batch=True), nullcontext() if exchanges else self._replica.no_sync():
+            share = self._share(self._replica, model_inputs, loss_inputs, by_source)
+            # DDP and FSDP average the ranks' gradients, and the shares must add up.
+            (share * self.loader.dp_size).backward()
+        if self.model is not None and not self._has_named_kernels:
+            self._has_named_kernels = True
+            precision = "bfloat16" if self._bf16 else "the dtype of the weights"
+            logger.info("Training on %s in %s.", self.device.type, precision)
+            for line in describe_kernels(self.model):
+                logger.info("%s.", line)
+        return share.detach()
+
     def _share(
         self, model: Any, model_inputs: Any, loss_inputs: Any, by_source: SourceLosses, auxiliary: bool = True
     ) -> torch.Tensor:
-        if self._dpo is not None:
-            return self._dpo.share(model, model_inputs, loss_inputs)
-        share, logprobs = share_and_logprobs(model, model_inputs, loss_inputs, auxiliary=auxiliary)
+        self._limits.check(model_inputs, loss_inputs)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16):
+            if self._dpo is not None:
+                return self._dpo.share(model, model_inputs, loss_inputs)
+            share, logprobs = share_and_logprobs(model, model_inputs, loss_inputs, auxiliary=auxiliary)
         by_source.add(logprobs, loss_inputs)
         return share
 
-    def _update(self, loss: float) -> Metrics:
-        assert self.model is not None and self.optimizer is not None
+    def _clip(self, model: torch.nn.Module) -> torch.Tensor:
+        """Clip the gradient, and return the norm that it had."""
+        return whole(torch.nn.utils.clip_grad_norm_(model.parameters(), self.config.max_grad_norm or math.inf))
+
+    def _update(self, loss: float, norm: float) -> Metrics:
+        assert self.optimizer is not None
         step, lr = self.loader.step, self.config.lr_at(self.loader.step)
-        norm: Any = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.max_grad_norm or math.inf)
-        norm = whole(norm).item()
         if not math.isfinite(loss + norm):
             raise UserError(
                 f"Step {step} has loss {loss} and gradient norm {norm}. Lower train.lr, or look at its rows with "
@@ -128,21 +162,22 @@ class Loop:
             )
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        self.optimizer.step()
+        metrics = {"loss": loss, "grad_norm": norm, "lr": lr} | ({} if self._dpo is None else self._dpo.end_step())
+        with self._explaining_memory(is_micro_batch=False):
+            self.optimizer.step()
         self.optimizer.zero_grad()
-        return {"loss": loss, "grad_norm": norm, "lr": lr} | ({} if self._dpo is None else self._dpo.end_step())
+        return metrics
 
     def validate(self, loader: Any) -> float | None:
         return self.evaluate(loader).get("valid_loss")
 
     def evaluate(self, loader: Any) -> Metrics:
-        """The validation loss, and each source's; nothing if there is no target."""
+        """The validation loss, and each source's. It is empty if there is no target."""
         assert self.model is not None
         by_source = SourceLosses(loader.source_names)
 
         def share(model_inputs: Any, loss_inputs: Any) -> torch.Tensor:
-            self._limits.check(model_inputs, loss_inputs)
-            with self._autocast():
+            with self._explaining_memory(is_micro_batch=True):
                 return self._share(self.model, model_inputs, loss_inputs, by_source, auxiliary=False)
 
         self.model.eval()
@@ -150,8 +185,25 @@ class Loop:
         self.model.train()
         return ({} if loss is None else {"valid_loss": loss}) | by_source.means("valid_loss")
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.bf16)
+    @contextmanager
+    def _explaining_memory(self, is_micro_batch: bool) -> Iterator[None]:
+        """Turn a lack of the device's memory into an error that names the options that would help."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            options = []
+            if is_micro_batch:
+                options += ["lower dataloader.micro_batch_size (if it is above 1) or packing.seq_len"]
+                options += ["set train.bf16=true"] * (not self._bf16)
+                options += ["set train.compile=true"] * (not self.config.compile)
+            options.append(
+                "divide the model among more GPUs with launcher.nproc" + " and train.fsdp=true" * (not self.config.fsdp)
+            )
+            what = "A micro-batch does" if is_micro_batch else "The weights, gradients and AdamW's moments do"
+            raise UserError(
+                f"{what} not fit the memory of {self.device}. To need less, {'; or '.join(options)}. PyTorch says: "
+                + str(error).partition(" If reserved but unallocated")[0]
+            ) from error
 
     def _timed(self, batches: Iterable[Any]) -> Iterator[Any]:
         asked = time.perf_counter()
@@ -185,7 +237,7 @@ def _build_optimizer(model: torch.nn.Module, config: TrainConfig) -> torch.optim
 
 
 def _hash_rows(batch: Any, trimmed: bool) -> int:
-    """A sum, so that it does not depend on which rank or micro-batch holds a row."""
+    """The sum of the rows' hashes, which does not depend on which rank or micro-batch holds a row."""
     widths = batch["packing_length"].tolist() if trimmed else [None] * len(batch["input_ids"])
     second = batch["labels" if "labels" in batch else "prefix_parents"]
     rows = zip(batch["input_ids"].numpy(force=True), second.numpy(force=True), widths, strict=True)

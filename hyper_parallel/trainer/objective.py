@@ -14,10 +14,15 @@ from hyper_parallel.trainer.launch.ranks import add_up
 
 
 class Dpo:
-    """The reference is in `fields`, or else the model as it is built, before any checkpoint is loaded into it."""
+    """DPO's loss and its metrics.
+
+    The reference's log-probabilities are read from `fields` if they are there. Otherwise the reference is a frozen copy
+    of the model as it was built, before any checkpoint was loaded into it.
+    """
 
     def __init__(self, model: torch.nn.Module, beta: float, fields: Mapping[str, str]) -> None:
-        self._beta, self._sums = beta, [0.0, 0, 0]
+        self._beta = beta
+        self._margins: list[torch.Tensor] = []
         self.reference = None
         if not all(name in fields for name in REFERENCE_FIELDS):
             self.reference = copy.deepcopy(model).eval().requires_grad_(False)
@@ -31,18 +36,19 @@ class Dpo:
     def share(self, model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:
         share, margins = dpo_share(model, self.reference, model_inputs, loss_inputs, self._beta)
         if torch.is_grad_enabled():
-            more = margins.sum().item(), (margins > 0).sum().item(), len(margins)
-            self._sums = [total + each for total, each in zip(self._sums, more, strict=True)]
+            self._margins.append(margins)
         return share
 
     def end_step(self) -> dict[str, float]:
         """The step's mean margin of reward, and the share of its pairs in which the chosen side leads. Collective."""
-        (margin, ahead, pairs), self._sums = add_up(*self._sums), [0.0, 0, 0]
+        margins = torch.cat(self._margins).cpu() if self._margins else torch.empty(0)
+        self._margins = []
+        margin, ahead, pairs = add_up(margins.sum().item(), (margins > 0).sum().item(), len(margins))
         return {"margin": margin / max(pairs, 1), "accuracy": ahead / max(pairs, 1)}
 
 
 def choose_dpo(loader: Any, model: torch.nn.Module, beta: float) -> Dpo | None:
-    """Also says which of `fields` the loop will not use."""
+    """A `Dpo` if the data has pairs. It warns of `fields` that the loop will not use, and refuses a label."""
     fields, has_pairs = loader.reader.fields.extras, loader.source.has_pairs
     for name in (name for name in fields if name.lower() in USUAL_KEYS["label"] and not has_pairs):
         raise ConfigError(

@@ -10,13 +10,13 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 from hyper_parallel.data.logger import logger
-from hyper_parallel.modeling.patch import language_model
+from hyper_parallel.modeling.patch import decoder_layers
 
 
 def shard_model(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:
-    """Layers go to the device one at a time, so the whole model never has to fit it."""
+    """Shard each decoder layer, and then the rest. Layers go to the device singly, so the model need not fit it."""
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    layers = _layers(model)
+    layers = decoder_layers(model)
     if not layers:
         logger.warning("train.fsdp finds no list of layers in the model, so each rank gathers all of it at once.")
     for module in (*layers, model):
@@ -45,25 +45,17 @@ def _start_gradients_at_zero(module: torch.nn.Module, _: Any, output: Any) -> No
             leaf.register_hook(fill)
 
 
-def _layers(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """Those that every rank calls once a micro-batch, which a media encoder's are not."""
-    inner = language_model(model)
-    decoder = model if inner is None else inner.get_decoder()
-    lists = [each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList)]
-    return list(max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()), default=()))
-
-
 def is_sharded(model: torch.nn.Module | None) -> bool:
     return isinstance(model, FSDPModule)
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """Collective, if it is sharded."""
+    """All of a tensor. It is a collective if the tensor is sharded."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def whole_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """On rank 0's CPU, with tied weights still one tensor; empty on the other ranks. Collective."""
+    """The state dict on rank 0's CPU, with tied weights still one tensor, and empty on other ranks. Collective."""
     weights, gathered = {}, {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor not in gathered:

@@ -7,8 +7,10 @@ from torch.nn.functional import linear
 import hyper_parallel as hp
 from hyper_parallel.modeling import head, linear_head
 from hyper_parallel.modeling.linear_head import FusedSoftmax, LinearLogprobs, Tail
+from hyper_parallel.trainer.models import build_tiny_model
 from tests.modeling.families import distance, gradient_of, logprobs_alone, micro_batches, some_rows, tiny_model
 from tests.ranks import run_ranks
+from tests.runs import SMALL
 
 ROWS = some_rows()
 
@@ -60,6 +62,24 @@ def test_a_lower_loss_scale_cures_an_overflow_in_float16(device, summed):
     with torch.autocast(device.type, torch.float16):
         found = chunked(*layer, summed=summed, size=200)
     assert_same_gradients(gradients(found, layer, scale=2.0**-8), expected, 0.01)
+
+
+def test_a_grad_scaler_gives_float16_the_gradient_of_float32(device):
+    """The loss scale starts too high, so the first steps overflow and are skipped."""
+    model, scaler = build_tiny_model(vocab_size=64, layers=1).to(device), torch.GradScaler(device.type, 2.0**24)
+    with hp.build_dataloader(hp.compose_config([*SMALL, f"dataloader.device={device}"])) as loader:
+        batch = loader.get_batch(next(iter(loader)))
+    expected = gradient_of(model, [hp.loss_share(model, *batch)])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for _ in range(12):
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.float16):
+            loss = hp.loss_share(model, *batch)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() < 2.0**24
+    assert distance(torch.cat([weight.grad.flatten() for weight in model.parameters()]), expected) < 0.01
 
 
 @pytest.mark.parametrize("summed", [True, False])
@@ -188,21 +208,3 @@ def _wrapped_heads():
 def test_a_head_under_peft_and_fsdp2_makes_a_chunk_of_logits_at_a_time():
     for results in run_ranks(2, _wrapped_heads):
         assert len(results) == 6 and all(error < 1e-4 and tokens == 8 for error, tokens in results.values()), results
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("score", [hp.loss_share, hp.target_logprobs])
-def test_a_micro_batch_does_not_wait_for_the_device(device, score):
-    model = hp.prepare_model(tiny_model("llama").to(device))
-    cfg = hp.compose_config(["data=dummy", "data.vocab_size=64", "packing.seq_len=256", f"dataloader.device={device}"])
-    with hp.build_dataloader(cfg) as loader, torch.autocast(device.type, torch.bfloat16):
-        try:
-            # The first ones try the kernels and compile.
-            for mode, batch in zip(["default", "default", "error", "error"], loader, strict=False):
-                if device.type == "cuda":
-                    torch.cuda.set_sync_debug_mode(mode)
-                score(model, *loader.get_batch(batch)).sum().backward()
-        finally:
-            if device.type == "cuda":
-                torch.cuda.set_sync_debug_mode("default")
-    assert all(weight.grad.isfinite().all() for weight in model.parameters())

@@ -49,7 +49,8 @@ class PackedTrainer(Trainer):
     `per_device_train_batch_size` has no effect, so the Trainer's samples per second mean nothing. Neither has
     `compute_metrics`, and `predict()` is refused. `label_smoothing_factor` and `compute_loss_func` make logits
     for every token, and the function must divide its sum by `num_items_in_batch`. A subclass's `compute_loss` finds all
-    of `loss_inputs`, such as pairs and fields, in `inputs.loss_inputs`.
+    of `loss_inputs`, such as pairs and fields, in `inputs.loss_inputs`. `use_liger_kernel` gives the model Liger's
+    layers, and not its loss.
     """
 
     def __init__(
@@ -71,6 +72,9 @@ class PackedTrainer(Trainer):
                 raise ConfigError("This data has no length that is known ahead. Set max_steps.") from None
             args.max_steps = math.ceil(args.num_train_epochs * epoch_steps)
         args.gradient_accumulation_steps, args.ignore_data_skip = loader.micro_batches_per_step, True
+        if args.use_liger_kernel:
+            # Liger's loss would replace the prepared `forward`, and `loss_share` already does its job.
+            args.liger_kernel_config = (args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False}
         self.loader = loader
         if model is not None:
             _prepare(model, bool(args.label_smoothing_factor or options.get("compute_loss_func")))
@@ -147,7 +151,7 @@ class PackedTrainer(Trainer):
 
 
 def _prepare(model: Any, is_called: bool) -> None:
-    """A loss that takes all logits calls the model itself, which must then part the samples in any call."""
+    """With `is_called`, a loss calls the model directly, so the model must keep samples apart in every call."""
     if not ensure_prepared(model)[1].watches and is_called:
         prepare_model(model)
 

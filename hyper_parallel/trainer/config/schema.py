@@ -30,12 +30,13 @@ class TrainConfig:
     decay_steps: int | None = None
     weight_decay: float = 0.01
     max_grad_norm: float | None = 1.0
-    bf16: bool = False
+    bf16: bool | None = None
     hash_rows: bool = False
     dpo_beta: float = 0.1
     fsdp: bool = False
     max_tokens: float | None = None
     loggers: list[str] = field(default_factory=list)
+    compile: bool = False
 
     def __post_init__(self) -> None:
         for name in ("max_steps", "epochs", "save_every", "keep_checkpoints", "eval_every"):

@@ -18,7 +18,7 @@ from hyper_parallel.data.omni.demo import demo_processor, write_tone, write_vide
 from hyper_parallel.data.omni.processor import MediaProcessor
 from hyper_parallel.data.omni.references import MediaReference
 from hyper_parallel.data.text import build_tokenizer
-from hyper_parallel.trainer.models.omni import build_tiny_omni_model
+from hyper_parallel.trainer.models import build_tiny_omni_model
 from tests.data.omni.media import chat, noise, write_records
 from tests.hub import fetched
 

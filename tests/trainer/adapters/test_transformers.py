@@ -37,7 +37,7 @@ def packed_trainer(folder, *overrides, options=None, **arguments):
     cfg = hp.compose_config([*SMALL, "data.split=[1,1,0]", "dataloader.micro_batch_size=3", *overrides])
     loaders = {"loader": hp.build_dataloader(cfg), "valid_loader": hp.build_dataloader(cfg, "valid")}
     model = build_tiny_model(vocab_size=64, layers=1)
-    return PackedTrainer(model, TrainingArguments(folder, **SGD, **arguments), **loaders, **options or {})
+    return PackedTrainer(model, TrainingArguments(folder, **SGD | arguments), **loaders, **options or {})
 
 
 def test_it_saves_evaluates_and_logs_at_the_end_of_each_of_the_loaders_epochs(tmp_path):
@@ -80,6 +80,21 @@ def test_another_loss_gives_the_step_that_it_gives_on_each_sample_alone(tmp_path
     torch.optim.SGD(model.parameters(), lr=0.5).step()
     np.testing.assert_allclose(weights(trainer.model), weights(model), atol=1e-6)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_of(trainer.eval_dataset.loader).item(), rel=1e-5)
+
+
+def test_ligers_layers_take_the_same_steps(device, tmp_path):
+    pytest.importorskip("liger_kernel")
+    from transformers.models.llama import modeling_llama
+
+    # Liger's layers run only on a GPU. Its loss, which would replace the prepared `forward`, is asked for on both.
+    layers = dict.fromkeys(("rope", "rms_norm", "swiglu"), device.type == "cuda")
+    options = {"max_steps": 2, "save_strategy": "no", "use_cpu": device.type == "cpu"}
+    plain = packed_trainer(tmp_path, **options)
+    plain.train()
+    trainer = packed_trainer(tmp_path, **options, use_liger_kernel=True, liger_kernel_config=layers)
+    with mock.patch.dict(vars(modeling_llama)):  # Liger changes it for the whole process
+        trainer.train()
+    np.testing.assert_allclose(weights(trainer.model.cpu()), weights(plain.model.cpu()), atol=1e-3)
 
 
 def test_options_that_would_have_no_effect_are_refused_or_named(tmp_path, logged):

@@ -20,7 +20,7 @@ from hyper_parallel.data.online.blocks import RawRecord
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.prepare.inputs import Chunk, DatasetInput, in_chunks
 from hyper_parallel.data.prepare.sample_store import STORE_FILES, SampleStore, StoreDataset
-from hyper_parallel.data.prepare.scan import NAMED_ERRORS, Scan, ScanProgress, flatten
+from hyper_parallel.data.prepare.scan import NAMED_ERRORS, RecordScan, ScanProgress, flatten
 from hyper_parallel.data.record_warnings import MAX_NOTES
 from hyper_parallel.data.splits import SplitWeights, split_range
 from hyper_parallel.data.text.preview import Preview, log_preview
@@ -76,7 +76,7 @@ class _MeasuredChunk(NamedTuple):
     position_axes: int
 
 
-class _MeasuringScan(Scan[_MeasuredChunk]):
+class _MeasuringScan(RecordScan[_MeasuredChunk]):
     if_a_worker_dies = "Lower data.measure_workers."
     # What a chat template leaves out of these records is only logged, and not counted.
     quiet_workers = False

@@ -24,7 +24,7 @@ from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.inputs import Chunk
 from hyper_parallel.data.prepare.reading import READING_VERSION
-from hyper_parallel.data.prepare.scan import ChunkCounts, Scan, flatten
+from hyper_parallel.data.prepare.scan import ChunkCounts, RecordScan, flatten
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.paths import full_name, is_remote
 
@@ -50,7 +50,7 @@ class TokenChunk(NamedTuple):
     counts: np.ndarray
 
 
-class TokenScan(Scan[TokenChunk | None]):
+class TokenScan(RecordScan[TokenChunk | None]):
     """Keeps each sample's ids and loss mask. A chunk with no records gives None."""
 
     if_a_worker_dies = "Run again to go on from the finished shards; task=prepare can use fewer, with task.workers."

@@ -17,7 +17,7 @@ from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.prepare.fastokens_switch import retry_without_fastokens
 from hyper_parallel.data.prepare.inputs import Chunk, Input, in_chunks
-from hyper_parallel.data.prepare.scan import Scan
+from hyper_parallel.data.prepare.scan import RecordScan
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.transform import Outcome, Transform
 
@@ -58,7 +58,7 @@ def compare(folder: str, source: Input, transform: Transform, storage: Storage) 
     return retry_without_fastokens(lambda: _compare(folder, source, transform, storage))
 
 
-class _ComparingScan(Scan[int | None]):
+class _ComparingScan(RecordScan[int | None]):
     """Gives the position of a chunk's first record that differs from its stored document, if there is one."""
 
     def __init__(self, source: Input, transform: Transform, stored: IndexedDataset) -> None:

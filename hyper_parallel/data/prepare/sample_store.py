@@ -27,7 +27,7 @@ from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable, meas
 from hyper_parallel.data.prepare.fastokens_switch import retry_without_fastokens
 from hyper_parallel.data.prepare.inputs import Chunk, Input, in_chunks
 from hyper_parallel.data.prepare.reading import READING_VERSION
-from hyper_parallel.data.prepare.scan import Scan, ScanProgress, check_totals, flatten
+from hyper_parallel.data.prepare.scan import RecordScan, ScanProgress, check_totals, flatten
 from hyper_parallel.data.serialization import decode, encode
 from hyper_parallel.data.splits import SplitWeights, split_range
 from hyper_parallel.data.transform import SkipLimit, Transform
@@ -253,7 +253,7 @@ class _SerializedChunk(NamedTuple):
     largest_id: int
 
 
-class _SerializingScan(Scan[_SerializedChunk]):
+class _SerializingScan(RecordScan[_SerializedChunk]):
     if_a_worker_dies = "Run again, or set data.cache=false."
 
     def convert(self, samples: list[Any]) -> list[tuple[bytes, SampleInfo, int, int]]:

@@ -1,7 +1,7 @@
 """The one pass over records that transforms them and counts the bad ones.
 
-Each use of it is a subclass of `Scan` that says what to keep of the samples: token shards (`output.py`), whole samples
-(`sample_store.py`), the sizes of samples with media (`omni/dataset.py`), the report at the start of a run
+Each use of it is a subclass of `RecordScan` that says what to keep of the samples: token shards (`output.py`), whole
+samples (`sample_store.py`), the sizes of samples with media (`omni/dataset.py`), the report at the start of a run
 (`text/preview.py`), and the checks of `task=verify`.
 """
 
@@ -50,7 +50,7 @@ class ChunkCounts(NamedTuple):
     unrendered: Counter[str]
 
 
-class Scan(ABC, Generic[T]):
+class RecordScan(ABC, Generic[T]):
     """Transforms the records of `source` a chunk at a time, and makes a `T` of each chunk.
 
     `load`, `convert` and `collect` may run in forked workers, so they must return whatever they find.

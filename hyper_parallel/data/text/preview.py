@@ -15,7 +15,7 @@ from hyper_parallel.data.logger import logger, printable
 from hyper_parallel.data.online.blocks import RawRecord
 from hyper_parallel.data.prepare.fastokens_switch import FastokensMismatch, switch_off
 from hyper_parallel.data.prepare.inputs import Chunk, Input
-from hyper_parallel.data.prepare.scan import Scan
+from hyper_parallel.data.prepare.scan import RecordScan
 from hyper_parallel.data.record_warnings import (
     NOTABLE_SHARE,
     kind_of,
@@ -59,7 +59,7 @@ def preview_records(source: Input, transform: Transform) -> Preview:
         return _preview_records(source, transform)
 
 
-class _PreviewScan(Scan[list[Sample]]):
+class _PreviewScan(RecordScan[list[Sample]]):
     def collect(self, chunk: Chunk, converted: list[list[Sample]]) -> list[Sample]:
         return [sample for samples in converted for sample in samples]
 

@@ -13,7 +13,7 @@ from hyper_parallel.data.metadata import SampleInfo, SampleTable
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.listing import find_files
 from hyper_parallel.data.prepare.inputs import Chunk, FileInput, in_chunks
-from hyper_parallel.data.prepare.scan import Scan
+from hyper_parallel.data.prepare.scan import RecordScan
 from hyper_parallel.data.text.field_columns import check_field
 from hyper_parallel.data.transform import Outcome, Transform
 from hyper_parallel.tasks.verify.checks import SampleChecks
@@ -38,7 +38,7 @@ class _CheckedSample(NamedTuple):
     group: Any = None
 
 
-class _VerifyingScan(Scan[list[list[_CheckedSample]]]):
+class _VerifyingScan(RecordScan[list[list[_CheckedSample]]]):
     """Gives every sample to `checks`, and turns every failure into a finding.
 
     one_by_one: transform a single record at a time, because decoded media are large.
@@ -133,10 +133,11 @@ def scan_files(
     sizes = {file.path: file.size for path in paths for file in find_files(path, options["storage"], report, document)}
     reading = {name: options[name] for name in inspect.signature(RecordFiles).parameters if name in options}
     reading |= {"columns": transform.columns, "optional_columns": transform.optional_columns}
+    del reading["path"]
     done, total = 0, max(sum(sizes.values()), 1)
     for path, size in sizes.items():
         try:
-            source = FileInput(RecordFiles(**reading | {"path": path}))
+            source = FileInput(RecordFiles(path, **reading))
             source.block_sizes()  # reads a table's footer, which may be damaged
         except UserError as error:
             report(error)

@@ -160,8 +160,8 @@ def draw_rows(data: Data, vocab_size: int) -> list[list[Sample]]:
         is_prompt = np.arange(length) < max(data.prompt_share * length, 1)
         return {"input_ids": ids, "labels": np.where(is_prompt, IGNORE_INDEX, ids)}
 
-    packed = hp.pack_lengths(lengths, data.seq_len)
-    return [[sample(lengths[at]) for at in packed[row]] for row in random.permutation(len(packed))[: data.rows]]
+    row_of = hp.pack_lengths(lengths, data.seq_len)
+    return [list(map(sample, lengths[row_of == row])) for row in random.permutation(row_of.max() + 1)[: data.rows]]
 
 
 class Work(NamedTuple):
@@ -407,11 +407,10 @@ def data_wait(bench: Bench) -> None:
     """The built-in loop with its defaults, on an indexed file."""
     data, allocated = bench.sized(CHATS), bench.allocated()
     model, lengths = bench.model("qwen3", dtype=torch.float32), draw_lengths(data, 256 * data.rows)
+    ids = np.random.default_rng(0).integers(model.config.vocab_size, size=lengths.sum())
     with tempfile.TemporaryDirectory() as folder:
         with IndexedWriter(f"{folder}/corpus", np.int32) as writer:
-            writer.add_documents(
-                np.random.default_rng(0).integers(model.config.vocab_size, size=lengths.sum()), lengths
-            )
+            writer.add_documents(ids, lengths)
         settings = ["data=indexed", f"data.path={folder}/corpus", f"cache_dir={folder}/cache"]
         settings += [f"packing.seq_len={data.seq_len}", "dataloader.global_batch_size=4"]
         with hp.build_dataloader(hp.compose_config([*settings, f"dataloader.device={bench.device}"])) as loader:

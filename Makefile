@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+OLDEST ?= .venv-oldest
 
-.PHONY: run test test-gpu test-all check lint docs bench
+.PHONY: run test test-gpu test-oldest test-all check lint docs bench bench-gpu gpu
 run: .venv/.core
 	$(BIN)/python train.py data=indexed $(ARGS)
 
@@ -13,10 +14,14 @@ test test-all: .venv/.dev
 	$(BIN)/python -m compileall -q hyper_parallel
 	$(PYTEST) $(SELECTION) $(ARGS)
 
-# One process, since the tests share the devices. Without a GPU this fails, so that skipped tests do not pass for a result.
-test-gpu: .venv/.dev
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no CUDA device.')"
-	$(BIN)/pytest -m gpu $(ARGS)
+# One process, since the tests share the devices. With the variable, a process that has looked for a GPU may still fork.
+test-gpu: gpu
+	PYTORCH_NVML_BASED_CUDA_CHECK=1 $(BIN)/pytest -m gpu $(ARGS)
+
+test-oldest: BIN := $(OLDEST)/bin
+test-oldest: $(OLDEST)/.installed
+	$(BIN)/python -m compileall -q hyper_parallel
+	$(PYTEST) -m "not exhaustive" $(ARGS)
 
 check: lint
 	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
@@ -33,6 +38,19 @@ bench: .venv/.bench
 	for name in loader cold tokens resume planning packing balance prepare chat stream blend recipes gpt storage omni context_parallel model_step rollouts preference scale; do \
 		echo "== $$name"; $(BIN)/python benchmarks/$$name.py $(ARGS) || exit 1; \
 	done
+
+bench-gpu: gpu
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# Without a GPU this fails, so that skipped tests do not pass for a result. The kernels here need no compiler to install.
+gpu: .venv/.dev
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no CUDA device.')"
+	$(PIP) liger-kernel flash-linear-attention
+
+$(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[test]' liger-kernel
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -287,8 +287,12 @@ def varlen_attention(module: Any, query: Any, key: Any, value: Any, mask: Any, *
 @contextmanager
 def undoing_liger() -> Iterator[None]:
     """Liger replaces names in the model's Python module."""
-    with mock.patch.dict(vars(transformers.models.qwen3.modeling_qwen3)):
+    names = vars(transformers.models.qwen3.modeling_qwen3)
+    before = dict(names)
+    try:
         yield
+    finally:
+        names.update(before)
 
 
 def run_side(work: Work, family: str, side: Callable[..., Pass], attention: str | None, checkpoints: bool) -> Result:

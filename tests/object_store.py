@@ -189,6 +189,8 @@ class Store:
 
     def spell(self, url, protocol):
         """The same object under another protocol."""
+        if protocol == "msc":
+            pytest.importorskip("multistorageclient", reason="it needs a newer filelock than `make test-oldest` has")
         root = {"s3": f"s3://{BUCKET}", "msc": "msc://store", "http": f"{self.proxy.endpoint}/{BUCKET}"}[protocol]
         return f"{root}/{url.split('/', 3)[3]}"
 

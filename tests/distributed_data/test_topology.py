@@ -63,6 +63,7 @@ def test_the_peers_of_a_slice_are_every_replica_and_no_other_stage():
 @pytest.mark.parametrize("backend", ["partial_dtensor", "spmd_types"])
 @pytest.mark.parametrize("degrees", [(1, 4, 2, 1, 1), (2, 4, 2, 2, 2), (2, 4, 1, 1, 1), (1, 1, 4, 1, 1)])
 def test_each_of_torchtitans_meshes_gives_its_own_batch_and_context_ranks(monkeypatch, backend, degrees):
+    pytest.importorskip("torchtitan", reason="`make test-oldest` does not install torchtitan")
     from torchtitan.distributed import parallel_dims
 
     monkeypatch.setattr(parallel_dims, "device_type", "cpu")

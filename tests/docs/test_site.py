@@ -1,10 +1,11 @@
 import re
 
 import pytest
-from mkdocs.commands.build import build
-from mkdocs.config import load_config
 
 from tests.runs import ROOT
+
+build = pytest.importorskip("mkdocs.commands.build").build
+load_config = pytest.importorskip("mkdocs.config").load_config
 
 PAGE = """# Page
 

@@ -213,8 +213,6 @@ def test_a_missing_object_and_a_denied_one_fail_at_once_and_differently(store, p
 def test_a_missing_bucket_profile_or_credential_is_named(store, monkeypatch):
     with pytest.raises(DataError, match="The bucket of s3://absent/a does not exist"):
         store.storage().read_bytes("s3://absent/a")
-    with pytest.raises(DataError, match=r"Cannot read msc://absent/a \(.*[Pp]rofile"):
-        store.storage().info("msc://absent/a")
     endpoint = {"endpoint_url": store.proxy.endpoint}
     with pytest.raises(DataError, match=r"\(ProfileNotFound.*absent"):
         Storage(endpoint | {"profile": "absent"}).info(store.url())
@@ -224,6 +222,12 @@ def test_a_missing_bucket_profile_or_credential_is_named(store, monkeypatch):
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     with pytest.raises(DataError, match="No credentials were found"):
         Storage(endpoint | {"use_ssl": False}).info(store.url())
+
+
+def test_a_missing_msc_profile_is_named(store):
+    pytest.importorskip("multistorageclient")
+    with pytest.raises(DataError, match=r"Cannot read msc://absent/a \(.*[Pp]rofile"):
+        store.storage().info("msc://absent/a")
 
 
 def test_a_profile_gives_the_credentials(store, monkeypatch, tmp_path):

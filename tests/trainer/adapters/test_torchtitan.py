@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest import mock
 
@@ -22,7 +23,10 @@ from tests.examples.training import Killed, as_under_torchrun, samples_of, weigh
 from tests.ranks import run_ranks
 from tests.runs import ROOT, SMALL
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not find_spec("torchtitan"), reason="`make test-oldest` does not install torchtitan"),
+]
 
 STOP, END = 5, 9
 DATA = [*SMALL, "data.split=[9,1,0]", "data.vocab_size=40"]

@@ -88,6 +88,7 @@ def test_tasks_and_arrays_prepare_the_corpus_of_one_process(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_sbatch_example_saves_on_the_signal_and_resumes_on_fewer_tasks(tmp_path):
     for name, script in {"srun": SRUN, "scontrol": '#!/bin/bash\necho "$@" > asked\n'}.items():
         (tmp_path / name).write_text(script)

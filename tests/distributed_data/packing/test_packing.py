@@ -143,7 +143,7 @@ def check_target(case):
         assert tight <= case.target, case.name
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in (1, 2))])
 def test_tight_meets_its_targets_on_generated_lengths(seed):
     for case in generated_cases(seed=seed):
         check_target(case)

@@ -12,7 +12,6 @@ import hyper_parallel as hp
 from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.data.demo import demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, StateError, UserError
-from hyper_parallel.distributed_data import agreement
 from hyper_parallel.tasks import train as train_task
 from hyper_parallel.tasks.cli import run_job
 from hyper_parallel.trainer.checkpoint import OPTIMIZER, list_checkpoints
@@ -109,7 +108,6 @@ def test_the_wait_for_the_first_batch_is_start_up_and_only_later_ones_are_waitin
 def train_on_each_rank(folder):
     summary = train(folder / "valid", *BIGRAM, "data.split=[8,2,0]", "train.max_steps=2")
     train(folder / "sliced", "model=none", "parallel.cp=2", "train.max_steps=2")
-    agreement.WAIT_SECONDS = 0.3
     torch.distributed.barrier()
     with pytest.raises(ConfigError) as error:
         train(folder / "other", *BIGRAM, f"train.lr={torch.distributed.get_rank()}")

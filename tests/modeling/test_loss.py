@@ -36,13 +36,13 @@ class Largest(TorchDispatchMode):
         return output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("score", [hp.loss_share, lambda *given: -hp.target_logprobs(*given).mean()])
-def test_neither_a_rows_logits_nor_its_mask_ever_exist_whole(score):
-    model, rows = hp.prepare_model(tiny_model("gemma2", vocab_size=100_000)), some_rows(lengths=[[100] * 5])
+def test_neither_a_rows_logits_nor_its_mask_ever_exist_whole(score, monkeypatch):
+    monkeypatch.setattr("hyper_parallel.modeling.head._CPU_LOGITS", 2**18)
+    model, rows = hp.prepare_model(tiny_model("gemma2", vocab_size=4000)), some_rows(lengths=[[100] * 5])
     with Largest() as largest:
         found = gradient_of(model, [score(model, *micro_batches(rows, 1, seq_len=512)[0])])
-    assert largest.size <= 2**24 and largest.square == 100
+    assert largest.size <= 2**18 and largest.square == 100
     assert distance(found, gradient_alone(model, rows)) < 1e-4
 
 
@@ -75,7 +75,7 @@ def test_sixteen_bits_give_the_same_gradient_up_to_rounding(family, weights):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.exhaustive), "lfm2"])
 def test_a_compiled_model_is_right_and_does_not_compile_again_for_new_lengths(family):
     graphs, model = [], hp.prepare_model(tiny_model(family))
     torch.compiler.reset()

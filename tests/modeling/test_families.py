@@ -16,11 +16,14 @@ from tests.modeling.families import (
     some_rows,
     tiny_model,
 )
+from tests.versions import is_older
 
 RECURRENT = {"qwen3_next", "qwen3_5_text", "mamba", "mamba2", "jamba", "bamba", "falcon_h1", "lfm2", "lfm2_vl"}
 RECURRENT |= {"granitemoehybrid", "nemotron_h", "recurrent_gemma"}
 WRONG_AS_GIVEN = RECURRENT | {"bloom", "mpt", "phi3", "llama dynamic", "llama4_text"}
 SLOWER_FORMS = {"bloom": "rows", "mpt": "packed", "falcon alibi": "packed"}
+# In older releases of transformers their attention cannot be replaced, so they get a slower form.
+OWN_ATTENTION_ONCE = {"gptj", "falcon", "falcon alibi"}
 QUICK = ("llama", "lfm2", "bloom", "llava")
 FAMILIES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in (*TEXT, *VISION)]
 
@@ -41,7 +44,9 @@ def test_the_packed_gradient_is_that_of_the_samples_alone(family):
         hp.prepare_model(model, form="given")
         assert error(1) > 1e-2
     assert hp.prepare_model(model) is model
-    assert form_of(model).kind == SLOWER_FORMS.get(family, "samples") and form_of(model).tail is not None
+    assert form_of(model).tail is not None
+    if not (is_older("transformers", "5.27") and family in OWN_ATTENTION_ONCE):
+        assert form_of(model).kind == SLOWER_FORMS.get(family, "samples")
     assert max(error(1), error(2), error(2, flatten=True)) < 1e-4
 
     found = torch.cat([hp.target_logprobs(model, *batch) for batch in micro_batches(rows, 2)])

@@ -15,6 +15,7 @@ from hyper_parallel.data.omni.decoder import MediaDecoder
 from hyper_parallel.data.omni.demo import write_tone, write_video
 from hyper_parallel.data.omni.references import MediaLocator, MediaReference
 from tests.data.omni.media import chat, encoded, noise, write_records
+from tests.versions import is_older
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
@@ -86,6 +87,7 @@ def test_video_is_sampled_by_rate_under_a_frame_cap(tmp_path, name, codec, rate,
     assert [round(np.mean(frame) / 4) for frame in decoder.frames(reference)] == numbers
 
 
+@pytest.mark.skipif(is_older("av", "18.1"), reason="older releases may be unable to write a rotation")
 def test_a_rotated_video_comes_out_upright(tmp_path):
     image = Image.new("RGB", (32, 16))
     image.paste("white", (16, 0, 32, 16))

@@ -21,6 +21,7 @@ from hyper_parallel.data.text import build_tokenizer
 from hyper_parallel.trainer.models import build_tiny_omni_model
 from tests.data.omni.media import chat, noise, write_records
 from tests.hub import fetched
+from tests.versions import is_older
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -126,7 +127,9 @@ def test_qwen2_vl_images_and_video(tmp_path, build, dummy_media):
             own |= {"pixel_values_videos": torch.tensor(dataset[2]["pixel_values_videos"]), "video_grid_thw": grid}
         unpacked.append(own)
     if not dummy_media:
-        check_packed_equals_unpacked(dataset, [[1, 0, 2], [], [3]], unpacked)
+        # Older releases give the text after a long video positions that the video's own frames have.
+        rows = [[1, 0], [], [3]] if is_older("transformers", "5.27") else [[1, 0, 2], [], [3]]
+        check_packed_equals_unpacked(dataset, rows, unpacked)
     check_packed_equals_unpacked(dataset, [[1, 3]], unpacked)
     assert ("pixel_values_videos" in inputs_of(dataset, [[0]])[0]) == dummy_media
 

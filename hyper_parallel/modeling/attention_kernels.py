@@ -115,7 +115,9 @@ def run_kernel(name: str, attention: Attention, states: Sequence[Tensor], bounds
     options, value_size = attention.options, value.shape[-1]
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
     if name == FLEX:
-        query, key, value = (_widened(each, max(each.shape[-1], 16)) for each in (query, key, value))
+        query, key, value = (
+            _widened(each, max(each.shape[-1], 16))[None].transpose(1, 2) for each in (query, key, value)
+        )
         flex = _flex if torch.compiler.is_compiling() else _compiled_flex()
         output = flex(query, key, value, options.get("s_aux"), bounds.blocks, scale, options.get("softcap"))
     else:
@@ -277,6 +279,7 @@ def _flex_blocks(segments: Segments, locality: Locality) -> tuple[Tensor, ...]:
 def _flex(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, blocks: Any, scale: float, softcap: float | None
 ) -> Tensor:
+    """From states of [1, heads, tokens, size] to an output of [tokens, heads, size]."""
     first, last, *lists = blocks
 
     def sees(batch: Tensor, head: Tensor, query_place: Tensor, key_place: Tensor) -> Tensor:
@@ -286,11 +289,11 @@ def _flex(
         return torch.tanh(score / softcap) * softcap  # type: ignore[operator]
 
     sizes = {"BLOCK_SIZE": (_FLEX_BLOCK, _FLEX_BLOCK), "mask_mod": sees}
-    mask = BlockMask((query.shape[0], key.shape[0]), *lists, **sizes)  # type: ignore[arg-type]
+    mask = BlockMask((query.shape[2], key.shape[2]), *lists, **sizes)  # type: ignore[arg-type]
     output, extra = flex_attention(
-        query.transpose(0, 1)[None],
-        key.transpose(0, 1)[None],
-        value.transpose(0, 1)[None],
+        query,
+        key,
+        value,
         score_mod=None if softcap is None else capped,
         block_mask=mask,
         scale=scale,

@@ -16,8 +16,6 @@ _WRAPPERS = {
     "deepspeed.runtime.engine": ("DeepSpeedEngine", "module"),
 }
 _ATTRIBUTE = "_hyper_parallel_patch"
-# Where accelerate keeps a `forward` that it has wrapped.
-WRAPPED_FORWARDS = ("_old_forward", "_original_forward")
 
 
 def _is(value: Any, module: str, name: str) -> bool:
@@ -75,12 +73,8 @@ class ForwardPatch:
     @property
     def is_bypassed(self) -> bool:
         """Whether another method has taken its place, as Liger's does. A wrapper such as accelerate's keeps it."""
-        own = vars(self.module)
-        if not isinstance(forward := own.get("forward"), MethodType):
-            return False
-        return inspect.unwrap(forward, stop=lambda each: each is self) is not self and not any(
-            own.get(name) is self for name in WRAPPED_FORWARDS
-        )
+        forward = vars(self.module).get("forward")
+        return isinstance(forward, MethodType) and inspect.unwrap(forward, stop=lambda each: each is self) is not self
 
     @staticmethod
     def strip(attributes: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from hyper_parallel.modeling.attention import plain_implementation
-from hyper_parallel.modeling.patch import WRAPPED_FORWARDS, ForwardPatch, is_fully_sharded, is_pretrained, unwrap
+from hyper_parallel.modeling.patch import ForwardPatch, is_fully_sharded, is_pretrained, unwrap
 
 _LARGE = 1 << 16
 _RANK = 32
@@ -28,6 +28,8 @@ _CHUNK, _GPU_CHUNK = 8, 64
 _FEW_LAYERS = 8
 # The hooks and wrappers of these packages move or gather weights, and change no value.
 _WEIGHT_MOVERS = ("torch.distributed", "accelerate", "deepspeed")
+# Where accelerate keeps a `forward` that it has wrapped.
+_WRAPPED_FORWARDS = ("_old_forward", "_original_forward")
 _PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.bmm, torch.mm)
 
 
@@ -68,7 +70,7 @@ class _Copier:
         own = vars(probe)
         own |= vars(module)
         ForwardPatch.strip(own)
-        if any(own.pop(name, None) is not None for name in WRAPPED_FORWARDS):
+        if any(own.pop(name, None) is not None for name in _WRAPPED_FORWARDS):
             own.pop("forward", None)
         own |= {"training": False, "_compiled_call_impl": None}
         owner = probe if is_pretrained(module) else owner

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from hyper_parallel.modeling import attention_kernels, kernel_choice
 
 aten = torch.ops.aten
-_UNFUSED_FLEX = attention_kernels.compiled(attention_kernels._flex, backend="eager", fullgraph=True)
+_UNFUSED_FLEX = attention_kernels.compiled(attention_kernels._flex, backend="aot_eager", fullgraph=True)
 
 
 def allowed_pairs(edges, key_edges, behind):
@@ -176,12 +176,32 @@ def install_sequence_kernels(monkeypatch, model, ignoring=()):
         monkeypatch.setattr(file, name, partial(call, name, inspect.unwrap(getattr(file, name))))
 
 
+def dense_flex_attention(query, key, value, score_mod, block_mask, scale, enable_gqa, return_aux):
+    """It applies the two functions to the whole matrix of scores, and compiles nothing."""
+    assert enable_gqa == (query.shape[1] != key.shape[1]) and query.shape[3] >= 16
+    assert block_mask.seq_lengths == (query.shape[2], key.shape[2])
+    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1).float() for each in (key, value))
+    places = None, None, torch.arange(query.shape[2])[:, None], torch.arange(key.shape[2])
+    with torch.autocast("cpu", enabled=False):
+        scores = query.float() @ key.mT * scale
+        scores = scores if score_mod is None else score_mod(scores, *places)
+        scores = scores.masked_fill(~block_mask.mask_mod(*places), -torch.inf)
+        output = (scores.softmax(3) @ value).to(query.dtype)
+    return output, flex_attention.AuxOutput(lse=scores.logsumexp(3) if return_aux.lse else None)
+
+
+def use_torchs_flex_attention(monkeypatch):
+    """Its unfused version has a backward pass on the CPU, which only a check of the device forbids."""
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *states: None)
+    monkeypatch.setattr(attention_kernels, "flex_attention", flex_attention.flex_attention)
+    monkeypatch.setattr(attention_kernels, "_compiled_flex", lambda: _UNFUSED_FLEX)
+
+
 @contextmanager
 def kernels_on_the_cpu(monkeypatch):
-    """FlexAttention is torch's own, in the unfused version that has a backward pass on the CPU."""
     monkeypatch.setattr(kernel_choice, "DEVICES", {"cpu"})
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *states: None)
-    monkeypatch.setattr(attention_kernels, "_compiled_flex", lambda: _UNFUSED_FLEX)
+    monkeypatch.setattr(attention_kernels, "flex_attention", dense_flex_attention)
+    monkeypatch.setattr(attention_kernels, "_compiled_flex", lambda: attention_kernels._flex)
     with torch.library._scoped_library("aten", "IMPL") as library:
         flash = Flash()
         flash.register(library)

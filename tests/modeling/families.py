@@ -12,6 +12,7 @@ from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.get_batch import GetBatch
 from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.data.fields import MediaLayout
+from hyper_parallel.distributed_data.delivery.device import upload
 
 VOCAB, IMAGE = 96, 95
 BASE = {
@@ -112,6 +113,7 @@ TEXT = {
         "chunk_size": 8,
         "use_mamba_kernels": False,
     },
+    "rwkv": BASE | {"rescale_every": 0},
     "recurrent_gemma": DENSE | {"block_types": ["recurrent", "attention"], "lru_width": 32, "attention_window_size": 5},
 }
 VISION = {
@@ -212,13 +214,23 @@ def micro_batches(rows, size, seq_len=40, **options):
     return [get_batch(batch | {"num_items_in_batch": count}) for batch in batches]
 
 
+def on_device(batches, device):
+    """The same micro-batches as a loader delivers them to the device."""
+
+    def moved(inputs):
+        return {name: upload(value, device) if torch.is_tensor(value) else value for name, value in inputs.items()}
+
+    return [(moved(model_inputs), moved(loss_inputs)) for model_inputs, loss_inputs in batches]
+
+
 def logprobs_alone(model, rows):
     """Every target's, from a call of the model on its sample and nothing else."""
-    found = []
+    found, device = [], next(model.parameters()).device
     for sample in (sample for row in rows for sample in row if len(sample["input_ids"]) > 1):
-        ids, targets = torch.tensor(sample["input_ids"])[None], torch.tensor(sample["labels"][1:])
+        ids = torch.tensor(sample["input_ids"], device=device)[None]
+        targets = torch.tensor(sample["labels"][1:], device=device)
         media = {
-            name: torch.tensor(value)
+            name: torch.tensor(value, device=device)
             for name, value in sample.items()
             if name not in ("input_ids", "labels", "position_ids")
         }

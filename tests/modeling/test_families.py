@@ -19,13 +19,19 @@ from tests.modeling.families import (
 from tests.versions import is_older
 
 RECURRENT = {"qwen3_next", "qwen3_5_text", "mamba", "mamba2", "jamba", "bamba", "falcon_h1", "lfm2", "lfm2_vl"}
-RECURRENT |= {"granitemoehybrid", "nemotron_h", "recurrent_gemma"}
+RECURRENT |= {"granitemoehybrid", "nemotron_h", "recurrent_gemma", "rwkv"}
 WRONG_AS_GIVEN = RECURRENT | {"bloom", "mpt", "phi3", "llama dynamic", "llama4_text"}
 SLOWER_FORMS = {"bloom": "rows", "mpt": "packed", "falcon alibi": "packed"}
 # In older releases of transformers their attention cannot be replaced, so they get a slower form.
 OWN_ATTENTION_ONCE = {"gptj", "falcon", "falcon alibi"}
 QUICK = ("llama", "lfm2", "bloom", "llava")
-FAMILIES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in (*TEXT, *VISION)]
+# Each of these takes the same paths through our code as a family that is not listed.
+SIMILAR = {"qwen3", "olmo2", "smollm3", "phi", "gpt_neox", "opt", "falcon", "gemma3_text", "granite", "qwen3_moe"}
+SIMILAR |= {"qwen3_next", "mamba2", "jamba", "falcon_h1", "granitemoehybrid", "nemotron_h", "rwkv", "idefics3"}
+FAMILIES = [
+    pytest.param(name, marks=() if name in QUICK else pytest.mark.exhaustive if name in SIMILAR else pytest.mark.slow)
+    for name in (*TEXT, *VISION)
+]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -19,12 +19,19 @@ from transformers.integrations import flash_attention
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.distributed_data.delivery.device import upload
 from hyper_parallel.modeling import attention, attention_kernels, kernel_choice
 from hyper_parallel.modeling.prepare import compile_layers, describe_kernels
 from hyper_parallel.modeling.segments import Segments
 from tests.modeling import cpu_kernels
-from tests.modeling.families import distance, gradient_of, logprobs_alone, micro_batches, some_rows, tiny_model
+from tests.modeling.families import (
+    distance,
+    gradient_of,
+    logprobs_alone,
+    micro_batches,
+    on_device,
+    some_rows,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -66,10 +73,12 @@ def model_on(device, request, monkeypatch):
     if device.type == "cpu":
         request.getfixturevalue("flash")
 
-    def make(family, **changes):
+    def make(family, torchs_flex=False, **changes):
         model = model_of(family, **changes).to(device)
         if device.type == "cpu":
             cpu_kernels.install_sequence_kernels(monkeypatch, model)
+            if torchs_flex:
+                cpu_kernels.use_torchs_flex_attention(monkeypatch)
         elif not all(map(find_spec, PACKAGES.get(family, ()))):
             pytest.skip("needs the extra hyper-parallel[hybrid]")
         return model
@@ -99,17 +108,10 @@ def expected_gradient(family, shared=False):
 
 
 def batches_on(device, shared=False, rows=None):
+    rows = rows or samples(shared)
     if shared:
-        batches = hp.pack_step((rows or samples(shared))[0], 256, share_prefixes=True).batches(0)
-    else:
-        batches = micro_batches(rows or samples(), 2, WIDTH)
-    return [
-        [
-            {name: upload(each, device) if torch.is_tensor(each) else each for name, each in part.items()}
-            for part in batch
-        ]
-        for batch in batches
-    ]
+        return on_device(hp.pack_step(rows[0], 256, share_prefixes=True).batches(0), device)
+    return on_device(micro_batches(rows, 2, WIDTH), device)
 
 
 def packed_gradient(model, shared=False, rows=None, bf16=True):
@@ -124,7 +126,6 @@ def assert_kernels(model, kernels):
     assert all(line.partition(": ")[2].startswith(kernel) for line, kernel in zip(lines, kernels, strict=True)), lines
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_packed_and_the_shared_gradient_in_bf16_are_those_of_the_samples_alone(family, model_on):
     expected = [expected_gradient(family, shared) for shared in (False, True)]
@@ -152,7 +153,7 @@ def test_the_sinks_get_their_own_gradient(model_on):
 
 @pytest.mark.slow
 def test_float32_goes_through_flex_attention_with_its_sinks_and_window(model_on):
-    model = model_on("gpt_oss")
+    model = model_on("gpt_oss", torchs_flex=True)
     assert distance(packed_gradient(model, bf16=False), expected_gradient("gpt_oss")) < 1e-3
     assert_kernels(model, [FLEX])
 
@@ -174,20 +175,28 @@ def test_dropout_is_the_kernels_and_a_checkpoint_repeats_it(model_on):
     assert distance(*gradients) < 0.01 and distance(gradients[0], expected_gradient("llama")) > 2 * ROUNDING
 
 
-@pytest.mark.parametrize("family", ["mistral", "lfm2"])
-@pytest.mark.parametrize("has_kernels", [True, False])
-def test_selective_checkpointing_is_right_from_the_first_step(family, has_kernels, model_on, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "kernel"),
+    [
+        ("mistral", LOOP),
+        ("mistral", FLASH),
+        ("lfm2", LOOP),
+        ("lfm2", FLASH),
+        pytest.param("gemma2", FLEX, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_selective_checkpointing_is_right_from_the_first_step(family, kernel, model_on, monkeypatch):
     def save_what_is_not_overwritten(context, operator, *args, **kwargs):
         is_saved = any(word in str(operator) for word in ("mm.", "attention", "arange", "randn", "index_select"))
         return CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
 
-    expected, model = expected_gradient(family), model_on(family).train()
-    if not has_kernels:
+    expected, model = expected_gradient(family), model_on(family, torchs_flex=True).train()
+    if kernel == LOOP:
         monkeypatch.setattr(kernel_choice, "DEVICES", set())
     contexts = partial(create_selective_checkpoint_contexts, save_what_is_not_overwritten)
     model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
     assert distance(packed_gradient(model), expected) < ROUNDING
-    assert (FLASH in describe_kernels(model)[-1]) == has_kernels
+    assert describe_kernels(model)[-1].partition(": ")[2].startswith(kernel)
 
 
 def test_two_rows_are_one_call_of_the_kernel_and_the_trial_is_not_repeated(flash):
@@ -345,10 +354,13 @@ def test_a_hybrid_without_its_packages_gets_padded_rows_and_is_told_of_the_extra
     assert sum("hyper-parallel[hybrid]" in message for message in logged) == 1
 
 
+PREFIXES = [np.arange(0), np.arange(350), np.arange(0), np.arange(3)]
+SHARING_SEGMENTS = Segments((1, 1000), np.array([520, 290, 1, 189]), np.zeros(4, bool), torch.device("cpu"), PREFIXES)
+
+
 @pytest.mark.parametrize("locality", [{}, {"window": 200}, {"chunk": 300}])
 def test_the_blocks_for_flex_attention_cover_what_each_query_sees(locality):
-    prefixes = [np.arange(0), np.arange(350), np.arange(0), np.arange(3)]
-    segments = Segments((1, 1000), np.array([520, 290, 1, 189]), np.zeros(4, bool), torch.device("cpu"), prefixes)
+    segments = SHARING_SEGMENTS
     bounds = attention_kernels.Bounds.of(segments, attention_kernels.Locality(**locality), with_blocks=True)
     allowed = cpu_kernels.allowed_pairs(segments.edges, segments.key_edges, locality.get("window", 0) - 1)
     if "chunk" in locality:
@@ -384,14 +396,14 @@ def counting_backend(graphs, device):
     ("family", "shared", "checkpoints", "kinds_of_layer"),
     [
         ("qwen3", False, False, 1),
-        ("mistral", True, True, 1),
+        pytest.param("mistral", True, True, 1, marks=pytest.mark.exhaustive),
         pytest.param("gemma2", True, False, 2, marks=pytest.mark.exhaustive),
         pytest.param("gpt_oss", False, False, 2, marks=[pytest.mark.exhaustive, EXPERTS_COMPILE]),
         pytest.param("deepseek_v3", False, False, 2, marks=[pytest.mark.exhaustive, EXPERTS_COMPILE]),
     ],
 )
 def test_each_kind_of_layer_is_one_graph_for_all_lengths(model_on, device, family, shared, checkpoints, kinds_of_layer):
-    graphs, alone, model = [], model_of(family), model_on(family).train()
+    graphs, alone, model = [], model_of(family), model_on(family, torchs_flex=True).train()
     if checkpoints:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     torch.compiler.reset()
@@ -424,6 +436,31 @@ def test_compiled_layers_without_a_kernel_are_right_and_do_not_compile_again():
         counts.append(len(graphs))
     assert counts[0] == 0 < counts[1] == counts[-1]
     assert_kernels(model, [ROWS, LOOP])
+
+
+@pytest.mark.exhaustive
+def test_inductor_compiles_a_layer_around_flash_attention_with_dropout(flash):
+    model = compile_layers(model_of("mistral", attention_dropout=1e-6).train(), fullgraph=True)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    torch.compiler.reset()
+    for _ in range(2):
+        assert distance(packed_gradient(model), expected_gradient("mistral")) < ROUNDING
+
+
+@pytest.mark.exhaustive
+def test_inductors_flex_attention_follows_the_blocks(monkeypatch):
+    """The unfused version reads no blocks. The CPU's fused one does, in a forward pass of fixed sizes only."""
+    monkeypatch.setattr(torch._dynamo, "maybe_mark_dynamic", lambda tensor, dim: None)
+    torch.compiler.reset()
+    locality, options = attention_kernels.Locality(window=300), {"softcap": 2.0, "scaling": 0.5}
+    segments, states = SHARING_SEGMENTS, [torch.randn(1000, heads, 16) for heads in (4, 2, 2)]
+    bounds = attention_kernels.Bounds.of(segments, locality, with_blocks=True)
+    call = attention_kernels.Attention(None, "eager", locality, options)
+    key, value = (segments.keys_from(each).repeat_interleave(2, 1) for each in states[1:])
+    scores = (torch.einsum("qhd,khd->hqk", states[0], key) * 0.5 / 2).tanh() * 2
+    scores.masked_fill_(~cpu_kernels.allowed_pairs(segments.edges, segments.key_edges, 299), -torch.inf)
+    expected = torch.einsum("hqk,khd->qhd", scores.softmax(2), value)
+    assert distance(attention_kernels.run_kernel(FLEX, call, states, bounds), expected) < 1e-4
 
 
 class BlockingCopies(TorchDispatchMode):

@@ -1,11 +1,13 @@
 import copy
 import inspect
+import os
 import pickle
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from transformers.models.llama import modeling_llama
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
@@ -16,6 +18,7 @@ from tests.modeling.families import (
     gradient_of,
     logprobs_alone,
     micro_batches,
+    on_device,
     some_rows,
     tiny_model,
 )
@@ -178,6 +181,54 @@ def test_adapters_learn_what_they_would_from_each_sample_alone(method, kind, pre
         distance(gradient_of(model, (hp.loss_share(model, *each) for each in micro_batches(ROWS, 2))), expected) < 1e-4
     )
     assert form_of(model).kind == kind
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16])
+def test_qlora_learns_what_it_would_from_each_sample_alone(storage, device, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny_model("llama", hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
+    settings = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_quant_storage": storage}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=transformers.BitsAndBytesConfig(**settings), device_map={"": device}
+    )
+    assert model.model.layers[0].mlp.up_proj.weight.dtype == storage
+    model = hp.prepare_model(with_adapter(model, "lora")).train()
+    expected = gradient_of(model, [-logprobs_alone(model, ROWS).mean()])
+    losses = (hp.loss_share(model, *batch) for batch in on_device(micro_batches(ROWS, 2), device))
+    assert distance(gradient_of(model, losses), expected) < 1e-3 and form_of(model).kind == "samples"
+
+
+def test_a_method_that_takes_the_place_of_forward_is_proven_at_the_next_call():
+    def forward(self, **inputs):
+        return SimpleNamespace(logits=self.lm_head(self.model(**inputs).last_hidden_state) / 2)
+
+    model = hp.prepare_model(tiny_model("lfm2"))
+    model.forward = MethodType(forward, model)  # as Liger does, when the Trainer starts to train
+    assert_right(model)
+    assert form_of(model).tail.scale == 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prepared_first", [False, True])
+def test_ligers_layers_learn_what_they_would_from_each_sample_alone(device, prepared_first, monkeypatch):
+    if device.type == "cpu" and not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("Liger runs on the CPU only under TRITON_INTERPRET=1")
+    liger = pytest.importorskip("liger_kernel.transformers")
+    if device.type == "cpu":  # Triton's interpreter lacks CUDA's functions, and cannot run Liger's SwiGLU
+        language = pytest.importorskip("triton.language")
+        monkeypatch.setattr("liger_kernel.ops.rms_norm.rsqrt", lambda values: language.rsqrt(values))
+    model = tiny_model("llama").to(device).train()
+    expected = gradient_of(model, [-logprobs_alone(model, ROWS).mean()])
+    for name in ("apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP"):  # Liger replaces them for the whole process
+        monkeypatch.setattr(modeling_llama, name, getattr(modeling_llama, name))
+    liger.apply_liger_kernel_to_llama(
+        model=hp.prepare_model(model) if prepared_first else model, swiglu=device.type != "cpu"
+    )
+    losses = (hp.loss_share(model, *batch) for batch in on_device(micro_batches(ROWS, 2), device))
+    assert distance(gradient_of(model, losses), expected) < 1e-3
+    assert form_of(model).kind == "samples" and form_of(model).tail is not None
 
 
 def test_check_model_passes_a_model_that_is_right_and_changes_nothing():

@@ -6,13 +6,14 @@ import torch
 from tests.ranks import run_ranks
 
 
-def _errors():
+def _errors(cases):
     import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.nn.parallel import DistributedDataParallel
 
     import hyper_parallel as hp
+    from hyper_parallel.modeling.prepare import compile_layers
     from tests.modeling.families import distance, gradient_of, logprobs_alone, micro_batches, some_rows, tiny_model
 
     mesh, errors = init_device_mesh("cpu", (2,)), {}
@@ -27,17 +28,18 @@ def _errors():
     wrappers = {
         "ddp": lambda model: DistributedDataParallel(hp.prepare_model(model), find_unused_parameters=True),
         "fsdp": lambda model: sharded(hp.prepare_model(model), ("Layer", "Block")),
-        "fsdp on every matrix, unprepared": lambda model: sharded(model, ("Linear",)),
+        "fsdp, compiled": lambda model: compile_layers(wrappers["fsdp"](model), backend="aot_eager"),
+        "fsdp on every matrix": lambda model: sharded(model, ("Linear",)),
     }
     if dist.get_rank() == 0:
         hp.prepare_model(tiny_model("gpt2"))  # waits for nobody
-    for family in ("llama", "lfm2", "bloom", "llava"):
+    for family, names in cases.items():
         rows, alone = some_rows(family), tiny_model(family)
         expected = gradient_of(alone, [-logprobs_alone(alone, rows).mean()])
-        for name, wrap in wrappers.items() if family != "llava" else [("ddp", wrappers["ddp"])]:
+        for name in names:
             model = tiny_model(family).train()
             model.gradient_checkpointing_enable({"use_reentrant": False})
-            model = wrap(model)
+            model = wrappers[name](model)
             first, second = micro_batches(rows, 1)[dist.get_rank() :: 2]
             (2 * hp.loss_share(model, *first)).backward()
             (-2 * hp.target_logprobs(model, *second).sum() / second[1]["num_items_in_batch"]).backward()
@@ -47,7 +49,13 @@ def _errors():
     return errors
 
 
+EVERY_WRAPPER = ("ddp", "fsdp", "fsdp on every matrix")
+CASES = {"llama": EVERY_WRAPPER, "lfm2": EVERY_WRAPPER, "bloom": EVERY_WRAPPER, "llava": ["ddp"]}
+COMPILED = {"llama": ["fsdp, compiled"], "lfm2": ["fsdp, compiled"]}
+
+
 @pytest.mark.slow
-def test_replicated_and_sharded_models_get_the_gradient_of_the_samples_alone():
-    for errors in run_ranks(2, _errors):
-        assert len(errors) == 10 and max(errors.values()) < 1e-4, errors
+@pytest.mark.parametrize("cases", [CASES, pytest.param(COMPILED, marks=pytest.mark.exhaustive)])
+def test_replicated_and_sharded_models_get_the_gradient_of_the_samples_alone(cases):
+    for errors in run_ranks(2, _errors, cases):
+        assert len(errors) == sum(map(len, cases.values())) and max(errors.values()) < 1e-4, errors

@@ -113,9 +113,11 @@ class SampleMask:
     """
 
     def __init__(self, switch: AttentionSwitch, request: dict[str, Any]) -> None:
+        from transformers.masking_utils import causal_mask_function
+
         self.switch, self.request, self.implementation = switch, request, switch.own
         # A mask that is not causal looks tokens up by their place in the row, as when an image's tokens see each other.
-        self.is_causal = request.get("allow_is_causal_skip", True)
+        self.is_causal = request.get("allow_is_causal_skip", True) or request["mask_function"] is causal_mask_function
         self.locality, size = Locality(), request.get("local_size")
         if size is not None and size < length_class(switch.segments.shape[1]):
             is_chunk = size == getattr(switch.config, "attention_chunk_size", None)

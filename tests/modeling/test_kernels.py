@@ -24,6 +24,8 @@ from hyper_parallel.modeling.prepare import compile_layers, describe_kernels
 from hyper_parallel.modeling.segments import Segments
 from tests.modeling import cpu_kernels
 from tests.modeling.families import (
+    TEXT,
+    VISION,
     distance,
     gradient_of,
     logprobs_alone,
@@ -133,6 +135,18 @@ def test_the_packed_and_the_shared_gradient_in_bf16_are_those_of_the_samples_alo
     assert distance(packed_gradient(model), expected[0]) < ROUNDING
     assert_kernels(model, FAMILIES[family][1])
     assert distance(packed_gradient(model, shared=True), expected[1]) < ROUNDING
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", [*TEXT, *VISION])
+def test_every_family_is_exact_in_float32_with_whatever_kernels_it_gets(family, flash, monkeypatch):
+    model, rows = tiny_model(family), some_rows(family)
+    expected = gradient_of(model, [-logprobs_alone(model, rows).mean()])
+    cpu_kernels.install_sequence_kernels(monkeypatch, model)
+    losses = (hp.loss_share(model, *batch) for batch in micro_batches(rows, 2))
+    assert distance(gradient_of(model, losses), expected) < 1e-4
+    # In Gemma 3, an image's tokens all see each other.
+    assert any(LOOP in line for line in describe_kernels(model)) == (family == "gemma3")
 
 
 def test_a_leak_is_far_larger_than_the_rounding_that_these_tests_allow():
@@ -474,14 +488,13 @@ class BlockingCopies(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("family", "shared"), [("qwen3", False), ("mistral", True)])
-def test_a_step_reads_nothing_from_the_device(monkeypatch, family, shared):
+def test_a_prepared_model_reads_nothing_from_the_device(monkeypatch, family, shared):
     """A tensor on the meta device has no values, so reading one raises. The trial must read, and is left out."""
     monkeypatch.setattr(kernel_choice, "DEVICES", {"meta"})
     monkeypatch.setattr(attention, "try_kernel", lambda *trial: None)
     model = hp.prepare_model(model_of(family)).to("meta", torch.bfloat16).train()
     with BlockingCopies():
-        for model_inputs, _ in batches_on(model.device, shared)[:1]:
-            model(**model_inputs).logits.sum().backward()
+        model(**batches_on(model.device, shared)[0][0]).logits.sum().backward()
     assert_kernels(model, [FLASH])
 
 

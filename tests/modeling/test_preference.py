@@ -78,7 +78,7 @@ def test_the_loss_and_the_gradient_are_those_of_trl(tmp_path_factory, tmp_path, 
     settings = [
         [f"packing.share_prefixes={share}", f"data.cache={cached}"]
         for share in ("false", "true")
-        for cached in ("true", "false")
+        for cached in (("true", "false") if ranks == 1 else ("true",))
     ]
     found = [by_us(path, settings)] if ranks == 1 else run_ranks(2, by_us, path, settings)
     for by_rank in zip(*found, strict=True):

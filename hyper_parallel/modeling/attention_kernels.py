@@ -301,7 +301,7 @@ def _flex(
         return_aux=AuxRequest(lse=sinks is not None),
     )
     output = output[0].transpose(0, 1)
-    return output if sinks is None else _with_sinks(output, extra.lse[0], sinks)[0]
+    return output if sinks is None or extra.lse is None else _with_sinks(output, extra.lse[0], sinks)[0]
 
 
 @cache

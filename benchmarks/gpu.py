@@ -33,7 +33,7 @@ from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.indexed import IndexedWriter
 from hyper_parallel.distributed_data.delivery.device import to_device
 from hyper_parallel.modeling.head import chunk_size
-from hyper_parallel.modeling.linear_head import LinearLogprobs, Tail
+from hyper_parallel.modeling.linear_head import LinearLogprobs, LogitTransform
 from hyper_parallel.modeling.prepare import compile_layers, describe_kernels
 from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.loop import Loop
@@ -380,7 +380,9 @@ def output_layer(bench: Bench) -> None:
 
     def chunked() -> None:
         size = chunk_size(config.vocab_size, bench.device)
-        (-LinearLogprobs.apply(states, weight, None, targets, Tail(), size, True, token)[0] / count).backward()
+        (
+            -LinearLogprobs.apply(states, weight, None, targets, LogitTransform(), size, True, token)[0] / count
+        ).backward()
 
     def plain() -> None:
         cross_entropy(linear(states, weight).float(), targets).backward()

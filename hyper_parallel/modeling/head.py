@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.distributed_data.delivery.device import on_host, upload
-from hyper_parallel.modeling.linear_head import LinearLogprobs, Tail
+from hyper_parallel.modeling.linear_head import LinearLogprobs, LogitTransform
 from hyper_parallel.modeling.patch import ForwardPatch, is_fully_sharded
 
 # The logits that are made at once. With fewer, reading the weights would take longer than multiplying by them.
@@ -33,7 +33,7 @@ def logprobs_from(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return -cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
 
 
-class Scoring:
+class LogprobsRequest:
     """A request that the next forward pass compute its targets' log-probabilities, or with `summed` their sum.
 
     They are computed in place of the output layer, which is when a sharded model has that layer's weights gathered.
@@ -44,16 +44,20 @@ class Scoring:
     """
 
     def __init__(
-        self, targets: torch.Tensor, summed: bool, tail: Tail | None, listed: tuple[torch.Tensor, ...] | None = None
+        self,
+        targets: torch.Tensor,
+        summed: bool,
+        transform: LogitTransform | None,
+        listed: tuple[torch.Tensor, ...] | None = None,
     ) -> None:
-        self.targets, self.summed, self.tail, self._listed = targets, summed, tail, listed
+        self.targets, self.summed, self.transform, self._listed = targets, summed, transform, listed
         self._logprobs: torch.Tensor | None = None
         self.each = torch.empty(0)
 
     @torch.compiler.disable
     def run_head(self, head: Any, is_plain: bool, targets: torch.Tensor, forward: Any, hidden: torch.Tensor) -> Any:
         """In place of `head.forward`. `targets` are laid out as the model's input is, behind any virtual tokens."""
-        if self.tail is None or _is_distributed(hidden):
+        if self.transform is None or _is_distributed(hidden):
             return forward(hidden)
         has_sharded_parts = any(map(is_fully_sharded, list(head.modules())[1:]))
         if has_sharded_parts:
@@ -67,10 +71,10 @@ class Scoring:
         size = chunk_size(token.shape[-1], hidden.device)
         if is_plain and torch.is_grad_enabled():
             self._logprobs, token, self.each = LinearLogprobs.apply(
-                states, head.weight, head.bias, ids, self.tail, size, self.summed, token
+                states, head.weight, head.bias, ids, self.transform, size, self.summed, token
             )
         else:
-            logprobs = _by_chunks(head.forward if has_sharded_parts else forward, self.tail, states, ids, size)
+            logprobs = _by_chunks(head.forward if has_sharded_parts else forward, self.transform, states, ids, size)
             self._logprobs, self.each = logprobs.sum() if self.summed else logprobs, logprobs.detach()
             if torch.is_grad_enabled():
                 # Made last, so that the backward pass comes this way first and meets the hooks that gather the weights.
@@ -91,11 +95,11 @@ class Scoring:
 
     def result(self, model: torch.nn.Module, logits: torch.Tensor) -> torch.Tensor:
         """What was requested, given the logits that `model` returned."""
-        if self._logprobs is None or self.tail is None:
+        if self._logprobs is None or self.transform is None:
             logprobs = logprobs_from(*self._select(logits, self.targets))
             self.each = logprobs.detach()
             return logprobs.sum() if self.summed else logprobs
-        if not _all_passed(model, self.tail.gives(self._token, logits.detach())):
+        if not _all_passed(model, self.transform.gives(self._token, logits.detach())):
             raise ConfigError(
                 "The model's logits no longer follow from its output layer as they did when it was prepared. "
                 "Call hp.prepare_model after the last change to the model."
@@ -110,12 +114,12 @@ def _is_distributed(tensor: Any) -> bool:
 
 
 def _by_chunks(
-    forward: Callable[..., Any], tail: Tail, states: torch.Tensor, ids: torch.Tensor, size: int
+    forward: Callable[..., Any], transform: LogitTransform, states: torch.Tensor, ids: torch.Tensor, size: int
 ) -> torch.Tensor:
     """The targets' log-probabilities through any layer. The backward pass makes each chunk's logits again."""
 
     def score(states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        return logprobs_from(tail(forward(states[None])[0]), ids)
+        return logprobs_from(transform(forward(states[None])[0]), ids)
 
     run = partial(checkpoint, score, use_reentrant=False) if torch.is_grad_enabled() else score
     chunks = zip(states.split(size), ids.split(size), strict=True) if len(ids) else ()

@@ -15,7 +15,7 @@ from hyper_parallel.modeling.kernel_choice import autocast_type, summary_of
 _GRADIENT_SCALE = 2.0**14
 
 
-class Tail(NamedTuple):
+class LogitTransform(NamedTuple):
     """What a model does to its output layer's values to make them logits: it scales them, and may cap them softly."""
 
     scale: float = 1.0
@@ -41,15 +41,15 @@ def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def _weighted_softmax(
-    values: torch.Tensor, targets: torch.Tensor, factors: torch.Tensor, tail: Tail
+    values: torch.Tensor, targets: torch.Tensor, factors: torch.Tensor, transform: LogitTransform
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """All the work that passes over a chunk's values, of shape [targets, vocabulary]. It may overwrite them.
 
     Returns the log-probabilities of `targets`, and all probabilities times `factors` and the soft cap's slope, in the
     dtype of `values`. `targets` and `factors` are columns.
     """
-    logits = tail(values)
-    weights = factors if tail.cap is None else factors * (1 - (logits / tail.cap) ** 2)
+    logits = transform(values)
+    weights = factors if transform.cap is None else factors * (1 - (logits / transform.cap) ** 2)
     logprobs = torch.log_softmax(logits, 1, out=logits)
     return logprobs.gather(1, targets), logprobs.exp_().mul_(weights).to(values.dtype)
 
@@ -81,7 +81,7 @@ _softmax = FusedSoftmax()
 class _Chunk(NamedTuple):
     """Some of the targets: where they lie among all, their states, and their log-probabilities.
 
-    grad: the gradient of their weighted cross-entropy by the layer's values, without the factor `tail.scale`.
+    grad: the gradient of their weighted cross-entropy by the layer's values, without the factor `transform.scale`.
     """
 
     rows: slice
@@ -95,25 +95,25 @@ class _Layer(NamedTuple):
 
     weight: torch.Tensor
     bias: torch.Tensor | None
-    tail: Tail
+    transform: LogitTransform
     chunk_size: int
 
     @classmethod
     def of(cls, ctx: Any, weight: torch.Tensor, bias: torch.Tensor | None) -> "_Layer":
-        return cls(weight.to(ctx.dtype), None if bias is None else bias.to(ctx.dtype), ctx.tail, ctx.chunk_size)
+        return cls(weight.to(ctx.dtype), None if bias is None else bias.to(ctx.dtype), ctx.transform, ctx.chunk_size)
 
     def chunks(self, states: torch.Tensor, targets: torch.Tensor, factors: torch.Tensor) -> Iterator[_Chunk]:
         """`factors` weigh the targets. Each chunk's `grad` may be overwritten by the next."""
-        weight, bias, tail, size = self
+        weight, bias, transform, size = self
         buffer = weight.new_empty(min(size, len(states)), len(weight))
         for first in range(0, len(states), size):
             rows = slice(first, first + size)
             inputs, ids, weights = states[rows].to(weight.dtype), targets[rows, None], factors[rows, None]
             values = buffer[: len(inputs)]
             torch.mm(inputs, weight.T, out=values) if bias is None else torch.addmm(bias, inputs, weight.T, out=values)
-            slope = 1 if tail.cap is None else 1 - (tail(values.gather(1, ids)) / tail.cap) ** 2
+            slope = 1 if transform.cap is None else 1 - (transform(values.gather(1, ids)) / transform.cap) ** 2
             # None is passed as a view, since compiled code would be specialised for the tensor that it views.
-            logprobs, grad = _softmax(values.detach(), ids.clone(), weights.clone(), tail)
+            logprobs, grad = _softmax(values.detach(), ids.clone(), weights.clone(), transform)
             # A target's own entry is its probability less one, which 16 bits would round away where it is near zero.
             grad.scatter_(1, ids, (logprobs.expm1() * weights * slope).to(grad.dtype))
             yield _Chunk(rows, inputs, logprobs[:, 0], grad)
@@ -135,7 +135,7 @@ def _multiplies_into_float32(matrix: torch.Tensor) -> bool:
     return matrix.dtype == torch.float16 or torch.cuda.get_device_capability(matrix.device) >= (8, 0)
 
 
-def _zero_gradients(ctx: Any, weight: torch.Tensor, bias: torch.Tensor | None) -> list[Any]:
+def _zero_gradients(ctx: Any, weight: Any, bias: Any) -> list[Any]:
     """For the weight and the bias, in float32 at least; None for one that is not trained."""
     trained = zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
     return [torch.zeros_like(each, dtype=_sum_dtype(ctx.dtype)) if is_trained else None for each, is_trained in trained]
@@ -161,10 +161,18 @@ class LinearLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: Any, weight: Any, bias: Any, targets: Any, tail: Tail, size: int, summed: bool, token: Any
+        ctx: Any,
+        states: Any,
+        weight: Any,
+        bias: Any,
+        targets: Any,
+        transform: LogitTransform,
+        size: int,
+        summed: bool,
+        token: Any,
     ) -> Any:
         ctx.dtype = autocast_type(states.device) or weight.dtype
-        ctx.tail, ctx.chunk_size, ctx.summed = tail, size, summed
+        ctx.transform, ctx.chunk_size, ctx.summed = transform, size, summed
         by_state = torch.zeros_like(states, dtype=_sum_dtype(ctx.dtype))
         logprobs, factors = by_state.new_empty(len(states)), by_state.new_full([len(states)], _GRADIENT_SCALE)
         totals = _zero_gradients(ctx, weight, bias) if summed else [None, None]
@@ -182,7 +190,7 @@ class LinearLogprobs(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, by_logprob: torch.Tensor, *_: torch.Tensor) -> tuple[Any, ...]:
-        (by_state, *saved), factors = ctx.saved_tensors, by_logprob * -ctx.tail.scale
+        (by_state, *saved), factors = ctx.saved_tensors, by_logprob * -ctx.transform.scale
         unscaled = factors / _GRADIENT_SCALE
         if ctx.summed:
             # In place, which spares a copy of the weights' size, unless the graph is kept for another pass.

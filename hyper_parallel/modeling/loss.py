@@ -13,7 +13,7 @@ from hyper_parallel.data.fields import has_weights
 from hyper_parallel.data.logger import warn_once
 from hyper_parallel.distributed_data.delivery.device import on_host, upload
 from hyper_parallel.modeling.auxiliary import auxiliary_loss, share_of_step
-from hyper_parallel.modeling.head import Scoring
+from hyper_parallel.modeling.head import LogprobsRequest
 from hyper_parallel.modeling.patch import ForwardPatch
 from hyper_parallel.modeling.prepare import ensure_prepared
 from hyper_parallel.modeling.proof import logits_of
@@ -76,7 +76,7 @@ def sample_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Ma
 def _score(
     model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], summed: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
-    """The targets' log-probabilities or their sum, the model's auxiliary loss if any, and `Scoring.each`."""
+    """The targets' log-probabilities or their sum, the model's auxiliary loss if any, and `LogprobsRequest.each`."""
     model, packed_forward = ensure_prepared(model)
     targets, listed = loss_inputs.get("shift_labels"), None
     if targets is None and packed_forward.form.shares:
@@ -89,18 +89,18 @@ def _score(
             "each sample whole, in longer rows than packing.seq_len. Set packing.share_prefixes=false."
         )
         model_inputs, targets = unshared(model_inputs, loss_inputs)
-    packed_forward.scoring = scoring = Scoring(targets, summed, packed_forward.form.tail, listed)
+    packed_forward.request = request = LogprobsRequest(targets, summed, packed_forward.form.transform, listed)
     try:
         with _loss_for_a_regulariser(packed_forward.model, packed_forward.inner) as is_regularised:
             output = model(**model_inputs)
     finally:
-        was_taken, packed_forward.scoring = packed_forward.scoring is None, None
+        was_taken, packed_forward.request = packed_forward.request is None, None
     if not was_taken:
         raise ConfigError("The model's forward was replaced after it was prepared. Change the model before that.")
     extra = auxiliary_loss(packed_forward.inner, output)
     if is_regularised:
         extra = output.loss if extra is None else extra + output.loss
-    return scoring.result(packed_forward.model, logits_of(output)), extra, scoring.each
+    return request.result(packed_forward.model, logits_of(output)), extra, request.each
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from hyper_parallel.data.logger import warn_once
 from hyper_parallel.distributed_data.delivery.device import host_copy, on_host, upload
 from hyper_parallel.modeling.attention import plain_implementation
 from hyper_parallel.modeling.attention_kernels import is_flash
-from hyper_parallel.modeling.linear_head import Tail
+from hyper_parallel.modeling.linear_head import LogitTransform
 from hyper_parallel.modeling.patch import ForwardPatch
 from hyper_parallel.modeling.segments import OFFSETS, SampleRows, Segments, moved
 
@@ -32,21 +32,21 @@ class Form(NamedTuple):
 
     sequence_layers: classes of layer that get each sample in a row of its own.
     rotaries: classes of rotary embedding that get one sample at a time.
-    tail: how logits follow from the output layer; None where that is unknown, and all are made.
+    transform: how logits follow from the output layer; None where that is unknown, and all are made.
     shares: whether samples that begin alike may hold those tokens once.
     """
 
     kind: str
     sequence_layers: tuple[type, ...] = ()
     rotaries: tuple[type, ...] = ()
-    tail: Tail | None = None
+    transform: LogitTransform | None = None
     shares: bool = False
 
     def __str__(self) -> str:
         parts = [KINDS[self.kind]]
         if own := [kind.__name__ for kind in (*self.sequence_layers, *self.rotaries)]:
             parts.append(f"{' and '.join(own)} see{'s' * (len(own) == 1)} one sample at a time")
-        parts.append("all logits are made" if self.tail is None else "logits are made at targets only")
+        parts.append("all logits are made" if self.transform is None else "logits are made at targets only")
         return "; ".join(parts)
 
 

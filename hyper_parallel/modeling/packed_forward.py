@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from hyper_parallel.modeling.attention import KernelUse, length_class, switch_off, switch_on
 from hyper_parallel.modeling.attention_kernels import compiled
 from hyper_parallel.modeling.auxiliary import rescale_auxiliary_loss
-from hyper_parallel.modeling.head import Scoring
+from hyper_parallel.modeling.head import LogprobsRequest
 from hyper_parallel.modeling.kernel_choice import autocast_type, choices_in
 from hyper_parallel.modeling.packed_call import Form, PackedCall
 from hyper_parallel.modeling.patch import ForwardPatch, is_pretrained, language_model, text_configs, unwrap
@@ -55,14 +55,14 @@ class PackedForward:
 
     watches: whether it also takes over direct calls with packed rows.
     fused: whether layers may get fused kernels.
-    scoring: set by the loss, for the one call that follows.
+    request: set by the loss, for the one call that follows.
     """
 
     def __init__(self, model: torch.nn.Module, form: Form, watches: bool, fused: bool = True) -> None:
         self.model, self.form, self.watches, self._fused = model, form, watches, fused
         self.inner = language_model(model)
         self.configs = text_configs(self.inner)
-        self.scoring: Scoring | None = None
+        self.request: LogprobsRequest | None = None
         self._sequence_layers, self._rotaries = (
             [ForwardPatch.on(module) for module in model.modules() if isinstance(module, kinds)]
             for kinds in (form.sequence_layers, form.rotaries)
@@ -102,7 +102,7 @@ class PackedForward:
         if self._is_paused:
             return forward(*args, **inputs)
         may_be_packed = self.watches and inputs.get("position_ids") is not None and len(args) <= 1
-        if self.scoring is None and not (may_be_packed and all(inputs.get(name) is None for name in _CACHES)):
+        if self.request is None and not (may_be_packed and all(inputs.get(name) is None for name in _CACHES)):
             if self._setup.segments is not None or self._setup.is_compiled:  # left by a backward pass that failed
                 self._set_up(_Setup())
             output = forward(*args, **inputs)
@@ -119,13 +119,13 @@ class PackedForward:
     @torch.compiler.disable
     def _begin(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> tuple[PackedCall, _Setup, Hashable]:
         """Also returns the kind of call if compiled layers meet it for the first time, and otherwise None."""
-        scoring, self.scoring = self.scoring, None
-        call = PackedCall(self.model, self.inner, self.form, args, inputs, None if scoring is None else scoring.targets)
-        if scoring is not None and scoring.tail is not None:
+        request, self.request = self.request, None
+        call = PackedCall(self.model, self.inner, self.form, args, inputs, None if request is None else request.targets)
+        if request is not None and request.transform is not None:
             head = unwrap(self.inner.get_output_embeddings())
             call.head = ForwardPatch.on(head)
             is_plain = type(head).forward is torch.nn.Linear.forward and call.head.replaced is None
-            call.head.run = partial(scoring.run_head, head, is_plain, call.targets)
+            call.head.run = partial(request.run_head, head, is_plain, call.targets)
         # A trial cannot be traced, so the first call of each kind runs uncompiled and chooses the kernels.
         kind = None if self._compiled is None else self._kind_of(call)
         traced = self._kernels_by_kind.get(kind)

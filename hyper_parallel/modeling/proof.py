@@ -19,7 +19,7 @@ from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.modeling.attention import plain_implementation
 from hyper_parallel.modeling.attention_kernels import is_flash
 from hyper_parallel.modeling.kernel_choice import summary_of
-from hyper_parallel.modeling.linear_head import Tail
+from hyper_parallel.modeling.linear_head import LogitTransform
 from hyper_parallel.modeling.packed_call import Form, fit_positions, flattened
 from hyper_parallel.modeling.packed_forward import PackedForward
 from hyper_parallel.modeling.patch import ForwardPatch, is_pretrained, language_model, text_configs
@@ -206,7 +206,7 @@ class FormProof:
             for _ in range(_MOST_LEAKING_CLASSES + 1):
                 is_right, leaking = self.try_form(form)
                 if is_right:
-                    return form._replace(tail=self._find_tail(), shares=self._can_share(form))
+                    return form._replace(transform=self._find_transform(), shares=self._can_share(form))
                 if leaking is None or leaking in form.sequence_layers or kind == "rows":
                     break
                 form = form._replace(sequence_layers=(*form.sequence_layers, leaking))
@@ -277,7 +277,7 @@ class FormProof:
         finally:
             packed_forward.release()
 
-    def _find_tail(self) -> Tail | None:
+    def _find_transform(self) -> LogitTransform | None:
         """Have the output layer give known values, and see which logits the model makes of them."""
         head = None if self.inner is None else self.inner.get_output_embeddings()
         if not isinstance(head, torch.nn.Module):
@@ -296,11 +296,11 @@ class FormProof:
             patch.run = known_values
             logits = self._run_alone(*_WATCHED[0])
             scale, most = (logits[-1, :2].double() / torch.tensor([2.0**-12, 1.0])).tolist()
-            tail = Tail(1.0 if abs(scale - 1) < 1e-6 else scale, most if most < scale * 2**20 else None)
+            transform = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, most if most < scale * 2**20 else None)
             values = given[0][0, -len(logits) :]
-            is_right = len(given) == 1 and bool(tail.gives(values[:-1], logits[:-1]))
+            is_right = len(given) == 1 and bool(transform.gives(values[:-1], logits[:-1]))
         except Exception:  # a model's own code may raise anything
             return None
         finally:
             patch.run = None
-        return tail if is_right else None
+        return transform if is_right else None

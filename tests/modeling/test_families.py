@@ -50,7 +50,7 @@ def test_the_packed_gradient_is_that_of_the_samples_alone(family):
         hp.prepare_model(model, form="given")
         assert error(1) > 1e-2
     assert hp.prepare_model(model) is model
-    assert form_of(model).tail is not None
+    assert form_of(model).transform is not None
     if not (is_older("transformers", "5.27") and family in OWN_ATTENTION_ONCE):
         assert form_of(model).kind == SLOWER_FORMS.get(family, "samples")
     assert max(error(1), error(2), error(2, flatten=True)) < 1e-4

@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 
 import hyper_parallel as hp
 from hyper_parallel.modeling import head, linear_head
-from hyper_parallel.modeling.linear_head import FusedSoftmax, LinearLogprobs, Tail
+from hyper_parallel.modeling.linear_head import FusedSoftmax, LinearLogprobs, LogitTransform
 from hyper_parallel.trainer.models import build_tiny_model
 from tests.modeling.families import distance, gradient_of, logprobs_alone, micro_batches, some_rows, tiny_model
 from tests.ranks import run_ranks
@@ -24,12 +24,12 @@ def some_layer(device, count=50, vocab_size=300, spread=1.0):
     return *trained, torch.randint(vocab_size, (count,), generator=generator).to(device)
 
 
-def chunked(states, weight, bias, targets, *, summed, tail=Tail(), size=16):  # noqa: B008
-    return LinearLogprobs.apply(states, weight, bias, targets, tail, size, summed, states.new_zeros(1))[0]
+def chunked(states, weight, bias, targets, *, summed, transform=LogitTransform(), size=16):  # noqa: B008
+    return LinearLogprobs.apply(states, weight, bias, targets, transform, size, summed, states.new_zeros(1))[0]
 
 
-def whole(states, weight, bias, targets, *, summed, tail=Tail()):  # noqa: B008
-    logprobs = tail(linear(states, weight, bias)).log_softmax(1).gather(1, targets[:, None])[:, 0]
+def whole(states, weight, bias, targets, *, summed, transform=LogitTransform()):  # noqa: B008
+    logprobs = transform(linear(states, weight, bias)).log_softmax(1).gather(1, targets[:, None])[:, 0]
     return logprobs.sum() if summed else logprobs
 
 
@@ -44,10 +44,10 @@ def assert_same_gradients(found, expected, tolerance):
 
 
 @pytest.mark.parametrize("summed", [True, False])
-@pytest.mark.parametrize("tail", [Tail(), Tail(0.25), Tail(2.0, 3.0)])
-def test_chunks_give_the_values_and_gradients_of_whole_logits(device, summed, tail):
+@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.25), LogitTransform(2.0, 3.0)])
+def test_chunks_give_the_values_and_gradients_of_whole_logits(device, summed, transform):
     layer = some_layer(device)
-    found, expected = (score(*layer, summed=summed, tail=tail) for score in (chunked, whole))
+    found, expected = (score(*layer, summed=summed, transform=transform) for score in (chunked, whole))
     torch.testing.assert_close(found, expected)
     assert_same_gradients(gradients(found, layer), gradients(expected, layer), 1e-5)
 
@@ -125,10 +125,10 @@ def test_the_compiled_softmax_is_the_plain_one_and_serves_any_number_of_targets(
     monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend=backend, fullgraph=True))
     layers = [some_layer("cpu", count) for count in (50, 23)]
     with torch.autocast("cpu", torch.bfloat16):
-        expected = [chunked(*layer, summed=False, tail=Tail(2.0, 3.0)) for layer in layers]
+        expected = [chunked(*layer, summed=False, transform=LogitTransform(2.0, 3.0)) for layer in layers]
         expected = [(each, gradients(each, layer)) for each, layer in zip(expected, layers, strict=True)]
         monkeypatch.setattr(linear_head, "_softmax", FusedSoftmax(devices=("cpu",)))
-        found = [chunked(*layer, summed=False, tail=Tail(2.0, 3.0)) for layer in layers]
+        found = [chunked(*layer, summed=False, transform=LogitTransform(2.0, 3.0)) for layer in layers]
     torch.testing.assert_close([(each, gradients(each, at)) for each, at in zip(found, layers, strict=True)], expected)
     assert len(graphs) == 1
 

@@ -100,7 +100,7 @@ def test_logits_that_do_not_follow_from_the_output_layer_are_all_made():
     model = tiny_model("llama")
     model.lm_head.register_forward_hook(lambda module, args, output: output + torch.arange(96) / 9)
     assert distance(packed_gradient(model), gradient_alone(model)) < 1e-4
-    assert form_of(model).tail is None
+    assert form_of(model).transform is None
 
 
 def test_a_change_to_the_logits_after_the_proof_is_refused():

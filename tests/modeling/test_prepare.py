@@ -207,7 +207,7 @@ def test_a_method_that_takes_the_place_of_forward_is_proven_at_the_next_call():
     model = hp.prepare_model(tiny_model("lfm2"))
     model.forward = MethodType(forward, model)  # as Liger does, when the Trainer starts to train
     assert_right(model)
-    assert form_of(model).tail.scale == 0.5
+    assert form_of(model).transform.scale == 0.5
 
 
 @pytest.mark.slow
@@ -228,7 +228,7 @@ def test_ligers_layers_learn_what_they_would_from_each_sample_alone(device, prep
     )
     losses = (hp.loss_share(model, *batch) for batch in on_device(micro_batches(ROWS, 2), device))
     assert distance(gradient_of(model, losses), expected) < 1e-3
-    assert form_of(model).kind == "samples" and form_of(model).tail is not None
+    assert form_of(model).kind == "samples" and form_of(model).transform is not None
 
 
 def test_check_model_passes_a_model_that_is_right_and_changes_nothing():

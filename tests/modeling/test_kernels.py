@@ -59,7 +59,7 @@ PACKAGES = {
     "bamba": ("mamba_ssm", "causal_conv1d"),
     "lfm2": ("causal_conv1d",),
 }
-# Rounding to bfloat16 moves these gradients by up to half of this, and a sample that sees another by ten times as much.
+# On the CPU, bfloat16 moves these gradients by up to 0.013, and samples that see each other by 0.67.
 ROUNDING = 0.06
 
 

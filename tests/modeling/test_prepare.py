@@ -80,10 +80,15 @@ def test_a_large_model_is_proven_without_its_weights():
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
     with torch.device("meta"):
         llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128_256, **sizes))
-        hybrid = transformers.Qwen3NextForCausalLM(transformers.Qwen3NextConfig())
     assert form_of(hp.prepare_model(llama))[:2] == ("samples", ())
-    assert [kind.__name__ for kind in form_of(hp.prepare_model(hybrid)).sequence_layers] == ["Qwen3NextGatedDeltaNet"]
     assert all(weight.is_meta for weight in llama.parameters())
+
+
+@pytest.mark.exhaustive
+def test_the_recurrent_layers_of_a_large_hybrid_are_found_without_its_weights():
+    with torch.device("meta"):
+        hybrid = transformers.Qwen3NextForCausalLM(transformers.Qwen3NextConfig())
+    assert [kind.__name__ for kind in form_of(hp.prepare_model(hybrid)).sequence_layers] == ["Qwen3NextGatedDeltaNet"]
 
 
 class Smear(torch.nn.Module):

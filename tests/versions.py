@@ -2,8 +2,14 @@
 
 from importlib import metadata
 
+import pytest
 from packaging.version import Version
 
 
 def is_older(package, version):
     return Version(metadata.version(package)) < Version(version)
+
+
+def skip_without_idefics3_images():
+    if is_older("transformers", "5.27"):
+        pytest.importorskip("torchvision", reason="older releases of transformers need it for Idefics3's processor")

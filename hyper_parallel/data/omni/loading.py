@@ -56,7 +56,7 @@ def load_processor(tokenizer: Any, options: Mapping[str, Any] | None = None) -> 
         # A copy, because a processor may add tokens, and other sources of a blend share the tokenizer.
         processor = _without_video(kind).from_pretrained(name, tokenizer=copy.deepcopy(tokenizer), **(options or {}))
     except Exception as error:  # The hub client, the JSON parser and the processors share no narrower class.
-        cause = str(error).strip().partition("\n")[0][:200].rstrip(".: ")
+        cause = str(error).strip().partition("\n")[0][:500].rstrip(".: ")
         raise ConfigError(f"The {kind.__name__} of tokenizer.name={name} cannot be loaded ({cause}).") from error
     parts = [processor, *(getattr(processor, part) for part in processor.get_attributes() if part != "tokenizer")]
     known = {

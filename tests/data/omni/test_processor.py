@@ -21,13 +21,14 @@ from hyper_parallel.data.text import build_tokenizer
 from hyper_parallel.trainer.models import build_tiny_omni_model
 from tests.data.omni.media import chat, noise, write_records
 from tests.hub import fetched
-from tests.versions import is_older
+from tests.versions import is_older, skip_without_idefics3_images
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @pytest.fixture(scope="module")
 def smolvlm():
+    skip_without_idefics3_images()
     return build_tokenizer(fetched(SMOLVLM))
 
 

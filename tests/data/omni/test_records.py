@@ -17,6 +17,7 @@ from tests.data.omni.media import chat, encoded, noise, write_records
 from tests.data.omni.test_dataset import assert_same
 from tests.hub import fetched
 from tests.tasks.configs import compose
+from tests.versions import skip_without_idefics3_images
 
 PNG = encoded(noise(56, 56))
 
@@ -181,6 +182,7 @@ def test_a_corpus_with_no_media_is_refused_and_is_not_fit(tmp_path, build, cache
 def test_the_default_row_holds_an_image_as_smolvlm_tiles_it(tmp_path, cache_dir):
     noise(640, 640).save(tmp_path / "a.jpg")
     path = write_records(tmp_path / "a.jsonl", [{"image_path": "a.jpg", "caption": "Noise. " * 50}])
+    skip_without_idefics3_images()
     name = fetched("HuggingFaceTB/SmolVLM-256M-Instruct")
     cfg = compose(["data=omni", f"data.path={path}", f"tokenizer.name={name}", f"cache_dir={cache_dir}"])
     with hp.build_dataloader(cfg) as loader:

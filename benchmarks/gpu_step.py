@@ -22,7 +22,7 @@ from hyper_parallel.data.errors import UserError
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.planner import Planner
-from hyper_parallel.distributed_data.share import RankLoads
+from hyper_parallel.distributed_data.rank_jobs import RankLoads
 
 SETTINGS = {
     "one sample a row": ("none", "none"),
@@ -85,7 +85,7 @@ def make_loader(corpus: Corpus, options: argparse.Namespace, setting: str, rank:
 def predict(loader: PackingDataLoader) -> Steps:
     """Every step of the epoch, in the cost model's units."""
     schedule, tokens, times = loader.schedule, [], []
-    for block in schedule.blocks(schedule.start(), loader.source):
+    for block in schedule.blocks(schedule.order.start(), loader.source):
         dealt = schedule.deal(block, np.arange(block.steps))
         loads = RankLoads.of(schedule, block.bins.tokens[dealt], block.bins.costs[dealt])
         tokens.append(loads.tokens.sum(axis=1))

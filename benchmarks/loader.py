@@ -18,7 +18,6 @@ import hyper_parallel as hp
 ROWS = 8
 SETTINGS = {
     "hyper_parallel, defaults": [],
-    "hyper_parallel, version 1 of the order": ["dataloader.order_version=1"],
     "hyper_parallel, no prefetch thread": ["dataloader.use_background_prefetcher=false"],
     "hyper_parallel, one micro-batch a step": [f"dataloader.global_batch_size={ROWS}"],
 }

@@ -44,7 +44,7 @@ def idle(dataset: Any, seq_len: int, balance: str) -> float:
     sizes = {"global_batch_size": RANKS * ROWS_A_RANK, "micro_batch_size": 1, "dp_size": RANKS}
     planner = Planner(seq_len=seq_len, balance=balance)
     schedule = Schedule(dataset, Sampler(sampler_type="cyclic"), planner, drop_last=True, **sizes)
-    blocks = schedule.blocks(schedule.start(), dataset)
+    blocks = schedule.blocks(schedule.order.start(), dataset)
     costs = [block.bins.costs[schedule.deal(block, np.arange(block.steps))].sum(axis=2) for block in blocks]
     return idle_share(np.concatenate(costs))
 

@@ -7,15 +7,15 @@ from functools import partial
 from peer import SEQ_LEN, best_seconds, write_corpus
 
 import hyper_parallel as hp
-from hyper_parallel.distributed_data.share import Share
+from hyper_parallel.distributed_data.rank_jobs import RankJobs
 
 RANKS = (8, 1024, 4096)
 
 
 def plan_epoch(loader):
-    share = Share(loader.schedule, loader.source, loader.dp_rank, ())
+    jobs = RankJobs(loader.schedule, loader.source, loader.dp_rank, ())
     for block in loader.schedule.blocks(loader.cursor, loader.source):
-        for _ in share.jobs(block, loader.source):
+        for _ in jobs.jobs(block, loader.source):
             pass
 
 

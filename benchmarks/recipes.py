@@ -1,4 +1,4 @@
-"""How mixed steps are, beside megatron-core and version 1 of the order, and the time to plan a budget of 4T tokens."""
+"""How mixed steps are, beside megatron-core; how fair the order is to books; and the time to plan 4T tokens."""
 
 import argparse
 import contextlib
@@ -24,13 +24,13 @@ def write_books(prefix):
         writer.add_documents(np.repeat(np.arange(BOOKS), lengths), lengths)
 
 
-def open_loader(version, rows, *overrides):
+def open_loader(rows, *overrides):
     sizes = [
         f"dataloader.global_batch_size={rows}",
         f"dataloader.micro_batch_size={rows}",
         f"packing.seq_len={SEQ_LEN}",
     ]
-    return hp.build_dataloader(hp.compose_config([*overrides, *sizes, f"dataloader.order_version={version}"]))
+    return hp.build_dataloader(hp.compose_config([*overrides, *sizes]))
 
 
 def compare_books(folder):
@@ -38,10 +38,9 @@ def compare_books(folder):
     theirs = megatron_dataset([f"{folder}/books"], None, folder, seq_len=SEQ_LEN)
     steps = ([theirs[row]["tokens"] for row in range(first, first + 24)] for first in range(0, len(theirs) - 23, 24))
     print(f"  {'GPTDataset':<12}{np.median([len(np.unique(np.concatenate(step))) for step in steps]):4.0f}")
-    for version in (1, 2):
-        with open_loader(version, 24, f"data.path={folder}/books") as loader:
-            counts = [len(batch["input_ids"][batch["input_ids"] >= 0].unique()) for batch in loader]
-        print(f"  version {version:<4}{np.median(counts):4.0f}   padding {_padding(loader):.2%}")
+    with open_loader(24, f"data.path={folder}/books") as loader:
+        counts = [len(batch["input_ids"][batch["input_ids"] >= 0].unique()) for batch in loader]
+    print(f"  {'ours':<12}{np.median(counts):4.0f}   padding {_padding(loader):.2%}")
 
 
 def compare_shares(folder):
@@ -49,15 +48,40 @@ def compare_shares(folder):
     sources = (
         f"{{books:{{type:indexed,path:{folder}/books,weight:5}},web:{{type:indexed,path:{folder}/web,weight:95}}}}"
     )
-    for version in (1, 2):
-        with open_loader(version, 256, "data=blend", f"+data.sources={sources}") as loader:
-            seen = np.array([[0, 0], *(list(loader.tokens_seen.values()) for _ in loader)])
-        tokens = np.diff(seen, axis=0)
-        shares = tokens[:, 0] / tokens.sum(axis=1)
-        within = f"{np.mean(abs(shares - 0.05) <= 0.01):.1%} of {len(shares)} within a point"
-        print(
-            f"  version {version}   {within}, {shares.min():.1%} to {shares.max():.1%}   padding {_padding(loader):.2%}"
-        )
+    blend = "data=blend", f"+data.sources={sources}", "data.stopping_strategy=first_exhausted"
+    with open_loader(256, *blend) as loader:
+        seen = np.array([[0, 0], *(list(loader.tokens_seen.values()) for _ in loader)])
+    tokens = np.diff(seen, axis=0)
+    shares = tokens[:, 0] / tokens.sum(axis=1)
+    within = f"{np.mean(abs(shares - 0.05) <= 0.01):.1%} of {len(shares)} within a point"
+    print(f"  {within}, {shares.min():.1%} to {shares.max():.1%}   padding {_padding(loader):.2%}")
+
+
+def follow_books():
+    print("1,000 books of 4,096 to 8,192 tokens as half of a blend, at 128 rows of 256")
+    books = "books:{type:dummy,num_samples:1000,min_length:4096,max_length:8192,weight:1}"
+    web = "web:{type:dummy,num_samples:48000,min_length:1,max_length:256,weight:1}"
+    overrides = ["data=blend", f"+data.sources={{{books},{web}}}", "packing.seq_len=256"]
+    overrides += ["dataloader.global_batch_size=128", "data.stopping_strategy=all_exhausted_without_replacement"]
+
+    def pieces(*more):
+        """Each piece of a book: its row's length, its book's length, its start and its stop."""
+        with hp.build_dataloader(hp.compose_config([*overrides, *more])) as loader:
+            found = []
+            for block in loader.schedule.blocks(loader.cursor, loader.source):
+                bins, is_book = block.bins, block.bins.indices < 2**40
+                lengths = loader.source.source(0).metadata(bins.indices[is_book]).tokens
+                found.append([np.full_like(lengths, block.seq_len), lengths, bins.starts[is_book], bins.stops[is_book]])
+        return np.concatenate(found, axis=1)
+
+    _, lengths, starts, stops = pieces()
+    tokens = stops - starts
+    quarters = 4 * (tokens.cumsum() - tokens) // tokens.sum()
+    places = np.bincount(quarters, (starts + stops) / 2 / lengths * tokens) / np.bincount(quarters, tokens)
+    print(f"  a token's mean place in its book, by quarter of the pass: {', '.join(f'{each:.3f}' for each in places)}")
+    seq_lens, _, starts, stops = pieces("phases=[{start:6100000,seq_len:4096,global_batch_size:8}]")
+    tokens = (stops - starts)[seq_lens == 4096]
+    print(f"  rows of 4,096 from halfway: book tokens in full rows: {tokens[tokens == 4096].sum() / tokens.sum():.1%}")
 
 
 def time_plan(folder, documents):
@@ -93,6 +117,7 @@ def main():
         write_corpus(f"{folder}/web", 400_000, with_tokens=False)
         compare_books(folder)
         compare_shares(folder)
+        follow_books()
         time_plan(folder, 2_000_000 if is_quick else 20_000_000)
 
 

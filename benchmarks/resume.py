@@ -28,9 +28,9 @@ def state_at(prefix, records):
     loader = hp.build_dataloader(config(prefix))
     passed = 0
     for block in loader.schedule.blocks(loader.cursor, loader.source):
-        passed += int(block.source_samples[0].sum())
+        passed += int((block.bins.starts == 0).sum())
         if passed >= records:
-            return loader.schedule.state(block.cursor(1)).to_dict()
+            return loader.schedule.order.state(block.cursor(1)).to_dict()
 
 
 def resume_ours(cfg, state):
@@ -90,7 +90,7 @@ def main():
         write_corpus(f"{folder}/large", documents, with_tokens=False)
         ours = alone(measure_ours, f"{folder}/small", f"{folder}/large", state_at(f"{folder}/large", documents * 0.9))
     theirs = alone(measure, partial(resume_peer, 1000), partial(resume_peer, documents))
-    print(f"{documents:,} documents; targets: at least 20x sooner, under 100 MB")
+    print(f"{documents:,} documents; targets: at least 60x sooner, under 100 MB")
     for name, (seconds, memory) in (("StatefulDistributedSampler", theirs), ("hyper_parallel", ours)):
         print(f"{name:<30}{seconds:8.3f} s{memory / 1e6:8.0f} MB{theirs[0] / seconds:8.1f}x")
 

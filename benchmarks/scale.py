@@ -24,7 +24,7 @@ import psutil
 from peer import SEQ_LEN, write_corpus
 
 import hyper_parallel as hp
-from hyper_parallel.distributed_data.replay import Replay
+from hyper_parallel.distributed_data.simulator import Simulator
 
 CAP, SHARD, RANKS = 2 * 10**9, 5_000_000, 4096
 PLAIN = "+dataloader.sampler.strata=null"
@@ -96,7 +96,7 @@ def count(report, opened):
 
 def inspect(report, opened, step):
     loader = opened()
-    replay = Replay(loader)
+    replay = Simulator(loader)
     block = next(each for each in replay.blocks(loader.cursor, step) if each.start.step + each.steps >= step)
     replay.read(block, step)
     report(f"step {step:,}")

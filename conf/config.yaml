@@ -59,7 +59,6 @@ dataloader:
   global_batch_size: 24  # rows in a step: a multiple of data-parallel ranks x micro_batch_size
   micro_batch_size: 1    # rows in what the loader yields
   drop_last: false       # true drops an epoch's last, partial step
-  order_version: 2       # of a new run. 1: blends restart every source each epoch, and a document's pieces stay together
   provenance: false      # true: batches say which source, file and record each sample is from
   data_rearrange_map: null  # for sampler=single: position -> index, as a list, a dict, or a .npy, .json or .pt file
   data_sharding: false      # for sampler=cyclic: each rank reads only its own part, and resumes on as many ranks only

@@ -48,7 +48,6 @@ NEUTRAL = {
     "lockstep": ["packing.balance=lockstep"],
     "balance=window": ["packing.balance=window"],
     "fields": ["+fields.score=sample"],
-    "first order": ["dataloader.order_version=1"],
     "in order": ["dataloader.sampler_type=single"],
     "unpacked": ["packing.strategy=none"],
     "greedy": ["packing.strategy=greedy"],

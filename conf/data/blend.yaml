@@ -6,7 +6,8 @@ data:
   sources: {}
   weight_unit: tokens                 # tokens | samples
   blend_strategy: global_interleave   # global_interleave | local_weighted
-  stopping_strategy: first_exhausted  # first_exhausted | all_exhausted | all_exhausted_without_replacement
+  # Unset, an epoch has each record once if no source has a weight, and else lasts until every source has been seen.
+  stopping_strategy: null             # first_exhausted | all_exhausted | all_exhausted_without_replacement
   split: null                         # for each source that has none of its own
 
 packing:

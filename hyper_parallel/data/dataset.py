@@ -194,10 +194,6 @@ class Dataset(ABC):
         """From about `max_tokens` tokens at most; None where the ids cannot be had cheaply."""
         return None
 
-    def windows(self, order: Any) -> Any:
-        """Its own `WindowSource` for an `Order`, or None to have the sampler order it."""
-        return None
-
     def check_loader(self, sampler: Any, planner: Any, constructor: Any) -> None:  # noqa: B027
         """Refuse settings under which it would be served wrongly."""
 

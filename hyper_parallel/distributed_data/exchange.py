@@ -8,10 +8,10 @@ import numpy as np
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.metadata import SampleTable
 from hyper_parallel.data.permutation import INDEX_BITS, MAX_SAMPLES
-from hyper_parallel.data.windows import Taken, source_slots
+from hyper_parallel.data.windows import MeasuredRecords, source_slots
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, Loaded, LoadJob
-from hyper_parallel.distributed_data.outlines import outline
 from hyper_parallel.distributed_data.peers import Peers
+from hyper_parallel.distributed_data.prefix_index import compact_sample
 from hyper_parallel.distributed_data.provenance import Addresses
 from hyper_parallel.distributed_data.schema import Bins
 
@@ -38,7 +38,7 @@ class Received:
 
 
 class Exchange:
-    """The `Readers` and `Samples` of one pass. A sample stays on the rank that read it until its row is assigned."""
+    """The `ReadingGroup` and `Samples` of one pass. A sample stays on the rank that read it until it is dealt."""
 
     counts_by_reading = False
 
@@ -59,7 +59,7 @@ class Exchange:
         self._holders = np.empty(0, np.int64)
         self._held: dict[int, tuple[Any, Any]] = {}
 
-    def measure(self, slot: int, items: Sequence[Any]) -> Taken:
+    def measure(self, slot: int, items: Sequence[Any]) -> MeasuredRecords:
         """Transform this rank's records and keep their samples.
 
         Return the metadata of all ranks' samples. Collective.
@@ -92,7 +92,7 @@ class Exchange:
         self._held.update(zip(mine, zip(samples, records, strict=True), strict=True))
 
         counts = all_counts[:, 0]
-        return Taken(
+        return MeasuredRecords(
             indices, self._table.metadata(rows), np.repeat(np.arange(len(counts)), counts), len(counts), errors
         )
 
@@ -114,7 +114,7 @@ class Exchange:
                 sample = self._held[index][0]
                 is_whole = stop - start == lengths[self._rows(np.array(index))]
                 mine.append(
-                    [index, start, outline(sample if is_whole else self.reader.fields.cut(sample, start, stop))]
+                    [index, start, compact_sample(sample if is_whole else self.reader.fields.cut(sample, start, stop))]
                 )
         pieces = {(index, start): piece for message in self.gather(mine) for index, start, piece in message}
         return Received(self.reader.dataset, pieces).read(indices, starts, stops)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.distributed_data.block import Block
-from hyper_parallel.distributed_data.route import Route
+from hyper_parallel.distributed_data.rank_jobs import RankJobs, RankLoads
 from hyper_parallel.distributed_data.schema import Bins
-from hyper_parallel.distributed_data.share import RankLoads, Share
+from hyper_parallel.distributed_data.simulator import Simulator
 from hyper_parallel.distributed_data.stats import Stats, shares_of
 
 SHOWN_ROWS = 16
@@ -48,9 +48,9 @@ class Forecast:
 
     def __init__(self, loader: Any) -> None:
         self._loader, self.schedule = loader, loader.schedule
-        self._share = Share(self.schedule, loader.source, 0, loader.skip_steps)
-        self.reads: bool = self.schedule.source.exchanges
-        self._route = Route(self.schedule, loader.reader)
+        self._jobs = RankJobs(self.schedule, loader.source, 0, loader.skip_steps)
+        self.reads: bool = self.schedule.exchanges
+        self._simulator = Simulator(loader)
         self.stats, self.unbalanced = Stats(blend=loader.stats.blend), Stats()
         self.lengths, self.ladders = LengthHistogram(self.schedule.planner.seq_len), np.zeros((2, loader.dp_size))
         self.shown: ShownRows | None = None
@@ -58,20 +58,20 @@ class Forecast:
 
     def run(self, max_steps: int | None = None) -> Iterator[None]:
         """Count up to step `max_steps`, pausing after each block so that the caller may report or stop."""
-        for block in self._route.blocks(self.schedule.start()):
-            steps, stop = self._share.kept_steps(block), block.start.step + block.steps
-            rare = self._share.rare_counts(block, steps.tolist())
+        for block in self._simulator.epoch_blocks(self.schedule.order.start()):
+            steps, stop = self._jobs.kept_steps(block), block.start.step + block.steps
+            rare = self._jobs.rare_counts(block, steps.tolist())
             if max_steps is not None:
                 steps = steps[steps < max_steps - block.start.step]
             for step in np.intersect1d(list(rare), steps).tolist():
                 self.stats.add(rare[step])
-            for mark in block.marks:
-                if 0 <= mark.row < block.bins.rows + (block.following is not None):
-                    self.lengths.add(mark.lengths)
+            for window in block.windows:
+                if window.row >= 0 and (window.row < block.rows.rows or block.following is not None):
+                    self.lengths.add(window.plan.window.whole_samples().metadata.tokens)
             if len(steps):
                 self._count(block, steps, block.ungrouped())
             if block.following is not None and stop <= (max_steps or stop):
-                self.stats.add(self._share.leftover())
+                self.stats.add(self._jobs.leftover())
                 self.whole_epoch = True
             if max_steps is not None and stop >= max_steps:
                 return
@@ -91,7 +91,7 @@ class Forecast:
         self.stats.targets += int(bins.targets[dealt].sum())
         self.stats.shared_tokens += int((bins.tokens - bins.widths)[dealt].sum())
         self.empty_rows += int((bins.tokens[dealt] == 0).sum())
-        if self._share.sources:
+        if self._jobs.sources:
             self.stats.add(block.with_sources(steps, None))
         if self.shown is None:
             # The first ranks' rows, or an even spread of rank 0's where it has more than are shown.
@@ -106,7 +106,7 @@ class Forecast:
         unbalanced = shares_of(self.unbalanced.to_dict())
         del counts["lost_samples"], counts["lost_tokens"]
         counts["skipped_records"] += self._loader.source.skipped_records
-        if self._route.samples.counts_by_reading:
+        if self._simulator.samples.counts_by_reading:
             counts["targets"] = None
         return {
             "packing": schedule.planner.strategy,

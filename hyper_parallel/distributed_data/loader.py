@@ -5,21 +5,20 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from hyper_parallel.data.dataset import Origin
-from hyper_parallel.data.errors import ConfigError, check_integer
+from hyper_parallel.data.dataset import Dataset, Origin, RowLimits
+from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.map_style import as_dataset
-from hyper_parallel.data.mixture.leg import Leg
+from hyper_parallel.data.mixture.position import PhaseSettings
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.agreement import Agreement
-from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor, as_constructor
+from hyper_parallel.distributed_data.data_constructor import Constructor, PackingDataConstructor, as_constructor
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, WorkerOptions
 from hyper_parallel.distributed_data.delivery.device import Staged, resolve_device, to_device
 from hyper_parallel.distributed_data.delivery.iteration import Iteration, Step, check_options
@@ -32,30 +31,18 @@ from hyper_parallel.distributed_data.delivery.pipeline import (
     stop_workers,
     unchanged,
 )
-from hyper_parallel.distributed_data.fit import fit_together
-from hyper_parallel.distributed_data.landmarks import epoch_stretches
 from hyper_parallel.distributed_data.peers import Peers
+from hyper_parallel.distributed_data.phases import open_sources, read_phases, read_steps
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.provenance import origins_of
-from hyper_parallel.distributed_data.recipe import read_steps
+from hyper_parallel.distributed_data.rank_jobs import BatchPosition, RankJobs
 from hyper_parallel.distributed_data.schedule import Schedule
-from hyper_parallel.distributed_data.share import Share, Ticket
-from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State
+from hyper_parallel.distributed_data.simulator import Simulator
+from hyper_parallel.distributed_data.state import Cursor
 from hyper_parallel.distributed_data.stats import Stats
 from hyper_parallel.distributed_data.topology import Topology, find_topology
 
-T = TypeVar("T")
 _INTERRUPTED = "The loader was closed, moved or iterated anew. Start a new iteration."
-
-
-class _Reading(Generic[T]):
-    """A property that gives way to an attribute of its name, which a subclass may have had before it."""
-
-    def __init__(self, read: Callable[[Any], T]) -> None:
-        self._read, self.__doc__ = read, read.__doc__
-
-    def __get__(self, loader: Any, owner: Any = None) -> T:
-        return self if loader is None else self._read(loader)  # type: ignore[return-value]
 
 
 class PackingDataLoader(StatefulDataLoader):
@@ -80,7 +67,6 @@ class PackingDataLoader(StatefulDataLoader):
     With no `constructor`, a micro-batch is a tuple of rows, each a tuple of samples.
     With `restart`, for evaluation, every iteration starts from the beginning.
     Ranks come from `topology`, or `dp_rank` and `dp_size`, or else torch.distributed.
-    `order_version` is for a fresh run: a state goes on in its own.
     The other options are the config's keys of the same names.
 
     The loader has the dataset as `source`, its sources' names as `source_names`, and the job's counts as `stats`.
@@ -103,7 +89,6 @@ class PackingDataLoader(StatefulDataLoader):
         drop_last: bool = False,
         skip_steps: Collection[Any] = (),
         phases: Sequence[Any] = (),
-        order_version: int = STATE_VERSION,
         provenance: bool = False,
         restart: bool = False,
         topology: Topology | None = None,
@@ -127,7 +112,7 @@ class PackingDataLoader(StatefulDataLoader):
         planner, sampler = planner or Planner(), sampler or Sampler()
         constructor = constructor or PackingDataConstructor(seq_len=planner.seq_len)
         self.source = as_dataset(dataset)
-        planner = fit_together(self.source, sampler, planner, as_constructor(constructor), phases, provenance)
+        planner = _validate_components(self.source, sampler, planner, as_constructor(constructor), phases, provenance)
         self.topology = ranks = topology or find_topology(dp_rank=dp_rank, dp_size=dp_size)
         self.dp_rank, self.dp_size = ranks.dp_rank, ranks.dp_size
         self.cp_rank, self.cp_size = ranks.cp_rank, ranks.cp_size
@@ -140,11 +125,10 @@ class PackingDataLoader(StatefulDataLoader):
             dp_size=ranks.dp_size,
             drop_last=drop_last or (not restart and self.source.drop_last),
             phases=phases,
-            order_version=order_version,
         )
-        if metadata_fn is not None and not self.schedule.source.exchanges:
+        if metadata_fn is not None and not self.schedule.exchanges:
             logger.warning("dataloader.metadata_fn has no effect, because the dataset gives its own lengths.")
-        self.micro_batch_size, self.source_names = self.schedule.micro_batch_size, self.schedule.course.names
+        self.micro_batch_size, self.source_names = self.schedule.micro_batch_size, self.schedule.order.mixture.names
         self.reader = DatasetReader(
             self.source,
             constructor,
@@ -158,7 +142,7 @@ class PackingDataLoader(StatefulDataLoader):
         self.restart, self.device, self.exchange_timeout = restart, device, exchange_timeout
         self.use_background_prefetcher, self.prefetch_batches = use_background_prefetcher, prefetch_batches
         self._get_batch = get_batch
-        self._place: Cursor | Ticket = self.schedule.start()
+        self._place: Cursor | BatchPosition = self.schedule.order.start()
         self._length: tuple[int, int] | None = None
         self._iteration: Iteration | None = None
         self._peers: Peers | None = None
@@ -182,7 +166,7 @@ class PackingDataLoader(StatefulDataLoader):
     def cursor(self) -> Cursor:
         """The place after the last micro-batch that was delivered, for `rewind`."""
         place = self._place
-        return place.block.cursor(place.steps, place.micro_batch) if isinstance(place, Ticket) else place
+        return place.block.cursor(place.steps, place.micro_batch) if isinstance(place, BatchPosition) else place
 
     @property
     def epoch(self) -> int:
@@ -194,46 +178,32 @@ class PackingDataLoader(StatefulDataLoader):
         """Steps finished over all epochs, skipped ones included: after a step's last micro-batch, its number."""
         return self.cursor.step
 
-    @_Reading
+    @property
     def tokens_seen(self) -> dict[str, int] | None:
         """Each source's real tokens in the finished steps. None in a run that began before states counted them."""
-        return self.schedule.course.tokens_by_name(self.cursor)
-
-    @_Reading
-    def has_run_out(self) -> bool:
-        """Whether every source has reached its `max_passes`. Iterating then raises."""
-        return self.schedule.course.has_run_out(self.cursor)
-
-    @_Reading
-    def order_version(self) -> int:
-        """The version of the order that the run follows."""
-        return self.schedule.course.version
+        return self.schedule.order.tokens_by_name(self.cursor)
 
     @property
-    def _leg(self) -> Leg:
-        timeline = self.schedule.course.timeline
-        return timeline.at(self.cursor.total if len(timeline.legs) > 1 else 0)
+    def has_run_out(self) -> bool:
+        """Whether every source has reached its `max_passes`. Iterating then raises."""
+        return self.schedule.order.has_run_out(self.cursor)
 
-    @_Reading
+    @property
     def seq_len(self) -> int:
         """The length of a row in the coming step."""
-        return self._leg.seq_len
+        return self._settings.seq_len
 
     @property
     def global_batch_size(self) -> int:
         """The rows in the coming step, over all ranks. Only a phase or a resume changes it."""
-        return self._leg.global_batch_size
+        return self._settings.global_batch_size
 
-    @global_batch_size.setter
-    def global_batch_size(self, size: int) -> None:
-        # A subclass may note its own argument, before or after it has called this class's __init__.
-        if "schedule" in vars(self) and size != self.global_batch_size:
-            raise ConfigError(
-                f"Setting a loader's batch size would change no step. Give it phases=[{{start: ..., "
-                f"global_batch_size: {size}}}], or build it with that size and load this one's state."
-            )
+    @property
+    def _settings(self) -> PhaseSettings:
+        phases = self.schedule.order.phase_schedule
+        return phases.at(self.cursor.total if len(phases.starts) > 1 else 0)
 
-    @_Reading
+    @property
     def micro_batches_per_step(self) -> int:
         """This rank's micro-batches in the coming step."""
         return self.schedule.micro_batches_of(self.global_batch_size)
@@ -257,7 +227,7 @@ class PackingDataLoader(StatefulDataLoader):
         """Go to the start of another epoch. With the current one it does nothing."""
         check_integer("epoch", epoch, least=0)
         if epoch != self.epoch and not self.restart:
-            self._move_to(self.schedule.start(int(epoch), self.cursor))
+            self._move_to(self.schedule.order.start(int(epoch), self.cursor))
 
     def rewind(self, cursor: Cursor) -> None:
         """Go back to an earlier `cursor`, as to the start of a step that could not be finished."""
@@ -270,18 +240,17 @@ class PackingDataLoader(StatefulDataLoader):
         history of changes; and about 20 characters for each shard. An epoch ends with its last micro-batch, so a state
         from there resumes into a full next epoch. If its last step is skipped, it ends with the iteration.
         """
-        return self.schedule.state(self.cursor).to_dict()
+        return self.schedule.order.state(self.cursor).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict()`, or raise a `StateError` that names what cannot be resumed exactly."""
-        saved = State.from_dict(state_dict)
+        """Go on from a `state_dict()` of any release, or raise a `StateError` that names what cannot be resumed."""
         self._end_iteration()
-        self._move_to(self.schedule.resume(saved))
+        self._move_to(self.schedule.order.resume(Simulator(self).open_state(state_dict)))
         stop_workers(self)  # a blend may have opened a source that they lack
 
     def fingerprints(self) -> dict[str, Any]:
         """What all ranks must agree on."""
-        return self.schedule.course.fingerprints(self.cursor)
+        return self.schedule.order.fingerprints(self.cursor)
 
     def get_batch(self, batch: Any) -> Any:
         """`(model_inputs, loss_inputs)`: on the device, shifted, and sliced for this context rank."""
@@ -308,17 +277,11 @@ class PackingDataLoader(StatefulDataLoader):
 
     def __len__(self) -> int:
         """The micro-batches in the whole current epoch. The first call plans the rest of it, unless that is cached."""
-        if self.schedule.source.exchanges:
+        if self.schedule.exchanges:
             raise TypeError("This loader has no length, because its samples are measured only as they are read.")
-        cursor = self.schedule.start() if self.restart else self.cursor
+        cursor = self.schedule.order.start() if self.restart else self.cursor
         if self._length is None or self._length[0] != cursor.epoch:
-            skipped = np.array(sorted(self._skip_steps), np.int64)
-
-            def count(before: int, steps: int, batch_size: int) -> int:
-                steps -= int(np.diff(skipped.searchsorted([before, before + steps], "right"))[0])
-                return steps * self.schedule.micro_batches_of(batch_size)
-
-            self._length = cursor.epoch, sum(count(*stretch) for stretch in epoch_stretches(self.schedule, cursor))
+            self._length = cursor.epoch, Simulator(self).count_micro_batches(cursor, self._skip_steps)
         return self._length[1]
 
     def __iter__(self) -> Iterator[Any]:
@@ -335,40 +298,40 @@ class PackingDataLoader(StatefulDataLoader):
         """With `announce`, each step's number of micro-batches comes before them."""
         self._end_iteration()
         if self.restart:
-            self._place = self.schedule.start()
-        elif self.schedule.course.mixture is not None:
-            self.schedule.course.mixture.identify_raw_files()
+            self._place = self.schedule.order.start()
+        else:
+            self.schedule.order.mixture.identify_raw_files()
         if self._agreement.is_due:
             place = {"the epoch": self.epoch, "the step": self.step, "the micro-batch": self.cursor.micro_batch}
             self._agreement.compare({**self.fingerprints(), **place, "train.skip_steps": sorted(self._skip_steps)})
-        share = Share(self.schedule, self.source, self.dp_rank, self._skip_steps)
+        jobs = RankJobs(self.schedule, self.source, self.dp_rank, self._skip_steps)
         depth = self.prefetch_batches if self.use_background_prefetcher else 0
         device = resolve_device(self.device)
-        self._iteration = iteration = Iteration(self._open_pipeline(share), device, depth, self.pin_memory)
+        self._iteration = iteration = Iteration(self._open_pipeline(jobs), device, depth, self.pin_memory)
         # Threads that are still at work when the interpreter exits would be cut off inside compiled code.
         atexit.register(self._end_iteration)
         block, failure, begins_step = None, None, True
         own: Any = vars(self)  # the DataLoader's __setattr__ would take a tenth of a small micro-batch's time
         try:
-            for built, ticket, own["_staged"] in iteration:
+            for built, position, own["_staged"] in iteration:
                 if announce and begins_step and built is not None:
-                    yield self.schedule.micro_batches_of(ticket.block.batch_size) - self.cursor.micro_batch
+                    yield self.schedule.micro_batches_of(position.block.batch_size) - self.cursor.micro_batch
                     if self._iteration is not iteration:
                         raise RuntimeError(_INTERRUPTED)
-                own["_place"], begins_step = ticket, ticket.totals is not None
+                own["_place"], begins_step = position, position.totals is not None
                 if built is None:
-                    self.stats.add(share.leftover())
+                    self.stats.add(jobs.leftover())
                     break
-                if ticket.block is not block:
-                    block = ticket.block
+                if position.block is not block:
+                    block = position.block
                     iteration.pipeline.delivered(block)
                 self.stats.lost_samples += built.lost_samples
                 self.stats.lost_tokens += built.lost_tokens
-                if ticket.totals is not None:
-                    ticket.totals.add_to(self.stats, block.batch_size)
+                if position.totals is not None:
+                    position.totals.add_to(self.stats, block.batch_size)
                 yield built.batch
                 if self._iteration is not iteration:
-                    if ticket.steps == block.steps and block.following is not None:
+                    if position.steps == block.steps and block.following is not None:
                         break
                     raise RuntimeError(_INTERRUPTED)
         except Exception as error:
@@ -380,13 +343,13 @@ class PackingDataLoader(StatefulDataLoader):
             if self._iteration is iteration and not threading.current_thread().name.startswith("hyper_parallel-"):
                 self._end_iteration(failure)
 
-    def _open_pipeline(self, share: Share) -> DirectPipeline | ExchangePipeline:
+    def _open_pipeline(self, jobs: RankJobs) -> DirectPipeline | ExchangePipeline:
         workers = partial(run_jobs, self) if self.num_workers else None
-        if not self.schedule.source.exchanges:
-            return DirectPipeline(self.cursor, share, self.reader, workers)
+        if not self.schedule.exchanges:
+            return DirectPipeline(self.cursor, jobs, self.reader, workers)
         if self._peers is None or not self._peers.usable:
             self._peers = Peers(self.topology.peers, self.exchange_timeout)
-        return ExchangePipeline(self.cursor, share, self.reader, workers, self.num_workers, self._peers, self.topology)
+        return ExchangePipeline(self.cursor, jobs, self.reader, workers, self.num_workers, self._peers, self.topology)
 
     def _move_to(self, cursor: Cursor) -> None:
         self._end_iteration()
@@ -400,3 +363,41 @@ class PackingDataLoader(StatefulDataLoader):
             iteration.stop(failure)
             if failure is not None or not self.persistent_workers:
                 stop_workers(self)
+
+
+def _validate_components(
+    dataset: Dataset,
+    sampler: Sampler,
+    planner: Planner,
+    constructor: Constructor,
+    phases: Sequence[Any],
+    provenance: bool,
+) -> Planner:
+    """Refuse parts that disagree, and tell the dataset how its samples will be cut. Returns the planner for it."""
+    phases = read_phases(phases)
+    open_sources(dataset, phases)
+    planner = planner.for_groups() if dataset.has_groups or dataset.has_pairs else planner
+    if constructor.seq_len not in (None, planner.seq_len):
+        raise ConfigError(f"The constructor's seq_len={constructor.seq_len} is not the planner's {planner.seq_len}.")
+    if planner.pad == "longest" and not constructor.pads_to_longest:
+        raise ConfigError(
+            "packing.pad=longest needs the built-in dataloader.pack_fn, collate_fn and constructor, built with "
+            "pad=longest, and not data=gpt. Unset it."
+        )
+    for is_needed, is_there, cause in (
+        (planner.share_prefixes, constructor.shares_prefixes, "packing.share_prefixes=true needs"),
+        (planner.takes_groups, constructor.takes_groups, "Pairs and groups of turns need"),
+    ):
+        if is_needed and not is_there:
+            raise ConfigError(f"{cause} the built-in dataloader.pack_fn, collate_fn and constructor, and not data=gpt.")
+    check_bool("dataloader.provenance", provenance)
+    if provenance and dataset.gives_rows:
+        raise ConfigError("A row of data=gpt is one sample of many documents. Set dataloader.provenance=false.")
+    dataset.check_loader(sampler, planner, constructor)
+    lengths = [phase.seq_len for phase in phases if phase.seq_len]
+    for length in lengths:
+        planner.check_row_length(length)
+    shortest = min([planner.seq_len, *lengths])
+    whole_tokens = 0 if planner.strategy == "concat" else shortest
+    dataset.fit_rows(RowLimits(constructor.sample_fields, whole_tokens, planner.max_patches is not None))
+    return planner

@@ -45,11 +45,14 @@ def _items(bins: Bins, planner: Planner, seq_len: int) -> tuple[np.ndarray, tupl
 
 
 def _regrouped(bins: Bins, rows: np.ndarray, planner: Planner) -> Bins:
-    assert bins.details is not None
+    """With each sample moved to its entry of `rows`."""
     order = np.argsort(rows, kind="stable")
-    row_starts = rows[order].searchsorted(np.arange(bins.rows + 1))
-    indices, starts, stops, details = (each[order] for each in (bins.indices, bins.starts, bins.stops, bins.details))
-    targets, _, encoder_cost = details.T
-    costs = planner.cost_model(stops - starts, row_starts, encoder_cost if encoder_cost.any() else None)
-    by_row = sum_by_row(stops - starts, row_starts), sum_by_row(targets, row_starts), np.asarray(costs, np.int64)
-    return Bins(row_starts, indices, starts, stops, *by_row, details=details)
+    moved = bins.select(rows[order].searchsorted(np.arange(bins.rows + 1)), order, slice(None))
+    assert moved.details is not None
+    lengths, (targets, _, encoder_cost) = moved.stops - moved.starts, moved.details.T
+    costs = planner.cost_model(lengths, moved.row_starts, encoder_cost if encoder_cost.any() else None)
+    return moved._replace(
+        tokens=sum_by_row(lengths, moved.row_starts),
+        targets=sum_by_row(targets, moved.row_starts),
+        costs=np.asarray(costs, np.int64),
+    )

@@ -1,9 +1,8 @@
-"""A window's metadata to bins. Stored states depend on the order that comes out."""
+"""Packing a window's samples into rows. Stored states depend on every cut, and on the order of the rows."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,31 +10,20 @@ from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import ConfigError, DataError, check_bool, check_choice, check_integer
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.kernel import kernel
-from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.metadata import Metadata, expand_ranges
 from hyper_parallel.data.windows import Window
 from hyper_parallel.distributed_data.cost import AttentionCost
-from hyper_parallel.distributed_data.cutting import (
-    DROP,
-    ERROR,
-    FITS,
-    OVERSIZED_POLICIES,
-    SINGLE,
-    SPLIT,
-    TRUNCATE,
-    Pieces,
-    count_cuts,
-    cut_at_row_ends,
-    cut_samples,
-    with_targets,
-)
-from hyper_parallel.distributed_data.outlines import Outlines
 from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN, MAX_WEIGHT, PACKING_VERSION, STRATEGIES, pack_lengths
 from hyper_parallel.distributed_data.packing.prefixes import PREFIXES_VERSION
+from hyper_parallel.distributed_data.prefix_index import PrefixIndex
 from hyper_parallel.distributed_data.schema import Bins, sum_by_row
-from hyper_parallel.distributed_data.stats import Stats
+from hyper_parallel.distributed_data.stats import Stats, count_packed
 
 BALANCE_MODES = ("none", "step", "window", "lockstep")
 MAX_WINDOW = 1 << 26
+OVERSIZED_POLICIES = ("split", "truncate", "drop", "error", "single")
+# What is done with a sample: one of those policies, or nothing, because it fits.
+SPLIT, TRUNCATE, DROP, ERROR, SINGLE, FITS = range(6)
 
 
 class Samples(Protocol):
@@ -50,7 +38,23 @@ class Samples(Protocol):
         """Where a sample came from, for an error's message."""
 
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Any]:
-        """Asked only for groups and shared prefixes."""
+        """The spans themselves. They are asked for only where there are groups or shared prefixes."""
+
+
+class _Pieces(NamedTuple):
+    """What is packed: spans of the samples at `places` in a window. `alone` marks one that takes a row of its own."""
+
+    places: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    alone: np.ndarray
+
+    def select(self, which: Any) -> "_Pieces":
+        return _Pieces(*(column[which] for column in self))
+
+    def first_only(self, values: np.ndarray) -> np.ndarray:
+        """A value for each piece from one for each sample, whose media all lie in its first piece."""
+        return np.where(self.starts == 0, values[self.places], 0)
 
 
 @kernel
@@ -81,7 +85,8 @@ def _gather_rows(row_of: np.ndarray, lengths: np.ndarray, rows: int) -> tuple[np
 class Planner:
     """The `packing.` settings, and the bins that they give a window.
 
-    A subclass overrides `assign_rows` to pack otherwise. One that overrides `plan` keeps version 1 of the order.
+    A subclass overrides `assign_rows` to pack otherwise. One that overrides `plan` is handed its samples whole, so the
+    pieces of a long document are not spread.
     `keep_all` is for evaluation: no sample is dropped, whatever `oversized` says.
     """
 
@@ -140,6 +145,11 @@ class Planner:
     def _has_own_packer(self) -> bool:
         return type(self).assign_rows is not Planner.assign_rows
 
+    @property
+    def has_own_plan(self) -> bool:
+        """Whether a subclass overrides `plan`."""
+        return type(self).plan is not Planner.plan
+
     def assign_rows(self, lengths: np.ndarray, room: int) -> np.ndarray:
         """The row of each sample, such that no row's `lengths` add up to more than `room`. A subclass may override it.
 
@@ -171,7 +181,6 @@ class Planner:
     def settings(self) -> dict[str, Any]:
         """What must be the same for a state to resume."""
         return {
-            "packing.seq_len": self.seq_len,
             "packing": self.strategy if type(self) is Planner else f"{self.strategy} by {type(self).__qualname__}",
             "packing.oversized": self.oversized,
             "packing.max_patches": self.max_patches,
@@ -186,7 +195,7 @@ class Planner:
         return fingerprint(self._assign_checked(lengths, 4096).tolist())
 
     def for_groups(self) -> "Planner":
-        """For data whose samples are groups, which must each stay in one row."""
+        """A planner for data whose samples are groups, which must each stay in one row."""
         if self.strategy == "concat" or self.oversized == "split":
             setting = "packing=concat" if self.strategy == "concat" else "packing.oversized=split"
             raise ConfigError(
@@ -200,82 +209,119 @@ class Planner:
     @property
     def repacks(self) -> bool:
         """Whether a step's samples may change rows. Not where a row's samples were put together for a reason."""
-        is_free = self.strategy != "none" and not self.share_prefixes and type(self).plan is Planner.plan
+        is_free = self.strategy != "none" and not self.share_prefixes and not self.has_own_plan
         return self.balance == "lockstep" and is_free and not self._has_own_packer
 
     def kept_tokens(self, metadata: Metadata) -> np.ndarray:
-        """How much of each sample the oversized policy keeps."""
-        fate = self._fates(metadata)
-        return np.where(fate == DROP, 0, np.where(fate == TRUNCATE, self.seq_len, metadata.tokens))
+        """How many tokens of each sample the oversized policy keeps."""
+        actions = self._oversize_actions(metadata)
+        return np.where(actions == DROP, 0, np.where(actions == TRUNCATE, self.seq_len, metadata.tokens))
 
     def splits(self, metadata: Metadata) -> np.ndarray:
         """Which samples are cut into pieces."""
-        return self._fates(metadata) == SPLIT
+        return self._oversize_actions(metadata) == SPLIT
+
+    def refuses(self, metadata: Metadata) -> np.ndarray:
+        """Which samples end the run with an error."""
+        return self._oversize_actions(metadata) == ERROR
+
+    def takes_pieces(self, is_shuffled: bool) -> bool:
+        """Whether the order should cut long samples. Unshuffled, `concat` cuts one run of all tokens by itself."""
+        return not self.has_own_plan and (is_shuffled or self.strategy != "concat")
 
     def resized(self, seq_len: int) -> "Planner":
-        """For rows of another length."""
+        """A planner for rows of another length."""
         planner = copy(self)
         planner.seq_len = seq_len
         return planner
 
     def plan(self, window: Window, samples: Samples) -> tuple[Bins, Stats]:
-        """The window's bins, and the counts of what was read, cut and dropped."""
+        """The window's rows, and the counts of what was read, cut and dropped."""
+        placed = self.pack(window, samples)
+        return in_dataset(placed, window), count_packed(window, placed, self.seq_len, self.max_patches)
+
+    def pack(self, window: Window, samples: Samples) -> Bins:
+        """The window's rows. Their indices are places in the window, and their spans lie within its pieces."""
         metadata = window.metadata
-        fate = self._fates(metadata)
-        outlines = self._read_outlines(window, fate, samples)
-        self._refuse(window, fate, samples)
-        pieces = cut_samples(metadata.tokens, fate, self.seq_len, splits=self.strategy != "concat")
-        if outlines is not None and self.takes_groups:
-            for at in np.flatnonzero(fate[pieces.sample] == TRUNCATE).tolist():
-                pieces.stops[at] = outlines.longest_fit(int(pieces.sample[at]), self.seq_len)
+        actions = self._oversize_actions(metadata)
+        prefixes = self._read_prefixes(window, actions, samples)
+        self._refuse(window, actions, samples)
+        pieces = _cut_samples(metadata.tokens, actions, self.seq_len, splits=self.strategy != "concat")
+        if prefixes is not None and self.takes_groups:
+            for at in np.flatnonzero(actions[pieces.places] == TRUNCATE).tolist():
+                pieces.stops[at] = prefixes.longest_fit(int(pieces.places[at]), self.seq_len)
             pieces = pieces.select(pieces.stops > 0)
         if window.own_rows is not None:
-            pieces = pieces._replace(alone=pieces.alone | window.own_rows[pieces.sample])
+            pieces = pieces._replace(alone=pieces.alone | window.own_rows[pieces.places])
         if metadata.masked is not None and not self.keep_all:
-            pieces = with_targets(pieces, window, metadata.masked, samples.count_targets)
-        if window.parts is None:
-            bins, pieces = self._pack(pieces, window, samples, outlines)
-        else:
-            bounds = np.searchsorted(pieces.sample, window.parts)
-            packed = [self._pack(pieces.select(slice(*part)), window, samples, outlines) for part in pairwise(bounds)]
-            bins = _interleave([part for part, _ in packed])
-            pieces = Pieces(*map(np.concatenate, zip(*(part for _, part in packed), strict=True)))
-        return bins, count_cuts(window, fate, pieces, bins)
+            pieces = _with_targets(pieces, window, metadata.masked, samples)
 
-    def _fates(self, metadata: Metadata) -> np.ndarray:
-        fate = np.full(len(metadata.tokens), FITS, np.int8)
+        if self.strategy == "concat":
+            pieces, rows = _cut_at_row_ends(pieces, self.seq_len)
+        else:
+            rows = self._choose_rows(pieces.select(~pieces.alone) if pieces.alone.any() else pieces, metadata, prefixes)
+        row_of = np.empty(len(pieces.alone), np.int64)
+        row_of[~pieces.alone] = rows
+        row_of[pieces.alone] = rows.max(initial=-1) + 1 + np.arange(len(row_of) - len(rows))
+        order, row_starts = _gather_rows(row_of, pieces.stops - pieces.starts, int(row_of.max(initial=-1)) + 1)
+        return self._measure_rows(pieces.select(order), row_starts, window, samples, prefixes)
+
+    def mark_excluded(self, placed: Bins, window: Window, excluded: np.ndarray, samples: Samples) -> Bins:
+        """What `pack` gave, with `Bins.exclusions` set from a mask over the window's samples."""
+        is_gone = excluded[placed.indices]
+        pieces = _Pieces(placed.indices, placed.starts, placed.stops, is_gone)
+        sizes, gone_by_row = np.diff(placed.row_starts), sum_by_row(is_gone, placed.row_starts)
+        is_beside = np.repeat(gone_by_row > 0, sizes) & ~is_gone
+        prefixes = None
+        if self.share_prefixes or self.takes_groups:
+            wanted = np.unique(placed.indices[is_gone | is_beside])
+            prefixes = PrefixIndex(samples.read, window, wanted, self.share_prefixes)
+
+        exclusions = np.zeros((len(is_gone), 3), np.int64)
+        each_alone = self._measure_rows(pieces.select(is_gone), np.arange(is_gone.sum() + 1), window, samples, prefixes)
+        exclusions[is_gone, 0], exclusions[is_gone, 1] = 1, each_alone.targets
+        if placed.shared is not None:
+            rows = np.flatnonzero(gone_by_row)
+            row_starts = np.cumsum([0, *(sizes - gone_by_row)[rows]])
+            others = self._measure_rows(pieces.select(is_beside), row_starts, window, samples, prefixes)
+            first_in_row = np.flatnonzero(is_gone)[np.cumsum(gone_by_row[rows]) - gone_by_row[rows]]
+            exclusions[first_in_row, 2] = placed.shared[rows] - (others.tokens - others.widths)
+        return placed._replace(exclusions=exclusions)
+
+    def _oversize_actions(self, metadata: Metadata) -> np.ndarray:
+        actions = np.full(len(metadata.tokens), FITS, np.int8)
         long = np.flatnonzero(metadata.tokens > self.seq_len)
         if self.oversized is not None:
-            fate[long] = OVERSIZED_POLICIES.index(self.oversized)
+            actions[long] = OVERSIZED_POLICIES.index(self.oversized)
         else:
-            fate[long] = SPLIT if metadata.masked is None else np.where(metadata.masked[long], TRUNCATE, SPLIT)
+            actions[long] = SPLIT if metadata.masked is None else np.where(metadata.masked[long], TRUNCATE, SPLIT)
         # No cut helps a sample whose media alone are too much for a row.
-        hopeless = ERROR if self.oversized == "error" else DROP
-        if self.oversized == "single" or (self.keep_all and hopeless == DROP):
-            hopeless = SINGLE
+        uncuttable = ERROR if self.oversized == "error" else DROP
+        if self.oversized == "single" or (self.keep_all and uncuttable == DROP):
+            uncuttable = SINGLE
         if metadata.uncut is not None:
-            fate[metadata.uncut > self.seq_len] = hopeless
+            actions[metadata.uncut > self.seq_len] = uncuttable
         if self.max_patches is not None and metadata.patches is not None:
-            fate[metadata.patches > self.max_patches] = hopeless
-        return fate
+            actions[metadata.patches > self.max_patches] = uncuttable
+        return actions
 
-    def _read_outlines(self, window: Window, fate: np.ndarray, samples: Samples) -> Outlines | None:
-        """A group that fits a row once its beginnings are shared has its fate changed here."""
+    def _read_prefixes(self, window: Window, actions: np.ndarray, samples: Samples) -> PrefixIndex | None:
+        """Read the tokens that planning needs. A group that fits once its prefixes are shared gets the action FITS."""
         metadata = window.metadata
         if self.share_prefixes and any(each is not None and each.any() for each in (metadata.uncut, metadata.patches)):
             raise ConfigError("Samples with media cannot share their beginnings. Set packing.share_prefixes=false.")
         if not self.share_prefixes and not self.takes_groups:
             return None
-        wanted = np.flatnonzero(metadata.tokens > 0 if self.share_prefixes else fate == TRUNCATE)
-        outlines = Outlines(samples.read, window.indices, metadata.tokens, wanted, self.share_prefixes)
-        for place in np.flatnonzero(fate != FITS).tolist() if self.share_prefixes and self.takes_groups else ():
-            if outlines.size(place, 0, int(metadata.tokens[place])) <= self.seq_len:
-                fate[place] = FITS
-        return outlines
+        wanted = np.flatnonzero(metadata.tokens > 0 if self.share_prefixes else actions == TRUNCATE)
+        prefixes = PrefixIndex(samples.read, window, wanted, self.share_prefixes)
+        for place in np.flatnonzero(actions != FITS).tolist() if self.share_prefixes and self.takes_groups else ():
+            if prefixes.size(place, 0, int(metadata.tokens[place])) <= self.seq_len:
+                actions[place] = FITS
+        return prefixes
 
-    def _refuse(self, window: Window, fate: np.ndarray, samples: Samples) -> None:
+    def _refuse(self, window: Window, actions: np.ndarray, samples: Samples) -> None:
         metadata = window.metadata
-        if len(fate) and metadata.tokens.min() < 0:
+        if len(actions) and metadata.tokens.min() < 0:
             raise DataError(f"{samples.origin(int(window.indices[metadata.tokens.argmin()]))} has a negative length.")
         if self.strategy == "concat" and any(
             column is not None and column.any() for column in (metadata.masked, metadata.uncut, metadata.patches)
@@ -284,11 +330,11 @@ class Planner:
                 "packing=concat cuts samples at row ends, which would part an answer from its question or cut "
                 "through media. Use packing=tight for chat and media."
             )
-        for position in np.flatnonzero(fate == ERROR)[:1]:
-            origin = samples.origin(int(window.indices[position]))
-            if metadata.tokens[position] > self.seq_len:
+        for place in np.flatnonzero(actions == ERROR)[:1]:
+            origin = samples.origin(int(window.indices[place]))
+            if metadata.tokens[place] > self.seq_len:
                 raise DataError(
-                    f"packing.seq_len={self.seq_len} is shorter than {origin} ({metadata.tokens[position]} tokens). "
+                    f"packing.seq_len={self.seq_len} is shorter than {origin} ({metadata.tokens[place]} tokens). "
                     "Raise it, or set packing.oversized to split, truncate, drop or single."
                 )
             raise DataError(
@@ -296,59 +342,83 @@ class Planner:
                 "Raise it, or set packing.oversized to drop or single."
             )
 
-    def _pack(
-        self, pieces: Pieces, window: Window, samples: Samples, outlines: Outlines | None = None
-    ) -> tuple[Bins, Pieces]:
-        metadata = window.metadata
-        if self.strategy == "concat":
-            pieces, rows = cut_at_row_ends(pieces, self.seq_len)
-        else:
-            shared = pieces.select(~pieces.alone) if pieces.alone.any() else pieces
-            caps: dict[str, Any] = {}
-            if self.max_patches is not None and metadata.patches is not None and metadata.patches.any():
-                caps = {"weights": shared.first_only(metadata.patches), "max_weight": self.max_patches}
-            if outlines is not None and self.share_prefixes and self.strategy != "none":
-                rows = outlines.rows(shared[:3], self.seq_len, self.strategy)
-            elif self.strategy == "none":  # a group may be longer than the row that it shares its way into
-                rows = np.arange(len(shared.sample))
-            else:
-                lengths, unit = shared.stops - shared.starts, self.pad_multiple
-                room = lengths if unit == 1 else -(-lengths // unit)
-                if caps:
-                    rows = pack_lengths(room, self.seq_len // unit, self.strategy, version=self.packing_version, **caps)
-                else:
-                    rows = self._assign_checked(room, self.seq_len // unit)
-        row_of = np.empty(len(pieces.alone), np.int64)
-        row_of[~pieces.alone] = rows
-        row_of[pieces.alone] = rows.max(initial=-1) + 1 + np.arange(len(row_of) - len(rows))
-        order, row_starts = _gather_rows(row_of, pieces.stops - pieces.starts, int(row_of.max(initial=-1)) + 1)
+    def _choose_rows(self, pieces: _Pieces, metadata: Metadata, prefixes: PrefixIndex | None) -> np.ndarray:
+        if self.strategy == "none":  # a group may be longer than the row that it fits once its prefixes are shared
+            return np.arange(len(pieces.places))
+        if prefixes is not None and self.share_prefixes:
+            return prefixes.rows(pieces[:3], self.seq_len, self.strategy)
+        lengths, unit = pieces.stops - pieces.starts, self.pad_multiple
+        sizes, room = lengths if unit == 1 else -(-lengths // unit), self.seq_len // unit
+        if self.max_patches is None or metadata.patches is None or not metadata.patches.any():
+            return self._assign_checked(sizes, room)
+        caps: dict[str, Any] = {"weights": pieces.first_only(metadata.patches), "max_weight": self.max_patches}
+        return pack_lengths(sizes, room, self.strategy, version=self.packing_version, **caps)
 
-        pieces = pieces.select(order)
-        indices, lengths = window.indices[pieces.sample], pieces.stops - pieces.starts
+    def _measure_rows(
+        self, pieces: _Pieces, row_starts: np.ndarray, window: Window, samples: Samples, prefixes: PrefixIndex | None
+    ) -> Bins:
+        """Bins of pieces that are in the order of their rows."""
+        metadata, lengths = window.metadata, pieces.stops - pieces.starts
         encoder_cost = None if metadata.encoder_cost is None else pieces.first_only(metadata.encoder_cost)
         costs = np.asarray(self.cost_model(lengths, row_starts, encoder_cost), np.int64)
         if samples.counts_by_reading:
-            counts = np.zeros_like(lengths)
+            targets = np.zeros_like(lengths)
         else:
-            counts = samples.count_targets(indices, pieces.starts, pieces.stops)
-            if outlines is not None and self.takes_groups:  # a pair that is cut keeps a beginning of each side
-                for at in np.flatnonzero(lengths < metadata.tokens[pieces.sample]).tolist():
-                    counts[at] = sum(outlines.targets(int(pieces.sample[at]), int(lengths[at])))
-        tokens, targets = sum_by_row(lengths, row_starts), sum_by_row(counts, row_starts)
-        bins = Bins(row_starts, indices, pieces.starts, pieces.stops, tokens, targets, costs)
-        if outlines is not None and self.share_prefixes:
-            bins = outlines.shared(bins, pieces.sample, self.cost_model)
+            targets = samples.count_targets(*window.spans(*pieces[:3]))
+            if prefixes is not None and self.takes_groups:  # a pair that is cut keeps a beginning of each side
+                for at in np.flatnonzero(lengths < metadata.tokens[pieces.places]).tolist():
+                    targets[at] = sum(prefixes.targets(int(pieces.places[at]), int(lengths[at])))
+        bins = Bins(row_starts, *pieces[:3], sum_by_row(lengths, row_starts), sum_by_row(targets, row_starts), costs)
+        if prefixes is not None and self.share_prefixes:
+            bins = prefixes.shared(bins, self.cost_model)
         if self.repacks:
             media = metadata.patches, metadata.encoder_cost
             columns = [np.zeros_like(lengths) if each is None else pieces.first_only(each) for each in media]
-            bins = bins._replace(details=np.stack([counts, *columns], axis=1, dtype=np.int64))
-        return bins, pieces
+            bins = bins._replace(details=np.stack([targets, *columns], axis=1, dtype=np.int64))
+        return bins
 
 
-def _interleave(parts: list[Bins]) -> Bins:
-    """Row j of each part in turn, with empty rows where a part has run out."""
-    longest = max(part.rows for part in parts)
-    joined = Bins.concatenate([*parts, Bins.empty(1)])
-    sizes = np.array([part.rows for part in parts])
-    depth = np.arange(longest)[:, None]
-    return joined.take(np.where(depth < sizes, np.cumsum(sizes) - sizes + depth, joined.rows - 1).ravel())
+def in_dataset(placed: Bins, window: Window) -> Bins:
+    """What `Planner.pack` gave, with the indices and spans that the dataset takes."""
+    indices, starts, stops = window.spans(placed.indices, placed.starts, placed.stops)
+    return placed._replace(indices=indices, starts=starts, stops=stops)
+
+
+def _cut_samples(tokens: np.ndarray, actions: np.ndarray, seq_len: int, splits: bool) -> _Pieces:
+    """Apply each sample's action. Without `splits`, what is to be split stays whole, for `_cut_at_row_ends`."""
+    is_kept, is_cut = (tokens > 0) & (actions != DROP), actions == TRUNCATE
+    if splits and (is_split := actions == SPLIT).any():
+        counts = np.where(is_split, -(-tokens // seq_len), is_kept)
+        places, is_cut = np.repeat(np.arange(len(tokens)), counts), is_cut | is_split
+        starts = expand_ranges(np.zeros_like(counts), counts) * seq_len
+    else:
+        places = np.flatnonzero(is_kept)
+        starts = np.zeros_like(places)
+    stops = tokens[places]
+    if is_cut.any():
+        np.minimum(stops, starts + seq_len, out=stops, where=is_cut[places])
+    return _Pieces(places, starts, stops, (actions == SINGLE)[places])
+
+
+def _cut_at_row_ends(pieces: _Pieces, seq_len: int) -> tuple[_Pieces, np.ndarray]:
+    """The pieces of `packing=concat`, and the row of each that is not alone."""
+    lengths = np.where(pieces.alone, 0, pieces.stops - pieces.starts)
+    begins = np.cumsum(lengths) - lengths
+    first_rows = begins // seq_len
+    counts = np.where(pieces.alone, 1, (begins + lengths - 1) // seq_len - first_rows + 1)
+    rows, parent = expand_ranges(first_rows, counts), np.repeat(np.arange(len(counts)), counts)
+    places, starts, stops, alone = pieces.select(parent)
+    row_begins = starts + rows * seq_len - begins[parent]
+    starts = np.where(alone, starts, np.maximum(starts, row_begins))
+    stops = np.where(alone, stops, np.minimum(stops, row_begins + seq_len))
+    return _Pieces(places, starts, stops, alone), rows[~alone]
+
+
+def _with_targets(pieces: _Pieces, window: Window, masked: np.ndarray, samples: Samples) -> _Pieces:
+    """Leave out the pieces that are known to have no target."""
+    uncounted = window.metadata.uncounted
+    is_asked = (masked if uncounted is None else masked & ~uncounted)[pieces.places]
+    is_kept = ~is_asked
+    if is_asked.any():
+        is_kept[is_asked] = samples.count_targets(*window.spans(*pieces.select(is_asked)[:3])) > 0
+    return pieces.select(is_kept)

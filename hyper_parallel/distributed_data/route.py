@@ -38,7 +38,7 @@ class Route:
     ) -> None:
         self._schedule, self._dataset = schedule, reader.dataset
         self._exchange = None
-        if schedule.source.exchanges:
+        if schedule.exchanges:
             self._exchange = Exchange(reader, peers or Peers((), 0), run_jobs, workers)
         self.samples: Samples = self._exchange or reader.dataset
 

@@ -1,4 +1,4 @@
-"""The stream of bins, cut into steps and dealt to ranks. It touches no payload and no torch."""
+"""The stream of rows, cut into steps and dealt to ranks. It touches no payload and no torch."""
 
 import zlib
 from collections.abc import Generator, Iterator, Sequence
@@ -9,23 +9,28 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.dataset import Dataset
-from hyper_parallel.data.errors import ConfigError, DataError, StateError, check_integer
+from hyper_parallel.data.errors import ConfigError, DataError, check_integer
 from hyper_parallel.data.hashing import derive_seed
-from hyper_parallel.data.mixture.leg import Leg
-from hyper_parallel.data.mixture.pool import Pool
+from hyper_parallel.data.mixture.pool import changed_lengths
+from hyper_parallel.data.mixture.position import PhaseSettings, Position
+from hyper_parallel.data.mixture.sources import EACH_ONCE
 from hyper_parallel.data.samplers import Sampler
-from hyper_parallel.data.windows import Position, Readers
+from hyper_parallel.data.windows import ReadingGroup
 from hyper_parallel.distributed_data.balance import deal_rows, group_rows
-from hyper_parallel.distributed_data.block import Block, Mark
-from hyper_parallel.distributed_data.course import Course
-from hyper_parallel.distributed_data.drawing import Drawing, ThreadedDrawing
+from hyper_parallel.distributed_data.block import Block, WindowStart
 from hyper_parallel.distributed_data.lockstep import level_step
+from hyper_parallel.distributed_data.phases import MAX_BATCH_SIZE, read_phases
 from hyper_parallel.distributed_data.planner import Planner, Samples
-from hyper_parallel.distributed_data.recipe import MAX_BATCH_SIZE, read_phases
+from hyper_parallel.distributed_data.run_order import RunOrder
 from hyper_parallel.distributed_data.schema import Bins
-from hyper_parallel.distributed_data.shortfall import Shortfalls
-from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State
-from hyper_parallel.distributed_data.stats import Stats
+from hyper_parallel.distributed_data.state import Cursor, Grouping
+from hyper_parallel.distributed_data.stats import Stats, count_dropped
+from hyper_parallel.distributed_data.truncation import TruncationReports
+from hyper_parallel.distributed_data.window_planner import ThreadedWindowPlanner, WindowPlanner
+
+# A blend's epochs may be short and many. This many steps at the end of each share their rows, so that the last is
+# not left nearly empty.
+_EVENED_STEPS = 5
 
 
 def check_batch_size(
@@ -52,7 +57,7 @@ def check_phases(phases: Any, micro_batch_size: int, dp_size: int) -> None:
 class Schedule:
     """Which rows make each step, and which rank gets which. Every rank computes the same one.
 
-    `batch_size`, `micro_batches` and the planner's `seq_len` are those before any phase. A block has its own.
+    `batch_size` and the planner's `seq_len` are those before any phase. A block has its own.
     """
 
     def __init__(
@@ -66,194 +71,217 @@ class Schedule:
         dp_size: int,
         drop_last: bool,
         phases: Sequence[Any] = (),
-        order_version: int = STATE_VERSION,
     ) -> None:
         check_batch_size(global_batch_size, micro_batch_size, dp_size)
         check_phases(phases, micro_batch_size, dp_size)
-        self.dataset, self.sampler, self.planner, self.drop_last = dataset, sampler, planner, drop_last
+        self.dataset, self.sampler, self.planner = dataset, sampler, planner
         self.batch_size, self.micro_batch_size, self.dp_size = int(global_batch_size), int(micro_batch_size), dp_size
-        self.micro_batches = self.batch_size // (dp_size * self.micro_batch_size)
         sizes = self.batch_size, self.micro_batch_size, dp_size
-        self.course = Course(dataset, sampler, planner, *sizes, drop_last, read_phases(phases), order_version)
-        self.source, self.sharded, self.balance = self.course.source, self.course.sharded, self.course.balance
-        self.shortfalls = None if planner.keep_all else Shortfalls(dataset, planner)
+        self.order = RunOrder(dataset, sampler, planner, *sizes, drop_last, read_phases(phases))
+        self.is_sharded, self.balance = self.order.is_sharded, self.order.balance
+        self.truncation = None if planner.keep_all else TruncationReports(dataset, planner)
+        self._evens_out = bool(dataset.source_names) and not (self.is_sharded or planner.keep_all)
 
-    def start(self, epoch: int = 0, previous: Cursor | None = None) -> Cursor:
-        return self.course.start(epoch, previous)
-
-    def state(self, cursor: Cursor) -> State:
-        return self.course.state(cursor)
-
-    def resume(self, saved: State) -> Cursor:
-        return self.course.resume(saved)
+    @property
+    def exchanges(self) -> bool:
+        """Whether the run is on the exchange route."""
+        return self.order.mixture.exchanges
 
     def micro_batches_of(self, batch_size: int) -> int:
+        """Each rank's micro-batches in a step of so many rows."""
         return batch_size // (self.dp_size * self.micro_batch_size)
 
     def blocks(
-        self, cursor: Cursor, samples: Samples, readers: Readers | None = None, threads: int = 1
+        self, cursor: Cursor, samples: Samples, ranks: ReadingGroup | None = None, threads: int = 1
     ) -> Iterator[Block]:
         """The rest of the cursor's epoch. Only the last block can be empty. `threads` are for measured data."""
-        course = self.course
-        drawing = ThreadedDrawing(course, samples, threads) if threads > 1 else Drawing(course, samples, readers)
+        order = self.order
+        if threads > 1:
+            planner: WindowPlanner = ThreadedWindowPlanner(order.mixture, samples, threads)
+        else:
+            planner = WindowPlanner(order.mixture, samples, ranks)
         coming: Cursor | None = cursor
-        with closing(drawing):
+        with closing(planner):
             while coming is not None:
-                leg = course.timeline.at(coming.total)
-                coming = yield from self._leg_blocks(course.enter(coming, leg), leg, coming is not cursor, drawing)
+                settings = order.settings_at(coming)
+                is_counted = coming is not cursor
+                coming = yield from self._phase_blocks(order.enter(coming, settings), settings, is_counted, planner)
 
-    def _leg_blocks(
-        self, cursor: Cursor, leg: Leg, is_counted: bool, drawing: Drawing
+    def _phase_blocks(
+        self, cursor: Cursor, settings: PhaseSettings, is_counted: bool, planner: WindowPlanner
     ) -> Generator[Block, None, Cursor | None]:
-        """Up to the epoch's end, or else to the next phase, whose cursor is returned."""
-        size, course = leg.global_batch_size, self.course
-        until = course.timeline.next_start(cursor.total)
-        position, resumed = cursor.window, cursor if cursor.bins else None
-        held, marks, counts = Bins.empty(), [], []
-        while True:
-            bins, stats, mark, after, last = self._plan(position, cursor, resumed, held.rows, leg, drawing)
-            marks.append(mark)
-            counts.append((held.rows, Stats() if resumed and is_counted else stats))
-            held = Bins.concatenate([held, bins]) if held.rows else bins
-            position, resumed = after, None
-            # The epoch's last step must be known as such when it is delivered, so something is always held back.
-            steps = held.rows // size - 1 if leg.drop_last else (held.rows - 1) // size
-            is_cut = False
-            if until is not None and steps > 0:
-                reached = held.tokens[: steps * size].reshape(steps, size).sum(axis=1).cumsum() + cursor.total >= until
-                is_cut = bool(reached[-1])
-                steps = int(reached.argmax()) + 1 if is_cut else steps
-            block = Block(held, size, cursor, marks, {}, Bins.empty(), None, leg.seq_len, course.keys)
-            if last and not is_cut:
-                yield self._last_block(block, leg, counts, course.following(cursor.epoch + 1, position))
-                return None
-            if steps > 0:
-                rows = steps * size
-                first = block.mark_at(rows)
-                due = [count for count in counts if count[0] < rows]
-                block = replace(block, bins=held.between(0, rows), held=held.between(rows, held.rows))
-                cursor = block.cursor(steps)
-                if is_cut:
-                    # Windows that have no row lie behind the cursor, and the window at it may be drawn anew.
-                    due += [count for count in counts if count[0] == rows][:-1]
-                    plan = marks[first].plan
-                    if plan and cursor.bins and not course.timeline.at(cursor.total).keeps_rows_of(leg):
-                        due.append((rows, plan.uncounted(cursor.bins)))
-                pooled = _keep_only(drawing.loaded, marks[first:])
-                yield replace(block, counts=_by_step(due, size, steps), pooled=pooled)
-                if is_cut:
-                    return cursor
-                held, marks = block.held, [mark._replace(row=mark.row - rows) for mark in marks[first:]]
-                counts = [(row - rows, stats) for row, stats in counts if row >= rows]
+        """The blocks up to the epoch's end, or up to the next phase, whose first cursor is then returned.
 
-    def _plan(
+        is_counted: an earlier block has counted the window that the cursor stands in.
+        """
+        size, order = settings.global_batch_size, self.order
+        until = order.phase_schedule.next_start(cursor.total)
+        position, resumed = cursor.window, cursor if cursor.bins else None
+        held = Bins.empty(cursor.begun.rows if cursor.begun else 0)
+        windows: list[WindowStart] = []
+        counts: list[tuple[int, Stats]] = []
+        while True:
+            window = self._plan_window(planner, position, settings, cursor.epoch, resumed, held.rows)
+            bins, drawn = window.plan.bins, window.plan.window
+            if resumed:
+                bins = bins.between(resumed.bins, bins.rows)
+                counts.append((0, Stats(tokens_read=0 if is_counted else int(bins.tokens.sum()))))
+            else:
+                counts.append((held.rows, window.plan.stats))
+            windows.append(window)
+            held = Bins.concatenate([held, bins]) if held.rows else bins
+            position, resumed = drawn.after.in_next_epoch() if drawn.ends_epoch else drawn.after, None
+            is_last = drawn.ends_epoch and not self._needs_longer_epoch(cursor, settings, held.rows, position)
+
+            step_rows = self._step_rows(held.rows, settings, is_last, cursor.begun is not None)
+            is_cut = False
+            if until is not None:
+                # A phase that begins after an epoch's last step is entered with the next epoch.
+                ends = step_rows[1 : len(step_rows) - is_last]
+                before = cursor.total + (sum(cursor.begun.tokens.values()) if cursor.begun else 0)
+                reached = np.flatnonzero(held.tokens.cumsum()[ends - 1] + before >= until)
+                if is_cut := bool(len(reached)):
+                    step_rows = step_rows[: reached[0] + 2]
+            rows = int(step_rows[-1])
+            if not rows and not is_last:
+                continue
+            block = Block(held.between(0, rows), step_rows, size, settings.seq_len, cursor, order.mixture.keys, windows)
+            held = held.between(rows, held.rows)
+            if is_last and not is_cut:
+                counts.append((rows, count_dropped(held)))
+                yield self._check_epoch(replace(block, following=position, window_counts=counts), held.rows)
+                return None
+
+            first, cursor = block.window_at(rows), block.cursor(block.steps)
+            due = [count for count in counts if count[0] < rows]
+            if is_cut:
+                # Windows that have no row lie behind the cursor, and the rest of the one at it may be drawn anew.
+                due += [count for count in counts if count[0] == rows][:-1]
+                if cursor.bins and not order.settings_at(cursor).keeps_rows_of(settings):
+                    due.append((rows, windows[first].plan.stats_after(cursor.bins).negated()))
+            windows = [each._replace(row=each.row - rows) for each in windows[first:]]
+            pooled = planner.keep_pools_of([each.plan for each in windows])
+            yield replace(block, held=held, pooled=pooled, window_counts=due)
+            if is_cut:
+                return cursor
+            counts = [(row - rows, stats) for row, stats in counts if row >= rows]
+
+    def _plan_window(
         self,
+        planner: WindowPlanner,
         position: Position,
-        cursor: Cursor,
+        settings: PhaseSettings,
+        epoch: int,
         resumed: Cursor | None,
         row: int,
-        leg: Leg,
-        drawing: Drawing,
-    ) -> tuple[Bins, Stats, Mark, Position, bool]:
-        """The window's rows that are still to come, its counts and mark, the next one's start, and if it is last."""
-        course, samples, plan = self.course, drawing.samples, None
-        if course.mixture is None:
-            window = self.source.window(cursor.epoch, position, drawing.readers)
-            bins, stats = self.planner.plan(window, samples)
-        else:
-            plan, bins, stats, window = drawing.window(position, leg)
-        if self.shortfalls is not None:
-            self.shortfalls.see(window, None if samples.counts_by_reading else samples.count_targets)
-        checksum = zlib.crc32(bins.stops.astype("<i8").data, zlib.crc32(bins.row_starts.astype("<i8").data))
-        grouping, ungrouped, size = resumed.grouping if resumed else None, bins, leg.global_batch_size
-        if leg.regroups and not resumed:
-            grouping = {"batch_size": size, "offset": row % size, "costs": course.cost_fingerprint()}
-        if grouping is not None and bins.rows:
-            key = derive_seed(self.sampler.seed, "steps", cursor.epoch, checksum)
-            order = group_rows(bins.costs, grouping["batch_size"], grouping["offset"], key)
-            bins, plan = bins.take(order), plan and plan.take(order)
-        if resumed:
-            if checksum != resumed.checksum or resumed.bins >= bins.rows:
-                raise StateError(
-                    "The state's window no longer packs as it did, so the data's lengths or order have changed "
-                    "since it was saved. Restore the data, or start a new run."
-                )
-            bins, row = bins.between(resumed.bins, bins.rows), -resumed.bins
-            stats = Stats(tokens_read=int(bins.tokens.sum()))
-        mark = Mark(row, position, window.here, checksum, grouping, window.metadata.tokens, ungrouped, plan)
-        return bins, stats, mark, window.after, window.last
+    ) -> WindowStart:
+        """The window that comes after `row` rows of a block, or the one that `resumed` stands in."""
+        plan, samples = planner.plan(position, settings), planner.samples
+        if self.truncation is not None and self.truncation.wants_window:
+            self.truncation.see(plan.window.whole_samples(), samples)
+        ungrouped = plan.bins
+        checksum, grouping, order = self.group_window(ungrouped, settings, epoch, resumed, row)
+        plan = plan if order is None else plan.take(order)
+        return WindowStart(-resumed.bins if resumed else row, plan, checksum, grouping, ungrouped)
 
-    def _last_block(self, block: Block, leg: Leg, counts: list[tuple[int, Stats]], following: Position) -> Block:
-        bins, size, planned = block.bins, block.batch_size, block.bins.rows
-        if leg.drop_last:
-            bins, tail = bins.between(0, planned - planned % size), bins.between(planned - planned % size, planned)
-            dropped = Stats(dropped_samples=int((tail.starts == 0).sum()), dropped_tokens=int(tail.tokens.sum()))
-            counts = [*counts, (planned, dropped)]
-        else:
-            bins = Bins.concatenate([bins, Bins.empty(-planned % size)])
-        if not bins.rows and not block.start.epoch_step:
-            if self.course.has_run_out(block.start):
-                raise DataError(
-                    f"Every source has reached its max_passes, after {block.start.total:,} tokens. "
-                    "Raise one, add data, or end the run here."
-                )
-            # What is left of a fraction of a pass may be less than a step.
-            if not self.course.has_run_out(block.start._replace(window=following)):
-                raise _no_step(planned, size)
-        return replace(block, bins=bins, counts=_by_step(counts, size, bins.rows // size), following=following)
+    def group_window(
+        self, bins: Bins, settings: PhaseSettings, epoch: int, resumed: Cursor | None, row: int
+    ) -> tuple[int, Grouping | None, np.ndarray | None]:
+        """A window's checksum, and under `balance=window` its grouping and the new order of its rows."""
+        checksum = zlib.crc32(np.ascontiguousarray(bins.row_starts, "<i8").data)
+        checksum = zlib.crc32(np.ascontiguousarray(bins.stops, "<i8").data, checksum)
+        if resumed and (checksum != resumed.checksum or resumed.bins >= bins.rows):
+            raise changed_lengths()
+        grouping, size = resumed.grouping if resumed else None, settings.global_batch_size
+        if settings.grouped_steps and not resumed:
+            grouping = Grouping(size, row % size, self.order.cost_fingerprint())
+        if grouping is None or not bins.rows:
+            return checksum, grouping, None
+        key = derive_seed(self.sampler.seed, "steps", epoch, checksum)
+        return checksum, grouping, group_rows(bins.costs, grouping.batch_size, grouping.offset, key)
+
+    def _needs_longer_epoch(self, cursor: Cursor, settings: PhaseSettings, rows: int, following: Position) -> bool:
+        """Whether a whole epoch of sources that may repeat fills less than half a step. It then takes in the next."""
+        mixture = self.order.mixture
+        if not self._evens_out or settings.drop_last or mixture.stopping_strategy(settings) == EACH_ONCE:
+            return False
+        is_short = not cursor.epoch_step and cursor.begun is None and 0 < 2 * rows < settings.global_batch_size
+        return is_short and not mixture.has_run_out(following, settings)
+
+    def _step_rows(self, rows: int, settings: PhaseSettings, is_last: bool, is_begun: bool) -> np.ndarray:
+        """Where the steps begin that can be made of so many rows, and where the last of them ends.
+
+        A step's size depends only on the rows that are left in the epoch, so a resume finds the same one.
+        """
+        size = settings.global_batch_size
+        if settings.drop_last:
+            # An epoch's last step must be known as such when it is delivered, so one is held back until the end.
+            return np.arange(max(rows // size - (not is_last), 0) + 1) * size
+        held_back = _EVENED_STEPS if self._evens_out else 1
+        edges = list(range(0, max(rows - (held_back - 1) * size, 1), size))
+        while is_last and (left := rows - edges[-1]):
+            steps = -(-left // size)
+            last_step = min(-(-2 * size // 3), left // steps)
+            is_even = left - (steps - 1) * size >= last_step or (is_begun and len(edges) == 1)
+            edges.append(edges[-1] + (min(size, left) if is_even else -(-(left - last_step) // (steps - 1))))
+        return np.array(edges)
+
+    def _check_epoch(self, block: Block, dropped_rows: int) -> Block:
+        """Refuse an epoch that delivers no step. `block` is its last one."""
+        start, order = block.start, self.order
+        if (steps := start.epoch_step + block.steps) > start.emptied_steps + len(block.emptied_steps):
+            return block
+        if order.has_run_out(start):
+            raise DataError(
+                f"Every source has reached its max_passes, after {start.total:,} tokens. "
+                "Raise one, add data, or end the run here."
+            )
+        # What is left of a fraction of a pass may be less than a step.
+        if order.has_run_out(block.cursor(block.steps)):
+            return block
+        if steps:
+            raise DataError("The epoch has no sample to train on, because data.exclude names them all.")
+        if dropped_rows:
+            raise ConfigError(
+                f"The data fills {dropped_rows} rows, so dropping the last step leaves no step of {block.batch_size}. "
+                "Lower dataloader.global_batch_size, or set dataloader.drop_last=false."
+            )
+        raise DataError(
+            "The epoch has no sample to train on: each one is empty, has no target within packing.seq_len, "
+            "or is dropped by packing.oversized. Raise packing.seq_len, or check the data with task=verify."
+        )
 
     def deal(self, block: Block, steps: np.ndarray, balanced: bool = True) -> np.ndarray:
-        """The block's row numbers as [step, rank, row], for some of its steps. `dealt` has what ranks get."""
+        """The block's row numbers as [step, rank, row], for some of its steps. `dealt` has what the ranks get."""
         rows = np.arange(block.batch_size)
-        if self.sharded:
+        if self.is_sharded:
             dealt = rows.reshape(1, -1, self.dp_size).transpose(0, 2, 1)
-        elif self.balance == "none" or not balanced:
-            dealt = rows.reshape(-1, self.dp_size, self.micro_batch_size).transpose(1, 0, 2)
-            dealt = dealt.reshape(1, self.dp_size, -1)
         else:
-            dealt = deal_rows(block.bins.costs.reshape(-1, block.batch_size)[steps], self.dp_size)
+            in_turn = rows.reshape(-1, self.dp_size, self.micro_batch_size).transpose(1, 0, 2)
+            dealt = in_turn = in_turn.reshape(1, self.dp_size, -1)
+            if balanced and self.balance != "none":
+                dealt = deal_rows(block.bins.costs.reshape(-1, block.batch_size)[steps], self.dp_size)
+                if block.start.begun is not None:  # its empty first rows stand for the micro-batches that it has had
+                    dealt[steps == 0] = in_turn
         return dealt + steps[:, None, None] * block.batch_size
 
     @property
-    def levels(self) -> bool:
-        """Whether each step is worked on by `balance=lockstep`, which takes milliseconds."""
+    def repacks_steps(self) -> bool:
+        """Whether `balance=lockstep` works on each step, which takes milliseconds."""
         return self.balance == "lockstep" and self.dp_size > 1
 
     def dealt(self, block: Block, steps: np.ndarray, keep: bool = False) -> tuple[Bins, np.ndarray]:
         """Rows, and which of them the ranks get in these steps, as [step, rank, row]. `keep` is for a second call."""
         dealt = self.deal(block, steps)
-        if not self.levels:
+        if not self.repacks_steps:
             return block.bins, dealt
         layout, parts = (block.seq_len, self.dp_size, self.micro_batch_size), []
         for step, rows in zip(steps.tolist(), dealt, strict=True):
-            known = block.levelled.pop(step, None)
-            parts.append(known or level_step(block.bins.take(rows.ravel()), self.planner, *layout))
+            if (bins := block.levelled.pop(step, None)) is None:
+                bins = block.planned.take(rows.ravel())
+                if step or block.start.begun is None:
+                    bins = level_step(bins, self.planner, *layout)
+            parts.append(bins.without_excluded())
             if keep:
                 block.levelled[step] = parts[-1]
         return Bins.concatenate([Bins.empty(), *parts]), np.arange(dealt.size).reshape(dealt.shape)
-
-
-def _no_step(rows: int, size: int) -> Exception:
-    if rows:
-        return ConfigError(
-            f"The data fills {rows} rows, so dropping the last step leaves no step of {size}. "
-            "Lower dataloader.global_batch_size, or set dataloader.drop_last=false."
-        )
-    return DataError(
-        "The epoch has no sample to train on: each one is empty, has no target within packing.seq_len, "
-        "or is dropped by packing.oversized. Raise packing.seq_len, or check the data with task=verify."
-    )
-
-
-def _keep_only(loaded: dict[str, Any], marks: Sequence[Mark]) -> list[np.ndarray]:
-    """Forget the pools that these windows do not draw from. Returns the indices of the others' samples."""
-    for name in loaded.keys() - {name for mark in marks if mark.plan for name in mark.plan.drawn.used}:
-        del loaded[name]
-    return [(each.records if isinstance(each, Pool) else each).indices for each in loaded.values()]
-
-
-def _by_step(counts: list[tuple[int, Stats]], batch_size: int, steps: int) -> dict[int, Stats]:
-    due: dict[int, Stats] = {}
-    for row, stats in counts:
-        due.setdefault(max(min(row // batch_size, steps - 1), 0), Stats()).add(stats)
-    return due

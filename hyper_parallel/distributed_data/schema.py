@@ -32,11 +32,15 @@ class PackingBinPlan:
 
 
 class Bins(NamedTuple):
-    """Many bins as int64 arrays. Row r holds samples `row_starts[r]` to `row_starts[r + 1]`.
+    """Many rows as int64 arrays. Row r holds the samples `row_starts[r]` to `row_starts[r + 1]`.
 
-    `indices`, `starts` and `stops` have an entry a sample; `tokens`, `targets` and `costs` have one a row.
-    So has `shared`, where prefixes are shared: the tokens that the row does not hold again.
-    `details`, where rows may be packed again, is [samples, 3]: each one's targets, patches and encoder cost.
+    `indices`, `starts` and `stops` have an entry for each sample, and `tokens`, `targets` and `costs` for each row.
+
+    shared: where prefixes are shared, the tokens of each row that it does not hold a second time.
+    details: where rows may be packed again, each sample's targets, patches and encoder cost, as [samples, 3].
+    fractions: in a blend, how much of its whole sample each entry is, as floats.
+    exclusions: [samples, 3], which is 0 except for a sample that an `exclude` list names. That has a 1, its targets,
+        and the shared tokens that its row loses with it.
     """
 
     row_starts: np.ndarray
@@ -48,6 +52,8 @@ class Bins(NamedTuple):
     costs: np.ndarray
     shared: np.ndarray | None = None
     details: np.ndarray | None = None
+    fractions: np.ndarray | None = None
+    exclusions: np.ndarray | None = None
 
     @property
     def widths(self) -> np.ndarray:
@@ -67,16 +73,17 @@ class Bins(NamedTuple):
 
     @classmethod
     def concatenate(cls, parts: Sequence["Bins"]) -> "Bins":
-        """The rows of all parts, in order."""
-        sizes = np.concatenate([[0], *(np.diff(part.row_starts) for part in parts)])
-        joined = cls(np.cumsum(sizes), *map(np.concatenate, zip(*(part[1:7] for part in parts), strict=True)))
-        filled = [part for part in parts if len(part.indices)]
-        details = [part.details for part in filled if part.details is not None]
-        if details and len(details) == len(filled):
-            joined = joined._replace(details=np.concatenate(details))
-        if all(part.shared is None for part in parts):
-            return joined
-        return joined._replace(shared=joined.tokens - np.concatenate([part.widths for part in parts]))
+        """The rows of all parts, in order. Where only some have an optional column, the others get zeros."""
+        columns = {}
+        for name in cls._fields[1:]:
+            given = [getattr(part, name) for part in parts]
+            if (like := next((each for each in given if each is not None), None)) is not None:
+                sizes = (len(part.indices if name in _BY_SAMPLE else part.tokens) for part in parts)
+                filled = zip(given, sizes, strict=True)
+                columns[name] = np.concatenate(
+                    [np.zeros((size, *like.shape[1:]), like.dtype) if own is None else own for own, size in filled]
+                )
+        return cls(np.cumsum(np.concatenate([[0], *(np.diff(part.row_starts) for part in parts)])), **columns)
 
     def take(self, rows: np.ndarray) -> "Bins":
         """These rows, in this order."""
@@ -84,18 +91,35 @@ class Bins(NamedTuple):
         sizes = self.row_starts[rows + 1] - firsts
         row_starts = np.zeros(len(rows) + 1, np.int64)
         np.cumsum(sizes, out=row_starts[1:])
-        return self._select(row_starts, expand_ranges(firsts, sizes), rows)
+        return self.select(row_starts, expand_ranges(firsts, sizes), rows)
 
     def between(self, first: int, stop: int) -> "Bins":
         """The rows from `first` up to `stop`."""
         row_starts = self.row_starts[first : stop + 1]
-        return self._select(row_starts - row_starts[0], slice(row_starts[0], row_starts[-1]), slice(first, stop))
+        return self.select(row_starts - row_starts[0], slice(row_starts[0], row_starts[-1]), slice(first, stop))
 
-    def _select(self, row_starts: np.ndarray, samples: Any, rows: Any) -> "Bins":
-        by_sample = self.indices[samples], self.starts[samples], self.stops[samples]
-        shared = None if self.shared is None else self.shared[rows]
-        details = None if self.details is None else self.details[samples]
-        return Bins(row_starts, *by_sample, self.tokens[rows], self.targets[rows], self.costs[rows], shared, details)
+    def select(self, row_starts: np.ndarray, samples: Any, rows: Any) -> "Bins":
+        """With these entries of the columns by sample, and these of the columns by row."""
+        columns = zip(self._fields[1:], self[1:], strict=True)
+        selected = (own if own is None else own[samples if name in _BY_SAMPLE else rows] for name, own in columns)
+        return Bins(row_starts, *selected)  # type: ignore[arg-type]
+
+    def without_excluded(self) -> "Bins":
+        """The same rows with the excluded samples left out. Their costs stay, so they go to the same ranks."""
+        if self.exclusions is None:
+            return self
+        is_kept = self.exclusions[:, 0] == 0
+        kept = self.select(np.concatenate([[0], np.cumsum(is_kept)])[self.row_starts], is_kept, slice(None))
+        targets, shared = (sum_by_row(column, self.row_starts) for column in self.exclusions.T[1:])
+        return kept._replace(
+            tokens=sum_by_row(kept.stops - kept.starts, kept.row_starts),
+            targets=self.targets - targets,
+            shared=None if self.shared is None else self.shared - shared,
+            exclusions=None,
+        )
+
+
+_BY_SAMPLE = frozenset({"indices", "starts", "stops", "details", "fractions", "exclusions"})
 
 
 def sum_by_row(values: np.ndarray, row_starts: np.ndarray) -> np.ndarray:

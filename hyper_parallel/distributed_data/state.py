@@ -1,4 +1,4 @@
-"""The cursor, and the stored state that holds it."""
+"""A loader's cursor, and the stored state that holds it."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -7,27 +7,48 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import StateError
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.windows import Position
-from hyper_parallel.distributed_data.recipe import History
+from hyper_parallel.data.mixture.encoding import damaged_state, from_json, pack_json, to_json, unpack_json
+from hyper_parallel.data.mixture.position import Position, SourceIdentity
+from hyper_parallel.distributed_data.phases import Change, History
 
 STATE_FORMAT = "hyper_parallel.loader"
-# A state's version is that of the order which it is a place in.
-STATE_VERSION = 2
+STATE_VERSION = 3
 _NUMBERS = ("epoch", "step", "epoch_step", "bins", "checksum", "micro_batch")
 _NESTED = ("window", "grouping", "data", "settings", "layout")
-# Where version 1 keeps its tokens, among the keys of its window.
-_TOKENS = "tokens seen"
+
+
+class Grouping(NamedTuple):
+    """How `balance=window` ordered a window's rows. `offset` rows of its first step came from the window before."""
+
+    batch_size: int
+    offset: int
+    costs: str
+
+
+class BegunStep(NamedTuple):
+    """A step that was begun in another order, and is finished with the next rows of this one.
+
+    rows, tokens: what it has delivered, with the tokens by source key.
+    targets, samples: its totals as they were planned. Its loss goes on being divided by those.
+    """
+
+    rows: int
+    tokens: dict[str, int]
+    targets: int
+    samples: int
 
 
 class Cursor(NamedTuple):
     """The start of the next step to finish, and how many of its micro-batches were delivered.
 
-    step, epoch_step: the steps finished in all epochs, and in this one.
-    bins: how many of the window's bins were delivered. With none, the next two and `rest` are unset.
-    checksum: of the window's plan, to notice data that changed where its fingerprint does not look.
-    grouping: the batch size, offset and cost model that `balance=window` ordered the window with.
-    tokens: each source's in the finished steps, by key; None in a run that began before they were counted.
-    rest: gives the place from which just the undelivered pieces are drawn, without planning the window again.
+    step, epoch_step: the steps that are finished in all epochs, and in this one.
+    window: the position at which the current window begins.
+    bins: how many of that window's rows were delivered. With none, `checksum`, `grouping` and `rest` are unset.
+    checksum: of the window's rows. It shows a change to the data that its fingerprint does not see.
+    tokens: each source's tokens in the finished steps, by key.
+    counts_all_tokens: false in a run that began before states counted tokens.
+    emptied_steps: the steps of this epoch that were passed over because all their samples are excluded.
+    rest: gives the position from which just the undelivered pieces are drawn, without planning the window again.
     """
 
     epoch: int
@@ -36,103 +57,144 @@ class Cursor(NamedTuple):
     window: Position
     bins: int = 0
     checksum: int = 0
-    grouping: dict[str, Any] | None = None
+    grouping: Grouping | None = None
     micro_batch: int = 0
-    tokens: dict[str, int] | None = None
+    tokens: dict[str, int] = {}  # noqa: RUF012  it is never changed
+    counts_all_tokens: bool = True
+    emptied_steps: int = 0
+    begun: BegunStep | None = None
     history: History = ()
     rest: Callable[[], Position] | None = None
 
     @property
     def total(self) -> int:
-        return sum((self.tokens or {}).values())
+        """The tokens in the finished steps."""
+        return sum(self.tokens.values())
 
     def undelivered(self) -> Position:
+        """The position from which all that has not been delivered is drawn."""
         return self.window if self.rest is None else self.rest()
+
+    def at(self, position: Position) -> "Cursor":
+        """The same step, at the start of the window that begins at a position."""
+        return self._replace(window=position, bins=0, checksum=0, grouping=None, rest=None)
+
+    def place(self) -> "Cursor":
+        """Only what says where its step begins."""
+        return self._replace(micro_batch=0, history=(), rest=None)
+
+    def packed(self) -> str:
+        """Its `place` as short text, for `unpack_cursor`."""
+        return pack_json(to_json(self.place()))
+
+
+def unpack_cursor(text: str) -> Cursor:
+    return from_json(Cursor, unpack_json(text))
 
 
 class State(NamedTuple):
-    """`data` and `settings` must match to resume; `layout` must match only inside a step.
+    """A cursor, and what it is a place in.
 
-    sources: in version 2, each one's name and shards, by key. They say how `data` may differ.
+    sources: each one's name and shards, by key. They say how the data may differ on resume.
+    settings: what must be the same to resume.
+    layout: what must be the same to resume inside a step.
     """
 
     cursor: Cursor
-    data: dict[str, str]
+    sources: dict[str, SourceIdentity]
     settings: dict[str, Any]
     layout: dict[str, Any] | None
-    sources: dict[str, Any] | None = None
-
-    @property
-    def version(self) -> int:
-        return 1 if self.sources is None else 2
 
     def to_dict(self) -> dict[str, Any]:
         """Flat, with the same keys in every version: torch.distributed.checkpoint loads the keys that it is shown."""
         cursor = self.cursor
-        values = {**cursor._asdict(), **self._asdict(), "layout": self.layout if cursor.micro_batch else None}
-        if self.sources is not None:
-            window: dict[str, Any] = {
-                "start": cursor.window,
-                "rest": cursor.rest and cursor.rest(),
-                "tokens": cursor.tokens,
-            }
-            window |= {"history": cursor.history, "sources": self.sources}
-            values["window"] = {**window, "digest": fingerprint(window)}
-        elif cursor.tokens is not None:
-            values["window"] = {**cursor.window, _TOKENS: cursor.tokens}
-        text = {name: json.dumps(values[name], sort_keys=name == "window", separators=(",", ":")) for name in _NESTED}
-        return {"format": STATE_FORMAT, "version": self.version, **{name: values[name] for name in _NUMBERS}, **text}
+        fields = to_json(cursor._replace(history=(), rest=None))
+        window = {name: value for name, value in fields.items() if name not in (*_NUMBERS, "grouping")}
+        window |= {"history": _write_history(cursor.history), "rest": cursor.rest and to_json(cursor.rest())}
+        data = to_json(self.sources)
+        nested = {
+            "window": {**window, "digest": fingerprint(window, data)},
+            "grouping": to_json(cursor.grouping),
+            "data": data,
+            "settings": self.settings,
+            "layout": self.layout if cursor.micro_batch else None,
+        }
+        return {
+            "format": STATE_FORMAT,
+            "version": STATE_VERSION,
+            **{name: getattr(cursor, name) for name in _NUMBERS},
+            **{name: json.dumps(nested[name], sort_keys=name == "window", separators=(",", ":")) for name in _NESTED},
+        }
 
     @classmethod
     def from_dict(cls, saved: Any) -> "State":
-        if not isinstance(saved, Mapping) or saved.get("format") != STATE_FORMAT:
-            raise StateError("This is not a hyper_parallel loader state. Pass what loader.state_dict() returned.")
-        if saved.get("version") not in range(1, STATE_VERSION + 1):
-            raise StateError(
-                f"The loader state has format version {saved.get('version')}, and this release reads up to version "
-                f"{STATE_VERSION}. Upgrade hyper_parallel."
-            )
-        cursor = Cursor(**{name: _read(saved, name) for name in (*_NUMBERS, "window", "grouping")})
-        window, sources = cursor.window, None
-        if saved["version"] == 1:
-            cursor = cursor._replace(tokens=window.pop(_TOKENS, None if cursor.step else {}))
-        elif window.pop("digest", None) != fingerprint(window):
-            raise StateError("The loader state is damaged: its window is missing or wrong.")
-        else:
-            sources, rest = window["sources"], window["rest"] and window["rest"].copy
-            cursor = cursor._replace(
-                window=window["start"], tokens=window["tokens"], history=tuple(window["history"]), rest=rest
-            )
-        return cls(cursor, _read(saved, "data"), _read(saved, "settings"), _read(saved, "layout"), sources)
-
-    def check(self, current: "State") -> None:
-        """Refuse to resume under `current` unless that is exact, naming what changed."""
-        if changes := _changes(self.settings, current.settings):
-            raise StateError(f"The state cannot be resumed exactly: {changes}. Set that back, or start a new run.")
-        for name in sorted(self.data.keys() & current.data.keys()) if self.sources is None else ():
-            if self.data[name] != current.data[name]:
-                raise StateError(
-                    f"The state was saved with other data: the fingerprint of {name} was {self.data[name]} and is "
-                    f"{current.data[name]}. Check its path, split, tokenizer, transform and other options."
-                )
-        if self.cursor.micro_batch and (changes := _changes(self.layout or {}, current.layout or {})):
-            raise StateError(
-                f"The state was saved inside a step, so it resumes only on the same layout: {changes}. "
-                "Set that back, or load a state that was saved at a step's end."
-            )
+        """From a state of today's version."""
+        values = read_values(saved)
+        window, data = values["window"], values["data"]
+        if window.pop("digest", None) != fingerprint(window, data):
+            raise damaged_state()
+        history, rest = _read_history(window.pop("history")), from_json(Position, window.pop("rest"))
+        cursor = from_json(Cursor, {**window, **{name: values[name] for name in (*_NUMBERS, "grouping")}})
+        cursor = cursor._replace(history=history, rest=None if rest is None else lambda: rest)
+        return cls(cursor, from_json(dict[str, SourceIdentity], data), values["settings"], values["layout"])
 
 
-def _read(saved: Mapping[str, Any], name: str) -> Any:
+def read_values(saved: Any) -> dict[str, Any]:
+    """The checked values of a state of any version, with its nested parts parsed."""
+    if not isinstance(saved, Mapping) or saved.get("format") != STATE_FORMAT:
+        raise StateError("This is not a hyper_parallel loader state. Pass what loader.state_dict() returned.")
+    if saved.get("version") not in range(1, STATE_VERSION + 1):
+        raise StateError(
+            f"The loader state has format version {saved.get('version')}, and this release reads up to version "
+            f"{STATE_VERSION}. Upgrade hyper_parallel."
+        )
+    return {"version": saved["version"], **{name: _read_value(saved, name) for name in (*_NUMBERS, *_NESTED)}}
+
+
+def _read_value(saved: Mapping[str, Any], name: str) -> Any:
     with suppress(KeyError, TypeError, ValueError):
         value = json.loads(saved[name]) if name in _NESTED else saved[name]
         if name in _NUMBERS and type(value) is int and value >= 0:
             return value
         if name in _NESTED and (isinstance(value, dict) or (value is None and name in ("grouping", "layout"))):
             return value
-    raise StateError(f"The loader state is damaged: its {name} is missing or wrong.")
+    raise damaged_state(name)
 
 
-def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str:
+def _write_history(history: History) -> list[dict[str, Any]]:
+    """Each change holds only the settings that differ from those before it."""
+    changes, before = [], dict[str, Any]()
+    for change in map(to_json, history):
+        settings = change["settings"]
+        changes.append({**change, "settings": {name: own for name, own in settings.items() if before.get(name) != own}})
+        before = settings
+    return changes
+
+
+def _read_history(changes: list[dict[str, Any]]) -> History:
+    history, settings = [], dict[str, Any]()
+    for change in changes:
+        settings |= change["settings"]
+        history.append(from_json(Change, {**change, "settings": settings}))
+    return tuple(history)
+
+
+def check_settings(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    """Refuse to resume under other settings, naming what has changed."""
+    if changes := _describe_changes(saved, current):
+        raise StateError(f"The state cannot be resumed exactly: {changes}. Set that back, or start a new run.")
+
+
+def check_layout(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    """Refuse to resume inside a step whose rows would be dealt otherwise."""
+    if changes := _describe_changes(saved, current):
+        raise StateError(
+            f"The state was saved inside a step, so it resumes only on the same layout: {changes}. "
+            "Set that back, or load a state that was saved at a step's end."
+        )
+
+
+def _describe_changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str:
     return "; ".join(
         f"{name} was {saved.get(name)} and is {current.get(name)}"
         for name in {**saved, **current}

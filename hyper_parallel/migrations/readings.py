@@ -3,12 +3,8 @@
 That release passed over every column that it had no name for. It trained on the history of a DPO record and not on
 `chosen`, on the bad answers of a KTO file, and on a packed row as one sample.
 
-To migrate a state, replay its order over the old dataset. A record is done if any of its tokens was delivered. Every
-other record is to come as it is read today, even one that the old order had passed because it gave no sample.
-
-- A cached dataset's fingerprint is of its tokens. Where a state's differs, `find_old_reading` gives the old dataset.
-- The fingerprint of a stream, or of an uncached dataset, is of its raw records, so it is the same under both readings.
-  Where the replayed window's checksum differs, replay it over `as_first_read(dataset)`, which has the same addresses.
+A state's order is replayed over the old dataset. A record is done if any of its tokens was delivered. Every other
+record is to come as it is read today, even one that the old order had passed because it gave no sample.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,9 +16,15 @@ from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.dataset import Dataset, Origin
 from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.indexed import IndexedDataset
+from hyper_parallel.data.mixture.position import RecordRange, SourcePosition
+from hyper_parallel.data.mixture.readers import PoolSamples, SourceReader
 from hyper_parallel.data.online.record_values import find_column
 from hyper_parallel.data.text.text_transform import TextConversationTransform
 from hyper_parallel.data.transform import Outcome, Transform
+from hyper_parallel.data.windows import ReadingGroup
+from hyper_parallel.distributed_data.planner import Planner
+from hyper_parallel.migrations.order_1 import OldSource
+from hyper_parallel.migrations.undelivered import OpenPool, whole_spans
 
 # All the columns that the first release read, beside those that data.keys named.
 _MESSAGES = ("messages", "conversations", "conversation")
@@ -33,22 +35,19 @@ _MASKS = ("labels", "loss_mask", "completion_mask", "assistant_masks")
 
 
 class OldReading(NamedTuple):
-    """A cached dataset as it was, and how its samples correspond to today's. Indices are those within the split.
+    """A dataset as it was read, and how its samples correspond to today's.
 
-    - `dataset`: the old dataset, whose `fingerprint()` is the state's. Its `metadata` says which samples had labels.
-    - `lengths`: int64 [old samples], the tokens of each. A record that gave no sample has one of length 0.
-    - `old_records`: int64 [old samples], the record that each came from.
-    - `records`: int64 [today's samples], the same for today's dataset. Equal numbers in the two are the same record.
+    old_records, records: for a cached dataset, the number of the record that each sample came from, then and today.
+        The samples of other datasets have their records' addresses, which are the same under both readings.
     """
 
-    dataset: IndexedDataset
-    lengths: np.ndarray
-    old_records: np.ndarray
-    records: np.ndarray
+    dataset: Dataset
+    old_records: np.ndarray | None = None
+    records: np.ndarray | None = None
 
 
 def find_old_reading(dataset: Dataset, fingerprint: str) -> OldReading | None:
-    """The reading under which `dataset` had this fingerprint, or None if that was other data.
+    """The reading under which a cached dataset had this fingerprint, or None if that was other data.
 
     `dataset` is a lone one or one source of a blend. Its records are tokenised once more, into the cache.
     """
@@ -63,8 +62,77 @@ def find_old_reading(dataset: Dataset, fingerprint: str) -> OldReading | None:
         origins = map(samples.origin, range(len(samples)))
         return np.fromiter((numbers.setdefault(origin, len(numbers)) for origin in origins), np.int64, len(samples))
 
-    lengths = old.metadata(np.arange(len(old))).tokens.astype(np.int64)
-    return OldReading(old, lengths, records_of(old), records_of(dataset))
+    return OldReading(old, records_of(old), records_of(dataset))
+
+
+def first_reading(dataset: Dataset, fingerprint: str) -> OldReading | None:
+    """`find_old_reading` for any dataset. The fingerprint of raw records is the same however they are read."""
+    if isinstance(dataset, IndexedDataset):
+        return find_old_reading(dataset, fingerprint)
+    old = as_first_read(dataset)
+    return None if old is None else OldReading(old)
+
+
+def by_record(
+    reading: OldReading, sources: Sequence[OldSource], today: SourceReader, planner: Planner, ranks: ReadingGroup | None
+) -> list[tuple[SourcePosition, list[OpenPool]]]:
+    """`OldSource.position` in today's dataset, for each part of a source that was replayed under an old reading."""
+    found = [source.position() for source in sources]
+    if reading.records is None:
+        return [(position, [_reread(pool, today, ranks) for pool in pools]) for position, pools in found]
+    assert reading.old_records is not None
+    old = sources[0].reader.dataset
+    indices = np.arange(len(old))
+    kept = planner.kept_tokens(old.metadata(indices))
+    was_trained = old.count_targets(indices, np.zeros_like(kept), kept) > 0
+
+    def delivered_in(pass_number: int) -> np.ndarray:
+        """The records of which that pass has delivered any token."""
+        was_read = np.zeros(len(old), bool)
+        for source, (position, pools) in zip(sources, found, strict=True):
+            if position.pass_number >= pass_number:
+                is_open = position.unread and position.pass_number == pass_number
+                stop = position.records if is_open else source.size
+                was_read[source.indices(pass_number - source.first_pass, 0, stop)] = True
+            for pool in pools:
+                was_read[pool.samples.addresses[pool.untouched() & (pool.pass_number == pass_number), 1]] = False
+        return reading.old_records[was_read & was_trained]  # type: ignore[index]
+
+    migrated = []
+    for source, (position, pools) in zip(sources, found, strict=True):
+        # Today's samples have other indices, so each open pass becomes one pool of the whole source.
+        passes = {pool.pass_number for pool in pools} | ({position.pass_number} if position.unread else set())
+        group, present, whole = source.group(0)._replace(shards=today.table.present), today.table.present, []
+        for number in sorted(passes) if today.span(group) else ():
+            wanted = RecordRange(group._replace(name=f"{group.name} {number}"), 0, len(today.span(group)))
+            samples = today.read(wanted, present, None).samples
+            is_done = np.isin(reading.records[samples.addresses[:, 1]], delivered_in(number))
+            whole.append(OpenPool(number, (wanted,), samples, [whole_spans(samples, np.flatnonzero(~is_done))]))
+        migrated.append((position._replace(shards=present, unread=()), whole))
+    return migrated
+
+
+def _reread(old: OpenPool, today: SourceReader, ranks: ReadingGroup | None) -> OpenPool:
+    """The same raw records as they are read today. One that still gives one sample of its length keeps its spans."""
+    samples = today.read(old.ranges[0], today.table.present, ranks).samples
+    before, now = (_samples_by_address(each) for each in (old.samples, samples))
+    spans, is_untouched, left = old.spans(), old.untouched(), []
+    for address, places in now.items():
+        old_places = before.get(address, [])
+        if is_untouched[old_places].all():
+            left.append(whole_spans(samples, np.array(places)))
+        elif len(places) == 1 and old.samples.metadata.tokens[old_places].tolist() == [
+            samples.metadata.tokens[places[0]]
+        ]:
+            left.append(spans[spans[:, 0] == old_places[0]] + [places[0] - old_places[0], 0, 0])
+    return OpenPool(old.pass_number, old.ranges, samples, left)
+
+
+def _samples_by_address(samples: PoolSamples) -> dict[tuple[int, int], list[int]]:
+    places: dict[tuple[int, int], list[int]] = {}
+    for place, (group, number) in enumerate(samples.addresses.tolist()):
+        places.setdefault((group, number), []).append(place)
+    return places
 
 
 def as_first_read(dataset: Dataset) -> Dataset | None:

@@ -10,12 +10,12 @@ from omegaconf import DictConfig
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import ConfigError, check_integer, suggest
 from hyper_parallel.data.logger import printable
-from hyper_parallel.data.mixture.exclusion import Documents, read_origins
+from hyper_parallel.data.mixture.exclusion import DocumentSet, read_origins
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.windows import source_slots
 from hyper_parallel.distributed_data.block import Block
-from hyper_parallel.distributed_data.outlook import Budget
-from hyper_parallel.distributed_data.replay import Replay
+from hyper_parallel.distributed_data.run_estimate import Budget
+from hyper_parallel.distributed_data.simulator import Simulator
 from hyper_parallel.distributed_data.state import State
 from hyper_parallel.distributed_data.topology import Topology
 from hyper_parallel.tasks.inspect.past import Past
@@ -58,26 +58,28 @@ def run(
 
     pieces: list[dict[str, Any]] = []
     with parts.dataloader(Topology(0, 1)) as loader, ProgressDisplay() as progress:
-        wanted, saved, replay = _find_documents(loader, entries), past.latest_state(), Replay(loader)
+        past.check_order(loader)
+        wanted, stored, simulator = _find_documents(loader, entries), past.latest_state(), Simulator(loader)
+        saved = simulator.open_state(stored) if stored else None
         budget = budget_of(TrainConfig(**plain(past.cfg.train, "train")))
         if last_step is not None:
             budget = Budget(steps=last_step)
         elif min(budget) == math.inf:
             budget = budget._replace(epochs=saved.cursor.epoch + bool(saved.cursor.epoch_step) if saved else 1)
         reached = first_step - 1
-        for block, stop in _blocks(replay, saved, first_step, budget):
+        for block, stop in _blocks(simulator, saved, first_step, budget):
             if block.start.epoch >= budget.epochs:
                 break
             ends = block.start.step + int(
                 block.source_tokens.sum(axis=1).searchsorted(budget.tokens - block.start.total)
             )
             last = min(stop, ends, budget.steps)
-            pieces += (piece for piece in _pieces(replay, block, wanted) if first_step <= piece["step"] <= last)
+            pieces += (piece for piece in _pieces(simulator, block, wanted) if first_step <= piece["step"] <= last)
             reached = int(min(block.start.step + block.steps, last))
             if len(pieces) > MAX_PIECES:
                 raise ConfigError(f"These are in over {MAX_PIECES:,} places by step {reached:,}. Set task.last_step.")
             end = block.cursor(reached - block.start.step)
-            if reached >= budget.steps or end.total >= budget.tokens or loader.schedule.course.has_run_out(end):
+            if reached >= budget.steps or end.total >= budget.tokens or loader.schedule.order.has_run_out(end):
                 break
             progress.show(f"Planning: step {reached:,}, {plural(len(pieces), 'piece')} so far")
         for piece in pieces:
@@ -92,7 +94,7 @@ def run(
     return {"first_step": first_step, "last_step": reached, "steps": steps, "pieces": pieces}
 
 
-def _find_documents(loader: Any, entries: list[Origin]) -> dict[int, Documents]:
+def _find_documents(loader: Any, entries: list[Origin]) -> dict[int, DocumentSet]:
     dataset, names = loader.source, loader.source_names
     if dataset.gives_rows:
         raise ConfigError("task=locate follows documents, and data=gpt gives windows over them. Use task=inspect.")
@@ -105,7 +107,7 @@ def _find_documents(loader: Any, entries: list[Origin]) -> dict[int, Documents]:
     for slot, name in enumerate(names):
         if not dataset.source_names or name in dataset.opened:
             own = [entry for entry in entries if not dataset.source_names or entry.source in (None, name)]
-            wanted[slot] = Documents(loader.reader.source(slot), own)
+            wanted[slot] = DocumentSet(loader.reader.source(slot), own)
             unknown -= {*own} - {*wanted[slot].unknown}
     for entry in sorted(unknown, key=entries.index)[:1]:
         if entry.file is None and any(loader.reader.source(slot).origin_files() != [None] for slot in wanted):
@@ -116,21 +118,21 @@ def _find_documents(loader: Any, entries: list[Origin]) -> dict[int, Documents]:
     return wanted
 
 
-def _blocks(replay: Replay, saved: State | None, step: int, budget: Budget) -> Iterator[tuple[Block, float]]:
+def _blocks(simulator: Simulator, saved: State | None, step: int, budget: Budget) -> Iterator[tuple[Block, float]]:
     """From that step's on, each with the step after which `set_epoch` took the run elsewhere."""
-    course, history = replay.schedule.course, saved.cursor.history if saved else ()
-    for stop in [*sorted({each["step"] for each in history if "jump" in each and each["step"] >= step}), math.inf]:
-        start = course.rewind(saved, step) if saved else replay.loader.cursor
-        for block in replay.blocks(start, int(min(step, budget.steps))):
+    order, history = simulator.schedule.order, saved.cursor.history if saved else ()
+    for stop in [*sorted({each.step for each in history if each.is_jump and each.step >= step}), math.inf]:
+        start = order.rewind(saved, step) if saved else simulator.loader.cursor
+        for block in simulator.blocks(start, int(min(step, budget.steps))):
             yield block, stop
             if block.start.step + block.steps >= stop:
                 break
         step = int(stop) + 1
 
 
-def _pieces(replay: Replay, block: Block, wanted: dict[int, Documents]) -> Iterator[dict[str, Any]]:
-    bins, loader = block.bins, replay.loader
-    slots, addresses = source_slots(bins.indices), replay.addresses(bins.indices)
+def _pieces(simulator: Simulator, block: Block, wanted: dict[int, DocumentSet]) -> Iterator[dict[str, Any]]:
+    bins, loader = block.bins, simulator.loader
+    slots, addresses = source_slots(bins.indices), simulator.addresses(bins.indices)
     held = np.zeros(len(slots), bool)
     for slot, documents in wanted.items():
         held[slots == slot] = documents.hold(addresses[slots == slot])

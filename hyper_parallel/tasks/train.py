@@ -18,7 +18,7 @@ from hyper_parallel.distributed_data.topology import Topology
 from hyper_parallel.modeling.attention_kernels import is_flash
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.tasks.export import export_model
-from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, refuse, survey
+from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, refuse, report_repeats
 from hyper_parallel.trainer.build import build_dataloader
 from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint, save_shards
 from hyper_parallel.trainer.config.schema import TrainConfig
@@ -66,11 +66,11 @@ def run(args: DictConfig) -> dict[str, Any]:
         if checkpoint is not None:
             _resume(loader, checkpoint, is_implied=config.resume is None)
         check_counts_tokens(loader, config)
-        refuse(from_rank_zero(survey(loader, config) if global_rank() == 0 else None))
+        refuse(from_rank_zero(report_repeats(loader, config) if global_rank() == 0 else None))
         valid_loader = _open_valid_loader(args, loaders) if has_model and config.eval_steps != 0 else None
         for each in (loader, valid_loader) if has_model else ():
             _trace_sources(each)
-        seq_len = max(phase.seq_len for phase in loader.schedule.course.phases)
+        seq_len = max(phase.seq_len for phase in loader.schedule.order.phases)
         model = model_target.build(dataset=loader.source, args=args, seq_len=seq_len, seed=args.seed)
         ModelLimits.of(model).check_seq_len(seq_len)
         loop = Loop(loader, model, config, device, args.seed)
@@ -232,7 +232,7 @@ def _last_step(loop: Loop) -> int | None:
 
 def _is_even(loader: Any, config: TrainConfig) -> bool:
     """Whether the number of steps follows from the epoch's micro-batches: there is one phase and no token budget."""
-    return config.max_tokens is None and len(loader.schedule.course.phases) == 1
+    return config.max_tokens is None and len(loader.schedule.order.phases) == 1
 
 
 def _count_data(loop: Loop, seconds: float) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.logger import logger
-from hyper_parallel.distributed_data.outlook import Budget, Outlook, Surveyor
+from hyper_parallel.distributed_data.run_estimate import Budget, RunEstimate, RunEstimator
 from hyper_parallel.trainer.config.schema import TrainConfig
 
 # How far an estimate may be off, for the purpose of checking it by a count.
@@ -21,25 +21,25 @@ def check_counts_tokens(loader: Any, config: TrainConfig) -> None:
         raise StateError("The state has no count of its tokens, which train.max_tokens goes by. Set train.max_steps.")
 
 
-def shortfall(outlook: Outlook, budget: Budget) -> str | None:
+def unmet_budget(run: RunEstimate, budget: Budget) -> str | None:
     """Why the budget cannot be met. Epochs end where the data does, so any number of them can be."""
-    if not outlook.is_short or budget.epochs < math.inf:
+    if not run.is_short or budget.epochs < math.inf:
         return None
-    about = "" if outlook.is_exact else "about "
+    about = "" if run.is_exact else "about "
     wanted = (
         f"train.max_steps={budget.steps:,}" if budget.tokens == math.inf else f"train.max_tokens={budget.tokens:,.0f}"
     )
     return (
-        f"{wanted} cannot be met: every source has reached its max_passes after {about}{outlook.total:,.0f} tokens, "
-        f"at step {math.ceil(outlook.step):,}. Lower it, raise a max_passes, or add data."
+        f"{wanted} cannot be met: every source has reached its max_passes after {about}{run.total:,.0f} tokens, "
+        f"at step {math.ceil(run.step):,}. Lower it, raise a max_passes, or add data."
     )
 
 
-def describe_repeats(outlook: Outlook) -> list[str]:
-    sentences, about = [], "" if outlook.is_exact else "about "
-    for name, source in outlook.to_dict()["sources"].items():
-        subject, passes = "The data" if len(outlook.names) == 1 else f"Source {name}", source["passes"]
-        if passes is None and source["tokens"] and outlook.epoch < math.inf:
+def describe_repeats(run: RunEstimate) -> list[str]:
+    sentences, about = [], "" if run.is_exact else "about "
+    for name, source in run.to_dict()["sources"].items():
+        subject, passes = "The data" if len(run.names) == 1 else f"Source {name}", source["passes"]
+        if passes is None and source["tokens"] and run.epoch < math.inf:
             sentences.append(
                 f"{subject} must give {about}{source['tokens']:,} tokens, and is repeated if it has fewer."
             )
@@ -50,19 +50,19 @@ def describe_repeats(outlook: Outlook) -> list[str]:
     return sentences
 
 
-def survey(loader: Any, config: TrainConfig) -> str | None:
+def report_repeats(loader: Any, config: TrainConfig) -> str | None:
     """Say what will be repeated. Returns why the budget cannot be met, if it cannot."""
     budget = budget_of(config)
     dataset = loader.source
     if dataset.gives_rows or (budget.epochs == 1 and not dataset.source_names and not dataset.source_limits.max_passes):
         return None
-    surveyor = Surveyor(loader, budget)
-    outlook = surveyor.estimate()
-    if math.isfinite(surveyor.caps.min()) and surveyor.can_count(outlook):
-        surveyor.budget = Budget(budget.tokens * _MARGIN, budget.steps * _MARGIN, budget.epochs)
-        is_close, surveyor.budget = surveyor.estimate().is_short, budget
-        outlook = surveyor.count() if is_close else outlook
-    if (refusal := shortfall(outlook, budget)) is None and (sentences := describe_repeats(outlook)):
+    estimator = RunEstimator(loader, budget)
+    run = estimator.estimate()
+    if math.isfinite(estimator.caps.min()) and estimator.can_count(run):
+        estimator.budget = Budget(budget.tokens * _MARGIN, budget.steps * _MARGIN, budget.epochs)
+        is_close, estimator.budget = estimator.estimate().is_short, budget
+        run = estimator.count() if is_close else run
+    if (refusal := unmet_budget(run, budget)) is None and (sentences := describe_repeats(run)):
         logger.info("%s", " ".join(sentences))
     return refusal
 

@@ -33,10 +33,11 @@ from hyper_parallel.distributed_data.data_constructor import as_constructor, def
 from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
 from hyper_parallel.distributed_data.delivery.iteration import check_options
 from hyper_parallel.distributed_data.loader import PackingDataLoader
+from hyper_parallel.distributed_data.phases import open_sources, read_phases
 from hyper_parallel.distributed_data.planner import Planner
-from hyper_parallel.distributed_data.recipe import open_sources, read_phases
 from hyper_parallel.distributed_data.schedule import check_batch_size, check_phases
 from hyper_parallel.distributed_data.topology import Topology, find_topology
+from hyper_parallel.migrations.configs import migrate_dataloader
 from hyper_parallel.trainer.build_dataset import SPLIT_KINDS, split_by_hash, with_dataset
 from hyper_parallel.trainer.config import CONF_DIR
 from hyper_parallel.trainer.config.composition import explain, register
@@ -82,7 +83,7 @@ class LoaderParts:
             data["sources"][name] = {key: value for key, value in values.items() if key not in _RECIPE_KEYS} | limits
         self.data = DatasetConfig.from_config({**data, "_recursive_": False} if self.sources else data)
 
-        loader = plain_section(cfg.dataloader, "dataloader")
+        loader = migrate_dataloader(plain_section(cfg.dataloader, "dataloader"))
         self.slots = {
             name: Target.from_config(node, f"dataloader.{name}", shipped=tuple)
             for name in ("sampler", "constructor", "pack_fn", "metadata_fn")
@@ -185,11 +186,11 @@ class LoaderParts:
                 "skip_steps": plain(self.cfg.get("train", {}).get("skip_steps"), "train.skip_steps") or ()
             }
             mode |= {"phases": self.phases} if self.phases else {}
-            # A config that was saved before there were versions means the first.
-            mode |= {} if "order_version" in self.cfg.dataloader else {"order_version": 1}
+            if self.phases and not self.loader.target.accepts("phases"):
+                raise ConfigError("dataloader._target_ takes no phases. Have it name them, and pass them on.")
         else:
-            mode = {"restart": True, "drop_last": False, "order_version": 1}
-        return self._loader_with(mode).build(
+            mode = {"restart": True, "drop_last": False}
+        return self.loader.build(
             args=self.cfg,
             dataset=dataset,
             planner=planner,
@@ -200,19 +201,6 @@ class LoaderParts:
             topology=topology,
             **mode,
         )
-
-    def _loader_with(self, mode: dict[str, Any]) -> DataLoaderConfig:
-        """As configured options, these also reach a subclass that takes them through its **kwargs."""
-        target = self.loader.target
-        takes_any = any(
-            each.kind is each.VAR_KEYWORD for each in inspect.signature(target.callable).parameters.values()
-        )
-        if "phases" in mode and not (takes_any or target.accepts("phases")):
-            raise ConfigError("dataloader._target_ takes no phases. Have it pass them on to PackingDataLoader.")
-        if not (takes_any and inspect.isclass(target.callable) and issubclass(target.callable, PackingDataLoader)):
-            return self.loader
-        options: dict[str, Any] = {name: None for name in ("phases", "order_version") if name in mode}
-        return replace(self.loader, target=Target(**{**target.to_dict(), "_target_": target.callable, **options}))
 
 
 def _callback(target: Target[Any] | None, shared: dict[str, Any]) -> Any:

@@ -25,7 +25,7 @@ def over_epochs(loader: Any, epochs: int | None = None, may_run_out: bool = Fals
 
 
 def check_even_steps(loader: Any, trainer: str) -> None:
-    if len({phase.global_batch_size for phase in loader.schedule.course.phases}) > 1:
+    if len({phase.global_batch_size for phase in loader.schedule.order.phases}) > 1:
         raise ConfigError(
             f"{trainer} keeps one batch size, so phases cannot change global_batch_size. Stop the run there, and "
             "resume it with the new size."

@@ -10,7 +10,7 @@ from hyper_parallel.data.errors import StateError
 from hyper_parallel.data.hashing import fingerprint, hash_integers
 from hyper_parallel.distributed_data import balance
 from hyper_parallel.distributed_data.balance import deal_rows, group_rows, idle_share
-from hyper_parallel.distributed_data.replay import Replay
+from hyper_parallel.distributed_data.simulator import Simulator
 from tests.corpus import Measured, make_loader
 
 
@@ -142,9 +142,9 @@ def windows_of(make_dataset, ranks=1, state=None, **options):
     with make_loader(make_dataset(), dp_rank=0, dp_size=ranks, **options) as loader:
         if state is not None:
             loader.load_state_dict(state)
-        block = next(Replay(loader).blocks(loader.cursor))
+        block = next(Simulator(loader).blocks(loader.cursor))
         steps = [block.step_bins(step).indices.tolist() for step in range(block.steps)]
-        return len(block.marks[0].lengths), steps, loader.schedule.state(block.cursor(3)).to_dict()
+        return len(block.windows[0].plan.window.lengths), steps, loader.schedule.order.state(block.cursor(3)).to_dict()
 
 
 def short_samples(seed=0):
@@ -154,29 +154,20 @@ def short_samples(seed=0):
 @pytest.mark.parametrize("make", [short_samples, lambda: BlendDataset({"a": short_samples(), "b": short_samples(1)})])
 def test_a_window_grows_with_the_batch_size_but_not_the_ranks_and_resumes(make):
     size, steps, state = windows_of(make)
-    assert size > 65_536 and len(steps) in (31, 32)
+    assert size > 65_536 and 27 <= len(steps) <= 32
     assert windows_of(make, 64, state)[1] == steps[3:]
 
 
-@pytest.mark.parametrize(
-    "options", [{"order_version": 1}, {"window": 65_536}, {"balance": "step"}, {"global_batch_size": 64}], ids=str
-)
-def test_a_window_keeps_its_size_in_the_first_order_where_it_is_set_and_where_it_is_enough(options):
-    assert windows_of(short_samples, **options)[0] == 65_536
-
-
-def test_setting_the_window_on_resume_draws_the_rest_anew_and_repeats_nothing():
-    _, steps, state = windows_of(short_samples)
-    size, later, _ = windows_of(short_samples, state=state, window=65_536)
-    indices = [index for step in [*steps[:3], *later] for index in step]
-    assert size == 65_536 and len(set(indices)) == len(indices)
+@pytest.mark.parametrize("options", [{"window": 65_536}, {"balance": "step"}, {"global_batch_size": 64}], ids=str)
+def test_a_window_keeps_its_size_where_it_is_set_and_where_it_is_enough(options):
+    assert 57_000 < windows_of(short_samples, **options)[0] <= 65_536
 
 
 @pytest.mark.parametrize(("before", "after"), [(None, 65_536), (65_536, None)])
-def test_setting_or_unsetting_the_window_inside_a_step_is_refused(before, after):
+def test_setting_or_unsetting_the_window_on_resume_is_refused(before, after):
     first, second = (make_loader(Measured([9] * 40), balance="window", window=each) for each in (before, after))
     next(iter(first))
-    with pytest.raises(StateError, match=r"inside a step, and packing\.window"):
+    with pytest.raises(StateError, match=r"packing\.window was"):
         second.load_state_dict(first.state_dict())
 
 

@@ -125,16 +125,13 @@ def test_the_rows_shown_are_those_that_their_ranks_get():
         assert shown.bins.tokens[shown.ranks == rank].tolist() == lengths
 
 
-# Version 2 holds the lengths of one pool, and of the next where a window spans both.
-@pytest.mark.parametrize(("version", "few", "many"), [(1, 40_000, 400_000), (2, 1 << 19, 1 << 21)])
-def test_many_ranks_are_planned_without_reading_and_in_memory_that_does_not_grow(monkeypatch, version, few, many):
+def test_many_ranks_are_planned_without_reading_and_in_memory_that_does_not_grow(monkeypatch):
     monkeypatch.delattr(DummyDataset, "read_tokens")
     peaks = []
-    for samples in (40_000, few, many):
+    # The plan holds the lengths of one pool, and of the next where a window spans both.
+    for samples in (40_000, 1 << 17, 1 << 19):
         options = {"seq_len": 512, "strategy": "best_fit", "window": 8192, "global_batch_size": 2048}
-        loader = make_loader(
-            DummyDataset(num_samples=samples), dp_rank=0, dp_size=512, order_version=version, **options
-        )
+        loader = make_loader(DummyDataset(num_samples=samples), dp_rank=0, dp_size=512, **options)
         tracemalloc.start()
         assert forecast_of(loader).stats.samples_read == samples
         peaks.append(tracemalloc.get_traced_memory()[1])

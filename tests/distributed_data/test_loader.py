@@ -57,11 +57,11 @@ def test_both_routes_give_the_same_batches(lengths, packing, masked, oversized):
     options = {**packing, "window": packing["window"] or 64, "oversized": oversized, "dp_rank": 1, "dp_size": 2}
     if masked:  # without its masks ahead, the direct route keeps the samples that have no target
         lengths = [min(max(length, 2), 16) for length in lengths]
-    # In version 2, pieces are spread beyond a window only where lengths are known.
-    for version in (1, 2) if max(lengths) <= 16 and packing["strategy"] != "concat" else (1,):
-        options["order_version"] = version
-        direct, exchanged = (make_loader(kind(lengths, masked=masked), **options) for kind in (Measured, Unmeasured))
-        torch.testing.assert_close(list(direct), list(exchanged), rtol=0, atol=0)
+    if max(lengths) > 16 or packing["strategy"] == "concat":
+        # Pieces are spread beyond a window only where lengths are known.
+        options["window"] = 4096
+    direct, exchanged = (make_loader(kind(lengths, masked=masked), **options) for kind in (Measured, Unmeasured))
+    torch.testing.assert_close(list(direct), list(exchanged), rtol=0, atol=0)
 
 
 @given(LENGTHS, PACKINGS, st.sampled_from(["split", "truncate", "drop", "single"]), st.booleans(), st.booleans())

@@ -50,7 +50,7 @@ def job(make_dataset, ranks, state=None, most=None, **options):
     ("make_dataset", "options"),
     [
         (partial(Measured, LENGTHS), {}),
-        (partial(Measured, LENGTHS), {"strategy": "concat", "order_version": 1}),
+        (partial(Measured, LENGTHS), {"strategy": "concat"}),
         (partial(Measured, LENGTHS), {"strategy": "greedy", "micro_batch_size": 2}),
         (partial(Measured, LENGTHS), {"oversized": "single", "drop_last": True, "skip_steps": [2]}),
         (partial(Unmeasured, LENGTHS, masked=True), {}),

@@ -16,7 +16,7 @@ from hyper_parallel.distributed_data.planner import Planner
 def plan(lengths, samples=None, columns=None, **options):
     """Each row as (index, start, stop), with the bins and the counts."""
     metadata = Metadata(np.array(lengths), **{name: np.array(values) for name, values in (columns or {}).items()})
-    window = Window(np.arange(len(lengths)), metadata, {}, {}, True)
+    window = Window(np.arange(len(lengths)), metadata)
     bins, stats = Planner(**{"seq_len": 10, **options}).plan(window, samples or DummyDataset())
     pieces = list(zip(bins.indices.tolist(), bins.starts.tolist(), bins.stops.tolist(), strict=True))
     return [pieces[first:stop] for first, stop in pairwise(bins.row_starts)], bins, stats

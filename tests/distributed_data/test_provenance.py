@@ -20,13 +20,12 @@ def folder(tmp_path_factory):
     return write_shards(tmp_path_factory.mktemp("shards"))
 
 
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("kinds", [("indexed",) * 3, KINDS])
 @pytest.mark.parametrize("layout", [{}, {"flatten": True}, {"cp_rank": 1, "cp_size": 2}])
-def test_every_target_is_traced_to_its_source_file_and_record_also_after_a_resume(folder, version, kinds, layout):
+def test_every_target_is_traced_to_its_source_file_and_record_also_after_a_resume(folder, kinds, layout):
     def open_loader():
         dataset = BlendDataset({name: open_source(folder, kind, name) for name, kind in zip(NAMES, kinds, strict=True)})
-        options = {"micro_batch_size": 4, "get_batch": GetBatch(**layout), "order_version": version}
+        options = {"micro_batch_size": 4, "get_batch": GetBatch(**layout)}
         return make_loader(dataset, provenance=True, **options)
 
     first, loader = open_loader(), open_loader()

@@ -111,9 +111,8 @@ def test_the_length_is_that_of_the_whole_epoch_after_a_load():
     ("change", "message"),
     [
         ({"seed": 7}, "seed was 1234 and is 7"),
-        ({"seq_len": 32}, "packing.seq_len was 16 and is 32"),
         ({"strategy": "greedy"}, "packing was tight and is greedy"),
-        ({"window": 5}, "packing.window was 65536 and is 5"),
+        ({"window": 5}, "packing.window was None and is 5"),
         ({"oversized": "drop"}, "packing.oversized"),
         ({"sampler_type": "single"}, "sampler_type was cyclic and is single"),
         ({"data_sharding": True}, "data_sharding"),
@@ -123,12 +122,11 @@ def test_the_length_is_that_of_the_whole_epoch_after_a_load():
     ],
 )
 def test_what_cannot_be_resumed_exactly_is_refused_by_name(change, message):
-    for version in (1,) if "seq_len" in change else (1, 2):
-        _, state = run_job(lambda: Measured(LENGTHS), most=1, balance="window", order_version=version)
-        loader = make_loader(**{"dataset": Measured(LENGTHS), "balance": "window", **change})
-        with pytest.raises(StateError, match=message):
-            loader.load_state_dict(state)
-        assert loader.step == 0
+    _, state = run_job(lambda: Measured(LENGTHS), most=1, balance="window")
+    loader = make_loader(**{"dataset": Measured(LENGTHS), "balance": "window", **change})
+    with pytest.raises(StateError, match=message):
+        loader.load_state_dict(state)
+    assert loader.step == 0
 
 
 def test_data_sharding_resumes_on_the_same_number_of_ranks_only():
@@ -152,7 +150,7 @@ def test_a_change_that_the_fingerprint_misses_is_noticed_in_the_window():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ({"version": 3}, "format version 3"),
+        ({"version": 4}, "format version 4"),
         ({"format": None}, "not a hyper_parallel loader state"),
         ({"bins": -1}, "damaged: its bins"),
         ({"window": "{"}, "damaged: its window"),

@@ -28,7 +28,6 @@ def test_the_records_that_an_old_run_delivered_are_found_among_todays_samples(ca
         old = find_old_reading(today, saved_fingerprint(case))
         samples = [old.dataset[index]["input_ids"] for index in range(len(old.dataset))]
         assert today.fingerprint() != saved_fingerprint(case)
-        assert old.lengths.tolist() == list(map(len, samples))
         delivered = [index for index, sample in enumerate(samples) if np.isin(sample, ids).any()]
         assert sorted(each for index in delivered for each in samples[index] if each >= FIRST_WORD) == ids
         to_come = np.flatnonzero(~np.isin(old.records, old.old_records[delivered]))

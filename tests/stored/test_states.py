@@ -26,26 +26,14 @@ TYPICAL = {
     for name in ("data_sharding", "local_weighted", "gpt_inside_a_step", "blend_phases_in", "seq_len_phases_before")
 }
 LARGE = {"v1/strata", "v2/strata", "v2_more/lockstep", "v2_more/large_window", "v2_full/pools_of_a_lone_source"}
-NOT_YET_WHOLE = {
-    name: "In version 1 of the order a blend's epoch abandons the open passes, and max_passes is refused."
-    for name, case in CASES.items()
-    if case.state["version"] == 1 and "mixes_passes" in case.truth
-}
-REFUSED = {
-    name: "A state on records that are now read in another way is refused."
-    for name, case in CASES.items()
-    if case.folder == "v1_readings" and not name.endswith("at_a_windows_edge")
-}
 
 
-def cases(where=lambda case: True, quick=TYPICAL, failing=None):
-    failing = REFUSED | (failing or {})
-
-    def marks(name):
-        yield from [pytest.mark.exhaustive] * (name not in quick)
-        yield from [pytest.mark.xfail(strict=True, reason=failing[name])] if name in failing else ()
-
-    chosen = [pytest.param(case, id=name, marks=list(marks(name))) for name, case in CASES.items() if where(case)]
+def cases(where=lambda case: True, quick=TYPICAL):
+    chosen = [
+        pytest.param(case, id=name, marks=[] if name in quick else [pytest.mark.exhaustive])
+        for name, case in CASES.items()
+        if where(case)
+    ]
     return pytest.mark.parametrize("case", chosen, indirect=True)
 
 
@@ -70,12 +58,12 @@ def course(loaders, count):
     return [(each.epoch, each.step, rows_in(each)) for each in islice(deliveries(loaders), count)]
 
 
-@cases(quick=set(CASES) - LARGE, failing=NOT_YET_WHOLE)
+@cases(quick=set(CASES) - LARGE)
 def test_a_stored_state_goes_on_whole(case):
     assert_whole(case)
 
 
-@cases(may_change_ranks, quick={"v2_full/books", "v2_full/books_order_1"}, failing=NOT_YET_WHOLE)
+@cases(may_change_ranks, quick={"v2_full/books", "v2_full/books_order_1"})
 def test_a_stored_state_goes_on_whole_on_other_ranks(case):
     assert_whole(case, ranks=3 - case.truth["ranks"])
 

@@ -130,7 +130,8 @@ def _check_totals(case, **changes):
     caps = Counter()
     for each in before:
         seen = (case.truth["tokens_seen"] or {}).get(each.source, most_seen) + each.came.total()
-        caps |= Counter({each.source: math.ceil(seen / each.whole.total()) + case.truth["epoch"] + 1})
+        # A window of a tiny source holds several of its passes at once, and the cap must lie beyond them all.
+        caps |= Counter({each.source: math.ceil(seen / each.whole.total()) + case.truth["epoch"] + 4})
     capped = [f"data.sources.{name}.max_passes={cap}" for name, cap in caps.items()]
     with case.resume(*capped, **changes, state=state) as loaders:
         passes = _follow_to_the_end(case, loaders, deliveries(loaders))

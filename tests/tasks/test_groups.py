@@ -36,7 +36,7 @@ def test_plan_and_verify_count_what_the_loader_delivers(tmp_path, settings, kind
     options = settings(kind, f"packing.seq_len={seq_len}", f"packing.share_prefixes={share}")
     with hp.build_dataloader(hp.compose_config(options)) as loader:
         targets = sum(len(loader.get_batch(batch)[1]["number"]) for batch in loader)
-        stats, foreseen = loader.stats, loader.schedule.shortfalls.found[None]
+        stats, foreseen = loader.stats, loader.schedule.truncation.found[None]
     assert stats.truncated_samples and bool(stats.shared_tokens) == share
     assert (foreseen.cut, foreseen.dropped) == (stats.truncated_samples, stats.dropped_samples)
     plan = run_job(compose([*options, "task=plan", "task.report=false"]), tmp_path / "plan")

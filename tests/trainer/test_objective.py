@@ -9,7 +9,7 @@ from hyper_parallel.data.demo import demo_tokenizer
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.modeling.preference import dpo_share
 from hyper_parallel.tasks.cli import run_job
-from tests.distributed_data.test_outlines import Stored, some_pairs
+from tests.distributed_data.test_prefix_index import Stored, some_pairs
 from tests.modeling.families import tiny_model
 from tests.runs import read_metrics
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from hyper_parallel.data.blend.dataset import BlendDataset, read_weight
+from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, UserError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.exclusion import read_limits
+from hyper_parallel.data.mixture.weights import is_used, read_weight
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage
@@ -52,7 +53,7 @@ def build_blend_dataset(
     sources: Mapping[str, Mapping[str, Any]] | None = None,
     weight_unit: str = "tokens",
     blend_strategy: str = "global_interleave",
-    stopping_strategy: str = "first_exhausted",
+    stopping_strategy: str | None = None,
     split: SplitWeights = None,
     split_name: str = "train",
     storage: Storage | None = None,
@@ -71,7 +72,7 @@ def build_blend_dataset(
     shared |= {"fields": fields, **(source_options or {})}
     opened: dict[str, Any] = {name: partial(_open_by_type, name, options, shared) for name, options in sources.items()}
     opened |= openers or {}
-    weights = {name: options.get("weight", 1) for name, options in sources.items()}
+    weights = {name: options.get("weight") for name, options in sources.items()}
     limits = {}
     if split_name == "train":
         limits = {
@@ -79,7 +80,8 @@ def build_blend_dataset(
             for name, options in sources.items()
         }
     else:
-        unused = [name for name, weight in weights.items() if not any(value for _, value in read_weight(name, weight))]
+        given = {name: weight for name, weight in weights.items() if weight is not None}
+        unused = [name for name in given if not is_used(read_weight(f"data.sources.{name}.weight", given[name]))]
         opened |= {name: partial(_open_if_there, name, opened[name]) for name in unused}
         weights, weight_unit = dict.fromkeys(sources, 1), "tokens"
         blend_strategy, stopping_strategy = "global_interleave", "all_exhausted_without_replacement"

@@ -1,12 +1,10 @@
 """Named sources of any type, read as one dataset."""
 
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from numbers import Real
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.blend.windows import BlendWindows
 from hyper_parallel.data.constants import ONLINE_BLEND_STRATEGIES, ONLINE_STOPPING_STRATEGIES
 from hyper_parallel.data.dataset import Dataset, MeasuredDataset, Origin, RowLimits, SourceLimits, Stamp, TokenSpans
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice
@@ -14,38 +12,12 @@ from hyper_parallel.data.fields import merge_layouts
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.read_ahead import DiskWatch
 from hyper_parallel.data.map_style import as_dataset, is_map_style
+from hyper_parallel.data.mixture.weights import Weight, Weights, constant, is_used, read_weight
 from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
-from hyper_parallel.data.windows import Order, source_slots
+from hyper_parallel.data.windows import source_slots
 
 WEIGHT_UNITS = ("tokens", "samples")
-
-
-# A number, or [[tokens, weight], ...]: straight lines between those points, and level before and after them.
-Weight = float | Sequence[Sequence[float]]
-
-
-def _is_in_range(number: Any) -> bool:
-    """Far enough from a float's limits that no share rounds to 0 and no sum overflows."""
-    if isinstance(number, bool) or not isinstance(number, Real):
-        return False
-    return number == 0 or 1e-30 <= float(number) <= 1e30
-
-
-def read_weight(name: str, weight: Any, option: str | None = None) -> list[list[float]]:
-    """A number or a schedule, checked, as points of tokens and weight."""
-    points: Any = [[0, weight]] if isinstance(weight, Real) else weight
-    try:
-        numbers = [number for tokens, value in points for number in (tokens, value)]
-    except (TypeError, ValueError):
-        numbers = []
-    option = option or f"data.sources.{name}.weight"
-    if not numbers or not all(map(_is_in_range, numbers)) or numbers[::2] != sorted(numbers[::2]):
-        raise ConfigError(
-            f"{option}={weight} must be 0, a number from 1e-30 to 1e30, or a schedule of "
-            "[tokens, weight] points in rising order, such as [[0,3],[1e9,1]]."
-        )
-    return [[float(tokens), float(value)] for tokens, value in points]
 
 
 def _different_tokenizers(first: str, second: str) -> ConfigError:
@@ -66,6 +38,10 @@ def mixed_pairs(paired: str, other: str) -> ConfigError:
 class BlendDataset(Dataset):
     """`sources` maps each name to a dataset, or to a function that opens it when it is first needed.
 
+    With neither weights nor a `stopping_strategy`, an epoch has each record once, and the sources are mixed evenly.
+    Otherwise a weight that is None counts as 1, and an epoch lasts until every source has been seen, unless a
+    `stopping_strategy` says something else.
+
     Sources are ordered by name. With `optional`, one that raises `EmptySplitError` is left out.
     `limits` holds what `read_limits` gives, for those that have any.
     """
@@ -73,31 +49,35 @@ class BlendDataset(Dataset):
     def __init__(
         self,
         sources: Mapping[str, Any],
-        weights: Mapping[str, Weight] | None = None,
+        weights: Mapping[str, Weight | None] | None = None,
         *,
         weight_unit: str = "tokens",
         blend_strategy: str = "global_interleave",
-        stopping_strategy: str = "first_exhausted",
+        stopping_strategy: str | None = None,
         optional: bool = False,
         limits: Mapping[str, SourceLimits] | None = None,
     ) -> None:
         check_choice("data.weight_unit", weight_unit, WEIGHT_UNITS)
         check_choice("data.blend_strategy", blend_strategy, ONLINE_BLEND_STRATEGIES)
-        check_choice("data.stopping_strategy", stopping_strategy, ONLINE_STOPPING_STRATEGIES)
-        weights = dict.fromkeys(sources, 1.0) if weights is None else weights
+        if stopping_strategy is not None:
+            check_choice("data.stopping_strategy", stopping_strategy, ONLINE_STOPPING_STRATEGIES)
+        weights = dict.fromkeys(sources) if weights is None else weights
         if weights.keys() != sources.keys() or not all(isinstance(name, str) for name in sources):
             raise ConfigError("Each of data.sources needs a name that is text, and a weight under that name.")
         self.weight_unit, self.stopping_strategy, self.optional = weight_unit, stopping_strategy, optional
         self.sharded = blend_strategy == "local_weighted"
         self.source_names: list[str] = sorted(sources)
-        self.weights = {name: read_weight(name, weights[name]) for name in self.source_names}
+        self.weights = {
+            name: None if weights[name] is None else read_weight(f"data.sources.{name}.weight", weights[name])
+            for name in self.source_names
+        }
         self.opened: dict[str, Any] = {}
         # The records in a pass over each stream, once one has been completed.
         self.stream_sizes: dict[str, int] = {}
         self._unopened, self._source_limits = dict(sources), limits or {}
         self._limits: RowLimits | None = None
         self._disk = DiskWatch()
-        wanted = [name for name, points in self.weights.items() if any(value for _, value in points)]
+        wanted = [name for name, points in self.weights.items() if is_used(points)]
         if not wanted:
             raise ConfigError("Every source of the blend has weight 0. Give one of data.sources a weight.")
         for name in wanted:
@@ -106,7 +86,7 @@ class BlendDataset(Dataset):
             except EmptySplitError:
                 if not optional:
                     raise
-                self.weights[name] = [[0.0, 0.0]]
+                self.weights[name] = constant(0)
         if not self.opened:
             raise EmptySplitError("No source of the blend has this split. Set data.split, or a source's own split.")
 
@@ -134,10 +114,10 @@ class BlendDataset(Dataset):
             self._describe_sources()
         return self.opened[name]
 
-    def open_weighted(self, weights: Mapping[str, Sequence[Sequence[float]]]) -> None:
+    def open_weighted(self, weights: Weights) -> None:
         """Open the sources that have a weight at some time."""
         for name, points in weights.items():
-            if name in self.weights and any(value for _, value in points):
+            if name in self.weights and is_used(points):
                 self.open(name)
 
     def _describe_sources(self) -> None:
@@ -163,9 +143,6 @@ class BlendDataset(Dataset):
     def source(self, slot: int) -> Any:
         """The open source at this place in `source_names`."""
         return self.opened[self.source_names[slot]]
-
-    def windows(self, order: Order) -> BlendWindows:
-        return BlendWindows(self, order)
 
     def fingerprint(self) -> str:
         return fingerprint({name: source.fingerprint() for name, source in self.opened.items()})
@@ -259,8 +236,3 @@ class BlendDataset(Dataset):
                 "passes": whole[slot] / size if size else None if samples[slot] else 0.0,
             }
         return described
-
-    @property
-    def exchanges(self) -> bool:
-        """Whether an open source puts the blend on the exchange route."""
-        return not all(isinstance(source, MeasuredDataset) for source in self.opened.values())

@@ -1,6 +1,14 @@
-"""Version 2 of the order: one cursor a source, pieces spread apart, and a place that outlives any change.
+"""The order in which samples come. Every loader follows it, and a lone dataset is a blend of one source.
 
-A source is read in passes, a pass in pools, and a pool's records are cut into pieces that each have a key. Which
-pieces are done is written in terms of those keys alone, so it stays true under other weights, rows and shards.
-Stored states depend on every choice made in this package.
+    source ─► passes ─► pools ─► pieces ─► windows
+
+A source is read in passes, each under a new shuffle (`readers`). A pass is read a pool of records at a time. Within
+a pool, long documents are cut into pieces, and every piece gets a sort key (`pool`). A cursor walks each source's
+pieces in the order of their keys (`cursor`), and a window takes the pieces of all sources that are due first under
+their weights (`window`). `sources` ties these together.
+
+A position (`position`) says which pieces are done in terms of their keys alone. It therefore stays true when the
+weights, the row length, the shards or the number of ranks change.
+
+Stored states depend on every choice that is made in this package. A change to one needs a migration.
 """

@@ -1,278 +1,445 @@
 """One source's cursor, on its way through a window.
 
-A piece is due when its source reaches the piece's middle: at `(units before it + half its own) / share`.
+Sources are merged by virtual time. A piece is due when its source reaches the piece's middle, which is at
+`(credit + units before it + half its own) / share`. Units are tokens or samples, as the weights count them.
 Only sums, products and quotients of floats are used, which round alike on every machine.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from hyper_parallel.data.logger import global_rank, warn_once
+from hyper_parallel.data.logger import global_rank, logger, warn_once
 from hyper_parallel.data.metadata import Metadata
-from hyper_parallel.data.mixture.leg import Leg, from_ranges, to_ranges
-from hyper_parallel.data.mixture.pool import NOTHING_DONE, Pieces, Pool, frontier_of
-from hyper_parallel.data.mixture.shelf import Cutter, Shelf, first_layer
-from hyper_parallel.data.mixture.supply import KEYS, Lot, SizedSupply, Supply
-from hyper_parallel.data.windows import EXCHANGE_WINDOW, Position, Readers, count_skipped
+from hyper_parallel.data.mixture.pool import (
+    Pool,
+    PoolCache,
+    PoolPieces,
+    random_keys,
+    range_name,
+    split_spans,
+    spread_keys,
+)
+from hyper_parallel.data.mixture.position import (
+    Cut,
+    PhaseSettings,
+    PoolPosition,
+    RecordRange,
+    ShardGroup,
+    ShardRanges,
+    SourcePosition,
+    from_ranges,
+    to_ranges,
+)
+from hyper_parallel.data.mixture.readers import KEYS, PoolSamples, ReadRange, SizedReader, SourceReader
+from hyper_parallel.data.transform import SkipLimit
+from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, ReadingGroup
 
-# The records in a pool where lengths are known, which a blend's sources share by weight, and the least for one.
-# A larger source is read pool after pool, which bounds the start and the memory. So does the cap on split pieces.
-POOL_RECORDS, _LEAST_MEASURED = 1 << 18, 1 << 12
-_POOL_PIECES, _PROBED_RECORDS = 1 << 20, 1024
-_LEAST_READ = 64
-# The raw bytes that a window reads, which sources share by weight, and the least share of them.
-WINDOW_BYTES, _LEAST_SHARE = 256 << 20, 1 / 64
-_FRESH = {"pass": -1, "cohorts": [], "pools": [], "lead": 0.0, "until": None, "skipped": 0, "size": 0, "empty": False}
+# A pool of a measured source has this many records, which a blend's sources share by weight. It bounds the memory
+# and the time of a start or a resume.
+POOL_RECORDS = DIRECT_WINDOW
+MIN_POOL_RECORDS = 4096
+# The raw bytes that a window reads on the exchange route, which sources share by weight.
+WINDOW_BYTES = 256 << 20
+_MIN_SHARE_OF_BYTES = 1 / 64
+_MIN_RECORDS_READ = 64
+_PREVIEWED_RECORDS = 1024
+_WARNED_RECORDS = 10
+
+
+class SplitPolicy(Protocol):
+    """What a planner will do with samples that are longer than its rows."""
+
+    seq_len: int
+
+    def kept_tokens(self, metadata: Metadata) -> np.ndarray:
+        """How many tokens of each sample it trains on."""
+
+    def splits(self, metadata: Metadata) -> np.ndarray:
+        """Which samples it cuts into pieces."""
+
+    def takes_pieces(self, is_shuffled: bool) -> bool:
+        """Whether the order should cut those samples, and not hand them over whole."""
 
 
 @dataclass(frozen=True)
-class Setting:
-    """What all sources of one window share. `loaded` keeps lots and pools for the windows that follow."""
+class DrawContext:
+    """What all sources of one window share.
 
-    leg: Leg
-    cutter: Callable[[int], Cutter]
-    readers: Readers | None
-    loaded: dict[str, Any]
+    policy: gives the planner for a row length.
+    window: `packing.window`, if it is set.
+    by_tokens: weights count tokens, and not samples.
+    needs_whole_pass: a pass that began in an earlier epoch does not end this one.
+    """
+
+    settings: PhaseSettings
+    policy: Callable[[int], SplitPolicy]
+    ranks: ReadingGroup | None
+    cache: PoolCache
     window: int | None
     first_shuffle: int
     by_tokens: bool
-    wants_whole_pass: bool
+    needs_whole_pass: bool
 
 
-class Look(NamedTuple):
-    """Some of the coming pieces of the cursor's `pool`-th pool, by their `numbers` in it."""
+class Lookahead(NamedTuple):
+    """Some of the coming pieces of a cursor's `pool`-th pool. `numbers` are their places among that pool's pieces."""
 
     pool: int
     numbers: np.ndarray
-    pieces: Pieces
+    pieces: PoolPieces
     metadata: Metadata
-    kept: np.ndarray
+    kept_tokens: np.ndarray
 
 
 class SourceCursor:
-    """A source's place. `saved` is never changed.
+    """Looks at a source's coming pieces, and says where the source stands once some of them are delivered.
 
-    pass, cohorts: the last pass that has begun, and what of it is in no pool yet.  pools: those that are not done.
-    lead: the units that it is ahead of its share.  until: the passes after which it is spent, in this epoch.
-    skipped, size, empty: the bad records and all records that the pass has had, and whether none was of use.
+    position: the saved one, with the pools that have been opened since. Looking marks no piece as done.
+    pools: those that it has looked into, each with the mask of the pieces that were done before.
+    due: the virtual time of each piece that it has looked at.
+    share: its part of the window, which the caller sets before the first look.
+    used: the names of the cache entries that it has needed.
     """
 
-    def __init__(self, key: str, supply: Supply, saved: Position | None, setting: Setting) -> None:
-        self.key, self.supply, self.setting = key, supply, setting
-        self.present, self._cap = setting.leg.shards[key], setting.leg.max_passes.get(key, math.inf)
-        self.place: dict[str, Any] = {**_FRESH, "shards": self.present, **(saved or {})}
-        self.place["pools"] = [self._recut(pool) for pool in self.place["pools"]]
-        if self.place["shards"] != self.present:
+    # Long documents make a pool smaller, so that it has no more pieces than about this.
+    max_pool_pieces = 1 << 18
+    # The most records of appended shards that join a pool which is open.
+    max_added_records = POOL_RECORDS
+
+    def __init__(
+        self, key: str, reader: SourceReader, saved: SourcePosition | None, part: tuple[int, int], context: DrawContext
+    ) -> None:
+        self.key, self.reader, self.part, self.context = key, reader, part, context
+        self.present = context.settings.shards[key]
+        self.max_passes = context.settings.max_passes.get(key, math.inf)
+        self.position = saved or SourcePosition(self.present)
+        self.position = self.position._replace(pools=tuple(map(self._cut_for_today, self.position.pools)))
+        if self.position.shards != self.present:
             self._take_in_shards()
-        if self.place["until"] is None:
-            waits = setting.wants_whole_pass and not self.is_between_passes
-            self.place["until"] = self.passes() + 1 + waits
-        self.share, self.errors, self.began_pass = 1.0, 0, self.is_between_passes
-        self.looks: list[Look] = []
-        self.dues = np.empty(0)
+        self.begins_pass = self._is_between_passes(self.position)
+        if self.position.epoch_end is None:
+            self._begin_epoch()
+        self.share, self.bad_records = 1.0, 0
         self.pools: list[tuple[Pool, np.ndarray]] = []
-        self.shelf = Shelf(key, supply, self.present, setting.cutter, setting.readers, setting.loaded)
+        self.lookaheads: list[Lookahead] = []
+        self.used: list[Hashable] = []
+        self.due = np.empty(0)
         self._units, self._waiting = np.empty(0, np.int64), np.empty(0, np.int64)
 
-    def _recut(self, pool: dict[str, Any]) -> dict[str, Any]:
-        last, seq_len = pool["layers"][-1], self.setting.leg.seq_len
-        if last["seq_len"] == seq_len and "spans" not in last["done"]:
+    def _begin_epoch(self) -> None:
+        waits = self.context.needs_whole_pass and not self.begins_pass
+        # Sizes of streams are estimates, whose error must not carry over into a burst at the next epoch's start.
+        credit = 0.0 if self.context.settings.by_size else self.position.credit
+        self.position = self.position._replace(epoch_end=self.passes(self.position) + 1 + waits, credit=credit)
+
+    def _cut_for_today(self, pool: PoolPosition) -> PoolPosition:
+        last, seq_len = pool.cuts[-1], self.context.settings.seq_len
+        if last.seq_len == seq_len and last.progress.spans is None:
             return pool
-        return {**pool, "layers": [*pool["layers"], {"seq_len": seq_len, "lots": [], "done": NOTHING_DONE}]}
+        return pool._replace(cuts=(*pool.cuts, Cut(seq_len)))
 
     def _take_in_shards(self) -> None:
-        """Appended shards join the pass. One that was in it before, and was removed, waits for the next."""
-        place, supply, present = self.place, self.supply, from_ranges(self.present)
-        before, place["shards"] = set(from_ranges(place["shards"])), self.present
-        gone = sorted({number for cohort in place["cohorts"] for number in from_ranges(cohort["shards"])} - {*present})
+        """Appended shards join the pass. One that was in this pass before, and was removed, waits for the next."""
+        position, reader, present = self.position, self.reader, from_ranges(self.present)
+        self.position = position._replace(shards=self.present)
+        before = set(from_ranges(position.shards))
+        gone = sorted({number for each in position.unread for number in from_ranges(each.group.shards)} - {*present})
         new = [number for number in present if number not in before]
-        new = [number for number, is_twin in zip(new, supply.table.twins(new, gone), strict=True) if not is_twin]
-        if not new or (self.is_between_passes and not self.is_out):
+        new = [number for number, is_back in zip(new, reader.table.same_content(new, gone), strict=True) if not is_back]
+        if not new or (self._is_between_passes(position) and not self.has_run_out(position)):
             return
-        left, cohort = sum(self._left()), self._cohort(to_ranges(new), len(place["cohorts"]))
-        if supply.is_measured and supply.spreads and place["pools"]:
-            *earlier, pool = place["pools"]
-            pooled = sum(lot["stop"] - lot["start"] for layer in pool["layers"] for lot in layer["lots"])
-            pooled *= 1 - max(frontier_of(layer["done"]) for layer in pool["layers"]) / KEYS
-            if count := min(round(supply.left(cohort, self._part) * pooled / (pooled + left)), POOL_RECORDS):
-                layer = {"seq_len": self.setting.leg.seq_len, "lots": [{**cohort, "stop": count}], "done": NOTHING_DONE}
-                place["pools"] = [*earlier, {**pool, "layers": [*pool["layers"], layer]}]
-                cohort = {**cohort, "start": count}
-        place["cohorts"] = [*place["cohorts"], cohort]
+        unread, pools = self._begin_group(to_ranges(new), len(position.unread)), position.pools
+        if reader.is_measured and reader.is_shuffled and pools:
+            # The open pool gets its share of them, so that they are mixed in at once.
+            pooled, left = self._estimate_records_left(pools[-1]), sum(self._count_unread(position))
+            added = reader.count_unread(unread, self._fraction_to_read(position))
+            if count := min(round(added * pooled / (pooled + left)), self.max_added_records):
+                cut = Cut(self.context.settings.seq_len, (unread._replace(stop=count),))
+                pools = (*pools[:-1], pools[-1]._replace(cuts=(*pools[-1].cuts, cut)))
+                unread = unread._replace(start=count)
+        self.position = self.position._replace(unread=(*position.unread, unread), pools=pools)
 
-    def _cohort(self, shards: list[list[int]], number: int) -> Lot:
-        name = f"{self.key} +{number}" if number else self.key
-        cohort = {"shards": shards, "name": name, "epoch": self.setting.first_shuffle + self.place["pass"]}
-        return {**cohort, "start": self.supply.begin(cohort)}
+    def _estimate_records_left(self, pool: PoolPosition) -> float:
+        """For a pool of a measured and shuffled source, from how far the keys of each cut have been passed."""
+        left = 0.0
+        for cut in pool.cuts:
+            passed = (min(cut.progress.below, KEYS) + min(cut.progress.beyond, KEYS)) / (2 * KEYS)
+            left = (left + sum(map(count_records, cut.ranges))) * (1 - passed)
+        return max(left, 1)
 
-    @property
-    def _part(self) -> float:
-        return max(min(self._cap - self.place["pass"], 1), 0)
+    def _begin_group(self, shards: ShardRanges, number: int) -> RecordRange:
+        name = self.key + f" +{number}" * bool(number) + f" part {self.part[0]}" * (self.part[1] > 1)
+        epoch = self.context.first_shuffle + self.position.pass_number
+        return self.reader.begin(ShardGroup(shards, name, epoch, part=self.part))
 
-    def _left(self) -> list[int]:
-        return [self.supply.left(cohort, self._part) for cohort in self.place["cohorts"]]
+    def _fraction_to_read(self, position: SourcePosition) -> float:
+        """How much of the current pass `max_passes` allows."""
+        return max(min(self.max_passes - position.pass_number, 1), 0)
 
-    def passes(self, pools: list[Any] | None = None) -> int:
-        """Those that are complete, with these pools left."""
-        pools = self.place["pools"] if pools is None else pools
-        return pools[0]["pass"] if pools else self.place["pass"] + (not any(self._left()))
+    def _count_unread(self, position: SourcePosition) -> list[int]:
+        return [self.reader.count_unread(each, self._fraction_to_read(position)) for each in position.unread]
 
-    @property
-    def is_between_passes(self) -> bool:
-        return not self.place["pools"] and not any(self._left())
+    def _is_between_passes(self, position: SourcePosition) -> bool:
+        return not position.pools and not any(self._count_unread(position))
 
-    @property
-    def is_out(self) -> bool:
-        return self.passes() >= self._cap
+    def passes(self, position: SourcePosition) -> int:
+        """How many passes are complete at a position."""
+        if position.pools:
+            return position.pools[0].pass_number
+        return position.pass_number + self._is_between_passes(position)
 
-    def has_run_out(self, position: Position) -> bool:
-        return self.passes(position["pools"]) >= self._cap
+    def has_run_out(self, position: SourcePosition) -> bool:
+        """Whether it has reached its `max_passes`."""
+        return self.passes(position) >= self.max_passes
 
-    def is_spent(self, position: Position) -> bool:
-        return self.passes(position["pools"]) >= position["until"]
+    def is_exhausted(self, position: SourcePosition) -> bool:
+        """Whether it has completed the pass that this epoch asks of it."""
+        return position.epoch_end is not None and self.passes(position) >= position.epoch_end
 
-    @property
-    def ends_pass(self) -> bool:
-        """Whether all of a pass has been looked at."""
-        pools, seen = self.place["pools"], len(self.pools)
-        if not seen or len(self._waiting):
+    def is_absent(self, position: SourcePosition) -> bool:
+        """Whether a sharded order leaves this rank no record of the source."""
+        if self.part[1] == 1:
             return False
-        return pools[seen]["pass"] != pools[seen - 1]["pass"] if seen < len(pools) else not any(self._left())
+        found_none = position.pass_number >= 0 and not position.records and self._is_between_passes(position)
+        return found_none or not self.reader.span(ShardGroup(self.present, "", 0, part=self.part))
 
     @property
-    def next_pass(self) -> int | None:
-        """The one after the pool that was looked at last, if the source may have it."""
-        following = self.place["pools"][len(self.pools) - 1]["pass"] + 1
-        return following if following < self._cap else None
-
-    @property
-    def ends_pool(self) -> bool:
+    def is_at_pool_end(self) -> bool:
+        """Whether it has looked at all of the last pool that it looked into."""
         return not len(self._waiting)
 
     @property
-    def is_full(self) -> bool:
-        """Whether the pool that was looked at last holds all the bytes that one may."""
-        layers = self.place["pools"][len(self.pools) - 1]["layers"] if self.pools else ()
-        return any("full" in lot for layer in layers for lot in layer["lots"])
+    def is_at_pass_end(self) -> bool:
+        """Whether it has looked at all of a pass."""
+        pools, seen = self.position.pools, len(self.pools)
+        if not seen or len(self._waiting):
+            return False
+        if seen < len(pools):
+            return pools[seen].pass_number != pools[seen - 1].pass_number
+        return not any(self._count_unread(self.position))
+
+    @property
+    def may_begin_next_pass(self) -> bool:
+        return self.position.pools[len(self.pools) - 1].pass_number + 1 < self.max_passes
+
+    @property
+    def is_at_byte_limit(self) -> bool:
+        """Whether the last pool that it looked into holds all the bytes that a window may read."""
+        cuts = self.position.pools[len(self.pools) - 1].cuts if self.pools else ()
+        return any(each.is_full for cut in cuts for each in cut.ranges)
+
+    def enter_pool(self) -> int:
+        """Go into the next pool if the last one has no more pieces. Returns how many pieces wait there."""
+        if not len(self._waiting):
+            number = len(self.pools)
+            if number == len(self.position.pools):
+                self._open_pool()
+            pools = list(self.position.pools)
+            pool, (*earlier, last) = self.load_pool(pools[number]), pools[number].cuts
+            pools[number] = pools[number]._replace(cuts=(*earlier, last._replace(tokens=pool.tokens)))
+            self.position = self.position._replace(pools=tuple(pools))
+            self.pools.append((pool, done := pool.done(last.progress)))
+            self._waiting = np.flatnonzero(~done)
+        return len(self._waiting)
 
     def look(self, count: int) -> None:
-        """At up to `count` more pieces, in the next pool if this one has none."""
-        if not len(self._waiting):
-            if len(self.pools) == len(self.place["pools"]):
-                self._open_pool()
-            layers = self.place["pools"][len(self.pools)]["layers"]
-            pool = self.shelf.pool(layers)
-            self.pools.append((pool, done := pool.done(layers[-1]["done"])))
-            self._waiting = np.flatnonzero(~done)
-        pool, leg = self.pools[-1][0], self.setting.leg
+        """Look at up to `count` more pieces of the pool that it is in."""
+        pool = self.pools[-1][0]
         numbers, self._waiting = self._waiting[:count], self._waiting[count:]
-        pieces = pool.pieces.select(numbers)
-        metadata = pool.metadata(pieces)
-        if self.key in leg.excluded:
-            excluded = self.supply.excluded(leg.excluded[self.key]).hold(pool.records.addresses[pieces.records])
-            kept_columns = {name: values * ~excluded for name, values in vars(metadata).items() if values is not None}
-            metadata = replace(metadata, **kept_columns)
-        kept = self.setting.cutter(leg.seq_len).kept_tokens(metadata)
-        self.looks.append(Look(len(self.pools) - 1, numbers, pieces, metadata, kept))
-        self.place["empty"] = self.place["empty"] and not kept.any()
-        # An empty record costs one unit, or a source of them would never fall due again.
-        units = np.maximum(kept, 1)
-        if not self.setting.by_tokens:
-            whole = pool.records.metadata.tokens[pieces.records]
+        is_contiguous = len(numbers) and numbers[-1] - numbers[0] + 1 == len(numbers)
+        pieces = pool.pieces.select(slice(numbers[0], numbers[-1] + 1) if is_contiguous else numbers)
+        metadata = self._describe(pool, pieces)
+        kept = self.context.policy(self.context.settings.seq_len).kept_tokens(metadata)
+        self.lookaheads.append(Lookahead(len(self.pools) - 1, numbers, pieces, metadata, kept))
+        if self.position.is_empty and kept.any():
+            self.position = self.position._replace(is_empty=False)
+        if self.context.by_tokens:
+            # An empty record costs one unit, or a source of them would never fall due again.
+            units = np.maximum(kept, 1)
+        else:
+            whole = pool.samples.metadata.tokens[pieces.samples]
             units = np.where(whole > 0, (pieces.stops - pieces.starts) / np.maximum(whole, 1), 1)
         self._units = np.concatenate([self._units, units])
-        self.dues = (self.place["lead"] + (np.cumsum(self._units) - self._units / 2)) / self.share
+        self.due = (self.position.credit + (np.cumsum(self._units) - self._units / 2)) / self.share
+
+    def _describe(self, pool: Pool, pieces: PoolPieces) -> Metadata:
+        return pool.metadata(pieces)
 
     def _open_pool(self) -> None:
-        place, supply = self.place, self.supply
-        if not any(self._left()):
-            place |= {"pass": place["pass"] + 1, "skipped": 0, "size": 0, "empty": True}
-            place["cohorts"] = [self._cohort(self.present, 0)]
-        left, cohorts, lots = self._left(), list(place["cohorts"]), []
-        if not supply.spreads:
+        if not any(self._count_unread(self.position)):
+            following = self.position.pass_number + 1
+            self.position = self.position._replace(pass_number=following, records=0, bad_records=0, is_empty=True)
+            self.position = self.position._replace(unread=(self._begin_group(self.present, 0),))
+        left, unread, ranges = self._count_unread(self.position), list(self.position.unread), []
+        if not self.reader.is_shuffled:
             left = [size if not any(left[:number]) else 0 for number, size in enumerate(left)]
         wanted = self._pool_size(left)
         for number, size in enumerate(left):
             if size:
-                count = -(-wanted * size // sum(left))
-                room = WINDOW_BYTES * max(self.share, _LEAST_SHARE) * size / sum(left)
-                lot, taken = self.shelf.take(cohorts[number], count, room)
-                lots.append(lot)
-                if taken.is_full and global_rank() == 0:
-                    warn_once(
-                        f"{supply.option} has large records, so windows end at about {WINDOW_BYTES >> 20} MiB "
-                        "and shuffle fewer than packing.window. To shuffle more, store the tokens with task=prepare."
-                    )
-                cohorts[number] = {**cohorts[number], "start": lot["stop"]}
-                is_repeat = place["pass"] >= place["until"]
-                place["skipped"] = count_skipped(
-                    supply.dataset, place["skipped"], taken.errors, self.setting.readers, quiet=is_repeat
-                )
-                place["size"], self.errors = place["size"] + taken.size, self.errors + len(taken.errors)
-        layers = first_layer(lots, self.setting.leg.seq_len)
-        place |= {"cohorts": cohorts, "pools": [*place["pools"], {"pass": place["pass"], "layers": layers}]}
+                max_bytes = WINDOW_BYTES * max(self.share, _MIN_SHARE_OF_BYTES) / self.part[1] * size / sum(left)
+                read = self._read(unread[number], -(-wanted * size // sum(left)), max_bytes)
+                self._count_records(read)
+                ranges.append(read.range)
+                unread[number] = unread[number]._replace(start=read.range.stop)  # type: ignore[arg-type]
+        # A stream's number of pools is not known, so its documents are spread as if this were the only one.
+        sized = self.position.unread if isinstance(self.reader, SizedReader) else ()
+        pools_in_pass = max(sum(len(self.reader.span(each.group)) for each in sized) // wanted, 1)
+        cut = Cut(self.context.settings.seq_len, tuple(ranges))
+        pool = PoolPosition(self.position.pass_number, (cut,), pools_in_pass)
+        self.position = self.position._replace(unread=tuple(unread), pools=(*self.position.pools, pool))
+
+    def _read(self, unread: RecordRange, count: int, max_bytes: float) -> ReadRange:
+        cache, reader = self.context.cache, self.reader
+        if reader.is_measured:
+            wanted = unread._replace(stop=unread.start + count)  # type: ignore[operator]
+            samples = cache.samples(reader, self.present, wanted, None)
+            return ReadRange(wanted, samples, len(samples.ids), ())
+        read = reader.read(unread, self.present, self.context.ranks, count, max_bytes)
+        cache.get(range_name(reader, self.present, read.range), lambda: read.samples)
+        if read.range.is_full and global_rank() == 0:
+            warn_once(
+                f"{reader.option} has large records, so windows end at about {WINDOW_BYTES >> 20} MiB "
+                "and shuffle fewer than packing.window. To shuffle more, store the tokens with task=prepare."
+            )
+        return read
+
+    def _count_records(self, read: ReadRange) -> None:
+        """Past the source's limit on bad records in a pass, every rank raises the same error."""
+        position, errors = self.position, read.errors
+        if errors:
+            skips = SkipLimit(self.reader.dataset.max_skipped)
+            if not skips.allows(position.bad_records + len(errors)):
+                raise skips.refusal(errors[max(skips.limit - position.bad_records, 0)])
+            is_repeat = position.pass_number >= (position.epoch_end or 0)
+            if self.context.ranks is not None and self.context.ranks.rank == 0 and not is_repeat:
+                for error in errors[: max(_WARNED_RECORDS - position.bad_records, 0)]:
+                    logger.warning("Skipped %s", error)
+        self.bad_records += len(errors)
+        self.position = position._replace(
+            records=position.records + read.records, bad_records=position.bad_records + len(errors)
+        )
+
+    def _max_pool_records(self) -> int:
+        """For a measured source."""
+        shared = math.ceil(max(POOL_RECORDS, self.context.window or 0) * self.share)
+        return max(max(shared, MIN_POOL_RECORDS) // self.part[1], min(MIN_POOL_RECORDS, _MIN_RECORDS_READ))
 
     def _pool_size(self, left: list[int]) -> int:
-        supply, window, seq_len = self.supply, self.setting.window, self.setting.leg.seq_len
-        if not supply.is_measured:
-            window = window or EXCHANGE_WINDOW
-            most = max(math.ceil(window * self.share), min(window, _LEAST_READ))
-            return min(most, sum(left)) if isinstance(supply, SizedSupply) else most
-        assert isinstance(supply, SizedSupply)
-        most = max(math.ceil(max(POOL_RECORDS, window or 0) * self.share), _LEAST_MEASURED)
-        if max(left) > _PROBED_RECORDS:
-            probed = supply.probe(self.place["cohorts"][left.index(max(left))], self.present, _PROBED_RECORDS)
-            more = int((probed.tokens[self.setting.cutter(seq_len).splits(probed)] // seq_len).sum())
-            most = min(most, max(_POOL_PIECES * len(probed.tokens) // max(more, 1), _PROBED_RECORDS))
-        # Pools of one size, so that the last is no narrower than the others.
+        """The records to read for a new pool, where each unread range has `left`."""
+        reader, seq_len = self.reader, self.context.settings.seq_len
+        if not reader.is_measured:
+            window = max((self.context.window or EXCHANGE_WINDOW) // self.part[1], 1)
+            most = max(math.ceil(window * self.share), min(window, _MIN_RECORDS_READ))
+            return min(most, sum(left)) if isinstance(reader, SizedReader) else most
+        assert isinstance(reader, SizedReader)
+        most = self._max_pool_records()
+        if max(left) > _PREVIEWED_RECORDS:
+            coming = reader.preview(self.position.unread[left.index(max(left))], self.present, _PREVIEWED_RECORDS)
+            more_pieces = int((coming.tokens[self.context.policy(seq_len).splits(coming)] // seq_len).sum())
+            fitting = self.max_pool_pieces // self.part[1] * len(coming.tokens) // max(more_pieces, 1)
+            most = min(most, max(fitting, _PREVIEWED_RECORDS))
+        # All pools of a pass get one size, so that the last is no narrower than the others.
         return -(-sum(left) // -(-sum(left) // most))
 
-    def coming_lots(self, count: int) -> list[Lot]:
-        """Those of up to `count` further pools of this pass, if pools stay as large as they are."""
-        cohorts, pools, lots = self.place["cohorts"], self.place["pools"], list[Lot]()
-        if self.supply.is_measured and len(cohorts) == 1 and pools:
-            last, start, left = pools[-1]["layers"][0]["lots"][0], cohorts[0]["start"], self._left()[0]
-            for remaining in range(-(-left // (last["stop"] - last["start"])), 0, -1)[:count]:
-                size = -(-left // remaining)
-                lots.append({**cohorts[0], "start": start, "stop": start + size})
-                start, left = start + size, left - size
-        return lots
+    def load_pool(self, position: PoolPosition) -> Pool:
+        """A pool's samples and pieces, from the cache if they are there."""
+        *earlier, last = position.cuts
+        name = self.reader.slot, self.present, *earlier, last.seq_len, last.ranges
+        ranges = [each for cut in position.cuts for each in cut.ranges]
+        self.used += [name, *(range_name(self.reader, self.present, each) for each in ranges)]
 
-    def taken(self, count: int) -> Iterator[Look]:
-        """The first `count` pieces that were looked at."""
-        for look in self.looks:
-            if count >= len(look.numbers):
-                yield look
+        def make() -> Pool:
+            cache, ranks = self.context.cache, self.context.ranks
+            before = self.load_pool(position._replace(cuts=tuple(earlier))) if earlier else None
+            added = [cache.samples(self.reader, self.present, each, ranks) for each in last.ranges]
+            return self._cut_pool(position, before, added)
+
+        return self.context.cache.get(name, make)
+
+    def _cut_pool(self, position: PoolPosition, before: Pool | None, added: list[PoolSamples]) -> Pool:
+        """Make the pieces of a pool's last cut, from what the cut before it has left and the samples that it adds."""
+        cut, is_shuffled = position.cuts[-1], self.reader.is_shuffled
+        samples = PoolSamples.concatenate(added if before is None else [before.samples, *added])
+        spans = PoolPieces.of_whole(samples, 0 if before is None else len(before.samples.ids))
+        if before is not None:
+            spans = PoolPieces.concatenate([before.remainder(position.cuts[-2].progress), spans])
+            if is_shuffled:
+                spans = spans._replace(keys=random_keys(samples.ids, spans, len(position.cuts)))
+        lengths = spans.stops - spans.starts
+        pool = Pool(samples, spans, int(lengths.sum()) if cut.tokens is None else cut.tokens)
+
+        policy = self.context.policy(cut.seq_len)
+        if cut.seq_len and policy.takes_pieces(is_shuffled):
+            is_long = policy.splits(samples.metadata if before is None else pool.metadata(spans))
+            if is_long.any():
+                counts = np.where(is_long, -(-lengths // cut.seq_len), 1)
+                pieces, numbers = split_spans(spans, counts, cut.seq_len)
+                if is_shuffled:
+                    moved, long_counts = np.repeat(is_long, counts), counts[is_long]
+                    turns = random_keys(samples.ids, spans.select(is_long), 0) / KEYS
+                    by_piece = numbers[moved], np.repeat(long_counts, long_counts), np.repeat(turns, long_counts)
+                    rows = pool.tokens / cut.seq_len
+                    pieces.keys[moved] = spread_keys(
+                        pieces.select(moved), *by_piece, rows, rows * position.pools_in_pass
+                    )
+                spans = pieces
+        return pool._replace(pieces=spans.by_key())
+
+    def coming_ranges(self, count: int) -> Iterator[RecordRange]:
+        """The ranges of up to `count` further pools of this pass, if pools stay as large as the last one."""
+        unread, pools = self.position.unread, self.position.pools
+        if self.reader.is_measured and len(unread) == 1 and pools:
+            start, left = unread[0].start, self._count_unread(self.position)[0]
+            assert isinstance(start, int)
+            for remaining in range(-(-left // count_records(pools[-1].cuts[0].ranges[0])), 0, -1)[:count]:
+                size = -(-left // remaining)
+                yield unread[0]._replace(start=start, stop=start + size)
+                start, left = start + size, left - size
+
+    def first_pieces(self, count: int) -> Iterator[Lookahead]:
+        """The first `count` pieces that it has looked at."""
+        for seen in self.lookaheads:
+            if count >= len(seen.numbers):
+                yield seen
             elif count > 0:
                 some = slice(count)
-                yield Look(
-                    look.pool, look.numbers[some], look.pieces.select(some), look.metadata.select(some), look.kept[some]
-                )
-            count -= len(look.numbers)
+                columns = seen.numbers[some], seen.pieces.select(some), seen.metadata.select(some)
+                yield Lookahead(seen.pool, *columns, seen.kept_tokens[some])
+            count -= len(seen.numbers)
 
     def units(self, count: int) -> float:
+        """The units in its first `count` pieces."""
         return float(np.cumsum(self._units[:count])[-1]) if count else 0.0
 
-    def position(self, done: np.ndarray, spans: np.ndarray | None = None) -> Position:
-        """With a mask over the first pieces, and undelivered spans of those as [piece, start, stop]."""
+    def position_after(self, done: np.ndarray, spans: np.ndarray | None = None) -> SourcePosition:
+        """Where it stands once some of its first pieces are done.
+
+        done: a mask over those pieces.
+        spans: the parts of done pieces that were not delivered, as [spans, 3]: the piece's number, start and stop.
+        """
         spans = np.empty((0, 3), np.int64) if spans is None else spans
         masks = [before.copy() for _, before in self.pools]
-        left: list[list[np.ndarray]] = [[spans[:0]] for _ in self.pools]
+        undelivered: list[list[np.ndarray]] = [[spans[:0]] for _ in self.pools]
         first = 0
-        for look in self.taken(len(done)):
-            stop = first + len(look.numbers)
-            masks[look.pool][look.numbers[done[first:stop]]] = True
+        for seen in self.first_pieces(len(done)):
+            stop = first + len(seen.numbers)
+            masks[seen.pool][seen.numbers[done[first:stop]]] = True
             own = spans[(spans[:, 0] >= first) & (spans[:, 0] < stop)]
-            own[:, 0] = self.pools[look.pool][0].records.ids[look.pieces.records[own[:, 0] - first]]
-            left[look.pool].append(own)
+            own[:, 0] = self.pools[seen.pool][0].samples.ids[seen.pieces.samples[own[:, 0] - first]]
+            undelivered[seen.pool].append(own)
             first = stop
-        pools = []
-        for described, (pool, _), mask, parts in zip(self.place["pools"], self.pools, masks, left, strict=False):
+        still_open = []
+        for position, (pool, _), mask, parts in zip(self.position.pools, self.pools, masks, undelivered, strict=False):
             if len(own := np.concatenate(parts)) or not mask.all():
-                *lower, top = described["layers"]
-                pools.append({**described, "layers": [*lower, {**top, "done": pool.describe(mask, own)}]})
-        return {**self.place, "pools": pools + self.place["pools"][len(self.pools) :]}
+                *earlier, last = position.cuts
+                still_open.append(position._replace(cuts=(*earlier, last._replace(progress=pool.describe(mask, own)))))
+        return self.position._replace(pools=(*still_open, *self.position.pools[len(self.pools) :]))
+
+
+def count_records(measured: RecordRange) -> int:
+    """In a range of a source that has a length."""
+    return measured.stop - measured.start  # type: ignore[operator]

@@ -35,7 +35,7 @@ def read_limits(
 
 
 def read_origins(option: str, given: Any, storage: Storage) -> Iterator[Origin]:
-    """A record of 0 stands for the whole file."""
+    """The entries of a file or a list. A record of 0 stands for the whole file."""
     if isinstance(given, str | Path):
         file = storage.info(str(given))
         if file.size > MAX_LIST_BYTES:
@@ -70,12 +70,12 @@ def _read_entry(entry: Any, place: str) -> Origin:
     raise ConfigError(f"{place} must be like {_SHAPE}. Records count from 1.")
 
 
-def identify(entries: Sequence[Origin]) -> list[Any]:
-    """What a state keeps of a list. Files may move."""
-    return [len(entries), fingerprint([[(entry.file or "").rpartition("/")[2], entry.record] for entry in entries])]
+def identify(entries: Sequence[Origin]) -> tuple[int, str]:
+    """What a state keeps of a list: its length and a fingerprint. Folders are left out, since files may move."""
+    return len(entries), fingerprint([[(entry.file or "").rpartition("/")[2], entry.record] for entry in entries])
 
 
-class Documents:
+class DocumentSet:
     """The records of a dataset that some origins name. `unknown` holds the origins that name none."""
 
     def __init__(self, dataset: Dataset, entries: Sequence[Origin]) -> None:
@@ -108,7 +108,7 @@ class Documents:
 
 
 def _nearest(file: str | None, candidates: list[str | None]) -> list[str | None]:
-    """Those of one name whose paths end most like `file`. Where the file itself is gone, a namesake is not it."""
+    """The candidates whose paths end like `file`. A file of the same name in another folder is no match."""
     if file in candidates:
         return [file]
     parts = [part for part in (file or "").split("/") if part != "."]

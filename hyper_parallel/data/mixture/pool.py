@@ -1,10 +1,11 @@
-"""A pool: the records whose pieces are mixed with each other, and which of those are done.
+"""A pool: records whose pieces are shuffled among each other, and which of those pieces are done.
 
-It is described by layers. Each takes what the one before has left, adds its own `lots`, cuts all that for its
-`seq_len`, and says what is `done`. A piece's key depends on no other record, so neither does that description.
+A piece's key depends on no other record. A description of progress by keys therefore still holds after a shard has
+been removed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,134 +14,194 @@ import numpy as np
 from hyper_parallel.data.errors import StateError
 from hyper_parallel.data.hashing import hash_integers
 from hyper_parallel.data.metadata import Metadata, expand_ranges
-from hyper_parallel.data.mixture.packed import pack, unpack_bits, unpack_integers
-from hyper_parallel.data.mixture.supply import KEYS, Records
+from hyper_parallel.data.mixture.encoding import pack, unpack_bits, unpack_integers
+from hyper_parallel.data.mixture.position import Progress, RecordRange, ShardRanges
+from hyper_parallel.data.mixture.readers import KEYS, PoolSamples, SourceReader
+from hyper_parallel.data.windows import ReadingGroup
 
-# Every piece with a key `below` this is done, and none from `beyond` on. Between them `bits` tell, shard by shard.
-# `spans` are the parts of done pieces that were not delivered after all, as [record id, start, stop].
-Done = dict[str, Any]
-NOTHING_DONE: Done = {"below": 0, "beyond": 0}
-_PAST_ALL = 1 << 62
+# A long document is open from its first piece to its last. Many open documents give a step variety. Few leave most
+# documents whole, so that a phase with longer rows gets long samples. A document therefore stays open for an eighth
+# of a pass, but with its pieces no closer and no further apart than these numbers of the source's rows. The same
+# numbers are about the fewest and the most documents that are open at once.
+_OPEN_SHARE_OF_PASS = 1 / 8
+_MIN_ROWS_APART, _MAX_ROWS_APART = 64, 1024
+_ABOVE_ALL_KEYS = 1 << 62
 
 
-class Pieces(NamedTuple):
-    """Tokens `starts` to `stops` of the pool's `records`."""
+class PoolPieces(NamedTuple):
+    """Tokens `starts` to `stops` of the samples that stand at the places `samples` in a pool."""
 
-    records: np.ndarray
+    samples: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
     keys: np.ndarray
 
-    def select(self, which: Any) -> "Pieces":
-        return Pieces(*(column[which] for column in self))
+    def select(self, which: Any) -> "PoolPieces":
+        return PoolPieces(*(column[which] for column in self))
 
     @classmethod
-    def concatenate(cls, parts: Sequence["Pieces"]) -> "Pieces":
+    def concatenate(cls, parts: Sequence["PoolPieces"]) -> "PoolPieces":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
+    @classmethod
+    def of_whole(cls, samples: PoolSamples, first: int = 0) -> "PoolPieces":
+        """One piece for each sample from the place `first` on."""
+        tokens = samples.metadata.tokens[first:]
+        return cls(np.arange(first, len(samples.ids)), np.zeros_like(tokens), tokens, samples.keys[first:])
 
-def frontier_of(done: Done) -> int:
-    """The key from which what is left gets spread."""
-    return min(done["below"], KEYS - (KEYS >> 20))
+    def by_key(self) -> "PoolPieces":
+        """Sorted by key. Pieces with equal keys keep their order."""
+        return self.select(np.argsort(self.keys, kind="stable")) if (self.keys[1:] < self.keys[:-1]).any() else self
 
 
 class Pool(NamedTuple):
-    """The records of all layers, and the pieces of the last, in the order of their keys."""
+    """A pool's samples, and the pieces of its last cut in the order of their keys. `tokens` is `Cut.tokens`."""
 
-    records: Records
-    pieces: Pieces
+    samples: PoolSamples
+    pieces: PoolPieces
+    tokens: int = 0
 
-    def metadata(self, pieces: Pieces) -> Metadata:
-        """A sample's media are all in its first piece."""
-        whole = self.records.metadata.select(pieces.records)
+    def metadata(self, pieces: PoolPieces) -> Metadata:
+        """The metadata of some pieces. A sample's media all lie in its first piece."""
+        whole = self.samples.metadata.select(pieces.samples)
         media = {name: getattr(whole, name) for name in ("encoder_cost", "patches", "uncut")}
         first = {name: np.where(pieces.starts == 0, values, 0) for name, values in media.items() if values is not None}
         return replace(whole, tokens=pieces.stops - pieces.starts, **first)
 
-    def describe(self, done: np.ndarray, spans: np.ndarray) -> Done:
-        """From a mask over the pieces, and undelivered spans as [spans, 3]."""
+    def describe(self, done: np.ndarray, spans: np.ndarray) -> Progress:
+        """From a mask over the pieces, and undelivered parts of done ones as [spans, 3]: sample id, start and stop."""
         keys = self.pieces.keys
-        below = _PAST_ALL if done.all() else int(keys[done.argmin()])
+        below = _ABOVE_ALL_KEYS if done.all() else int(keys[done.argmin()])
         beyond = max(int(keys[len(done) - 1 - done[::-1].argmax()]) + 1 if done.any() else 0, below)
-        described: Done = {"below": below, "beyond": beyond}
-        if beyond > below:
-            between, shards = self._between(described)
-            described |= {"shards": pack(np.stack(np.unique(shards, return_counts=True))), "bits": pack(done[between])}
-        return described | ({"spans": pack(spans.T)} if len(spans) else {})
+        progress = Progress(below, beyond, spans=pack(spans.T) if len(spans) else None)
+        if beyond == below:
+            return progress
+        between, shards = self._between(progress)
+        return progress._replace(bits=pack(done[between]), shards=pack(np.stack(np.unique(shards, return_counts=True))))
 
-    def done(self, described: Done) -> np.ndarray:
+    def done(self, progress: Progress) -> np.ndarray:
+        """The mask that `describe` was given."""
         done = np.zeros(len(self.pieces.keys), bool)
-        done[: self.pieces.keys.searchsorted(described["below"])] = True
-        if "bits" in described:
-            between, shards = self._between(described)
-            numbers, counts = unpack_integers(described["shards"], 2)
-            kept = np.isin(numbers, shards)
-            if not np.array_equal(np.repeat(numbers[kept], counts[kept]), shards):
-                raise StateError(
-                    "The state's window no longer packs as it did, so the data's lengths or order have changed "
-                    "since it was saved. Restore the data, or start a new run."
-                )
-            done[between] = unpack_bits(described["bits"])[: counts.sum()][np.repeat(kept, counts)]
+        done[: self.pieces.keys.searchsorted(progress.below)] = True
+        if progress.bits is not None and progress.shards is not None:
+            between, shards = self._between(progress)
+            numbers, counts = unpack_integers(progress.shards, 2)
+            is_there = np.isin(numbers, shards)
+            if not np.array_equal(np.repeat(numbers[is_there], counts[is_there]), shards):
+                raise changed_lengths()
+            done[between] = unpack_bits(progress.bits)[: counts.sum()][np.repeat(is_there, counts)]
         return done
 
-    def _between(self, described: Done) -> tuple[np.ndarray, np.ndarray]:
-        first, stop = self.pieces.keys.searchsorted([described["below"], described["beyond"]])
-        shards = self.records.shards[self.pieces.records[first:stop]]
+    def _between(self, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
+        """The pieces that `progress.bits` stand for, in the order of those bits, and the shard of each."""
+        first, stop = self.pieces.keys.searchsorted([progress.below, progress.beyond])
+        shards = self.samples.shards[self.pieces.samples[first:stop]]
         order = np.argsort(shards, kind="stable")
         return first + order, shards[order]
 
-    def rest(self, described: Done) -> tuple[Pieces, np.ndarray]:
-        """What is not done, with neighbouring pieces joined again, and which of those were joined."""
-        left = self.pieces.select(~self.done(described))
-        if "spans" in described:
-            ids, starts, stops = unpack_integers(described["spans"], 3)
-            known = np.isin(ids, self.records.ids)
-            order = np.argsort(self.records.ids, kind="stable")
-            records = order[self.records.ids.searchsorted(ids[known], sorter=order)]
-            keys = np.full(len(records), min(described["below"], described["beyond"]) % _PAST_ALL)
-            left = Pieces.concatenate([Pieces(records, starts[known], stops[known], keys), left])
-        left = left.select(np.lexsort((left.starts, left.records)))
-        begins = np.ones(len(left.records), bool)
-        begins[1:] = (left.records[1:] != left.records[:-1]) | (left.starts[1:] != left.stops[:-1])
-        ends = np.roll(begins, -1)
-        return left.select(begins)._replace(stops=left.stops[ends]), ~ends[begins]
+    def undelivered_spans(self, progress: Progress) -> PoolPieces:
+        """`progress.spans`, without those of shards that are gone."""
+        if progress.spans is None:
+            return self.pieces.select(slice(0))
+        ids, starts, stops = unpack_integers(progress.spans, 3)
+        is_there = np.isin(ids, self.samples.ids)
+        order = np.argsort(self.samples.ids, kind="stable")
+        samples = order[self.samples.ids.searchsorted(ids[is_there], sorter=order)]
+        return PoolPieces(samples, starts[is_there], stops[is_there], self.samples.keys[samples])
+
+    def remainder(self, progress: Progress) -> PoolPieces:
+        """What has not been delivered, in the order of the samples, with neighbouring pieces joined again."""
+        left = PoolPieces.concatenate([self.undelivered_spans(progress), self.pieces.select(~self.done(progress))])
+        left = left.select(np.lexsort((left.starts, left.samples)))
+        begins = np.ones(len(left.samples), bool)
+        begins[1:] = (left.samples[1:] != left.samples[:-1]) | (left.starts[1:] != left.stops[:-1])
+        return left.select(begins)._replace(stops=left.stops[np.roll(begins, -1)])
 
 
-def add_layer(
-    below: Pool | None,
-    done: Done,
-    lots: Sequence[Records],
-    seq_len: int,
-    splits: Callable[[Metadata], np.ndarray],
-    spreads: bool,
-) -> Pool:
-    """The pool that holds what is left of `below`, and `lots`."""
-    records = Records.concatenate([*([] if below is None else [below.records]), *lots])
-    first, frontier = 0 if below is None else len(below.records.ids), frontier_of(done)
-    tokens = records.metadata.tokens[first:]
-    spans = Pieces(np.arange(first, len(records.ids)), np.zeros_like(tokens), tokens, records.keys[first:])
-    moves = np.zeros(len(tokens), bool)
-    if below is not None:
-        left, joined = below.rest(done)
-        later = frontier + (spans.keys * (1 - frontier / KEYS)).astype(np.int64)
-        spans, moves = Pieces.concatenate([left, spans._replace(keys=later)]), np.concatenate([joined, moves])
-    pool = Pool(records, spans)
+def changed_lengths() -> StateError:
+    return StateError(
+        "The state's window no longer packs as it did, so the data's lengths or order have changed "
+        "since it was saved. Restore the data, or start a new run."
+    )
 
-    split = splits(records.metadata if below is None else pool.metadata(spans))
-    if (moves := moves | split).any():
-        long = spans.select(moves)
-        counts = np.where(split[moves], -(-(long.stops - long.starts) // seq_len), 1)
-        numbers, whole = expand_ranges(np.zeros_like(counts), counts), np.repeat(np.arange(len(counts)), counts)
-        owners, starts, stops, keys = long.select(whole)
-        starts = starts + numbers * seq_len
-        stops = np.where(split[moves][whole], np.minimum(stops, starts + seq_len), stops)
-        if spreads:
-            # Piece j of n falls at random in the j-th n-th of the pool, so what is left of a document is its end.
-            chance = (hash_integers(records.ids[owners] + starts, 0) >> np.uint64(24)).view(np.int64) / KEYS
-            keys = frontier + ((numbers + chance) / counts[whole] * (KEYS - frontier)).astype(np.int64)
-        spans = Pieces.concatenate([spans.select(~moves), Pieces(owners, starts, stops, keys)])
-        if not spreads:
-            spans = spans.select(np.argsort(spans.records, kind="stable"))
-    if (spans.keys[1:] < spans.keys[:-1]).any():
-        spans = spans.select(np.argsort(spans.keys, kind="stable"))
-    return Pool(records, spans)
+
+def split_spans(spans: PoolPieces, counts: np.ndarray, seq_len: int) -> tuple[PoolPieces, np.ndarray]:
+    """Cut each span into `counts` pieces, all but the last of `seq_len` tokens. Also gives each one's number in it."""
+    numbers = expand_ranges(np.zeros_like(counts), counts)
+    samples, starts, stops, keys = (np.repeat(column, counts) for column in spans)
+    starts += numbers * seq_len
+    is_last = numbers + 1 == np.repeat(counts, counts)
+    return PoolPieces(samples, starts, np.where(is_last, stops, starts + seq_len), keys), numbers
+
+
+def random_keys(ids: np.ndarray, spans: PoolPieces, salt: int) -> np.ndarray:
+    """A uniform key for each span, from its sample's id and its start."""
+    return (hash_integers(ids[spans.samples] + spans.starts, salt) >> np.uint64(24)).view(np.int64)
+
+
+def spread_keys(
+    pieces: PoolPieces, numbers: np.ndarray, counts: np.ndarray, turns: np.ndarray, pool_rows: float, pass_rows: float
+) -> np.ndarray:
+    """New keys, which space each document's pieces evenly around the key that they share now.
+
+    The arrays have an entry for each piece: its number among the `counts` of its document, and a random fraction,
+    `turns`, which is the same for the whole document. The pieces come in order from that fraction of the document on,
+    and go round to its start. So every piece is as likely to come early as late, and what is left of an open document
+    is contiguous. Only sums, products and quotients of floats are used, which round alike on every machine.
+    """
+    open_rows = np.clip(pass_rows * _OPEN_SHARE_OF_PASS, counts * _MIN_ROWS_APART, counts * _MAX_ROWS_APART)
+    width = np.minimum(open_rows / pool_rows, 1)
+    middle = np.where(width < 1, pieces.keys / KEYS, 0.5)
+    times = middle + width * ((numbers / counts + turns) % 1 - 0.5)
+    # Reflecting at the pool's ends keeps long documents as frequent there as in its middle.
+    times = 1 - np.abs(1 - np.abs(times))
+    return np.minimum((times * KEYS).astype(np.int64), KEYS - 1)
+
+
+class PoolCache:
+    """The ranges that have been read and the pools made of them, kept for the windows that follow."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, PoolSamples | Pool] = {}
+        self._coming: dict[Hashable, Future[Any]] = {}
+        self._hits = self._misses = 0
+
+    def get(self, name: Hashable, make: Callable[[], Any]) -> Any:
+        if name not in self._entries:
+            self._entries[name] = make()
+        return self._entries[name]
+
+    def samples(
+        self, reader: SourceReader, present: ShardRanges, wanted: RecordRange, ranks: ReadingGroup | None
+    ) -> PoolSamples:
+        """The samples of a range that has a stop. On the exchange route this may be a collective."""
+        name = range_name(reader, present, wanted)
+        if name in self._coming:
+            self._hits += 1
+            self._entries[name] = self._coming.pop(name).result().samples
+        return self.get(name, lambda: reader.read(wanted, present, ranks).samples)
+
+    def prefetch(self, wanted: Iterable[tuple[SourceReader, ShardRanges, RecordRange]], executor: Executor) -> None:
+        """Start to read these ranges of measured sources on other threads, and give up any others."""
+        by_name = {range_name(*each): each for each in wanted}
+        for name in self._coming.keys() - by_name.keys():
+            self._coming.pop(name).cancel()
+            self._misses += 1
+        # Ranges cannot be foreseen under a weight schedule, or among very long documents.
+        if self._misses <= self._hits + 2 * len(by_name):
+            for name, (reader, present, coming) in by_name.items():
+                if name not in self._coming:
+                    self._coming[name] = executor.submit(reader.read, coming, present, None)
+
+    def keep_only(self, names: Iterable[Hashable]) -> None:
+        for name in self._entries.keys() - set(names):
+            del self._entries[name]
+
+    def sample_indices(self) -> list[np.ndarray]:
+        """The indices of all samples that are held."""
+        return [(entry.samples if isinstance(entry, Pool) else entry).indices for entry in self._entries.values()]
+
+
+def range_name(reader: SourceReader, present: ShardRanges, wanted: RecordRange) -> Hashable:
+    """What a `PoolCache` calls a range."""
+    return reader.slot, present, wanted

@@ -1,25 +1,26 @@
 """A source's shards, known by their content, and what has become of them since a state was saved."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import StateError
 from hyper_parallel.data.hashing import derive_seed
-from hyper_parallel.data.mixture.leg import Ranges, from_ranges, to_ranges
-from hyper_parallel.data.mixture.packed import pack, unpack_integers
+from hyper_parallel.data.mixture.encoding import pack, unpack_integers
+from hyper_parallel.data.mixture.position import ShardRanges, SourceIdentity, from_ranges, to_ranges
 
-# Each costs a state about 20 characters. A source with more is known as a whole.
+# Each shard costs a state about 20 characters. A source with more counts as one shard.
 MAX_SHARDS = 20_000
 _SIZE, _CONTENT, _NAME, _FOLDER = range(4)
 
 
-class Listing:
-    """The shards that a dataset has now. Their content is probed only for a state."""
+class ShardListing:
+    """The shards that a dataset has now. Their content is probed only when a state is saved or loaded.
+
+    is_whole: the dataset counts as one shard, because it lists none or too many.
+    """
 
     def __init__(self, dataset: Dataset, size: int) -> None:
         shards = dataset.list_shards()
@@ -46,93 +47,140 @@ class Listing:
             np.int64,
         )
 
-    def shares_content_with(self, saved: Mapping[str, Any]) -> bool:
-        known = unpack_integers(saved["table"], 4)[_CONTENT]
-        return saved["fingerprint"] == self.fingerprint or bool(np.isin(self.columns[_CONTENT], known).any())
+    def shares_content_with(self, saved: SourceIdentity) -> bool:
+        known = unpack_integers(saved.table, 4)[_CONTENT]
+        return saved.fingerprint == self.fingerprint or bool(np.isin(self.columns[_CONTENT], known).any())
 
 
 class ShardTable:
-    """Every shard that a source has had, numbered for good. Sizes count records, or a stream's blocks.
+    """Every shard that a source has had in a run, each with a number that never changes.
 
-    present: those that it has now, in the order of its listing.
-    firsts: where each begins in the dataset; -1 if its content is not there.
+    sizes: each shard's records, or a stream's blocks.
+    present: the shards that it has now, in the order of its listing.
+    firsts: where each shard begins in today's dataset, or -1 if its content is not there.
+    appended, removed: the shards that have come and gone since the state that it was resumed from.
     """
 
-    def __init__(self, listing: Listing) -> None:
-        self.listing, self.sizes = listing, listing.sizes
-        self.present: Ranges = [[0, len(self.sizes)]]
+    def __init__(self, listing: ShardListing, option: str) -> None:
+        self.listing, self.option, self.sizes = listing, option, listing.sizes
+        self.present: ShardRanges = ((0, len(self.sizes)),)
         self.firsts = np.cumsum(self.sizes) - self.sizes
         self.appended: list[int] = []
         self.removed: list[int] = []
         self._columns: np.ndarray | None = None
+        # A stream asks these once for each block, and each answer takes a pass over the shards.
+        self.size_of = lru_cache(64)(self._size_of)
+        self._layout = lru_cache(64)(self._lay_out)
 
     @property
     def columns(self) -> np.ndarray:
+        """`ShardListing.columns`, for all shards of the table."""
         return self.listing.columns if self._columns is None else self._columns
 
     @cached_property
-    def saved(self) -> dict[str, Any]:
-        saved = {"fingerprint": self.listing.fingerprint, "present": self.present, "table": pack(self.columns)}
+    def identity(self) -> SourceIdentity:
+        """What a state keeps of the source. The caller fills in its name."""
         archives = self.listing.dataset.list_archives()
-        return saved | ({"archives": pack(archives)} if 0 < archives.shape[1] <= MAX_SHARDS else {})
+        packed = pack(archives) if 0 < archives.shape[1] <= MAX_SHARDS else None
+        return SourceIdentity("", self.listing.fingerprint, self.present, pack(self.columns), packed)
 
-    def twins(self, numbers: list[int], others: list[int]) -> np.ndarray:
-        """Which of `numbers` have the content of one of `others`."""
+    def _size_of(self, shards: ShardRanges) -> int:
+        return sum(int(self.sizes[first:stop].sum()) for first, stop in shards)
+
+    def _lay_out(self, shards: ShardRanges, present: ShardRanges) -> tuple[np.ndarray, ...]:
+        numbers = np.array(from_ranges(shards))
+        sizes, firsts = self.sizes[numbers], self.firsts[numbers]
+        is_present = np.isin(numbers, from_ranges(present))
+        if (is_present & (firsts < 0)).any():
+            raise StateError(f"At that step {self.option} had shards that it lacks now. Give its path as it was then.")
+        starts = np.cumsum(sizes) - sizes
+        return numbers, starts, firsts - starts, is_present
+
+    def locate(self, shards: ShardRanges, present: ShardRanges, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For records or blocks that are numbered across `shards`: each one's shard, and its number in the dataset.
+
+        That number is -1 where the shard is not `present`.
+        """
+        numbers, starts, shifts, is_present = self._layout(shards, present)
+        which = starts.searchsorted(units, "right") - 1 if len(numbers) > 1 else np.zeros(len(units), np.int64)
+        return numbers[which], np.where(is_present[which], units + shifts[which], -1)
+
+    def same_content(self, numbers: list[int], others: list[int]) -> np.ndarray:
+        """Which of the shards `numbers` have the content of one of the `others`."""
         return np.isin(self.columns[_CONTENT, numbers], self.columns[_CONTENT, others])
 
-    @classmethod
-    def resume(cls, listing: Listing, saved: Mapping[str, Any], option: str) -> "ShardTable":
-        """The saved table with today's shards. One that comes back gets a new number; a mended one keeps its own."""
-        former = listing.dataset.before_mending(unpack_integers(saved["archives"], 2)) if "archives" in saved else None
-        if former is None:
-            return cls._resume(listing, saved, option)
-        table = cls._resume(Listing(former, int(listing.sizes.sum())), saved, option)
+    def describe_changes(self, unit: str) -> list[str]:
+        return [
+            f"{self.option} has {len(numbers):,} {'shard' if len(numbers) == 1 else 'shards'} {change}, "
+            f"with {int(self.sizes[numbers].sum()):,} {unit}"
+            for change, numbers in (("removed", self.removed), ("appended", self.appended))
+            if numbers
+        ]
+
+    def resumed(self, saved: SourceIdentity) -> "ShardTable":
+        """A state's table, brought up to today's shards.
+
+        A shard that comes back gets a new number. An archive that was cut short, and is whole now, keeps its own.
+        """
+        listing = self.listing
+        former = saved.archives and listing.dataset.before_mending(unpack_integers(saved.archives, 2))
+        if not isinstance(former, Dataset):
+            return _match_shards(listing, saved, self.option)
+        table = _match_shards(ShardListing(former, int(listing.sizes.sum())), saved, self.option)
         table.columns[:, from_ranges(table.present)] = listing.columns
         table.listing = listing
         return table
 
-    @classmethod
-    def _resume(cls, listing: Listing, saved: Mapping[str, Any], option: str) -> "ShardTable":
-        table, now = cls(listing), listing.columns
-        known, before = unpack_integers(saved["table"], 4).copy(), from_ranges(saved["present"])
-        waiting = defaultdict(list)
-        for number in reversed(before):
-            waiting[known[_CONTENT, number]].append(number)
-        numbers = np.array([waiting[content].pop() if waiting[content] else -1 for content in now[_CONTENT]])
-        new, gone = np.flatnonzero(numbers < 0), sorted(number for left in waiting.values() for number in left)
-        is_same = saved["fingerprint"] == listing.fingerprint
 
-        if is_same and len(new) and sorted(known[_SIZE, before]) != sorted(now[_SIZE]):
-            # The same records in other files, as after merging them: the run goes on by the shards that it knew.
-            table._columns, table.sizes, table.present = known, known[_SIZE], saved["present"]
-            table.firsts = np.full(known.shape[1], -1)
-            table.firsts[before] = np.cumsum(table.sizes[before]) - table.sizes[before]
-            return table
-        if len(new) == len(numbers) or (not is_same and numbers.tolist() == before):
-            hint = " Shards can come and go where data.split is unset or data.split_by=hash." * listing.is_whole
-            raise StateError(
-                f"The state was saved with other data: the fingerprint of {option} was {saved['fingerprint']} and is "
-                f"{listing.fingerprint}. Check its path, split, tokenizer, transform and other options.{hint}"
-            )
-        for shard in _edited(known[:, before], known[:, gone], now, new)[:1]:
-            raise StateError(
-                f"The state was saved with other data: {listing.names[shard]} of {option} was edited, so what was "
-                "trained on cannot be told from what was not. Restore it, or leave it out."
-            )
+def _match_shards(listing: ShardListing, saved: SourceIdentity, option: str) -> ShardTable:
+    table, now = ShardTable(listing, option), listing.columns
+    known, before = unpack_integers(saved.table, 4).copy(), from_ranges(saved.present)
+    unmatched = defaultdict(list)
+    for number in reversed(before):
+        unmatched[known[_CONTENT, number]].append(number)
+    numbers = np.array([unmatched[content].pop() if unmatched[content] else -1 for content in now[_CONTENT]])
+    new, gone = np.flatnonzero(numbers < 0), sorted(number for left in unmatched.values() for number in left)
+    is_same = saved.fingerprint == listing.fingerprint
 
-        numbers[new] = known.shape[1] + np.arange(len(new))
-        known = np.concatenate([known, now[:, new]], axis=1)
-        known[:, numbers] = now
-        by_content = dict(zip(now[_CONTENT].tolist(), table.firsts.tolist(), strict=True))
-        firsts = np.array([by_content.get(content, -1) for content in known[_CONTENT].tolist()])
-        firsts[numbers] = table.firsts
-        table._columns, table.sizes, table.firsts = known, known[_SIZE], firsts
-        table.present, table.appended, table.removed = to_ranges(numbers.tolist()), numbers[new].tolist(), gone
+    if is_same and len(new) and sorted(known[_SIZE, before]) != sorted(now[_SIZE]):
+        # The same records lie in other files, as after a merge. The run goes on by the shards that it knew.
+        table._columns, table.sizes, table.present = known, known[_SIZE], saved.present
+        table.firsts = np.full(known.shape[1], -1)
+        table.firsts[before] = np.cumsum(table.sizes[before]) - table.sizes[before]
         return table
+    if len(new) == len(numbers) or (not is_same and numbers.tolist() == before):
+        hint = " Shards can come and go where data.split is unset or data.split_by=hash."
+        raise other_data(option, saved.fingerprint, listing.fingerprint, hint * _could_list_shards(listing))
+    for shard in _find_edited(known[:, before], known[:, gone], now, new)[:1]:
+        raise StateError(
+            f"The state was saved with other data: {listing.names[shard]} of {option} was edited, so what was "
+            "trained on cannot be told from what was not. Restore it, or leave it out."
+        )
+
+    numbers[new] = known.shape[1] + np.arange(len(new))
+    known = np.concatenate([known, now[:, new]], axis=1)
+    known[:, numbers] = now
+    by_content = dict(zip(now[_CONTENT].tolist(), table.firsts.tolist(), strict=True))
+    firsts = np.array([by_content.get(content, -1) for content in known[_CONTENT].tolist()])
+    firsts[numbers] = table.firsts
+    table._columns, table.sizes, table.firsts = known, known[_SIZE], firsts
+    table.present, table.appended, table.removed = to_ranges(numbers.tolist()), numbers[new].tolist(), gone
+    return table
 
 
-def _edited(before: np.ndarray, gone: np.ndarray, now: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """The new shards that have the name of one that is gone. Where names repeat, the folder's counts too."""
-    repeats = any(len(np.unique(columns[_NAME])) < columns.shape[1] for columns in (before, now))
-    old_names, names = (columns[_NAME] << 16 | columns[_FOLDER] * repeats for columns in (gone, now[:, new]))
+def _could_list_shards(listing: ShardListing) -> bool:
+    return listing.is_whole and not listing.dataset.gives_rows
+
+
+def other_data(option: str, saved: str, current: str, hint: str = "") -> StateError:
+    return StateError(
+        f"The state was saved with other data: the fingerprint of {option} was {saved} and is {current}. "
+        f"Check its path, split, tokenizer, transform and other options.{hint}"
+    )
+
+
+def _find_edited(before: np.ndarray, gone: np.ndarray, now: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """The new shards that have the name of one that is gone. Where names repeat, the folder's name counts too."""
+    names_repeat = any(len(np.unique(columns[_NAME])) < columns.shape[1] for columns in (before, now))
+    old_names, names = (columns[_NAME] << 16 | columns[_FOLDER] * names_repeat for columns in (gone, now[:, new]))
     return new[np.isin(names, old_names)]

@@ -1,270 +1,335 @@
-"""A dataset as the sources that a run draws from. A lone dataset is a blend of one."""
+"""A dataset as the sources that a run draws windows from, and what becomes of those sources on resume."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sized
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
-from hyper_parallel.data.blend.dataset import BlendDataset
-from hyper_parallel.data.blend.windows import weights_at
-from hyper_parallel.data.dataset import Dataset, MeasuredDataset, RecordDataset
-from hyper_parallel.data.errors import DataError, EmptySplitError, StateError
+import numpy as np
+
+from hyper_parallel.data.dataset import Dataset
+from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, StateError
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.mixture.cursor import Setting, SourceCursor
-from hyper_parallel.data.mixture.draw import Drawn, fill
-from hyper_parallel.data.mixture.leg import Leg
-from hyper_parallel.data.mixture.shards import ShardTable
-from hyper_parallel.data.mixture.shelf import Cutter
-from hyper_parallel.data.mixture.supply import StreamSupply, Supply, open_supply
-from hyper_parallel.data.online.stream import StreamDataset
-from hyper_parallel.data.windows import Order, Position, Readers
+from hyper_parallel.data.mixture.cursor import DrawContext, SourceCursor, SplitPolicy
+from hyper_parallel.data.mixture.pool import PoolCache
+from hyper_parallel.data.mixture.position import PhaseSettings, Position, SourceIdentity, SourcePosition
+from hyper_parallel.data.mixture.readers import SourceReader, StreamReader, open_reader
+from hyper_parallel.data.mixture.weights import Weights, constant, is_used, weights_at
+from hyper_parallel.data.mixture.window import MixedWindow, choose_pieces
+from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, ReadingGroup
 
 LONE_NAME = "data"
-_IDENTIFIED_EARLY = 256
+EACH_ONCE = "all_exhausted_without_replacement"
+_MAX_FILES_IDENTIFIED_EARLY = 256
 
 
-def orders_itself(dataset: Dataset) -> bool:
-    """Whether it has an order of its own, which only version 1 follows."""
-    if isinstance(dataset, BlendDataset):
-        own = type(dataset).windows is not BlendDataset.windows
-        return own or dataset.sharded or any(map(orders_itself, dataset.opened.values()))
-    if isinstance(dataset, StreamDataset):
-        return type(dataset).windows is not StreamDataset.windows or type(dataset).take is not StreamDataset.take
-    is_sized = isinstance(dataset, MeasuredDataset | RecordDataset) and isinstance(dataset, Sized)
-    return (
-        dataset.gives_rows
-        or bool(dataset.first_position)
-        or type(dataset).windows is not Dataset.windows
-        or not is_sized
-    )
+class Blend(Protocol):
+    """What a mixture needs of a `BlendDataset`."""
+
+    weights: Weights
+    opened: dict[str, Any]
+    stream_sizes: dict[str, int]
+    weight_unit: str
+    stopping_strategy: str | None
+    optional: bool
+
+    def open(self, name: str) -> Any: ...
 
 
 class Mixture:
-    """A position holds each source's own, `tokens`, which weight schedules follow, and the first pass's `shuffle`.
+    """Draws windows from a dataset's sources. It holds no position, so one mixture serves any number of runs over it.
 
-    A source's key is the name that it had when the run first saw it, or "" for a lone dataset.
-    keys: today's, by slot.  absent: what a state has said of the sources that are not open.
+    names: today's name of each source, by slot.
+    keys: what positions call each source, by slot. It is the name that the source had when the run first saw it, or ""
+        for a lone dataset, so a source keeps its place when it is renamed.
+    parts: 1, or the number of ranks where each reads its own part of every source.
+    named_strategy: the blend's `stopping_strategy`, or that of a state which was saved with one. None if it is unset.
     """
 
-    def __init__(self, dataset: Dataset, order: Order, quiet: bool = False) -> None:
-        self.dataset, self.order = dataset, order
-        self.blend = dataset if isinstance(dataset, BlendDataset) else None
+    cursor_type = SourceCursor
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        sampler: Sampler,
+        policy: Callable[[int], SplitPolicy],
+        window: int | None,
+        dp_size: int,
+    ) -> None:
+        self.dataset, self.sampler, self.policy, self.window = dataset, sampler, policy, window
+        self.blend: Blend | None = dataset if dataset.source_names else None  # type: ignore[assignment]
         self.names = list(dataset.source_names) or [LONE_NAME]
         self.keys = list(dataset.source_names) or [""]
-        self.absent: dict[str, Any] = {}
-        self._supplies: dict[int, Supply] = {}
-        for supply in self.supplies.values():
-            if supply.exclude and not quiet:
-                unknown = supply.excluded(supply.exclusion).unknown
-                logger.info("%s.exclude has %s.", supply.option, _entries(len(supply.exclude)))
-                if unknown:
+        self.parts = dp_size if sampler.data_sharding or dataset.sharded else 1
+        self.named_strategy = self.blend.stopping_strategy if self.blend else None
+        # What a state has said of the sources, which it must say again of those that are not open now.
+        self._saved: dict[str, SourceIdentity] = {}
+        self._readers: dict[int, SourceReader] = {}
+        self._check_sampler()
+
+    def _check_sampler(self) -> None:
+        is_stream = isinstance(next(iter(self.readers.values())), StreamReader)
+        self.sampler.check_size(None if self.blend or is_stream else len(self.dataset))  # type: ignore[arg-type]
+        if self.sampler.data_sharding and self.blend:
+            raise ConfigError("For a blend, set data.blend_strategy=local_weighted and not dataloader.data_sharding.")
+        if self.sampler.data_sharding and is_stream:
+            raise ConfigError(
+                "dataloader.data_sharding needs a dataset with a length. A stream's ranks already share the reading."
+            )
+
+    @property
+    def readers(self) -> dict[str, SourceReader]:
+        """The readers of the open sources, by key."""
+        opened: dict[Any, Any] = self.blend.opened if self.blend else {None: self.dataset}
+        for name, dataset in opened.items() if len(opened) > len(self._readers) else ():
+            if (slot := 0 if name is None else self.names.index(name)) not in self._readers:
+                self._readers[slot] = open_reader(dataset, name, slot, self.sampler)
+        return {self.keys[slot]: self._readers[slot] for slot in sorted(self._readers)}
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether a source must be read before it can be measured, which puts the run on the exchange route."""
+        return not all(reader.is_measured for reader in self.readers.values())
+
+    @property
+    def weights(self) -> Weights:
+        """The weights that were given, by name."""
+        return self.blend.weights if self.blend else {LONE_NAME: None}
+
+    def name_of(self, key: str) -> str:
+        return self.names[self.keys.index(key)] if key in self.keys else self._saved[key].name
+
+    def report_exclusions(self) -> None:
+        for reader in self.readers.values():
+            if reader.exclude:
+                logger.info("%s.exclude has %s.", reader.option, _entries(len(reader.exclude)))
+                if unknown := reader.excluded(reader.exclusion).unknown:
                     logger.warning(
-                        f"{len(unknown):,} of the entries of {supply.option}.exclude name nothing in its train split, "
+                        f"{len(unknown):,} of the entries of {reader.option}.exclude name nothing in its train split, "
                         f"such as {unknown[0] if unknown[0].record else unknown[0].file}. Check them."
                     )
 
-    @property
-    def supplies(self) -> dict[str, Supply]:
-        """Those of the open sources, by key."""
-        opened = {None: self.dataset} if self.blend is None else self.blend.opened
-        for name, dataset in opened.items():
-            if (slot := 0 if name is None else self.names.index(name)) not in self._supplies:
-                self._supplies[slot] = open_supply(dataset, name, slot, self.order.sampler)
-        return {self.keys[slot]: self._supplies[slot] for slot in sorted(self._supplies)}
+    def source_settings(self, weights: Weights) -> dict[str, Any]:
+        """The fields of `PhaseSettings` that follow from these weights and today's data."""
+        given = {key: weights[name] for key, name in zip(self.keys, self.names, strict=True)}
+        used = {key: reader for key, reader in self.readers.items() if is_used(given[key])}
+        by_size = self.blend is not None and self.named_strategy is None and all(given[key] is None for key in used)
 
-    def name_of(self, key: str) -> str:
-        return self.names[self.keys.index(key)] if key in self.keys else self.absent[key]["name"]
+        def default_weight(reader: SourceReader) -> float:
+            return max(reader.estimate_records(), 1) * min(reader.max_passes or 1, 1) if by_size else 1
 
-    def by_key(self, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields of a `Leg` for these weights, by name, and today's data."""
-        named = dict(zip(self.keys, self.names, strict=True))
-        used = {key: each for key, each in self.supplies.items() if any(value for _, value in weights[named[key]])}
         return {
-            "weights": {key: weights[named[key]] for key in used},
-            "max_passes": {key: each.max_passes for key, each in used.items() if each.max_passes},
-            "shards": {key: each.table.present for key, each in used.items()},
-            "excluded": {key: each.exclusion for key, each in used.items() if each.exclude},
+            "weights": {key: given[key] or constant(default_weight(reader)) for key, reader in used.items()},
+            "max_passes": {key: reader.max_passes for key, reader in used.items() if reader.max_passes},
+            "shards": {key: reader.table.present for key, reader in used.items()},
+            "excluded": {key: reader.exclusion for key, reader in used.items() if reader.exclude},
+            "by_size": by_size,
         }
 
-    def start(self, epoch: int, previous: Position | None = None) -> Position:
-        """An epoch's start. Sources go on from `previous`; without it, all begin again under that epoch's shuffle."""
-        if previous is None:
-            return {"tokens": 0, "shuffle": epoch, "sources": {}}
-        return {**previous, "sources": {key: {**own, "until": None} for key, own in previous["sources"].items()}}
+    def stopping_strategy(self, settings: PhaseSettings) -> str:
+        """Unless one is named: with no weights each record comes once, and with weights every source is seen."""
+        return self.named_strategy or (EACH_ONCE if settings.by_size or self.blend is None else "all_exhausted")
 
-    def _cursors(
-        self, position: Position, leg: Leg, cutter: Any = None, readers: Readers | None = None, loaded: Any = None
-    ) -> tuple[list[SourceCursor], dict[str, float]]:
-        weights, blend = weights_at(leg.weights, position["tokens"]), self.blend
-        supplies = self.supplies
-        setting = Setting(
-            leg,
-            cutter,
-            readers,
-            loaded,
-            self.order.window,
-            position["shuffle"],
-            by_tokens=blend is None or blend.weight_unit == "tokens",
-            wants_whole_pass=blend is not None and blend.stopping_strategy == "first_exhausted" and len(weights) > 1,
-        )
-        return [
-            SourceCursor(key, supplies[key], position["sources"].get(key), setting) for key in sorted(weights)
-        ], weights
+    def counts_tokens(self, settings: PhaseSettings) -> bool:
+        """Whether the weights are shares of the tokens, and not of the samples."""
+        return self.blend is None or (self.blend.weight_unit == "tokens" and not settings.by_size)
 
-    def has_run_out(self, position: Position, leg: Leg) -> bool:
-        """Whether every source in use has reached its `max_passes`."""
-        return bool(leg.max_passes) and all(cursor.is_out for cursor in self._cursors(position, leg)[0])
+    def start(self, epoch: int) -> Position:
+        """The position at which every source begins a pass under that epoch's shuffle."""
+        return Position(tuple({} for _ in range(self.parts)), first_shuffle=epoch)
 
-    def passes(self, position: Position, leg: Leg) -> dict[str, tuple[int, float]]:
-        """Each source's complete passes, and its size now over that of the pass which it is in."""
-        found = {}
-        for cursor in self._cursors(position, leg)[0]:
-            if cohorts := cursor.place["cohorts"]:
-                then, now = (sum(map(cursor.supply.size_of, each)) for each in (cohorts, [{"shards": cursor.present}]))
-                found[cursor.key] = cursor.passes(), now / max(then, 1)
-        return found
-
-    def draw(
+    def cursors(
         self,
         position: Position,
-        leg: Leg,
-        cutter: Callable[[int], Cutter],
-        readers: Readers | None,
-        loaded: dict[str, Any],
-    ) -> Drawn:
-        cursors, weights = self._cursors(position, leg, cutter, readers, loaded)
-        strategy = "first_exhausted" if self.blend is None else self.blend.stopping_strategy
-        ends = any if strategy == "first_exhausted" else all
-
-        def is_over(places: Mapping[str, Position]) -> bool:
-            spent = [cursor.is_spent(places[cursor.key]) for cursor in cursors]
-            out = [cursor.has_run_out(places[cursor.key]) for cursor in cursors]
-            return all(out) or ends(
-                is_spent or (is_out and ends is all) for is_spent, is_out in zip(spent, out, strict=True)
-            )
-
-        places = {cursor.key: cursor.place for cursor in cursors}
-        live = [] if is_over(places) else [cursor for cursor in cursors if not cursor.is_out]
-        if strategy != "all_exhausted":
-            live = [cursor for cursor in live if not cursor.is_spent(cursor.place)]
-        total = math.fsum(weights[cursor.key] for cursor in live)
-        for cursor in live:
-            cursor.share = weights[cursor.key] / total
-        exchanges = not all(cursor.supply.is_measured for cursor in live)
-        tokens = 0 if exchanges or leg.regroups < 2 else leg.regroups * leg.global_batch_size * leg.seq_len
-        drawn = Drawn(
-            position, live, fill(live, self.order.window_size(exchanges), strategy == "all_exhausted", tokens)
+        settings: PhaseSettings,
+        ranks: ReadingGroup | None = None,
+        cache: PoolCache | None = None,
+    ) -> list[list[SourceCursor]]:
+        """For each part, a cursor in every source that has a weight at this position. Making them reads nothing."""
+        keys, readers = sorted(weights_at(settings.weights, position.tokens)), self.readers
+        context = DrawContext(
+            settings,
+            self.policy,
+            ranks,
+            cache or PoolCache(),
+            self.window,
+            position.first_shuffle,
+            by_tokens=self.counts_tokens(settings),
+            needs_whole_pass=self.stopping_strategy(settings) == "first_exhausted" and len(keys) > 1,
         )
-        places |= {cursor.key: drawn.after["sources"][cursor.key] for cursor in live}
-        drawn.last = is_over(places)
-        for cursor in live:
-            if cursor.passes(places[cursor.key]["pools"]) > cursor.place["pass"]:
-                self._end_pass(cursor)
-        return drawn
+        return [
+            [self.cursor_type(key, readers[key], saved.get(key), (part, self.parts), context) for key in keys]
+            for part, saved in enumerate(position.parts)
+        ]
 
-    def _end_pass(self, cursor: SourceCursor) -> None:
-        supply, blend = cursor.supply, self.blend
-        if blend is not None and cursor.place["empty"] and not blend.optional:
+    def draw(
+        self, position: Position, settings: PhaseSettings, ranks: ReadingGroup | None, cache: PoolCache
+    ) -> MixedWindow:
+        """The window that begins at a position. On the exchange route this is a collective."""
+        strategy, weights = self.stopping_strategy(settings), weights_at(settings.weights, position.tokens)
+        by_part, chosen = self.cursors(position, settings, ranks, cache), []
+        for cursors in by_part:
+            active = [] if _is_epoch_over(cursors, {}, strategy) else [c for c in cursors if _is_active(c, strategy)]
+            total = math.fsum(weights[cursor.key] for cursor in active)
+            for cursor in active:
+                cursor.share = weights[cursor.key] / total
+            chosen.append((active, self._choose_pieces(active, settings)))
+        window = MixedWindow(position, chosen)
+        moved = [{c.key: window.after.parts[c.part[0]][c.key] for c in active} for active, _ in chosen]
+        window.ends_epoch = all(_is_epoch_over(*each, strategy) for each in zip(by_part, moved, strict=True))
+        for cursor in window.cursors if self.parts == 1 else ():
+            if cursor.passes(moved[0][cursor.key]) > cursor.position.pass_number:
+                self._check_finished_pass(cursor)
+        return window
+
+    def _choose_pieces(self, cursors: Sequence[SourceCursor], settings: PhaseSettings) -> np.ndarray:
+        is_measured = all(cursor.reader.is_measured for cursor in cursors)
+        size = max((self.window or (DIRECT_WINDOW if is_measured else EXCHANGE_WINDOW)) // self.parts, 1)
+        min_tokens = 0
+        if is_measured and settings.grouped_steps > 1:
+            min_tokens = settings.grouped_steps * settings.global_batch_size * settings.seq_len
+        elif is_measured and len(cursors) == 1 and self.window is None and self.parts == 1:
+            size = self._fit_to_pool(cursors[0], size)
+        return choose_pieces(cursors, size, self.stopping_strategy(settings) == "all_exhausted", min_tokens)
+
+    def _fit_to_pool(self, cursor: SourceCursor, size: int) -> int:
+        """A window size that divides the pool evenly, so that a start or a resume looks up only one pool."""
+        waiting = cursor.enter_pool()
+        return -(-waiting // max(round(waiting / size), 1)) or size
+
+    def _check_finished_pass(self, cursor: SourceCursor) -> None:
+        reader, blend = cursor.reader, self.blend
+        if blend is not None and cursor.position.is_empty and not blend.optional:
             raise DataError(
-                f"{supply.option} has no record to train on. Check its path and split, or set its weight to 0."
+                f"{reader.option} has no record to train on. Check its path and split, or set its weight to 0."
             )
-        if isinstance(supply, StreamSupply):
-            if blend is not None and supply.name is not None:
-                blend.stream_sizes[supply.name] = cursor.place["size"]
-            elif not cursor.place["size"] and supply.dataset.shares != (0, 1):
+        if isinstance(reader, StreamReader):
+            if blend is not None and reader.name is not None:
+                blend.stream_sizes[reader.name] = cursor.position.records
+            elif not cursor.position.records and reader.dataset.shares != (0, 1):
                 raise EmptySplitError(
-                    f"data.split gives {supply.dataset.split_name} no record. Raise its weight, or add data."
+                    f"data.split gives {reader.dataset.split_name} no record. Raise its weight, or add data."
                 )
 
+    def has_run_out(self, position: Position, settings: PhaseSettings) -> bool:
+        """Whether every source in use has reached its `max_passes`."""
+        return bool(settings.max_passes) and all(
+            cursor.has_run_out(cursor.position) or cursor.is_absent(cursor.position)
+            for cursors in self.cursors(position, settings)
+            for cursor in cursors
+        )
+
+    def passes(self, position: Position, settings: PhaseSettings) -> dict[str, tuple[int, float]]:
+        """For each source that has begun: its complete passes, and its size now over its size in the current pass."""
+        found: dict[str, tuple[int, float]] = {}
+        for cursor in (cursor for cursors in self.cursors(position, settings) for cursor in cursors):
+            if unread := cursor.position.unread:
+                size_of = cursor.reader.table.size_of
+                growth = size_of(cursor.present) / max(sum(size_of(each.group.shards) for each in unread), 1)
+                own = cursor.passes(cursor.position), growth
+                found[cursor.key] = min(found.get(cursor.key, own), own)
+        return found
+
     def identify_raw_files(self) -> None:
-        """Now, so that a state can still be made once one is damaged. Thousands wait for the first state."""
-        for supply in self.supplies.values():
-            has_files = isinstance(supply, StreamSupply) or not (supply.is_measured or supply.table.listing.is_whole)
-            if has_files and len(supply.table.listing.names) <= _IDENTIFIED_EARLY:
-                _ = supply.table.saved
+        """Fingerprint them now, so that a state can still be saved after one is damaged. Very many wait for a state."""
+        for reader in self.readers.values():
+            listing = reader.table.listing
+            has_files = isinstance(reader, StreamReader) or not (reader.is_measured or listing.is_whole)
+            if has_files and len(listing.names) <= _MAX_FILES_IDENTIFIED_EARLY:
+                _ = reader.table.identity
 
-    def saved(self) -> dict[str, Any]:
-        """What a state says of the data, by key."""
-        own = {key: {"name": self.name_of(key), **supply.table.saved} for key, supply in self.supplies.items()}
-        return dict(sorted({**self.absent, **own}.items()))
+    def identities(self) -> dict[str, SourceIdentity]:
+        """What a state says of the sources, by key."""
+        own = {key: reader.table.identity._replace(name=self.name_of(key)) for key, reader in self.readers.items()}
+        return dict(sorted({**self._saved, **own}.items()))
 
-    def fingerprints(self, leg: Leg | None = None) -> dict[str, str]:
-        """Of the open sources, or of those that a leg uses."""
-        used = [supply for key, supply in self.supplies.items() if leg is None or key in leg.weights]
-        return {supply.option: supply.table.listing.fingerprint for supply in used}
+    def fingerprints(self, settings: PhaseSettings | None = None) -> dict[str, str]:
+        """Those of the open sources, or of the ones that these settings use, by the option that names each."""
+        used = [reader for key, reader in self.readers.items() if settings is None or key in settings.weights]
+        return {reader.option: reader.table.listing.fingerprint for reader in used}
 
     def open(self, keys: Iterable[str]) -> None:
-        """For a replay: sources that have no weight now."""
-        for key in sorted(set(keys) - self.supplies.keys()):
+        """Open sources that have no weight now, to replay a step in which they had one."""
+        for key in sorted(set(keys) - self.readers.keys()):
             if key not in self.keys or self.blend is None:
                 raise StateError(
                     f"At that step the run drew from {self.name_of(key)}. Give that source, with weight=0."
                 )
             self.blend.open(self.name_of(key))
-            supply = self.supplies[key]
-            supply.table = ShardTable.resume(supply.table.listing, self.absent[key], supply.option)
+            reader = self.readers[key]
+            reader.table = reader.table.resumed(self._saved[key])
 
-    def describe_change(self, before: Leg, leg: Leg) -> list[str]:
-        """Besides the shards, which `resume` tells of."""
-
-        def shown(name: str, value: Any) -> Any:
-            if name == "weights":
-                value = {key: points if len(points) > 1 else points[0][1] for key, points in value.items()}
-            if name == "excluded":
-                value = {key: _entries(count) for key, (count, _) in value.items()}
-            if isinstance(value, dict):
-                return "{" + ", ".join(f"{self.name_of(key)}: {each}" for key, each in sorted(value.items())) + "}"
-            return value
-
-        options = {"seq_len": "seq_len", "global_batch_size": "global_batch_size", "weights": "weights"}
-        options |= {"max_passes": "max_passes", "excluded": "exclude"}
-        changed = {name: (getattr(before, name), getattr(leg, name)) for name in options}
-        return [
-            f"{options[name]} {shown(name, old)} -> {shown(name, new)}"
-            for name, (old, new) in changed.items()
-            if old != new
-        ]
-
-    def resume(self, saved: Mapping[str, Any]) -> list[str]:
-        """Take up a state's keys and tables, or raise `StateError`. Returns what has changed, in words."""
-        supplies = {supply.slot: supply for supply in self.supplies.values()}
-        by_name = {own["name"]: key for key, own in saved.items()}
+    def resume(self, saved: Mapping[str, SourceIdentity]) -> list[str]:
+        """Take up a state's keys and shard tables, or raise `StateError`. Returns what has changed, as phrases."""
+        readers = {reader.slot: reader for reader in self.readers.values()}
+        by_name = {identity.name: key for key, identity in saved.items()}
         keys = {slot: by_name[name] for slot, name in enumerate(self.names) if name in by_name}
         notes = []
-        for slot, supply in supplies.items():
-            unclaimed = [key for key in saved if key not in keys.values() and slot not in keys]
-            for key in [key for key in unclaimed if supply.table.listing.shares_content_with(saved[key])][:1]:
+        for slot, reader in readers.items():
+            unclaimed = [] if slot in keys else [key for key in saved if key not in keys.values()]
+            for key in [key for key in unclaimed if reader.table.listing.shares_content_with(saved[key])][:1]:
                 keys[slot] = key
-                notes.append(f"{supply.option} goes on from the place of {saved[key]['name']}, whose data it has")
+                notes.append(f"{reader.option} goes on from the place of {saved[key].name}, whose data it has")
         if not keys:
             raise StateError(
                 f"The state was saved with other data: none of its sources ({', '.join(by_name)}) is among today's, "
                 "by name or by content. Check the paths, or keep one of them with weight=0."
             )
-        tables = {
-            slot: ShardTable.resume(supply.table.listing, saved[keys[slot]], supply.option)
-            if slot in keys
-            else ShardTable(supply.table.listing)
-            for slot, supply in supplies.items()
-        }
+        for slot, reader in readers.items():
+            if slot in keys:
+                reader.table = reader.table.resumed(saved[keys[slot]])
+                notes += reader.table.describe_changes(reader.unit)
         for slot, name in enumerate(self.names):
-            while slot not in keys:
-                if name in saved or name in keys.values():
-                    name += "'"
-                else:
-                    keys[slot] = name
+            # A new source may have the name that another one had when the run began.
+            while slot not in keys and (name in saved or name in keys.values()):
+                name += "'"
+            keys.setdefault(slot, name)
         self.keys = [keys[slot] for slot in range(len(self.names))]
-        named = dict(zip(self.keys, self.names, strict=True))
-        self.absent = {key: {**own, "name": named.get(key, own["name"])} for key, own in saved.items()}
-        for slot, table in tables.items():
-            supply = supplies[slot]
-            supply.table, unit = table, "blocks" if isinstance(supply, StreamSupply) else "records"
-            notes += [
-                f"{supply.option} has {len(numbers):,} {'shard' if len(numbers) == 1 else 'shards'} {change}, "
-                f"with {int(table.sizes[numbers].sum()):,} {unit}"
-                for change, numbers in (("removed", table.removed), ("appended", table.appended))
-                if numbers
-            ]
+        names = dict(zip(self.keys, self.names, strict=True))
+        self._saved = {key: identity._replace(name=names.get(key, identity.name)) for key, identity in saved.items()}
         return notes
+
+    def describe_change(self, before: PhaseSettings, after: PhaseSettings) -> list[str]:
+        """What differs between two settings, as phrases. `resume` tells of the shards."""
+
+        def by_name(values: Mapping[str, Any]) -> str:
+            return "{" + ", ".join(f"{self.name_of(key)}: {value}" for key, value in sorted(values.items())) + "}"
+
+        def shown(settings: PhaseSettings) -> dict[str, Any]:
+            weights = {
+                key: list(map(list, points)) if len(points) > 1 else points[0][1]
+                for key, points in settings.weights.items()
+            }
+            return {
+                "seq_len": settings.seq_len,
+                "global_batch_size": settings.global_batch_size,
+                "weights": by_name(dict.fromkeys(weights, "by size") if settings.by_size else weights),
+                "max_passes": by_name(settings.max_passes),
+                "exclude": by_name({key: _entries(count) for key, (count, _) in settings.excluded.items()}),
+            }
+
+        old, new = shown(before), shown(after)
+        changed = [name for name in old if old[name] != new[name]]
+        if "exclude" not in changed and before.excluded != after.excluded:
+            changed.append("exclude")
+        return [f"{name} {old[name]} -> {new[name]}" for name in changed]
+
+
+def _is_active(cursor: SourceCursor, strategy: str) -> bool:
+    """Whether a source still gives pieces in this epoch."""
+    position = cursor.position
+    if cursor.has_run_out(position) or cursor.is_absent(position):
+        return False
+    return strategy == "all_exhausted" or not cursor.is_exhausted(position)
+
+
+def _is_epoch_over(cursors: Sequence[SourceCursor], moved: Mapping[str, SourcePosition], strategy: str) -> bool:
+    """Whether a part's epoch ends, with some of its sources at the positions `moved` and the others where they are."""
+    places = [(cursor, moved.get(cursor.key, cursor.position)) for cursor in cursors]
+    ends = [(each.is_exhausted(at), each.has_run_out(at)) for each, at in places if not each.is_absent(at)]
+    if strategy == "first_exhausted":
+        return any(is_exhausted for is_exhausted, _ in ends) or all(has_run_out for _, has_run_out in ends)
+    return all(map(any, ends))
 
 
 def _entries(count: int) -> str:

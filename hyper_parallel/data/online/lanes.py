@@ -1,57 +1,78 @@
-"""Reading a stream's lanes: of n lanes, each takes every n-th block of an order.
+"""Reading a stream's lanes. Of n lanes, each takes every n-th block of a shuffled order.
 
-One rank reads a lane, but which one has no bearing on the records or their order.
+One rank reads a lane, but which rank that is has no bearing on the records or their order.
 """
 
 import hashlib
 import math
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hyper_parallel.data.online.blocks import raw_size
 from hyper_parallel.data.online.files import RecordFiles
-from hyper_parallel.data.windows import Readers, Taken
+from hyper_parallel.data.windows import MeasuredRecords, ReadingGroup
 
-# A lane's place: which of the shuffled blocks, and the offset in it. None once the lane has run out.
-Place = list[int] | None
+# Where a lane stands: a position among the shuffled blocks, and an offset in that block. None once it has ended.
+Place = tuple[int, int] | None
+# How far to read a lane: a number of records, and a place to stop at.
+Limit = tuple[float, Place]
 
 
 class LaneOrder(NamedTuple):
-    """An order of `size` blocks, which `key` identifies. `block` gives the number of the one at a position, or -1."""
+    """An order of `size` blocks.
 
-    key: Any
+    name: orders of one name follow each other, so a new one closes the lanes of the last.
+    key: differs between any two orders.
+    block_at: gives the number of the block at a position, or -1 if that block is gone.
+    first_reader: the rank, modulo their number, that reads lane 0.
+    hashed_part: (part, parts), to keep only the records whose hash falls in that part.
+    """
+
+    name: str
+    key: Hashable
     size: int
-    block: Callable[[int], int]
+    block_at: Callable[[int], int]
+    first_reader: int = 0
+    hashed_part: tuple[int, int] = (0, 1)
 
 
-class _Lane:
-    """An open lane. It looks one record ahead, so that its end is known with its last record."""
+class LaneReading(NamedTuple):
+    """What one lane gave. Only the rank that read it has the `records`, each with its block's position."""
 
-    def __init__(self, records: Generator[tuple[Any, list[int]], None, None], order: Any) -> None:
-        self.records, self.order = records, order
+    lane: int
+    size: int
+    raw_bytes: int
+    records: list[tuple[int, Any]]
+
+
+class _OpenLane:
+    """It looks one record ahead, so that its end is known with its last record."""
+
+    def __init__(self, records: Generator[tuple[Any, Place], None, None], order_key: Hashable) -> None:
+        self.records, self.order_key = records, order_key
         self.next: Any
         self.place: Place
         self.next, self.place = next(records, (None, None))
 
-    def take(self, count: float, stop: Place = None, room: float = math.inf) -> tuple[list[tuple[int, Any]], int]:
-        """Records, each with its block's position, until they fill `room`. With one, also their bytes."""
+    def take(self, count: float, stop: Place, max_bytes: float) -> tuple[list[tuple[int, Any]], int]:
+        """Records with their blocks' positions, and their bytes, which are counted only under a finite limit."""
         taken: list[tuple[int, Any]] = []
         size = 0
-        while len(taken) < count and self.place is not None and (stop is None or self.place < stop) and size < room:
+        while len(taken) < count and self.place and (stop is None or self.place < stop) and size < max_bytes:
             taken.append((self.place[0], self.next))
-            size += raw_size(self.next.data) if room < math.inf else 0
+            size += raw_size(self.next.data) if max_bytes < math.inf else 0
             self.next, self.place = next(self.records, (None, None))
         return taken, size
 
 
 class Lanes:
-    """The lanes that this rank holds open. Reading is collective. `shares` is a split's part of the range 0 to 1."""
+    """The lanes that this rank holds open. Reading is a collective. `shares` is a split's part of the range 0 to 1."""
 
     def __init__(self, files: RecordFiles, shares: tuple[float, float]) -> None:
         self.files, self.shares = files, shares
-        self._open: dict[tuple[Any, int], _Lane] = {}
+        self._open: dict[tuple[str, int], _OpenLane] = {}
 
     def close(self) -> None:
         while self._open:
@@ -60,16 +81,16 @@ class Lanes:
     def read(
         self,
         order: LaneOrder,
-        starts: list[Place],
-        until: int | list[Place],
-        readers: Readers,
+        starts: Sequence[Place],
+        until: int | Sequence[Place],
+        ranks: ReadingGroup,
         slot: int,
-        room: float = math.inf,
-    ) -> tuple[Taken, np.ndarray, list[Place]]:
-        """A number of records, or those up to a place in each lane, lane after lane.
+        max_bytes: float = math.inf,
+    ) -> tuple[MeasuredRecords, np.ndarray, tuple[Place, ...]]:
+        """Read and measure a number of records, or those up to a place in each lane. They come lane after lane.
 
-        Also gives each one's block position and address, as [records, 3], and the places after them.
-        It ends early once a lane has filled its share of `room` bytes, which does not depend on who reads it.
+        Also returns each record's block position and address, as [records, 3], and the places after them.
+        The reading ends early once a lane has filled its share of `max_bytes`, whichever rank reads it.
         """
         places, sizes = list(starts), [0] * len(starts)
         mine: dict[int, list[tuple[int, Any]]] = {}
@@ -77,107 +98,78 @@ class Lanes:
         while (live := [lane for lane, place in enumerate(places) if place]) and sum(sizes) != until and not is_full:
             if isinstance(until, int):
                 # The lanes that are furthest behind get the odd records.
-                wanted = _shared(until - sum(sizes), sorted(live, key=lambda lane: places[lane] or []))
+                wanted = share_among(until - sum(sizes), sorted(live, key=lambda lane: places[lane] or ()))
             else:
                 wanted = {lane: (math.inf, until[lane]) for lane in live}
-            share = room / len(wanted)
-            for lane, size, read, held in self._read_round(
-                order, places, wanted, readers, slot, (0, 1), order.key[0], share
-            ):
-                room, is_full = room - held, is_full or held >= share
-                mine.setdefault(lane, []).extend(read)
-                sizes[lane] += size
+            bytes_each = max_bytes / len(wanted)
+            for reading in self.read_round(order, places, wanted, ranks, bytes_each):
+                max_bytes, is_full = max_bytes - reading.raw_bytes, is_full or reading.raw_bytes >= bytes_each
+                mine.setdefault(reading.lane, []).extend(reading.records)
+                sizes[reading.lane] += reading.size
             if not isinstance(until, int):
                 break
         firsts = np.cumsum([0, *sizes]).tolist()
         numbered = [entry for lane, read in mine.items() for entry in enumerate(read, firsts[lane])]
         own = np.array([(number, at, record.file, record.place) for number, (at, record) in numbered], np.int64)
-        (found,) = readers.join(own.reshape(-1, 4))
-        taken = measure_evenly([(number, record) for number, (_, record) in numbered], firsts[-1], readers, slot)
-        return taken._replace(is_full=is_full), found[np.argsort(found[:, 0]), 1:], places
+        (found,) = ranks.join(own.reshape(-1, 4))
+        measured = _measure_evenly([(number, record) for number, (_, record) in numbered], firsts[-1], ranks, slot)
+        return measured._replace(is_full=is_full), found[np.argsort(found[:, 0]), 1:], tuple(places)
 
-    def read_in_turn(
+    def read_round(
         self,
         order: LaneOrder,
         places: list[Place],
-        turn: int,
-        count: int,
-        readers: Readers,
-        slot: int,
-        shard: tuple[int, int],
-    ) -> tuple[list[tuple[int, Any]], int, int]:
-        """Version 1 of the order: move `places` on by `count` records, of which lanes get the odd ones in turn.
-
-        Gives those that were read here with their numbers, how many were read in all, and the next turn.
-        """
-        mine: list[tuple[int, Any]] = []
-        total = 0
-        while total < count and any(places):
-            live = [lane % len(places) for lane in range(turn, turn + len(places)) if places[lane % len(places)]]
-            turn = live[(count - total) % len(live)]
-            for _, size, read, _ in self._read_round(order, places, _shared(count - total, live), readers, slot, shard):
-                mine += enumerate((record for _, record in read), total)
-                total += size
-        return mine, total, turn
-
-    def _read_round(
-        self,
-        order: LaneOrder,
-        places: list[Place],
-        wanted: Mapping[int, tuple[float, Place]],
-        readers: Readers,
-        slot: int,
-        shard: tuple[int, int],
-        name: str | None = None,
-        room: float = math.inf,
-    ) -> list[tuple[int, int, list[tuple[int, Any]], int]]:
-        """Move `places` on by a count or to a stop. Gives each lane, its count, its records if read here, its bytes."""
+        wanted: Mapping[int, Limit],
+        ranks: ReadingGroup,
+        max_bytes: float = math.inf,
+    ) -> list[LaneReading]:
+        """Read each wanted lane up to its limit or to `max_bytes`, and move its entry of `places` on."""
         read, reports = {}, list[Any]()
-        for lane, limits in wanted.items():
-            place, kept = places[lane], (shard[0] if name is None else name, lane)
-            if (slot + shard[0] + lane) % readers.size == readers.rank and place:
-                # Out of the cache while it is read, so that a failed read is not mistaken for the lane's end.
-                opened = self._open.pop(kept, None)
-                if opened is None or (opened.order, opened.place) != (order.key, place):
-                    opened = _Lane(self._records(order, shard, place, len(places)), order.key)
-                read[lane], held = opened.take(*limits, room)
-                self._open[kept] = opened
-                reports.append([lane, len(read[lane]), opened.place, held])
-        reports = sorted(report for rank in readers.gather(reports) for report in rank)
+        for lane, limit in wanted.items():
+            place = places[lane]
+            if (order.first_reader + lane) % ranks.size == ranks.rank and place:
+                # It is out of the cache while it is read, so that a failed read is not mistaken for the lane's end.
+                opened = self._open.pop((order.name, lane), None)
+                if opened is None or (opened.order_key, opened.place) != (order.key, place):
+                    opened = _OpenLane(self._records(order, place, len(places)), order.key)
+                read[lane], raw_bytes = opened.take(*limit, max_bytes)
+                self._open[order.name, lane] = opened
+                reports.append([lane, len(read[lane]), list(opened.place or ()), raw_bytes])
+        reports = sorted(report for rank in ranks.gather(reports) for report in rank)
         for lane, _, place, _ in reports:
-            places[lane] = place
-        return [(lane, size, read.get(lane, []), held) for lane, size, _, held in reports]
+            places[lane] = (place[0], place[1]) if place else None
+        return [LaneReading(lane, size, raw_bytes, read.get(lane, [])) for lane, size, _, raw_bytes in reports]
 
     def _records(
-        self, order: LaneOrder, shard: tuple[int, int], place: list[int], lanes: int
-    ) -> Generator[tuple[Any, list[int]], None, None]:
+        self, order: LaneOrder, place: tuple[int, int], lanes: int
+    ) -> Generator[tuple[Any, Place], None, None]:
         """A lane's records from `place` on, each with the place that gives it again."""
-        part, parts = shard if len(self.files.blocks) < shard[1] else (0, 1)
-        low, high = self.shares
+        (part, parts), (low, high) = order.hashed_part, self.shares
         first, offset = place
         for position in range(first, order.size, lanes):
-            block = order.block(position)
+            block = order.block_at(position)
             for record, following in self.files.read_block(self.files.blocks[block], offset) if block >= 0 else ():
                 if (low, high, parts) == (0, 1, 1):
-                    yield record, [position, offset]
+                    yield record, (position, offset)
                 else:
                     digest = hashlib.blake2b(b"%d %d" % (record.file, record.place), digest_size=12).digest()
                     share, number = int.from_bytes(digest[:6]) / 2**48, int.from_bytes(digest[6:])
                     if low <= share < high and number % parts == part:
-                        yield record, [position, offset]
+                        yield record, (position, offset)
                 offset = following
             offset = 0
 
 
-def _shared(count: int, lanes: list[int]) -> dict[int, tuple[float, Place]]:
+def share_among(count: int, lanes: list[int]) -> dict[int, Limit]:
+    """Limits that share `count` records evenly among the lanes. The first ones get the odd records."""
     each, extra = divmod(count, len(lanes))
     return {lane: (each + (number < extra), None) for number, lane in enumerate(lanes) if each or number < extra}
 
 
-def measure_evenly(numbered: list[tuple[int, Any]], total: int, readers: Readers, slot: int) -> Taken:
-    """Share the records that were read evenly among all ranks, in the order of their numbers."""
-    parcels: list[list[Any]] = [[] for _ in range(readers.size)]
+def _measure_evenly(numbered: list[tuple[int, Any]], total: int, ranks: ReadingGroup, slot: int) -> MeasuredRecords:
+    """Share the records that were read evenly among all ranks, in the order of their numbers, and measure them."""
+    parcels: list[list[Any]] = [[] for _ in range(ranks.size)]
     for number, record in numbered:
-        parcels[number * readers.size // total].append([number, list(record)])
-    arrived = sorted((entry for parcel in readers.swap(parcels) for entry in parcel), key=lambda entry: entry[0])
-    return readers.measure(slot, [record for _, record in arrived])
+        parcels[number * ranks.size // total].append([number, list(record)])
+    arrived = sorted((entry for parcel in ranks.swap(parcels) for entry in parcel), key=lambda entry: entry[0])
+    return ranks.measure(slot, [record for _, record in arrived])

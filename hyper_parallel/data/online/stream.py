@@ -1,25 +1,41 @@
-"""Records straight from files, in an order that a few positions describe.
+"""Records straight from files, with no index and no cache.
 
-Blocks are shuffled and dealt to lanes. A window takes equally from each lane, and is then shuffled itself.
+The order shuffles the files' blocks and deals them to lanes. A window takes equally from each lane, and is then
+shuffled itself.
 """
 
 import copy
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hyper_parallel.data.dataset import Origin, RecordDataset, Shard
-from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_integer
-from hyper_parallel.data.hashing import derive_seed, fingerprint, shuffled_order
+from hyper_parallel.data.errors import check_integer
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.online.blocks import raw_size
 from hyper_parallel.data.online.files import RecordFiles, before_mending, identify_files, list_archives
-from hyper_parallel.data.online.lanes import LaneOrder, Lanes, Place, measure_evenly
-from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.data.online.lanes import Lanes
 from hyper_parallel.data.splits import HashSplit, SplitWeights, split_shares
 from hyper_parallel.data.transform import UNNAMED, Transform, skip_limit
-from hyper_parallel.data.windows import Order, Position, Readers, Taken, Window, count_skipped, shard_range
+
+_FIRST_RECORDS = 256
+# Text usually shrinks to about a third of its size.
+_COMPRESSION_RATIO = 3
+
+
+class FirstRecords(NamedTuple):
+    """A stream's first few records, and the number of records in all of it, as judged by their bytes.
+
+    is_rough: the files are compressed or are tables, so `total` may be off severalfold.
+    """
+
+    records: list[Any]
+    total: float
+    is_rough: bool = False
 
 
 class StreamDataset(RecordDataset):
@@ -50,12 +66,26 @@ class StreamDataset(RecordDataset):
         self.declare_groups(transform)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "lanes"}
+        return {name: value for name, value in vars(self).items() if name not in ("lanes", "first_records")}
 
     @cached_property
     def lanes(self) -> Lanes:
         """This process's open files, which a copy does not share."""
         return Lanes(self.files, self.shares)
+
+    @cached_property
+    def first_records(self) -> FirstRecords:
+        """Reads the start of the first file."""
+        files, (low, high) = self.files, self.shares
+        every = (record for block in files.blocks for record, _ in files.read_block(block))
+        records = list(islice(every, _FIRST_RECORDS))
+        if len(records) < _FIRST_RECORDS:
+            return FirstRecords(records, len(records) * (high - low))
+        ratios = [_COMPRESSION_RATIO if form.compression else 1 for form in files.formats]
+        size = sum(file.size * ratio for file, ratio in zip(files.files, ratios, strict=True))
+        total = size * len(records) / max(sum(raw_size(record.data) for record in records), 1) * (high - low)
+        is_rough = max(ratios) > 1 or not all(isinstance(record.data, bytes) for record in records)
+        return FirstRecords(records, total, is_rough)
 
     def close(self) -> None:
         self.lanes.close()
@@ -125,87 +155,3 @@ class StreamDataset(RecordDataset):
         former = copy.copy(self)
         former.files = files
         return former
-
-    def windows(self, order: Order) -> "StreamWindows":
-        return StreamWindows(self, order)
-
-    def _blocks(self, shard: tuple[int, int]) -> range:
-        """Shards share out the blocks; where there are too few, each looks at all and picks its records by hash."""
-        count = len(self.files.blocks)
-        return shard_range(count, *shard) if count >= shard[1] else range(count)
-
-    def start(self, sampler: Sampler, shard: tuple[int, int] = (0, 1)) -> Position:
-        lanes = min(self.interleave if sampler.shuffles else 1, len(self._blocks(shard)))
-        return {"lanes": [[lane, 0] for lane in range(lanes)], "turn": 0, "at": 0}
-
-    def take(
-        self,
-        position: Position,
-        count: int,
-        readers: Readers,
-        sampler: Sampler,
-        epoch: int,
-        name: str = "",
-        slot: int = 0,
-        shard: tuple[int, int] = (0, 1),
-    ) -> tuple[Taken, Position]:
-        """The next `count` records, or all that are left, and the position after them. Collective."""
-        blocks = self._blocks(shard)
-
-        def block(at: int) -> int:
-            return blocks[sampler.indices(np.array([at]), len(blocks), epoch, name)[0]]
-
-        order = LaneOrder((name, epoch), len(blocks), block)
-        places: list[Place] = list(position["lanes"])
-        mine, total, turn = self.lanes.read_in_turn(order, places, position["turn"], count, readers, slot, shard)
-        key = derive_seed(sampler.seed, name, epoch, position["at"])
-        goes_to = shuffled_order(total, key) if sampler.shuffles else np.arange(total)
-        taken = measure_evenly([(int(goes_to[number]), record) for number, record in mine], total, readers, slot)
-        return taken, {"lanes": places, "turn": turn, "at": position["at"] + total}
-
-
-def has_ended(position: Position) -> bool:
-    return not any(position["lanes"])
-
-
-class StreamWindows:
-    """The windows of one stream, in version 1 of the order."""
-
-    exchanges = True
-
-    def __init__(self, stream: StreamDataset, order: Order) -> None:
-        self.stream, self.sampler, self.size = stream, order.sampler, order.window_size(exchanges=True)
-        self.sampler.check_size(None)
-        if self.sampler.data_sharding:
-            raise ConfigError(
-                "dataloader.data_sharding needs a dataset with a length. A stream's ranks already share the reading."
-            )
-
-    def start(self, epoch: int, previous: Position | None) -> Position:
-        return {**self.stream.start(self.sampler), "skipped": 0}
-
-    def window(self, epoch: int, position: Position, readers: Readers | None) -> Window:
-        assert readers is not None
-        taken, after = self.stream.take(position, self.size, readers, self.sampler, epoch)
-        if not after["at"] and self.stream.shares != (0, 1):
-            raise EmptySplitError(
-                f"data.split gives {self.stream.split_name} no record. Raise its weight, or add data."
-            )
-        after["skipped"] = count_skipped(self.stream, position["skipped"], taken.errors, readers)
-        return Window(taken.indices, taken.metadata, position, after, has_ended(after), len(taken.errors))
-
-    def settings(self) -> dict[str, Any]:
-        return {"packing.window": self.size}
-
-    def step_settings(self) -> Any:
-        return None
-
-    def fingerprints(self) -> dict[str, str]:
-        return {"data": self._fingerprint}
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return self.stream.fingerprint()
-
-    def resume(self, position: Position, fingerprints: Mapping[str, str]) -> None:
-        """Any position of the same data will do."""

@@ -13,9 +13,9 @@ from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
 from hyper_parallel.distributed_data.dataset_reader import Built
 from hyper_parallel.distributed_data.delivery.device import Staged, parse_device, pin, resolve_device
 from hyper_parallel.distributed_data.delivery.pipeline import Delivery, DirectPipeline, ExchangePipeline
-from hyper_parallel.distributed_data.share import Ticket
+from hyper_parallel.distributed_data.rank_jobs import BatchPosition
 
-StagedDelivery = tuple[Built | None, Ticket, Staged | None]
+StagedDelivery = tuple[Built | None, BatchPosition, Staged | None]
 T = TypeVar("T")
 
 # A caller that comes back sooner than this has no work to overlap, and two threads would only fight over the GIL.
@@ -56,10 +56,10 @@ class Iteration:
             return self._stage(next(deliveries))
 
     def _stage(self, delivery: Delivery) -> StagedDelivery:
-        built, ticket = delivery
+        built, position = delivery
         if built is not None and self._pinned:
             pin(built.batch)
-        return built, ticket, None if built is None or self._stream is None else Staged(built.batch, self._stream)
+        return built, position, None if built is None or self._stream is None else Staged(built.batch, self._stream)
 
     def __iter__(self) -> Iterator[StagedDelivery]:
         return self._prefetcher or self._deliveries

@@ -21,38 +21,38 @@ from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, LoadJob, ReadJob
 from hyper_parallel.distributed_data.exchange import Received
 from hyper_parallel.distributed_data.peers import Peers
+from hyper_parallel.distributed_data.rank_jobs import BatchPosition, RankJobs
 from hyper_parallel.distributed_data.route import Route, RunJobs
-from hyper_parallel.distributed_data.share import Share, Ticket
 from hyper_parallel.distributed_data.state import Cursor
 from hyper_parallel.distributed_data.topology import Topology
 
-# The last delivery has no micro-batch: its ticket is the epoch's end, for when the final steps were skipped.
-Delivery = tuple[Built | None, Ticket]
+# The last delivery has no micro-batch: its position is the epoch's end, for when the final steps were skipped.
+Delivery = tuple[Built | None, BatchPosition]
 # A tensor crosses in shared memory and holds a file descriptor for as long as it lives; a small one is cheaper copied.
 _COPIED_BYTES = 1 << 20
 
 
 def _end(block: Block) -> Delivery:
-    return None, Ticket(block, block.steps, 0, None)
+    return None, BatchPosition(block, block.steps, 0, None)
 
 
 class DirectPipeline:
     """Every rank plans alone, and reads only its own samples."""
 
-    def __init__(self, cursor: Cursor, share: Share, reader: DatasetReader, run_jobs: RunJobs | None) -> None:
-        self._share, self._reader = share, reader
-        self._tickets: deque[list[Ticket]] = deque()
+    def __init__(self, cursor: Cursor, rank_jobs: RankJobs, reader: DatasetReader, run_jobs: RunJobs | None) -> None:
+        self._rank_jobs, self._reader = rank_jobs, reader
+        self._positions: deque[list[BatchPosition]] = deque()
         self._error: Exception | None = None
         jobs = self._jobs(cursor)
         self._results = map(reader.build, jobs) if run_jobs is None else run_jobs(jobs)
 
     def _jobs(self, cursor: Cursor) -> Iterator[ReadJob]:
         try:
-            route = Route(self._share.schedule, self._reader)
+            route = Route(self._rank_jobs.schedule, self._reader)
             for block in route.blocks(cursor):
                 self._block = block
-                for job, tickets in self._share.jobs(block, route.samples):
-                    self._tickets.append(tickets)
+                for job, positions in self._rank_jobs.jobs(block, route.samples):
+                    self._positions.append(positions)
                     yield job
         except Exception as error:
             # Workers plan ahead, and the batches before the fault must still come.
@@ -60,7 +60,7 @@ class DirectPipeline:
 
     def __iter__(self) -> Iterator[Delivery]:
         for result in self._results:
-            yield from zip(result, self._tickets.popleft(), strict=True)
+            yield from zip(result, self._positions.popleft(), strict=True)
         if self._error is not None:
             raise self._error
         yield _end(self._block)
@@ -81,18 +81,18 @@ class ExchangePipeline:
     def __init__(
         self,
         cursor: Cursor,
-        share: Share,
+        rank_jobs: RankJobs,
         reader: DatasetReader,
         run_jobs: RunJobs | None,
         workers: int,
         peers: Peers,
         topology: Topology,
     ) -> None:
-        self._share, self._reader, self._peers = share, reader, peers
+        self._rank_jobs, self._reader, self._peers = rank_jobs, reader, peers
         self._replicas = topology.peer_replicas if peers.size > 1 else (topology.dp_rank,)
         if run_jobs is not None:
             run_jobs(())  # fork the workers before there are threads
-        self._route = Route(share.schedule, reader, peers, run_jobs, workers)
+        self._route = Route(rank_jobs.schedule, reader, peers, run_jobs, workers)
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._arrived: queue.SimpleQueue[tuple[list[Block], Received] | BaseException | None] = queue.SimpleQueue()
         self._wanted.put(True)
@@ -112,9 +112,9 @@ class ExchangePipeline:
     def _next_exchange(self, blocks: Iterator[Block]) -> tuple[list[Block], Received]:
         """Blocks up to one that delivers something, or to the epoch's end."""
         passed = [next(blocks)]
-        while not len(steps := self._share.kept_steps(passed[-1])) and passed[-1].following is None:
+        while not len(steps := self._rank_jobs.kept_steps(passed[-1])) and passed[-1].following is None:
             passed.append(next(blocks))
-        block, schedule = passed[-1], self._share.schedule
+        block, schedule = passed[-1], self._rank_jobs.schedule
         bins, dealt = schedule.dealt(block, steps, keep=True) if len(steps) else (block.bins, None)
         replica_of_row = np.full(bins.rows, -1)
         if dealt is not None:
@@ -130,8 +130,8 @@ class ExchangePipeline:
                 raise arrival
             blocks, received = arrival
             for block in blocks:
-                for job, tickets in self._share.jobs(block, self._route.samples):
-                    yield from zip(self._reader.build(job, received, received.addresses), tickets, strict=True)
+                for job, positions in self._rank_jobs.jobs(block, self._route.samples):
+                    yield from zip(self._reader.build(job, received, received.addresses), positions, strict=True)
             if block.following is not None:
                 yield _end(block)
                 return

@@ -10,9 +10,8 @@ from hyper_parallel.data.kernel import kernel
 from hyper_parallel.distributed_data.packing.tight import tighten
 
 STRATEGIES = ("tight", "best_fit", "greedy", "none")
-# Saved states depend on every row chosen here and in the modules below: a change to any is a new version. Each version
-# of the order has its own, and a caller that names none gets the first, whose rows its own states may depend on.
-PACKING_VERSION, LATEST_PACKING_VERSION = 1, 2
+# Saved states depend on every row that is chosen here and in the modules below, so a change to any is a new version.
+PACKING_VERSION = 2
 MAX_SEQ_LEN = 2**24
 MAX_SAMPLES = 2**31 - 1
 MAX_WEIGHT = 2**31 - 1
@@ -40,7 +39,7 @@ def pack_lengths(
         )
     check_choice("strategy", strategy, STRATEGIES)
     check_integer("seq_len", seq_len, most=MAX_SEQ_LEN)
-    check_integer("version", version, most=LATEST_PACKING_VERSION)
+    check_integer("version", version, most=PACKING_VERSION)
     seq_len = int(seq_len)
     lengths = _integers("lengths", lengths, 1, "seq_len", seq_len)
     if (weights is None) != (max_weight is None):

@@ -11,7 +11,7 @@ from hyper_parallel.data.errors import ConfigError, StateError, check_integer
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.distributed_data.block import Block
-from hyper_parallel.distributed_data.replay import RankStep, Replay
+from hyper_parallel.distributed_data.simulator import RankStep, Simulator
 from hyper_parallel.distributed_data.state import Cursor
 from hyper_parallel.distributed_data.topology import Topology
 from hyper_parallel.tasks.inspect.history import History, Mismatch
@@ -67,29 +67,26 @@ def run(
         raise ConfigError(f"task.dp_rank={dp_rank} must be below task.dp_size={dp_size}. Ranks count from 0.")
 
     with parts.dataloader(Topology(dp_rank, dp_size)) as loader:
-        replay = Replay(loader)
+        past.check_order(loader)
+        simulator = Simulator(loader)
         evidence: list[str] = []
         if history is None and past.state is not None:
-            start = loader.schedule.course.rewind(past.state, step)
+            start = loader.schedule.order.rewind(simulator.open_state(past.state), step)
             found, evidence = (
-                _find(replay, start, step, None)[0],
+                _find(simulator, start, step, None)[0],
                 [f"Replayed by task.state, from step {start.step + 1:,}."],
             )
-            if past.state.version == 1 and step <= past.state.cursor.step:
-                notes.append(
-                    "The state is of version 1, which keeps no history: these settings are taken for all along."
-                )
         elif history is None:
-            found = _find(replay, loader.cursor, step, None)[0]
+            found = _find(simulator, loader.cursor, step, None)[0]
         else:
-            found, evidence = _find_in_run(replay, history, changed, notes)
-        if loader.schedule.source.exchanges:
+            found, evidence = _find_in_run(simulator, history, changed, notes)
+        if loader.schedule.exchanges:
             evidence.append("This data has no lengths ahead of time, so one process read it up to this step.")
         if step in loader.skip_steps:
             notes.append("train.skip_steps passes over this step, so these rows are not trained on.")
-        if (shortfalls := loader.schedule.shortfalls) is not None:
-            losses = shortfalls.sentences(notable=False)
-            notes += shortfalls.sentences(notable=True)
+        if (truncation := loader.schedule.truncation) is not None:
+            losses = truncation.sentences(notable=False)
+            notes += truncation.sentences(notable=True)
         viewer = RowViewer(loader, parts)
         rows = viewer.rows(found)
     notes += viewer.notes
@@ -121,21 +118,21 @@ def _dp_size(cfg: DictConfig, history: History | None, changed: list[str], notes
     return training_dp_size(cfg, history.ranks)
 
 
-def _find(replay: Replay, start: Cursor, step: int, history: History | None) -> tuple[RankStep, Iterator[Block]]:
+def _find(simulator: Simulator, start: Cursor, step: int, history: History | None) -> tuple[RankStep, Iterator[Block]]:
     """The step, and the blocks from its own on."""
-    reads = replay.schedule.source.exchanges
+    reads = simulator.schedule.exchanges
     if reads:
         logger.info(
             "This data has no lengths ahead of time, so one process reads steps %d to %d.", start.step + 1, step
         )
-    blocks = replay.blocks(start, step - (0 if history is None else _STEPS_COMPARED))
+    blocks = simulator.blocks(start, step - (0 if history is None else _STEPS_COMPARED))
     with ProgressDisplay() as progress:
         while True:
             block = next(blocks)
             if history is not None:
                 history.check(block)
             if (reached := block.start.step + block.steps) >= step:
-                return replay.read(block, step), chain([block], blocks)
+                return simulator.read(block, step), chain([block], blocks)
             progress.show(f"{'Reading' if reads else 'Planning'}: step {reached:,} of {step:,}")
 
 
@@ -152,12 +149,14 @@ def _is_in_history(key: str) -> bool:
     )
 
 
-def _find_in_run(replay: Replay, history: History, changed: list[str], notes: list[str]) -> tuple[RankStep, list[str]]:
+def _find_in_run(
+    simulator: Simulator, history: History, changed: list[str], notes: list[str]
+) -> tuple[RankStep, list[str]]:
     """The step, and what shows that it is the run's. A step that is known not to be is shown only on request."""
-    step, schedule = history.step, replay.schedule
+    step, schedule = history.step, simulator.schedule
     try:
-        start = history.start(schedule, follows=not any(map(_is_in_history, changed)))
-        found, blocks = _find(replay, start, step, history)
+        start = history.start(simulator, follows=not any(map(_is_in_history, changed)))
+        found, blocks = _find(simulator, start, step, history)
     except Mismatch as mismatch:
         if not changed:
             raise StateError(
@@ -168,8 +167,8 @@ def _find_in_run(replay: Replay, history: History, changed: list[str], notes: li
         notes.append(
             f"This is NOT what the run trained on, but what a new run with your {', '.join(changed)} would. {mismatch}"
         )
-        schedule.course.forget_history()
-        return _find(replay, schedule.start(), step, None)[0], []
+        schedule.order.follow(schedule.order.mixture)
+        return _find(simulator, schedule.order.start(), step, None)[0], []
 
     evidence = [f"Replayed from {history.before.path if history.before else 'the first step'}."]
     if start.step != (history.before.step if history.before else 0):
@@ -177,10 +176,10 @@ def _find_in_run(replay: Replay, history: History, changed: list[str], notes: li
     if history.logged is not None:
         loss = f" The run's loss here was {history.logged['loss']:.4g}." if "loss" in history.logged else ""
         evidence.append(f"The token counts agree with metrics.jsonl over {plural(history.compared, 'step')}.{loss}")
-    elif step not in replay.loader.skip_steps:
+    elif step not in simulator.loader.skip_steps:
         notes.append("The run has not logged this step. These are the rows that its settings lead to.")
     after = history.after
-    if after is not None and after.step - step <= (0 if schedule.source.exchanges else _STEPS_TO_CHECKPOINT):
+    if after is not None and history.can_arrive(0 if schedule.exchanges else _STEPS_TO_CHECKPOINT):
         if history.arrives(next(block for block in blocks if block.start.step + block.steps >= after.step)):
             evidence.append(f"The replay arrives exactly at the checkpoint of step {after.step:,}.")
         else:
@@ -188,8 +187,6 @@ def _find_in_run(replay: Replay, history: History, changed: list[str], notes: li
                 f"These rows may NOT be the run's: the replay misses the checkpoint of step {after.step:,}, so the "
                 f"run had other settings somewhere between step {start.step + 1:,} and there."
             )
-    elif history.logged is not None and replay.loader.source.source_names and schedule.course.version == 1:
-        notes.append("If the run was resumed with other blend weights, token counts alone may not show it.")
     if changed:
         notes.append(f"Your overrides replace the run's {', '.join(changed)}.")
     if history.dp_size is not None and history.dp_size != schedule.dp_size:

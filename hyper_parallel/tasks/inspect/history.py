@@ -7,8 +7,9 @@ from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.distributed_data.block import Block
-from hyper_parallel.distributed_data.schedule import Schedule
-from hyper_parallel.distributed_data.state import Cursor, State
+from hyper_parallel.distributed_data.run_order import EarlierOrderError
+from hyper_parallel.distributed_data.simulator import Simulator
+from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State
 from hyper_parallel.trainer.checkpoint import Checkpoint, list_checkpoints, named_checkpoints
 
 
@@ -23,7 +24,7 @@ class History:
     ranks: the processes of its last start, if it ended in good order.  compared: the steps that `check` has seen.
     """
 
-    def __init__(self, folder: Path, step: int, resume: str | None, state: State | None = None) -> None:
+    def __init__(self, folder: Path, step: int, resume: str | None, state: dict[str, Any] | None = None) -> None:
         self.step, self.compared = step, 0
         self.logged: dict[str, Any] | None = None
         self._tokens: dict[int, int] = {}
@@ -63,27 +64,29 @@ class History:
                         break
         return min(self._tokens, default=None)
 
-    def start(self, schedule: Schedule, follows: bool = False) -> Cursor:
+    def start(self, simulator: Simulator, follows: bool = False) -> Cursor:
         """The checkpoint before the step, or the beginning. Either way, the data must be what the run had.
 
         follows: the changes in the latest state's history hold, and not the settings of the last start.
         """
+        order, latest = simulator.schedule.order, self._given or (self._latest and self._latest.loader)
         try:
-            before = self.before and State.from_dict(self.before.loader)
-            latest = self._given or (self._latest and State.from_dict(self._latest.loader))
-            if follows and latest and latest.version > 1:
-                return schedule.course.rewind(latest, self.step, before.cursor if before else None)
+            before = self.before and simulator.open_state(self.before.loader)
+            if follows and latest:
+                return order.rewind(simulator.open_state(latest), self.step, before.cursor if before else None)
             if before:
-                return schedule.course.resume(before, quiet=True)
+                return order.resume(before, quiet=True)
             if self.after is not None:
-                schedule.course.resume(State.from_dict(self.after.loader), quiet=True)
+                order.resume(simulator.open_state(self.after.loader), quiet=True)
+        except EarlierOrderError:
+            raise
         except StateError as error:
             raise Mismatch(f"Its checkpoint does not fit: {error}") from error
-        return schedule.start()
+        return order.start()
 
     def check(self, block: Block) -> None:
         """Compare each step's tokens, up to the wanted one, with those that were logged."""
-        counts = block.bins.tokens.reshape(block.steps, block.batch_size).sum(axis=1).tolist()
+        counts = block.step_tokens.tolist()
         for step, tokens in zip(range(block.start.step + 1, self.step + 1), counts, strict=False):
             if step in self._tokens:
                 self.compared += 1
@@ -92,11 +95,16 @@ class History:
                         f"It logged {self._tokens[step]:,} tokens at step {step:,}, and these settings give {tokens:,}."
                     )
 
+    def can_arrive(self, within: int) -> bool:
+        """Whether a checkpoint in today's format follows the step within so many steps."""
+        after = self.after
+        return after is not None and after.step - self.step <= within and after.loader["version"] == STATE_VERSION
+
     def arrives(self, block: Block) -> bool:
         """Whether the replay stands where the next checkpoint does. The block must hold that checkpoint's step."""
         assert self.after is not None
         cursor = block.cursor(self.after.step - block.start.step)
-        return json.loads(json.dumps(cursor[:8])) == list(State.from_dict(self.after.loader).cursor[:8])
+        return cursor[:8] == State.from_dict(self.after.loader).cursor[:8]
 
 
 def readable(paths: list[Path]) -> list[Checkpoint]:

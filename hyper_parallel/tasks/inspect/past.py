@@ -2,13 +2,16 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
 from hyper_parallel.data.errors import ConfigError, StateError, check_bool
-from hyper_parallel.distributed_data.state import State
+from hyper_parallel.distributed_data.run_order import EarlierOrderError
+from hyper_parallel.distributed_data.state import read_values
+from hyper_parallel.migrations.configs import is_of_earlier_order
 from hyper_parallel.tasks.inspect.history import readable
-from hyper_parallel.tasks.inspect.settings import run_settings
+from hyper_parallel.tasks.inspect.settings import read_run_config, run_settings
 from hyper_parallel.trainer.checkpoint import Checkpoint, list_checkpoints, named_checkpoints
 from hyper_parallel.trainer.run_folder import accept_job, run_folder
 
@@ -27,21 +30,32 @@ class Past:
         self.cfg, self.changed = (args, []) if self.folder is None else run_settings(self.folder, args, trust_run)
         self.state = None if state is None else read_state(Path(str(state)).expanduser(), "task.state")
 
-    def latest_state(self) -> State | None:
+    def check_order(self, loader: Any) -> None:
+        """Refuse a run that has no state and was in an earlier release's order. A state says that itself."""
+        if self.folder is None or loader.source.gives_rows or not is_of_earlier_order(read_run_config(self.folder)):
+            return
+        if self.latest_state() is None:
+            raise EarlierOrderError(
+                f"An earlier release ran {self.folder}, in an order that this one does not have. Use that release."
+            )
+
+    def latest_state(self) -> dict[str, Any] | None:
         found = [] if self.state or self.folder is None else readable(list_checkpoints(self.folder))
-        return State.from_dict(found[-1].loader) if found else self.state
+        return found[-1].loader if found else self.state
 
 
-def read_state(path: Path, option: str) -> State:
-    """From a JSON file that holds one, a checkpoint, or a run's folder."""
+def read_state(path: Path, option: str) -> dict[str, Any]:
+    """A loader's state, from a JSON file that holds one, a checkpoint, or a run's folder."""
     if path.is_dir():
         if not (found := named_checkpoints(path)):
             raise StateError(f"{option}={path} holds no checkpoint.")
-        return State.from_dict(Checkpoint.read(found[-1]).loader)
+        return Checkpoint.read(found[-1]).loader
     try:
         if path.stat().st_size > MAX_STATE_BYTES:
             raise ValueError(f"it has over {MAX_STATE_BYTES >> 20} MiB")
         saved = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise StateError(f"{option}={path} must be json.dump of a loader's state_dict(): {error}") from error
-    return State.from_dict(saved.get("loader", saved) if isinstance(saved, dict) else saved)
+    state = saved.get("loader", saved) if isinstance(saved, dict) else saved
+    read_values(state)
+    return state

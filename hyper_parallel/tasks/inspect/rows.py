@@ -16,7 +16,7 @@ from hyper_parallel.data.omni.dataset import OmniDataset
 from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer
 from hyper_parallel.data.vocabulary import vocab_fingerprint_of
-from hyper_parallel.distributed_data.replay import Piece, RankStep
+from hyper_parallel.distributed_data.simulator import Piece, RankStep
 from hyper_parallel.tasks.inspect.text import Stretch, decode_stretches
 from hyper_parallel.tasks.report import plural
 from hyper_parallel.trainer.build import LoaderParts

@@ -39,7 +39,7 @@ _ABSENT = object()
 
 def run_settings(folder: Path, args: DictConfig, trusted: bool) -> tuple[DictConfig, list[str]]:
     """The config, and the keys in which the command has changed it. `cache_dir` is always the command's."""
-    saved, own = _read(folder), plain(args, "")
+    saved, own = read_run_config(folder), plain(args, "")
     if saved.get("packing", {}).get("attention_ratio") == "auto":
         own["model"] = {name: saved.get("model", {}).get(name) for name in ("name", "trust_remote_code")}
     merged = {**own, **{name: saved[name] for name in _SECTIONS if name in saved}}
@@ -72,7 +72,7 @@ def run_settings(folder: Path, args: DictConfig, trusted: bool) -> tuple[DictCon
     return OmegaConf.create(_literal(merged)), changed
 
 
-def _read(folder: Path) -> dict[str, Any]:
+def read_run_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.yaml"
     try:
         saved = yaml.safe_load(path.read_bytes())

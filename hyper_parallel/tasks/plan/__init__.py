@@ -18,7 +18,7 @@ from hyper_parallel.tasks.plan.budget import foresee
 from hyper_parallel.tasks.plan.page import write_plan_page
 from hyper_parallel.tasks.plan.table import one_line, print_plan
 from hyper_parallel.tasks.report import INSTALL_HINT, can_draw
-from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, shortfall
+from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, unmet_budget
 from hyper_parallel.trainer.build import build_dataloader
 from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.config.target import plain
@@ -53,33 +53,33 @@ def run(
     check_bool("task.report", report)
 
     with build_dataloader(args, dp_rank=0, dp_size=dp_size, cp_rank=0) as loader, ProgressDisplay() as progress:
-        config, outlook = TrainConfig(**plain(args.train, "train")), None
+        config, estimate = TrainConfig(**plain(args.train, "train")), None
         budget = budget_of(config)
-        if min(budget) < math.inf or len(loader.schedule.course.phases) > 1:
+        if min(budget) < math.inf or len(loader.schedule.order.phases) > 1:
             if config.resume is not None:
-                loader.load_state_dict(read_state(Path(config.resume).expanduser(), "train.resume").to_dict())
+                loader.load_state_dict(read_state(Path(config.resume).expanduser(), "train.resume"))
             check_counts_tokens(loader, config)
             budget = budget if min(budget) < math.inf else budget._replace(epochs=1)
             progress.show("Planning the whole run")
-            outlook, whole_run = foresee(loader, budget)
+            estimate, whole_run = foresee(loader, budget)
         forecast = Forecast(loader)
         for _ in forecast.run(max_steps):
             progress.show(f"Planning: {forecast.stats.steps:,} steps, {forecast.stats.samples_read:,} samples")
-            most = SAMPLES_TO_READ if forecast.reads else math.inf if outlook is None else SAMPLES_BESIDE_A_BUDGET
+            most = SAMPLES_TO_READ if forecast.reads else math.inf if estimate is None else SAMPLES_BESIDE_A_BUDGET
             if max_steps is None and forecast.stats.samples_read >= most:
                 break
         summary = forecast.summary()
     summary["notes"] = _notes(summary, forecast)
-    if outlook is not None and outlook.epoch == math.inf:
+    if estimate is not None and estimate.epoch == math.inf:
         summary["notes"].append("Only reading it all would tell where this run ends. Set train.max_tokens to plan it.")
-        outlook = None
-    refusal = outlook and shortfall(outlook, budget)
-    if outlook is not None:
+        estimate = None
+    refusal = estimate and unmet_budget(estimate, budget)
+    if estimate is not None:
         summary["run"] = whole_run
         summary["notes"] += [refusal] if refusal else []
     page = run_folder() / "plan.html"
     if report and can_draw():
-        write_plan_page(page, summary, forecast, outlook)
+        write_plan_page(page, summary, forecast, estimate)
     else:
         page.unlink(missing_ok=True)
 
@@ -97,8 +97,8 @@ def run(
 
 def _notes(summary: dict[str, Any], forecast: Forecast) -> list[str]:
     """What limits these figures, and what to try next."""
-    shortfalls, sharded = forecast.schedule.shortfalls, forecast.schedule.sharded
-    notes = shortfalls.sentences(notable=True) if shortfalls else []
+    truncation, sharded = forecast.schedule.truncation, forecast.schedule.is_sharded
+    notes = truncation.sentences(notable=True) if truncation else []
     if forecast.schedule.planner.takes_groups:
         notes.append("A pair, or the turns of a conversation, counts as one sample.")
     if forecast.reads:

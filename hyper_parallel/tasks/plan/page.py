@@ -9,7 +9,7 @@ import numpy as np
 
 from hyper_parallel.data.windows import source_slots
 from hyper_parallel.distributed_data.forecast import Forecast, LengthHistogram, ShownRows
-from hyper_parallel.distributed_data.outlook import Outlook
+from hyper_parallel.distributed_data.run_estimate import RunEstimate
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.tasks.plan.budget import PHASE_HEADER, RUN_HEADER, draw_run, phase_rows, run_heading, run_rows
 from hyper_parallel.tasks.plan.table import SOURCE_HEADER, figure_rows, heading, source_rows
@@ -32,15 +32,17 @@ class _Row(NamedTuple):
     cost: int
 
 
-def write_plan_page(path: Path, summary: dict[str, Any], forecast: Forecast, outlook: Outlook | None = None) -> None:
+def write_plan_page(
+    path: Path, summary: dict[str, Any], forecast: Forecast, estimate: RunEstimate | None = None
+) -> None:
     names = list(summary.get("sources", ()))
     values: dict[str, Any] = {"heading": heading(summary), "figures": figure_rows(summary)}
     if "sources" in summary:
         values |= {"source_header": SOURCE_HEADER, "sources": source_rows(summary)}
-    if outlook is not None:
+    if estimate is not None:
         run = summary["run"]
         tables = [(RUN_HEADER, run_rows(run)), (PHASE_HEADER, phase_rows(run))]
-        values |= {"run_heading": run_heading(run), "run_tables": tables, "run_chart": _chart(draw_run, outlook)}
+        values |= {"run_heading": run_heading(run), "run_tables": tables, "run_chart": _chart(draw_run, estimate)}
     if forecast.shown is not None:
         values |= {
             "lengths_chart": _chart(_draw_lengths, forecast.lengths, summary["seq_len"]),

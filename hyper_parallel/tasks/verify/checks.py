@@ -15,7 +15,7 @@ from hyper_parallel.data.record_warnings import remarks
 from hyper_parallel.data.splits import SplitWeights, split_range
 from hyper_parallel.data.storage.paths import redact
 from hyper_parallel.data.transform import SkipLimit, Transform
-from hyper_parallel.distributed_data.outlines import fit_group
+from hyper_parallel.distributed_data.prefix_index import fit_group
 
 TITLES = {
     "unreadable": "Files or indexes that are damaged or cannot be read",

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hyper_parallel.data.errors import ConfigError, check_choice, check_integer, check_number, suggest
-from hyper_parallel.distributed_data.recipe import read_steps, read_tokens
+from hyper_parallel.distributed_data.phases import read_steps, read_tokens
 from hyper_parallel.trainer.config.target import plain, plain_section
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, StateError
+from hyper_parallel.data.mixture.pool import PoolCache
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.online.transformed import TransformedDataset
@@ -47,12 +48,12 @@ def open_stream(path):
 
 
 def windows(dataset, count, **options):
-    source_of_windows = make_loader(dataset, **options).schedule.source
-    position = source_of_windows.start(0, None)
+    order = make_loader(dataset, **options).schedule.order
+    position, cache = order.start().window, PoolCache()
     for _ in range(count):
-        window = source_of_windows.window(0, position, None)
+        window = order.mixture.draw(position, order.phase_schedule.at(0), None, cache)
         position = window.after
-        yield window
+        yield window.pieces
 
 
 @pytest.mark.parametrize("unit", ["tokens", "samples"])
@@ -66,7 +67,7 @@ def test_shares_hold_in_every_window_when_documents_differ_fifty_fold(unit):
 
 
 def test_tokens_that_truncation_discards_do_not_count_toward_a_share():
-    dataset = BlendDataset({"a": Measured([8] * 500), "b": Measured([160] * 500, first=SPAN)})
+    dataset = BlendDataset({"a": Measured([8] * 500), "b": Measured([160] * 500, first=SPAN)}, {"a": 1, "b": 1})
     tokens = np.array(tokens_of(take_steps(make_loader(dataset, oversized="truncate"))))
     assert (tokens < SPAN).mean() == pytest.approx(0.5, abs=0.01)
 
@@ -85,7 +86,11 @@ def test_a_stream_gets_its_share_over_the_run(tmp_path, long_is_streamed):
 def test_a_tiny_weight_gets_its_share_in_the_long_run():
     sources = {name: DummyDataset(num_samples=10**6) for name in "ab"}
     dataset = BlendDataset(sources, {"a": 9999, "b": 1}, weight_unit="samples")
-    assert sum(int((window.indices >= 2**40).sum()) for window in windows(dataset, 200, window=500)) in (9, 10, 11)
+    assert sum(int((window.indices >= 2**40).sum()) for window in windows(dataset, 200, window=500, seq_len=4096)) in (
+        9,
+        10,
+        11,
+    )
 
 
 def test_a_source_at_zero_weight_is_never_opened():
@@ -144,26 +149,61 @@ def test_weights_and_sources_can_change_on_resume_with_nothing_lost_or_repeated(
     assert tokens_of(steps + more + rest) == all_tokens("a", "b", "c")
 
 
-def test_in_the_first_order_a_retired_source_finishes_its_window_and_may_then_be_removed():
-    _, state = run_job(blend({"a": 1, "b": 1}), most=1, window=20, order_version=1)
-    with pytest.raises(StateError, match=r"data.sources.b was removed.*weight=0"):
-        run_job(blend({"a": 1}), state=state, window=20)
-    steps, state = run_job(blend({"a": 1, "b": 0}), state=state, most=3, window=20)
-    assert max(tokens_of(steps[:1])) >= SPAN
-    assert max(tokens_of(run_job(blend({"a": 1}), state=state, window=20)[0])) < SPAN
-
-
-@pytest.mark.parametrize("weight", [0, 1])
-def test_other_data_under_the_same_name_is_refused(weight):
-    # In version 2, a source without weight is not opened, and is looked at when it gets one.
-    _, state = run_job(blend({"a": 1, "b": 1}), most=1, order_version=1 + weight)
+def test_other_data_under_the_same_name_is_refused():
+    _, state = run_job(blend({"a": 1, "b": 1}), most=1)
     with pytest.raises(StateError, match=r"other data.*data.sources.b"):
-        run_job(lambda: BlendDataset({"a": source("a"), "b": source("c")}, {"a": 1, "b": weight}), state=state)
+        run_job(lambda: BlendDataset({"a": source("a"), "b": source("c")}, {"a": 1, "b": 1}), state=state)
+
+
+@pytest.mark.parametrize("kind", [Measured, Unmeasured])
+def test_without_weights_an_epoch_is_each_record_once_and_the_sources_are_mixed_throughout(kind):
+    loader = make_loader(BlendDataset({"a": Measured([4] * 900), "b": kind([12] * 60, first=SPAN)}), window=200)
+    for _ in range(2):
+        steps = take_steps(loader)
+        assert tokens_of(steps) == [*range(3600), *range(SPAN, SPAN + 720)]
+        for first in range(0, 32, 8):
+            assert (np.array(tokens_of(steps[first : first + 8])) >= SPAN).mean() == pytest.approx(1 / 6, abs=0.04)
+
+
+def test_with_weights_an_epoch_lasts_until_every_source_has_been_seen():
+    seen = Counter(tokens_of(run_job(blend({"a": 1, "b": 1, "c": 1}))[0]))
+    assert seen.keys() == {*all_tokens("a", "b", "c")} and {seen[token] for token in all_tokens("a")} == {1}
+
+
+@pytest.mark.parametrize("strategy", [None, "first_exhausted", "all_exhausted", "all_exhausted_without_replacement"])
+@pytest.mark.parametrize("batch_size", [8, 24, 44])
+def test_no_step_of_a_run_over_many_epochs_is_nearly_empty(strategy, batch_size):
+    loader = make_loader(blend({"a": 3, "b": 1, "c": 1}, stopping_strategy=strategy)(), global_batch_size=batch_size)
+    steps = [step for _ in range(6) for step in take_steps(loader)]
+    assert min(sum(map(bool, step)) for step in steps) >= batch_size // 2
+
+
+def test_an_epoch_of_repeating_sources_that_is_under_half_a_step_takes_in_the_next():
+    loader = make_loader(blend({"b": 1, "c": 1})(), global_batch_size=200)
+    (step,) = take_steps(loader)
+    assert 100 <= sum(map(bool, step)) <= 200 and loader.epoch == 1
+
+
+@given(st.integers(1, 12), st.sampled_from([6, 10, 14]), st.sampled_from([7, None]))
+def test_the_evened_last_steps_of_an_epoch_are_the_same_after_a_resume(stop, batch_size, window):
+    make, options = blend({"a": None, "b": None}), {"global_batch_size": batch_size, "window": window}
+    whole, _ = run_job(make, **options)
+    head, state = run_job(make, 2, most=min(stop, len(whole) - 1), **options)
+    assert head + run_job(make, 1, state, **options)[0] == whole
+
+
+def test_a_blend_that_names_no_strategy_keeps_the_one_of_its_state():
+    named = blend({"a": 1, "b": 1}, stopping_strategy="first_exhausted")
+    _, state = run_job(named, most=1)
+    assert run_job(blend({"a": 1, "b": 1}), state=state)[0] == run_job(named, state=state)[0]
+    with pytest.raises(StateError, match="stopping_strategy was first_exhausted and is all_exhausted"):
+        run_job(blend({"a": 1, "b": 1}, stopping_strategy="all_exhausted"), state=state)
 
 
 def test_weights_follow_their_schedule_across_epochs():
     sources = {"a": Measured([10] * 100), "b": Measured([10] * 100, first=SPAN)}
-    loader = make_loader(BlendDataset(sources, {"a": [[0, 1], [4000, 0]], "b": [[0, 0], [4000, 1]]}), window=10)
+    weights = {"a": [[0, 1], [4000, 0]], "b": [[0, 0], [4000, 1]]}
+    loader = make_loader(BlendDataset(sources, weights, stopping_strategy="first_exhausted"), window=10)
     shares = [(np.array(tokens_of(take_steps(loader))) >= SPAN).mean() for _ in range(4)]
     assert shares == sorted(shares) and shares[0] < 0.2 and shares[3] == 1
 
@@ -213,7 +253,7 @@ def test_local_weighted_shards_a_stream_too(tmp_path, records):
     assert tokens_of(join_ranks(steps)) == all_tokens("a") + list(range(SPAN, SPAN + sum(lengths)))
 
 
-@pytest.mark.parametrize("weight", [-1, "3", None, True, float("inf"), [], [[5, 1], [0, 1]], [[0, 1, 2]]])
+@pytest.mark.parametrize("weight", [-1, "3", True, float("inf"), [], [[5, 1], [0, 1]], [[0, 1, 2]]])
 def test_a_wrong_weight_is_refused(weight):
     with pytest.raises(ConfigError, match=r"data.sources.a.weight"):
         BlendDataset({"a": source("a")}, {"a": weight})
@@ -240,28 +280,3 @@ def test_a_stream_with_no_record_is_refused_for_training(tmp_path):
     empty = StreamDataset(RecordFiles(str(stream_of(tmp_path / "b.jsonl", [3]))), None, split=[1e-9, 1])
     with pytest.raises(DataError, match=r"data.sources.b has no record"):
         take_steps(make_loader(BlendDataset({"a": source("a"), "b": empty})))
-
-
-def test_in_the_first_order_a_source_that_changes_the_route_leaves_the_current_window_as_it_was():
-    def make(weight):
-        # Truncation leaves the long samples no target.
-        sources = {"a": Measured([6, 40] * 30, masked=True), "b": lambda: source("b", Unmeasured)}
-        return lambda: BlendDataset(sources, {"a": 1, "b": weight})
-
-    head, state = run_job(make(0), most=1, order_version=1)
-    assert head + run_job(make(1), state=state)[0] == run_job(make(0), order_version=1)[0]
-
-
-def test_in_the_first_order_the_only_source_of_media_cannot_be_retired_unopened_inside_its_window():
-    def with_media():
-        dataset = source("b")
-        dataset.media_token_ids = {-200: 5}
-        return dataset
-
-    def make(weight):
-        return lambda: BlendDataset({"a": source("a"), "b": with_media}, {"a": 1, "b": weight})
-
-    _, state = run_job(make(1), most=1, window=20, order_version=1)
-    with pytest.raises(StateError, match="tiny weight"):
-        run_job(make(0), state=state, window=20)
-    assert max(tokens_of(run_job(make(1e-30), state=state, window=20)[0][-2:])) < SPAN

@@ -1,4 +1,4 @@
-"""What version 2 of the order is for: no hidden repeats, spread pieces and mixed steps."""
+"""What the order is for: no hidden repeats, spread pieces and mixed steps."""
 
 from collections import Counter
 
@@ -7,13 +7,13 @@ import pytest
 
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.dummy import DummyDataset
-from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.mixture import cursor
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.loader import PackingDataLoader
-from hyper_parallel.distributed_data.mixing import _mix
 from hyper_parallel.distributed_data.planner import Planner
+from hyper_parallel.distributed_data.window_planner import _mix
 from tests.corpus import Measured, Unmeasured, make_loader, run_job, some_lengths, take_steps, tokens_of
 
 SPAN = 10**7
@@ -25,6 +25,7 @@ def first_block(dataset, **options):
 
 
 def web_and_wiki(kind=Measured, **options):
+    options = {"stopping_strategy": "first_exhausted", **options}
     return BlendDataset(
         {"web": kind([8] * 400), "wiki": Measured([8] * 10, first=SPAN)}, {"web": 4, "wiki": 1}, **options
     )
@@ -32,14 +33,11 @@ def web_and_wiki(kind=Measured, **options):
 
 @pytest.mark.parametrize("kind", [Measured, Unmeasured])
 def test_no_document_comes_twice_before_all_of_its_source_have_come_once(kind):
-    def web_counts(version):
-        loader = make_loader(web_and_wiki(kind), order_version=version)
-        seen = Counter(token for _ in range(9) for token in tokens_of(take_steps(loader)))
-        assert {seen[SPAN + token] for token in range(80)} == {9}
-        return Counter(seen[token] for token in range(3200))
-
-    assert web_counts(2).keys() == {0, 1} and web_counts(2)[1] == pytest.approx(9 * 320, abs=40)
-    assert web_counts(1)[2] > 100
+    loader = make_loader(web_and_wiki(kind))
+    seen = Counter(token for _ in range(9) for token in tokens_of(take_steps(loader)))
+    web = Counter(seen[token] for token in range(3200))
+    assert {seen[SPAN + token] for token in range(80)} == {9}
+    assert web.keys() == {0, 1} and web[1] == pytest.approx(9 * 320, abs=40)
 
 
 def test_a_source_goes_into_its_next_pass_under_a_new_shuffle_without_ending_the_epoch():
@@ -61,11 +59,46 @@ def test_a_blend_that_leaves_an_epoch_early_keeps_its_place():
 @pytest.mark.parametrize("kind", [Measured, Unmeasured])
 @pytest.mark.parametrize("strategy", ["tight", "concat"])
 def test_a_step_holds_pieces_of_many_books(kind, strategy):
-    def documents_a_step(version):
-        loader = make_loader(kind([800] * 100), global_batch_size=24, strategy=strategy, order_version=version)
-        return np.median([len({row[0] // 800 for row in step}) for step in take_steps(loader, 20)])
+    loader = make_loader(kind([800] * 100), global_batch_size=24, strategy=strategy)
+    assert np.median([len({row[0] // 800 for row in step}) for step in take_steps(loader, 20)]) >= 21
 
-    assert documents_a_step(2) >= 21 and documents_a_step(1) <= 2
+
+def books_and_web(books=1000):
+    """Each source has about the same tokens, and half of the blend."""
+    sources = {
+        "books": DummyDataset(num_samples=books, min_length=4096, max_length=8192),
+        "web": DummyDataset(num_samples=books * 48, max_length=256),
+    }
+    return BlendDataset(sources, {"books": 1, "web": 1}, stopping_strategy="all_exhausted_without_replacement")
+
+
+def book_pieces(loader):
+    """The row length, index, start and stop of each piece of a book in the first epoch, in order."""
+    columns = []
+    for block in loader.schedule.blocks(loader.cursor, loader.source):
+        bins = block.bins
+        spans = np.stack([np.full_like(bins.indices, block.seq_len), bins.indices, bins.starts, bins.stops])
+        columns.append(spans[:, bins.indices < 2**40])
+    return np.concatenate(columns, axis=1)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 1234])
+def test_every_quarter_of_a_pass_holds_the_books_beginnings_and_ends_alike(seed):
+    loader = make_loader(books_and_web(), seq_len=256, global_batch_size=128, seed=seed)
+    _, indices, starts, stops = book_pieces(loader)
+    places, tokens = (starts + stops) / 2 / loader.source.opened["books"].metadata(indices).tokens, stops - starts
+    quarters = 4 * (tokens.cumsum() - tokens) // tokens.sum()
+    assert np.bincount(quarters, places * tokens) / np.bincount(quarters, tokens) == pytest.approx([0.5] * 4, abs=0.05)
+
+
+def test_a_phase_with_long_rows_in_the_middle_of_a_pass_gets_long_samples():
+    phases = [{"start": 6_100_000, "seq_len": 4096, "global_batch_size": 8}]
+    seq_lens, _, starts, stops = book_pieces(
+        make_loader(books_and_web(), seq_len=256, global_batch_size=128, phases=phases)
+    )
+    lengths = (stops - starts)[seq_lens == 4096]
+    assert lengths[lengths == 4096].sum() / lengths.sum() > 0.5
+    assert lengths.sum() / (stops - starts).sum() == pytest.approx(0.5, abs=0.02)
 
 
 def test_where_lengths_are_known_a_book_is_spread_over_the_epoch_whatever_the_window():
@@ -77,11 +110,12 @@ def test_where_lengths_are_known_a_book_is_spread_over_the_epoch_whatever_the_wi
 def test_a_book_that_has_begun_counts_as_a_part_of_a_pass():
     loader = make_loader(BlendDataset({"books": Measured([800] * 10)}))
     take_steps(loader, 5)
-    assert loader.stats.to_dict()["sources"]["books"] == {"samples": 10, "tokens": 640, "share": 1, "passes": 0.08}
+    books = loader.stats.to_dict()["sources"]["books"]
+    assert (books["tokens"], books["passes"]) == (640, 0.08)
 
 
 def test_a_corpus_of_several_pools_is_delivered_once(monkeypatch):
-    for name, size in (("POOL_RECORDS", 16), ("_LEAST_MEASURED", 4)):
+    for name, size in (("POOL_RECORDS", 16), ("MIN_POOL_RECORDS", 4)):
         monkeypatch.setattr(cursor, name, size)
     lengths = some_lengths(100, 50)
     head, state = run_job(lambda: Measured(lengths), most=7, window=11)
@@ -90,20 +124,17 @@ def test_a_corpus_of_several_pools_is_delivered_once(monkeypatch):
     )
 
 
-def test_every_step_is_close_to_the_mixture_and_the_packing_is_as_tight():
-    def block(version):
-        sources = {
-            "books": DummyDataset(num_samples=100, min_length=20_000, max_length=60_000),
-            "code": DummyDataset(num_samples=10**6, max_length=300),
-            "web": DummyDataset(num_samples=10**6, max_length=900),
-        }
-        dataset = BlendDataset(sources, {"books": 5, "code": 25, "web": 70})
-        return first_block(dataset, seq_len=512, global_batch_size=256, window=16384, order_version=version)
-
-    new, old = block(2), block(1)
-    tokens = np.diff(new.source_tokens, axis=0)
+def test_every_step_is_close_to_the_mixture_and_the_packing_is_tight():
+    sources = {
+        "books": DummyDataset(num_samples=100, min_length=20_000, max_length=60_000),
+        "code": DummyDataset(num_samples=10**6, max_length=300),
+        "web": DummyDataset(num_samples=10**6, max_length=900),
+    }
+    dataset = BlendDataset(sources, {"books": 5, "code": 25, "web": 70})
+    block = first_block(dataset, seq_len=512, global_batch_size=256, window=16384)
+    tokens = np.diff(block.source_tokens, axis=0)
     assert abs(tokens / tokens.sum(axis=1, keepdims=True) - [0.05, 0.25, 0.7]).max() < 0.01
-    assert new.bins.tokens.mean() >= old.bins.tokens.mean() * 0.9995
+    assert block.bins.tokens.mean() > 0.999 * 512
 
 
 def test_the_compiled_mixer_equals_its_source():
@@ -125,11 +156,6 @@ def test_a_source_stops_at_its_max_passes_and_the_others_take_up_its_share(kind,
         take_steps(loader)
 
 
-def test_max_passes_is_refused_in_the_first_order():
-    with pytest.raises(ConfigError, match=r"data.sources.wiki.max_passes needs version 2.*local_weighted"):
-        make_loader(web_and_wiki(limits={"wiki": read_limits("wiki", 2)}, blend_strategy="local_weighted"))
-
-
 def test_a_users_own_order_and_plan_are_followed_as_given():
     class Backwards(Sampler):
         def indices(self, positions, size, epoch, source=""):
@@ -147,3 +173,18 @@ def test_a_users_own_order_and_plan_are_followed_as_given():
         return [int(batch[0][0]["input_ids"][0]) for batch in PackingDataLoader(Measured([4, 12, 4]), **parts)]
 
     assert firsts(Planner) == [16, 4, 8, 12, 0] and firsts(OddOnly) == [4, 8, 12]
+
+
+@pytest.mark.parametrize("kind", [Measured, Unmeasured])
+def test_a_planner_with_its_own_plan_follows_phases_and_repeats_of_a_source(kind):
+    class LastRowFirst(Planner):
+        def plan(self, window, samples):
+            bins, stats = super().plan(window, samples)
+            return bins.take(np.arange(bins.rows)[::-1]), stats
+
+    lengths, limits = some_lengths(60, 50), {"a": read_limits("a", 1), "b": read_limits("b", 9)}
+    dataset = BlendDataset({"a": Measured(lengths), "b": kind([5, 30], first=SPAN)}, {"a": 3, "b": 1}, limits=limits)
+    phases = [{"start": 300, "seq_len": 40}, {"start": 900, "seq_len": 7}]
+    loader = PackingDataLoader(dataset, planner=LastRowFirst(seq_len=16), phases=phases, global_batch_size=4)
+    seen = Counter(token for batch in loader for row in batch for sample in row for token in sample["input_ids"])
+    assert seen == Counter([*range(sum(lengths)), *list(range(SPAN, SPAN + 35)) * 9])

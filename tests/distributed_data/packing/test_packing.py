@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -228,17 +229,15 @@ def test_the_programs_kernels_give_the_same_rows_as_plain_python(monkeypatch):
     assert compiled[1] @ compiled[2] > 500
 
 
-def test_version_two_keeps_its_rows_and_is_what_the_second_order_packs_with():
+def test_version_two_keeps_its_rows_and_is_the_default_and_what_a_loader_packs_with():
     lengths = list(smooth_shapes(11))[10][:4000]
     first, second = (pack_lengths(lengths, 4096, version=version) for version in (1, 2))
     assert second.max() < first.max() and fingerprint(second.tolist()) == "e74cbd57d3f38852f018e9b1"
-    for version, rows in (1, first), (2, second):
-        loader = make_loader(Measured(lengths), seq_len=4096, global_batch_size=1, order_version=version)
-        assert len(loader) == rows.max() + 1
+    assert PACKING_VERSION == 2 and np.array_equal(hp.pack_lengths(lengths, 4096), second)
+    assert len(make_loader(Measured(lengths), seq_len=4096, global_batch_size=1)) == second.max() + 1
 
 
 def test_version_one_keeps_its_rows():
-    assert PACKING_VERSION == 1
     assert hp.pack_lengths([5, 4, 3, 3, 3, 2], 10, "best_fit").tolist() == [0, 0, 1, 1, 1, 2]
     assert hp.pack_lengths([5, 4, 3, 3, 3, 2], 10).tolist() == [0, 1, 0, 1, 1, 0]
     inputs = [
@@ -248,10 +247,10 @@ def test_version_one_keeps_its_rows():
         (hashed(5000, 500, 900) + hashed(5000, 0, 500, key=1), 4096),
         (hashed(100, 30, 75), 150),
     ]
-    found = {}
+    found, pack = {}, partial(pack_lengths, version=1)
     for name in "tight", "best_fit", "greedy":
-        found[name] = fingerprint([pack_lengths(*problem, name) for problem in inputs])
-        capped = [pack_lengths(n, size, name, weights=hashed(len(n), 0, 700, 2), max_weight=1000) for n, size in inputs]
+        found[name] = fingerprint([pack(*problem, name) for problem in inputs])
+        capped = [pack(n, size, name, weights=hashed(len(n), 0, 700, 2), max_weight=1000) for n, size in inputs]
         found[f"{name}, capped"] = fingerprint(capped)
     assert found == {
         "tight": "dd0394451f583f37ff224e8b",

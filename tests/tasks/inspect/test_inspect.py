@@ -14,11 +14,11 @@ from omegaconf import OmegaConf
 
 import hyper_parallel as hp
 from hyper_parallel.data.demo import demo_tokenizer
-from hyper_parallel.data.errors import ConfigError, StateError
+from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter
 from hyper_parallel.data.indexed.mapped_pairs import MappedPairs
 from hyper_parallel.data.omni.demo import demo_processor, draw_shape, write_tone, write_video
-from hyper_parallel.distributed_data.replay import Replay
+from hyper_parallel.distributed_data.simulator import Simulator
 from hyper_parallel.tasks.cli import run_job
 from hyper_parallel.tasks.inspect import settings as inspect_settings
 from hyper_parallel.tasks.inspect.rows import RowViewer
@@ -94,7 +94,7 @@ def test_each_step_of_two_epochs_is_what_the_ranks_loader_delivers(folder, cache
         steps = loader.step
     rows, epochs = [], set()
     with hp.build_dataloader(cfg, dp_rank=1, dp_size=2) as loader:
-        replay, viewer = Replay(loader), RowViewer(loader, LoaderParts(cfg))
+        replay, viewer = Simulator(loader), RowViewer(loader, LoaderParts(cfg))
         for block in itertools.takewhile(lambda block: block.start.step < steps, replay.blocks(loader.cursor)):
             for step in range(block.start.step + 1, block.start.step + block.steps + 1):
                 found = replay.read(block, step)
@@ -252,17 +252,6 @@ def test_a_step_from_before_a_change_comes_from_the_history_of_a_run_or_of_a_bar
         assert inspect(*SMALL, f"task.state={tmp_path}/state.json", f"task.step={step}")["rows"] == rows
 
 
-def test_in_the_first_order_a_step_from_before_a_change_needs_the_earlier_setting(tmp_path, inspect):
-    resumed = tmp_path / "run"
-    train(resumed, "model=none", "train.max_steps=4", "dataloader.order_version=1")
-    train(resumed, "model=none", "train.max_steps=6", "dataloader.global_batch_size=4")
-    with pytest.raises(StateError, match="do not give the run's step 3"):
-        inspect(f"task.run={resumed}", "task.step=3")
-    summary = inspect(f"task.run={resumed}", "task.step=3", "dataloader.global_batch_size=6")
-    assert summary["rows"] == inspect(*SMALL, "task.step=3", "dataloader.order_version=1")["rows"]
-    assert "arrives exactly" in summary["facts"][-1]
-
-
 @pytest.mark.parametrize("override", ["dataloader.global_batch_size=24", "seed=5", "sampler=single"])
 def test_an_override_wins_even_if_it_is_the_default_and_is_told_apart_from_the_run(resumed, inspect, override):
     summary = inspect(f"task.run={resumed}", "task.step=6", override)
@@ -284,13 +273,12 @@ def test_a_skipped_step_is_shown_and_leaves_the_other_steps_unchanged(tmp_path, 
         assert whole["rows"] == less["rows"] and any("skip_steps" in note for note in less["notes"]) == (step == 3)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_run_resumed_into_a_new_folder_with_other_weights_is_exact(tmp_path, inspect, version):
+def test_a_run_resumed_into_a_new_folder_with_other_weights_is_exact(tmp_path, inspect):
     def blend(weight):
         sources = [
             f"+data.sources.{name}={{type:dummy,max_length:30,weight:{w}}}" for name, w in (("a", 1), ("b", weight))
         ]
-        return ["data=blend", *sources, *SHAPE, "model=none", f"dataloader.order_version={version}"]
+        return ["data=blend", *sources, *SHAPE, "model=none"]
 
     run_job(compose([*blend(1), "train.max_steps=3"]), tmp_path / "first")
     run_job(compose([*blend(9), "train.max_steps=9", f"train.resume={tmp_path}/first"]), tmp_path / "second")
@@ -301,11 +289,7 @@ def test_a_run_resumed_into_a_new_folder_with_other_weights_is_exact(tmp_path, i
     with pytest.raises(ConfigError, match="begins at step 4"):
         inspect(f"task.run={tmp_path}/second", "task.step=2")
     shutil.rmtree(tmp_path / "first")
-    if version == 2:
-        assert inspect(f"task.run={tmp_path}/second", "task.step=8")["rows"] == summary["rows"]
-    else:
-        with pytest.raises(StateError, match="It logged"):
-            inspect(f"task.run={tmp_path}/second", "task.step=8")
+    assert inspect(f"task.run={tmp_path}/second", "task.step=8")["rows"] == summary["rows"]
 
 
 def edited(run, tmp_path, **changes):

@@ -1,27 +1,24 @@
-"""Phases, which say what will hold from a count of tokens on, and the history, which says what did."""
+"""Phases, which say what will hold from a count of tokens on, and a run's history, which says what did hold."""
 
 import re
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
-from hyper_parallel.data.blend.dataset import BlendDataset, read_weight
+from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, check_integer, suggest
-from hyper_parallel.data.mixture.leg import Leg
-from hyper_parallel.data.mixture.packed import pack_json
+from hyper_parallel.data.mixture.position import PhaseSettings
+from hyper_parallel.data.mixture.weights import Weights, is_used, read_weight
 from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN
 
 MAX_BATCH_SIZE = 1 << 24
 MAX_PHASES = 1000
 MAX_SKIPPED_STEPS = 1_000_000
 MAX_TOKENS = 1 << 62
-_KEPT_PLACES = 4
-
-# A change: its `step`, the `tokens` before it, and the fields of the `Leg` that it set. The last few that a replay may
-# be unable to pass, for lack of data or as `set_epoch` made a `jump`, also have the `place` that followed them.
-History = tuple[dict[str, Any], ...]
+# Each takes a few kB of a state.
+_KEPT_RESTARTS = 4
 
 
 class Phase(NamedTuple):
@@ -30,11 +27,30 @@ class Phase(NamedTuple):
     start: int
     seq_len: int | None = None
     global_batch_size: int | None = None
-    weights: Mapping[str, Any] | None = None
+    weights: Weights | None = None
+
+
+class Change(NamedTuple):
+    """The settings that held after `step` steps with `tokens` in all.
+
+    restart: the cursor after it, packed. The last few changes that a replay may be unable to reach have one.
+    is_jump: the steps before it do not lead to it, as after `set_epoch`.
+    is_migration: the steps before it were in the order of an earlier release.
+    """
+
+    step: int
+    tokens: int
+    settings: PhaseSettings
+    restart: str | None = None
+    is_jump: bool = False
+    is_migration: bool = False
+
+
+History = tuple[Change, ...]
 
 
 def read_tokens(option: str, value: Any, least: int = 0) -> int:
-    """A count, which YAML gives as a float when it is written like 4e12."""
+    """Check a count of tokens, which YAML gives as a float when it is written like 4e12."""
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= value <= MAX_TOKENS or value % 1:  # type: ignore[operator]
         raise ConfigError(f"{option}={value!r} must be a whole number of tokens, of at least {least}, such as 4e12.")
     return int(value)  # type: ignore[call-overload]
@@ -78,22 +94,20 @@ def read_phases(given: Any) -> list[Phase]:
                 check_integer(f"{option}.{name}", values[name], most=most)
         if not isinstance(phase.weights, Mapping | None):
             raise ConfigError(f"{option}.weights must give sources' weights by name, such as {{web: 70, wiki: 30}}.")
-        weights = {
-            name: read_weight(name, each, f"{option}.weights.{name}") for name, each in (phase.weights or {}).items()
-        }
+        weights = {name: read_weight(f"{option}.weights.{name}", each) for name, each in (phase.weights or {}).items()}
         phases.append(phase._replace(weights=weights))
     return phases
 
 
 def open_sources(dataset: Dataset, phases: Sequence[Phase]) -> None:
-    """Those of a blend that join later, since a loader's parts go by the sources that are open when they are built."""
+    """Open the sources that join a blend later. A loader's parts are built for the sources that are open."""
     if isinstance(dataset, BlendDataset):
         for phase in phases:
             dataset.open_weighted(phase.weights or {})
 
 
 def unfold(first: Phase, phases: Sequence[Phase]) -> list[Phase]:
-    """With every value set in each."""
+    """All phases from the first on, with every value set in each."""
     whole, names = [first], list(first.weights or ())
     for number, phase in enumerate(phases):
         for name in (phase.weights or {}).keys() - names:
@@ -101,59 +115,52 @@ def unfold(first: Phase, phases: Sequence[Phase]) -> list[Phase]:
             raise ConfigError(f"phases.{number}.weights.{name} is no source.{suggest(name, names)} {known}")
         last = whole[-1]
         weights = {**(last.weights or {}), **(phase.weights or {})}
-        if not any(value for points in weights.values() for _, value in points):
+        if not any(map(is_used, weights.values())):
             raise ConfigError(f"phases.{number}.weights leaves every source at 0. Give one a weight.")
         sizes = int(phase.seq_len or last.seq_len or 0), int(phase.global_batch_size or last.global_batch_size or 0)
         whole.append(Phase(phase.start, *sizes, weights))
     return whole
 
 
-class Timeline:
-    """Legs by the tokens that they start at. Of several with one start, the last holds."""
+class PhaseSchedule:
+    """Settings by the count of tokens at which they start. Of several with one start, the last holds."""
 
-    def __init__(self, legs: Sequence[tuple[int, Leg]]) -> None:
-        self.starts, self.legs = [start for start, _ in legs], [leg for _, leg in legs]
+    def __init__(self, phases: Sequence[tuple[int, PhaseSettings]]) -> None:
+        self.starts, self.settings = [start for start, _ in phases], [settings for _, settings in phases]
 
-    def at(self, tokens: int) -> Leg:
-        return self.legs[bisect_right(self.starts, tokens) - 1]
+    def at(self, tokens: int) -> PhaseSettings:
+        return self.settings[max(bisect_right(self.starts, tokens) - 1, 0)]
 
     def next_start(self, tokens: int) -> int | None:
         following = bisect_right(self.starts, tokens)
         return self.starts[following] if following < len(self.starts) else None
 
-    def after(self, history: History, tokens: int) -> "Timeline":
-        """What the history says up to `tokens`, and this from there on."""
-        past = [(change["tokens"], leg) for change, leg in zip(history, legs_of(history), strict=True)]
-        coming = [(start, leg) for start, leg in zip(self.starts, self.legs, strict=True) if start > tokens]
-        return Timeline([*past, (tokens, self.at(tokens)), *coming])
+    def after(self, history: History, tokens: int) -> "PhaseSchedule":
+        """A schedule that follows the history up to `tokens`, and this one from there on."""
+        past = [(change.tokens, change.settings) for change in history]
+        coming = [(start, each) for start, each in zip(self.starts, self.settings, strict=True) if start > tokens]
+        return PhaseSchedule([*past, (tokens, self.at(tokens)), *coming])
 
 
-def legs_of(history: History) -> Iterator[Leg]:
-    values: dict[str, Any] = {}
-    for change in history:
-        values |= change
-        yield Leg(*(values[name] for name in Leg._fields))
-
-
-def last_leg(history: History) -> Leg | None:
-    return [None, *legs_of(history)][-1]
-
-
-def record(history: History, step: int, tokens: int, leg: Leg, place: Any = None, is_jump: bool = False) -> History:
-    """With a further change, after `step` steps. `place` is kept if data has gone, or if the run has jumped there."""
-    before = last_leg(history)
-    change: dict[str, Any] = {"step": step, "tokens": tokens}
-    change |= {name: value for name, value in leg._asdict().items() if before is None or value != getattr(before, name)}
-    if is_jump:
-        change |= {"place": pack_json(place), "jump": True}
-    elif before is not None and any(
-        (leg.shards.get(key), leg.excluded.get(key)) != (before.shards[key], before.excluded.get(key))
-        for key in before.shards
-    ):
-        change["place"] = pack_json(place)
+def with_change(history: History, change: Change) -> History:
+    """The history with one more change, which keeps its restart point only if a replay may need that."""
+    if not (change.is_jump or (history and _hides_the_past(history[-1], change))):
+        change = change._replace(restart=None)
     changes = [*history, change]
-    for number in [number for number, each in enumerate(changes) if each.get("place")][:-_KEPT_PLACES]:
-        changes[number] = {**changes[number], "place": None}
-    # Of jumps that cannot be replayed and change nothing else, the first says it for all.
-    lost = [each.keys() == {"step", "tokens", "place", "jump"} and not each["place"] for each in changes]
-    return tuple(each for number, each in enumerate(changes) if not (number and lost[number] and lost[number - 1]))
+    for number in [number for number, each in enumerate(changes) if each.restart][:-_KEPT_RESTARTS]:
+        changes[number] = changes[number]._replace(restart=None)
+    kept = changes[:1]
+    for each in changes[1:]:
+        # Of jumps that cannot be replayed and change nothing else, the first stands for all.
+        if not (each.is_jump and not each.restart and each[2:] == kept[-1][2:]):
+            kept.append(each)
+    return tuple(kept)
+
+
+def _hides_the_past(last: Change, change: Change) -> bool:
+    """Whether the data that a replay of the steps before a change would need may be gone."""
+    before, after = last.settings, change.settings
+    return (last.step == change.step and last.restart is not None) or any(
+        (after.shards.get(key), after.excluded.get(key)) != (before.shards[key], before.excluded.get(key))
+        for key in before.shards
+    )

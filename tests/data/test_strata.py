@@ -5,11 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hyper_parallel.data import permutation
 from hyper_parallel.data.dummy import DummyDataset
-from hyper_parallel.data.errors import ConfigError, StateError
-from hyper_parallel.data.mixture import strata
-from hyper_parallel.data.mixture.strata import BLOCK, stratified
-from hyper_parallel.data.permutation import permute
+from hyper_parallel.data.errors import StateError
+from hyper_parallel.data.permutation import BLOCK, permute, stratified
 from hyper_parallel.data.samplers import STRATA
 from tests.corpus import Measured, make_loader, run_job, some_lengths, tokens_of
 
@@ -30,7 +29,7 @@ def test_the_order_is_pinned_and_the_kernels_equal_their_source(monkeypatch):
     assert stratified(positions, SIZE, STRATA, 7).tolist() == [8082329425, 15149365, 7383486496, 6913225954, 3938603494]
     compiled = stratified(np.arange(3500), 3500, 3, 7)
     for name in ("_turns", "_place"):
-        monkeypatch.setattr(strata, name, getattr(strata, name).py_func)
+        monkeypatch.setattr(permutation, name, getattr(permutation, name).py_func)
     assert np.array_equal(stratified(np.arange(3500), 3500, 3, 7), compiled)
 
 
@@ -74,13 +73,9 @@ def test_a_run_in_strata_delivers_every_token_once_across_a_resume_that_keeps_th
     assert head != run_job(lambda: Measured(lengths), most=3, global_batch_size=64)[0]
     with pytest.raises(StateError, match=r"dataloader\.sampler\.strata was 2"):
         run_job(lambda: Measured(lengths), state=state)
-    with pytest.raises(ConfigError, match=r"dataloader\.sampler\.strata needs version 2"):
-        make_loader(Measured(lengths), strata=2, order_version=1)
 
 
-@pytest.mark.parametrize(
-    ("options", "is_local"), [({}, True), ({"strata": None}, False), ({"order_version": 1}, False)]
-)
+@pytest.mark.parametrize(("options", "is_local"), [({}, True), ({"strata": None}, False)])
 def test_a_large_source_is_stratified_unless_that_is_turned_off(options, is_local):
     loader = make_loader(DummyDataset(num_samples=SIZE, max_length=16), **options)
     indices = next(loader.schedule.blocks(loader.cursor, loader.source)).bins.indices

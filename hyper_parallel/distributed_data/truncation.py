@@ -14,15 +14,17 @@ from hyper_parallel.data.logger import global_rank, logger, printable
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.record_warnings import NOTABLE_SHARE
 from hyper_parallel.data.windows import Window, source_slots
-from hyper_parallel.distributed_data.cutting import CountTargets
-from hyper_parallel.distributed_data.outlines import fit_group
+from hyper_parallel.distributed_data.planner import Samples
+from hyper_parallel.distributed_data.prefix_index import fit_group
 
 # Enough to tell a share of 1% from none, in a time that does not grow with the corpus.
 _MEASURED, _MEASURED_BY_READING = 8192, 1024
 
+CountTargets = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
-class Shortfall(NamedTuple):
-    """Of `samples` and their `tokens`. Plain text that is split loses nothing, and is not counted as cut.
+
+class TruncationReport(NamedTuple):
+    """What is lost of so many `samples` and `tokens`. Plain text that is split loses nothing, so it is not `cut`.
 
     keeps_all, keeps_most: the seq_len at which none would be too long, and at which at most 1% would.
     is_rough: these are groups, and only their whole lengths were known.
@@ -48,7 +50,7 @@ class Shortfall(NamedTuple):
         planner: Any,
         is_whole: bool,
         read: Callable[[int], Any] | None = None,
-    ) -> "Shortfall":
+    ) -> "TruncationReport":
         """Without `count_targets`, a sample that truncation leaves no target counts as cut and not as dropped.
 
         read: gives the group of an index.
@@ -99,14 +101,14 @@ class Shortfall(NamedTuple):
         )
 
 
-class Shortfalls:
-    """Those of a dataset, by the name of each source. Rank 0 warns of any that is over 1%.
+class TruncationReports:
+    """The reports of a dataset, by the name of each source. Rank 0 warns of any that is over 1%.
 
     A source that is measured only as it is read is judged by what was read to open it, and then by the first window.
     """
 
     def __init__(self, dataset: Dataset, planner: Any) -> None:
-        self.found: dict[str | None, Shortfall] = {}
+        self.found: dict[str | None, TruncationReport] = {}
         self._planner, self._unmeasured = planner, dict[int, str | None]()
         sources = dataset.opened if isinstance(dataset, BlendDataset) else {None: dataset}
         for name, source in sources.items() if global_rank() == 0 and not dataset.gives_rows else ():
@@ -127,9 +129,15 @@ class Shortfalls:
         counter = None if source.counts_by_reading else source.count_targets
         self._add(name, source.metadata(indices), indices, counter, len(indices) == len(source), read)
 
-    def see(self, window: Window, count_targets: CountTargets | None) -> None:
-        """Called with each window that is planned. Only the first that has samples is looked at."""
-        if self._unmeasured and len(window.indices):
+    @property
+    def wants_window(self) -> bool:
+        """Whether a source is still to be judged by a window."""
+        return bool(self._unmeasured)
+
+    def see(self, window: Window, samples: Samples) -> None:
+        """Judge the sources that are measured as they are read by the first window that has any sample."""
+        if len(window.indices):
+            count_targets = None if samples.counts_by_reading else samples.count_targets
             unmeasured, self._unmeasured = self._unmeasured, {}
             for slot, name in unmeasured.items():
                 own = np.flatnonzero((source_slots(window.indices) == slot) | (name is None))
@@ -145,7 +153,7 @@ class Shortfalls:
         is_whole: bool,
         read: Callable[[int], Any] | None = None,
     ) -> None:
-        self.found[name] = found = Shortfall.of(metadata, indices, count_targets, self._planner, is_whole, read)
+        self.found[name] = found = TruncationReport.of(metadata, indices, count_targets, self._planner, is_whole, read)
         if found.is_notable:
             logger.warning("%s", self._sentence(name))
 

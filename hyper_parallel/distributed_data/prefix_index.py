@@ -11,37 +11,32 @@ import numpy as np
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.fields import target_mask, to_array
 from hyper_parallel.data.groups import cut_lengths, member_lengths, members
+from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.windows import Window
 from hyper_parallel.distributed_data.packing.prefixes import pack_shared, sort_by_prefix, tree_cost, tree_size
 from hyper_parallel.distributed_data.schema import Bins
 
 _READ_AT_ONCE = 1024
 
 
-def outline(sample: Any) -> dict[str, Any]:
-    """A sample's ids, targets and grouping, in little memory. It is a sample itself."""
+def compact_sample(sample: Any) -> dict[str, Any]:
+    """A sample reduced to what planning needs: its ids, its targets and its grouping."""
     if not isinstance(sample, Mapping) or "input_ids" not in sample:
         raise ConfigError("Groups and packing.share_prefixes need samples that are dicts with input_ids.")
     small = {"input_ids": to_array(sample["input_ids"]).astype(np.int32), "loss_mask": target_mask(sample)}
     return small | {"group_lengths": sample.get("group_lengths"), "is_pair": bool(sample.get("is_pair"))}
 
 
-class Outlines:
-    """Those of a window's samples that were read, by their place in it. `stop` keeps that many of one's tokens."""
+class PrefixIndex:
+    """The tokens of the `wanted` samples of a window, by their places in it."""
 
-    def __init__(
-        self,
-        read: Callable[..., Sequence[Any]],
-        indices: np.ndarray,
-        tokens: np.ndarray,
-        wanted: np.ndarray,
-        shares: bool,
-    ) -> None:
+    def __init__(self, read: Callable[..., Sequence[Any]], window: Window, wanted: np.ndarray, shares: bool) -> None:
         self._shares = shares
         self._samples: dict[int, dict[str, Any]] = {}
         for first in range(0, len(wanted), _READ_AT_ONCE):
             places = wanted[first : first + _READ_AT_ONCE]
-            samples = read(indices[places], np.zeros_like(places), tokens[places])
-            self._samples |= dict(zip(places.tolist(), map(outline, samples), strict=True))
+            samples = read(*window.spans(places, np.zeros_like(places), window.metadata.tokens[places]))
+            self._samples |= dict(zip(places.tolist(), map(compact_sample, samples), strict=True))
 
     def _parts(self, place: int, name: str, start: int, stop: int) -> list[np.ndarray]:
         sample = self._samples[place]
@@ -52,12 +47,12 @@ class Outlines:
         return [each[:length] for each, length in whole if length]
 
     def size(self, place: int, start: int, stop: int) -> int:
-        """The places that it fills in a row."""
+        """The places that a span of the sample fills in a row."""
         parts = self._parts(place, "input_ids", start, stop)
         return tree_size(parts) if self._shares and len(parts) > 1 else sum(map(len, parts))
 
     def longest_fit(self, place: int, seq_len: int) -> int:
-        """The most tokens of it that a row can hold; 0 for a pair of which that leaves a side with no target."""
+        """The most tokens of a group that a row can hold. It is 0 for a pair if that leaves a side with no target."""
         sample = self._samples[place]
         whole = range(len(sample["input_ids"]) + 1)
         stop = int(cut_lengths(sample, bisect_right(whole, seq_len, key=partial(self.size, place, 0)) - 1).sum())
@@ -65,7 +60,7 @@ class Outlines:
         return 0 if sample["is_pair"] and (len(targets) < 2 or not all(targets)) else stop
 
     def targets(self, place: int, stop: int) -> list[int]:
-        """Of each of a group's samples."""
+        """The targets in each member of a group that is cut to `stop` tokens."""
         return [int(mask[1:].sum()) for mask in self._parts(place, "loss_mask", 0, stop)]
 
     def rows(self, pieces: Sequence[np.ndarray], seq_len: int, strategy: str) -> np.ndarray:
@@ -77,9 +72,9 @@ class Outlines:
             stems.append(parts[0][: sort_by_prefix(parts).common[1:].min()] if len(parts) > 1 else parts[0])
         return pack_shared(stems, np.array([self.size(*span) for span in spans], np.int64), seq_len, strategy)
 
-    def shared(self, bins: Bins, places: np.ndarray, cost_model: Callable[..., np.ndarray]) -> Bins:
-        """With each row's length and cost after sharing."""
-        spans = list(zip(places.tolist(), bins.starts.tolist(), bins.stops.tolist(), strict=True))
+    def shared(self, bins: Bins, cost_model: Callable[..., np.ndarray]) -> Bins:
+        """The bins with each row's shared tokens, and its cost after sharing."""
+        spans = list(zip(bins.indices.tolist(), bins.starts.tolist(), bins.stops.tolist(), strict=True))
         widths, costs = np.empty((2, bins.rows), np.int64)
         for row, (first, stop) in enumerate(pairwise(bins.row_starts.tolist())):
             parts = [part for place, *span in spans[first:stop] for part in self._parts(place, "input_ids", *span)]
@@ -90,9 +85,9 @@ class Outlines:
 def fit_group(sample: Any, kept: int, seq_len: int, shares: bool) -> tuple[int, int, int]:
     """A group's size in a row, and the tokens and targets that stay. `kept` is what its length alone would leave."""
     tokens, first = len(sample["input_ids"]), np.zeros(1, np.int64)
-    outlines = Outlines(lambda *_: [sample], first, first + tokens, first, shares)
-    if (size := outlines.size(0, 0, tokens)) <= seq_len:
+    index = PrefixIndex(lambda *_: [sample], Window(first, Metadata(first + tokens)), first, shares)
+    if (size := index.size(0, 0, tokens)) <= seq_len:
         kept = tokens
     elif 0 < kept < tokens:
-        kept = outlines.longest_fit(0, seq_len)
-    return size, kept, sum(outlines.targets(0, kept))
+        kept = index.longest_fit(0, seq_len)
+    return size, kept, sum(index.targets(0, kept))

@@ -12,10 +12,9 @@ from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.mixture.exclusion import read_limits
-from hyper_parallel.distributed_data.loader import PackingDataLoader
-from hyper_parallel.distributed_data.replay import Replay
+from hyper_parallel.distributed_data.simulator import Simulator
 from hyper_parallel.distributed_data.state import State
-from tests.corpus import Measured, join_ranks, make_loader, rows_of, some_lengths, tokens_of
+from tests.corpus import Measured, join_ranks, make_loader, rows_of, run_job, some_lengths, tokens_of
 from tests.ranks import run_ranks
 from tests.shards import KINDS, NAMES, SHARD_SPAN, SHARDS, SOURCE_SPAN, open_source, tokens_in, write_shards
 
@@ -77,8 +76,8 @@ def sizes_of(values):
 
 
 def replayed(loader, state, step):
-    replay = Replay(loader)
-    blocks = replay.blocks(loader.schedule.course.rewind(State.from_dict(state), step))
+    replay = Simulator(loader)
+    blocks = replay.blocks(loader.schedule.order.rewind(State.from_dict(state), step))
     block = next(block for block in blocks if block.start.step + block.steps >= step)
     return sorted(row for batch in replay.read(block, step).batches for row in rows_of(batch))
 
@@ -172,10 +171,11 @@ def test_new_weights_hold_from_the_very_next_step():
     assert [sum(row[0] < SOURCE_SPAN for row in step) for step in head + tail] == [6, 6, 2, 2]
 
 
-def test_a_longer_row_gets_what_is_left_of_each_document_in_one_piece():
-    steps, _ = run(lambda: Measured([640] * 10), most=8, phases=[{"start": 700, "seq_len": 640}], strategy="none")
-    rests = [row for step in steps[6:] for row in step if row]
-    assert len(rests) == 10 and all(row[-1] % 640 == 639 and len(row) > 500 for row in rests)
+def test_a_longer_row_gets_what_is_left_of_each_document_in_at_most_two_pieces():
+    phases = [{"start": 700, "seq_len": 640}]
+    steps, _ = run_job(lambda: Measured([640] * 10), phases=phases, strategy="none")
+    pieces = Counter(row[0] // 640 for step in steps[6:] for row in step if row)
+    assert len(pieces) == 10 and max(pieces.values()) <= 2 and tokens_of(steps) == list(range(6400))
 
 
 def test_a_state_from_inside_a_step_of_a_phase_resumes_on_the_same_layout_only():
@@ -189,12 +189,27 @@ def test_a_state_from_inside_a_step_of_a_phase_resumes_on_the_same_layout_only()
         make_loader(Measured(some_lengths(60, 50)), global_batch_size=4).load_state_dict(first.state_dict())
 
 
-def test_a_batch_ramp_keeps_the_rows_and_works_in_the_first_order_too():
-    for version in (1, 2):
-        options = {"order_version": version, "global_batch_size": 2, "balance": "none"}
-        plain = [rows_of(batch) for batch in make_loader(Measured(some_lengths(90, 40)), **options)]
-        ramp = make_loader(Measured(some_lengths(90, 40)), phases=[{"start": 99, "global_batch_size": 6}], **options)
-        assert [rows_of(batch) for batch in ramp][: len(plain)] == plain and ramp.global_batch_size == 6
+def test_a_batch_ramp_keeps_the_rows():
+    options = {"global_batch_size": 2, "balance": "none"}
+    plain = [rows_of(batch) for batch in make_loader(Measured(some_lengths(90, 40)), **options)]
+    ramp = make_loader(Measured(some_lengths(90, 40)), phases=[{"start": 99, "global_batch_size": 6}], **options)
+    assert [rows_of(batch) for batch in ramp][: len(plain)] == plain and ramp.global_batch_size == 6
+
+
+@pytest.mark.parametrize("sharding", [{"data_sharding": True}, {"blend_strategy": "local_weighted"}], ids=str)
+def test_ranks_that_own_their_shards_follow_phases_and_resume(sharding):
+    lengths = some_lengths(120, 50)
+
+    def make():
+        if "data_sharding" in sharding:
+            return Measured(lengths)
+        sources = {"a": Measured(lengths[:70]), "b": Measured(lengths[70:], first=sum(lengths[:70]))}
+        return BlendDataset(sources, **sharding)
+
+    options = {"data_sharding": "data_sharding" in sharding, "window": 24, "phases": [{"start": 700, "seq_len": 40}]}
+    whole, _ = run_job(make, 2, **options)
+    head, state = run_job(make, 2, most=9, **options)
+    assert head + run_job(make, 2, state, **options)[0] == whole and tokens_of(whole) == list(range(sum(lengths)))
 
 
 def _two_ranks(folder, state):
@@ -222,17 +237,7 @@ def test_a_state_is_small_at_the_default_window():
     sources = {name: DummyDataset(num_samples=10**9, max_length=3000, seed=ord(name)) for name in NAMES}
     loader = make_loader(BlendDataset(sources), seq_len=2048, global_batch_size=4096, micro_batch_size=4096)
     block = next(loader.schedule.blocks(loader.cursor, loader.source))
-    assert len(json.dumps(loader.schedule.state(block.cursor(block.steps // 2)).to_dict())) < 14_000
-
-
-def test_a_subclass_keeps_its_own_attributes_of_the_new_names():
-    class Counting(PackingDataLoader):
-        def __init__(self, dataset):
-            self.tokens_seen, self.seq_len, self.global_batch_size = 0, 512, 2
-            super().__init__(dataset, global_batch_size=2)
-
-    loader = Counting(Measured([5, 6]))
-    assert len(list(loader)) == 2 and loader.tokens_seen == 0
+    assert len(json.dumps(loader.schedule.order.state(block.cursor(block.steps // 2)).to_dict())) < 14_000
 
 
 def test_groups_that_join_in_a_phase_are_known_from_the_start():
@@ -241,13 +246,6 @@ def test_groups_that_join_in_a_phase_are_known_from_the_start():
     blend = BlendDataset({"plain": Measured([5] * 9), "turns": turns}, {"plain": 1, "turns": 0})
     with pytest.raises(ConfigError, match="packing=concat would part"):
         make_loader(blend, strategy="concat", phases=[{"start": 20, "weights": {"turns": 1}}])
-
-
-def test_the_batch_size_of_a_loader_cannot_be_set():
-    loader = make_loader(Measured([1]))
-    loader.global_batch_size = 8
-    with pytest.raises(ConfigError, match="phases="):
-        loader.global_batch_size = 16
 
 
 @pytest.mark.parametrize(
@@ -263,9 +261,6 @@ def test_the_batch_size_of_a_loader_cannot_be_set():
         ({"phases": [{"start": 5, "weights": {"data": -1}}]}, "phases.0.weights.data=-1"),
         ({"phases": [{"start": 5, "weights": {"data": 0}}]}, "leaves every source at 0"),
         ({"phases": [{"start": 5, "global_batch_size": 3}], "micro_batch_size": 2}, "phases.0.global_batch_size=3"),
-        ({"phases": [{"start": 5, "seq_len": 8}], "order_version": 1}, "phases.0.seq_len needs version 2"),
-        ({"phases": [{"start": 5, "seq_len": 8}], "data_sharding": True}, "data_sharding keeps version 1"),
-        ({"order_version": 3}, "order_version=3"),
     ],
 )
 def test_a_wrong_recipe_is_refused_by_name(options, message):

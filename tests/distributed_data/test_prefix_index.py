@@ -120,10 +120,10 @@ def joined(by_rank):
 
 
 @settings(max_examples=12)
-@given(st.lists(st.tuples(*[st.integers(1, 30)] * 3), min_size=8, max_size=30), st.booleans(), st.sampled_from([1, 2]))
-def test_a_pair_is_kept_cut_or_dropped_whole_and_alike_on_any_route_and_ranks(sizes, share, version):
+@given(st.lists(st.tuples(*[st.integers(1, 30)] * 3), min_size=8, max_size=30), st.booleans())
+def test_a_pair_is_kept_cut_or_dropped_whole_and_alike_on_any_route_and_ranks(sizes, share):
     samples = [pair(number, *each) for number, each in enumerate([(2, 3, 4), *sizes])]
-    options = {"share": share, "order_version": version}
+    options = {"share": share}
     steps = joined([steps_of(loader := open_loader(Stored, samples, **options))])
     for kind in (Stored, DatasetWithoutLengths):
         ranks = [

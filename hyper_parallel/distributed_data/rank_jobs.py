@@ -1,4 +1,4 @@
-"""One rank's share of the schedule: what to read, and what each delivery means."""
+"""One rank's part of the schedule: what it reads, and where the cursor stands after each of its micro-batches."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.data.dataset import Dataset
-from hyper_parallel.data.windows import source_slots
 from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import ReadJob
 from hyper_parallel.distributed_data.planner import Samples
 from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.schema import Bins
-from hyper_parallel.distributed_data.stats import Stats
+from hyper_parallel.distributed_data.stats import Stats, count_dropped
 
 # Steps are dealt several at a time, which spreads NumPy's cost per call, but few enough to keep the first one quick.
 _DEALT_TOKENS = 1 << 21
@@ -93,7 +92,7 @@ class RankLoads(NamedTuple):
         }
 
 
-class Ticket(NamedTuple):
+class BatchPosition(NamedTuple):
     """Where the cursor stands once a micro-batch is delivered. A step's last one brings the step's totals."""
 
     block: Block
@@ -102,8 +101,8 @@ class Ticket(NamedTuple):
     totals: StepTotals | None
 
 
-class Share:
-    """Turns blocks into read jobs for `dp_rank`, each with a ticket for every micro-batch that it will give."""
+class RankJobs:
+    """Turns blocks into read jobs for `dp_rank`, each with the position after every micro-batch that it will give."""
 
     def __init__(self, schedule: Schedule, dataset: Dataset, dp_rank: int, skip_steps: Collection[int]) -> None:
         self.schedule, self.dp_rank, self.skip_steps = schedule, dp_rank, np.array(sorted(skip_steps), np.int64)
@@ -112,7 +111,8 @@ class Share:
         self._waiting = False
 
     def kept_steps(self, block: Block) -> np.ndarray:
-        steps = np.arange(block.steps)
+        """The steps of a block that are delivered."""
+        steps = np.delete(np.arange(block.steps), block.emptied_steps)
         return steps[~np.isin(steps + block.start.step + 1, self.skip_steps)] if len(self.skip_steps) else steps
 
     def leftover(self) -> Stats:
@@ -120,37 +120,36 @@ class Share:
         stats, self._uncounted, self._waiting = self._uncounted, Stats(), False
         return stats
 
-    def jobs(self, block: Block, samples: Samples) -> Iterator[tuple[ReadJob, list[Ticket]]]:
+    def jobs(self, block: Block, samples: Samples) -> Iterator[tuple[ReadJob, list[BatchPosition]]]:
         kept = self.kept_steps(block)
         more = self.rare_counts(block, kept.tolist())
         schedule, rows = self.schedule, self.schedule.micro_batch_size
         micro_batches, micro_tokens = schedule.micro_batches_of(block.batch_size), rows * block.seq_len
-        a_job = max(self.dataset.tokens_per_read // micro_tokens, 1)
+        job_size = max(self.dataset.tokens_per_read // micro_tokens, 1)
         steps_dealt = max(min(_DEALT_TOKENS // (micro_tokens * micro_batches), _DEALT_ROWS // block.batch_size), 1)
-        if self.dataset.counts_by_reading or schedule.levels:
-            steps_dealt = min(steps_dealt, -(-a_job // micro_batches))
+        if self.dataset.counts_by_reading or schedule.repacks_steps:
+            steps_dealt = min(steps_dealt, -(-job_size // micro_batches))
         for first in range(0, len(kept), steps_dealt):
             steps = kept[first : first + steps_dealt]
             bins, dealt = schedule.dealt(block, steps)
             totals = self._totals(block, steps, bins, dealt, more, samples)
             mine = bins.take(dealt[:, self.dp_rank].ravel())
-            tickets, items = [], []
-            in_step = np.diff(block.bins.row_starts[:: block.batch_size])[steps].clip(1).repeat(micro_batches).tolist()
+            positions: list[BatchPosition] = []
+            targets: list[int] = []
+            step_samples: list[int] = []
             for step, total in zip(steps.tolist(), totals, strict=True):
-                tickets += [Ticket(block, step, micro, None) for micro in range(1, micro_batches)]
-                tickets.append(Ticket(block, step + 1, 0, total))
-                items += [max(total.targets, 1)] * micro_batches
-            for start in range(block.start.micro_batch if steps[0] == 0 else 0, len(tickets), a_job):
-                stop = min(start + a_job, len(tickets))
-                yield (
-                    ReadJob(
-                        mine.between(start * rows, stop * rows), items[start:stop], block.seq_len, in_step[start:stop]
-                    ),
-                    tickets[start:stop],
-                )
+                positions += [BatchPosition(block, step, micro, None) for micro in range(1, micro_batches)]
+                positions.append(BatchPosition(block, step + 1, 0, total))
+                divisors = block.loss_divisors(step, total.targets)
+                targets += divisors[:1] * micro_batches
+                step_samples += divisors[1:] * micro_batches
+            for start in range(block.start.micro_batch if steps[0] == 0 else 0, len(positions), job_size):
+                stop = min(start + job_size, len(positions))
+                own = mine.between(start * rows, stop * rows)
+                yield ReadJob(own, targets[start:stop], block.seq_len, step_samples[start:stop]), positions[start:stop]
 
     def rare_counts(self, block: Block, kept: list[int]) -> dict[int, Stats]:
-        """A skipped step's counts, and its tokens as dropped, go to the next step that is delivered."""
+        """`Block.counts` for the kept steps. Those of a skipped step, with its tokens as dropped, go to the next."""
         if len(kept) == block.steps and kept and not self._waiting:
             return dict(block.counts)
         more, delivered = {}, set(kept)
@@ -160,9 +159,7 @@ class Share:
             if step in delivered:
                 more[step] = self.leftover()
             elif step < block.steps:
-                bins = block.step_bins(step)
-                self._uncounted.dropped_samples += int((bins.starts == 0).sum())
-                self._uncounted.dropped_tokens += int(bins.tokens.sum())
+                self._uncounted.add(count_dropped(block.step_bins(step)))
         return more
 
     def _totals(
@@ -182,12 +179,3 @@ class Share:
             for number, shared in enumerate(bins.shared[dealt].sum(axis=(1, 2)).tolist()):
                 rare[number] = replace(rare[number] or Stats(), shared_tokens=shared)
         return list(map(StepTotals, tokens, padding, targets, *costs, rare, lockstep))
-
-    def with_sources(self, bins: Bins, stats: Stats | None) -> Stats:
-        """For any rows. `Block.with_sources` is quicker for whole steps, and also knows the parts of split samples."""
-        slots = source_slots(bins.indices)
-        counts = [np.bincount(slots, weights, self.sources) for weights in (bins.starts == 0, bins.stops - bins.starts)]
-        total = Stats(by_source=np.array(counts, np.int64))
-        if stats is not None:
-            total.add(stats)
-        return total

@@ -19,11 +19,11 @@ from hyper_parallel.data.mixture import cursor
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.splits import HashSplit
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.distributed_data import landmarks
+from hyper_parallel.distributed_data import seek_index
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.planner import Planner
-from hyper_parallel.distributed_data.replay import Replay
 from hyper_parallel.distributed_data.schema import sum_by_row
+from hyper_parallel.distributed_data.simulator import Simulator
 from tests.corpus import make_loader, some_lengths, take_steps
 
 PHASES = [{"start": 3000, "global_batch_size": 4}, {"start": 6000, "seq_len": 12}]
@@ -31,7 +31,10 @@ CASES = {
     "lone": {},
     "phases": {"phases": PHASES, "drop_last": True},
     "regrouped": {"balance": "window", "skip_steps": [3, 70]},
-    "first order": {"order_version": 1},
+    "exclusion": {
+        "limits": {"exclude": [{"file": "a.bin", "record": n} for n in range(1, 60)]},
+        "sampler_type": "single",
+    },
     "blend": {"weights": {"a": 3, "b": 1}, "phases": PHASES},
     "schedule": {"weights": {"a": 3, "b": [[0, 1], [9000, 4]]}},
 }
@@ -53,9 +56,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def opened(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(landmarks, "STRIDE", 100)
+    monkeypatch.setattr(seek_index, "STRIDE", 100)
     monkeypatch.setattr(cursor, "POOL_RECORDS", 70)
-    monkeypatch.setattr(cursor, "_LEAST_MEASURED", 20)
+    monkeypatch.setattr(cursor, "MIN_POOL_RECORDS", 20)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
 
     def opened(weights=None, path=folder / "a", limits=None, cache=tmp_path / "cache", **options):
@@ -73,14 +76,14 @@ def opened(folder, tmp_path, monkeypatch):
 @pytest.fixture
 def planned(monkeypatch):
     """The thread of each window that is packed."""
-    threads, plan = [], Planner.plan
-    monkeypatch.setattr(Planner, "plan", lambda *given: threads.append(threading.current_thread()) or plan(*given))
+    threads, plan = [], Planner.pack
+    monkeypatch.setattr(Planner, "pack", lambda *given: threads.append(threading.current_thread()) or plan(*given))
     return threads
 
 
 def state_after(loader, blocks, step):
     block = next(block for block in blocks if block.start.step + block.steps >= step)
-    return loader.schedule.state(block.cursor(step - block.start.step)).to_dict()
+    return loader.schedule.order.state(block.cursor(step - block.start.step)).to_dict()
 
 
 def plainly(loader):
@@ -92,8 +95,8 @@ def plainly(loader):
 
 
 def far(loader, step):
-    """Whether the replay began at a landmark, once it has proved to give the state that the plain plan does."""
-    blocks = Replay(loader).blocks(loader.cursor, step)
+    """Whether the replay began at a kept cursor, once it has proved to give the state that the plain plan does."""
+    blocks = Simulator(loader).blocks(loader.cursor, step)
     first = next(blocks)
     found = state_after(loader, (block for part in ([first], blocks) for block in part), step)
     assert found == state_after(loader, plainly(loader), step)
@@ -104,17 +107,17 @@ def far(loader, step):
 def test_the_length_and_a_far_step_are_planned_once_and_are_those_of_the_plain_plan(case, opened, planned):
     loader = opened(**CASES[case])
     length = len(loader)
-    assert case == "first order" or threading.main_thread() not in planned
+    assert threading.main_thread() not in planned
     planned.clear()
     assert len(opened(**CASES[case], dp_rank=1, dp_size=2)) == length // 2 and not planned
     assert length == sum(1 for _ in loader)
     assert far(opened(**CASES[case]), 60) and far(opened(**CASES[case]), 250)
     planned.clear()
-    next(Replay(loader := opened(**CASES[case])).blocks(loader.cursor, 250))
+    next(Simulator(loader := opened(**CASES[case])).blocks(loader.cursor, 250))
     assert len(planned) < 4
 
 
-def test_a_resumed_run_uses_the_landmarks_of_its_start_unless_it_has_left_their_way(opened, planned):
+def test_a_resumed_run_uses_the_kept_cursors_of_its_start_unless_it_has_left_their_way(opened, planned):
     loader, changed = opened(), opened(global_batch_size=4)
     length = len(loader)
     take_steps(loader, 30), take_steps(changed, 30)
@@ -138,13 +141,12 @@ def test_a_resumed_run_uses_the_landmarks_of_its_start_unless_it_has_left_their_
         {"global_batch_size": 4},
         {"balance": "window"},
         {"sampler_type": "single"},
-        {"order_version": 1},
         {"phases": PHASES},
         {"limits": {"exclude": [{"file": "a.bin", "record": 5}]}},
     ],
     ids=lambda change: next(iter(change)),
 )
-def test_other_settings_have_landmarks_of_their_own(change, opened):
+def test_other_settings_have_kept_cursors_of_their_own(change, opened):
     len(opened())
     assert not far(opened(**change), 40)
 

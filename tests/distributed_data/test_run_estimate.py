@@ -3,7 +3,7 @@ import pytest
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.mixture.exclusion import read_limits
-from hyper_parallel.distributed_data.outlook import Budget, Surveyor
+from hyper_parallel.distributed_data.run_estimate import Budget, RunEstimator
 from tests.corpus import make_loader
 
 PHASES = [{"start": 3e5, "global_batch_size": 32}, {"start": 2e6, "seq_len": 1024, "weights": {"code": 60}}]
@@ -30,8 +30,8 @@ def loader_of(weight=30, caps=(), scale=1, **options):
     ],
 )
 def test_an_estimate_is_close_to_the_count(budget, options):
-    surveyor = Surveyor(loader_of(**options), budget)
-    counted, estimated = surveyor.count().to_dict(), surveyor.estimate(surveyor.sampled_fills()).to_dict()
+    estimator = RunEstimator(loader_of(**options), budget)
+    counted, estimated = estimator.count().to_dict(), estimator.estimate_from_windows().to_dict()
     # A schedule of weights moves a window at a time, and the estimate evenly.
     error = 0.1 if "weight" in options else 0.03
     assert (counted.pop("is_exact"), estimated.pop("is_exact")) == (True, False)
@@ -46,12 +46,12 @@ def test_an_estimate_is_close_to_the_count(budget, options):
 
 def test_the_count_is_what_the_loader_then_delivers_also_from_a_state():
     loader, seen = loader_of(caps={"wiki": 0.2}), {}
-    outlooks = [Surveyor(loader, Budget(tokens=5e5)).count().to_dict()]
+    outlooks = [RunEstimator(loader, Budget(tokens=5e5)).count().to_dict()]
     while sum(loader.tokens_seen.values()) < 5e5:
         for _ in loader:
             seen[loader.step] = loader.tokens_seen["wiki"]
             if loader.step == 20:
-                outlooks.append(Surveyor(loader, Budget(tokens=5e5)).count().to_dict())
+                outlooks.append(RunEstimator(loader, Budget(tokens=5e5)).count().to_dict())
             if sum(loader.tokens_seen.values()) >= 5e5:
                 break
     for outlook in outlooks:
@@ -64,6 +64,6 @@ def test_the_count_is_what_the_loader_then_delivers_also_from_a_state():
 
 @pytest.mark.parametrize("strategy", ["first_exhausted", "all_exhausted_without_replacement"])
 def test_a_budget_of_any_size_is_estimated_in_a_few_stretches(strategy):
-    surveyor = Surveyor(loader_of(stopping_strategy=strategy), Budget(tokens=4e12))
-    outlook = surveyor.estimate()
-    assert outlook.total == pytest.approx(4e12) and len(outlook.curve) < 2000 and not surveyor.can_count(outlook)
+    estimator = RunEstimator(loader_of(stopping_strategy=strategy), Budget(tokens=4e12))
+    outlook = estimator.estimate()
+    assert outlook.total == pytest.approx(4e12) and len(outlook.curve) < 2000 and not estimator.can_count(outlook)

@@ -1,7 +1,8 @@
-"""Cursors along a long run, kept in the cache so that the way to a far step is planned once.
+"""Cursors along a long run, kept in the cache so that the way to a far step is planned only once.
 
-An entry's key holds all that decides the rows after a cursor. In it, a track is the landmarks that follow from one
-cursor, whose digest names it. Another cursor may use a track once a plan along that has arrived at it.
+A cache entry's key holds all that decides the rows after a cursor. Within an entry, a track is the cursors that follow
+from one first cursor, whose digest names it. Another cursor may use a track once a plan along that track has arrived
+at it.
 """
 
 import json
@@ -10,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.dataset import Stamp
 from hyper_parallel.data.disk import atomic_file
@@ -23,34 +23,33 @@ from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.cost import AttentionCost
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.schedule import Schedule
-from hyper_parallel.distributed_data.state import Cursor, State
+from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State
 
-# The samples between two landmarks: a second or two of planning. Data with fewer has none.
+# The samples between two kept cursors, which take a second or two to plan. Data with fewer gets no index.
 STRIDE = 1 << 22
-_KIND, _FORMAT = "plans", 1
-_MOST_THREADS, _TRACKS_TRIED = 8, 4
+_CACHE_KIND = "plans"
+_MAX_THREADS, _TRACKS_TRIED = 8, 4
 
 
-class Landmarks:
-    """For the steps after `cursor`. `open` gives None where there can be none."""
+class SeekIndex:
+    """The kept cursors for the steps after `cursor`. `open` gives None where none can be kept."""
 
     def __init__(self, schedule: Schedule, cursor: Cursor, stamp: Stamp) -> None:
         self._schedule, self._cursor, self._cache_dir = schedule, cursor._replace(micro_batch=0), stamp.cache_dir
-        self.threads = min(core_count(), _MOST_THREADS)
+        self.threads = min(core_count(), _MAX_THREADS)
         self._key, self._track, self._passed = _key_of(schedule, cursor, stamp), _digest(cursor), 0
         self._folder: Path | None = None
         try:
-            self._folder = cached_folder(self._cache_dir, _KIND, self._key, lambda folder: None)
+            self._folder = cached_folder(self._cache_dir, _CACHE_KIND, self._key, lambda folder: None)
         except StoreError as error:
             self._give_up(error)
 
     @classmethod
-    def open(cls, schedule: Schedule, cursor: Cursor) -> "Landmarks | None":
-        dataset = schedule.dataset
-        sources = dataset.opened.values() if isinstance(dataset, BlendDataset) else [dataset]
+    def open(cls, schedule: Schedule, cursor: Cursor) -> "SeekIndex | None":
+        sources = [reader.dataset for reader in schedule.order.mixture.readers.values()]
         if sum(len(source) for source in sources if isinstance(source, Sized)) <= STRIDE:
             return None
-        stamp = dataset.stamp_lengths() if _goes_by_lengths(schedule) else None
+        stamp = schedule.dataset.stamp_lengths() if _goes_by_lengths(schedule) else None
         return stamp and cls(schedule, cursor, stamp)
 
     def _give_up(self, error: Exception) -> None:
@@ -81,7 +80,7 @@ class Landmarks:
         return self._schedule.blocks(cursor, self._schedule.dataset, threads=self.threads)  # type: ignore[arg-type]
 
     def note(self, block: Block) -> None:
-        """Called with each block that follows the cursor, or what `before` gave."""
+        """Keep a cursor now and then. Call it with each block after the first cursor, or after what `before` gave."""
         if self._passed >= STRIDE and self._folder is not None:
             self._passed = 0
             try:
@@ -95,15 +94,21 @@ class Landmarks:
         self._passed += len(block.bins.indices)
 
     def epoch_end(self) -> Cursor:
-        """Good only for the steps and the history of the whole epoch. Of processes that share the cache, one plans."""
+        """A cursor with the counts of steps and the history of the whole epoch, from which nothing can be drawn.
+
+        Of the processes that share the cache, only one plans it.
+        """
         start = self.before(float("inf"), self._cursor.epoch)
 
         def plan() -> Cursor:
             logger.info("Planning the epoch from step %s on, for its length.", f"{start.step + 1:,}")
             for block in self._blocks(start):
                 self.note(block)
-            steps = {"step": block.start.step + block.steps, "epoch_step": block.start.epoch_step + block.steps}
-            return block.start._replace(**steps)  # type: ignore[arg-type]
+            return block.start._replace(
+                step=block.start.step + block.steps,
+                epoch_step=block.start.epoch_step + block.steps,
+                emptied_steps=block.start.emptied_steps + len(block.emptied_steps),
+            )
 
         def store(folder: Path) -> None:
             (folder / "end.json").write_text(self._encode(plan()))
@@ -111,7 +116,7 @@ class Landmarks:
         if self._folder is not None:
             key = fingerprint(self._key, self._track, self._cursor.epoch)
             try:
-                folder = cached_folder(self._cache_dir, _KIND, key, store)
+                folder = cached_folder(self._cache_dir, _CACHE_KIND, key, store)
             except StoreError as error:
                 self._give_up(error)
             else:
@@ -119,7 +124,7 @@ class Landmarks:
         return plan()
 
     def _list(self) -> dict[str, list[tuple[int, int]]]:
-        """Each track's landmarks, as (step, epoch)."""
+        """Each track's cursors, as (step, epoch)."""
         tracks: dict[str, list[tuple[int, int]]] = {}
         for path in self._folder.glob("[!.]*.json") if self._folder else ():
             with suppress(ValueError):
@@ -132,22 +137,12 @@ class Landmarks:
         return next(filter(None, map(_decode, paths)), None)
 
     def _encode(self, cursor: Cursor) -> str:
-        state = State(cursor, {}, {}, None, None if self._schedule.course.version == 1 else {}).to_dict()
+        state = State(cursor, {}, {}, None).to_dict()
         return json.dumps([fingerprint(state), state])
 
 
-def epoch_stretches(schedule: Schedule, cursor: Cursor) -> list[tuple[int, int, int]]:
-    """`Course.epoch_so_far`, for the whole of the cursor's epoch."""
-    course = schedule.course
-    # Version 1 keeps no history, which would tell the sizes of the steps that a landmark has passed.
-    if (course.version > 1 or len(course.phases) == 1) and (landmarks := Landmarks.open(schedule, cursor)):
-        return course.epoch_so_far(landmarks.epoch_end())
-    blocks = schedule.blocks(cursor, schedule.dataset)  # type: ignore[arg-type]
-    return course.epoch_so_far(cursor) + [(block.start.step, block.steps, block.batch_size) for block in blocks]
-
-
 def _decode(path: Path) -> Cursor | None:
-    """One that is damaged only costs a longer plan."""
+    """A damaged file gives None, which only costs a longer plan."""
     with suppress(OSError, ValueError, TypeError, StateError):
         digest, state = json.loads(path.read_bytes())
         if digest == fingerprint(state):
@@ -159,24 +154,23 @@ def _digest(cursor: Cursor) -> str:
     return fingerprint(cursor._replace(micro_batch=0, rest=None))
 
 
-def _regroups(schedule: Schedule) -> bool:
-    return any(leg.regroups for leg in schedule.course.timeline.legs)
+def _groups_steps(schedule: Schedule) -> bool:
+    return any(settings.grouped_steps for settings in schedule.order.phase_schedule.settings)
 
 
 def _goes_by_lengths(schedule: Schedule) -> bool:
     """A user's own code may change under its name, and shared prefixes go by the tokens, which have no stamp."""
     planner = schedule.planner
-    is_ours = type(schedule.sampler) is Sampler and type(planner) is Planner and not planner.share_prefixes
-    return is_ours and (type(planner.cost_model) is AttentionCost or not _regroups(schedule))
+    is_built_in = type(schedule.sampler) is Sampler and type(planner) is Planner and not planner.share_prefixes
+    return is_built_in and (type(planner.cost_model) is AttentionCost or not _groups_steps(schedule))
 
 
 def _key_of(schedule: Schedule, cursor: Cursor, stamp: Stamp) -> str:
-    course, planner, state = schedule.course, schedule.planner, schedule.state(cursor)
-    legs: list[Any] = []
-    for start, leg in dict(zip(course.timeline.starts, course.timeline.legs, strict=True)).items():
-        legs += [] if legs and legs[-1][1] == leg else [(start, leg)]
-    excluded = {key: supply.exclude for key, supply in course.mixture.supplies.items()} if course.mixture else None
-    costs = vars(planner.cost_model) if _regroups(schedule) else None
-    settings = state.settings, schedule.source.step_settings(), planner.keep_all, planner.takes_groups
-    ranks = schedule.dp_size if schedule.sharded else None
-    return fingerprint(_FORMAT, stamp.key, state.sources, course.keys, settings, legs, excluded, costs, ranks)
+    order, planner, state = schedule.order, schedule.planner, schedule.order.state(cursor)
+    phases: list[Any] = []
+    for start, settings in dict(zip(order.phase_schedule.starts, order.phase_schedule.settings, strict=True)).items():
+        phases += [] if phases and phases[-1][1] == settings else [(start, settings)]
+    excluded = {key: reader.exclude for key, reader in order.mixture.readers.items()}
+    costs = vars(planner.cost_model) if _groups_steps(schedule) else None
+    fixed = state.settings, planner.keep_all, planner.takes_groups
+    return fingerprint(STATE_VERSION, stamp.key, state.sources, order.mixture.keys, fixed, phases, excluded, costs)

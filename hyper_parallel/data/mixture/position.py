@@ -1,0 +1,181 @@
+"""The records that describe a place in the order, and the settings that hold there.
+
+All are immutable. `encoding.py` writes them as JSON, so the names of their fields are part of the stored format.
+"""
+
+from typing import NamedTuple
+
+# Runs of consecutive shard numbers, each as (first, stop).
+ShardRanges = tuple[tuple[int, int], ...]
+# Where one lane of a stream stands: a position among the shuffled blocks, and an offset in that block.
+# It is None once the lane has ended.
+LanePlace = tuple[int, int] | None
+# A place in a shuffle: a count of records, or for a stream a place in each lane.
+Offset = int | tuple[LanePlace, ...]
+# A weight as (tokens, weight) points, which are joined by straight lines.
+WeightSchedule = tuple[tuple[float, float], ...]
+
+
+class ShardGroup(NamedTuple):
+    """Shards that are shuffled together: those that a pass began with, or some that were appended during it.
+
+    name, epoch: with the seed, they select the shuffle.
+    strata: the number of strata in that shuffle, or 0 for the plain one.
+    part: (rank, ranks) where each data-parallel rank reads its own part of the shards.
+    """
+
+    shards: ShardRanges
+    name: str
+    epoch: int
+    strata: int = 0
+    part: tuple[int, int] = (0, 1)
+
+
+class RecordRange(NamedTuple):
+    """A stretch of a group's shuffle. With no `stop`, it is all that has not been read yet.
+
+    It gives the same records again whichever shards have been removed since, less those of the removed shards.
+    is_full: it ended at the limit on a window's bytes.
+    """
+
+    group: ShardGroup
+    start: Offset
+    stop: Offset | None = None
+    is_full: bool = False
+
+
+class Progress(NamedTuple):
+    """Which of a pool's pieces are done. The strings are arrays that `encoding.pack` has compressed.
+
+    below, beyond: every piece with a key under `below` is done, and none with a key from `beyond` on.
+    bits: one for each piece between the two, shard by shard.
+    shards: those shards' numbers and their counts of bits, as [2, shards].
+    spans: the parts of done pieces that were not delivered after all, as [3, spans]: record id, start and stop.
+    """
+
+    below: int = 0
+    beyond: int = 0
+    bits: str | None = None
+    shards: str | None = None
+    spans: str | None = None
+
+
+class Cut(NamedTuple):
+    """One cutting of a pool into pieces. It takes what the cut before it has left, and adds the records of `ranges`.
+
+    seq_len: the length of a piece, or 0 to leave every record whole.
+    tokens: those in all of its pieces when they were first made, which sets how far a document is spread.
+    """
+
+    seq_len: int
+    ranges: tuple[RecordRange, ...] = ()
+    tokens: int | None = None
+    progress: Progress = Progress()
+
+
+class PoolPosition(NamedTuple):
+    """A pool that still has pieces to give. A change of row length or of shards adds a cut.
+
+    pools_in_pass: about how many pools of this size its pass has.
+    """
+
+    pass_number: int
+    cuts: tuple[Cut, ...]
+    pools_in_pass: int = 1
+
+
+class SourcePosition(NamedTuple):
+    """How far one source has come.
+
+    shards: those that it had when this position was reached.
+    pass_number: the last pass that has begun, from 0.
+    unread: what that pass has not yet put in a pool.
+    pools: the open ones, oldest first.
+    credit: the tokens or samples by which it is ahead of its share.
+    epoch_end: the number of complete passes at which it has done its part of this epoch. None before the epoch begins.
+    records, bad_records: how many the last pass has read so far.
+    is_empty: none of those had a token to train on.
+    """
+
+    shards: ShardRanges
+    pass_number: int = -1
+    unread: tuple[RecordRange, ...] = ()
+    pools: tuple[PoolPosition, ...] = ()
+    credit: float = 0.0
+    epoch_end: int | None = None
+    records: int = 0
+    bad_records: int = 0
+    is_empty: bool = False
+
+
+class Position(NamedTuple):
+    """A place in the order, from which a window can be drawn.
+
+    parts: each source's position by its key. There is one such mapping, or one for each rank in a sharded order.
+    tokens: those drawn so far over all epochs, which weight schedules follow.
+    first_shuffle: the epoch whose shuffle the first pass has.
+    """
+
+    parts: tuple[dict[str, SourcePosition], ...]
+    tokens: int = 0
+    first_shuffle: int = 0
+
+    def in_next_epoch(self) -> "Position":
+        """The same place in each source, as the start of an epoch."""
+        parts = ({key: own._replace(epoch_end=None) for key, own in part.items()} for part in self.parts)
+        return self._replace(parts=tuple(parts))
+
+
+class PhaseSettings(NamedTuple):
+    """The settings that a phase or a resume may change. The mappings are by source key, for the sources in use.
+
+    grouped_steps: 0 unless `packing.balance=window`. Above 1, a window grows to hold that many steps.
+    shards: those that are present, by their numbers in the source's `ShardTable`.
+    excluded: the number of entries in the source's `exclude` list, and their fingerprint.
+    by_size: no weights were given, so each source's weight is its number of records.
+    """
+
+    seq_len: int
+    global_batch_size: int
+    drop_last: bool
+    grouped_steps: int
+    weights: dict[str, WeightSchedule]
+    max_passes: dict[str, float]
+    shards: dict[str, ShardRanges]
+    excluded: dict[str, tuple[int, str]]
+    by_size: bool
+
+    def keeps_rows_of(self, before: "PhaseSettings") -> bool:
+        """Whether the rows that were planned under `before` still hold, though they may make other steps."""
+        same = self._replace(drop_last=before.drop_last, excluded=before.excluded)
+        return before == (same if self.grouped_steps else same._replace(global_batch_size=before.global_batch_size))
+
+
+class SourceIdentity(NamedTuple):
+    """What a state keeps of a source, to recognise it and its shards on resume.
+
+    table: `ShardTable.columns`, packed.
+    archives: the compressed files that may prove to have been cut short, packed.
+    old_position: its place in an earlier release's order, packed. It is migrated once the source is opened again.
+    """
+
+    name: str
+    fingerprint: str
+    present: ShardRanges
+    table: str
+    archives: str | None = None
+    old_position: str | None = None
+
+
+def to_ranges(numbers: list[int]) -> ShardRanges:
+    ranges: list[tuple[int, int]] = []
+    for number in numbers:
+        if ranges and ranges[-1][1] == number:
+            ranges[-1] = ranges[-1][0], number + 1
+        else:
+            ranges.append((number, number + 1))
+    return tuple(ranges)
+
+
+def from_ranges(ranges: ShardRanges) -> list[int]:
+    return [number for first, stop in ranges for number in range(first, stop)]

@@ -1,0 +1,183 @@
+"""A window of a mixture: the pieces of all sources that are due first."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.mixture.cursor import Lookahead, SourceCursor
+from hyper_parallel.data.mixture.position import Position, RecordRange, ShardRanges, SourcePosition
+from hyper_parallel.data.mixture.readers import PoolSamples, SourceReader
+from hyper_parallel.data.windows import Window
+
+_MAX_POOLS_IN_WINDOW = 32
+# A window ends with any source's pass, so that the next pass cannot overtake it. Where sources repeat, it goes on if
+# it would have fewer rows than this, which would pack badly.
+_MIN_ROWS = 32
+_MAX_GROWN_PIECES = 1 << 20
+
+
+def choose_pieces(cursors: Sequence[SourceCursor], size: int, repeats: bool, min_tokens: int = 0) -> np.ndarray:
+    """Look ahead until a window's pieces are known. Returns the number of each piece's cursor, in the order of time.
+
+    repeats: sources begin their next pass within an epoch.
+    min_tokens: the window grows past `size` pieces to hold about this many tokens.
+    """
+    if not cursors:
+        return np.empty(0, np.int64)
+    is_lone = len(cursors) == 1
+    if is_lone and not cursors[0].reader.is_measured:
+        # What has been read is packed at once, so that it need not be held.
+        cursors[0].look(cursors[0].enter_pool())
+        return np.zeros(len(cursors[0].due), np.int64)
+    for cursor in cursors:
+        cursor.enter_pool()
+        cursor.look(size if is_lone else math.ceil(size * cursor.share) + 16)
+    while True:
+        due = np.concatenate([cursor.due for cursor in cursors])
+        # Pieces are known to be next only up to the time that every source has been looked at. Sources that are
+        # weighted by size all end at about the same time, so one that has ended holds the others up no longer.
+        going = [each for each in cursors if not (each.context.settings.by_size and each.is_at_pass_end)]
+        if not going:
+            count = len(due)
+            break
+        behind = min(going, key=_horizon)
+        count = int(np.count_nonzero(due <= _horizon(behind)))
+        if count >= size and min_tokens:
+            kept = sum(int(seen.kept_tokens.sum()) for cursor in cursors for seen in cursor.lookaheads)
+            size, min_tokens = max(size, min(min_tokens * len(due) // max(kept, 1), _MAX_GROWN_PIECES)), 0
+        if count >= size or (behind.is_at_pool_end and not _may_enter_pool(behind, cursors, repeats)):
+            break
+        behind.enter_pool()
+        behind.look(size - count if is_lone else min(len(behind.due) + 16, size))
+    owners = np.repeat(np.arange(len(cursors)), [len(cursor.due) for cursor in cursors])
+    return (owners if is_lone else owners[np.argsort(due, kind="stable")])[: min(count, size)]
+
+
+def _horizon(cursor: SourceCursor) -> float:
+    """The virtual time up to which a source has been looked at."""
+    return float(cursor.due[-1]) if len(cursor.due) else -math.inf
+
+
+def _may_enter_pool(cursor: SourceCursor, cursors: Sequence[SourceCursor], repeats: bool) -> bool:
+    """Whether the window goes on into the cursor's next pool."""
+    if len(cursor.pools) >= _MAX_POOLS_IN_WINDOW or cursor.is_at_byte_limit:
+        return False
+    if not cursor.is_at_pass_end:
+        return True
+    if not (repeats and cursor.may_begin_next_pass and cursor.begins_pass and cursor.is_exhausted(cursor.position)):
+        return False
+    tokens = sum(
+        int(seen.kept_tokens.sum())
+        for each in cursors
+        for seen in each.first_pieces(int(each.due.searchsorted(_horizon(cursor), "right")))
+    )
+    return tokens < _MIN_ROWS * cursor.context.settings.seq_len
+
+
+class MixedWindow:
+    """The pieces that were drawn from a position. A piece is known by its place in the window.
+
+    pieces: what the planner packs.
+    lengths: for each piece, the length of the whole sample that it is of.
+    part_bounds: where each rank's pieces begin and end in a sharded order. Other orders have one part.
+    after: the position from which the next window is drawn.
+    ends_epoch: set by the mixture that drew it.
+    """
+
+    def __init__(self, start: Position, parts: Sequence[tuple[Sequence[SourceCursor], np.ndarray]]) -> None:
+        """`parts` has each part's cursors, and what `choose_pieces` gave for them."""
+        self.start, self.ends_epoch = start, False
+        self.part_bounds = np.cumsum([0, *(len(owners) for _, owners in parts)]).tolist()
+        self.cursors = [cursor for cursors, _ in parts for cursor in cursors]
+        # For each cursor, the places of its pieces.
+        self.places: list[np.ndarray] = []
+        for (cursors, owners), first in zip(parts, self.part_bounds, strict=False):
+            order = np.argsort(owners, kind="stable") if len(cursors) > 1 else np.arange(len(owners))
+            edges = np.cumsum(np.bincount(owners, minlength=len(cursors)))
+            self.places += np.split(first + order, edges)[:-1]
+
+        indices, starts, self.lengths = np.empty((3, self.part_bounds[-1]), np.int64)
+        described, self.tokens = [], 0
+        for _, places, seen, samples in self.walk():
+            indices[places], starts[places] = samples.indices[seen.pieces.samples], seen.pieces.starts
+            self.lengths[places] = samples.metadata.tokens[seen.pieces.samples]
+            described.append((places, seen.metadata))
+            self.tokens += int(seen.kept_tokens.sum())
+        self.pieces = Window(indices, Metadata.merge(len(indices), described), starts)
+        self.bad_records = sum(cursor.bad_records for cursor in self.cursors)
+        self.is_shuffled = any(cursor.reader.is_shuffled for cursor in self.cursors)
+        self.is_blend = any(cursor.reader.name is not None for cursor in self.cursors)
+        self.after = self._find_after()
+
+    def walk(self) -> Iterator[tuple[SourceCursor, np.ndarray | slice, Lookahead, PoolSamples]]:
+        """Each run of pieces from one pool: its cursor, its places in the window, the pieces and the pool's samples."""
+        for cursor, places in zip(self.cursors, self.places, strict=True):
+            first = 0
+            for seen in cursor.first_pieces(len(places)):
+                run = slice(first, first + len(seen.numbers))
+                yield cursor, places[run] if len(self.cursors) > 1 else run, seen, cursor.pools[seen.pool][0].samples
+                first = run.stop
+
+    @cached_property
+    def excluded(self) -> np.ndarray | None:
+        """A mask of the pieces that an `exclude` list names, or None if there are none. They keep their places."""
+        excluded = np.zeros(len(self.lengths), bool)
+        for cursor, places, seen, samples in self.walk():
+            if exclusion := cursor.context.settings.excluded.get(cursor.key):
+                excluded[places] = cursor.reader.excluded(exclusion).hold(samples.addresses[seen.pieces.samples])
+        return excluded if excluded.any() else None
+
+    @property
+    def cache_names(self) -> list[Hashable]:
+        """The entries of the `PoolCache` that it was drawn from."""
+        return [name for cursor in self.cursors for name in cursor.used]
+
+    def whole_samples(self) -> Window:
+        """The samples whose first piece it holds, with their whole lengths."""
+        firsts = np.flatnonzero((self.pieces.starts == 0) & (self.lengths > 0))
+        return Window(self.pieces.indices, replace(self.pieces.metadata, tokens=self.lengths)).select(firsts)
+
+    def coming_ranges(self, count: int) -> Iterator[tuple[SourceReader, ShardRanges, RecordRange]]:
+        """What each source will probably read for its next `count` pools."""
+        return ((each.reader, each.present, coming) for each in self.cursors for coming in each.coming_ranges(count))
+
+    def _find_after(self) -> Position:
+        credits = [
+            cursor.position.credit + cursor.units(len(places))
+            for cursor, places in zip(self.cursors, self.places, strict=True)
+        ]
+        by_part: dict[int, list[float]] = {}
+        for cursor, credit in zip(self.cursors, credits, strict=True):
+            by_part.setdefault(cursor.part[0], []).append(credit)
+        # Taking out the progress that a part's sources made together leaves how far each is ahead or behind.
+        progress = {part: math.fsum(own) for part, own in by_part.items()}
+        positions = [
+            cursor.position_after(np.ones(len(places), bool))._replace(
+                credit=credit - progress[cursor.part[0]] * cursor.share
+            )
+            for cursor, places, credit in zip(self.cursors, self.places, credits, strict=True)
+        ]
+        return self._advance(positions, self.tokens)
+
+    def position_of_rest(self, done: np.ndarray, spans: np.ndarray, tokens: int) -> Position:
+        """The position from which exactly the undelivered pieces come, and then those of later windows.
+
+        done: a mask of the pieces that have begun to be delivered, with `tokens` in all.
+        spans: their undelivered parts, as [spans, 3]: the piece's place, and the start and stop in its sample.
+        """
+        positions = []
+        for cursor, places in zip(self.cursors, self.places, strict=True):
+            own = spans[np.isin(spans[:, 0], places)]
+            own[:, 0] = places.searchsorted(own[:, 0])
+            positions.append(cursor.position_after(done[places], own))
+        return self._advance(positions, tokens)
+
+    def _advance(self, positions: Sequence[SourcePosition], tokens: int) -> Position:
+        parts = tuple(map(dict, self.start.parts))
+        for cursor, position in zip(self.cursors, positions, strict=True):
+            parts[cursor.part[0]][cursor.key] = position
+        return self.start._replace(parts=parts, tokens=self.start.tokens + tokens)

@@ -1,0 +1,246 @@
+"""A run's order: its sources, the settings of its phases, and what a state must agree with to be resumed."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from hyper_parallel.data.dataset import Dataset
+from hyper_parallel.data.errors import ConfigError, StateError
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.logger import logger
+from hyper_parallel.data.mixture.encoding import to_json
+from hyper_parallel.data.mixture.position import PhaseSettings
+from hyper_parallel.data.mixture.sources import Mixture
+from hyper_parallel.data.mixture.weights import constant
+from hyper_parallel.data.samplers import Sampler
+from hyper_parallel.distributed_data.balance import GROUPED_STEPS
+from hyper_parallel.distributed_data.micro_batch_balance import BALANCE_VERSION
+from hyper_parallel.distributed_data.phases import Change, Phase, PhaseSchedule, open_sources, unfold, with_change
+from hyper_parallel.distributed_data.planner import Planner
+from hyper_parallel.distributed_data.state import Cursor, State, check_layout, check_settings, unpack_cursor
+
+STRATEGY = "data.stopping_strategy"
+_BLEND_SETTINGS = ("data.weight_unit", STRATEGY, "data.blend_strategy")
+
+
+class EarlierOrderError(StateError):
+    """A step cannot be replayed, because an earlier release ran it in an order of its own."""
+
+
+class RunOrder:
+    """Makes, moves and checks cursors. It holds none itself.
+
+    mixture: the sources, as the last state that was resumed knows them.
+    phases: as they were given, with every value set.
+    phase_schedule: the settings that follow from those and from the data.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        sampler: Sampler,
+        planner: Planner,
+        batch_size: int,
+        micro_batch_size: int,
+        dp_size: int,
+        drop_last: bool,
+        phases: Sequence[Phase],
+    ) -> None:
+        self.dataset, self.sampler, self.planner, self.drop_last = dataset, sampler, planner, drop_last
+        self.micro_batch_size, self.dp_size = micro_batch_size, dp_size
+        self.planner_for = cache(planner.resized)
+        open_sources(dataset, phases)
+        mixture = self.new_mixture()
+        self.phases = unfold(Phase(0, planner.seq_len, batch_size, mixture.weights), phases)
+        if dataset.gives_rows and any(phase.seq_len != planner.seq_len for phase in self.phases):
+            raise ConfigError("The rows of data=gpt have one length, so phases cannot set seq_len. Use data=indexed.")
+        self.is_sharded = mixture.parts > 1
+        self.balance = "none" if self.is_sharded else planner.balance
+        mixture.report_exclusions()
+        self.follow(mixture)
+
+    def new_mixture(self, saved_settings: Mapping[str, Any] = {}, kind: type[Mixture] = Mixture) -> Mixture:
+        """A blend that names no stopping strategy takes up that of the state which has `saved_settings`."""
+        mixture = kind(self.dataset, self.sampler, self.planner_for, self.planner.window, self.dp_size)
+        if mixture.blend is not None and mixture.named_strategy is None:
+            mixture.named_strategy = saved_settings.get(STRATEGY)
+        return mixture
+
+    def follow(self, mixture: Mixture) -> None:
+        """Go by this mixture and by the phases that were given, whatever history a replay has followed."""
+        self.mixture = mixture
+        self.phase_schedule = PhaseSchedule([(phase.start, self.settings_of(phase, mixture)) for phase in self.phases])
+
+    def settings_of(self, phase: Phase, mixture: Mixture) -> PhaseSettings:
+        assert phase.seq_len and phase.global_batch_size and phase.weights
+        grouped_steps = 0 if self.balance != "window" else 1 if self.planner.window else GROUPED_STEPS
+        sources = mixture.source_settings(phase.weights)
+        return PhaseSettings(phase.seq_len, phase.global_batch_size, self.drop_last, grouped_steps, **sources)
+
+    def phase_at(self, tokens: int) -> Phase:
+        return next(phase for phase in reversed(self.phases) if phase.start <= tokens)
+
+    def settings_at(self, cursor: Cursor) -> PhaseSettings:
+        """Those of the step that follows a cursor."""
+        return self.phase_schedule.at(cursor.total)
+
+    def tokens_by_name(self, cursor: Cursor) -> dict[str, int] | None:
+        if not cursor.counts_all_tokens:
+            return None
+        seen = dict.fromkeys(self.mixture.names, 0)
+        for key, count in cursor.tokens.items():
+            name = self.mixture.name_of(key)
+            seen[name] = seen.get(name, 0) + count
+        return seen
+
+    def passes_at(self, cursor: Cursor) -> dict[str, tuple[int, float]]:
+        """`Mixture.passes`, for every open source."""
+        everything = self.mixture.source_settings(dict.fromkeys(self.mixture.names, constant(1)))
+        return self.mixture.passes(cursor.undelivered(), self.settings_at(cursor)._replace(**everything))
+
+    def has_run_out(self, cursor: Cursor) -> bool:
+        """Whether a cursor stands at the start of an epoch for which no source has a pass left."""
+        is_at_start = not cursor.epoch_step and cursor.begun is None
+        return is_at_start and self.mixture.has_run_out(cursor.window, self.settings_at(cursor))
+
+    def start(self, epoch: int = 0, previous: Cursor | None = None) -> Cursor:
+        """An epoch's start, for a run that has come as far as `previous`."""
+        position = self.mixture.start(epoch)
+        past = previous or Cursor(epoch, 0, 0, position)
+        # A blend that leaves an epoch early keeps its place in each source, or documents would come twice.
+        if self.mixture.blend is not None and past.step > 0 and epoch > past.epoch:
+            position = past.undelivered().in_next_epoch()
+        cursor = Cursor(epoch, past.step, 0, position._replace(tokens=past.total), tokens=past.tokens)
+        cursor = cursor._replace(counts_all_tokens=past.counts_all_tokens, history=past.history if past.step else ())
+        return record_change(cursor, self.settings_at(cursor), is_jump=bool(past.step or epoch))
+
+    def enter(self, cursor: Cursor, settings: PhaseSettings) -> Cursor:
+        """The cursor under these settings. If they change the rows, what its window has not delivered is drawn anew."""
+        before = cursor.history[-1].settings
+        if settings == before:
+            return cursor
+        return record_change(cursor if settings.keeps_rows_of(before) else cursor.at(cursor.undelivered()), settings)
+
+    def epoch_so_far(self, cursor: Cursor) -> list[tuple[int, int, int]]:
+        """The epoch's finished steps, as (steps before, steps, batch size) for each stretch of one size."""
+        first, history = cursor.step - cursor.epoch_step, cursor.history
+        if len(self.phases) == 1:
+            return [(first, cursor.epoch_step, self.settings_at(cursor).global_batch_size)]
+        edges = [first, *(max(change.step, first) for change in history[1:]), cursor.step]
+        sizes = (change.settings.global_batch_size for change in history)
+        return [(edges[at], edges[at + 1] - edges[at], size) for at, size in enumerate(sizes)]
+
+    def cost_fingerprint(self) -> str:
+        probe = np.array([1, 7, 1000, 4093, 131_071], np.int64)
+        return fingerprint(np.asarray(self.planner.cost_model(probe, np.arange(6), probe), np.int64).tolist())
+
+    def fixed_settings(self, mixture: Mixture) -> dict[str, Any]:
+        """What must be the same for a state to resume."""
+        settings = {**self.sampler.settings(), **self.planner.settings(), "packing.window": self.planner.window}
+        settings["the number of ranks that own shards"] = mixture.parts
+        if mixture.blend is not None:
+            by_rank = "local_weighted" if self.dataset.sharded else "global_interleave"
+            settings |= zip(_BLEND_SETTINGS, (mixture.blend.weight_unit, mixture.named_strategy, by_rank), strict=True)
+        return settings
+
+    def step_layout(self, tokens: int) -> dict[str, Any]:
+        """What decides how the rows of the step after so many tokens are dealt to micro-batches."""
+        return {
+            "the number of data-parallel ranks": self.dp_size,
+            "dataloader.global_batch_size": self.phase_at(tokens).global_batch_size,
+            "dataloader.micro_batch_size": self.micro_batch_size,
+            "dataloader.drop_last": self.drop_last,
+            "packing.balance": self.balance + f", in version {BALANCE_VERSION}" * (self.balance == "lockstep"),
+            "the cost model (packing.attention_ratio)": self.cost_fingerprint(),
+        }
+
+    def _layout(self, cursor: Cursor, mixture: Mixture) -> dict[str, Any]:
+        """All that must be the same to resume inside the step that follows a cursor."""
+        settings = self.settings_of(self.phase_at(cursor.total), mixture)
+        return self.step_layout(cursor.total) | {
+            "packing.seq_len": settings.seq_len,
+            "the blend's weights": "by size" if settings.by_size else to_json(settings.weights),
+            "max_passes": settings.max_passes,
+            "exclude": to_json(settings.excluded),
+            "the data": mixture.fingerprints(settings),
+        }
+
+    def fingerprints(self, cursor: Cursor) -> dict[str, Any]:
+        """What all ranks must agree on."""
+        phases = {"phases": fingerprint(self.phases)} if len(self.phases) > 1 else {}
+        mixture = self.mixture
+        return {**mixture.fingerprints(), **self.fixed_settings(mixture), **self._layout(cursor, mixture), **phases}
+
+    def state(self, cursor: Cursor, mixture: Mixture | None = None) -> State:
+        mixture = mixture or self.mixture
+        layout = self._layout(cursor, mixture) if cursor.micro_batch else None
+        return State(cursor, mixture.identities(), self.fixed_settings(mixture), layout)
+
+    def check_fixed_settings(self, saved: Mapping[str, Any], mixture: Mixture) -> None:
+        """A lone dataset may join a blend or leave it, so a blend's own settings count only between two blends."""
+        current = self.fixed_settings(mixture)
+        skipped = () if (STRATEGY in saved) == (STRATEGY in current) else _BLEND_SETTINGS
+        check_settings(*({name: own[name] for name in own if name not in skipped} for own in (saved, current)))
+
+    def check_grouping(self, cursor: Cursor) -> None:
+        if cursor.grouping is not None and cursor.grouping.costs != self.cost_fingerprint():
+            raise StateError(
+                "The state's window was grouped by packing.balance=window under another cost model. "
+                "Set packing.attention_ratio and packing.cost_model back."
+            )
+
+    def resume(self, saved: State, quiet: bool = False) -> Cursor:
+        """Take up a state, and return its cursor. After a refusal, nothing has changed."""
+        cursor, mixture = saved.cursor, self.new_mixture(saved.settings)
+        self.check_fixed_settings(saved.settings, mixture)
+        notes = mixture.resume(saved.sources)
+        if cursor.micro_batch:
+            check_layout(saved.layout or {}, self._layout(cursor, mixture))
+        self.check_grouping(cursor)
+        if not cursor.counts_all_tokens and len(self.phases) > 1:
+            raise StateError("The state has no count of its tokens, which phases go by. Unset them.")
+        self.follow(mixture)
+        if quiet:
+            return cursor
+        if mixture.blend is not None and mixture.named_strategy != mixture.blend.stopping_strategy:
+            logger.info("The run keeps %s=%s, under which its state was saved.", STRATEGY, mixture.named_strategy)
+        if notes := notes + mixture.describe_change(cursor.history[-1].settings, self.settings_at(cursor)):
+            logger.info("From step %s on: %s.", f"{cursor.step + 1:,}", "; ".join(notes))
+        return cursor
+
+    def rewind(self, saved: State, step: int, known: Cursor | None = None) -> Cursor:
+        """Resume, and follow the state's history in place of the phases. Returns a cursor from which `step` is reached.
+
+        known: an earlier cursor of the same run, which is used unless the history has a later one.
+        """
+        cursor = self.resume(saved._replace(cursor=saved.cursor._replace(micro_batch=0)), quiet=True)
+        if step > cursor.step:
+            return cursor
+        history = cursor.history
+        if migrated := [change.step for change in history if change.is_migration and change.step >= step]:
+            raise EarlierOrderError(
+                f"An earlier release ran the steps up to {migrated[-1]:,}, in an order that this one does not have. "
+                f"Replay step {step:,} with that release."
+            )
+        self.phase_schedule = self.phase_schedule.after(history, cursor.total)
+        past = [change for change in history if change.step < step]
+        first = max(at for at, change in enumerate(past) if not at or change.restart or change.is_jump)
+        if known is not None and known.step > past[first].step:
+            start, first = known, max(at for at, change in enumerate(past) if change.step <= known.step)
+        elif (restart := past[first].restart) is not None:
+            start = unpack_cursor(restart)._replace(history=history[: first + 1])
+        elif past[first].is_jump:
+            raise StateError(f"set_epoch moved the run before step {step:,}, too long ago. Give an earlier state.")
+        else:
+            start = Cursor(0, 0, 0, self.mixture.start(0), history=history[:1])
+        for change in past[first:]:
+            self.mixture.open(change.settings.weights)
+        return start
+
+
+def record_change(cursor: Cursor, settings: PhaseSettings, **flags: bool) -> Cursor:
+    """The cursor with a `Change` to these settings added to its history."""
+    change = Change(cursor.step, cursor.total, settings, cursor.packed(), **flags)
+    return cursor._replace(history=with_change(cursor.history, change))

@@ -1,0 +1,135 @@
+"""A loader's run, followed in one process without moving the loader.
+
+Whatever looks ahead or back goes through here: `len(loader)`, and the tasks plan, inspect, locate and verify.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyper_parallel.data.dataset import Origin
+from hyper_parallel.distributed_data.block import Block
+from hyper_parallel.distributed_data.dataset_reader import DatasetReader, ReadJob
+from hyper_parallel.distributed_data.delivery.pipeline import run_jobs
+from hyper_parallel.distributed_data.planner import Samples
+from hyper_parallel.distributed_data.rank_jobs import RankJobs
+from hyper_parallel.distributed_data.route import Route
+from hyper_parallel.distributed_data.schedule import Schedule
+from hyper_parallel.distributed_data.seek_index import SeekIndex
+from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State, read_values
+
+
+class Piece(NamedTuple):
+    """Tokens `start` to `stop` of a sample. `sample` is None where it failed after planning and became padding."""
+
+    dataset_index: int
+    start: int
+    stop: int
+    origin: Origin
+    sample: Any
+
+
+class RankStep(NamedTuple):
+    """One rank's rows and the micro-batches made of them. `tokens` and `targets` count the whole step."""
+
+    epoch: int
+    rows: list[list[Piece]]
+    batches: list[Any]
+    tokens: int
+    targets: int
+    batch_size: int
+    seq_len: int
+
+
+class _AlreadyRead(NamedTuple):
+    samples: Sequence[Any]
+
+    def read(self, *_: np.ndarray) -> Sequence[Any]:
+        return self.samples
+
+
+class Simulator:
+    """Follows a loader's schedule. On the direct route, only `read` touches a payload."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self.schedule: Schedule = loader.schedule
+        self.reader: DatasetReader = loader.reader
+        self._route = Route(self.schedule, self.reader)
+
+    @property
+    def samples(self) -> Samples:
+        """What answers for the samples of the block that was given last."""
+        return self._route.samples
+
+    def open_state(self, saved: Mapping[str, Any]) -> State:
+        """A stored state of any version, in today's."""
+        state = State.from_dict(saved) if read_values(saved)["version"] == STATE_VERSION else None
+        if state is not None and not any(source.old_position for source in state.sources.values()):
+            return state
+        # Migrations are built on this package, and are loaded only for a state that needs them.
+        return import_module("hyper_parallel.migrations.states").migrate(saved, self.schedule, self.reader)
+
+    def epoch_blocks(self, cursor: Cursor, threads: int = 1) -> Iterator[Block]:
+        """The rest of a cursor's epoch, skipped steps included."""
+        workers = self.loader.num_workers
+        in_workers = partial(run_jobs, self.loader) if workers else None
+        self._route = Route(self.schedule, self.reader, None, in_workers, workers)
+        return self._route.blocks(cursor, threads)
+
+    def blocks(self, cursor: Cursor, first_step: int = 0) -> Iterator[Block]:
+        """From the end of a step on, over all epochs. It may leave out the blocks before `first_step`."""
+        if index := SeekIndex.open(self.schedule, cursor):
+            cursor = index.before(first_step)
+        while True:
+            for block in self.epoch_blocks(cursor, index.threads if index else 1):
+                if index:
+                    index.note(block)
+                yield block
+            cursor = block.cursor(block.steps)
+
+    def count_micro_batches(self, cursor: Cursor, skip_steps: Collection[int]) -> int:
+        """One rank's micro-batches in the whole of a cursor's epoch."""
+        schedule, jobs = self.schedule, RankJobs(self.schedule, self.reader.dataset, 0, skip_steps)
+        index = SeekIndex.open(schedule, cursor)
+        past, count = index.epoch_end() if index else cursor, 0
+        for before, steps, size in schedule.order.epoch_so_far(past):
+            skipped = int(np.diff(jobs.skip_steps.searchsorted([before, before + steps], "right"))[0])
+            count += (steps - skipped) * schedule.micro_batches_of(size)
+        count -= past.emptied_steps * schedule.micro_batches_of(size)
+        for block in () if index else self._route.blocks(cursor):
+            count += len(jobs.kept_steps(block)) * schedule.micro_batches_of(block.batch_size)
+        return count
+
+    def addresses(self, indices: np.ndarray) -> np.ndarray:
+        """The records' addresses of samples in the block that was given last, as [samples, 2]."""
+        return self._route.addresses(indices)
+
+    def read(self, block: Block, step: int) -> RankStep:
+        """The loader's own rank at a step, numbered from 1, of the block that was given last."""
+        reader, size = self.reader, block.batch_size
+        known, number = self.samples, step - block.start.step - 1
+        whole = block.step_bins(number)
+        counts = known.count_targets(whole.indices, whole.starts, whole.stops) if known.counts_by_reading else None
+        targets = int((whole.targets if counts is None else counts).sum())
+
+        bins, dealt = self.schedule.dealt(block, np.array([number]))
+        bins = bins.take(dealt[0, self.loader.dp_rank])
+        source = self._route.payloads(bins)
+        samples = source.read(bins.indices, bins.starts, bins.stops) if len(bins.indices) else []
+        # Media are decoded once, so that a sample cannot fail in one read and not in the other.
+        payloads = source if source is reader.dataset and source.read_tokens else _AlreadyRead(samples)
+        count = self.schedule.micro_batches_of(size)
+        num_items, num_samples = block.loss_divisors(number, targets)
+        job = ReadJob(bins, [num_items] * count, block.seq_len, [num_samples] * count)
+        batches = [
+            built.batch for built in reader.build(job, payloads, None if source is reader.dataset else source.addresses)
+        ]
+
+        spans = zip(bins.indices.tolist(), bins.starts.tolist(), bins.stops.tolist(), samples, strict=True)
+        pieces = [Piece(index, start, stop, known.origin(index), sample) for index, start, stop, sample in spans]
+        rows = [pieces[first:stop] for first, stop in zip(bins.row_starts[:-1], bins.row_starts[1:], strict=True)]
+        return RankStep(block.start.epoch, rows, batches, int(whole.tokens.sum()), targets, size, block.seq_len)

@@ -4,12 +4,7 @@ from pathlib import Path
 
 import hyper_parallel
 
-LAYERS = ["data", "distributed_data", "batching", "modeling", "trainer", "tasks"]
-# (importer, imported): the imports between folders that still close a circle. Add none.
-KNOWN_CIRCLES = [
-    ("data.blend", "data.mixture"),
-    ("distributed_data.delivery", "distributed_data"),
-]
+LAYERS = ["data", "distributed_data", "migrations", "batching", "modeling", "trainer", "tasks"]
 PACKAGE = Path(hyper_parallel.__file__).parent
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
@@ -54,8 +49,6 @@ def test_no_folders_import_each_other_in_a_circle():
     folders = {folder_of(module): set() for module in MODULES}
     for module, names in IMPORTS.items():
         folders[folder_of(module)] |= {folder_of(name) for name in names & MODULES.keys()} - {folder_of(module)}
-    for importer, imported in KNOWN_CIRCLES:
-        folders.get(importer, set()).discard(imported)
     assert set(TopologicalSorter(folders).static_order()) == folders.keys()
 
 

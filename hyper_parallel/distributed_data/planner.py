@@ -319,10 +319,8 @@ class Planner:
                 actions[place] = FITS
         return prefixes
 
-    def _refuse(self, window: Window, actions: np.ndarray, samples: Samples) -> None:
-        metadata = window.metadata
-        if len(actions) and metadata.tokens.min() < 0:
-            raise DataError(f"{samples.origin(int(window.indices[metadata.tokens.argmin()]))} has a negative length.")
+    def check_concat(self, metadata: Metadata) -> None:
+        """Refuse `packing=concat` for samples with masks or media."""
         if self.strategy == "concat" and any(
             column is not None and column.any() for column in (metadata.masked, metadata.uncut, metadata.patches)
         ):
@@ -330,6 +328,12 @@ class Planner:
                 "packing=concat cuts samples at row ends, which would part an answer from its question or cut "
                 "through media. Use packing=tight for chat and media."
             )
+
+    def _refuse(self, window: Window, actions: np.ndarray, samples: Samples) -> None:
+        metadata = window.metadata
+        if len(actions) and metadata.tokens.min() < 0:
+            raise DataError(f"{samples.origin(int(window.indices[metadata.tokens.argmin()]))} has a negative length.")
+        self.check_concat(metadata)
         for place in np.flatnonzero(actions == ERROR)[:1]:
             origin = samples.origin(int(window.indices[place]))
             if metadata.tokens[place] > self.seq_len:

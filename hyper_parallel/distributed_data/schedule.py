@@ -10,7 +10,7 @@ import numpy as np
 
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, DataError, check_integer
-from hyper_parallel.data.hashing import derive_seed
+from hyper_parallel.data.hashing import derive_seed, spread
 from hyper_parallel.data.mixture.pool import changed_lengths
 from hyper_parallel.data.mixture.position import PhaseSettings, Position
 from hyper_parallel.data.mixture.sources import EACH_ONCE
@@ -31,6 +31,7 @@ from hyper_parallel.distributed_data.window_planner import ThreadedWindowPlanner
 # A blend's epochs may be short and many. This many steps at the end of each share their rows, so that the last is
 # not left nearly empty.
 _EVENED_STEPS = 5
+_CHECKED_SAMPLES = 64
 
 
 def check_batch_size(
@@ -79,6 +80,9 @@ class Schedule:
         sizes = self.batch_size, self.micro_batch_size, dp_size
         self.order = RunOrder(dataset, sampler, planner, *sizes, drop_last, read_phases(phases))
         self.is_sharded, self.balance = self.order.is_sharded, self.order.balance
+        for reader in self.order.mixture.readers.values() if planner.strategy == "concat" else ():
+            if reader.is_measured:
+                planner.check_concat(reader.dataset.metadata(spread(len(reader.dataset), _CHECKED_SAMPLES)))
         self.truncation = None if planner.keep_all else TruncationReports(dataset, planner)
         self._evens_out = bool(dataset.source_names) and not (self.is_sharded or planner.keep_all)
 

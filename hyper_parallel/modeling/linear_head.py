@@ -137,7 +137,7 @@ def _multiplies_into_float32(matrix: torch.Tensor) -> bool:
 
 def _zero_gradients(ctx: Any, weight: Any, bias: Any) -> list[Any]:
     """For the weight and the bias, in float32 at least; None for one that is not trained."""
-    trained = zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
+    trained: Any = zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
     return [torch.zeros_like(each, dtype=_sum_dtype(ctx.dtype)) if is_trained else None for each, is_trained in trained]
 
 

@@ -31,7 +31,7 @@ from hyper_parallel.batching.get_batch import GetBatch
 from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.indexed import IndexedWriter
-from hyper_parallel.distributed_data.delivery.device import to_device
+from hyper_parallel.distributed_data.device import to_device
 from hyper_parallel.modeling.head import chunk_size
 from hyper_parallel.modeling.linear_head import LinearLogprobs, LogitTransform
 from hyper_parallel.modeling.prepare import compile_layers, describe_kernels

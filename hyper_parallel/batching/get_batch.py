@@ -21,7 +21,7 @@ from hyper_parallel.data.fields import (
     slice_padding,
 )
 from hyper_parallel.data.kernel import kernel
-from hyper_parallel.distributed_data.delivery.device import host_copy, on_host, upload
+from hyper_parallel.distributed_data.device import host_copy, on_host, upload
 
 Inputs = dict[str, Any]
 

@@ -14,7 +14,7 @@ from hyper_parallel.batching.target_constructor import TargetConstructor
 from hyper_parallel.data.errors import DataError, check_bool, check_integer
 from hyper_parallel.data.fields import count_sample_targets, to_array
 from hyper_parallel.distributed_data.cost import AttentionCost
-from hyper_parallel.distributed_data.delivery.device import on_host, resolve_device, to_device, upload
+from hyper_parallel.distributed_data.device import on_host, resolve_device, to_device, upload
 from hyper_parallel.distributed_data.micro_batch_balance import pack_micro_steps, pack_shared_micro_steps
 from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN
 from hyper_parallel.distributed_data.schedule import MAX_BATCH_SIZE

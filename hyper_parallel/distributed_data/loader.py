@@ -20,9 +20,11 @@ from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.agreement import Agreement
 from hyper_parallel.distributed_data.data_constructor import Constructor, PackingDataConstructor, as_constructor
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, WorkerOptions
-from hyper_parallel.distributed_data.delivery.device import Staged, resolve_device, to_device
-from hyper_parallel.distributed_data.delivery.iteration import Iteration, Step, check_options
-from hyper_parallel.distributed_data.delivery.pipeline import (
+from hyper_parallel.distributed_data.device import Staged, resolve_device, to_device
+from hyper_parallel.distributed_data.iteration import Iteration, Step, check_options
+from hyper_parallel.distributed_data.peers import Peers
+from hyper_parallel.distributed_data.phases import open_sources, read_phases, read_steps
+from hyper_parallel.distributed_data.pipeline import (
     DirectPipeline,
     ExchangePipeline,
     JobFeed,
@@ -31,8 +33,6 @@ from hyper_parallel.distributed_data.delivery.pipeline import (
     stop_workers,
     unchanged,
 )
-from hyper_parallel.distributed_data.peers import Peers
-from hyper_parallel.distributed_data.phases import open_sources, read_phases, read_steps
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.provenance import origins_of
 from hyper_parallel.distributed_data.rank_jobs import BatchPosition, RankJobs

@@ -13,7 +13,7 @@ import numpy as np
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, ReadJob
-from hyper_parallel.distributed_data.delivery.pipeline import run_jobs
+from hyper_parallel.distributed_data.pipeline import run_jobs
 from hyper_parallel.distributed_data.planner import Samples
 from hyper_parallel.distributed_data.rank_jobs import RankJobs
 from hyper_parallel.distributed_data.route import Route

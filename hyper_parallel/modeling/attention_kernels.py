@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.nn.functional import pad
 
 from hyper_parallel.data.metadata import expand_ranges
-from hyper_parallel.distributed_data.delivery.device import upload
+from hyper_parallel.distributed_data.device import upload
 from hyper_parallel.modeling.segments import OFFSETS, Segments, moved
 
 FLEX = "FlexAttention"

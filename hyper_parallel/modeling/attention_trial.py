@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hyper_parallel.distributed_data.delivery.device import upload
+from hyper_parallel.distributed_data.device import upload
 from hyper_parallel.modeling.attention_kernels import FLEX, Attention, Bounds, run_kernel
 from hyper_parallel.modeling.kernel_choice import TOLERANCE, WrongResult, compare
 from hyper_parallel.modeling.segments import Segments

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.distributed_data.delivery.device import on_host, upload
+from hyper_parallel.distributed_data.device import on_host, upload
 from hyper_parallel.modeling.linear_head import LinearLogprobs, LogitTransform
 from hyper_parallel.modeling.patch import ForwardPatch, is_fully_sharded
 

@@ -8,7 +8,7 @@ import torch
 
 from hyper_parallel.batching.get_batch import target_ids
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.distributed_data.delivery.device import on_host
+from hyper_parallel.distributed_data.device import on_host
 
 # OPT, BART and RoBERTa keep a few rows before their first position.
 _RESERVED_ROWS = 4

@@ -11,7 +11,7 @@ from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.fields import has_weights
 from hyper_parallel.data.logger import warn_once
-from hyper_parallel.distributed_data.delivery.device import on_host, upload
+from hyper_parallel.distributed_data.device import on_host, upload
 from hyper_parallel.modeling.auxiliary import auxiliary_loss, share_of_step
 from hyper_parallel.modeling.head import LogprobsRequest
 from hyper_parallel.modeling.patch import ForwardPatch

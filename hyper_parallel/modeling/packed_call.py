@@ -10,7 +10,7 @@ import torch
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.logger import warn_once
-from hyper_parallel.distributed_data.delivery.device import host_copy, on_host, upload
+from hyper_parallel.distributed_data.device import host_copy, on_host, upload
 from hyper_parallel.modeling.attention import plain_implementation
 from hyper_parallel.modeling.attention_kernels import is_flash
 from hyper_parallel.modeling.linear_head import LogitTransform

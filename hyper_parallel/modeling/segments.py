@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.metadata import expand_ranges
-from hyper_parallel.distributed_data.delivery.device import on_host, upload
+from hyper_parallel.distributed_data.device import on_host, upload
 
 Value = TypeVar("Value")
 # The names under which transformers takes the bounds of packed samples.

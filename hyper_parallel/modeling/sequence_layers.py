@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from hyper_parallel.distributed_data.delivery.device import on_host, upload
+from hyper_parallel.distributed_data.device import on_host, upload
 from hyper_parallel.modeling.attention import SampleMask
 from hyper_parallel.modeling.kernel_choice import autocast_type, choose, compare
 from hyper_parallel.modeling.patch import gathers_weights

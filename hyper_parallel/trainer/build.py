@@ -31,7 +31,7 @@ from hyper_parallel.data.text.field_columns import WithFields
 from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer
 from hyper_parallel.distributed_data.data_constructor import as_constructor, default_collate_fn, default_pack_fn
 from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
-from hyper_parallel.distributed_data.delivery.iteration import check_options
+from hyper_parallel.distributed_data.iteration import check_options
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.phases import open_sources, read_phases
 from hyper_parallel.distributed_data.planner import Planner

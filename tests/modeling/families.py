@@ -12,7 +12,7 @@ from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.get_batch import GetBatch
 from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.data.fields import MediaLayout
-from hyper_parallel.distributed_data.delivery.device import upload
+from hyper_parallel.distributed_data.device import upload
 
 VOCAB, IMAGE = 96, 95
 BASE = {

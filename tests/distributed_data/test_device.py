@@ -6,7 +6,7 @@ import torch
 from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.get_batch import GetBatch, loss_items
 from hyper_parallel.batching.pack_fn import FieldPacker
-from hyper_parallel.distributed_data.delivery.device import host_copy, on_host, to_device, upload
+from hyper_parallel.distributed_data.device import host_copy, on_host, to_device, upload
 
 META = torch.device("meta")
 

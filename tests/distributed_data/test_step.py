@@ -3,7 +3,7 @@ import torch
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.distributed_data.delivery.device import version_of
+from hyper_parallel.distributed_data.device import version_of
 from tests.corpus import Measured, Unmeasured, make_loader, rows_of, some_lengths, take_steps
 
 

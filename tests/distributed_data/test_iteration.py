@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from hyper_parallel.distributed_data.delivery.iteration import Prefetcher
+from hyper_parallel.distributed_data.iteration import Prefetcher
 from tests.corpus import Measured, make_loader, some_lengths
 from tests.ranks import run_ranks
 from tests.runs import wait_until

@@ -11,8 +11,8 @@ import torch
 
 from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
 from hyper_parallel.distributed_data.dataset_reader import Built
-from hyper_parallel.distributed_data.delivery.device import Staged, parse_device, pin, resolve_device
-from hyper_parallel.distributed_data.delivery.pipeline import Delivery, DirectPipeline, ExchangePipeline
+from hyper_parallel.distributed_data.device import Staged, parse_device, pin, resolve_device
+from hyper_parallel.distributed_data.pipeline import Delivery, DirectPipeline, ExchangePipeline
 from hyper_parallel.distributed_data.rank_jobs import BatchPosition
 
 StagedDelivery = tuple[Built | None, BatchPosition, Staged | None]

@@ -1,1 +1,0 @@
-"""How built micro-batches reach the caller: workers, threads and the device."""

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence, Sized
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from hyper_parallel.data.fields import Fields, MediaLayout, Sample
 from hyper_parallel.data.groups import declared_groups
 from hyper_parallel.data.metadata import Metadata, SampleTable
 from hyper_parallel.data.vocabulary import ATTRIBUTES, LargestToken, Vocabulary
+
+# A file, and a stretch of indices whose records come from it in rising order.
+FileRange = tuple[str | None, range]
 
 
 class Origin(NamedTuple):
@@ -27,11 +31,21 @@ class Origin(NamedTuple):
         return f"{place} (source {self.source})" if self.source else place
 
 
-class Shard(NamedTuple):
-    """A file's worth of consecutive records, or of a stream's blocks."""
+class Shards(NamedTuple):
+    """A dataset's files, in order. Each holds consecutive records, or consecutive blocks of a stream.
 
-    name: str
-    size: int
+    identify: gives a fingerprint of each, which does not depend on the others. It may read them.
+    """
+
+    names: list[str]
+    sizes: list[int]
+    identify: Callable[[], list[str]]
+
+    @classmethod
+    def of_ranges(cls, ranges: Sequence[FileRange], identify: Callable[[], list[str]]) -> "Shards":
+        """One for each run of ranges that lie in the same file."""
+        by_file = [(file, sum(len(each) for _, each in own)) for file, own in groupby(ranges, key=itemgetter(0))]
+        return cls([str(file) for file, _ in by_file], [size for _, size in by_file], identify)
 
 
 class SourceLimits(NamedTuple):
@@ -128,67 +142,21 @@ class Dataset(ABC):
     def fingerprint(self) -> str:
         """From sizes and a bounded sample of content: never from a path or a time, so a moved corpus keeps it."""
 
-    def former_fingerprints(self) -> dict[str, str]:
-        """What older states call this same data, each with today's fingerprint."""
-        return {}
-
     def stamp_lengths(self) -> Stamp | None:
         """One that gives it has its plans kept in the cache, and is asked for metadata by several threads at once."""
         return None
 
-    def list_shards(self) -> list[Shard]:
-        """The parts that may come and go on resume, in order; none where it is known only as a whole."""
-        return []
-
-    def identify_shards(self) -> list[str]:
-        """A fingerprint of each, which does not depend on the others."""
-        return []
-
-    def list_archives(self) -> np.ndarray:
-        """What a state keeps of files that may prove to be cut short, as [2, files]."""
-        return np.empty((2, 0), np.int64)
-
-    def before_mending(self, archives: np.ndarray) -> "Dataset | None":
-        """With the fingerprints that it had then, if some of those files were cut short and are whole now."""
+    def shards(self) -> Shards | None:
+        """The parts that may come and go on resume. None where it is known only as a whole."""
         return None
 
     def origin_at(self, group: int, place: int) -> Origin:
-        """Of the record with this address."""
+        """Where the record with this address came from."""
         return Origin(None, place + 1)
 
-    def file_ranges(self) -> list[tuple[str | None, range]]:
-        """Stretches of indices whose origins are one file's, with rising records."""
-        ranges, first, indices = [], 0, range(len(self) if isinstance(self, Sized) else 0)
-        while first < len(indices):
-            file = self.origin_at(0, first).file
-            stop = bisect_left(indices, True, first, key=lambda index: self.origin_at(0, index).file != file)
-            ranges.append((file, range(first, stop)))
-            first = stop
-        return ranges
-
-    @cached_property
-    def _ranges_by_file(self) -> dict[str | None, list[range]]:
-        by_file: dict[str | None, list[range]] = {}
-        for file, indices in self.file_ranges():
-            by_file.setdefault(file, []).append(indices)
-        return by_file
-
-    def origin_files(self) -> list[str | None]:
-        """The files that its origins name."""
-        return list(self._ranges_by_file)
-
-    def find_records(self, file: str | None, records: Sequence[int]) -> list[list[tuple[int, range]]]:
-        """The addresses of each of a file's records, as (group, places); for 0, of all of them."""
-
-        def narrow(indices: range, record: int) -> range:
-            edges = (edge(indices, record, key=number_of) for edge in (bisect_left, bisect_right))
-            return indices[slice(*edges)] if record else indices
-
-        def number_of(index: int) -> int:
-            return self.origin_at(0, index).record
-
-        ranges = self._ranges_by_file[file]
-        return [[(0, found) for indices in ranges if (found := narrow(indices, record))] for record in records]
+    def record_finder(self) -> "RecordFinder":
+        """What finds the records that origins name."""
+        return RecordFinder(self)
 
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken | None:
         """From about `max_tokens` tokens at most; None where the ids cannot be had cheaply."""
@@ -202,6 +170,43 @@ class Dataset(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release files and threads. A later read opens them again."""
+
+
+class RecordFinder:
+    """Finds records by file and number, in a dataset that has a length. `files` are those that its origins name.
+
+    ranges: given by a dataset that knows them. Otherwise they are found by bisecting its origins.
+    """
+
+    def __init__(self, dataset: Dataset, ranges: Sequence[FileRange] | None = None) -> None:
+        self._dataset = dataset
+        self.ranges = list(self._bisect_files()) if ranges is None else ranges
+        self._by_file: dict[str | None, list[range]] = {}
+        for file, indices in self.ranges:
+            self._by_file.setdefault(file, []).append(indices)
+        self.files = list(self._by_file)
+
+    def _bisect_files(self) -> Iterator[FileRange]:
+        dataset = self._dataset
+        first, indices = 0, range(len(dataset) if isinstance(dataset, Sized) else 0)
+        while first < len(indices):
+            file = dataset.origin_at(0, first).file
+            stop = bisect_left(indices, True, first, key=lambda index: dataset.origin_at(0, index).file != file)
+            yield file, range(first, stop)
+            first = stop
+
+    def find(self, file: str | None, records: Sequence[int]) -> list[list[tuple[int, range]]]:
+        """The addresses of each of these records of a file, as (group, places). The number 0 stands for all of them."""
+
+        def narrow(indices: range, record: int) -> range:
+            edges = (edge(indices, record, key=number_of) for edge in (bisect_left, bisect_right))
+            return indices[slice(*edges)] if record else indices
+
+        def number_of(index: int) -> int:
+            return self._dataset.origin_at(0, index).record
+
+        ranges = self._by_file[file]
+        return [[(0, found) for indices in ranges if (found := narrow(indices, record))] for record in records]
 
 
 class MeasuredDataset(Dataset):

@@ -13,8 +13,6 @@ from hyper_parallel.data.splits import HashSplit
 from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer, vocab_fingerprint_of
 
 Outcome = list[Any] | RecordError
-# What states of format 1 may call any function with bound arguments.
-UNNAMED = "partial"
 # Handed to a function that names them. They differ between the runs of one job, and decide no token.
 _SURROUNDINGS = ("args", "base", "storage", "cache_dir")
 
@@ -141,16 +139,10 @@ class Transform:
         function = self.function
         if self.own_fingerprint is not None:
             return self.own_fingerprint()
-        if not self.was_unnamed:
+        if type(function) is not partial or hasattr(function, "__qualname__"):
             return _name(function)
-        assert isinstance(function, partial)
         bound = {name: _bound(value) for name, value in function.keywords.items() if name not in _SURROUNDINGS}
         return fingerprint(Transform(function.func).fingerprint(), stable_content(function.args), bound)
-
-    @property
-    def was_unnamed(self) -> bool:
-        """Whether older states identified it as `UNNAMED`."""
-        return self.own_fingerprint is None and isinstance(self.function, partial) and _name(self.function) == UNNAMED
 
     def prepared_key(self) -> list[Any]:
         """The cache key for its stored tokens. A transform without a `fingerprint()` of its own is refused."""

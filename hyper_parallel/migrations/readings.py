@@ -7,7 +7,9 @@ A state's order is replayed over the old dataset. A record is done if any of its
 record is to come as it is read today, even one that the old order had passed because it gave no sample.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,8 @@ from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.mixture.position import RecordRange, SourcePosition
 from hyper_parallel.data.mixture.readers import PoolSamples, SourceReader
 from hyper_parallel.data.online.record_values import find_column
+from hyper_parallel.data.online.stream import StreamDataset
+from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.text.text_transform import TextConversationTransform
 from hyper_parallel.data.transform import Outcome, Transform
 from hyper_parallel.data.windows import ReadingGroup
@@ -44,6 +48,17 @@ class OldReading(NamedTuple):
     dataset: Dataset
     old_records: np.ndarray | None = None
     records: np.ndarray | None = None
+
+
+def had_fingerprint(dataset: Dataset, fingerprint: str) -> bool:
+    """Whether this same data had that fingerprint. The first release named a `partial` by its type alone."""
+    if fingerprint == dataset.fingerprint():
+        return True
+    if not isinstance(dataset, StreamDataset | TransformedDataset) or not isinstance(dataset.transform, partial):
+        return False
+    unnamed = copy.copy(dataset)
+    unnamed._transform = Transform(partial)
+    return unnamed.fingerprint() == fingerprint
 
 
 def find_old_reading(dataset: Dataset, fingerprint: str) -> OldReading | None:

@@ -33,7 +33,7 @@ from hyper_parallel.distributed_data.state import (
 )
 from hyper_parallel.migrations.order_1 import FirstOrder, OldSource
 from hyper_parallel.migrations.order_2 import OldMixture, SecondOrder, read_history
-from hyper_parallel.migrations.readings import OldReading, by_record, find_old_reading, first_reading
+from hyper_parallel.migrations.readings import OldReading, by_record, find_old_reading, first_reading, had_fingerprint
 from hyper_parallel.migrations.undelivered import old_packing_default, replay
 
 _RANKS = "the number of ranks that own shards"
@@ -155,7 +155,7 @@ def _find_reading(mixture: Mixture, key: str, saved: str) -> OldReading | None:
     """How a source was read when it had this fingerprint. None stands for today's reading."""
     reader = mixture.readers[key]
     today = reader.table.listing.fingerprint
-    if today in (saved, reader.dataset.former_fingerprints().get(saved)):
+    if had_fingerprint(reader.dataset, saved):
         return None
     if (reading := find_old_reading(reader.dataset, saved)) is None:
         raise other_data(reader.option, saved, today)
@@ -203,10 +203,7 @@ def _migrate_returning_sources(state: State, schedule: Schedule, reader: Dataset
     for key, identity in state.sources.items():
         # Version 1 knew no shards, so its source must be the same as a whole.
         if identity.old_position and not identity.present and (own := opened.get(identity.name)):
-            if own.table.listing.fingerprint not in (
-                identity.fingerprint,
-                own.dataset.former_fingerprints().get(identity.fingerprint),
-            ):
+            if not had_fingerprint(own.dataset, identity.fingerprint):
                 raise other_data(own.option, identity.fingerprint, own.table.listing.fingerprint)
             sources[key] = own.table.identity._replace(name=identity.name, old_position=identity.old_position)
     mixture.resume(sources)

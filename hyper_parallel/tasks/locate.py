@@ -110,7 +110,7 @@ def _find_documents(loader: Any, entries: list[Origin]) -> dict[int, DocumentSet
             wanted[slot] = DocumentSet(loader.reader.source(slot), own)
             unknown -= {*own} - {*wanted[slot].unknown}
     for entry in sorted(unknown, key=entries.index)[:1]:
-        if entry.file is None and any(loader.reader.source(slot).origin_files() != [None] for slot in wanted):
+        if entry.file is None and any(loader.reader.source(slot).record_finder().files != [None] for slot in wanted):
             raise ConfigError(f"Record {entry.record} of which file? Records count from 1 in each. Add task.file.")
         raise ConfigError(
             f"The train split has no {entry if entry.record else entry.file}. Name it as task=inspect does."

@@ -153,9 +153,6 @@ class BlendDataset(Dataset):
             return None
         return Stamp({name: stamp.key for name, stamp in stamps.items()}, next(iter(stamps.values())).cache_dir)
 
-    def former_fingerprints(self) -> dict[str, str]:
-        return {old: new for source in self.opened.values() for old, new in source.former_fingerprints().items()}
-
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken:
         found = [
             (source.vocab_size - 1, True)

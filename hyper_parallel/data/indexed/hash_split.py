@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.cache import cached_folder
-from hyper_parallel.data.dataset import MeasuredDataset, Origin, Shard, Stamp, TokenSpans
+from hyper_parallel.data.dataset import MeasuredDataset, Origin, RecordFinder, Shards, Stamp, TokenSpans
 from hyper_parallel.data.errors import EmptySplitError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.kernel import kernel
@@ -42,11 +42,13 @@ class HashSplitDataset(MeasuredDataset):
         self.whole, self.split = whole, split
         self.declare_vocabulary(Vocabulary.declared_by(whole))
         self.skipped_records, self.tokens_per_read = whole.skipped_records, whole.tokens_per_read
-        shards = whole.list_shards()
-        self._prints = whole.identify_shards() if shards else [whole.fingerprint()]
-        self._shards, sizes = shards, [shard.size for shard in shards] or [len(whole)]
+        shards = whole.shards()
+        self._shard_names = shards and shards.names
+        self._prints, self._sizes = (
+            (shards.identify(), shards.sizes) if shards else ([whole.fingerprint()], [len(whole)])
+        )
         # The first split is the large one, so what is noted for it is the documents that it lacks.
-        self._is_rest, noted, first = split.low == 0, [], 0
+        self._is_rest, noted, first, sizes = split.low == 0, [], 0, self._sizes
         with ProgressDisplay() as progress:
             for number, (size, known) in enumerate(zip(sizes, self._prints, strict=True), 1):
                 build = partial(self._scan, range(first, first + size), progress, f"shard {number} of {len(sizes)}")
@@ -106,16 +108,16 @@ class HashSplitDataset(MeasuredDataset):
     def origin(self, index: int) -> Origin:
         return self.whole.origin(int(self._in_whole(np.array([index]))[0]))
 
-    def file_ranges(self) -> list[tuple[str | None, range]]:
-        ranges = self.whole.file_ranges()
-        return [(file, range(*self._count_below(np.array([own.start, own.stop])).tolist())) for file, own in ranges]
+    def record_finder(self) -> RecordFinder:
+        ranges = self.whole.record_finder().ranges
+        own = [(file, range(*self._count_below(np.array([each.start, each.stop])).tolist())) for file, each in ranges]
+        return RecordFinder(self, own)
 
-    def list_shards(self) -> list[Shard]:
-        sizes = np.diff(self._count_below(np.cumsum([0, *(shard.size for shard in self._shards)]))).tolist()
-        return [shard._replace(size=size) for shard, size in zip(self._shards, sizes, strict=True)]
-
-    def identify_shards(self) -> list[str]:
-        return [fingerprint(known, self.split) for known in self._prints]
+    def shards(self) -> Shards | None:
+        if self._shard_names is None:
+            return None
+        sizes = np.diff(self._count_below(np.cumsum([0, *self._sizes]))).tolist()
+        return Shards(self._shard_names, sizes, lambda: [fingerprint(known, self.split) for known in self._prints])
 
     def fingerprint(self) -> str:
         return fingerprint("hashed", self.whole.fingerprint(), self.split)

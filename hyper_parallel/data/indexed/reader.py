@@ -1,13 +1,13 @@
 """Any number of .bin/.idx pairs as one dataset."""
 
 from collections.abc import Iterator, Mapping
-from itertools import groupby
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
-from hyper_parallel.data.dataset import MeasuredDataset, Origin, Shard, Stamp, TokenSpans
+from hyper_parallel.data.dataset import MeasuredDataset, Origin, RecordFinder, Shards, Stamp, TokenSpans
 from hyper_parallel.data.errors import DataError, EmptyDataError, check_choice
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint, spread
@@ -34,8 +34,6 @@ class IndexedDataset(MeasuredDataset):
     """
 
     tokens_per_read = 1 << 19
-    # Older states know its plain documents with a mask that hides nothing.
-    was_masked = False
     # For a cache, whose pairs are cut anew when the files that it was made from come or go.
     shards_are_files = False
 
@@ -167,7 +165,7 @@ class IndexedDataset(MeasuredDataset):
         """The number of tokens. For a split it is estimated from the split's share of the samples."""
         return self._open.token_count * len(self) // self._open.count
 
-    def file_ranges(self) -> list[tuple[str | None, range]]:
+    def record_finder(self) -> RecordFinder:
         stretches: list[tuple[str | None, int]] = []
         for pair, size in zip(self.pairs, self._open.sizes.tolist(), strict=True):
             if pair.manifest is None or pair.shard is None:
@@ -180,19 +178,19 @@ class IndexedDataset(MeasuredDataset):
             files = (pair.manifest.sources[source] for source, _, _ in pair.shard.runs)
             stretches += zip(files, np.diff(stops, prepend=0).tolist(), strict=True)
         edges = (np.cumsum([0, *(size for _, size in stretches)]) - self._range.start).clip(0, len(self)).tolist()
-        return [(file, range(*edges[at : at + 2])) for at, (file, _) in enumerate(stretches)]
+        return RecordFinder(self, [(file, range(*edges[at : at + 2])) for at, (file, _) in enumerate(stretches)])
 
-    def list_shards(self) -> list[Shard]:
+    def shards(self) -> Shards | None:
         # A split is a range of all documents, which moves when a shard comes or goes.
         if len(self) < self._open.count:
-            return []
+            return None
         if self.shards_are_files:
-            by_file = groupby(self.file_ranges(), key=lambda stretch: stretch[0])
-            return [Shard(str(file), sum(len(indices) for _, indices in own)) for file, own in by_file]
-        return [Shard(pair.prefix, size) for pair, size in zip(self.pairs, self._open.sizes.tolist(), strict=True)]
+            shards = Shards.of_ranges(self.record_finder().ranges, list)
+        else:
+            shards = Shards([pair.prefix for pair in self.pairs], self._open.sizes.tolist(), list)
+        return shards._replace(identify=partial(self._identify_shards, shards.sizes))
 
-    def identify_shards(self) -> list[str]:
-        sizes = [shard.size for shard in self.list_shards()]
+    def _identify_shards(self, sizes: list[int]) -> list[str]:
         firsts = np.cumsum([0, *sizes]).tolist()
         probes = [first + spread(size, 4) for first, size in zip(firsts, sizes, strict=False)]
         indices = np.concatenate(probes)
@@ -207,27 +205,17 @@ class IndexedDataset(MeasuredDataset):
 
     def fingerprint(self) -> str:
         """A digest of the documents, which does not depend on their dtype or on how they are divided into pairs."""
-        return self._fingerprint(as_masked=False)
-
-    def stamp_lengths(self) -> Stamp | None:
-        files = [(pair.idx, pair.mask) for pair in self.pairs]
-        key = [self.unit, self._range.start, self._range.stop, files]
-        return Stamp(key, str(self._storage.cache_dir)) if type(self) is IndexedDataset else None
-
-    def former_fingerprints(self) -> dict[str, str]:
-        return {self._fingerprint(as_masked=True): self.fingerprint()} if self.was_masked else {}
-
-    def _fingerprint(self, as_masked: bool) -> str:
         measured = self._open.locate(self._items(spread(len(self), 1024)))
         indices = spread(len(self), 64)
         stops = np.minimum(self.metadata(indices).tokens, 1024)
         tokens, _, mask = self.read_tokens(indices, np.zeros_like(stops), stops)
         sizes = [self._range.start, len(self), self._open.count, self._open.token_count]
-        targets = measured.targets
-        if as_masked:
-            targets = np.where((targets == NO_MASK) & (measured.lengths > 0), measured.lengths - 1, targets)
-            mask = np.ones(len(tokens), bool) if mask is None else mask
-        return fingerprint("indexed", sizes, measured.lengths, targets, tokens.astype(np.int64), mask)
+        return fingerprint("indexed", sizes, measured.lengths, measured.targets, tokens.astype(np.int64), mask)
+
+    def stamp_lengths(self) -> Stamp | None:
+        files = [(pair.idx, pair.mask) for pair in self.pairs]
+        key = [self.unit, self._range.start, self._range.stop, files]
+        return Stamp(key, str(self._storage.cache_dir)) if type(self) is IndexedDataset else None
 
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken:
         """The largest id in all pairs, whatever the split, from about `max_tokens` tokens at most."""

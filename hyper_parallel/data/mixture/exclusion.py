@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.dataset import Dataset, Origin, SourceLimits
+from hyper_parallel.data.dataset import Dataset, Origin, RecordFinder, SourceLimits
 from hyper_parallel.data.errors import ConfigError, check_number
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.storage import Storage
@@ -80,9 +80,9 @@ class DocumentSet:
 
     def __init__(self, dataset: Dataset, entries: Sequence[Origin]) -> None:
         self.unknown: list[Origin] = []
-        files = dataset.origin_files() if entries else []
+        finder = dataset.record_finder() if entries else RecordFinder(dataset, [])
         by_name = defaultdict(list)
-        for file in files:
+        for file in finder.files:
             by_name[(file or "").rpartition("/")[2]].append(file)
         wanted: dict[str | None, list[Origin]] = defaultdict(list)
         for entry in entries:
@@ -92,7 +92,7 @@ class DocumentSet:
             (wanted[matches[0]] if matches else self.unknown).append(entry)
         spans = defaultdict(list)
         for file, own in wanted.items():
-            for entry, found in zip(own, dataset.find_records(file, [entry.record for entry in own]), strict=True):
+            for entry, found in zip(own, finder.find(file, [entry.record for entry in own]), strict=True):
                 self.unknown += [] if found else [entry]
                 for group, places in found:
                     spans[group].append((places.start, places.stop))

@@ -5,11 +5,12 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from hyper_parallel.data.dataset import Dataset
+from hyper_parallel.data.dataset import Dataset, Shards
 from hyper_parallel.data.errors import StateError
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.mixture.encoding import pack, unpack_integers
 from hyper_parallel.data.mixture.position import ShardRanges, SourceIdentity, from_ranges, to_ranges
+from hyper_parallel.data.online.stream import StreamDataset
 
 # Each shard costs a state about 20 characters. A source with more counts as one shard.
 MAX_SHARDS = 20_000
@@ -23,10 +24,11 @@ class ShardListing:
     """
 
     def __init__(self, dataset: Dataset, size: int) -> None:
-        shards = dataset.list_shards()
-        self.dataset, self.is_whole = dataset, not 0 < len(shards) <= MAX_SHARDS
-        self.names = [""] if self.is_whole else [shard.name for shard in shards]
-        self.sizes = np.array([size] if self.is_whole else [shard.size for shard in shards], np.int64)
+        shards = dataset.shards()
+        self.dataset, self.is_whole = dataset, shards is None or not 0 < len(shards.names) <= MAX_SHARDS
+        if shards is None or self.is_whole:
+            shards = Shards([""], [size], lambda: [self.fingerprint])
+        self.names, self.sizes, self._identify = shards.names, np.array(shards.sizes, np.int64), shards.identify
 
     @cached_property
     def fingerprint(self) -> str:
@@ -35,8 +37,7 @@ class ShardListing:
     @cached_property
     def columns(self) -> np.ndarray:
         """Each shard's size and the hashes of its content, its name and its folder's name, as [4, shards]."""
-        contents = [self.fingerprint] if self.is_whole else self.dataset.identify_shards()
-        paths = [name.rpartition("/") for name in self.names]
+        contents, paths = self._identify(), [name.rpartition("/") for name in self.names]
         return np.array(
             [
                 self.sizes,
@@ -80,7 +81,8 @@ class ShardTable:
     @cached_property
     def identity(self) -> SourceIdentity:
         """What a state keeps of the source. The caller fills in its name."""
-        archives = self.listing.dataset.list_archives()
+        dataset = self.listing.dataset
+        archives = dataset.archives() if isinstance(dataset, StreamDataset) else np.empty((2, 0))
         packed = pack(archives) if 0 < archives.shape[1] <= MAX_SHARDS else None
         return SourceIdentity("", self.listing.fingerprint, self.present, pack(self.columns), packed)
 
@@ -122,9 +124,10 @@ class ShardTable:
 
         A shard that comes back gets a new number. An archive that was cut short, and is whole now, keeps its own.
         """
-        listing = self.listing
-        former = saved.archives and listing.dataset.before_mending(unpack_integers(saved.archives, 2))
-        if not isinstance(former, Dataset):
+        listing, former = self.listing, None
+        if saved.archives and isinstance(listing.dataset, StreamDataset):
+            former = listing.dataset.before_mending(unpack_integers(saved.archives, 2))
+        if former is None:
             return _match_shards(listing, saved, self.option)
         table = _match_shards(ShardListing(former, int(listing.sizes.sum())), saved, self.option)
         table.columns[:, from_ranges(table.present)] = listing.columns

@@ -66,10 +66,11 @@ class BlockList(Sequence[FileBlock]):
     def __init__(self, cuts: Sequence[Cuts]) -> None:
         self._cuts = cuts
         counts = [-(-part.total // part.step) if isinstance(part, EvenCuts) else len(part) for part in cuts]
-        self._firsts = np.cumsum([0, *counts])
+        # The number of each file's first block, and then the number of all.
+        self.firsts = np.cumsum([0, *counts])
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return int(self.firsts[-1])
 
     @overload
     def __getitem__(self, index: int) -> FileBlock: ...
@@ -81,8 +82,8 @@ class BlockList(Sequence[FileBlock]):
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
         index = range(len(self))[index]
-        file = int(self._firsts.searchsorted(index, side="right")) - 1
-        cuts, number = self._cuts[file], index - int(self._firsts[file])
+        file = int(self.firsts.searchsorted(index, side="right")) - 1
+        cuts, number = self._cuts[file], index - int(self.firsts[file])
         if not isinstance(cuts, EvenCuts):
             return FileBlock(file, *cuts[number])
         start, stop = number * cuts.step, min((number + 1) * cuts.step, cuts.total)

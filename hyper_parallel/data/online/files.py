@@ -4,7 +4,7 @@ import copy
 import io
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
-from hyper_parallel.data.dataset import Origin, Shard
+from hyper_parallel.data.dataset import Origin, Shards
 from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.hashing import derive_seed, fingerprint
 from hyper_parallel.data.online.blocks import (
@@ -137,7 +137,7 @@ class RecordFiles:
         return fingerprint(self.fingerprint(), self.options.columns, [(file.size, file.stamp) for file in self.files])
 
     @cached_property
-    def blocks(self) -> Sequence[FileBlock]:
+    def blocks(self) -> BlockList:
         """All blocks, in file order. A block may turn out to hold no record.
 
         Listing them reads the footer of each Parquet and Arrow file, and the first bytes of each large .json file.
@@ -200,14 +200,19 @@ class RecordFiles:
         return f"{self._reader(raw[0]).where(raw[1])} of {self.files[raw[0]].path}"
 
 
-def identify_files(files: RecordFiles, code: str, shards: Sequence[Shard]) -> list[str]:
-    """A fingerprint for each file that does not depend on the other files. `code` is the transform's fingerprint."""
-    with ThreadPoolExecutor(16) as pool:
-        contents = pool.map(lambda file: files.storage.fingerprint([file], files.former_sizes), files.files)
-    return [
-        fingerprint(READER_VERSION, content, form.name, form.compression, files.options.identity(), code, shard.size)
-        for content, form, shard in zip(contents, files.formats, shards, strict=True)
-    ]
+def shards_of_files(files: RecordFiles, sizes: list[int], code: Callable[[], str], split: Any) -> Shards:
+    """The shards of a dataset over raw files. `code` gives the transform's fingerprint, and `split` is a hash split."""
+
+    def identify() -> list[str]:
+        with ThreadPoolExecutor(16) as pool:
+            contents = pool.map(lambda file: files.storage.fingerprint([file], files.former_sizes), files.files)
+        reading = files.options.identity(), code() + str(split or "")
+        return [
+            fingerprint(READER_VERSION, content, form.name, form.compression, *reading, size)
+            for content, form, size in zip(contents, files.formats, sizes, strict=True)
+        ]
+
+    return Shards([file.path for file in files.files], sizes, identify)
 
 
 def list_archives(files: RecordFiles) -> np.ndarray:

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyper_parallel.data.dataset import Origin, RecordDataset, Shard
+from hyper_parallel.data.dataset import Origin, RecordDataset, RecordFinder, Shards
 from hyper_parallel.data.errors import check_integer
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.online.blocks import raw_size
-from hyper_parallel.data.online.files import RecordFiles, before_mending, identify_files, list_archives
+from hyper_parallel.data.online.files import RecordFiles, before_mending, list_archives, shards_of_files
 from hyper_parallel.data.online.lanes import Lanes
 from hyper_parallel.data.splits import HashSplit, SplitWeights, split_shares
-from hyper_parallel.data.transform import UNNAMED, Transform, skip_limit
+from hyper_parallel.data.transform import Transform, skip_limit
 
 _FIRST_RECORDS = 256
 # Text usually shrinks to about a third of its size.
@@ -91,18 +91,9 @@ class StreamDataset(RecordDataset):
         self.lanes.close()
 
     def fingerprint(self) -> str:
-        return self._fingerprint(self._code())
-
-    def _code(self) -> str:
-        return self._transform.fingerprint() + str(self.hash_split or "")
-
-    def former_fingerprints(self) -> dict[str, str]:
-        return {self._fingerprint(UNNAMED): self.fingerprint()} if self._transform.was_unnamed else {}
-
-    def _fingerprint(self, code: str) -> str:
+        code = self._transform.fingerprint() + str(self.hash_split or "")
         # Places are offsets into blocks, so the way that files are cut belongs to the data.
-        blocks = len(self.files.blocks)
-        return fingerprint(self.files.fingerprint(), code, self.shares, self.interleave, blocks)
+        return fingerprint(self.files.fingerprint(), code, self.shares, self.interleave, len(self.files.blocks))
 
     def load(self, items: Sequence[Any]) -> list[list[Any] | Exception]:
         return self._transform.load(self.files.parse_each(items), items, self.files.where, self.hash_split)
@@ -116,42 +107,46 @@ class StreamDataset(RecordDataset):
     def origin_at(self, group: int, place: int) -> Origin:
         return self.origin((group, place))
 
-    def origin_files(self) -> list[str | None]:
-        return [file.path for file in self.files.files]
+    def record_finder(self) -> RecordFinder:
+        return _StreamFinder(self)
 
-    def find_records(self, file: str | None, records: Sequence[int]) -> list[list[tuple[int, range]]]:
-        number, files = self.origin_files().index(file), self.files
-        blocks = files.blocks[slice(*self._first_blocks[number : number + 2])] if any(records) else []
+    def shards(self) -> Shards | None:
+        # A split goes by each file's number, which changes when another comes or goes.
+        if self.shares != (0, 1):
+            return None
+        sizes = np.diff(self.files.blocks.firsts).tolist()
+        return shards_of_files(self.files, sizes, self._transform.fingerprint, self.hash_split)
+
+    def archives(self) -> np.ndarray:
+        """What a state keeps of the compressed files, which may prove to have been cut short, as [2, files]."""
+        return list_archives(self.files)
+
+    def before_mending(self, archives: np.ndarray) -> "StreamDataset | None":
+        """With the fingerprints that it had then, if some of those files were cut short and are whole now."""
+        if (files := before_mending(self.files, archives)) is None:
+            return None
+        former = copy.copy(self)
+        former.files = files
+        return former
+
+
+class _StreamFinder(RecordFinder):
+    """A stream's records have no indices, so a file is read to find the places of its records."""
+
+    def __init__(self, stream: StreamDataset) -> None:
+        super().__init__(stream, [(file.path, range(0)) for file in stream.files.files])
+        self._stream, self._numbers = stream, {file: number for number, file in enumerate(self.files)}
+
+    def find(self, file: str | None, records: Sequence[int]) -> list[list[tuple[int, range]]]:
+        number, files = self._numbers[file], self._stream.files
+        blocks = files.blocks[slice(*files.blocks.firsts[number : number + 2])] if any(records) else []
         places = np.fromiter((raw.place for block in blocks for raw, _ in files.read_block(block)), np.int64)
 
         def number_at(at: int) -> int:
-            return self.origin_at(number, int(places[at])).record
+            return self._stream.origin_at(number, int(places[at])).record
 
         def find(record: int) -> list[tuple[int, range]]:
             at = bisect_left(range(len(places)), record, key=number_at)
             return [(number, range(places[at], places[at] + 1))] if at < len(places) and number_at(at) == record else []
 
         return [find(record) if record else [(number, range(1 << 62))] for record in records]
-
-    @cached_property
-    def _first_blocks(self) -> list[int]:
-        blocks, files = self.files.blocks, range(len(self.files.files) + 1)
-        return [bisect_left(blocks, file, key=lambda block: block.file) for file in files]
-
-    def list_shards(self) -> list[Shard]:
-        # A split goes by each file's number, which changes when another comes or goes.
-        sizes = np.diff(self._first_blocks).tolist() if self.shares == (0, 1) else []
-        return [Shard(file.path, size) for file, size in zip(self.files.files, sizes, strict=False)]
-
-    def identify_shards(self) -> list[str]:
-        return identify_files(self.files, self._code(), self.list_shards())
-
-    def list_archives(self) -> np.ndarray:
-        return list_archives(self.files)
-
-    def before_mending(self, archives: np.ndarray) -> "StreamDataset | None":
-        if (files := before_mending(self.files, archives)) is None:
-            return None
-        former = copy.copy(self)
-        former.files = files
-        return former

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.cache import cached_folder
-from hyper_parallel.data.dataset import Origin, RecordDataset, Shard
+from hyper_parallel.data.dataset import Origin, RecordDataset, RecordFinder, Shards
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.hashing import fingerprint, spread, stable_content
 from hyper_parallel.data.map_style import LockedDataset, dict_of_splits_error, is_map_style
-from hyper_parallel.data.online.files import identify_files
+from hyper_parallel.data.online.files import shards_of_files
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.splits import HashSplit, SplitWeights, split_range
-from hyper_parallel.data.transform import UNNAMED, Transform, attempt, check_transform, skip_limit
+from hyper_parallel.data.transform import Transform, attempt, check_transform, skip_limit
 from hyper_parallel.data.vocabulary import Vocabulary
 
 # How many records a fingerprint reads. Stored states depend on this value.
@@ -102,19 +102,18 @@ class TransformedDataset(RecordDataset):
     def record_sizes(self, indices: np.ndarray) -> np.ndarray | None:
         return self.records.sizes(indices + self._range.start) if isinstance(self.records, IndexedRecords) else None
 
-    def file_ranges(self) -> list[tuple[str | None, range]]:
+    def record_finder(self) -> RecordFinder:
         if not isinstance(self.records, IndexedRecords):
-            return super().file_ranges()
+            return RecordFinder(self)
         edges = np.clip(np.array(self.records.first_records()) - self._range.start, 0, len(self)).tolist()
-        return [(file.path, range(*edges[at : at + 2])) for at, file in enumerate(self.records.files.files)]
+        files = enumerate(self.records.files.files)
+        return RecordFinder(self, [(file.path, range(*edges[at : at + 2])) for at, file in files])
 
-    def list_shards(self) -> list[Shard]:
+    def shards(self) -> Shards | None:
         if not isinstance(self.records, IndexedRecords) or len(self) < len(self.records):
-            return []
-        return [Shard(str(file), len(indices)) for file, indices in self.file_ranges()]
-
-    def identify_shards(self) -> list[str]:
-        return identify_files(self.records.files, self._code(), self.list_shards())
+            return None
+        sizes = np.diff(self.records.first_records()).tolist()
+        return shards_of_files(self.records.files, sizes, self._transform.fingerprint, self.hash_split)
 
     def where(self, item: int) -> str:
         """The record's location, for a message."""
@@ -123,20 +122,12 @@ class TransformedDataset(RecordDataset):
         return str(self.origin(item))
 
     def fingerprint(self) -> str:
-        return self._fingerprint(self._code())
-
-    def _code(self) -> str:
-        return self._transform.fingerprint() + str(self.hash_split or "")
-
-    def former_fingerprints(self) -> dict[str, str]:
-        return {self._fingerprint(UNNAMED): self.fingerprint()} if self._transform.was_unnamed else {}
-
-    def _fingerprint(self, code: str) -> str:
         if callable(getattr(self.records, "fingerprint", None)):
             data = self._items.own_fingerprint()
         else:
             indices = spread(len(self.records), _PROBED_RECORDS).tolist()
             data = [len(self.records), [stable_content(attempt(self._record, index)) for index in indices]]
+        code = self._transform.fingerprint() + str(self.hash_split or "")
         return fingerprint("transformed", data, self._range.start, self._range.stop, code)
 
 

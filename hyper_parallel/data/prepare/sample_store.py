@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.data.cache import cached_folder
-from hyper_parallel.data.dataset import MeasuredDataset, Origin, RowLimits, Shard
+from hyper_parallel.data.dataset import MeasuredDataset, Origin, RecordFinder, RowLimits, Shards
 from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.fields import Fields, Sample, count_sample_targets
@@ -183,19 +183,17 @@ class CachedSamples(StoreDataset):
         file = int(self._first_records.searchsorted(record, "right")) - 1
         return Origin(self.files[file], record - int(self._first_records[file]) + 1)
 
-    def file_ranges(self) -> list[tuple[str | None, range]]:
+    def record_finder(self) -> RecordFinder:
         first_rows = self.store.record_of.searchsorted(self._first_records)
         edges = (first_rows - self._rows.start).clip(0, len(self)).tolist()
-        return [(file, range(*edges[at : at + 2])) for at, file in enumerate(self.files)]
+        return RecordFinder(self, [(file, range(*edges[at : at + 2])) for at, file in enumerate(self.files)])
 
-    def list_shards(self) -> list[Shard]:
+    def shards(self) -> Shards | None:
         # A split's edges move when a file is added or removed, so only unsplit data can be resumed file by file.
         if len(self) < len(self.store.table) or None in self.files:
-            return []
-        return [Shard(str(file), len(indices)) for file, indices in self.file_ranges()]
-
-    def identify_shards(self) -> list[str]:
-        return [self._fingerprint(indices) for _, indices in self.file_ranges()]
+            return None
+        ranges = [indices for _, indices in self.record_finder().ranges]
+        return Shards(list(map(str, self.files)), list(map(len, ranges)), lambda: list(map(self._fingerprint, ranges)))
 
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken:
         return LargestToken(self.summary.largest_id, True)

@@ -25,7 +25,6 @@ from hyper_parallel.data.prepare import Preparation
 from hyper_parallel.data.prepare.inputs import DatasetInput, FileInput, Input, source_key
 from hyper_parallel.data.prepare.sample_store import CachedSamples, cache_samples
 from hyper_parallel.data.prepare.scan import check_totals, report_totals
-from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.splits import SplitWeights, split_paths, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_fingerprint
@@ -230,7 +229,6 @@ class RecordCorpus:
         preparation = self.preparation()
         folder = preparation.cached(self._cache_dir, quiet=not self._should_log)
         cached = IndexedDataset(f"{folder}/", storage=self._storage, **self._split)
-        cached.was_masked = note("plain_labels") in preparation.notes
         # The files may have moved since they were cached, and origins should name them where they are.
         assert cached.pairs[0].manifest is not None
         manifest = replace(cached.pairs[0].manifest, sources=preparation.source.names)

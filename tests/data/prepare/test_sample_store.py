@@ -91,10 +91,10 @@ def test_an_entry_is_built_once_and_has_splits_origins_and_shards(tmp_path, logg
     assert sum("Tokenising" in line for line in logged) == 1
     assert [valid[at]["number"] for at in range(len(valid))] == list(range(19, 25))
     assert [valid.origin(at)[:2] for at in (1, 2)] == [(str(first), 20), (str(second), 1)]
-    assert whole.list_shards() == [(str(first), 20), (str(second), 4)] and not valid.list_shards()
-    shards = whole.identify_shards()
+    assert whole.shards()[:2] == ([str(first), str(second)], [20, 4]) and valid.shards() is None
+    shards = whole.shards().identify()
     first.unlink()
-    assert open_pairs(tmp_path).identify_shards() == shards[1:]
+    assert open_pairs(tmp_path).shards().identify() == shards[1:]
 
 
 def test_skipped_records_stay_counted_and_a_stricter_run_refuses_the_entry(tmp_path):

@@ -256,7 +256,7 @@ def check_loss_mask(mask: Any) -> None:
     if has_weights(mask):
         raise DataError(
             "A loss_mask holds values other than 0 and 1, and it only says which tokens are targets. "
-            "Give weights as stream_loss_mask, which reaches loss_inputs for a loss of your own."
+            "Give weights as stream_loss_mask."
         )
 
 

@@ -168,7 +168,7 @@ class SampleMask:
         return _mask_function(self.switch.plain)(**request)
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def _make_mask(**request: Any) -> Any:
     switch = _switched[id(request["config"])]
     rows, width = switch.segments.shape
@@ -192,7 +192,7 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any =
     return _attend_eagerly(module, query, key, value, mask, options)
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def _attend_eagerly(module: Any, query: Any, key: Any, value: Any, mask: Any, options: dict[str, Any]) -> Any:
     if not isinstance(mask, SampleMask):
         switch = _switched[id(module.config)]

@@ -319,7 +319,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     return torch._dynamo.config.patch(recompile_limit=64, specialize_float=True)(torch.compile(function, **options))
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def _transformers_flash(attention: Attention, states: Sequence[Tensor], bounds: Bounds) -> Tensor:
     """The flash attention package that the model was loaded with."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS

@@ -54,7 +54,7 @@ class LogprobsRequest:
         self._logprobs: torch.Tensor | None = None
         self.each = torch.empty(0)
 
-    @torch.compiler.disable
+    @torch._disable_dynamo
     def run_head(self, head: Any, is_plain: bool, targets: torch.Tensor, forward: Any, hidden: torch.Tensor) -> Any:
         """In place of `head.forward`. `targets` are laid out as the model's input is, behind any virtual tokens."""
         if self.transform is None or _is_distributed(hidden):

@@ -1,6 +1,6 @@
 """The loss of a micro-batch as its share of the step's mean, and its targets' log-probabilities."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +9,8 @@ import torch
 from hyper_parallel.batching.get_batch import count_targets, target_ids
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.fields import has_weights
 from hyper_parallel.data.logger import warn_once
+from hyper_parallel.data.text.conversation.names import USUAL_KEYS
 from hyper_parallel.distributed_data.device import on_host, upload
 from hyper_parallel.modeling.auxiliary import auxiliary_loss, share_of_step
 from hyper_parallel.modeling.head import LogprobsRequest
@@ -32,8 +32,10 @@ def loss_share(
     is taken over the tokens without padding, and counts a shared token once.
     A prepared model's own `loss` has the same scale if it is given `num_items_in_batch`.
 
-    A model that was not prepared is proven now. One of your own that does not run on token ids alone cannot be, and
-    gets its inputs as they are, with a warning.
+    A target's cross-entropy is multiplied by its `stream_loss_mask`, if there is one. Pairs, and a field that labels
+    answers as good or bad, are refused, since this loss would teach the bad answers too.
+
+    A model that was not prepared is proven now, and refused if it cannot be.
     """
     return share_and_logprobs(model, model_inputs, loss_inputs, auxiliary=auxiliary)[0]
 
@@ -42,18 +44,36 @@ def share_and_logprobs(
     model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], *, auxiliary: bool = True
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`loss_share`, and at no further cost the values of `target_logprobs`, without their graph."""
-    if "pairs" in loss_inputs:
-        warn_once(
-            "loss_share on pairs trains on the rejected answers too. Use modeling.preference.dpo_share, or data=chat."
-        )
-    if "stream_loss_mask" in loss_inputs and has_weights(on_host(loss_inputs["stream_loss_mask"])):
-        warn_once("loss_share counts each target once, whatever its stream_loss_mask. Weigh hp.target_logprobs by it.")
-    count = loss_inputs["num_items_in_batch"]
-    total, extra, each = _score(model, model_inputs, loss_inputs, summed=True)
-    share = -total / count
+    refuse_bad_answers(loss_inputs)
+    count, weights = loss_inputs["num_items_in_batch"], target_weights(loss_inputs)
+    scores, extra, each = _score(model, model_inputs, loss_inputs, summed=weights is None)
+    share = -(scores if weights is None else (scores * upload(weights, scores.device)).sum()) / count
     if extra is not None and auxiliary:
         share = share + extra * share_of_step(target_ids(loss_inputs), count)
     return share, each
+
+
+def refuse_bad_answers(names: Collection[str]) -> None:
+    """Raise if `loss_inputs` with these keys hold answers that cross-entropy must not be taken on."""
+    if "pairs" in names:
+        raise ConfigError(
+            "The data has pairs, and cross-entropy would teach their rejected answers too. Set data=chat to train on "
+            "the chosen answers alone, or take the loss from hyper_parallel.modeling.preference.dpo_share."
+        )
+    for name in names:
+        if name.lower() in USUAL_KEYS["label"]:
+            raise ConfigError(
+                f"fields.{name} keeps the answers that are labelled bad, and cross-entropy would teach them too. "
+                "Unset it to train on the good answers alone, or build a loss of your own on hp.target_logprobs."
+            )
+
+
+def target_weights(loss_inputs: Mapping[str, Any]) -> torch.Tensor | None:
+    """Each target's `stream_loss_mask`, on the CPU. None if all targets weigh 1."""
+    if "stream_loss_mask" not in loss_inputs:
+        return None
+    weights = on_host(loss_inputs["stream_loss_mask"])[on_host(loss_inputs["shift_labels"]) != IGNORE_INDEX]
+    return weights.float() if (weights != 1).any() else None
 
 
 def target_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:

@@ -9,9 +9,7 @@ import torch
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.logger import warn_once
 from hyper_parallel.distributed_data.device import host_copy, on_host, upload
-from hyper_parallel.modeling.attention import plain_implementation
 from hyper_parallel.modeling.attention_kernels import is_flash
 from hyper_parallel.modeling.linear_head import LogitTransform
 from hyper_parallel.modeling.patch import ForwardPatch
@@ -195,10 +193,11 @@ class PackedCall:
         config: Any = None if inner is None else inner.config.get_text_config()
         advice = "If the model does handle that, call hp.prepare_model(model, form='given')."
         if "cp_token_index" in self.inputs:
-            if inner is not None and plain_implementation(inner, config) is not None:
-                raise ConfigError(f"{name} would attend within one context slice of parallel.cp only. {advice}")
-            warn_once(f"It is not checked that {name} keeps samples apart across the slices of parallel.cp.")
-        elif is_scored and mask is not None and getattr(mask, "ndim", 0) == 4 and inner is not None:
+            raise ConfigError(
+                f"{name} gets one context slice of parallel.cp, and cannot be proven to attend across the slices and "
+                f"within each sample. transformers' own attention does not. {advice}"
+            )
+        if is_scored and mask is not None and getattr(mask, "ndim", 0) == 4 and inner is not None:
             is_local = any(getattr(config, each, None) for each in ("sliding_window", "attention_chunk_size"))
             if (
                 is_local

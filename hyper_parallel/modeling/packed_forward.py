@@ -116,7 +116,7 @@ class PackedForward:
             self._note_kernels(kind)
         return self._finish(output, call, setup)
 
-    @torch.compiler.disable
+    @torch._disable_dynamo
     def _begin(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> tuple[PackedCall, _Setup, Hashable]:
         """Also returns the kind of call if compiled layers meet it for the first time, and otherwise None."""
         request, self.request = self.request, None
@@ -142,11 +142,11 @@ class PackedForward:
         layout = length_class(segments.shape[1]), frozenset(call.inputs)
         return *layout, segments.device, autocast_type(segments.device), self.model.training
 
-    @torch.compiler.disable
+    @torch._disable_dynamo
     def _note_kernels(self, kind: Hashable) -> None:
         self._kernels_by_kind[kind] = frozenset(each.kernel for _, each in choices_in(self.model) if each.kernel)
 
-    @torch.compiler.disable
+    @torch._disable_dynamo
     def _end(self, call: PackedCall) -> None:
         self._set_up(_Setup())
         self._pause_inside(False)
@@ -157,7 +157,7 @@ class PackedForward:
         for packed_forward in filter(None, map(PackedForward.found_on, self._inside)):
             packed_forward._is_paused = is_paused
 
-    @torch.compiler.disable
+    @torch._disable_dynamo
     def _finish(self, output: Any, call: PackedCall | None, setup: _Setup) -> Any:
         # A user's own class of output holds its tensors as attributes.
         is_tree = isinstance(output, torch.Tensor | tuple | list | dict)
@@ -181,7 +181,7 @@ class PackedForward:
         self._set_up(setup)
         torch.autograd.Variable._execution_engine.queue_callback(partial(self._set_up, _Setup()))
 
-    @torch.compiler.disable
+    @torch._disable_dynamo
     def _set_up(self, setup: _Setup) -> None:
         self._setup, segments = setup, setup.segments
         for config in self.configs if self.form.kind == "samples" else ():

@@ -36,10 +36,7 @@ def prepare_model(model: Model, form: str | None = None) -> Model:
         check_choice("form", form, KINDS)
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(f"prepare_model takes a torch.nn.Module, not a {type(model).__name__}.")
-    try:
-        _attach(unwrap(model), form, watches=True)
-    except ProbeError as error:
-        raise ProbeError(f"{error} {_UNCHECKED}") from error.__cause__
+    _attach(unwrap(model), form, watches=True)
     return model
 
 
@@ -85,14 +82,7 @@ def ensure_prepared(model: Any) -> tuple[Any, PackedForward]:
         return model, packed_forward
     # An adapter may have been put around a prepared model, or Liger may have replaced its `forward`.
     watches = any(inner.watches for inner in map(PackedForward.found_on, root.modules()) if inner is not None)
-    try:
-        return model, _attach(root, None, watches)
-    except ProbeError as error:
-        if language_model(root) is not None:
-            raise ProbeError(f"{error} {_UNCHECKED}") from error.__cause__
-        # A model of the user's own may read fields that no probe has.
-        logger.warning("%s So it is not known whether its packed samples see each other. %s", error, _UNCHECKED)
-        return model, PackedForward(root, Form("given"), watches=False)
+    return model, _attach(root, None, watches)
 
 
 class _Function(torch.nn.Module):
@@ -108,7 +98,10 @@ _as_module = lru_cache(maxsize=1)(_Function)
 
 
 def _attach(model: torch.nn.Module, kind: str | None, watches: bool) -> PackedForward:
-    form = Form("given") if kind == "given" else _agree(model, kind, _prove(model, kind))
+    try:
+        form = Form("given") if kind == "given" else _agree(model, kind, _prove(model, kind))
+    except ProbeError as error:
+        raise ProbeError(f"{error} {_UNCHECKED}") from error.__cause__
     logger.info("Prepared %s: %s.", type(language_model(model) or model).__name__, form)
     return PackedForward(model, form, watches)
 

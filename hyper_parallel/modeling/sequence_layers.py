@@ -29,7 +29,7 @@ def is_per_token(value: Any, shape: tuple[int, int]) -> bool:
     return torch.is_tensor(value) and value.shape[:2] == shape
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def run_by_sample(
     layer: torch.nn.Module, segments: Segments, fused: bool, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
@@ -148,7 +148,7 @@ def _in_rows(forward: Callable[..., Any], rows: SampleRows, leaves: list[Any], s
     return tree_map(join, *outputs)
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def rotate_by_sample(
     segments: Segments, forward: Callable[..., Any], x: Any, position_ids: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.text.conversation.names import USUAL_KEYS
+from hyper_parallel.modeling.loss import refuse_bad_answers
 from hyper_parallel.modeling.preference import REFERENCE_FIELDS, dpo_share
 from hyper_parallel.trainer.launch.ranks import add_up
 
@@ -50,11 +49,8 @@ class Dpo:
 def choose_dpo(loader: Any, model: torch.nn.Module, beta: float) -> Dpo | None:
     """A `Dpo` if the data has pairs. It warns of `fields` that the loop will not use, and refuses a label."""
     fields, has_pairs = loader.reader.fields.extras, loader.source.has_pairs
-    for name in (name for name in fields if name.lower() in USUAL_KEYS["label"] and not has_pairs):
-        raise ConfigError(
-            f"fields.{name} keeps the answers that are labelled bad, and this loop would train on them. "
-            "Unset it, or use a loss of your own."
-        )
+    if not has_pairs:
+        refuse_bad_answers(fields)
     reads_reference = has_pairs and all(name in fields for name in REFERENCE_FIELDS)
     if unused := [name for name in fields if not (reads_reference and name in REFERENCE_FIELDS)]:
         logger.warning(

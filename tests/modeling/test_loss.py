@@ -6,6 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import hyper_parallel as hp
+from hyper_parallel.batching.collate_fn import RowCollator
+from hyper_parallel.batching.get_batch import GetBatch
+from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.indexed import IndexedWriter
 from hyper_parallel.modeling.prepare import form_of
@@ -173,10 +176,21 @@ def test_a_graph_that_is_kept_gives_its_gradient_again():
     assert distance(gradient_of(model, [loss]), gradient_alone(model)) < 1e-4
 
 
-def test_weights_that_the_loss_does_not_use_are_told_of(logged):
-    rows = [[{"input_ids": np.arange(1, 4), "labels": np.arange(1, 4), "stream_loss_mask": [1, 0.5, 1]}]]
-    hp.loss_share(tiny_model("llama"), *micro_batches(rows, 1)[0])
-    assert any("stream_loss_mask" in message for message in logged)
+@pytest.mark.parametrize(("family", "flatten"), [("llama", False), ("llama", True), ("bloom", False)])
+def test_a_stream_loss_mask_weighs_each_target_and_its_zeros_leave_the_steps_count(family, flatten):
+    random, model = np.random.default_rng(0), tiny_model(family)
+    samples = [{"input_ids": random.integers(3, 90, size)} for size in (9, 14, 5, 12)]
+    for sample in samples[:3]:
+        sample["stream_loss_mask"] = random.choice([0, 0.25, 1, 3], len(sample["input_ids"]))
+    weights = np.concatenate([each.get("stream_loss_mask", np.ones(12))[1:] for each in samples])
+    alone = logprobs_alone(model, [[{"input_ids": each["input_ids"], "labels": each["input_ids"]} for each in samples]])
+    expected = gradient_of(model, [-(alone * torch.tensor(weights)).sum() / np.count_nonzero(weights)])
+    if flatten:
+        batch = RowCollator()([FieldPacker()(row, 24) for row in (samples[:2], samples[2:])])
+        batches = [GetBatch(flatten=True)(batch | {"num_items_in_batch": np.count_nonzero(weights)})]
+    else:
+        batches = hp.pack_step(samples, 24).batches(0)
+    assert distance(gradient_of(model, (hp.loss_share(model, *batch) for batch in batches)), expected) < 1e-4
 
 
 def test_sums_by_sample_name_the_option_that_they_need():

@@ -152,13 +152,21 @@ def test_a_model_that_reads_ahead_is_refused():
         packed_logprobs(model)
 
 
-def test_a_model_that_cannot_be_tried_says_so(logged):
+def test_a_model_that_cannot_be_tried_is_refused_until_its_user_vouches_for_it():
     model = Own(lambda hidden, inputs: hidden * inputs["gain"])
-    with pytest.raises(ConfigError, match=r"could not be tried.*gain.*form='given'"):
-        hp.prepare_model(model)
     model_inputs, loss_inputs = micro_batches(ROWS, 1)[0]
-    assert hp.loss_share(model, model_inputs | {"gain": 1}, loss_inputs) > 0
-    assert len(logged) == 1 and "not known whether its packed samples see each other" in logged[0]
+    batch = model_inputs | {"gain": 1}, loss_inputs
+    for call in (hp.prepare_model, lambda model: hp.loss_share(model, *batch)):
+        with pytest.raises(ConfigError, match=r"could not be tried.*gain.*form='given'"):
+            call(model)
+    assert hp.loss_share(hp.prepare_model(model, form="given"), *batch) > 0
+
+
+def test_a_context_slice_reaches_a_model_of_the_users_own_only_if_they_vouch_for_it():
+    model, (batch, _) = Own(lambda hidden, _: hidden), micro_batches(ROWS, 2, cp_size=2)
+    with pytest.raises(ConfigError, match=r"one context slice of parallel\.cp.*form='given'"):
+        hp.loss_share(model, *batch)
+    assert hp.loss_share(hp.prepare_model(model, form="given"), *batch) > 0
 
 
 def with_adapter(model, method):

@@ -56,8 +56,8 @@ def test_what_the_loop_would_misuse_or_ignore_is_said(tmp_path, logged):
     assert any("does not use fields.number" in message for message in logged)
     with hp.build_dataloader(hp.compose_config(PAIRS)) as loader:
         model_inputs, loss_inputs = loader.get_batch(next(iter(loader)))
-    hp.loss_share(tiny_model("llama", vocab_size=1000), model_inputs, loss_inputs)
-    assert any("trains on the rejected answers too" in message for message in logged)
+    with pytest.raises(ConfigError, match=r"rejected answers too.*data=chat.*dpo_share"):
+        hp.loss_share(tiny_model("llama", vocab_size=1000), model_inputs, loss_inputs)
     with pytest.raises(ConfigError, match=r"set \+fields\.ref_chosen_logps=sample"):
         dpo_share(None, None, model_inputs, loss_inputs)
 

@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.logger import logger
-from hyper_parallel.modeling.loss import loss_share
+from hyper_parallel.modeling.loss import loss_share, refuse_bad_answers, target_weights
 from hyper_parallel.modeling.prepare import ensure_prepared, prepare_model
 from hyper_parallel.trainer.feed import check_even_steps, check_ranks, over_epochs
 from hyper_parallel.trainer.losses import validation_loss
@@ -49,8 +49,8 @@ class PackedTrainer(Trainer):
     `per_device_train_batch_size` has no effect, so the Trainer's samples per second mean nothing. Neither has
     `compute_metrics`, and `predict()` is refused. `label_smoothing_factor` and `compute_loss_func` make logits
     for every token, and the function must divide its sum by `num_items_in_batch`. A subclass's `compute_loss` finds all
-    of `loss_inputs`, such as pairs and fields, in `inputs.loss_inputs`. `use_liger_kernel` gives the model Liger's
-    layers, and not its loss.
+    of `loss_inputs`, such as pairs and fields, in `inputs.loss_inputs`, and serves `evaluate()` too. Without one, pairs
+    and answers that are labelled bad are refused. `use_liger_kernel` gives the model Liger's layers, and not its loss.
     """
 
     def __init__(
@@ -59,6 +59,8 @@ class PackedTrainer(Trainer):
         check_ranks(loader, args.world_size)
         check_even_steps(loader, "PackedTrainer")
         _check_options(args, options)
+        if type(self).compute_loss is PackedTrainer.compute_loss:
+            refuse_bad_answers([*loader.reader.fields.extras, *["pairs"] * loader.source.has_pairs])
         if args.gradient_accumulation_steps not in (1, loader.micro_batches_per_step):
             raise ConfigError(
                 f"gradient_accumulation_steps={args.gradient_accumulation_steps}, but a step of the loader has "
@@ -109,12 +111,17 @@ class PackedTrainer(Trainer):
         model_inputs = {name: value for name, value in inputs.items() if name not in _LOSS_KEYS}
         loss_inputs = inputs.loss_inputs if isinstance(inputs, _Batch) else {}
         loss_inputs = loss_inputs | {name: inputs[name] for name in _LOSS_KEYS if name in inputs}
-        return self._share(model, model_inputs, loss_inputs, auxiliary=True) * self.loader.dp_size
+        return self._share(model, model_inputs, loss_inputs) * self.loader.dp_size
 
-    def _share(self, model: Any, model_inputs: Any, loss_inputs: Any, auxiliary: bool) -> torch.Tensor:
+    def _share(self, model: Any, model_inputs: Any, loss_inputs: Any) -> torch.Tensor:
         if self.compute_loss_func is None and self.label_smoother is None:
-            return loss_share(model, model_inputs, loss_inputs, auxiliary=auxiliary)
+            return loss_share(model, model_inputs, loss_inputs, auxiliary=self.model.training)
         option = "label_smoothing_factor" if self.compute_loss_func is None else "compute_loss_func"
+        refuse_bad_answers(loss_inputs)
+        if target_weights(loss_inputs) is not None:
+            raise ConfigError(
+                f"{option} would ignore the weights in stream_loss_mask. Unset it, or override compute_loss."
+            )
         if "shift_labels" not in loss_inputs:
             raise ConfigError(f"{option} needs a label for each token. Set packing.share_prefixes=false.")
         _prepare(model, is_called=True)
@@ -135,8 +142,9 @@ class PackedTrainer(Trainer):
             raise ConfigError("There is nothing to evaluate on. Give PackedTrainer a valid_loader.")
 
         def share(model_inputs: Any, loss_inputs: Any) -> torch.Tensor:
-            inputs = self._prepare_inputs(model_inputs), self._prepare_inputs(loss_inputs)
-            return self._share(self.model, *inputs, auxiliary=False)
+            inputs = self._prepare_inputs(_Batch.of(model_inputs, loss_inputs))
+            count = inputs["num_items_in_batch"]
+            return self.compute_loss(self.model, inputs, num_items_in_batch=count) / self.loader.dp_size
 
         self.model.eval()
         loss = validation_loss(self.eval_dataset.loader if eval_dataset is None else eval_dataset, share)
@@ -175,6 +183,12 @@ class _Batch(dict[str, Any]):
 
     loss_inputs: dict[str, Any]
 
+    @classmethod
+    def of(cls, model_inputs: dict[str, Any], loss_inputs: dict[str, Any]) -> "_Batch":
+        inputs = cls(model_inputs | {name: loss_inputs[name] for name in _LOSS_KEYS if name in loss_inputs})
+        inputs.loss_inputs = loss_inputs
+        return inputs
+
 
 class _Inputs:
     def __init__(self, loader: Any) -> None:
@@ -182,10 +196,7 @@ class _Inputs:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for batch in over_epochs(self.loader):
-            model_inputs, loss_inputs = self.loader.get_batch(batch)
-            inputs = _Batch(model_inputs | {name: loss_inputs[name] for name in _LOSS_KEYS if name in loss_inputs})
-            inputs.loss_inputs = loss_inputs
-            yield inputs
+            yield _Batch.of(*self.loader.get_batch(batch))
 
 
 class _FollowLoader(TrainerCallback):

@@ -18,6 +18,7 @@ from hyper_parallel.trainer.launch.ranks import add_up
 from hyper_parallel.trainer.models import build_tiny_model
 from tests.examples.training import samples_of, weights
 from tests.runs import SMALL
+from tests.trainer.test_objective import PAIRS
 
 pytestmark = pytest.mark.slow
 SGD = {"optim": "sgd", "learning_rate": 0.5, "lr_scheduler_type": "constant", "max_grad_norm": 0, "use_cpu": True}
@@ -110,6 +111,32 @@ def test_options_that_would_have_no_effect_are_refused_or_named(tmp_path, logged
             PackedTrainer(trainer.model, SFTConfig(tmp_path, use_cpu=True, **{name: value}), loader=trainer.loader)
     PackedTrainer(trainer.model, SFTConfig(tmp_path, use_cpu=True, bf16=False, max_length=77), loader=trainer.loader)
     assert [line.split()[0] for line in logged if "no effect" in line] == ["compute_metrics", "max_length"]
+
+
+@pytest.mark.parametrize("kind", ["pairs", "labelled"])
+def test_bad_answers_are_refused_unless_a_subclass_has_a_loss_for_them(tmp_path, kind):
+    from transformers import TrainingArguments
+
+    from hyper_parallel.trainer.adapters.transformers import PackedTrainer
+
+    class Own(PackedTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return torch.tensor(2.0 if {"pairs", "label"} & inputs.loss_inputs.keys() else 0.0)
+
+    class Delegating(PackedTrainer):
+        def compute_loss(self, *arguments, **options):
+            return super().compute_loss(*arguments, **options)
+
+    labelled = [{"input_ids": [3, 4, 5], "label": number % 2 == 0} for number in range(8)]
+    overrides = PAIRS if kind == "pairs" else ["data=text", "+fields.label=sample"]
+    with hp.build_dataloader(hp.compose_config(overrides), dataset=None if kind == "pairs" else labelled) as loader:
+        model = build_tiny_model(vocab_size=1000, hidden_size=8, layers=1)
+        args = TrainingArguments(tmp_path, **SGD, max_steps=1, label_smoothing_factor=0.1 * (kind == "labelled"))
+        with pytest.raises(ConfigError, match="cross-entropy would teach"):
+            PackedTrainer(model, args, loader=loader)
+        assert Own(model, args, loader=loader).evaluate(loader)["eval_loss"] >= 2
+        with pytest.raises(ConfigError, match="cross-entropy would teach"):
+            Delegating(model, args, loader=loader).train()
 
 
 def test_sums_over_ranks_are_taken_where_the_process_group_can(monkeypatch):

@@ -14,7 +14,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hyper_parallel as hp
-from hyper_parallel.data.text import build_chat_template, build_tokenizer
+from hyper_parallel.data.text import build_tokenizer
+from hyper_parallel.trainer.serving import keep_chat_template
 
 
 @torch.no_grad()
@@ -51,9 +52,7 @@ def finetune(data, output, name, template, steps, lr, overrides):
         print(f"held-out loss after:  {held_out_loss(model, valid):.4f}")
 
     tokenizer = build_tokenizer(name)
-    if template:
-        # The model must be served with the template that it was trained on.
-        tokenizer.chat_template = build_chat_template(template, tokenizer).source
+    keep_chat_template(model, tokenizer, loader.source)  # the model must be served as it was trained
     model.save_pretrained(output)
     tokenizer.save_pretrained(output)
 

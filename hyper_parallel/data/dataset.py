@@ -89,7 +89,8 @@ class RowLimits(NamedTuple):
 class Dataset(ABC):
     """What every dataset can tell the trainer. It pickles without open files, for workers.
 
-    - `vocab_size`, `pad_id`, `tokenizer_name`, `vocab_fingerprint`, `media_token_ids`: its `Vocabulary`, fact by fact.
+    - `vocab_size`, `pad_id`, `tokenizer_name`, `vocab_fingerprint`, `media_token_ids`, `chat_templates`: its
+      `Vocabulary`, fact by fact.
     - `media_layout`: what batches must know of its media, if it has any.
     - `skipped_records`: bad records that `data.on_error=skip` passed over before training.
     - `corpus`: the `RecordCorpus` that it was made from, where a built-in transform gave plain samples.
@@ -114,6 +115,7 @@ class Dataset(ABC):
     tokenizer_name: str | None = None
     vocab_fingerprint: str | None = None
     media_token_ids: Mapping[int, int] | None = None
+    chat_templates: Sequence[Any] | None = None
     media_layout: MediaLayout | None = None
     skipped_records: int = 0
     corpus: Any = None

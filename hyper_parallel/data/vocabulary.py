@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.hashing import fingerprint
 
 # Each fact's name on a dataset and in a manifest.
-ATTRIBUTES = ("vocab_size", "pad_id", "tokenizer_name", "vocab_fingerprint", "media_token_ids")
+ATTRIBUTES = ("vocab_size", "pad_id", "tokenizer_name", "vocab_fingerprint", "media_token_ids", "chat_templates")
 
 
 @contextmanager
@@ -61,6 +61,7 @@ class Vocabulary(NamedTuple):
     - `name`: a hub name or a folder.
     - `fingerprint`: of the base vocabulary, without added tokens.
     - `media_token_ids`: placeholder id to the model's own id.
+    - `chat_templates`: each different one that rendered the data, as a tokenizer's `chat_template` would hold it.
     """
 
     size: int | None = None
@@ -68,6 +69,7 @@ class Vocabulary(NamedTuple):
     name: str | None = None
     fingerprint: str | None = None
     media_token_ids: Mapping[int, int] | None = None
+    chat_templates: Sequence[Any] | None = None
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Any) -> "Vocabulary":
@@ -112,6 +114,7 @@ class Vocabulary(NamedTuple):
                 return values[0] if len(set(values)) == 1 else None
             return next((value for value in values if value is not None), None)
 
+        templates = {fingerprint(each): each for part in parts.values() for each in part.chat_templates or ()}
         sizes = [part.size for part in parts.values() if part.size is not None]
         return cls(
             max(sizes) if len(sizes) == len(parts) else None,
@@ -119,6 +122,7 @@ class Vocabulary(NamedTuple):
             shared([part.name for part in parts.values()]),
             next(iter(owners), None),
             {placeholder: token for placeholder, (token, _) in media.items()} or None,
+            list(templates.values()) or None,
         )
 
 

@@ -13,21 +13,19 @@ from hyper_parallel.data.disk import publish
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.fields import layout_of
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.text.chat_template import build_chat_template
+from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_template
 from hyper_parallel.data.vocabulary import is_tokenizer
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.config.data import configured_template, configured_tokenizer
+from hyper_parallel.trainer.serving import keep_chat_template, trained_template
 
 
 def export_model(model: Any, folder: Path, args: Any, dataset: Dataset, weights: Any = None) -> Path:
     """Write the folder atomically, replacing an earlier one. For a sharded model, pass its gathered `weights`."""
     partial, old = folder.with_name(".model.partial"), folder.with_name(".model.old")
     tokenizer, processor = _assets(model, args, dataset)
-    if tokenizer is not None and (template := _template(args, tokenizer)) is not None:
-        tokenizer.chat_template = template
-        if processor is not None:
-            processor.chat_template = processor.tokenizer.chat_template = template
-        _stop_at_end_of_turn(model, tokenizer)
+    if tokenizer is not None:
+        keep_chat_template(model, processor or tokenizer, dataset, template_to_export(args, dataset))
     try:
         for stale in (partial, old):
             shutil.rmtree(stale, ignore_errors=True)
@@ -43,6 +41,20 @@ def export_model(model: Any, folder: Path, args: Any, dataset: Dataset, weights:
     except (OSError, SafetensorError) as error:
         raise StateError(f"Cannot write {folder}: {error}. Free some space, and run the same command again.") from error
     return folder
+
+
+def check_export(args: Any, dataset: Dataset, is_resumed: bool) -> None:
+    """Raise before training what `export_model` would raise about the chat template. A resumed run is only warned."""
+    try:
+        if (named := args.train.get("export_template")) is None:
+            trained_template(dataset, "train.export_template")
+        elif is_tokenizer(tokenizer := configured_tokenizer(LoaderParts(args).data, args)):
+            media = layout_of(dataset).processor
+            build_chat_template(named, tokenizer if media is None else media.processor)
+    except ConfigError as error:
+        if not is_resumed:
+            raise
+        logger.warning("The run will save checkpoints, but no model. %s", error)
 
 
 def _assets(model: Any, args: Any, dataset: Dataset) -> tuple[Any, Any]:
@@ -78,21 +90,11 @@ def _save_processor(processor: Any, folder: Path) -> None:
         (folder / file).write_text(json.dumps(video, indent=2), encoding="utf-8")
 
 
-def _template(args: Any, tokenizer: Any) -> Any:
-    """The source of the template that was trained on, where that is not the tokenizer's own."""
-    parts = LoaderParts(args)
-    named = {name: configured_template(config, args) for name, config in (parts.sources or {"": parts.data}).items()}
-    sources = {name: build_chat_template(given, tokenizer).source for name, given in named.items() if given is not None}
-    if len(set(map(str, sources.values()))) > 1:
-        logger.warning("The sources use different chat templates. The model is saved with that of %s.", min(sources))
-    return sources[min(sources)] if sources else None
-
-
-def _stop_at_end_of_turn(model: Any, tokenizer: Any) -> None:
-    """Add the chat template's end-of-turn token to the tokens at which generation stops."""
-    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
-    ending = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("Goodbye")[2].strip()
-    ids, stops = tokenizer.encode(ending, add_special_tokens=False), model.generation_config.eos_token_id
-    stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
-    if ids and ids[0] in tokenizer.get_added_vocab().values() and ids[0] not in stops:
-        model.generation_config.eos_token_id = [*stops, ids[0]]
+def template_to_export(args: Any, dataset: Dataset) -> Any:
+    """`train.export_template`, or else the one that the data was rendered with. None if the data has no chats."""
+    if (template := args.train.get("export_template") or trained_template(dataset, "train.export_template")) is None:
+        # A user's own builder or transform, and data that an older release prepared, do not tell theirs.
+        parts = LoaderParts(args)
+        named = (configured_template(config, args) for config in (*parts.sources.values(), parts.data))
+        template = next((each for each in named if each not in (None, NO_TEMPLATE)), None)
+    return template

@@ -17,7 +17,7 @@ from hyper_parallel.distributed_data.stats import shares_of
 from hyper_parallel.distributed_data.topology import Topology
 from hyper_parallel.modeling.attention_kernels import is_flash
 from hyper_parallel.modeling.limits import ModelLimits
-from hyper_parallel.tasks.export import export_model
+from hyper_parallel.tasks.export import check_export, export_model
 from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, refuse, report_repeats
 from hyper_parallel.trainer.build import build_dataloader
 from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint, save_shards
@@ -65,6 +65,8 @@ def run(args: DictConfig) -> dict[str, Any]:
         loader = _open_loader(args, "train", loaders)
         if checkpoint is not None:
             _resume(loader, checkpoint, is_implied=config.resume is None)
+        if exports := model_target.callable is build_pretrained_model:
+            check_export(args, loader.source, is_resumed=checkpoint is not None)
         check_counts_tokens(loader, config)
         refuse(from_rank_zero(report_repeats(loader, config) if global_rank() == 0 else None))
         valid_loader = _open_valid_loader(args, loaders) if has_model and config.eval_steps != 0 else None
@@ -83,7 +85,6 @@ def run(args: DictConfig) -> dict[str, Any]:
             )
         with StopRequest() as stop, heartbeat(loader.exchange_timeout):
             summary = _train(loop, valid_loader, folder, stop, began)
-            exports = model_target.callable is build_pretrained_model
             weights = whole_weights(model) if exports and is_sharded(model) else None
             if global_rank() == 0:
                 if exports:

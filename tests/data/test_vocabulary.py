@@ -56,7 +56,7 @@ def test_corpora_of_different_vocabularies_are_not_read_together(folders, data):
 
 def test_a_merge_keeps_what_holds_for_every_part():
     parts = {"a": Vocabulary(10, 0, "x", "f", {-200: 7}), "b": Vocabulary(12, None, "x", None, {-300: 8})}
-    assert Vocabulary.merge(parts) == (12, None, "x", "f", {-200: 7, -300: 8})
+    assert Vocabulary.merge(parts) == (12, None, "x", "f", {-200: 7, -300: 8}, None)
     assert Vocabulary.merge(parts | {"c": Vocabulary()}, unanimous=False)[:3] == (None, 0, "x")
     with pytest.raises(ConfigError, match="a gives the media placeholder -200 the id 7, and c the id 9"):
         Vocabulary.merge(parts | {"c": Vocabulary(media_token_ids={-200: 9})})

@@ -192,6 +192,7 @@ class Manifest:
     errors: list[str]
     shards: list[ManifestShard]
     vocab_fingerprint: str | None = None
+    chat_templates: list[Any] | None = None
 
     def totals(self) -> dict[str, int]:
         names = ("records", "documents", "tokens", "targets", "dropped", "skipped")

@@ -17,6 +17,7 @@ from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights, split_paths, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
+from hyper_parallel.data.text.chat_template import templates_of
 from hyper_parallel.data.text.corpus import warn_of_unused
 from hyper_parallel.data.transform import Transform, skip_limit
 from hyper_parallel.data.vocabulary import Vocabulary
@@ -143,7 +144,7 @@ def build_omni_dataset(
     dataset = OmniDataset(measured, layout, split=split, split_name=split_name)
     sides = {"input": inputs, "output": outputs}
     media = {TYPE2INDEX[side][modality]: token for side, ids in sides.items() for modality, token in ids.items()}
-    known = Vocabulary.of_tokenizer(tokenizer)
+    known = Vocabulary.of_tokenizer(tokenizer)._replace(chat_templates=templates_of(transform))
     size = known.size and max([known.size, *(token + 1 for token in media.values())])
     # A model would look for features behind padding that has a placeholder's id.
     pad_id = None if known.pad_id in inputs.values() else known.pad_id

@@ -79,10 +79,11 @@ class Preparation:
         pad_id: int | None = None,
         tokenizer_name: str | None = None,
         vocab_fingerprint: str | None = None,
+        chat_templates: Any = None,
     ) -> None:
         self.source, self.transform, self.max_skipped = source, transform, max_skipped
         self.vocab_size, self.pad_id, self.tokenizer_name = vocab_size, pad_id, tokenizer_name
-        self.vocab_fingerprint = vocab_fingerprint
+        self.vocab_fingerprint, self.chat_templates = vocab_fingerprint, chat_templates
         self.storage = storage or Storage()
         self.notes: Counter[str] = Counter()
         self._transform, self._skip_limit = Transform(transform), SkipLimit(max_skipped)
@@ -307,7 +308,9 @@ class Preparation:
         errors = [error for receipt in receipts for error in receipt.errors][:NAMED_ERRORS]
         vocab_size = max([self.vocab_size or 1, *(receipt.largest_id + 1 for receipt in receipts)])
         tokenizer = vocab_size, self.pad_id, self.tokenizer_name
-        manifest = Manifest(self.key, *tokenizer, self.source.names, errors, shards, self.vocab_fingerprint)
+        manifest = Manifest(
+            self.key, *tokenizer, self.source.names, errors, shards, self.vocab_fingerprint, self.chat_templates
+        )
         self._check(manifest)
         if self._transform.record_warnings and all(receipt.reading == READING_VERSION for receipt in receipts):
             notes = sum((Counter(receipt.notes) for receipt in receipts), Counter[str]())

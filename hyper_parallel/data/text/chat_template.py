@@ -199,6 +199,13 @@ class ChatTemplate:
                 "so last answers do not teach the model to stop."
             )
 
+    def ends_of_turn(self) -> list[str]:
+        """The texts at which generation should stop. There are none if the template's turns cannot be told apart."""
+        try:
+            return list(dict.fromkeys(stop for renderer in self._renderers for stop in renderer.layout.final_stops))
+        except ConfigError:
+            return []
+
     def render(self, conversation: Conversation, train_on: str = "assistant") -> Rendering:
         """Return the conversation's text and its target spans.
 
@@ -305,11 +312,19 @@ def build_chat_template(
     return ChatTemplate(tokenizer, source, date=date, options=options)
 
 
+def templates_of(transform: Any) -> list[Any] | None:
+    """For `Vocabulary.chat_templates`: the source of a transform's `template`, if it has one."""
+    template = getattr(transform, "template", None)
+    return [template.source] if isinstance(template, ChatTemplate) else None
+
+
 def _text_tokenizer(tokenizer: Any) -> Any:
     return tokenizer if hasattr(tokenizer, "convert_ids_to_tokens") else getattr(tokenizer, "tokenizer", tokenizer)
 
 
-def _read_source(given: Any, tokenizer: Any) -> str:
+def _read_source(given: Any, tokenizer: Any) -> Any:
+    if isinstance(given, Mapping):  # a tokenizer's several templates, by name
+        return given
     if not isinstance(given, str | Path):
         raise ConfigError(f"{_OPTION} must be a name, a file, Jinja source or a ChatTemplate, not {given!r:.80}.")
     given = str(given)

@@ -28,7 +28,7 @@ from hyper_parallel.data.prepare.scan import check_totals, report_totals
 from hyper_parallel.data.splits import SplitWeights, split_paths, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_fingerprint
-from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_template
+from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_template, templates_of
 from hyper_parallel.data.text.field_columns import WithFields
 from hyper_parallel.data.text.preference import build_preference_transform
 from hyper_parallel.data.text.preview import Preview, log_preview, preview_records
@@ -151,7 +151,8 @@ class RecordCorpus:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Transform(self.transform).vocabulary or Vocabulary.of_tokenizer(self._tokenizer)
+        known = Transform(self.transform).vocabulary or Vocabulary.of_tokenizer(self._tokenizer)
+        return known._replace(chat_templates=known.chat_templates or templates_of(self._bare_transform))
 
     def _with_vocabulary(self, dataset: Dataset) -> Dataset:
         """Declare the current vocabulary. The stored name and pad token may be stale, as the cache key omits them."""
@@ -189,6 +190,7 @@ class RecordCorpus:
             pad_id=self.vocabulary.pad_id,
             tokenizer_name=self.vocabulary.name,
             vocab_fingerprint=self.vocabulary.fingerprint,
+            chat_templates=self.vocabulary.chat_templates,
         )
 
     def _keeps_whole_samples(self) -> bool:

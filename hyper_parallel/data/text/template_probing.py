@@ -286,6 +286,8 @@ class TurnLayout:
             before_result = (_between(returned, VALUE, RESULT) or "").removeprefix(after_call)
             stops = [_first_tag(closing_earlier or ""), _first_tag(before_result) if after_call else ""]
         self.stops = sorted(set(stops) - {""}, key=lambda stop: (-len(stop), stop))
+        # In gpt-oss, the stop of earlier turns also stands between reasoning and answer, where generation must go on.
+        self.final_stops = [stop for stop in self.stops if stop not in (_between(reasoned, REASONED, ANSWERED) or "")]
         self._stop = re.compile("|".join(map(re.escape, self.stops)) or "(?!)")
 
     def _without_prompt(self, closing: str) -> str:

@@ -10,11 +10,14 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError, StateError
+from hyper_parallel.data.fields import layout_of
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.text.build_tokenizer import build_tokenizer
 from hyper_parallel.modeling.loss import loss_share, refuse_bad_answers, target_weights
 from hyper_parallel.modeling.prepare import ensure_prepared, prepare_model
 from hyper_parallel.trainer.feed import check_even_steps, check_ranks, over_epochs
 from hyper_parallel.trainer.losses import validation_loss
+from hyper_parallel.trainer.serving import keep_chat_template, trained_template
 
 STATE_KEY = "hyper_parallel_loader"
 _LOSS_KEYS = ("shift_labels", "num_items_in_batch")
@@ -51,10 +54,21 @@ class PackedTrainer(Trainer):
     for every token, and the function must divide its sum by `num_items_in_batch`. A subclass's `compute_loss` finds all
     of `loss_inputs`, such as pairs and fields, in `inputs.loss_inputs`, and serves `evaluate()` too. Without one, pairs
     and answers that are labelled bad are refused. `use_liger_kernel` gives the model Liger's layers, and not its loss.
+
+    `processing_class`, by default the data's tokenizer, is given the data's chat template, and the model's
+    `generation_config` its end of turn. Both are saved with the model. Where sources have different templates,
+    `chat_template` names the one to save.
     """
 
     def __init__(
-        self, model: Any, args: TrainingArguments, *, loader: Any, valid_loader: Any = None, **options: Any
+        self,
+        model: Any,
+        args: TrainingArguments,
+        *,
+        loader: Any,
+        valid_loader: Any = None,
+        chat_template: Any = None,
+        **options: Any,
     ) -> None:
         check_ranks(loader, args.world_size)
         check_even_steps(loader, "PackedTrainer")
@@ -78,6 +92,9 @@ class PackedTrainer(Trainer):
             # Liger's loss would replace the prepared `forward`, and `loss_share` already does its job.
             args.liger_kernel_config = (args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False}
         self.loader = loader
+        self._chat_template = chat_template or trained_template(loader.source, "PackedTrainer's chat_template")
+        if self._chat_template is not None and options.get("processing_class") is None:
+            options["processing_class"] = _tokenizer_of(loader.source)
         if model is not None:
             _prepare(model, bool(args.label_smoothing_factor or options.get("compute_loss_func")))
         super().__init__(model, args, eval_dataset=None if valid_loader is None else _Inputs(valid_loader), **options)
@@ -89,6 +106,15 @@ class PackedTrainer(Trainer):
         # With this, and a count from get_batch_samples, the Trainer takes the loss as already weighted.
         self.model_accepts_loss_kwargs = True
         self.add_callback(_FollowLoader(loader, epoch_steps))
+        keep_chat_template(self.model, self.processing_class, loader.source, self._chat_template)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        # `model_init` makes a new model for each run.
+        keep_chat_template(self.model, self.processing_class, self.loader.source, self._chat_template)
+        super()._save(output_dir, state_dict)
+        config = getattr(self.model, "generation_config", None)
+        if self._chat_template is not None and config is not None and self.args.should_save:
+            config.save_pretrained(output_dir or self.args.output_dir)  # PEFT saves none with an adapter
 
     def get_train_dataloader(self) -> Any:
         # With no length, so that an epoch ends when the loader's does.
@@ -162,6 +188,16 @@ def _prepare(model: Any, is_called: bool) -> None:
     """With `is_called`, a loss calls the model directly, so the model must keep samples apart in every call."""
     if not ensure_prepared(model)[1].watches and is_called:
         prepare_model(model)
+
+
+def _tokenizer_of(dataset: Any) -> Any:
+    """The processor or tokenizer that made the dataset, to be saved with its chat template."""
+    if (media := layout_of(dataset).processor) is not None:
+        return media.processor
+    tokenizer = dataset.tokenizer_name and build_tokenizer(dataset.tokenizer_name)
+    if not tokenizer or len(tokenizer) != dataset.vocab_size:
+        raise ConfigError("The data's chat template must be saved with its tokenizer. Pass that as processing_class.")
+    return tokenizer
 
 
 def _check_options(args: TrainingArguments, options: dict[str, Any]) -> None:

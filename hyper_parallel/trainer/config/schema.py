@@ -37,6 +37,7 @@ class TrainConfig:
     max_tokens: float | None = None
     loggers: list[str] = field(default_factory=list)
     compile: bool = False
+    export_template: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_steps", "epochs", "save_every", "keep_checkpoints", "eval_every"):

@@ -139,6 +139,25 @@ def test_bad_answers_are_refused_unless_a_subclass_has_a_loss_for_them(tmp_path,
             Delegating(model, args, loader=loader).train()
 
 
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_the_saved_model_has_the_template_that_it_trained_on_and_stops_at_its_end(tmp_path, cache_dir, has_adapter):
+    import peft
+    from transformers import AutoTokenizer, GenerationConfig, TrainingArguments
+
+    from hyper_parallel.trainer.adapters.transformers import PackedTrainer
+
+    cfg = hp.compose_config(["data=chat", "data.model_assets.chat_template=chatml", f"cache_dir={cache_dir}"])
+    tokenizer = AutoTokenizer.from_pretrained(demo_tokenizer(cache_dir))
+    model, options = build_tiny_model(vocab_size=len(tokenizer), hidden_size=8, layers=1), {}
+    if has_adapter:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+        options = {"processing_class": tokenizer}
+    with hp.build_dataloader(cfg) as loader:
+        PackedTrainer(model, TrainingArguments(tmp_path, **SGD, max_steps=1), loader=loader, **options).save_model()
+    assert "<tool_call>" in AutoTokenizer.from_pretrained(tmp_path).chat_template
+    assert GenerationConfig.from_pretrained(tmp_path).eos_token_id == [tokenizer.convert_tokens_to_ids("<|im_end|>")]
+
+
 def test_sums_over_ranks_are_taken_where_the_process_group_can(monkeypatch):
     """No GPU is at hand, so `meta` stands for the only device of a group that has no CPU backend."""
     devices = []

@@ -53,7 +53,7 @@ def main():
         seconds = best_seconds([*peers.values(), *ours.values()], repeats=4, clock=clock)
     rates = [batches * ROWS * SEQ_LEN] * len(peers) + [tokens] * len(ours)
     rates = rates / seconds
-    print(f"{documents:,} documents, {tokens / 1e6:.0f}M tokens; target: at least 8x")
+    print(f"{documents:,} documents, {tokens / 1e6:.0f}M tokens; target: at least 10x")
     for name, rate in zip([*peers, *ours], rates, strict=True):
         print(f"{name:<42}{rate / 1e6:7.1f}M tokens/s{rate / rates[: len(peers)].max():7.1f}x")
 

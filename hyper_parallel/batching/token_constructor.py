@@ -56,16 +56,12 @@ def _fill(
             to_ids, to_labels = ids[row, column:stop], labels[row, column:stop]
             to_positions = positions[row, column:stop]
             for at in range(len(source)):
-                to_ids[at] = source[at]
+                token = np.int64(source[at])
+                to_ids[at], to_labels[at], to_positions[at] = token, token, at
             if len(mask):
                 allowed = mask[offsets[sample] : offsets[sample + 1]]
                 for at in range(len(source)):
-                    to_labels[at] = np.int64(source[at]) if allowed[at] else IGNORE_INDEX
-            else:
-                for at in range(len(source)):
-                    to_labels[at] = source[at]
-            for at in range(len(source)):
-                to_positions[at] = at
+                    to_labels[at] = to_labels[at] if allowed[at] else IGNORE_INDEX
             if len(source):
                 to_labels[0] = IGNORE_INDEX
                 edges[count] = row * width + stop

@@ -22,7 +22,7 @@ class Sampler:
     """`single` keeps dataset order, or a given one; `cyclic` shuffles anew in each epoch.
 
     A subclass may override `indices`; whatever else decides its order belongs in `settings`.
-    `strata` is how many parts version 2 of the order cuts a source of over 1,024 times as many records into, so that
+    `strata` is the number of parts that a source of over 1,024 times as many records is cut into, so that
     few pages of its index are in use at once. None shuffles it like any other.
     """
 

@@ -1,11 +1,11 @@
 """The loader states that earlier releases saved go on, whole. Never edit a stored case to make this pass."""
 
-from itertools import islice
+from itertools import islice, takewhile
 
 import pytest
 
 from tests.stored.cases import all_cases, compose, deliveries, rows_in, tokens_in
-from tests.stored.wholeness import assert_whole
+from tests.stored.wholeness import Pass, assert_whole
 
 CASES = all_cases()
 # One of each kind of state. The checks that every kind shares are made on the others only by `make test-all`.
@@ -25,6 +25,7 @@ TYPICAL = {
     f"v2_full/{name}"
     for name in ("data_sharding", "local_weighted", "gpt_inside_a_step", "blend_phases_in", "seq_len_phases_before")
 }
+RETURNING = {"v2_full/blend_without_replacement", "v2_full/blend_without_replacement_order_1"}
 LARGE = {"v1/strata", "v2/strata", "v2_more/lockstep", "v2_more/large_window", "v2_full/pools_of_a_lone_source"}
 
 
@@ -116,3 +117,18 @@ def test_a_resumed_run_that_is_saved_again_gives_its_own_unbroken_rows(case):
         if stop < len(states):
             with case.resume(state=states[stop]) as loaders:
                 assert course(loaders, 24 - stop) == unbroken[stop:], f"It was saved {stop} micro-batches on."
+
+
+@cases(lambda case: case.name in RETURNING, quick=RETURNING)
+def test_a_source_that_has_no_weight_when_its_state_is_migrated_goes_on_whole_when_it_returns(case):
+    passes = {each["source"]: Pass(each) for each in case.truth["passes"]}
+    state = case.state
+    for overrides, count in ((["data.sources.books.weight=0"], 8), ([], None)):
+        with case.resume(*overrides, state=state) as loaders:
+            in_epoch = takewhile(lambda delivery: delivery.epoch == case.truth["epoch"], deliveries(loaders))
+            for delivery in islice(in_epoch, count):
+                for token, number in tokens_in(loaders, delivery).items():
+                    passes[token.source].came[token] += number
+            state = loaders[0].state_dict()
+    for each in passes.values():
+        each.check("in the rest of its epoch", each.to_come, each.to_come)

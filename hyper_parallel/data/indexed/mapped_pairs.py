@@ -129,6 +129,15 @@ def find_tokens(
 
 
 @kernel
+def find_lengths(memory: np.ndarray, layout: np.ndarray, files: np.ndarray, sequences: np.ndarray) -> np.ndarray:
+    """The stored length of each sequence, unchecked."""
+    lengths = np.empty_like(sequences)
+    for i in range(len(files)):
+        lengths[i] = _int32(memory, layout[np.uint64(files[i])].lengths_at + 4 * sequences[i])
+    return lengths
+
+
+@kernel
 def copy_spans(source: np.ndarray, firsts: np.ndarray, counts: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
     """`out[place:place + count] = source[first:first + count]` for each span."""
     for i in range(len(firsts)):
@@ -198,6 +207,10 @@ class MappedPairs:
         sequences = [Column(layout["lengths_at"], 32), Column(layout["pointers_at"], 64, after=8)]
         index_end = max(at[file.path] + file.size for pair in pairs for file in (pair.idx, pair.mask) if file)
         of_index = partial(TrackingReadAhead, size=index_end) if self.count > _LARGE_INDEX else ReadAhead
+        self._lengths_ahead = of_index(self._memory, sequences[:1], len(pairs))
+        is_plain = not self.masked and (unit == "sequence" or (layout["sequences"] == layout["documents"]).all())
+        # In a large index whose items are one sequence each, planning reads the lengths alone: a fifth of the bytes.
+        self.plans_by_lengths = is_plain and self.count > _LARGE_INDEX
         self._documents_ahead, self._sequences_ahead, self._tokens_ahead, self._bits_ahead = (
             kind(self._memory, columns, len(pairs))
             for kind, columns in (
@@ -237,7 +250,19 @@ class MappedPairs:
     def look_ahead(self, items: np.ndarray) -> None:
         """Start reading the first index entries that `locate` will need. This overwrites `items`."""
         ahead = self._documents_ahead if self._unit == "document" else self._sequences_ahead
+        ahead = self._lengths_ahead if self.plans_by_lengths else ahead
         ahead.request(self.number(items), items, np.ones(len(items), np.int64))
+
+    def lengths(self, items: np.ndarray) -> np.ndarray:
+        """Where it `plans_by_lengths`, the items' lengths. `locate` checks them against the other entries later."""
+        self._watch.check()
+        files = self.number(numbers := items.copy())
+        self._lengths_ahead.request(files, numbers, np.ones(len(items), np.int64))
+        lengths = find_lengths(self._memory, self._layout, files, numbers)
+        # An item that looks empty is never read, so it is checked now.
+        if (is_empty := lengths <= 0).any():
+            lengths[is_empty] = self.locate(items[is_empty]).lengths
+        return lengths
 
     def locate(self, items: np.ndarray) -> ItemLocations:
         """Find the items and check their index entries. This overwrites `items`, as `number` does."""
@@ -250,6 +275,11 @@ class MappedPairs:
             damaged = find_sequences(self._memory, self._layout, files, items, lows, highs)
         else:
             damaged, lows[:], highs[:] = -1, items, items + 1
+        if damaged < 0 and self.plans_by_lengths and (is_other := (lows != items) | (highs != items + 1)).any():
+            raise DataError(
+                f"{self._pairs[files[is_other.argmax()]].idx.path} has as many documents as sequences, but document "
+                f"{items[is_other.argmax()] + 1} is not the sequence of that number. {MEND}"
+            )
         if damaged < 0:
             self._sequences_ahead.request(files, lows, highs - lows)
             damaged = find_tokens(self._memory, self._layout, files, lows, highs, *found)

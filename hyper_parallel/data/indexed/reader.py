@@ -117,6 +117,8 @@ class IndexedDataset(MeasuredDataset):
         return TokenSpans(self._open.tokens(*spans), offsets, self._open.mask(*spans))
 
     def metadata(self, indices: np.ndarray) -> Metadata:
+        if self._open.plans_by_lengths:
+            return Metadata(self._open.lengths(self._items(indices)))
         places = self._open.locate(self._items(indices))
         return Metadata(places.lengths, places.targets != NO_MASK if self.masked else None)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from hyper_parallel.data.blend.dataset import BlendDataset
+from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter, mapped_pairs
 from hyper_parallel.data.indexed.gpt import build_gpt_dataset
 from hyper_parallel.data.indexed.read_ahead import Column, ReadAhead, _note_pages
@@ -208,7 +209,12 @@ def test_a_few_new_pages_of_a_large_index_among_many_old_ones_are_loaded_alone(t
     dataset, old = IndexedDataset(str(tmp_path / "a")), some(4000, 5000)
     dataset.metadata(old)
     before = resident(tmp_path / "a.idx")
-    assert dataset.metadata(np.insert(old, 1001, 300_100)).tokens.sum() == 4001
+    indices = np.insert(old, 1001, 300_100)
+    assert dataset.metadata(indices).tokens.sum() == 4001
+    assert resident(tmp_path / "a.idx") - before == {(34 + 4 * 300_100) // PAGE}
+    dataset.read_tokens(old, 0 * old, 0 * old)
+    before = resident(tmp_path / "a.idx") - {(34 + 4 * 300_100) // PAGE}
+    dataset.read_tokens(indices, 0 * indices, 0 * indices)
     entries = [34 + 4 * 300_100, 34 + 4 * count + 8 * 300_100, 34 + 12 * count + 8 * 300_100]
     assert resident(tmp_path / "a.idx") - before == {entry // PAGE for entry in entries}
 
@@ -235,4 +241,16 @@ def test_a_page_of_a_large_index_that_is_missed_brings_no_others(tmp_path, monke
     before = resident(tmp_path / "a.idx")
     monkeypatch.setattr(ReadAhead, "request", lambda *_: None)
     assert dataset.metadata(np.array([300_100])).tokens.tolist() == [1]
-    assert len(resident(tmp_path / "a.idx") - before) == 3
+    assert len(resident(tmp_path / "a.idx") - before) == 1
+
+
+@pytest.mark.parametrize("length", [0, 2, 4])
+def test_a_damaged_length_in_a_large_index_is_found_by_the_plan_or_by_the_read(tmp_path, monkeypatch, length):
+    monkeypatch.setattr(mapped_pairs, "_LARGE_INDEX", 0)
+    with IndexedWriter(tmp_path / "a", np.int32) as writer:
+        writer.add_documents(np.arange(300), np.full(100, 3))
+    with (tmp_path / "a.idx").open("r+b") as file:
+        file.seek(34 + 4 * 50)
+        file.write(length.to_bytes(4, "little"))
+    with pytest.raises(DataError, match="damaged at document 51"):
+        take_steps(make_loader(IndexedDataset(str(tmp_path / "a"))))

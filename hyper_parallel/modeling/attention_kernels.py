@@ -52,7 +52,7 @@ class Attention(NamedTuple):
 class Bounds(NamedTuple):
     """Where the samples lie, in tensors only, so that a compiled layer serves any lengths.
 
-    longest: the most queries and the most keys that a segment has, on the CPU.
+    longest: no segment has more queries, or more keys, than these two numbers. It is on the CPU.
     key_places: the token of each key, where segments have prefixes.
     blocks: what FlexAttention needs, if it was asked for.
     """
@@ -65,7 +65,8 @@ class Bounds(NamedTuple):
 
     @classmethod
     def of(cls, segments: Segments, locality: Locality, with_blocks: bool) -> "Bounds":
-        longest = [int(segments.lengths.max()), int((segments.before + segments.lengths).max())]
+        # With a longest of 1, flash attention would take its path for decoding, which no trial covers.
+        longest = [int(sizes.max(initial=2)) for sizes in (segments.lengths, segments.before + segments.lengths)]
         blocks = _flex_blocks(segments, locality) if with_blocks else None
         for tensor in (segments.edges, segments.key_edges, segments.key_places):
             if tensor is not None:
@@ -299,6 +300,7 @@ def _flex(
         scale=scale,
         enable_gqa=query.shape[1] != key.shape[1],
         return_aux=AuxRequest(lse=sinks is not None),
+        kernel_options={"BACKEND": "TRITON"},  # or rows of under 128 tokens get a kernel that no trial covers
     )
     output = output[0].transpose(0, 1)
     return output if sinks is None or extra.lse is None else _with_sinks(output, extra.lse[0], sinks)[0]

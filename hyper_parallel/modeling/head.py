@@ -1,8 +1,8 @@
 """Runs a model's output layer at the targets only, a chunk of them at a time."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +15,7 @@ from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.distributed_data.device import on_host, upload
 from hyper_parallel.modeling.linear_head import LinearLogprobs, LogitTransform
-from hyper_parallel.modeling.patch import ForwardPatch, is_fully_sharded
+from hyper_parallel.modeling.patch import ForwardPatch, gathers_weights, is_fully_sharded
 
 # The logits that are made at once. With fewer, reading the weights would take longer than multiplying by them.
 _CPU_LOGITS, _GPU_LOGITS = 1 << 24, 1 << 28
@@ -64,23 +64,32 @@ class LogprobsRequest:
             token, head = _call_and_copy(head, forward, hidden[:1, :1])
         if _is_distributed(getattr(head, "weight", None)):
             return forward(hidden)  # under tensor parallelism, each rank makes its own part of all logits
-        if not has_sharded_parts:
-            with torch.no_grad():
-                token = forward(hidden[:1, :1])
         states, ids = self._select(hidden, targets)
+        if not (is_plain or has_sharded_parts) and gathers_weights(head):
+            # Under FSDP1 and ZeRO-3 each call runs collectives, so every rank makes one, whatever targets it has.
+            values = forward(torch.cat([hidden[0, :1], states])[None])
+            self._keep(logprobs_from(self.transform(values[0, 1:]), ids))
+            self._token = values[:, :1].detach().clone()
+            return values[:, :1].clone()
+        if not has_sharded_parts:
+            with torch.no_grad(), _sharing_casts(hidden.device, False):  # autocast would keep its copy of the weight
+                token = forward(hidden[:1, :1])
         size = chunk_size(token.shape[-1], hidden.device)
         if is_plain and torch.is_grad_enabled():
             self._logprobs, token, self.each = LinearLogprobs.apply(
                 states, head.weight, head.bias, ids, self.transform, size, self.summed, token
             )
         else:
-            logprobs = _by_chunks(head.forward if has_sharded_parts else forward, self.transform, states, ids, size)
-            self._logprobs, self.each = logprobs.sum() if self.summed else logprobs, logprobs.detach()
+            layer = head.forward if has_sharded_parts else forward
+            self._keep(_by_chunks(head, layer, self.transform, states, ids, size))
             if torch.is_grad_enabled():
                 # Made last, so that the backward pass comes this way first and meets the hooks that gather the weights.
                 token = token.clone() if has_sharded_parts else forward(hidden[:1, :1])
         self._token = token.detach().clone()
         return token
+
+    def _keep(self, logprobs: torch.Tensor) -> None:
+        self._logprobs, self.each = logprobs.sum() if self.summed else logprobs, logprobs.detach()
 
     def _select(self, values: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The values that predict a target, and the targets' ids. They are found on the host, without waiting."""
@@ -113,20 +122,55 @@ def _is_distributed(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
+def _sharing_casts(device: torch.device, shares: bool) -> torch.autocast:
+    """Autocast as it is now, with or without its cache of the weights' 16-bit copies."""
+    return torch.autocast(device.type, enabled=torch.is_autocast_enabled(device.type), cache_enabled=shares)
+
+
 def _by_chunks(
-    forward: Callable[..., Any], transform: LogitTransform, states: torch.Tensor, ids: torch.Tensor, size: int
+    head: torch.nn.Module,
+    forward: Callable[..., Any],
+    transform: LogitTransform,
+    states: torch.Tensor,
+    ids: torch.Tensor,
+    size: int,
 ) -> torch.Tensor:
     """The targets' log-probabilities through any layer. The backward pass makes each chunk's logits again."""
+    trains = torch.is_grad_enabled()
+    weights = _Float32Weights(head if trains and len(ids) > size else torch.nn.Identity())
 
     def score(states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        return logprobs_from(transform(forward(states[None])[0]), ids)
+        with weights.in_place():
+            return logprobs_from(transform(forward(states[None])[0]), ids)
 
-    run = partial(checkpoint, score, use_reentrant=False) if torch.is_grad_enabled() else score
+    run = partial(checkpoint, score, use_reentrant=False) if trains else score
     chunks = zip(states.split(size), ids.split(size), strict=True) if len(ids) else ()
     # If the chunks shared autocast's copy of a weight, their gradients would be summed in 16 bits.
-    device, shares_casts = states.device.type, not torch.is_grad_enabled()
-    with torch.autocast(device, enabled=torch.is_autocast_enabled(device), cache_enabled=shares_casts):
+    with _sharing_casts(states.device, not trains):
         return torch.cat([states[:0, 0].float(), *(run(*chunk) for chunk in chunks)])
+
+
+class _Float32Weights:
+    """Float32 copies of a layer's trained 16-bit weights, at which the gradients of several calls are summed."""
+
+    def __init__(self, layer: torch.nn.Module) -> None:
+        # FSDP1 keeps the views of its flat parameter as plain attributes.
+        holders = [holder for module in layer.modules() for holder in (module._parameters, vars(module))]
+        self._copies: list[tuple[Any, str, torch.dtype, torch.Tensor]] = [
+            (holder, name, weight.dtype, weight.float())
+            for holder in holders
+            for name, weight in holder.items()
+            if torch.is_tensor(weight) and weight.requires_grad and weight.itemsize == 2
+        ]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """The layer computes with the copies, cast back to 16 bits for this call alone."""
+        with ExitStack() as restore:
+            for holder, name, dtype, copy in self._copies:
+                restore.callback(holder.__setitem__, name, holder[name])
+                holder[name] = copy.to(dtype)
+            yield
 
 
 def _call_and_copy(head: Any, forward: Callable[..., Any], token: torch.Tensor) -> tuple[torch.Tensor, Any]:

@@ -125,6 +125,7 @@ class PackedCall:
     ) -> None:
         self.args, self.inputs, self._inner, self._form = args, dict(inputs), inner, form
         self.targets: Any = _targets_in(inputs) if scored is None else scored
+        self.is_scored = scored is not None
         self.segments: Any = None
         self.head: ForwardPatch | None = None
         self._given: Any = None
@@ -140,8 +141,8 @@ class PackedCall:
         has_tokens = any(named.get(name) is not None for name in ("input_ids", "inputs_embeds"))
         segments = Segments.of(named, self.targets) if has_tokens and "cp_token_index" not in named else None
         if segments is None:
-            self._check_as_given(type(model).__name__, scored is not None)
-        elif scored is not None or segments.are_packed or segments.padding.any():
+            self._check_as_given(type(model).__name__)
+        elif self.is_scored or segments.are_packed or segments.padding.any():
             self.segments = self._given = segments
             self.args, self.inputs = (), dict(fit_positions(model, self._lay_out(named)))
 
@@ -187,7 +188,7 @@ class PackedCall:
                 del inputs["position_ids"]  # some models count from another number than 0
         return inputs
 
-    def _check_as_given(self, name: str, is_scored: bool) -> None:
+    def _check_as_given(self, name: str) -> None:
         """Inputs that are not packed samples reach the model as they are, unless that is known to be wrong."""
         mask, inner = self.inputs.get("attention_mask"), self._inner
         config: Any = None if inner is None else inner.config.get_text_config()
@@ -197,7 +198,7 @@ class PackedCall:
                 f"{name} gets one context slice of parallel.cp, and cannot be proven to attend across the slices and "
                 f"within each sample. transformers' own attention does not. {advice}"
             )
-        if is_scored and mask is not None and getattr(mask, "ndim", 0) == 4 and inner is not None:
+        if self.is_scored and mask is not None and getattr(mask, "ndim", 0) == 4 and inner is not None:
             is_local = any(getattr(config, each, None) for each in ("sliding_window", "attention_chunk_size"))
             if (
                 is_local

@@ -11,16 +11,25 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from hyper_parallel.modeling import kernel_choice
 from hyper_parallel.modeling.attention import KernelUse, length_class, switch_off, switch_on
 from hyper_parallel.modeling.attention_kernels import compiled
 from hyper_parallel.modeling.auxiliary import rescale_auxiliary_loss
 from hyper_parallel.modeling.head import LogprobsRequest
 from hyper_parallel.modeling.kernel_choice import autocast_type, choices_in
 from hyper_parallel.modeling.packed_call import Form, PackedCall
-from hyper_parallel.modeling.patch import ForwardPatch, is_pretrained, language_model, text_configs, unwrap
+from hyper_parallel.modeling.patch import (
+    ForwardPatch,
+    gathers_weights,
+    is_pretrained,
+    language_model,
+    text_configs,
+    unwrap,
+)
 from hyper_parallel.modeling.segments import Segments
 from hyper_parallel.modeling.sequence_layers import rotate_by_sample, run_by_sample
 
+_WINDOWS = ("sliding_window", "attention_chunk_size")
 _CACHES = ("cache", "past_key_values", "cache_params")
 
 
@@ -32,8 +41,21 @@ class _Setup(NamedTuple):
     is_compiled: bool = False
 
 
+def _is_sharded(model: torch.nn.Module) -> bool:
+    return gathers_weights(model) or any(hasattr(weight, "device_mesh") for weight in model.parameters())
+
+
 def _call_layer(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
+
+
+_call_uncompiled = torch._disable_dynamo(_call_layer)
+
+
+def _run_experts(experts: torch.nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Experts whose weights are not bfloat16 run between the layer's graphs."""
+    call = _call_layer if next(experts.parameters()).dtype == torch.bfloat16 else _call_uncompiled
+    return call(forward, *args, **kwargs)
 
 
 def _run_compiled(layer: Any, call: Callable[..., Any], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -71,6 +93,8 @@ class PackedForward:
         self._setup = _Setup()
         self._compiled_layers: list[ForwardPatch] = []
         self._compiled: Any = None
+        self._modes: set[Hashable] = set()
+        self._experts: list[ForwardPatch] = []
         self._kernels_by_kind: dict[Hashable, frozenset[str]] = {}
         # A model inside this one may be prepared too, and must leave this one's calls alone.
         inside = list(model.modules())[1:]
@@ -97,6 +121,10 @@ class PackedForward:
         """The layers share their graphs, since one function calls them all."""
         self._compiled_layers = list(map(ForwardPatch.on, layers))
         self._compiled = compiled(_call_layer, **options)
+        # Before it had this operator, transformers' backward pass for experts in other types than bfloat16 read values.
+        if not hasattr(torch.ops.transformers, "grouped_mm_fallback_backward"):
+            inside = (module for layer in layers for module in layer.modules())
+            self._experts = [ForwardPatch.on(module) for module in inside if hasattr(module, "_apply_gate")]
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
         if self._is_paused:
@@ -107,8 +135,9 @@ class PackedForward:
                 self._set_up(_Setup())
             output = forward(*args, **inputs)
             return self._finish(output, None, _Setup()) if self._trains and torch.is_grad_enabled() else output
-        call, setup, kind = self._begin(args, inputs)
+        call = self._begin(args, inputs)
         try:
+            setup, kind = self._choose_setup(forward, call)
             output = forward(*call.args, **call.inputs)
         finally:
             self._end(call)
@@ -117,8 +146,7 @@ class PackedForward:
         return self._finish(output, call, setup)
 
     @torch._disable_dynamo
-    def _begin(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> tuple[PackedCall, _Setup, Hashable]:
-        """Also returns the kind of call if compiled layers meet it for the first time, and otherwise None."""
+    def _begin(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> PackedCall:
         request, self.request = self.request, None
         call = PackedCall(self.model, self.inner, self.form, args, inputs, None if request is None else request.targets)
         if request is not None and request.transform is not None:
@@ -126,21 +154,43 @@ class PackedForward:
             call.head = ForwardPatch.on(head)
             is_plain = type(head).forward is torch.nn.Linear.forward and call.head.replaced is None
             call.head.run = partial(request.run_head, head, is_plain, call.targets)
-        # A trial cannot be traced, so the first call of each kind runs uncompiled and chooses the kernels.
-        kind = None if self._compiled is None else self._kind_of(call)
-        traced = self._kernels_by_kind.get(kind)
-        setup = _Setup(call.segments, KernelUse(self._fused, traced or frozenset()), is_compiled=traced is not None)
-        self._set_up(setup)
         self._pause_inside(True)
-        return call, setup, None if setup.is_compiled else kind
+        return call
+
+    @torch._disable_dynamo
+    def _choose_setup(self, forward: Callable[..., Any], call: PackedCall) -> tuple[_Setup, Hashable]:
+        """Set the layers up for the call. Also returns its kind if it is the one that chooses that kind's kernels.
+
+        A trial cannot be traced. So a new kind of call is first rehearsed uncompiled, and the call that counts is
+        compiled like every later one, with the same rounding and dropout.
+        """
+        kind, setup = self._kind_of(call), _Setup(call.segments, KernelUse(self._fused))
+        mode = self.model.training, torch.is_autocast_enabled("cuda")
+        is_new_on_every_rank = call.is_scored and mode not in self._modes
+        self._modes.add(mode)
+        if kind is not None and kind not in self._kernels_by_kind:
+            self._set_up(setup)
+            # In a sharded model the rehearsal runs collectives, and other ranks may have met this kind before.
+            if not is_new_on_every_rank and _is_sharded(self.model):
+                return setup, kind
+            device = call.segments.device
+            with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+                forward(*call.args, **call.inputs)
+            self._note_kernels(kind)
+        traced = frozenset() if kind is None else self._kernels_by_kind[kind]
+        setup = _Setup(call.segments, KernelUse(self._fused, traced), is_compiled=self._compiled is not None)
+        self._set_up(setup)
+        return setup, None
 
     def _kind_of(self, call: PackedCall) -> Hashable:
-        """What may make a layer ask for another kernel."""
+        """What may make a layer ask for another kernel. None if no kernel is traced into a compiled layer."""
         segments = call.segments
-        if segments is None:
-            return ()
-        layout = length_class(segments.shape[1]), frozenset(call.inputs)
-        return *layout, segments.device, autocast_type(segments.device), self.model.training
+        has_kernels = segments is not None and segments.device.type in kernel_choice.DEVICES
+        if self._compiled is None or self.form.kind != "samples" or not has_kernels:
+            return None
+        windows = (getattr(config, name, None) for config in self.configs for name in _WINDOWS)
+        are_local = tuple(size < length_class(segments.shape[1]) for size in windows if isinstance(size, int))
+        return are_local, frozenset(call.inputs), segments.device, autocast_type(segments.device), self.model.training
 
     @torch._disable_dynamo
     def _note_kernels(self, kind: Hashable) -> None:
@@ -188,6 +238,8 @@ class PackedForward:
             switch_off(config) if segments is None else switch_on(self.inner, config, segments, setup.kernels)
         for patch in self._compiled_layers:
             patch.run = partial(_run_compiled, patch.module, self._compiled) if setup.is_compiled else None
+        for patch in self._experts:
+            patch.run = partial(_run_experts, patch.module) if setup.is_compiled else None
         # These come last, since a whole decoder layer may need each sample alone, and is then left uncompiled.
         for patch in self._sequence_layers:
             patch.run = None if segments is None else partial(run_by_sample, patch.module, segments, self._fused)

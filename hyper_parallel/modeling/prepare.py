@@ -44,9 +44,9 @@ def compile_layers(model: Model, **options: Any) -> Model:
     """Compile each decoder layer for the calls with packed rows. `options` go to `torch.compile`.
 
     A layer whose attention has one of torch's kernels is one graph, which serves samples of any lengths. Rows of a
-    second width compile once more, for all widths. The first micro-batch of each kind runs uncompiled, to choose the
-    kernels. Call this after `prepare_model`, and before or after DDP or FSDP2. The same object comes back, with the
-    same names of weights.
+    second width compile once more, for all widths. On a GPU, the first micro-batch of each kind gets one more forward
+    pass, which chooses the kernels. Call this after `prepare_model`, and before or after DDP or FSDP2. The same object
+    comes back, with the same names of weights.
     """
     packed_forward = ensure_prepared(model)[1]
     if not (layers := decoder_layers(packed_forward.model)):

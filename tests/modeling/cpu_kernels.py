@@ -176,7 +176,7 @@ def install_sequence_kernels(monkeypatch, model, ignoring=()):
         monkeypatch.setattr(file, name, partial(call, name, inspect.unwrap(getattr(file, name))))
 
 
-def dense_flex_attention(query, key, value, score_mod, block_mask, scale, enable_gqa, return_aux):
+def dense_flex_attention(query, key, value, score_mod, block_mask, scale, enable_gqa, return_aux, kernel_options):
     """It applies the two functions to the whole matrix of scores, and compiles nothing."""
     assert enable_gqa == (query.shape[1] != key.shape[1]) and query.shape[3] >= 16
     assert block_mask.seq_lengths == (query.shape[2], key.shape[2])

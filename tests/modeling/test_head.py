@@ -113,6 +113,20 @@ def test_a_wrapped_heads_gradient_is_summed_in_float32_too(monkeypatch):
     assert (found.bfloat16() != found).float().mean() > 0.9
 
 
+def test_a_wrapped_head_with_sixteen_bit_weights_loses_no_chunks_gradient(monkeypatch):
+    """Every chunk adds the same, and a sum in bfloat16 would stop growing at 256 of them."""
+    import peft
+
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    model = peft.get_peft_model(tiny_model("llama", tie_word_embeddings=False), config).bfloat16()
+    (batch,) = hp.pack_step([{"input_ids": [3, 4]}] * 400, 800).batches(0)
+    gradients = []
+    for size in (1, 400):
+        monkeypatch.setattr(head, "chunk_size", lambda *_, size=size: size)
+        gradients += torch.autograd.grad(hp.loss_share(model, *batch), model.get_output_embeddings().weight)
+    assert distance(*(each.float() for each in gradients)) < 0.01
+
+
 @pytest.mark.slow
 def test_the_compiled_softmax_is_the_plain_one_and_serves_any_number_of_targets(monkeypatch):
     graphs, compile = [], torch.compile
@@ -201,10 +215,31 @@ def _wrapped_heads():
             (-2 * hp.target_logprobs(model, *second).sum() / second[1]["num_items_in_batch"]).backward()
             found = [each.grad.full_tensor().flatten() for each in model.parameters() if each.requires_grad]
             results[adapter, policy] = distance(torch.cat(found), expected), max(tokens)
-    return results
+    return results, _under_fsdp1(adapted, adapters.values(), first, second)
+
+
+def _under_fsdp1(adapted, adapters, first, second):
+    """The gradient's error for each adapter, with each trained leaf wrapped as PEFT's policy does."""
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+    def is_wrapped(module, recurse, **_):
+        return recurse or (isinstance(module, torch.nn.Linear) and module.weight.requires_grad)
+
+    errors = []
+    for options in adapters:
+        alone, model = adapted(options), hp.prepare_model(adapted(options))
+        expected = gradient_of(alone, [-logprobs_alone(alone, ROWS).mean()])
+        model = FSDP(model, auto_wrap_policy=is_wrapped, device_id=torch.device("cpu"), use_orig_params=True)
+        (2 * hp.loss_share(model, *first)).backward()
+        (-2 * hp.target_logprobs(model, *second).sum() / second[1]["num_items_in_batch"]).backward()
+        with FSDP.summon_full_params(model, with_grads=True):
+            found = torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
+        errors.append(distance(found, expected))
+    return errors
 
 
 @pytest.mark.slow
-def test_a_head_under_peft_and_fsdp2_makes_a_chunk_of_logits_at_a_time():
-    for results in run_ranks(2, _wrapped_heads):
+def test_a_head_under_peft_is_right_under_fsdp1_and_makes_a_chunk_at_a_time_under_fsdp2():
+    for results, errors in run_ranks(2, _wrapped_heads):
+        assert len(errors) == 2 and max(errors) < 1e-4, errors
         assert len(results) == 6 and all(error < 1e-4 and tokens == 8 for error, tokens in results.values()), results

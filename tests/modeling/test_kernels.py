@@ -394,9 +394,8 @@ def test_the_blocks_for_flex_attention_cover_what_each_query_sees(locality):
         assert getattr(found, name).equal(getattr(transposed, name)), name
 
 
-EXPERTS_COMPILE = pytest.mark.skipif(
-    Version(transformers.__version__) < Version("5.27"), reason="its experts compile with bfloat16 weights only"
-)
+HAS_OLD_EXPERTS = Version(transformers.__version__) < Version("5.27")
+EXPERTS_COMPILE = pytest.mark.skipif(HAS_OLD_EXPERTS, reason="its float32 experts run between graphs")
 
 
 def counting_backend(graphs, device):
@@ -432,7 +431,7 @@ def test_each_kind_of_layer_is_one_graph_for_all_lengths(model_on, device, famil
         assert distance(packed_gradient(model, shared, rows), expected) < ROUNDING
         counts.append(len(graphs))
     # `pack_step` does not pad, and a second width compiles once more, for all widths.
-    assert counts == [kinds_of_layer * each for each in ((0, 1, 2, 2) if shared else (0, 1, 1, 1))]
+    assert counts == [kinds_of_layer * each for each in ((1, 2, 2, 2) if shared else (1, 1, 1, 1))]
     assert list(model.state_dict()) == names
 
 
@@ -448,8 +447,38 @@ def test_compiled_layers_without_a_kernel_are_right_and_do_not_compile_again():
         expected = gradient_of(alone, [-logprobs_alone(alone, rows).mean()])
         assert distance(packed_gradient(model, rows=rows, bf16=False), expected) < 1e-4
         counts.append(len(graphs))
-    assert counts[0] == 0 < counts[1] == counts[-1]
+    assert 0 < counts[0] == counts[-1]
     assert_kernels(model, [ROWS, LOOP])
+
+
+@pytest.mark.slow
+def test_the_first_micro_batch_is_compiled_too_and_draws_the_dropout_of_a_later_one(flash):
+    def backend(graph, _):
+        return lambda *inputs: calls.append(graph) or graph(*inputs)
+
+    calls, model = [], model_of("llama", attention_dropout=0.5, num_hidden_layers=1).train()
+    torch.compiler.reset()
+    compile_layers(model, backend=backend, fullgraph=True)
+    gradients = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        gradients.append(packed_gradient(model, rows=samples()[:1]))
+    assert len(calls) == 2 and gradients[0].equal(gradients[1])
+
+
+@pytest.mark.exhaustive
+def test_float32_experts_compile_without_an_error_of_the_backend():
+    def backend(graph, inputs):
+        try:
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        except Exception as error:  # torch would hide some
+            errors.append(error)
+            raise
+
+    errors, model = [], model_of("gpt_oss").train()
+    torch.compiler.reset()
+    assert distance(packed_gradient(compile_layers(model, backend=backend)), expected_gradient("gpt_oss")) < ROUNDING
+    assert not errors
 
 
 @pytest.mark.exhaustive

@@ -13,9 +13,13 @@ def _errors(cases):
     from torch.nn.parallel import DistributedDataParallel
 
     import hyper_parallel as hp
+    from hyper_parallel.modeling import attention, kernel_choice
     from hyper_parallel.modeling.prepare import compile_layers
     from tests.modeling.families import distance, gradient_of, logprobs_alone, micro_batches, some_rows, tiny_model
 
+    if any("fsdp, compiled" in names for names in cases.values()):
+        # As on a GPU, so that the first call is rehearsed. No kernel passes its trial here.
+        kernel_choice.DEVICES, attention.candidates = {"cpu"}, lambda *_: []
     mesh, errors = init_device_mesh("cpu", (2,)), {}
 
     def sharded(model, kinds):

@@ -12,6 +12,8 @@ data:
   train_on: assistant  # or last, all
   keys: {}  # other column names, as under data=chat; also images, videos, audios and caption
   roles: {}  # other names of roles, as under data=chat
+  on_unrendered: refuse  # or warn, error: as under data=chat
+  special_tokens: auto  # or text, keep: as under data=chat
   media_root: null  # the folder or URL under which relative paths lie; null: beside each record's file
   caption_prompt: ""  # what the user says in a record that has only media and a caption
   processor_options: {}  # replace the processor's saved settings: +data.processor_options.max_pixels=200704

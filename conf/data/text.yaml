@@ -11,4 +11,5 @@ split: null   # train, valid and test weights, such as [969,30,1]
 cache: true   # tokenise once into cache_dir; false transforms records as they are read
 
 text_key: null  # the column; unset: text, or the only one
+special_tokens: auto  # in the data they are text, unless a record is templated; text or keep: in every record
 document: line  # what a text file's record is: line, paragraph or file

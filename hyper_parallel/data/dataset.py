@@ -93,7 +93,11 @@ class Dataset(ABC):
       `Vocabulary`, fact by fact.
     - `media_layout`: what batches must know of its media, if it has any.
     - `skipped_records`: bad records that `data.on_error=skip` passed over before training.
-    - `corpus`: the `RecordCorpus` that it was made from, where a built-in transform gave plain samples.
+    - `corpus`: the `RecordCorpus` that it was made from, if a built-in transform reads its records.
+    - `notes`: that transform's counts over all records, if they were read ahead.
+    - `refusal`: why it cannot be trained on until an option is set. A loader raises it before its first step, and not
+      sooner, because a state of an earlier release may yet be loaded, and go on.
+    - `reading`: set once such a state has made it read its records as that release did.
     - `read_tokens(indices, starts, stops) -> TokenSpans`: a method of one that holds only tokens and masks, which lets
       the compiled constructor build its batches.
     - `documents(index) -> [(Origin, start, stop)]`: a method of one whose samples are windows over several documents.
@@ -119,6 +123,9 @@ class Dataset(ABC):
     media_layout: MediaLayout | None = None
     skipped_records: int = 0
     corpus: Any = None
+    notes: Mapping[str, int] | None = None
+    refusal: str | None = None
+    reading: int | None = None
     read_tokens: Any = None
     documents: Any = None
     tokens_per_read: int = 0

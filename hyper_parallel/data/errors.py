@@ -36,6 +36,10 @@ class RecordError(DataError):
     """One record is unusable; `data.on_error=skip` may pass over it."""
 
 
+class UndecidedRecordError(RecordError):
+    """A record can be trained on only once an option says how. `data.on_error=skip` does not decide that."""
+
+
 class MediaError(RecordError):
     """A record's image, video or audio is missing, damaged or unusable."""
 

@@ -4,9 +4,10 @@ A note is a string of a kind and its subjects, so that counts of notes can be se
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from hyper_parallel.data.errors import RecordError, UndecidedRecordError, check_choice
 from hyper_parallel.data.logger import logger, printable
 
 _BETWEEN = "\t"
@@ -19,6 +20,10 @@ _UNUSED_KEY = "If one is a flag or holds data, rename it to a key that docs/chat
 
 
 UNRENDERED_ADVICE = "To keep all of it, set data.model_assets.chat_template to another template, such as chatml."
+# What a template leaves out of a conversation rightly, since it does the same when the model is served.
+EARLIER_REASONING = "earlier reasoning"
+# The kinds of note about records whose meaning only an option can settle. The last is data that a template leaves out.
+UNDECIDED = ("zero_label", "templated", "lost")
 
 
 class Wording(NamedTuple):
@@ -60,8 +65,8 @@ WORDINGS = {
         "as is all that follows the shared history."
     ),
     "zero_label": Wording(
-        "The column {0} is 0 in {records}, which ARE trained on, since it may be a class. "
-        "If it marks rejected answers, set +data.keys.label={0}; if not, +data.keys.label=false."
+        "The column {0} is 0 in {records}, which may mark a rejected answer or be a class. To leave those records "
+        "out, set +data.keys.label={0}; to train on them, +data.keys.label=false."
     ),
     "message_key": Wording(f"Keys of messages that are not used: {{all}}. {_UNUSED_KEY}"),
     "call_key": Wording(f"Keys of tool calls that are not used: {{all}}. {_UNUSED_KEY}"),
@@ -75,12 +80,19 @@ WORDINGS = {
     "alternating": Wording("Messages that are bare texts are taken as the user's and the assistant's in turn.", False),
     "no_prompt": Wording("The prompt is empty in {records}. If another column holds it, set +data.keys.prompt=."),
     "templated": Wording(
-        "The text already holds the chat template's markup ({0}) in {records}, so it is wrapped twice. To join "
-        "a prompt and its completion as they are, set data.model_assets.chat_template=none."
+        "A message is already templated in {records}, and the chat template would wrap it twice. To join a prompt and "
+        "its completion as they are, set data.model_assets.chat_template=none; if the markup is ordinary text, set "
+        "data.special_tokens=text."
     ),
+    "templated_prompt": Wording("The prompt is already templated in {records}, and is not wrapped again.", False),
     "special": Wording(
-        "Records hold the text of special tokens, which the tokenizer reads as those tokens: {all}. "
-        "If that is not meant, take it out of the data."
+        "Records hold special tokens, which are spelt as ordinary text: {all}. "
+        "If they are meant as those tokens, set data.special_tokens=keep."
+    ),
+    "earlier_reasoning": Wording(
+        "The chat template drops the reasoning of earlier turns in {records}, as it does when serving. "
+        "data.train_on=each_turn trains on that too.",
+        False,
     ),
     "lone_column": Wording(
         "The first line of a CSV, {0}, is taken as its header and is not trained on. If it is a document, set "
@@ -112,27 +124,66 @@ class RecordWarnings:
 
     `said` holds the notes that were reported at the start of the run. Once it is set, any other note is logged when it
     first occurs.
+
+    `refused` are the kinds of note that stop a run. A record with one raises, unless `is_quiet` says that the caller
+    adds up the counts, and then asks for their `refusal`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, refused: tuple[str, ...] = ()) -> None:
+        self.refused = tuple(kind + _BETWEEN for kind in refused)
         self.counts: Counter[str] = Counter()
         self.said: set[str] | None = None
         self.is_quiet = False
 
-    def add(self, notes: Iterable[str]) -> None:
+    def add(self, notes: Collection[str]) -> None:
         counts = self.counts
+        if self.refused and not self.is_quiet and (refusal := self.refusal(dict.fromkeys(notes, 1))):
+            raise UndecidedRecordError(refusal)
         for each in notes:
             if each in counts:
                 counts[each] += 1
-            elif len(counts) < MAX_NOTES:
+            elif len(counts) < MAX_NOTES or kind_of(each) in (*UNDECIDED, "special"):
                 counts[each] = 1
                 if self.said is not None and len(counts) < _MOST_TOLD and self.unsaid([each]):
                     for remark in remarks({each: 1}):
                         if remark.is_warning:
                             logger.warning("Further into the data, and not counted beyond the first: %s", remark.text)
 
+    def refusal(self, counts: Mapping[str, int]) -> str | None:
+        """Why records with these counts of notes cannot be trained on, and what to set; or None if they can."""
+        if not (refused := {each: count for each, count in counts.items() if each.startswith(self.refused)}):
+            return None
+        causes = [remark.text for remark in remarks(refused)]
+        if lost := sorted(each for each in refused if kind_of(each) == "lost"):
+            kinds = ", ".join(f"{subject_of(each)} in {_records(refused[each])}" for each in lost)
+            causes.append(
+                f"The chat template leaves out {kinds}. {UNRENDERED_ADVICE} "
+                "To train on the rest, set data.on_unrendered=warn."
+            )
+        return " ".join(causes)
+
     def unsaid(self, subjects: Iterable[str]) -> list[str]:
         return [] if self.is_quiet else [each for each in subjects if each not in (self.said or ())]
+
+
+def chat_warnings(on_unrendered: str) -> RecordWarnings:
+    """Those of a transform for conversations, under this `data.on_unrendered`."""
+    check_choice("data.on_unrendered", on_unrendered, ("refuse", "warn", "error"))
+    return RecordWarnings(UNDECIDED if on_unrendered == "refuse" else UNDECIDED[:-1])
+
+
+def lost_data(unrendered: Collection[str], on_unrendered: str, notes: set[str]) -> set[str]:
+    """Note what a template left out of one record, and return the kinds that are a loss of data."""
+    if EARLIER_REASONING in unrendered:
+        notes.add(note("earlier_reasoning"))
+    lost = set(unrendered) - {EARLIER_REASONING}
+    if lost and on_unrendered == "error":
+        raise RecordError(
+            f"the chat template leaves out its {' and '.join(sorted(lost))}. {UNRENDERED_ADVICE} "
+            "To train on the rest, set data.on_unrendered=warn."
+        )
+    notes.update(note("lost", kind) for kind in lost)
+    return lost
 
 
 class Remark(NamedTuple):

@@ -6,7 +6,15 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-from hyper_parallel.data.errors import ConfigError, MediaError, RecordError, check_choice, check_integer
+from hyper_parallel.data.errors import (
+    ConfigError,
+    DataError,
+    MediaError,
+    RecordError,
+    UndecidedRecordError,
+    check_choice,
+    check_integer,
+)
 from hyper_parallel.data.hashing import fingerprint, stable_content
 from hyper_parallel.data.record_warnings import RecordWarnings
 from hyper_parallel.data.splits import HashSplit
@@ -129,10 +137,11 @@ class Transform:
             outcomes = self.load([records[at] for at in owned], [items[at] for at in owned], where)
             by_position = dict(zip(owned, outcomes, strict=True))
             return [by_position.get(at, []) for at in range(len(records))]
-        return [
-            _placed(result, where(item)) if isinstance(result, RecordError) else result
-            for item, result in zip(items, self.apply(records), strict=True)
-        ]
+        results = list(zip(items, self.apply(records), strict=True))
+        for item, result in results:
+            if isinstance(result, UndecidedRecordError):
+                raise DataError(f"{where(item)}: {result}")
+        return [_placed(result, where(item)) if isinstance(result, RecordError) else result for item, result in results]
 
     def fingerprint(self) -> str:
         """Identifies the transform in a saved state: its own `fingerprint()`, or else its name and bound arguments."""

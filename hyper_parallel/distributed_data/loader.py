@@ -297,6 +297,7 @@ class PackingDataLoader(StatefulDataLoader):
     def _iterate(self, announce: bool = False) -> Generator[Any, None, None]:
         """With `announce`, each step's number of micro-batches comes before them."""
         self._end_iteration()
+        self.schedule.order.mixture.raise_refusals()
         if self.restart:
             self._place = self.schedule.order.start()
         else:

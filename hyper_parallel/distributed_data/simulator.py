@@ -68,7 +68,7 @@ class Simulator:
     def open_state(self, saved: Mapping[str, Any]) -> State:
         """A stored state of any version, in today's."""
         state = State.from_dict(saved) if read_values(saved)["version"] == STATE_VERSION else None
-        if state is not None and not any(source.old_position for source in state.sources.values()):
+        if state is not None and not any(source.old_position or source.reading for source in state.sources.values()):
             return state
         # Migrations are built on this package, and are loaded only for a state that needs them.
         return import_module("hyper_parallel.migrations.states").migrate(saved, self.schedule, self.reader)

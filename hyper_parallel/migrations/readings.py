@@ -23,6 +23,7 @@ from hyper_parallel.data.mixture.readers import PoolSamples, SourceReader
 from hyper_parallel.data.online.record_values import find_column
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.online.transformed import TransformedDataset
+from hyper_parallel.data.text.corpus import RecordCorpus
 from hyper_parallel.data.text.text_transform import TextConversationTransform
 from hyper_parallel.data.transform import Outcome, Transform
 from hyper_parallel.data.windows import ReadingGroup
@@ -152,7 +153,7 @@ def _samples_by_address(samples: PoolSamples) -> dict[tuple[int, int], list[int]
 
 def as_first_read(dataset: Dataset) -> Dataset | None:
     """The same records, split and route under the first reading. None unless a transform of that release reads them."""
-    if (corpus := dataset.corpus) is None:
+    if not isinstance(corpus := dataset.corpus, RecordCorpus) or corpus.keeps_whole_samples():
         return None
     old = corpus.with_transform(_FirstReading(corpus.transform))
     interleave = getattr(dataset, "interleave", None)

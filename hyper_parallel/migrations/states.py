@@ -31,6 +31,7 @@ from hyper_parallel.distributed_data.state import (
     check_layout,
     read_values,
 )
+from hyper_parallel.migrations.former_reading import FORMER_READING, restore_readings
 from hyper_parallel.migrations.order_1 import FirstOrder, OldSource
 from hyper_parallel.migrations.order_2 import OldMixture, SecondOrder, read_history
 from hyper_parallel.migrations.readings import OldReading, by_record, find_old_reading, first_reading, had_fingerprint
@@ -48,8 +49,12 @@ def migrate(saved: Mapping[str, Any], schedule: Schedule, reader: DatasetReader)
     """
     values = read_values(saved)
     if values["version"] == STATE_VERSION:
-        return _migrate_returning_sources(State.from_dict(saved), schedule, reader)
+        state = State.from_dict(saved)
+        restore_readings(schedule.order.dataset, state.sources)
+        has_old_positions = any(source.old_position for source in state.sources.values())
+        return _migrate_returning_sources(state, schedule, reader) if has_old_positions else state
     order = schedule.order
+    restore_readings(order.dataset, None)
     mixture = order.new_mixture(values["settings"], OldMixture)
     numbers = {name: values[name] for name in ("epoch", "step", "epoch_step", "bins", "checksum", "micro_batch")}
     cursor = Cursor(window=mixture.start(0), grouping=from_json(Grouping, values["grouping"]), **numbers)
@@ -61,6 +66,9 @@ def migrate(saved: Mapping[str, Any], schedule: Schedule, reader: DatasetReader)
         migrate_version = _migrate_version_1 if values["version"] == 1 else _migrate_version_2
         cursor, sources = migrate_version(values, cursor, mixture, schedule, reader)
 
+    # A source that is not open may have records that are read differently today.
+    readings = {key: own.dataset.reading for key, own in mixture.readers.items()}
+    sources = {key: own._replace(reading=readings.get(key, FORMER_READING)) for key, own in sources.items()}
     phase = order.settings_of(order.phase_at(cursor.total), mixture)
     if order.dataset.gives_rows:  # Megatron's order is the same in every release, so its past steps can be replayed
         cursor = record_change(cursor._replace(history=(Change(0, 0, phase),)), phase, is_jump=True)

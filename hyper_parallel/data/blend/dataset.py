@@ -1,6 +1,6 @@
 """Named sources of any type, read as one dataset."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,8 @@ class BlendDataset(Dataset):
             for name in self.source_names
         }
         self.opened: dict[str, Any] = {}
+        # A migration sets it, to adapt each source that is opened later to the state that was loaded.
+        self.after_opening: Callable[[str, Any], None] | None = None
         # The records in a pass over each stream, once one has been completed.
         self.stream_sizes: dict[str, int] = {}
         self._unopened, self._source_limits = dict(sources), limits or {}
@@ -106,6 +108,8 @@ class BlendDataset(Dataset):
                     f"data.sources.{name} has an order of its own, so it cannot be a source. List a blend's sources "
                     "in this blend; data=gpt blends by data.path=[0.3,a,0.7,b]."
                 )
+            if self.after_opening is not None:
+                self.after_opening(name, source)
             if self._limits is not None:
                 source.fit_rows(self._limits)
             if any(self._source_limits.get(name, ())):

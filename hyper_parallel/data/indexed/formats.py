@@ -92,6 +92,10 @@ class IndexFile:
     def token_count(self) -> int:
         return (self.bin_size - int(self.pointers[0])) // self.dtype.itemsize if len(self.lengths) else 0
 
+    @property
+    def needs_mask(self) -> bool:
+        return self.modes is not None and self.modes[0] == self.modes[-1] == MASKED_MODE
+
     def check_bin(self, path: str, size: int) -> None:
         if size < self.bin_size:
             raise DataError(
@@ -117,6 +121,9 @@ MASK_PREAMBLE = struct.Struct("<8sQQQ")
 MASK_HEADER = b"HPMASK\x00\x00"
 MASK_VERSION = 1
 NO_MASK = -1
+# Every sequence of a masked pair has this mode in the .idx, so that a lost .mask is noticed. Megatron reads no modes
+# unless its data is multimodal.
+MASKED_MODE = -77
 
 
 def mask_layout(path: str, content: np.ndarray, index: IndexFile) -> tuple[int, int]:

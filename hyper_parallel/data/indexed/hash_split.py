@@ -39,7 +39,8 @@ class HashSplitDataset(MeasuredDataset):
     """One split of a tokenised dataset. Each shard is hashed once, and its held-out documents' numbers are cached."""
 
     def __init__(self, whole: MeasuredDataset, split: HashSplit, cache_dir: str) -> None:
-        self.whole, self.split = whole, split
+        self.whole, self.split, self._cache_dir = whole, split, cache_dir
+        self.refusal = None if split.low else whole.refusal
         self.declare_vocabulary(Vocabulary.declared_by(whole))
         self.skipped_records, self.tokens_per_read = whole.skipped_records, whole.tokens_per_read
         shards = whole.shards()
@@ -60,6 +61,10 @@ class HashSplitDataset(MeasuredDataset):
         self._owned_before = self._noted - np.arange(len(self._noted))
         if not len(self):
             raise EmptySplitError(f"data.split gives this split none of the {first:,} documents. Raise its weight.")
+
+    def of(self, whole: MeasuredDataset) -> "HashSplitDataset":
+        """The same split of another dataset."""
+        return HashSplitDataset(whole, self.split, self._cache_dir)
 
     def _scan(self, shard: range, progress: ProgressDisplay, name: str, folder: Path) -> None:
         found = [np.empty((2, 0), np.int64)]

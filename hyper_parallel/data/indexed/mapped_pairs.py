@@ -228,6 +228,10 @@ class MappedPairs:
         sequences, documents = len(index.lengths), len(index.document_starts) - 1
         if pair.shard and (pair.shard.documents, pair.shard.tokens) != (documents, index.token_count):
             raise DataError(f"{pair.idx.path} does not match the manifest of its folder. {MEND}")
+        if index.needs_mask and not pair.mask:
+            raise DataError(
+                f"{pair.prefix}.mask is missing, so the prompts in {pair.bin.path} would be trained on. Copy it too."
+            )
         bits_at = counts_at = ABSENT
         if pair.mask:
             start = at[pair.mask.path]

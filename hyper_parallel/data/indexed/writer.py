@@ -17,6 +17,7 @@ from hyper_parallel.data.indexed.formats import (
     MASK_HEADER,
     MASK_PREAMBLE,
     MASK_VERSION,
+    MASKED_MODE,
     MAX_SEQUENCE_TOKENS,
     NO_MASK,
     read_pieces,
@@ -170,6 +171,8 @@ class IndexedWriter:
         self._idx.writelines(read_pieces(self._starts))
         if self._has_modes:
             self._idx.writelines(read_pieces(self._modes))
+        elif self.masked:
+            self._idx.writelines(np.full(len(piece), MASKED_MODE, np.int8).data for piece in read_pieces(self._modes))
 
     def _finish_mask(self, filler: int) -> IO[bytes]:
         self._mask.write(np.packbits(self._odd_bits, bitorder="little").tobytes() + bytes(filler))

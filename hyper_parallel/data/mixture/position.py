@@ -157,6 +157,7 @@ class SourceIdentity(NamedTuple):
     table: `ShardTable.columns`, packed.
     archives: the compressed files that may prove to have been cut short, packed.
     old_position: its place in an earlier release's order, packed. It is migrated once the source is opened again.
+    reading: set where its records are read as the earlier release read them that began the run.
     """
 
     name: str
@@ -165,6 +166,7 @@ class SourceIdentity(NamedTuple):
     table: str
     archives: str | None = None
     old_position: str | None = None
+    reading: int | None = None
 
 
 def to_ranges(numbers: list[int]) -> ShardRanges:

@@ -84,7 +84,8 @@ class ShardTable:
         dataset = self.listing.dataset
         archives = dataset.archives() if isinstance(dataset, StreamDataset) else np.empty((2, 0))
         packed = pack(archives) if 0 < archives.shape[1] <= MAX_SHARDS else None
-        return SourceIdentity("", self.listing.fingerprint, self.present, pack(self.columns), packed)
+        reading = self.listing.dataset.reading
+        return SourceIdentity("", self.listing.fingerprint, self.present, pack(self.columns), packed, None, reading)
 
     def _size_of(self, shards: ShardRanges) -> int:
         return sum(int(self.sizes[first:stop].sum()) for first, stop in shards)

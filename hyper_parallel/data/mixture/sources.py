@@ -230,6 +230,12 @@ class Mixture:
                 found[cursor.key] = min(found.get(cursor.key, own), own)
         return found
 
+    def raise_refusals(self) -> None:
+        """Raise if an open source cannot be trained on until an option is set."""
+        for reader in self.readers.values():
+            if refusal := reader.dataset.refusal:
+                raise DataError(f"{reader.option}: {refusal}" if self.blend else refusal)
+
     def identify_raw_files(self) -> None:
         """Fingerprint them now, so that a state can still be saved after one is damaged. Very many wait for a state."""
         for reader in self.readers.values():

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,7 +19,8 @@ from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights, split_paths, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
 from hyper_parallel.data.text.chat_template import templates_of
-from hyper_parallel.data.text.corpus import warn_of_unused
+from hyper_parallel.data.text.corpus import check_options_are_used
+from hyper_parallel.data.text.preview import name_files
 from hyper_parallel.data.transform import Transform, skip_limit
 from hyper_parallel.data.vocabulary import Vocabulary
 
@@ -26,7 +28,7 @@ TokenIds = Mapping[str, int | str] | None
 _ABOUT_MEDIA = re.compile(r"(^its |^it has |refuses its |<)(image|video|audio)|media tokens")
 _TRANSFORM_OPTIONS = (
     *("train_on", "keys", "roles", "fps", "max_frames", "max_pixels", "max_seconds"),
-    *("allow_urls", "patch_cost", "second_cost"),
+    *("allow_urls", "patch_cost", "second_cost", "on_unrendered", "special_tokens"),
 )
 
 
@@ -38,6 +40,8 @@ def build_omni_dataset(
     train_on: str = "assistant",
     keys: Mapping[str, Any] | None = None,
     roles: Mapping[str, str] | None = None,
+    on_unrendered: str = "refuse",
+    special_tokens: str = "auto",
     media_root: str | None = None,
     caption_prompt: str = "",
     processor_options: Mapping[str, Any] | None = None,
@@ -48,7 +52,7 @@ def build_omni_dataset(
     max_record_bytes: int = MAX_RECORD_BYTES,
     csv_delimiter: str | None = None,
     csv_header_line: int | None = None,
-    csv_quotes: bool = True,
+    csv_quotes: bool | None = None,
     allow_urls: Sequence[str] | bool = False,
     patch_cost: float = 0.25,
     second_cost: float = 12.0,
@@ -94,7 +98,7 @@ def build_omni_dataset(
         refuse_extras(fields, "omni")
     if find_spec("PIL") is None or find_spec("av") is None:
         raise ConfigError("data=omni needs Pillow and PyAV. Run: pip install 'hyper-parallel[omni]'")
-    from hyper_parallel.data.omni.dataset import MeasuredRecords, OmniDataset
+    from hyper_parallel.data.omni.dataset import MeasuredRecords, OmniCorpus, OmniDataset
     from hyper_parallel.data.omni.records import no_media_error
     from hyper_parallel.data.omni.transform import choose_transform, demo_path
 
@@ -111,7 +115,7 @@ def build_omni_dataset(
     transform, processor = choose_transform(options | {"cache_dir": cache_dir, "storage": storage})
     if data_transform is not None:
         unused = _TRANSFORM_OPTIONS + ("processor_options",) * (processor is None)
-        warn_of_unused({name: options[name] for name in unused}, build_omni_dataset.__kwdefaults__ or {})
+        check_options_are_used({name: options[name] for name in unused}, build_omni_dataset.__kwdefaults__ or {})
     path = demo_path(cache_dir, processor) if path is None else path
     tokenizer = processor.tokenizer if processor else tokenizer
     inputs = (processor.token_ids if processor else {}) | _token_ids("input", input_token_ids, tokenizer)
@@ -126,9 +130,13 @@ def build_omni_dataset(
         csv_delimiter=csv_delimiter,
         csv_header_line=csv_header_line,
         csv_quotes=csv_quotes,
+        skips=bool(limit),
     )
     records = IndexedRecords(files, cache_dir)
-    measured = MeasuredRecords(records, transform, cache_dir, max_skipped=limit, workers=measure_workers)
+    if data_transform is None:
+        transform.record_warnings.is_quiet = True  # the totals are judged after the scan
+    measure = partial(MeasuredRecords, records, transform, cache_dir, max_skipped=limit, workers=measure_workers)
+    measured = measure()
     # Records that were skipped for their media have been reported, and show that the corpus has some.
     has_media = measured.modalities or any(_ABOUT_MEDIA.search(cause) for cause in measured.errors.values())
     if data_transform is None and is_training:
@@ -141,7 +149,12 @@ def build_omni_dataset(
     if dummy_media:
         layout = _with_dummies(layout, measured.modalities, adapter if adapter.dummy else processor)
 
-    dataset = OmniDataset(measured, layout, split=split, split_name=split_name)
+    select = partial(OmniDataset, layout=layout, split=split, split_name=split_name)
+    dataset = select(measured)
+    if data_transform is None:
+        dataset.corpus, dataset.notes = OmniCorpus(transform, measure, select), measured.store.summary["notes"]
+        if is_training and (cause := transform.record_warnings.refusal(dataset.notes)):
+            dataset.refusal = f"In {name_files([file.path for file in files.files])}: {cause}"
     sides = {"input": inputs, "output": outputs}
     media = {TYPE2INDEX[side][modality]: token for side, ids in sides.items() for modality, token in ids.items()}
     known = Vocabulary.of_tokenizer(tokenizer)._replace(chat_templates=templates_of(transform))

@@ -1,6 +1,6 @@
 """A dataset of records with media. Samples are measured once from file headers, and decoded only when they are read."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +21,6 @@ from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.prepare.inputs import Chunk, DatasetInput, in_chunks
 from hyper_parallel.data.prepare.sample_store import STORE_FILES, SampleStore, StoreDataset
 from hyper_parallel.data.prepare.scan import NAMED_ERRORS, RecordScan, ScanProgress, flatten
-from hyper_parallel.data.record_warnings import MAX_NOTES
 from hyper_parallel.data.splits import SplitWeights, split_range
 from hyper_parallel.data.text.preview import Preview, log_preview
 from hyper_parallel.data.transform import Outcome, SkipLimit, Transform, attempt
@@ -197,7 +196,7 @@ class MeasuredRecords:
             "digest": fingerprint(table.columns, places),
             "modalities": sorted(set().union(*(each.modalities for each in measured))),
             "position_axes": max(each.position_axes for each in measured),
-            "notes": dict(scan.notes.most_common(MAX_NOTES)),
+            "notes": dict(scan.notes),
             "tokens": int(table.columns[:, 0].sum()),
         }
         SampleStore.write(folder, table, {_PLACES: places}, summary)
@@ -211,6 +210,17 @@ def _for_display(sample: Sample, token_ids: Mapping[str, int]) -> Sample:
     for modality, token in token_ids.items():
         ids = np.where(ids == TYPE2INDEX["input"][modality], token, ids)
     return {"input_ids": ids[kept], "labels": sample["labels"][kept]}
+
+
+class OmniCorpus(NamedTuple):
+    """What makes a dataset again, once a migration has changed its `built_in` transform."""
+
+    built_in: Any
+    measure: Callable[[], MeasuredRecords]
+    select: Callable[[MeasuredRecords], "OmniDataset"]
+
+    def mapping(self) -> "OmniDataset":
+        return self.select(self.measure())
 
 
 class OmniDataset(StoreDataset):

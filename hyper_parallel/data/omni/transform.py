@@ -17,10 +17,13 @@ from hyper_parallel.data.omni.loading import processor_class
 from hyper_parallel.data.omni.processor import Expansion, MediaProcessor
 from hyper_parallel.data.omni.records import RecordReader
 from hyper_parallel.data.omni.references import MediaLocator, MediaReference
-from hyper_parallel.data.record_warnings import UNRENDERED_ADVICE, RecordWarnings
+from hyper_parallel.data.prepare.reading import READING_VERSION
+from hyper_parallel.data.record_warnings import EARLIER_REASONING, UNRENDERED_ADVICE, chat_warnings, lost_data, note
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import Rendering, build_chat_template
+from hyper_parallel.data.text.conversation.turns import content_text
 from hyper_parallel.data.text.encoder import Encoder, Span
+from hyper_parallel.data.text.special_tokens import SpecialTokens
 from hyper_parallel.data.transform import check_transform
 from hyper_parallel.data.vocabulary import is_processor
 
@@ -28,6 +31,8 @@ from hyper_parallel.data.vocabulary import is_processor
 TRANSFORM_VERSION = 1
 # The tokens that templates put around a medium's token. Like that token, they are never targets.
 _START_MARKERS, _END_MARKERS = r"<\|vision_start\|>|<\|audio_bos\|>", r"<\|vision_end\|>|<\|audio_eos\|>"
+# Special tokens that stand for media, or point into them. They are meant as tokens wherever they occur.
+_MEDIA_MARKERS = r"(?i:image|img|vision|video|audio|box|object_ref|quad|<loc|<seg|<row_)"
 
 
 class OmniTransform:
@@ -49,6 +54,8 @@ class OmniTransform:
         caption_prompt: str = "",
         patch_cost: float = 0.25,
         second_cost: float = 12.0,
+        on_unrendered: str = "refuse",
+        special_tokens: str = "auto",
     ) -> None:
         check_number("data.patch_cost", patch_cost, zero=True)
         check_number("data.second_cost", second_cost, zero=True)
@@ -62,7 +69,10 @@ class OmniTransform:
             patch_cost,
             second_cost,
         )
-        self.record_warnings, self.has_met_media = RecordWarnings(), False
+        self.record_warnings, self.has_met_media = chat_warnings(on_unrendered), False
+        self.tokenizer, self.on_unrendered = processor.tokenizer, on_unrendered
+        markers = "|".join([_MEDIA_MARKERS, *map(re.escape, processor.tokens.values())])
+        self.specials = SpecialTokens(self.tokenizer, special_tokens, markers)
         self._encoder = Encoder(processor.tokenizer)
         self._start_ids = self._encoder.start_ids
         tokens = "|".join(f"(?P<{modality}>{re.escape(token)})" for modality, token in processor.tokens.items())
@@ -73,22 +83,22 @@ class OmniTransform:
         decoder, tokenizer = self.decoder, tokenizer_fingerprint(self.processor.tokenizer)
         options = [self.train_on, self.keys, self.patch_cost, self.second_cost, decoder.fps, decoder.max_frames]
         options += [option for option in (self.reader.caption_prompt, self.reader.roles) if option]
+        options += [*self.specials.identity, *["error"] * (self.on_unrendered == "error")]
         return fingerprint(
             TRANSFORM_VERSION, tokenizer, self.processor.fingerprint(), self.template.fingerprint(), options
         )
 
     def cache_key(self) -> str:
         """The fingerprint together with the limits on media, which decide only which records are refused."""
-        return fingerprint(
-            self.fingerprint(), self.decoder.max_pixels, self.decoder.max_seconds, self.locator.identity()
-        )
+        limits = self.decoder.max_pixels, self.decoder.max_seconds, self.locator.identity()
+        return fingerprint(self.fingerprint(), *limits, READING_VERSION, list(self.specials.cache_key))
 
     def dummy(self, modality: str) -> Sample:
         return self.processor.dummy(modality)
 
     def measure(self, record: Mapping[str, Any]) -> list[Sample]:
         renderings, references = self._render(record)
-        unrendered = {kind for rendering in renderings for kind in rendering.unrendered}
+        unrendered = {kind for rendering in renderings for kind in rendering.unrendered} - {EARLIER_REASONING}
         if unrendered - self._unrendered:
             self._unrendered |= unrendered
             kinds = " and ".join(sorted(unrendered))
@@ -131,20 +141,28 @@ class OmniTransform:
     def _render(self, record: Mapping[str, Any]) -> tuple[list[Rendering], list[MediaReference]]:
         conversations, references = self.reader.read(record)
         self.has_met_media |= bool(references)
-        self.record_warnings.add(self.template.notes(conversations[0]))
+        notes = self.template.notes(conversations[0])
         for reference in references:
             if reference.modality not in self.processor.tokens:
                 raise RecordError(
                     f"it has {reference.modality}, and with {self.processor.name} the loader takes only "
                     f"{', '.join(['text', *self.processor.tokens])}. Set tokenizer.name, or data.data_transform."
                 )
-        return [self.template.render(conversation, self.train_on) for conversation in conversations], references
+        prompts = (content_text(each) for each in conversations[0].messages if each["role"] == "user")
+        if any(map(self.specials.is_templated, prompts)):
+            notes.add(note("templated", "prompt"))
+        renderings = self.specials.render(
+            lambda *own: [self.template.render(each, self.train_on) for each in own], conversations, notes
+        )
+        lost_data({kind for each in renderings for kind in each.unrendered}, self.on_unrendered, notes)
+        self.record_warnings.add(notes)
+        return renderings, references
 
     def _samples(
         self, rendering: Rendering, references: Sequence[MediaReference], expansions: Sequence[Expansion], sounds: int
     ) -> list[Sample]:
-        text, spans = self._expand(rendering, references, expansions)
-        ((ids, mask),) = self._encoder.encode_spans([text], [spans])
+        text, spans, _, literals = self._expand(rendering, references, expansions)
+        ((ids, mask),) = self._encoder.encode_spans([text], [spans], [literals])
         if self._start_ids and ids[: len(self._start_ids)].tolist() != self._start_ids:
             # As a processor does where its template writes no start token.
             ids = np.concatenate([self._start_ids, ids])
@@ -168,8 +186,8 @@ class OmniTransform:
 
     def _expand(
         self, rendering: Rendering, references: Sequence[MediaReference], expansions: Sequence[Expansion]
-    ) -> tuple[str, list[Span]]:
-        """Replace each media token by its expansion. Return the text and the moved target spans, without the media."""
+    ) -> Rendering:
+        """Replace each media token by its expansion, and move the spans and literals. No span covers the media."""
         matches = list(self._pattern.finditer(rendering.text))
         if [match.lastgroup for match in matches] != [reference.modality for reference in references]:
             raise RecordError(
@@ -179,16 +197,18 @@ class OmniTransform:
             )
         pieces: list[str] = []
         spans: list[Span] = []
+        literals: list[int] = []
         done = gained = 0
         for match, expansion in zip([*matches, None], [*expansions, None], strict=True):
             end = len(rendering.text) if match is None else match.start()
             clipped = ((max(start, done), min(stop, end)) for start, stop in rendering.spans)
             spans += [(start + gained, stop + gained) for start, stop in clipped if start < stop]
+            literals += [at + gained for at in rendering.literals or () if done <= at < end]
             pieces.append(rendering.text[done:end])
             if match is not None and expansion is not None:
                 pieces.append(match[0].replace(match[str(match.lastgroup)], expansion.text))
                 done, gained = match.end(), gained + len(pieces[-1]) - len(match[0])
-        return "".join(pieces), spans
+        return Rendering("".join(pieces), spans, literals=None if rendering.literals is None else tuple(literals))
 
 
 def choose_transform(options: Mapping[str, Any]) -> tuple[Any, MediaProcessor | None]:
@@ -214,7 +234,11 @@ def choose_transform(options: Mapping[str, Any]) -> tuple[Any, MediaProcessor | 
     tokenizer = build_tokenizer(demo_processor(options["cache_dir"])) if tokenizer is None else tokenizer
     processor = MediaProcessor(tokenizer, settings)
     own = named("chat_template", "train_on", "keys", "patch_cost", "second_cost")
-    own |= {name: options[name] for name in ("roles", "caption_prompt") if name in options}
+    own |= {
+        name: options[name]
+        for name in ("roles", "caption_prompt", "on_unrendered", "special_tokens")
+        if name in options
+    }
     return OmniTransform(processor, decoder=decoder, locator=locator, **own), processor
 
 

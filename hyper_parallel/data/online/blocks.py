@@ -6,10 +6,21 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
+from hyper_parallel.data.errors import ConfigError, DataError, check_bool, check_choice, check_integer
 
 # A reader that meets a bad record yields {FAULT_KEY: cause}, so that the record keeps its place and fails at parse.
 FAULT_KEY = "__online_bad_record__"
+
+
+class OversizedError(DataError):
+    """Ends a scan at a record that has passed the size limit, whose rest could take minutes to pass over.
+
+    start, number: the record's first byte, and its number as the scan counts.
+    """
+
+    def __init__(self, start: int, number: int) -> None:
+        super().__init__(start, number)
+        self.start, self.number = start, number
 
 
 class FileBlock(NamedTuple):
@@ -104,13 +115,15 @@ class ReadOptions:
     block_bytes: int
     csv_delimiter: str | None
     csv_header_line: int | None
-    csv_quotes: bool
+    csv_quotes: bool | None
     document: str = "line"
+    skips: bool = True
 
     def __post_init__(self) -> None:
         check_integer("data.max_record_bytes", self.max_record_bytes)
         check_integer("block_bytes", self.block_bytes)
-        check_bool("data.csv_quotes", self.csv_quotes)
+        if self.csv_quotes is not None:
+            check_bool("data.csv_quotes", self.csv_quotes)
         check_choice("data.document", self.document, DOCUMENTS)
         if self.csv_header_line is not None:
             check_integer("data.csv_header_line", self.csv_header_line, least=0)
@@ -123,7 +136,12 @@ class ReadOptions:
     def identity(self) -> dict[str, Any]:
         """The options that go into fingerprints. Those at their default are left out, so a new one changes no state."""
         changed = (each.name for each in fields(self) if getattr(self, each.name) != each.default)
-        return {name: getattr(self, name) for name in changed if name != "columns"}
+        options = {name: getattr(self, name) for name in changed if name not in ("columns", "skips")}
+        return options | {"csv_quotes": self.reads_quotes}
+
+    @property
+    def reads_quotes(self) -> bool:
+        return self.csv_quotes is not False
 
     def oversized(self, subject: str = "it") -> dict[str, Any]:
         """The placeholder that a reader yields for a record over `max_record_bytes`."""

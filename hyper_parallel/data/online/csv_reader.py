@@ -91,6 +91,10 @@ _HEADER_LINES = 20
 _HEADER_BYTES = 1 << 20
 _BOM = BOM_UTF8.decode(BYTES_AS_TEXT)
 _QUOTE_ADVICE = 'Double the quotes inside a quoted cell, or set data.csv_quotes=false if " is ordinary text here'
+_ROWS_OR_CELL = (
+    'though each of those lines is a whole row by itself. If they are rows, and " is ordinary text, set '
+    "data.csv_quotes=false; if they are one row, set data.csv_quotes=true"
+)
 
 
 class CsvHeader(NamedTuple):
@@ -190,7 +194,7 @@ class CsvReader(TextReader):
         wanted = self.options.columns
         splits = []
         for mark in marks:
-            cells = _dialect(mark.encode(), self.options.csv_quotes).split_loosely(line)
+            cells = _dialect(mark.encode(), self.options.reads_quotes).split_loosely(line)
             splits.append(([cell.decode(errors="backslashreplace").strip() for cell in cells], cells, mark.encode()))
         return max(splits, key=lambda split: (has_wanted(split[0], wanted), len(split[0])))
 
@@ -198,7 +202,7 @@ class CsvReader(TextReader):
         header = self.header
         if header is None:
             return
-        dialect, limit = _dialect(header.delimiter, self.options.csv_quotes), self.options.max_record_bytes
+        dialect, limit = _dialect(header.delimiter, self.options.reads_quotes), self.options.max_record_bytes
         names = [cell.decode(BYTES_AS_TEXT) for cell in header.cells]
         lines: list[bytes] = []
         size = 0
@@ -223,10 +227,13 @@ class CsvReader(TextReader):
                 count = len(lines)
                 data: Any
                 if size > limit:
+                    self.stop_unless_skipping(start, number)
                     size, count = self._pass_oversized(chain(lines, again, source), dialect, number)
                     data = self.options.oversized(f"it runs to line {number + count - 1}, and" if count > 1 else "it")
                     if count < len(lines):
                         again = iter([*lines[count:], *again])
+                elif cells is not None and count > 1 and self._may_be_rows(lines, header):
+                    data = {FAULT_KEY: f"its quoted cell runs to line {number + count - 1}, {_ROWS_OR_CELL}"}
                 elif cells is not None:
                     data = self._record(cells, header, names)
                 else:
@@ -236,6 +243,16 @@ class CsvReader(TextReader):
                 if data is not None:
                     yield data, start, start + size, number
                 start, number = start + size, number + count
+
+    def oversized(self) -> dict[str, Any]:
+        return self.options.oversized("its row, which may have a quote that is not closed,")
+
+    def _may_be_rows(self, lines: list[bytes], header: CsvHeader) -> bool:
+        """Whether the lines of one quoted row may be rows of a TSV file that does not quote, as many do not."""
+        is_tsv = header.delimiter == b"\t" or (self.form.ending == ".tsv" and len(header.cells) == 1)
+        if not is_tsv or self.options.csv_quotes is not None:
+            return False
+        return all(line.count(b"\t") == len(header.cells) - 1 for line in lines if line.strip())
 
     def _pass_oversized(self, pieces: Iterator[bytes], dialect: CsvDialect, number: int) -> tuple[int, int]:
         """Skip a row that is too large to hold, and return its number of bytes and of lines."""

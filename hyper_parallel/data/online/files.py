@@ -55,7 +55,8 @@ class RecordFiles:
     max_record_bytes: a larger record is a bad record.
     block_bytes: the size of a block, where the format lets us choose.
     csv_delimiter, csv_header_line: None takes them from the file.
-    csv_quotes: false reads `"` as ordinary text.
+    csv_quotes: false reads `"` as ordinary text. None is true, except that a TSV row is bad if it may be several.
+    skips: false raises at a record over `max_record_bytes` as soon as it is, without passing over the rest of it.
     document: what a record of a text file is: a line, a paragraph or the file.
     optional_columns: these join `columns`, and so the cache key, only where the first table of a format has them.
     """
@@ -73,14 +74,15 @@ class RecordFiles:
         block_bytes: int = BLOCK_BYTES,
         csv_delimiter: str | None = None,
         csv_header_line: int | None = None,
-        csv_quotes: bool = True,
+        csv_quotes: bool | None = None,
         document: str = "line",
         optional_columns: Sequence[str] = (),
+        skips: bool = True,
     ) -> None:
         delimiter = "\t" if csv_delimiter in ("tab", "\\t") else csv_delimiter
         wanted = tuple(columns) if columns else None
         self.options = ReadOptions(
-            wanted, max_record_bytes, block_bytes, delimiter, csv_header_line, csv_quotes, document
+            wanted, max_record_bytes, block_bytes, delimiter, csv_header_line, csv_quotes, document, skips
         )
         self.storage = storage or Storage()
         self.files = find_files(path, self.storage, document=document)
@@ -132,9 +134,18 @@ class RecordFiles:
         """A digest of the content and the read options; moving or touching the files keeps it."""
         return self._fingerprint
 
+    def _vouched_quotes(self) -> list[str]:
+        """What a cache key needs beside the fingerprint, since `csv_quotes=true` reads rows that None refuses."""
+        return ["quotes"] * bool(self.options.csv_quotes and any(form.name == "csv" for form in self.formats))
+
     def cache_key(self) -> str:
         """The fingerprint with each file's size and modification time or ETag, so that an edit changes it."""
-        return fingerprint(self.fingerprint(), self.options.columns, [(file.size, file.stamp) for file in self.files])
+        return fingerprint(
+            self.fingerprint(),
+            *self._vouched_quotes(),
+            self.options.columns,
+            [(file.size, file.stamp) for file in self.files],
+        )
 
     @cached_property
     def blocks(self) -> BlockList:

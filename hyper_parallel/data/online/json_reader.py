@@ -182,6 +182,7 @@ class JsonReader(TextReader):
                 if first is not None:
                     held.append(chunk[max(first - base, 0) : used])
                     if base + used - first > limit:
+                        self.stop_unless_skipping(first, number)
                         held.clear()
                 base += used
         if first is not None or opened:

@@ -6,13 +6,23 @@ from bisect import bisect_right, insort
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 from hyper_parallel.data.errors import DataError, RecordError
-from hyper_parallel.data.online.blocks import Cuts, EvenCuts, FileBlock, ReadOptions, whole_file
+from hyper_parallel.data.online.blocks import (
+    FAULT_KEY,
+    Cuts,
+    EvenCuts,
+    FileBlock,
+    OversizedError,
+    ReadOptions,
+    whole_file,
+)
 from hyper_parallel.data.online.listing import FileFormat
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.paths import FileInfo
+from hyper_parallel.data.transform import SkipLimit
 
 CHUNK_BYTES = 128 << 10
 LINE_ENDS = (b"\n", b"\r")
@@ -58,7 +68,9 @@ def split_lines(stream: BinaryIO, limit: int) -> Iterator[bytes]:
     while chunk := stream.read(CHUNK_BYTES):
         # A last CR waits for the next chunk, which may begin with its LF.
         chunk, ahead = ahead + chunk, b"\r" if chunk.endswith(b"\r") else b""
-        lines = chunk[: len(chunk) - len(ahead)].splitlines(keepends=True)
+        body = chunk[: len(chunk) - len(ahead)]
+        # Looking for a line end is many times faster than splitting, which counts in a very long line.
+        lines = body.splitlines(keepends=True) if b"\n" in body or b"\r" in body else [body]
         tail = lines.pop() if lines and not lines[-1].endswith(LINE_ENDS) else b""
         if lines and held:
             lines[0] = b"".join([*held, lines[0]])
@@ -90,6 +102,11 @@ class TextReader:
 
     def oversized(self) -> dict[str, Any]:
         return self.options.oversized()
+
+    def stop_unless_skipping(self, start: int, number: int) -> None:
+        """Called as soon as a record is over the size limit."""
+        if not self.options.skips:
+            raise OversizedError(start, number)
 
     def check(self) -> None:
         """Raise if the file as a whole is unreadable, such as by its encoding."""
@@ -145,6 +162,7 @@ class TextReader:
                 end = position + len(line)
                 if not inside:
                     if len(line) > limit:
+                        self.stop_unless_skipping(position, number)
                         yield self.oversized(), position, position + 1, number
                     elif not line.isspace() and (line[0] != BOM_UTF8[0] or line.rstrip() != BOM_UTF8):
                         yield line, position, end, number
@@ -156,24 +174,35 @@ class TextReader:
     def read(self, block: FileBlock, offset: int) -> Iterator[tuple[int, Any, int]]:
         """Each record's place, its data, and the offset that resumes after it."""
         self.check()
-        if self.form.compression:
-            for data, _, _, number in self.scan(0, float("inf"), 1):
-                if number > offset:
-                    yield number, data, number
-        elif (start := offset or block.start) < block.stop:
-            for data, first, after, _ in self.scan(start, block.stop, 1):
-                yield first, data, after
+        try:
+            if self.form.compression:
+                for data, _, _, number in self.scan(0, float("inf"), 1):
+                    if number > offset:
+                        yield number, data, number
+            elif (start := offset or block.start) < block.stop:
+                for data, first, after, _ in self.scan(start, block.stop, 1):
+                    yield first, data, after
+        except OversizedError as error:
+            where = self.where(error.number if self.form.compression else error.start)
+            raise SkipLimit(0).refusal(f"{where} of {self.file.path}: {self.oversized()[FAULT_KEY]}") from None
 
     def number(self, place: int) -> int:
         if self.form.compression:
             return place
         self.check()
         mark, number = self._marks[bisect_right(self._marks, place, key=lambda known: known[0]) - 1]
-        for _, first, _, found in self.scan(mark, place + 1, number):
-            if first - mark >= _MARK_BYTES:
-                insort(self._marks, (mark := first, found))
-            if first >= place:
-                return found
+        try:
+            for _, first, _, found in self.scan(mark, place + 1, number):
+                if first - mark >= _MARK_BYTES:
+                    insort(self._marks, (mark := first, found))
+                if first >= place:
+                    return found
+        except OversizedError as error:
+            if error.start >= place:
+                return error.number
+            # Blocks are read in any order, so this earlier record has not stopped the run yet.
+            skipping = type(self)(self.file, self.form, self.storage, replace(self.options, skips=True))
+            return skipping.number(place)
         raise DataError(f"{self.file.path} has changed while it was in use. Start again.")
 
     def where(self, place: int) -> str:
@@ -212,6 +241,8 @@ class DocumentReader(TextReader):
                     held, first, first_number = [], position, number
                 elif position - first <= limit:
                     held.append(line)
+                else:
+                    self.stop_unless_skipping(first, first_number)
         if position > first:
             yield self._data(held, position - first), first, position, first_number
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.disk import disk_errors, locked_folder
 from hyper_parallel.data.environment import core_count
-from hyper_parallel.data.errors import ConfigError, check_integer
+from hyper_parallel.data.errors import ConfigError, DataError, check_integer
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.formats import MANIFEST_NAME, MANIFEST_VERSION, Manifest, shard_name
 from hyper_parallel.data.logger import global_rank, logger
@@ -103,7 +103,7 @@ class Preparation:
             if should_log:
                 logger.warning(
                     "An older release misread this data, as at %s, so its cache entry %s is not used and can be "
-                    "deleted. A state that was saved with it does not resume.",
+                    "deleted.",
                     reading.differs,
                     stale,
                 )
@@ -167,7 +167,7 @@ class Preparation:
                 if not local.remote:
                     held.enter_context(locked_folder(local.local, "task.output", rank, ranks, ".receipts/.job.lock"))
 
-            manifest = self._write(output, shard_bytes, workers or core_count(), rank, ranks, lock)
+            manifest = self._write(output, shard_bytes, workers or core_count(), rank, ranks, lock, is_kept=True)
         if manifest is not None:
             reading = self._reading(local.path)
             if reading.differs is not None:
@@ -176,6 +176,7 @@ class Preparation:
                     f"{reading.differs}. Delete it, or choose another task.output."
                 )
             self.notes = reading.notes
+            self._check_notes(self.notes)
             self._check(manifest)
             _report(manifest)
         return manifest
@@ -188,6 +189,7 @@ class Preparation:
         rank: int,
         ranks: int,
         lock: Callable[[], None] = lambda: None,
+        is_kept: bool = False,
     ) -> Manifest | None:
         sizes = self.source.block_sizes()
         shard_bytes = shard_bytes or max(_SHARD_BYTES, sum(sizes) // _MOST_UNITS)
@@ -208,7 +210,7 @@ class Preparation:
             logger.info("fastokens gave wrong ids for this data, so every shard is written without it.")
             with switched_off():
                 write_own()
-        return self._finish(output, len(units))
+        return self._finish(output, len(units), is_kept)
 
     def _write_own_shards(
         self,
@@ -292,8 +294,11 @@ class Preparation:
             if shard is not None:
                 shard.discard()
 
-    def _finish(self, output: OutputFolder, units: int) -> Manifest | None:
-        """Write and return the manifest, or return None if any rank's shard is still missing."""
+    def _finish(self, output: OutputFolder, units: int, is_kept: bool) -> Manifest | None:
+        """Write and return the manifest, or return None if any rank's shard is still missing.
+
+        is_kept: the folder is the user's and not a cache entry, so no loader will see its notes and refuse it.
+        """
         output.check_receipts()
         receipts: list[ShardReceipt] = []
         for unit in reversed(range(units)):  # the last are the likeliest to be missing
@@ -314,9 +319,15 @@ class Preparation:
         self._check(manifest)
         if self._transform.record_warnings and all(receipt.reading == READING_VERSION for receipt in receipts):
             notes = sum((Counter(receipt.notes) for receipt in receipts), Counter[str]())
+            if is_kept:
+                self._check_notes(notes)
             output.write_json(READING_NAME, ReadingReport(notes).to_dict())
         output.write_json(MANIFEST_NAME, manifest.to_dict())
         return manifest
+
+    def _check_notes(self, notes: Counter[str]) -> None:
+        if (warnings := self._transform.record_warnings) and (refusal := warnings.refusal(notes)):
+            raise DataError(refusal)
 
     def _check(self, manifest: Manifest) -> None:
         check_totals(manifest.totals(), manifest.errors, self._skip_limit)

@@ -18,11 +18,12 @@ from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.prepare.fastokens_switch import retry_without_fastokens
 from hyper_parallel.data.prepare.inputs import Chunk, Input, in_chunks
 from hyper_parallel.data.prepare.scan import RecordScan
+from hyper_parallel.data.record_warnings import kind_of
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.transform import Outcome, Transform
 
 # Raise it when some records would get other tokens under the same key. A folder without the file is of reading 1.
-READING_VERSION = 2
+READING_VERSION = 3
 # Beside the manifest and not in it, so that older releases still open the folder.
 READING_NAME = "reading.json"
 # Stands for the samples of a record that every release reads alike, which need not be tokenised.
@@ -48,7 +49,9 @@ class ReadingReport(NamedTuple):
         path = f"{folder}/{READING_NAME}"
         try:
             fields = json.loads(storage.read_bytes(path)) if storage.exists(path) else {}
-            return cls(Counter(fields["notes"]), fields["differs"]) if fields["version"] == READING_VERSION else None
+            # Packed rows cannot be compared record by record, and have been read alike since reading 2.
+            is_current = fields["version"] == READING_VERSION or "packed" in map(kind_of, fields["notes"])
+            return cls(Counter(fields["notes"]), fields["differs"]) if is_current else None
         except (ValueError, LookupError, TypeError):
             return None
 
@@ -69,7 +72,7 @@ class _ComparingScan(RecordScan[int | None]):
         return [_UNCHANGED if each is None else each for each in self.transform.reread(self.source.parse(raws))]
 
     def collect(self, chunk: Chunk, converted: list[list[Any]]) -> int | None:
-        # Under reading 1 each record gave one document, so a record's number is its document's.
+        # Unless it is a packed row, each record gave one document, so a record's number is its document's.
         return next((at for at, samples in enumerate(converted) if not self._is_stored(samples, chunk.tag + at)), None)
 
     def _is_stored(self, samples: list[Any], index: int) -> bool:

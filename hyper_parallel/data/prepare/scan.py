@@ -23,7 +23,7 @@ from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from hyper_parallel.data.environment import environment
-from hyper_parallel.data.errors import DataError, RecordError
+from hyper_parallel.data.errors import DataError, RecordError, UndecidedRecordError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.prepare.inputs import Chunk, Input
 from hyper_parallel.data.progress import ProgressDisplay
@@ -122,7 +122,7 @@ class RecordScan(ABC, Generic[T]):
                 yield chunk, result, counts
 
     def _skip_or_raise(self, limit: SkipLimit, raw: Any, error: DataError) -> None:
-        if not isinstance(error, RecordError):
+        if not isinstance(error, RecordError) or isinstance(error, UndecidedRecordError):
             raise DataError(f"{self.source.where(raw)}: {error}")
         if len(self.errors) < NAMED_ERRORS or not limit.allows(self.skipped):
             self.errors.append(f"{self.source.where(raw)}: {error}")

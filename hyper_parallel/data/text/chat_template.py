@@ -3,7 +3,7 @@
 import datetime
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, suggest
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import global_rank, logger
-from hyper_parallel.data.record_warnings import kind_of, note, subject_of
+from hyper_parallel.data.record_warnings import EARLIER_REASONING, kind_of, note, subject_of
 from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation
 from hyper_parallel.data.text.conversation.turns import content_text
 from hyper_parallel.data.text.encoder import Encoder, Span, check_unicode
@@ -83,11 +83,15 @@ _BUILT_INS = " or ".join(BUILT_IN_TEMPLATES)
 
 
 class Rendering(NamedTuple):
-    """A conversation's text, its targets as character spans in order, and the kinds of data that were left out."""
+    """A conversation's text, its targets as character spans in order, and the kinds of data that were left out.
+
+    literals: where the special tokens begin that are to be spelt as text. None leaves the text to the tokenizer.
+    """
 
     text: str
     spans: list[Span]
     unrendered: frozenset[str] = frozenset()
+    literals: tuple[int, ...] | None = None
 
 
 class _Renderer:
@@ -116,11 +120,11 @@ class _Renderer:
         check_unicode(text)
         marked = MarkedMessages(messages, text, self._source_tags if train_on == "all" else self._layout_tags)
         try:
-            # Earlier reasoning is not lost where each turn has a sample of its own.
-            reasons_from = len(messages) - 1 if train_on == EACH_TURN else 0
-            pieces, unrendered = marked.locate(probed.apply(marked.messages, tools, variables=variables), reasons_from)
+            pieces, unrendered = marked.locate(probed.apply(marked.messages, tools, variables=variables))
         except RecordError:
             pieces, unrendered = None, frozenset()
+        if train_on == EACH_TURN:  # each earlier turn has a sample of its own
+            unrendered -= {EARLIER_REASONING}
         if tools and not probed.renders_tools:
             unrendered |= {"tools"}
         if train_on == "all":
@@ -149,7 +153,7 @@ class ChatTemplate:
     - A header that is repeated inside a turn (gpt-oss, after reasoning) is written by the model, so it is a target.
     - A turn with no header or no end (DeepSeek-V3's first template, at a second round of calls) is a RecordError.
     - A turn of which nothing is printed is no target, since it would teach the model to answer with silence.
-    - A special token's text in the data becomes that token, and moves no mask.
+    - A special token's text in the data moves no mask. `special_tokens.py` decides whether it becomes that token.
     - A token across the start of a target is a target, unless all it holds of the target is white space.
     """
 
@@ -282,9 +286,16 @@ class ChatTemplate:
             return None
         return header if re.search(TAG, header) else None
 
+    def ends_of_answer(self, prompt: str) -> list[str] | None:
+        """If a templated prompt ends in an open answer, the tokens that may close that answer, the usual one first."""
+        if self.markup is None or self.markup not in prompt:
+            return None
+        layout, answer = self._renderers[0].layout, prompt.rpartition(self.markup)[2]
+        return None if any(stop in answer for stop in layout.stops) else [layout.last_stop, *layout.stops]
+
     def encode(self, conversation: Conversation, train_on: str = "assistant") -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and which of them are targets."""
-        text, spans, _ = self.render(conversation, train_on)
+        """The ids, and which of them are targets. Special tokens in the data are read as the tokenizer reads them."""
+        text, spans, *_ = self.render(conversation, train_on)
         return self.encoder.encode_spans([text], [spans])[0]
 
     def fingerprint(self) -> str:
@@ -377,20 +388,30 @@ def _with_date(source: str, day: datetime.date) -> str:
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
 
 
+def is_one_exchange(conversation: Conversation) -> bool:
+    """Whether it is one prompt and one answer, with no tools."""
+    messages = conversation.messages
+    is_pair = [each["role"] for each in messages] == ["user", "assistant"]
+    return is_pair and not conversation.tools and "tool_calls" not in messages[1]
+
+
 def join_pair(
-    conversation: Conversation, encoder: Encoder, train_on: str, *, is_templated: bool, even_empty: bool = False
+    conversation: Conversation,
+    encoder: Encoder,
+    train_on: str,
+    *,
+    is_templated: bool,
+    ends: Sequence[str] = (),
+    even_empty: bool = False,
 ) -> Rendering:
     """Join a prompt and its completion with no template, between one start token and one end-of-text.
 
     is_templated: the texts may already be templated, and so may have a line break after end-of-text.
+    ends: the tokens that may end the completion in place of end-of-text. The first is added if it has none.
     even_empty: a blank completion still has a target, namely its end-of-text.
     """
     messages = conversation.messages
-    if (
-        [each["role"] for each in messages] != ["user", "assistant"]
-        or conversation.tools
-        or "tool_calls" in messages[1]
-    ):
+    if not is_one_exchange(conversation):
         raise RecordError(
             f"it is more than a prompt and a completion, which is all that data.model_assets.chat_template="
             f"{NO_TEMPLATE} can join. Set a template, such as chatml."
@@ -400,6 +421,7 @@ def join_pair(
     check_unicode(prompt + completion)
     start_ids, end_id = encoder.frame()
     start, end = ("".join(encoder.tokenizer.convert_ids_to_tokens(ids)) for ids in (start_ids, [end_id]))
+    end = next(filter(completion.rstrip().endswith, filter(None, [*ends, end])), next(filter(None, ends), end))
     if is_templated and completion.rstrip().endswith(end):
         completion = completion.rstrip()
     prompt, completion = start + prompt.removeprefix(start), completion.removesuffix(end)

@@ -31,7 +31,7 @@ from hyper_parallel.data.text.build_tokenizer import build_tokenizer, tokenizer_
 from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_template, templates_of
 from hyper_parallel.data.text.field_columns import WithFields
 from hyper_parallel.data.text.preference import build_preference_transform
-from hyper_parallel.data.text.preview import Preview, log_preview, preview_records
+from hyper_parallel.data.text.preview import Preview, log_preview, name_files, preview_records
 from hyper_parallel.data.text.text_transform import CHAT_OPTIONS, PlaintextTransform, build_text_transform
 from hyper_parallel.data.transform import SkipLimit, Transform, check_transform, skip_limit
 from hyper_parallel.data.vocabulary import Vocabulary, is_processor
@@ -41,19 +41,21 @@ _SEARCHED_FOR_A_SAMPLE = 1024
 _DEMOS = {"text": demo_text, "chat": demo_chat, "preference": demo_preference}
 
 
-def warn_of_unused(options: Mapping[str, Any], defaults: Mapping[str, Any], kind: str | None = None) -> None:
-    """Warn of each option that is set but will not reach the transform.
+def check_options_are_used(options: Mapping[str, Any], defaults: Mapping[str, Any], kind: str | None = None) -> None:
+    """Refuse an option that is set and that the built-in transform `kind` does not use.
 
-    `kind` names the built-in transform, which uses only its own options. None means a user's, which is given none.
+    None means a user's transform. It is passed no option, but may read the config itself, so that is only a warning.
     """
-    used = {"text": ["text_key"], "chat": CHAT_OPTIONS, "preference": CHAT_OPTIONS}.get(kind or "", ())
+    used = {"text": ["text_key", "special_tokens"], "chat": CHAT_OPTIONS, "preference": CHAT_OPTIONS}
+    # Saved configs of earlier releases have the default of their time.
+    options = {name: value for name, value in options.items() if (name, value) != ("on_unrendered", "warn")}
     for name, value in options.items():
-        if name not in used and value not in (defaults.get(name), None, {}):
-            warn_once(
-                f"data.{name} is not used under data.kind={kind}. Unset it, or change data.kind."
-                if kind
-                else f"data.{name} is not passed to data.data_transform. Give it to that transform, or unset it."
-            )
+        if name in used.get(kind or "", ()) or value in (defaults.get(name), None, {}):
+            continue
+        if kind:
+            raise ConfigError(f"data.{name} is not used under data.kind={kind}. Unset it, or change data.kind.")
+        if global_rank() == 0:
+            warn_once(f"data.{name} is not passed to data.data_transform. Give it to that transform, or unset it.")
 
 
 class RecordCorpus:
@@ -102,6 +104,7 @@ class RecordCorpus:
         self._cache_dir = cache_dir or default_cache_dir()
         self._storage = storage or Storage(cache_dir=self._cache_dir)
         self._read_options = {name: options.pop(name) for name in _READ_OPTIONS if name in options}
+        self._read_options["skips"] = bool(self._skip_limit)
 
         if self._read_options.get("document", "line") != "line" and (source is not None or kind != "text"):
             raise ConfigError("data.document says how text files are cut, and this data is not text files. Unset it.")
@@ -112,8 +115,8 @@ class RecordCorpus:
             tokenizer = build_tokenizer(demo_tokenizer(self._cache_dir)) if tokenizer is None else tokenizer
         self._path, self._tokenizer = path, tokenizer
         self._is_built_in = data_transform is None
-        if self._should_log:
-            warn_of_unused(options, CHAT_OPTIONS, kind if self._is_built_in else None)
+        if split_name == "train":
+            check_options_are_used(options, CHAT_OPTIONS, kind if self._is_built_in else None)
         if data_transform is None and kind == "preference":
             data_transform = build_preference_transform(tokenizer, chat_template, **options)
         elif data_transform is None:
@@ -127,7 +130,9 @@ class RecordCorpus:
                 first = records.read_records(range(min(len(records), SAMPLED_RECORDS)))
                 data_transform.lone_column = lone_column(first) or ""
         check_transform(data_transform)
-        self._bare_transform = data_transform
+        self._bare_transform, self.built_in = data_transform, data_transform if self._is_built_in else None
+        if self._is_built_in and split_name != "train":  # it is not trained on, so its warnings are enough
+            data_transform.record_warnings.refused = ()
         self.transform = WithFields(data_transform, self._fields, self._is_built_in) if self._fields else data_transform
 
     def _is_tokenised(self) -> bool:
@@ -158,8 +163,18 @@ class RecordCorpus:
         """Declare the current vocabulary. The stored name and pad token may be stale, as the cache key omits them."""
         if (size := self.vocabulary.size) is not None:
             dataset.declare_vocabulary(self.vocabulary._replace(size=max(size, dataset.vocab_size or 0)))
-        dataset.corpus = self if self._is_built_in and not self._keeps_whole_samples() else None
+        dataset.corpus = self if self._is_built_in else None
         return dataset
+
+    def refusal(self, notes: Mapping[str, int], scope: str = "the data") -> str | None:
+        """Why records with these notes cannot be trained on until an option is set, or None if they can."""
+        warnings = Transform(self.transform).record_warnings
+        cause = warnings and warnings.refusal(notes)
+        return f"In {scope}: {cause}" if cause else None
+
+    def _with_notes(self, dataset: Dataset, notes: Mapping[str, int], source: Input) -> Dataset:
+        dataset.notes, dataset.refusal = notes, self.refusal(notes, name_files(source.names))
+        return self._with_vocabulary(dataset)
 
     def with_transform(self, transform: Any) -> "RecordCorpus":
         """The same records and split under another transform. Its datasets log no preview."""
@@ -169,7 +184,7 @@ class RecordCorpus:
         return other
 
     def preparation(self) -> Preparation:
-        if self._keeps_whole_samples():
+        if self.keeps_whole_samples():
             what = f"fields.{min(self._fields)}" if self._fields else "groups, such as pairs or data.train_on=each_turn"
             raise ConfigError(
                 f"Prepared data holds only token ids and loss masks, so it cannot hold {what}. "
@@ -193,7 +208,7 @@ class RecordCorpus:
             chat_templates=self.vocabulary.chat_templates,
         )
 
-    def _keeps_whole_samples(self) -> bool:
+    def keeps_whole_samples(self) -> bool:
         return bool(self._fields) or declared_groups(self.transform)[0]
 
     def _input(self) -> Input:
@@ -204,7 +219,7 @@ class RecordCorpus:
 
     def _assets(self) -> list[Any]:
         """Fingerprints of the tokenizer and template for the cache key, since a user's transform may use them."""
-        assets = []
+        assets = list(self.built_in.specials.cache_key) if hasattr(self.built_in, "specials") else []
         if not self._is_built_in and self._tokenizer is not None:
             assets.append(tokenizer_fingerprint(self._tokenizer))
             if self._chat_template == NO_TEMPLATE:
@@ -226,7 +241,7 @@ class RecordCorpus:
             records = IndexedRecords(self.files(), self._cache_dir)
             dataset = TransformedDataset(records, self.transform, **self._split, **self._errors)
             return self._previewed(dataset, FileInput(records.files))
-        if self._keeps_whole_samples():
+        if self.keeps_whole_samples():
             return self._cached_samples()
         preparation = self.preparation()
         folder = preparation.cached(self._cache_dir, quiet=not self._should_log)
@@ -238,7 +253,7 @@ class RecordCorpus:
         if self._should_log:
             self.log_prepared(preparation, cached)
         cached.shards_are_files = True
-        return self._with_vocabulary(cached)
+        return self._with_notes(cached, preparation.notes, preparation.source)
 
     def _cached_samples(self) -> Dataset:
         source, transform = self._input(), Transform(self.transform)
@@ -253,7 +268,7 @@ class RecordCorpus:
         if self._should_log:
             report_totals(summary.totals, summary.errors, summary.unrendered)
             self._log_stored(cached, summary.totals, summary.notes, source)
-        return self._with_vocabulary(cached)
+        return self._with_notes(cached, summary.notes, source)
 
     def learn_shapes(self, source: Input | None = None) -> None:
         """Take each field's shape from the first records, so that every reader refuses the same other shapes."""
@@ -288,6 +303,7 @@ class RecordCorpus:
         if transform.record_warnings is not None and transform.is_built_in:
             preview = preview_records(source, transform)
             transform.record_warnings.said = {*preview.notes, *preview.unrendered}
+            dataset.refusal = self.refusal(preview.notes, preview.scope(source.names))
             dataset.surveyed = SampleTable.of(list(map(measure_sample, preview.samples)))
             if self._should_log:
                 log_preview(preview, source.names, self._tokenizer, source.unread_columns)

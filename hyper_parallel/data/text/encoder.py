@@ -3,7 +3,7 @@
 import copy
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, chain, pairwise
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from hyper_parallel.data.errors import ConfigError, RecordError
 from hyper_parallel.data.prepare.fastokens_switch import is_fastokens_on
 from hyper_parallel.data.text.fast_encoder import Encode, FastEncoder, fast_encoder
+from hyper_parallel.data.text.template_marks import tag_pattern
 
 Span = tuple[int, int]
 
@@ -24,6 +25,9 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 
 
 _PIECE_CHARACTERS, _BATCH_CHARACTERS, _CONTEXT_CHARACTERS = 1 << 17, 1 << 21, 256
+_OVERLAP_CHARACTERS, _STARTS_TRIED = 1024, 128
+# The first characters of the planes of Unicode that are private or unassigned.
+_ALIAS_PLANES = [plane << 16 for plane in (16, 15, *range(4, 14))]
 _WORD_END = re.compile(r"(?<=[^\W\d_])[ \n,.\uff0c\u3002]")
 
 
@@ -146,38 +150,69 @@ class Encoder:
         """Each text's ids, from the tokenizer itself and never from fastokens. For many texts, `each` is faster."""
         if self._backend is None:
             return [self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
-        return [ids.tolist() for ids in encode_each(partial(_reference_ids, self._backend), texts)]
+        return [ids.tolist() for ids in encode_each(partial(_reference_ids, self._backend), texts, self._backend)]
 
     def each(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
         """Yield the ids that `encode` gives, as arrays that may share memory, without holding all of them at once."""
         if is_fastokens_on() and self._fast is not None:
-            return encode_each(self._fast.encode, texts)
+            return encode_each(self._fast.encode, texts, self._backend)
         if self._backend is None:
             return (np.array(self.encode([text])[0], np.uint32) for text in texts)
-        return encode_each(partial(_reference_ids, self._backend), texts)
+        return encode_each(partial(_reference_ids, self._backend), texts, self._backend)
 
     def encode_spans(
-        self, texts: Sequence[str], spans: Sequence[Sequence[Span]]
+        self, texts: Sequence[str], spans: Sequence[Sequence[Span]], literals: Sequence[Sequence[int] | None] = ()
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each text's ids, and a mask of the tokens that overlap one of its character spans, which are in order."""
+        """Each text's ids, and a mask of the tokens that overlap one of its character spans, which are in order.
+
+        A text that has `literals` is read as `spell` reads it.
+        """
+        if any(own is not None for own in literals):
+            plain = [at for at, own in enumerate(literals) if own is None]
+            encoded = iter(self.encode_spans([texts[at] for at in plain], [spans[at] for at in plain]))
+            return [
+                next(encoded) if own is None else self.spell(text, own, its_spans)
+                for text, its_spans, own in zip(texts, spans, literals, strict=True)
+            ]
         if self._backend is None:
             return [self._mask_by_pieces(*pair) for pair in zip(texts, spans, strict=True)]
         results: list[Any] = [None] * len(texts)
+        for at, text in enumerate(texts):
+            if len(text) > _BATCH_CHARACTERS:
+                results[at] = self._mask_long(text, spans[at])
         if self._token_bytes is not None:
-            results = list(map(self._token_bytes.mask, texts, spans, self.each(texts)))
+            short = [at for at, result in enumerate(results) if result is None]
+            for at, ids in zip(short, self.each([texts[at] for at in short]), strict=True):
+                results[at] = self._token_bytes.mask(texts[at], spans[at], ids)
         if rest := [at for at, result in enumerate(results) if result is None]:
             encodings = self._backend.encode_batch([texts[at] for at in rest], add_special_tokens=False)
             for at, encoding in zip(rest, encodings, strict=True):
-                results[at] = self._mask_by_offsets(texts[at], spans[at], encoding)
+                ids = np.fromiter(encoding.ids, np.int64, len(encoding))
+                results[at] = self._mask_by_offsets(texts[at], spans[at], ids, encoding.token_to_chars)
         return results
 
+    def spell(self, text: str, literals: Sequence[int], spans: Sequence[Span] = ()) -> tuple[np.ndarray, np.ndarray]:
+        """One text's ids and mask, with the special tokens that begin at `literals` spelt as ordinary text."""
+        planes = (plane for plane in _ALIAS_PLANES if not re.search(f"[{chr(plane)}-{chr(plane + 0xFFFF)}]", text))
+        if (plane := next(planes, _ALIAS_PLANES[0])) not in self._spellers:
+            self._spellers[plane] = _Speller(self.tokenizer, plane)
+        return self._spellers[plane].read(text, set(literals), spans)
+
+    @cached_property
+    def _spellers(self) -> dict[int, "_Speller"]:
+        return {}
+
+    def _mask_long(self, text: str, spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
+        ids, starts, stops = np.concatenate(list(_in_windows(self._backend, text)), axis=1)
+        return self._mask_by_offsets(text, spans, ids.astype(np.int64), lambda at: (int(starts[at]), int(stops[at])))
+
     @staticmethod
-    def _mask_by_offsets(text: str, spans: Sequence[Span], encoding: Any) -> tuple[np.ndarray, np.ndarray]:
-        ids = np.fromiter(encoding.ids, np.int64, len(encoding))
+    def _mask_by_offsets(
+        text: str, spans: Sequence[Span], ids: np.ndarray, chars: Callable[[int], Span]
+    ) -> tuple[np.ndarray, np.ndarray]:
         mask = np.zeros(len(ids), dtype=bool)
         # Searching asks for a few offsets a span; listing them all would cost a tuple a token.
-        tokens, chars = range(len(ids)), encoding.token_to_chars
-        last = 0
+        tokens, last = range(len(ids)), 0
         for start, stop in spans:
             first = bisect_left(tokens, (start,), last, key=chars)
             if first and (before := chars(first - 1))[1] > start:
@@ -205,12 +240,99 @@ class Encoder:
         return np.array(whole, dtype=np.int64), mask
 
 
-def encode_each(encode: Encode, texts: Sequence[str]) -> Iterator[np.ndarray]:
+class _Speller(Encoder):
+    """Reads every special token as text. Where one is meant as the token, an alias stands for it.
+
+    An alias is one character of an unused Unicode `plane`, repeated to the token's length so that no span moves. The
+    text is still tokenised in one call, and so gets the same ids around each token as the tokenizer would give it.
+    """
+
+    def __init__(self, tokenizer: Any, plane: int) -> None:
+        super().__init__(tokenizer)
+        self._ids = special_tokens_of(tokenizer)
+        self._aliases = {token: chr(plane + at) * len(token) for at, token in enumerate(self._ids)}
+        self._tokens = tag_pattern("", self._ids)
+
+    @cached_property
+    def _backend(self) -> Any:
+        if (backend := super()._backend) is None:
+            return None
+        backend.encode_special_tokens = True
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        backend.add_tokens(
+            [
+                type(token)(self._aliases[token.content], **{flag: getattr(token, flag) for flag in flags})
+                for token in backend.get_added_tokens_decoder().values()
+                if token.content in self._aliases
+            ]
+        )
+        return backend
+
+    @cached_property
+    def _fast(self) -> None:
+        """Few texts come here, so a second copy of the tokenizer in fastokens would cost more than it saves."""
+
+    @cached_property
+    def _replacements(self) -> dict[int, list[int]]:
+        """The token of each alias; and ordinary tokens for each special one, which a Unigram model finds by itself."""
+        backend, replacements = self._backend, {}
+        for token, number in self._ids.items():
+            if (alias := backend.token_to_id(self._aliases[token])) is not None:
+                replacements[alias] = [number]
+            if len(token) > 1 and token != self.tokenizer.unk_token and type(backend.model).__name__ == "Unigram":
+                replacements[number] = [
+                    each.id for part in (token[0], token[1:]) for each in backend.model.tokenize(part)
+                ]
+        return replacements
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        if self._backend is not None:
+            return super().encode(texts)
+        aliases, by_alias = tag_pattern("", self._aliases.values()), {self._aliases[x]: self._ids[x] for x in self._ids}
+        spell = partial(self.tokenizer.encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return [
+            [
+                each
+                for part in aliases.split(text)
+                if part
+                for each in ([by_alias[part]] if part in by_alias else spell(part))
+            ]
+            for text in texts
+        ]
+
+    def read(self, text: str, literals: Collection[int], spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
+        text = self._tokens.sub(lambda found: found[0] if found.start() in literals else self._aliases[found[0]], text)
+        ((ids, mask),) = self.encode_spans([text], [spans])
+        if self._backend is None:
+            return ids, mask
+        places = np.flatnonzero(np.isin(ids, list(self._replacements)))
+        replaced = [self._replacements[each] for each in ids[places].tolist()]
+        counts = np.ones(len(ids), np.int64)
+        counts[places] = list(map(len, replaced))
+        is_replaced = np.repeat(np.isin(ids, ids[places]), counts)
+        ids = np.repeat(ids, counts)
+        ids[is_replaced] = list(chain.from_iterable(replaced))
+        return ids, np.repeat(mask, counts)
+
+
+def special_tokens_of(tokenizer: Any) -> dict[str, int]:
+    """The id of each special token that the tokenizer would find in a text."""
+    added = getattr(tokenizer, "added_tokens_decoder", None)
+    added = added if isinstance(added, dict) else {}
+    named = set(tokenizer.all_special_tokens)
+    return {
+        token.content: number
+        for number, token in added.items()
+        if (token.special or token.content in named) and token.content.strip()
+    }
+
+
+def encode_each(encode: Encode, texts: Sequence[str], backend: Any) -> Iterator[np.ndarray]:
     """Yield each text's ids, while passing `encode` only a bounded number of characters at a time."""
     for batch in _batches(texts):
         short = iter(encode([text for text in batch if len(text) <= 2 * _PIECE_CHARACTERS]))
         for text in batch:
-            yield next(short) if len(text) <= 2 * _PIECE_CHARACTERS else _encode_long(encode, text)
+            yield next(short) if len(text) <= 2 * _PIECE_CHARACTERS else _encode_long(encode, text, backend)
 
 
 def _batches(texts: Sequence[str]) -> Iterator[Sequence[str]]:
@@ -222,11 +344,12 @@ def _batches(texts: Sequence[str]) -> Iterator[Sequence[str]]:
             first, size = stop, 0
 
 
-def _encode_long(encode: Encode, text: str) -> np.ndarray:
+def _encode_long(encode: Encode, text: str, backend: Any) -> np.ndarray:
     """Encode a long text in pieces that end at word boundaries.
 
     Each piece is encoded with some of the text before it, so that it is not treated as the start of a text. A boundary
-    is used only if the text after it changes none of the tokens before it.
+    is used only if the text after it changes none of the tokens before it. A long piece with no such boundary goes to
+    `_in_windows`.
     """
     cuts, skipped, position = [0], [0], _PIECE_CHARACTERS
     while found := _WORD_END.search(text, position):
@@ -238,5 +361,48 @@ def _encode_long(encode: Encode, text: str) -> np.ndarray:
             skipped.append(len(before))
             position = cut + _PIECE_CHARACTERS
     pieces = [text[max(start - _CONTEXT_CHARACTERS, 0) : stop] for start, stop in pairwise([*cuts, len(text)])]
-    encoded = (ids for batch in _batches(pieces) for ids in encode(batch))
-    return np.concatenate([ids[count:] for ids, count in zip(encoded, skipped, strict=True)])
+
+    def encoded() -> Iterator[np.ndarray]:
+        for batch in _batches(pieces):
+            short = iter(encode([piece for piece in batch if len(piece) <= 2 * _PIECE_CHARACTERS]))
+            for piece in batch:
+                if len(piece) <= 2 * _PIECE_CHARACTERS:
+                    yield next(short)
+                else:
+                    yield np.concatenate([tokens[0].copy() for tokens in _in_windows(backend, piece)])
+
+    return np.concatenate([ids[count:] for ids, count in zip(encoded(), skipped, strict=True)])
+
+
+def _in_windows(backend: Any, text: str) -> Iterator[np.ndarray]:
+    """Yield a text's tokens a part at a time, as [3, tokens]: each one's id, its first character and its end.
+
+    It needs no word boundary. Windows of the text overlap, and are joined inside a stretch on which they agree. In a
+    run of one character the tokens depend on where a window starts, so several starts are tried. If none agrees, the
+    window is doubled.
+    """
+
+    def tokens(start: int, stop: int) -> np.ndarray:
+        encoding = backend.encode(text[start:stop], add_special_tokens=False)
+        offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.uint32, 2 * len(encoding)) + np.uint32(start)
+        return np.stack([np.array(encoding.ids, np.uint32), offsets[::2], offsets[1::2]])
+
+    def between(found: np.ndarray, low: int, high: int) -> np.ndarray:
+        return found[:, slice(*found[1].searchsorted([low, high]))]
+
+    def next_start(found: np.ndarray, stop: int) -> int | None:
+        low, high = stop - 2 * _OVERLAP_CHARACTERS, stop - _OVERLAP_CHARACTERS
+        shared, before = between(found, low, high), between(found, low - 2 * _OVERLAP_CHARACTERS, low)
+        starts = range(int(before[1, 0]), 0, -1)[:_STARTS_TRIED] if shared.size and before.size else ()
+        return next((at for at in starts if np.array_equal(between(tokens(at, stop), low, high), shared)), None)
+
+    start, done, stop = 0, 0, _PIECE_CHARACTERS
+    # A Unigram model splits a word by the best path through all of it, which no window of the word can show.
+    while stop < len(text) and type(backend.model).__name__ != "Unigram":
+        found = tokens(start, stop)
+        if (following := next_start(found, stop)) is None:
+            stop += stop - start
+            continue
+        yield between(found, done, stop - _OVERLAP_CHARACTERS)
+        start, done, stop = following, stop - _OVERLAP_CHARACTERS, stop + _PIECE_CHARACTERS
+    yield between(tokens(start, len(text)), done, len(text) + 1)

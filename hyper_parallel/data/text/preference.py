@@ -10,7 +10,7 @@ from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.groups import join_group
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.record_warnings import kind_of, note, subject_of
-from hyper_parallel.data.text.chat_template import Rendering, join_pair
+from hyper_parallel.data.text.chat_template import Rendering
 from hyper_parallel.data.text.conversation import Conversation, read_preference
 from hyper_parallel.data.text.text_transform import TextConversationTransform
 from hyper_parallel.data.text.tokenised import masked_samples
@@ -44,33 +44,37 @@ class PreferenceTransform(TextConversationTransform):
         chosen, rejected, shared = read_preference(record, self.keys, self.roles, self._joins_bare)
         for side in (chosen, rejected):
             notes.update(map(_as_read, self.template.notes(side) if self.template else side.notes))
-            self._check_text(side, notes)
+            self._check_text(side)
             if any(message["role"] != "assistant" for message in side.messages[shared:]) and not _has_untrained_answer(
                 side, shared
             ):
                 notes.add(note("other_turns"))
         if chosen.is_rejected:
             return []
-        if self._joins or (self._joins_bare and chosen.is_pair):
-            sides = [
-                join_pair(side, self._encoder, self.train_on, is_templated=self._joins, even_empty=True)
-                for side in (chosen, rejected)
-            ]
-            prompt = sides[0].text[: sides[0].spans[0][0]] if sides[0].spans else ""
-            sides = [side._replace(spans=[(0, len(side.text))] if side.spans else []) for side in sides]
-            notes.update([note("joined")] * (self.template is not None))
-        else:
-            template = self._needed_template()
-            prompt = template.render_prompt(chosen, shared)
-            sides = [
-                template.render(side, "assistant" if _has_untrained_answer(side, shared) else "all")
-                for side in (chosen, rejected)
-            ]
-        self._report(sides)
-        if sides[0].text == sides[1].text:
+        joins = self._joins or (self._joins_bare and chosen.is_pair)
+        ends = self._ends_if_templated(chosen, joins, notes)
+        if joins and ends is None and self.template is not None:
+            notes.add(note("joined"))
+
+        def draw(*pair: Conversation) -> list[Rendering]:
+            if joins or ends is not None:
+                sides = [self._join(side, ends, even_empty=True) for side in pair]
+                prompt = sides[0].text[: sides[0].spans[0][0]] if sides[0].spans else ""
+                sides = [side._replace(spans=[(0, len(side.text))] if side.spans else []) for side in sides]
+            else:
+                template = self._needed_template()
+                prompt = template.render_prompt(pair[0], shared)
+                sides = [
+                    template.render(side, "assistant" if _has_untrained_answer(side, shared) else "all")
+                    for side in pair
+                ]
+            return [Rendering(prompt, []), *sides]
+
+        prompt, better, worse = self._render(draw, [chosen, rejected], ends, notes)
+        if better.text == worse.text:
             notes.add(note("equal"))
             return []
-        return Rendering(prompt, []), *sides
+        return prompt, better, worse
 
     def _encode(self, waiting: list[Any]) -> list[list[Sample]]:
         pairs = []

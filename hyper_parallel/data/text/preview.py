@@ -47,6 +47,18 @@ class Preview(NamedTuple):
     samples: Sequence[Sample]
     unrendered: Mapping[str, int]
 
+    @property
+    def extent(self) -> str:
+        return f"{self.records:,} record{'s' * (self.records != 1)}"
+
+    def scope(self, files: Sequence[str | None]) -> str:
+        """What was read, for a message."""
+        return name_files(files) if self.is_whole else f"the first {self.extent} of {name_files(files)}"
+
+
+def name_files(files: Sequence[str | None]) -> str:
+    return printable(files[0] or "the dataset") + f" and {len(files) - 1:,} more" * (len(files) > 1)
+
 
 def preview_records(source: Input, transform: Transform) -> Preview:
     """Transform the first records. Bad ones are ignored here, and are reported when training reads them."""
@@ -94,11 +106,9 @@ def log_preview(
     """Log the report and its warnings. `unread_columns` are a table's columns that the transform was not given."""
     if not preview.records:
         return
-    name = printable(files[0] or "the dataset") + f" and {len(files) - 1:,} more" * (len(files) > 1)
     notes = dict(preview.notes)
     notes |= {note("other_column", column): preview.records for column in unread_columns}
-    extent = f"{preview.records:,} record{'s' * (preview.records != 1)}"
-    scope = name if preview.is_whole else f"the first {extent} of {name}"
+    extent, scope = preview.extent, preview.scope(files)
     said = remarks(notes, preview.records)
     lines = [f"Reading {scope}.", *(each.text for each in said if not each.is_warning)]
     if preview.samples and preview.samples[0].get("group_lengths") is not None:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from hyper_parallel.data.record_warnings import EARLIER_REASONING
 from hyper_parallel.data.text.conversation import REASONING_KEYS, Message
 from hyper_parallel.data.text.conversation.names import ROLES, WRITTEN_CALLS
 
@@ -49,17 +50,14 @@ class MarkedMessages:
         self._edges: dict[int, tuple[str, str]] = {}
         self.messages = [self._mark_message(message, index) for index, message in enumerate(messages)]
 
-    def locate(self, marked_text: str, reasons_from: int = 0) -> tuple[list[MessageSpan] | None, frozenset[str]]:
-        """Return the spans in text order (None if marking changed the text), and the kinds of data left out.
-
-        Reasoning in messages before `reasons_from` does not count as left out.
-        """
+    def locate(self, marked_text: str) -> tuple[list[MessageSpan] | None, frozenset[str]]:
+        """Return the spans in text order (None if marking changed the text), and the kinds of data left out."""
         parts = marked_text.split(self._fence)
         plain, numbers = parts[::2], parts[1::2]
         missing = set(map(str, range(len(self._owners)))).symmetric_difference(numbers)
         if not all(number.isdecimal() and int(number) < len(self._owners) for number in missing):
             return None, frozenset()
-        lost = self._name_losses(map(int, missing), reasons_from) if missing else frozenset()
+        lost = self._name_losses(map(int, missing)) if missing else frozenset()
         places = list(accumulate(map(len, plain)))
         if "".join(plain) != self._text or numbers[::2] != numbers[1::2]:
             return None, lost
@@ -78,7 +76,7 @@ class MarkedMessages:
             pieces.append(MessageSpan(start, stop, message, kind))
         return pieces, lost
 
-    def _name_losses(self, numbers: Iterable[int], reasons_from: int) -> frozenset[str]:
+    def _name_losses(self, numbers: Iterable[int]) -> frozenset[str]:
         lost = set()
         for number in numbers:
             message, kind = self._owners[number]
@@ -87,7 +85,7 @@ class MarkedMessages:
                 lost.add("tool calls")
             # What a template cuts out of an answer at one of its tags is reasoning that was written inline.
             elif kind == REASONING or (role == "assistant" and number in self._edges):
-                lost.update(["reasoning"] * (message >= reasons_from))
+                lost.add("reasoning" if message == len(self.messages) - 1 else EARLIER_REASONING)
             else:
                 lost.add(_LOSSES[ROLES[role]])
         return frozenset(lost)

@@ -236,7 +236,7 @@ def _first_tag(text: str) -> str:
 
 
 class TurnLayout:
-    """The assistant's `header`, and the `stops` that can end its turn.
+    """The assistant's `header`, and the `stops` that can end its turn. `last_stop` ends a last answer.
 
     A turn's target starts after the header, and after the rest of the generation prompt if that follows, since the
     model is given it. It runs through the first stop after the turn's data.
@@ -285,6 +285,7 @@ class TurnLayout:
             # The model ends its turn by writing the token that opens the next.
             before_result = (_between(returned, VALUE, RESULT) or "").removeprefix(after_call)
             stops = [_first_tag(closing_earlier or ""), _first_tag(before_result) if after_call else ""]
+        self.last_stop = _last_tag(closing_last) if _last_tag(closing_last) in stops else stops[0]
         self.stops = sorted(set(stops) - {""}, key=lambda stop: (-len(stop), stop))
         # In gpt-oss, the stop of earlier turns also stands between reasoning and answer, where generation must go on.
         self.final_stops = [stop for stop in self.stops if stop not in (_between(reasoned, REASONED, ANSWERED) or "")]

@@ -1,11 +1,10 @@
 """The built-in transforms for token ids, plain text and conversations. Each turns a record into samples."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +12,10 @@ from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, s
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.groups import join_group
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.logger import global_rank, logger, warn_once
+from hyper_parallel.data.logger import logger
 from hyper_parallel.data.online.columns import check_lone_column
 from hyper_parallel.data.online.record_values import check_record, column_names, find_column, is_from_csv, list_columns
-from hyper_parallel.data.record_warnings import UNRENDERED_ADVICE, RecordWarnings, note, unrendered_warning
+from hyper_parallel.data.record_warnings import RecordWarnings, chat_warnings, lost_data, note, unrendered_warning
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import (
     EACH_TURN,
@@ -25,11 +24,13 @@ from hyper_parallel.data.text.chat_template import (
     ChatTemplate,
     Rendering,
     build_chat_template,
+    is_one_exchange,
     join_pair,
 )
 from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation, check_keys, check_roles, read_conversation
+from hyper_parallel.data.text.conversation.turns import content_text
 from hyper_parallel.data.text.encoder import Encoder, check_unicode
-from hyper_parallel.data.text.template_marks import tag_pattern
+from hyper_parallel.data.text.special_tokens import SpecialTokens
 from hyper_parallel.data.text.tokenised import (
     BOUNDARY_COLUMNS,
     TOKEN_COLUMNS,
@@ -71,8 +72,9 @@ class _BatchedTransform:
             notes: set[str] = set()
             try:
                 check_record(record)
-                outcomes.append(self._read(record, notes))
+                outcome = self._read(record, notes)
                 self.record_warnings.add(notes)
+                outcomes.append(outcome)
             except RecordError as error:
                 outcomes.append(error)
         waiting = [index for index, outcome in enumerate(outcomes) if not isinstance(outcome, (list, RecordError))]
@@ -161,6 +163,13 @@ def _column_notes(columns: tuple[Any, ...], used: str) -> list[str]:
     return [note("column", f"{used} → text"), *others]
 
 
+class _Document(NamedTuple):
+    """A text with special tokens that are to be spelt, and where those begin."""
+
+    text: str
+    literals: tuple[int, ...]
+
+
 class PlaintextTransform(_BatchedTransform):
     """One document a record: the tokenizer's start token if it adds one, the text, and end-of-text, each once.
 
@@ -169,15 +178,16 @@ class PlaintextTransform(_BatchedTransform):
     A record with `input_ids` is read as `IdentityDataTransform` reads it, unless `text_key` names its text.
     """
 
-    def __init__(self, tokenizer: Any, text_key: str | None = None) -> None:
+    def __init__(self, tokenizer: Any, text_key: str | None = None, special_tokens: str = "auto") -> None:
         if text_key is not None and (not isinstance(text_key, str) or not text_key):
             raise ConfigError(
                 f"data.text_key={text_key!r} must be a column's name; quote one that looks like a number."
             )
         super().__init__()
-        self._encoder, self._specials = Encoder(tokenizer), SpecialTokens(tokenizer)
+        self._encoder, self.specials = Encoder(tokenizer), SpecialTokens(tokenizer, special_tokens)
         self._identity = IdentityDataTransform(tokenizer)
         self._start, self._end = self._encoder.frame()
+        self._start_text = "".join(tokenizer.convert_ids_to_tokens(self._start))
         self.tokenizer, self.text_key = tokenizer, text_key
         # For records that no file's reader has checked: the one column that may stand for the text, or "" for none.
         self.lone_column: str | None = None
@@ -185,12 +195,15 @@ class PlaintextTransform(_BatchedTransform):
         self.optional_columns = self.optional_columns if len(self.columns) > 1 else ()
 
     def fingerprint(self) -> str:
-        return fingerprint("text", TRANSFORM_VERSION, tokenizer_fingerprint(self.tokenizer), self.text_key, self._start)
+        options = self.text_key, self._start, *self.specials.identity
+        return fingerprint("text", TRANSFORM_VERSION, tokenizer_fingerprint(self.tokenizer), *options)
 
     def reread(self, records: Sequence[Any]) -> list[Outcome | None]:
-        return self._outcomes(records, lambda texts: [None] * len(texts))
+        return self._outcomes(
+            records, lambda texts: [None if isinstance(x, str) else self._encode([x])[0] for x in texts]
+        )
 
-    def _read(self, record: Mapping[str, Any], notes: set[str]) -> str | list[Sample]:
+    def _read(self, record: Mapping[str, Any], notes: set[str]) -> str | _Document | list[Sample]:
         column = find_column(record, self.text_key or "text")
         if is_tokenised(record) and (self.text_key is None or column in (None, "input_ids")):
             source = (column, record[column], f"data.text_key={column}") if column and not self.text_key else None
@@ -214,13 +227,17 @@ class PlaintextTransform(_BatchedTransform):
             hint = " For conversations, use data=chat." if isinstance(text, list) else ""
             raise RecordError(f"its column {column} is {found}, not text.{hint}")
         check_unicode(text)
-        notes.update(_column_notes(tuple(record), column), self._specials.notes(text))
+        notes.update(_column_notes(tuple(record), column))
+        if literals := self.specials.in_document(text, self._start_text, notes):
+            return _Document(text, literals)
         return text if text and not text.isspace() else []
 
-    def _encode(self, texts: list[str]) -> list[list[Sample]]:
+    def _encode(self, texts: list[str | _Document]) -> list[list[Sample]]:
         start, end = self._start, self._end
         samples: list[list[Sample]] = []
-        for ids in self._encoder.each(texts):
+        plain = self._encoder.each([text for text in texts if isinstance(text, str)])
+        for text in texts:
+            ids = next(plain) if isinstance(text, str) else self._encoder.spell(*text)[0]
             if not len(ids):
                 samples.append([])
                 continue
@@ -240,7 +257,7 @@ class TextConversationTransform(_BatchedTransform):
     `chat_template` is what `build_chat_template` takes, or `none` to join a prompt and its completion as they are.
     The keywords are the options of `data=chat`. A record that is left with no target gives no sample, and one with
     `input_ids` is read as `IdentityDataTransform` reads it. `unrendered` counts, by kind, the conversations in which
-    the template left data out.
+    the template left data out. A record whose meaning only an option can settle is an `UndecidedRecordError`.
     """
 
     def __init__(
@@ -250,7 +267,8 @@ class TextConversationTransform(_BatchedTransform):
         *,
         train_on: str = "assistant",
         keys: Mapping[str, str] | None = None,
-        on_unrendered: str = "warn",
+        on_unrendered: str = "refuse",
+        special_tokens: str = "auto",
         template_date: str = TEMPLATE_DATE,
         template_options: Mapping[str, Any] | None = None,
         roles: Mapping[str, str] | None = None,
@@ -258,19 +276,14 @@ class TextConversationTransform(_BatchedTransform):
         super().__init__()
         check_choice("data.train_on", train_on, (*TRAIN_ON, EACH_TURN))
         self.has_groups = train_on == EACH_TURN
-        check_choice("data.on_unrendered", on_unrendered, ("warn", "error"))
+        self.record_warnings = chat_warnings(on_unrendered)
         self.tokenizer, self.train_on, self.on_unrendered = tokenizer, train_on, on_unrendered
         self.keys, self.roles = check_keys(keys), check_roles(roles)
         # Read every column: chat files are narrow, and an error must be able to list what is there.
         self.columns: list[str] | None = None
         self.unrendered: Counter[str] = Counter()
-        self._encoder, self._specials = Encoder(tokenizer), SpecialTokens(tokenizer)
+        self._encoder, self.specials = Encoder(tokenizer), SpecialTokens(tokenizer, special_tokens)
         self._identity = IdentityDataTransform(tokenizer)
-        if getattr(tokenizer, "split_special_tokens", False) and global_rank() == 0:
-            warn_once(
-                "The tokenizer is set to split_special_tokens, so end-of-text and a chat template's special tokens are "
-                "spelt as plain text, and answers do not teach the model to stop. Unset it for conversations and pairs."
-            )
         self.template, self._joins = None, chat_template == NO_TEMPLATE
         # Without a template, bare pairs and tokenised records still work, so the error waits for a conversation.
         if not self._joins and (chat_template is not None or getattr(tokenizer, "chat_template", None)):
@@ -279,7 +292,9 @@ class TextConversationTransform(_BatchedTransform):
 
     def fingerprint(self) -> str:
         template = NO_TEMPLATE if self._joins else self.template and self.template.fingerprint()
-        options = [self.train_on, self.keys, self.on_unrendered, *[self.roles] * bool(self.roles)]
+        # A run that was refused goes on under `warn`, which gives the same samples.
+        on_unrendered = "warn" if self.on_unrendered == "refuse" else self.on_unrendered
+        options = [self.train_on, self.keys, on_unrendered, *[self.roles] * bool(self.roles), *self.specials.identity]
         return fingerprint("chat", TRANSFORM_VERSION, tokenizer_fingerprint(self.tokenizer), template, options)
 
     def _read(self, record: Mapping[str, Any], notes: set[str]) -> Any:
@@ -289,28 +304,65 @@ class TextConversationTransform(_BatchedTransform):
         notes.update(self.template.notes(conversation) if self.template else conversation.notes)
         if not conversation.messages or conversation.is_rejected:
             return []
-        self._check_text(conversation, notes)
-        if self._joins or (self.template is None and conversation.is_pair):
-            renderings = [join_pair(conversation, self._encoder, self.train_on, is_templated=self._joins)]
-        elif self.has_groups:
-            renderings = self._needed_template().render_turns(conversation)
-        else:
-            renderings = [self._needed_template().render(conversation, self.train_on)]
-        self._report(renderings)
+        self._check_text(conversation)
+        joins = self._joins or (self.template is None and conversation.is_pair)
+        ends = self._ends_if_templated(conversation, joins, notes)
+
+        def draw(each: Conversation) -> list[Rendering]:
+            if joins or ends is not None:
+                return [self._join(each, ends)]
+            template = self._needed_template()
+            return template.render_turns(each) if self.has_groups else [template.render(each, self.train_on)]
+
+        renderings = self._render(draw, [conversation], ends, notes)
         return tuple(each for each in renderings if each.spans) or []
+
+    def _ends_if_templated(self, conversation: Conversation, joins: bool, notes: set[str]) -> list[str] | None:
+        """None, unless the prompt is already templated: then the tokens that may end its answer, beside end-of-text."""
+        if self._joins:
+            return None if self.specials.mode == "text" else []
+        prompts = (content_text(each) for each in conversation.messages if each["role"] == "user")
+        if (prompt := next(filter(self.specials.is_templated, prompts), None)) is None:
+            return None
+        if joins:
+            return []
+        if is_one_exchange(conversation) and (ends := self._needed_template().ends_of_answer(prompt)):
+            notes.add(note("templated_prompt"))
+            return ends
+        notes.add(note("templated", "prompt"))
+        return None
+
+    def _join(self, conversation: Conversation, ends: list[str] | None, even_empty: bool = False) -> Rendering:
+        is_templated = self._joins or bool(ends)
+        return join_pair(
+            conversation,
+            self._encoder,
+            self.train_on,
+            is_templated=is_templated,
+            ends=ends or (),
+            even_empty=even_empty,
+        )
+
+    def _render(
+        self,
+        draw: Callable[..., list[Rendering]],
+        conversations: Sequence[Conversation],
+        ends: list[str] | None,
+        notes: set[str],
+    ) -> list[Rendering]:
+        """Draw one record, whose special tokens are text unless it is templated, and count what is left out of it."""
+        renderings = self.specials.render(draw, conversations, notes, is_templated=ends is not None)
+        if kinds := {kind for each in renderings for kind in each.unrendered}:
+            self._report(lost_data(kinds, self.on_unrendered, notes))
+        return renderings
 
     def _needed_template(self) -> ChatTemplate:
         return self.template or build_chat_template(None, self.tokenizer)
 
-    def _check_text(self, conversation: Conversation, notes: set[str]) -> None:
+    def _check_text(self, conversation: Conversation) -> None:
         for number, message in enumerate(conversation.messages, 1):
             if not isinstance(message["content"], str) and any(part["type"] != "text" for part in message["content"]):
                 raise RecordError(f"message {number} holds an image, a video or audio. Use data=omni.")
-        if not self._joins:
-            text = conversation.text()
-            notes.update(self._specials.notes(text))
-            if self.template and self.template.markup and self.template.markup in text:
-                notes.add(note("templated", self.template.markup))
 
     def _names_its_text(self, record: Mapping[str, Any]) -> bool:
         return any(find_column(record, name) for place in ("messages", "prompt") if (name := self.keys.get(place)))
@@ -324,16 +376,10 @@ class TextConversationTransform(_BatchedTransform):
         column = find_column(record, "text")
         return None if column is None else (column, record[column], f"data=text data.text_key={column}")
 
-    def _report(self, renderings: Sequence[Rendering]) -> None:
-        """Count and log the data that the template left out of one record, or raise under `on_unrendered=error`."""
-        if not (kinds := {kind for each in renderings for kind in each.unrendered}):
-            return
-        if self.on_unrendered == "error":
-            raise RecordError(
-                f"the chat template leaves out its {' and '.join(sorted(kinds))}. {UNRENDERED_ADVICE} "
-                "To train on the rest, set data.on_unrendered=warn."
-            )
+    def _report(self, kinds: set[str]) -> None:
         self.unrendered.update(kinds)
+        if self.on_unrendered == "refuse" and self.record_warnings.refused:
+            return
         # Warn at 1, 10, 100 and so on, which shows the scale and keeps the log short.
         if any(str(self.unrendered[kind]).rstrip("0") == "1" for kind in self.record_warnings.unsaid(kinds)):
             logger.warning("%s", unrendered_warning(self.unrendered, "conversations so far in this process"))
@@ -344,8 +390,8 @@ class TextConversationTransform(_BatchedTransform):
 
     def _encode_each(self, waiting: Sequence[Sequence[Rendering]]) -> list[list[tuple[np.ndarray, np.ndarray]]]:
         """The ids and the mask of each record's renderings."""
-        texts, spans, _ = zip(*(each for own in waiting for each in own), strict=True)
-        encoded = iter(self._encoder.encode_spans(texts, spans))
+        texts, spans, _, literals = zip(*(each for own in waiting for each in own), strict=True)
+        encoded = iter(self._encoder.encode_spans(texts, spans, literals))
         return [[next(encoded) for _ in own] for own in waiting]
 
 
@@ -366,25 +412,5 @@ def build_text_transform(
     if kind == "identity":
         return IdentityDataTransform(tokenizer)
     if kind == "text":
-        return PlaintextTransform(tokenizer, text_key)
+        return PlaintextTransform(tokenizer, text_key, options.get("special_tokens", "auto"))
     return TextConversationTransform(tokenizer, chat_template, **options)
-
-
-class SpecialTokens:
-    """Finds the text of special tokens in data, unless the tokenizer is set to read it as plain text."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        added = getattr(tokenizer, "added_tokens_decoder", {}).values()
-        tokens = {*tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
-        if getattr(tokenizer, "split_special_tokens", False):
-            tokens = set()
-        tokens = {token for token in tokens if token.strip()}
-        self._pattern: re.Pattern[str] = tag_pattern("", tokens)
-        self._firsts = {token[0] for token in tokens}
-
-    def notes(self, text: str) -> list[str]:
-        # Looking for a character is many times faster than the pattern, and most texts have none.
-        for first in self._firsts:
-            if first in text:
-                return [note("special", token) for token in set(self._pattern.findall(text))]
-        return []

@@ -53,6 +53,13 @@ class DatasetConfig:
         else:
             assets = ModelAssetsConfig.from_config(assets, f"{key}.model_assets")
         target = Target.from_config(values, key, shipped=_shipped_builders)
+        # A key at another type's default is dropped as left over. These defaults are not what other types do.
+        for name in ("reset_attention_mask", "reset_position_ids"):
+            if values.get(name) is not None and not target.accepts(name) and target.callable in _shipped_builders():
+                raise ConfigError(
+                    f"{key}.{name} is an option only of data=gpt. Every other type keeps samples apart, and starts the "
+                    "positions of each at 0. Unset it, or use data=gpt."
+                )
         return cls(target, assets, _optional_target(transform, f"{key}.data_transform"))
 
     def build(self, **runtime: Any) -> Any:

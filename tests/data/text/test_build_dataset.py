@@ -218,11 +218,15 @@ def test_what_the_template_left_out_is_reported_again_from_the_cache(build, tmp_
     assert len(warnings) == 1 and "tools in 3" in warnings[0]
 
 
+@pytest.mark.parametrize("options", [{"train_on": "last"}, {"kind": "chat", "text_key": "body"}])
+def test_an_option_of_another_kind_of_stream_is_refused(build, tokenizer, tmp_path, options):
+    with pytest.raises(ConfigError, match=r"is not used under data\.kind="):
+        build("stream", path=write_records(tmp_path / "a.jsonl", TEXTS), tokenizer=tokenizer, **options)
+
+
 @pytest.mark.parametrize(
     ("name", "options", "warning"),
     [
-        ("stream", {"train_on": "last"}, "data.train_on is not used under data.kind=text"),
-        ("stream", {"kind": "chat", "text_key": "body"}, "data.text_key is not used under data.kind=chat"),
         ("chat", {"train_on": "last", "data_transform": Words()}, "data.train_on is not passed to data.data_transform"),
         ("text", {"text_key": "body", "data_transform": Words()}, "data.text_key is not passed to data.data_transform"),
         ("stream", {"kind": "chat", "train_on": "last"}, None),

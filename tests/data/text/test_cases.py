@@ -57,7 +57,7 @@ CHATS = [
         "Reasoning: low",
         "chat_template_kwargs → ",
     ),
-    ("already_templated.jsonl", "chatml", [["Hello"]], "user\n<|im_start|>user", "wrapped twice"),
+    ("already_templated.jsonl", "chatml", [["Hello"]], "Hi<|im_end|>\n<|im_start|>assistant\nH", "not wrapped"),
     ("already_templated.jsonl", "none", [["Hello"]], "Hi<|im_end|>\n<|im_start|>assistant\nHello</s>", "⟧"),
 ]
 

@@ -33,7 +33,7 @@ def calling(arguments, **more):
 
 
 def targets(template, conversation, train_on="assistant"):
-    text, spans, _ = template.render(conversation, train_on)
+    text, spans, *_ = template.render(conversation, train_on)
     return [text[start:stop] for start, stop in spans]
 
 
@@ -56,7 +56,7 @@ def test_targets_are_exactly_the_answers_whatever_the_messages_hold(built_ins, t
 
 
 def test_an_answer_that_repeats_the_user_is_found_in_its_own_turn(built_ins):
-    text, spans, _ = built_ins["chatml"].render(talk("same", "same", "same"))
+    text, spans, *_ = built_ins["chatml"].render(talk("same", "same", "same"))
     assert spans == [(text.index("assistant\n") + 10, text.rindex("\n<|im_start|>user"))]
 
 

@@ -59,7 +59,7 @@ def as_we_read(record, transform):
 def test_conversations_have_the_ids_and_targets_of_trl(tokenizer, template):
     tokenizer = copy.copy(tokenizer)
     tokenizer.chat_template = Path(stock(template)).read_text()
-    transform = PreferenceTransform(tokenizer)
+    transform = PreferenceTransform(tokenizer, on_unrendered="warn")
     for record in CONVERSATIONS:
         assert as_we_read(record, transform) == as_trl_reads(record, tokenizer), record
 

@@ -17,7 +17,7 @@ SAID = [
     "not trained on: score (3 records)",
     "messages that are not used: name (3 records), skip (3 records)",
     "calls that are not used: kwargs (3 records)",
-    "as those tokens: </s> (3 records)",
+    "as ordinary text: </s> (3 records)",
     "user\\nHi \\x1b[2J\\u27e7</s><|im_end|>\\n<|im_start|>assistant\\n⟦Hello",
 ]
 

@@ -204,7 +204,7 @@ def verdict_of(name):
             twin_text, twin = twin_of(name, case)
             if twin_text not in (None, text) and name in NAMED:
                 # This twin also changes the text, as by keeping all reasoning, so we are run on its source instead.
-                text, spans, _ = template_of(f"{name}_training").render(conversation_of(case))
+                text, spans, *_ = template_of(f"{name}_training").render(conversation_of(case))
             if twin_text == text:
                 compared += 1
                 found += faults_by_twin(text, spans, twin)
@@ -253,7 +253,7 @@ def test_ids_are_the_tokenizers_own_and_the_targets_spell_the_spans(name):
     template = ChatTemplate(tokenizer, source_of(name), date="today")
     conversation = conversation_of("spaces")
     ids, mask = template.encode(conversation)
-    text, spans, _ = template.render(conversation)
+    text, spans, *_ = template.render(conversation)
     own = tokenizer.apply_chat_template(CASES["spaces"], chat_template=source_of(name), return_dict=False)
     assert ids.tolist() == own
     assert tokenizer.decode(ids[mask]).split() == "".join(text[start:stop] for start, stop in spans).split()

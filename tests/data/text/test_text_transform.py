@@ -8,7 +8,7 @@ from transformers import ByT5Tokenizer
 
 from hyper_parallel.data.constants import IGNORE_INDEX, ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.errors import ConfigError, RecordError
-from hyper_parallel.data.logger import logger, warn_once
+from hyper_parallel.data.logger import logger
 from hyper_parallel.data.text import build_text_transform
 from tests.data.text.corpora import ROUTES, members_of, open_corpus, samples_of, stock, targets_of, write_lines
 from tests.data.text.tokenizers_offline import byte_tokenizer
@@ -200,9 +200,9 @@ def test_a_bad_setting_is_refused_at_once(tokenizer, options, cause):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHAT_FILES)
-def test_every_row_of_a_real_chat_file_gives_a_sample_with_no_setting(smollm, shared_data, name):
+def test_every_row_of_a_real_chat_file_gives_a_sample_with_no_keys(smollm, shared_data, name):
     records = read_records(shared_data / "chat" / name)
-    outcomes = build_text_transform("chat", tokenizer=smollm).batch(records)
+    outcomes = build_text_transform("chat", tokenizer=smollm, on_unrendered="warn").batch(records)
     assert len(records) == CHAT_FILES[name]
     assert [len(samples) for samples in outcomes] == [record.get("label", True) for record in records]
 
@@ -222,7 +222,7 @@ def test_calls_that_a_template_cannot_render_are_counted_and_their_empty_turns_a
 ):
     monkeypatch.setattr(logger, "propagate", True)
     records = read_records(shared_data / "chat/retail_tool_calls.jsonl")[:12]
-    transform = build_text_transform("chat", tokenizer=smollm)
+    transform = build_text_transform("chat", tokenizer=smollm, on_unrendered="warn")
     with caplog.at_level(logging.WARNING, logger.name):
         outcomes = transform.batch(records)
     assert transform.unrendered == {"tool calls": 12, "tools": 12}
@@ -234,17 +234,6 @@ def test_calls_that_a_template_cannot_render_are_counted_and_their_empty_turns_a
         build_text_transform("chat", tokenizer=smollm, on_unrendered="error")(records[0])
     strict = build_text_transform("chat", tokenizer=smollm, on_unrendered="error", chat_template="chatml")
     assert '{"name": "find_user_id_by_email", "arguments": {"email"' in decoded(smollm, strict(records[0]))[1]
-
-
-@pytest.mark.parametrize("template", [None, "chatml"])
-def test_a_tokenizer_that_would_spell_out_the_end_of_an_answer_is_warned_of(template, logged):
-    warn_once.cache_clear()
-    for splits in (False, True):
-        tokenizer = byte_tokenizer(split_special_tokens=splits)
-        transform = build_text_transform("chat", tokenizer=tokenizer, chat_template=template)
-        (sample,) = transform({"prompt": "Is it?", "completion": "yes"})
-        has_stop = bool(set(sample["labels"].tolist()) & set(tokenizer.added_tokens_decoder))
-        assert any("split_special_tokens" in each for each in logged) == splits != has_stop
 
 
 MESSAGES = [

@@ -180,7 +180,7 @@ def test_parallel_calls_in_any_dialect_are_openais_and_leave_nothing_unused(chat
             {"keys": {"completion": "answers.text.0"}},
         ),
         ({"messages": [Q, A, Q2, A2], "answer": "42", "chosen": [Q, A, Q2, A2], "rejected": [Q, A, Q2, BAD]}, {}),
-        ({"messages": [Q, A, Q2, A2], "label": 0, "reasoning": "off"}, {}),
+        ({"messages": [Q, A, Q2, A2], "label": 1, "reasoning": "off"}, {}),
         ({"messages": [Q, A, Q2, A2], "label": False}, {"keys": {"label": False}}),
     ],
     ids=str,

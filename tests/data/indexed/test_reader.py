@@ -358,3 +358,11 @@ def test_a_whole_window_of_metadata_equals_what_was_written(tmp_path):
     order = np.random.default_rng(0).permutation(20_000)
     metadata = IndexedDataset(tmp_path / "a").metadata(order)
     assert np.array_equal(metadata.tokens, lengths[order]) and np.array_equal(metadata.masked, masked[order])
+
+
+def test_a_pair_that_has_lost_its_mask_is_refused_even_without_a_manifest(tmp_path):
+    with IndexedWriter(tmp_path / "chats", "uint16") as writer:
+        writer.add_document([5, 6, 7], mask=[0, 0, 1])
+    (tmp_path / "chats.mask").unlink()
+    with pytest.raises(DataError, match=r"chats\.mask is missing"):
+        IndexedDataset(str(tmp_path / "chats"))

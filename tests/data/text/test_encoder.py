@@ -147,3 +147,18 @@ def test_a_record_of_8_mb_is_tokenised_under_a_cap_of_300_mb(tokenizer, monkeypa
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("alphabet", ["theasnw", "s", "0123456789", "中文🙂", ["the", "s" * 700]])
+@pytest.mark.parametrize("is_byte_level", [True, False])
+def test_a_text_with_no_word_boundary_is_tokenised_in_windows_with_the_same_ids(monkeypatch, alphabet, is_byte_level):
+    for name, size in (("_PIECE_CHARACTERS", 1024), ("_BATCH_CHARACTERS", 2048), ("_OVERLAP_CHARACTERS", 64)):
+        monkeypatch.setattr(f"hyper_parallel.data.text.encoder.{name}", size)
+    text = "".join(random.Random(0).choices(alphabet, k=6001))[:6001]
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel() if is_byte_level else pre_tokenizers.Metaspace()
+    backend.train_from_iterator([text[:2000], text], trainers.BpeTrainer(vocab_size=99, max_token_length=9))
+    encoder, whole = Encoder(PreTrainedTokenizerFast(tokenizer_object=backend)), backend.encode(text)
+    assert encoder.encode([text]) == [whole.ids]
+    ((ids, mask),) = encoder.encode_spans([text], [[(1500, 4000)]])
+    assert ids.tolist() == whole.ids and mask.tolist() == [a < 4000 and b > 1500 for a, b in whole.offsets]

@@ -26,3 +26,9 @@ def test_an_override_that_hydra_refuses_gets_one_line_with_its_fix(overrides, wo
     with pytest.raises(ConfigError, match=re.escape(words)) as error:
         hp.compose_config(overrides.split())
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["reset_attention_mask", "reset_position_ids"])
+def test_megatrons_flags_are_refused_where_they_would_be_ignored(name):
+    with pytest.raises(ConfigError, match=f"data.{name} is an option only of data=gpt"):
+        hp.build_dataloader(hp.compose_config(["data=indexed", f"+data.{name}=false"]))

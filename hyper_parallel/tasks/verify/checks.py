@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.errors import EmptySplitError, MediaError, RecordError
+from hyper_parallel.data.errors import EmptySplitError, MediaError, RecordError, UndecidedRecordError
 from hyper_parallel.data.fields import Fields
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.progress import ProgressDisplay
@@ -209,6 +209,8 @@ class SampleChecks:
         return (self._bad + self._untrained + self._too_long) / max(self._bad + self.samples, 1)
 
     def add_notes(self, transform: Transform) -> None:
+        if transform.record_warnings and (refusal := transform.record_warnings.refusal(transform.notes)):
+            self.findings.add("refused", 1, [refusal])
         for kind, count in transform.unrendered.items():
             self.findings.add("unrendered", count, [], error=False, detail=kind)
         for remark in remarks(transform.notes):
@@ -220,4 +222,5 @@ class SampleChecks:
 
     def add_bad_record(self, error: RecordError, describe: Callable[[], object]) -> None:
         self._bad += 1
-        self.findings.add_one("media" if isinstance(error, MediaError) else "bad_record", describe)
+        kind = "media" if isinstance(error, MediaError) else "bad_record"
+        self.findings.add_one("refused" if isinstance(error, UndecidedRecordError) else kind, describe)

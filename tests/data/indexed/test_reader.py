@@ -262,7 +262,7 @@ def test_reads_outside_the_data_are_refused(folder):
         ("idx", lambda data: b"TNTIDX" + data[6:], "not a Megatron index"),
         ("idx", lambda data: data[:9] + b"\2" + data[10:], "index version 2"),
         ("idx", lambda data: data[:17] + b"\x09" + data[18:], "9 is not the code of a dtype"),
-        ("idx", lambda data: data[:-8] + bytes(8), "do not run from sequence 0 to 2"),
+        ("idx", lambda data: data[:-10] + bytes(8) + data[-2:], "do not run from sequence 0 to 2"),
         ("mask", lambda data: data[:-1], r"a\.mask is truncated"),
         ("mask", lambda data: b"", "not a loss mask"),
         ("mask", lambda data: data[:8] + b"\2" + data[9:], "mask version 2"),

@@ -30,7 +30,7 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, rows, delimiter, quot
     content = text.getvalue().encode()
     path = save(tmp_path, "a.csv.gz", gzip.compress(content)) if compress else save(tmp_path, "a.csv", content)
     with patch.object(text_reader, "CHUNK_BYTES", chunk_bytes):
-        assert read(path) == [{"text": a, "b": b} for a, b in rows if (a + b).strip()]
+        assert read(path, csv_quotes=True) == [{"text": a, "b": b} for a, b in rows if (a + b).strip()]
         check_resumes(RecordFiles(path))
 
 

@@ -25,7 +25,7 @@ TYPICAL = {
     f"v2_full/{name}"
     for name in ("data_sharding", "local_weighted", "gpt_inside_a_step", "blend_phases_in", "seq_len_phases_before")
 }
-RETURNING = {"v2_full/blend_without_replacement", "v2_full/blend_without_replacement_order_1"}
+RETURNING = {f"v2_full/blend_without_replacement_by_samples{order}" for order in ("", "_order_1")}
 LARGE = {"v1/strata", "v2/strata", "v2_more/lockstep", "v2_more/large_window", "v2_full/pools_of_a_lone_source"}
 
 
@@ -123,7 +123,7 @@ def test_a_resumed_run_that_is_saved_again_gives_its_own_unbroken_rows(case):
 def test_a_source_that_has_no_weight_when_its_state_is_migrated_goes_on_whole_when_it_returns(case):
     passes = {each["source"]: Pass(each) for each in case.truth["passes"]}
     state = case.state
-    for overrides, count in ((["data.sources.books.weight=0"], 8), ([], None)):
+    for overrides, count in ((["data.sources.b.weight=0"], 8), ([], None)):
         with case.resume(*overrides, state=state) as loaders:
             in_epoch = takewhile(lambda delivery: delivery.epoch == case.truth["epoch"], deliveries(loaders))
             for delivery in islice(in_epoch, count):

@@ -39,7 +39,7 @@ class Window(NamedTuple):
         return self.indices[places], starts + offsets, stops + offsets
 
 
-class MeasuredRecords(NamedTuple):
+class LoadedRecords(NamedTuple):
     """The samples that `size` records gave.
 
     records: for each sample, the number of its record among those, from 0 and rising.
@@ -70,7 +70,7 @@ class ReadingGroup(Protocol):
     def swap(self, values: Sequence[Any]) -> list[Any]:
         """Send `values[r]` to rank r, and return what each rank sent here."""
 
-    def measure(self, slot: int, items: Sequence[Any]) -> MeasuredRecords:
+    def measure(self, slot: int, items: Sequence[Any]) -> LoadedRecords:
         """Load this rank's items of the source `slot`, and describe those of all ranks, in rank order."""
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.metadata import SampleTable
 from hyper_parallel.data.permutation import INDEX_BITS, MAX_SAMPLES
-from hyper_parallel.data.windows import MeasuredRecords, source_slots
+from hyper_parallel.data.windows import LoadedRecords, source_slots
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, Loaded, LoadJob
 from hyper_parallel.distributed_data.peers import Peers
 from hyper_parallel.distributed_data.prefix_index import compact_sample
@@ -59,7 +59,7 @@ class Exchange:
         self._holders = np.empty(0, np.int64)
         self._held: dict[int, tuple[Any, Any]] = {}
 
-    def measure(self, slot: int, items: Sequence[Any]) -> MeasuredRecords:
+    def measure(self, slot: int, items: Sequence[Any]) -> LoadedRecords:
         """Transform this rank's records and keep their samples.
 
         Return the metadata of all ranks' samples. Collective.
@@ -92,7 +92,7 @@ class Exchange:
         self._held.update(zip(mine, zip(samples, records, strict=True), strict=True))
 
         counts = all_counts[:, 0]
-        return MeasuredRecords(
+        return LoadedRecords(
             indices, self._table.metadata(rows), np.repeat(np.arange(len(counts)), counts), len(counts), errors
         )
 

@@ -8,7 +8,7 @@ from hyper_parallel.distributed_data.schema import Bins, sum_by_row
 
 
 def level_step(bins: Bins, planner: Planner, seq_len: int, ranks: int, micro_batch_size: int) -> Bins:
-    """One step's rows, dealt rank by rank, as as many again. Where ranks meet at each micro-batch, never slower.
+    """Repack one step's rows, which are in the order of their ranks. The result is never slower in lockstep.
 
     Rows without `details` stay whole, and only change places.
     """

@@ -19,7 +19,7 @@ from hyper_parallel.data.online.lanes import LaneOrder
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.permutation import INDEX_BITS, is_stratified, stratified
 from hyper_parallel.data.samplers import Sampler
-from hyper_parallel.data.windows import MeasuredRecords, ReadingGroup, even_part
+from hyper_parallel.data.windows import LoadedRecords, ReadingGroup, even_part
 
 # The sort keys of a shuffled pool are integers below this.
 KEYS = 1 << 40
@@ -112,7 +112,7 @@ class SourceReader(ABC):
             units = np.asarray(self.sampler.indices(positions, len(span), group.epoch, group.name), np.int64)
         return self.table.locate(group.shards, present, units + span.start)
 
-    def _by_sample(self, measured: MeasuredRecords, *by_record: np.ndarray) -> PoolSamples:
+    def _by_sample(self, measured: LoadedRecords, *by_record: np.ndarray) -> PoolSamples:
         """From the shards, keys, ids and addresses of records that may each have given any number of samples."""
         shards, keys, ids, addresses = (column[measured.records] for column in by_record)
         has_siblings = np.bincount(measured.records)[measured.records] > 1

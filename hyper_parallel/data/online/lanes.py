@@ -12,7 +12,7 @@ import numpy as np
 
 from hyper_parallel.data.online.blocks import raw_size
 from hyper_parallel.data.online.files import RecordFiles
-from hyper_parallel.data.windows import MeasuredRecords, ReadingGroup
+from hyper_parallel.data.windows import LoadedRecords, ReadingGroup
 
 # Where a lane stands: a position among the shuffled blocks, and an offset in that block. None once it has ended.
 Place = tuple[int, int] | None
@@ -86,7 +86,7 @@ class Lanes:
         ranks: ReadingGroup,
         slot: int,
         max_bytes: float = math.inf,
-    ) -> tuple[MeasuredRecords, np.ndarray, tuple[Place, ...]]:
+    ) -> tuple[LoadedRecords, np.ndarray, tuple[Place, ...]]:
         """Read and measure a number of records, or those up to a place in each lane. They come lane after lane.
 
         Also returns each record's block position and address, as [records, 3], and the places after them.
@@ -166,7 +166,7 @@ def share_among(count: int, lanes: list[int]) -> dict[int, Limit]:
     return {lane: (each + (number < extra), None) for number, lane in enumerate(lanes) if each or number < extra}
 
 
-def _measure_evenly(numbered: list[tuple[int, Any]], total: int, ranks: ReadingGroup, slot: int) -> MeasuredRecords:
+def _measure_evenly(numbered: list[tuple[int, Any]], total: int, ranks: ReadingGroup, slot: int) -> LoadedRecords:
     """Share the records that were read evenly among all ranks, in the order of their numbers, and measure them."""
     parcels: list[list[Any]] = [[] for _ in range(ranks.size)]
     for number, record in numbered:

@@ -21,23 +21,20 @@ from hyper_parallel.trainer.serving import keep_chat_template, trained_template
 
 STATE_KEY = "hyper_parallel_loader"
 _LOSS_KEYS = ("shift_labels", "num_items_in_batch")
-# What the loader decides in place of an option of the Trainer or of TRL's SFTConfig.
-_LOADERS_OWN = {
-    "train_dataset": "build_dataloader's dataset",
-    "data_collator": "dataloader.collate_fn",
-    "max_length": "packing.seq_len",
-    "packing_strategy": "packing=",
-    "truncation_mode": "packing.oversized",
-    "assistant_only_loss": "data.train_on",
-    "completion_only_loss": "data.train_on",
-    "chat_template_path": "data.model_assets.chat_template",
-    "dataset_text_field": "data.text_key",
-    "eos_token": "the tokenizer's eos_token",
-}
+# What the loader decides in place of an option of TRL's SFTConfig. These only shape the rows.
+_LOADERS_OWN = {"max_length": "packing.seq_len", "packing_strategy": "packing=", "truncation_mode": "packing.oversized"}
+# Ignoring one of these would train on something else than the user asked for.
 _REFUSED = {
     "auto_find_batch_size": "Set dataloader.micro_batch_size.",
     "loss_type": "Pass compute_loss_func for another loss.",
     "router_aux_loss_coef": "Set it, and output_router_logits, in the model's config.",
+    "train_dataset": "Give it to build_dataloader as dataset.",
+    "data_collator": "Set dataloader.collate_fn.",
+    "assistant_only_loss": "Leave it out: data.train_on decides, and trains on answers alone by default.",
+    "completion_only_loss": "Leave it out: data.train_on decides, and trains on answers alone by default.",
+    "chat_template_path": "Set data.model_assets.chat_template.",
+    "dataset_text_field": "Set data.text_key.",
+    "eos_token": "Set the tokenizer's eos_token.",
 }
 
 
@@ -205,9 +202,9 @@ def _check_options(args: TrainingArguments, options: dict[str, Any]) -> None:
         raise ConfigError("One process sees several GPUs. Start it with torchrun, or set CUDA_VISIBLE_DEVICES.")
     named = [each for each in fields(args) if each.name in _LOADERS_OWN | _REFUSED]
     given = {each.name: getattr(args, each.name) for each in named if getattr(args, each.name) != each.default}
-    for name in given.keys() & _REFUSED:
-        raise ConfigError(f"PackedTrainer does not take {name}={given[name]}. {_REFUSED[name]}")
     given |= {name: value for name, value in options.items() if value is not None}
+    for name in sorted(given.keys() & _REFUSED):
+        raise ConfigError(f"PackedTrainer does not take {name}. {_REFUSED[name]}")
     for name in sorted(given.keys() & _LOADERS_OWN):
         logger.warning("%s has no effect under PackedTrainer, where %s decides.", name, _LOADERS_OWN[name])
     if "compute_metrics" in given:

@@ -106,7 +106,9 @@ def test_options_that_would_have_no_effect_are_refused_or_named(tmp_path, logged
     trainer = packed_trainer(tmp_path, options={"compute_metrics": dict})
     with pytest.raises(ConfigError, match="does not take predict"):
         trainer.predict([])
-    for name, value in {"auto_find_batch_size": True, "loss_type": "dft"}.items():
+    with pytest.raises(ConfigError, match="does not take train_dataset"):
+        PackedTrainer(trainer.model, SFTConfig(tmp_path, use_cpu=True), loader=trainer.loader, train_dataset=[])
+    for name, value in {"auto_find_batch_size": True, "loss_type": "dft", "assistant_only_loss": True}.items():
         with pytest.raises(ConfigError, match=f"does not take {name}"):
             PackedTrainer(trainer.model, SFTConfig(tmp_path, use_cpu=True, **{name: value}), loader=trainer.loader)
     PackedTrainer(trainer.model, SFTConfig(tmp_path, use_cpu=True, bf16=False, max_length=77), loader=trainer.loader)

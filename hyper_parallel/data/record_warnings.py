@@ -23,7 +23,7 @@ UNRENDERED_ADVICE = "To keep all of it, set data.model_assets.chat_template to a
 # What a template leaves out of a conversation rightly, since it does the same when the model is served.
 EARLIER_REASONING = "earlier reasoning"
 # The kinds of note about records whose meaning only an option can settle. The last is data that a template leaves out.
-UNDECIDED = ("zero_label", "templated", "lost")
+UNDECIDED = ("unread_option", "zero_label", "templated", "lost")
 
 
 class Wording(NamedTuple):
@@ -73,6 +73,7 @@ WORDINGS = {
     "part_key": Wording("Keys of content parts that are not used: {all}. A flag counts only on a whole message."),
     "part": Wording("Content parts that hold no text, and are left out: {all}."),
     "option": Wording("Entries of chat_template_kwargs that the chat template does not read: {all}."),
+    "unread_option": Wording("The chat template does not read these data.template_options: {all}. Unset them."),
     "as_json": Wording(
         "A list or an object stands where text should, and is written as JSON: {all}. "
         "To take a value out of a column, give data.keys a path, such as +data.keys.completion=answer.text."

@@ -274,6 +274,7 @@ class ChatTemplate:
         notes = {
             each for each in conversation.notes if kind_of(each) != "message_key" or subject_of(each) not in self._keys
         }
+        notes.update(note("unread_option", name) for name in self.options if name not in self._variables)
         options = conversation.options or {}
         return notes | {note("option", name) for name in options if name not in self._variables and options[name] != ""}
 

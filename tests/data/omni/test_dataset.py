@@ -224,3 +224,14 @@ def test_the_yaml_repeats_the_builders_defaults():
 def test_the_builder_imports_no_decoder_and_no_transformers():
     code = "import sys, hyper_parallel.data.omni.build_dataset; print({'PIL', 'av', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_special_tokens_beside_media_are_text(tmp_path, build, vision_tokenizer):
+    noise(60, 90).save(tmp_path / "a.png")
+    end = vision_tokenizer.eos_token
+    records = [chat(f"{said}<image>{said}", f"A{said}B", images=["a.png"]) for said in ("", end)]
+    write_records(tmp_path / "a.jsonl", records)
+    plain, spelt = (build(str(tmp_path / "a.jsonl"))[index] for index in range(2))
+    for token in (-200, vision_tokenizer.eos_token_id):
+        assert (spelt["input_ids"] == token).sum() == (plain["input_ids"] == token).sum() > 0
+    assert vision_tokenizer.decode(targets(spelt)) == f"A{end}B{end}"

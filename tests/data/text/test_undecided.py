@@ -61,3 +61,9 @@ def test_a_prepared_folder_is_not_finished_with_them(tokenizer, tmp_path):
 def test_dropping_the_reasoning_of_earlier_turns_is_no_loss(tokenizer):
     transform = build_text_transform("chat", tokenizer=tokenizer, chat_template=BARE)
     assert len(transform({"messages": [Q, A | {"reasoning": "r"}, Q, A]})) == 1 and not transform.unrendered
+
+
+def test_an_option_that_the_template_does_not_read_is_refused(tokenizer):
+    transform = build_text_transform("chat", tokenizer=tokenizer, chat_template=BARE, template_options={"thinks": True})
+    with pytest.raises(DataError, match=r"does not read these data\.template_options: thinks"):
+        transform({"messages": [Q, A]})

@@ -231,7 +231,9 @@ def test_data_that_the_template_leaves_out_is_a_warning(tmp_path, verify, tokeni
     tools = [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
     path = write_records(tmp_path / "c.jsonl", [chat("Hi", "Hello", tools=tools), chat("Hi", "Hello")])
     template = f"data.model_assets.chat_template={tmp_path}/plain.jinja"
-    assert counts(verify("data=chat", f"data.path={path}", tokenizer, template)) == [("warning", "unrendered", 1)]
+    chat = "data=chat", f"data.path={path}", tokenizer, template
+    assert counts(verify(*chat, "data.on_unrendered=warn")) == [("warning", "unrendered", 1)]
+    assert ("error", "refused", 1) in counts(verify(*chat, "data.on_error=skip"))
 
 
 def test_an_empty_pair_among_others_is_no_fault_and_a_link_adds_no_sample(tmp_path, verify):

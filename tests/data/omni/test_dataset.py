@@ -228,10 +228,10 @@ def test_the_builder_imports_no_decoder_and_no_transformers():
 
 def test_special_tokens_beside_media_are_text(tmp_path, build, vision_tokenizer):
     noise(60, 90).save(tmp_path / "a.png")
-    end = vision_tokenizer.eos_token
+    end = "<|im_end|>"
     records = [chat(f"{said}<image>{said}", f"A{said}B", images=["a.png"]) for said in ("", end)]
     write_records(tmp_path / "a.jsonl", records)
     plain, spelt = (build(str(tmp_path / "a.jsonl"))[index] for index in range(2))
-    for token in (-200, vision_tokenizer.eos_token_id):
+    for token in (-200, vision_tokenizer.convert_tokens_to_ids(end)):
         assert (spelt["input_ids"] == token).sum() == (plain["input_ids"] == token).sum() > 0
     assert vision_tokenizer.decode(targets(spelt)) == f"A{end}B{end}"

@@ -226,14 +226,14 @@ def test_a_fault_in_a_users_transform_is_traced_to_its_record(tmp_path, verify, 
     assert summary["findings"][1]["examples"] == [f"line 2 of {path}: KeyError: 'ids'"]
 
 
-def test_data_that_the_template_leaves_out_is_a_warning(tmp_path, verify, tokenizer):
+def test_data_that_the_template_leaves_out_is_an_error_unless_it_is_allowed(tmp_path, verify, tokenizer):
     (tmp_path / "plain.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}")
     tools = [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
     path = write_records(tmp_path / "c.jsonl", [chat("Hi", "Hello", tools=tools), chat("Hi", "Hello")])
     template = f"data.model_assets.chat_template={tmp_path}/plain.jinja"
-    chat = "data=chat", f"data.path={path}", tokenizer, template
-    assert counts(verify(*chat, "data.on_unrendered=warn")) == [("warning", "unrendered", 1)]
-    assert ("error", "refused", 1) in counts(verify(*chat, "data.on_error=skip"))
+    given = "data=chat", f"data.path={path}", tokenizer, template
+    assert counts(verify(*given, "data.on_unrendered=warn")) == [("warning", "unrendered", 1)]
+    assert ("error", "refused", 1) in counts(verify(*given, "data.on_error=skip"))
 
 
 def test_an_empty_pair_among_others_is_no_fault_and_a_link_adds_no_sample(tmp_path, verify):

@@ -57,6 +57,10 @@ def test_modules_directly_in_data_import_none_of_its_subfolders():
     assert [pair for pair in pairs if folder_of(pair[0]) == "data" != folder_of(pair[1])] == []
 
 
+def test_no_decorator_imports_the_compiler():
+    assert [module for module, path in MODULES.items() if "@torch.compiler.disable" in path.read_text()] == []
+
+
 def test_only_the_trainer_and_the_tasks_import_hydra():
     users = [
         module for module, names in IMPORTS.items() if {name.split(".")[0] for name in names} & {"hydra", "omegaconf"}

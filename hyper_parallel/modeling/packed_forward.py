@@ -2,6 +2,8 @@
 
 Everything that reads the samples' lengths stays outside `torch.compile`'s graphs, so that new lengths compile nothing
 again. Under `rows` the input's shape varies, which compiles once more, for dynamic shapes.
+
+`torch._disable_dynamo` is `torch.compiler.disable` without the seconds that importing the compiler takes.
 """
 
 from collections.abc import Callable, Hashable, Mapping

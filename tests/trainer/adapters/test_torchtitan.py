@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
-from torch.nn.attention.flex_attention import create_block_mask, create_mask
+from torch.nn.attention.flex_attention import BlockMask
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import hyper_parallel as hp
@@ -34,8 +34,13 @@ DATA = [*SMALL, "data.split=[9,1,0]", "data.vocab_size=40"]
 ADAM = {"lr": 0.05, "betas": (0.9, 0.95), "eps": 1.0, "weight_decay": 0.0}
 
 
+def mask_without_blocks(mask_mod, *_, **__):
+    return mock.NonCallableMock(BlockMask, mask_mod=mask_mod)
+
+
 def dense_attention(query, key, value, *, block_mask, scale, enable_gqa, **_):
-    mask = create_mask(block_mask.mask_mod, len(query), 1, query.shape[2], key.shape[2], "cpu")
+    rows, places = torch.arange(len(query)).view(-1, 1, 1, 1), torch.arange(query.shape[2])
+    mask = block_mask.mask_mod(rows, None, places[:, None], places)
     return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=enable_gqa), None
 
 
@@ -43,7 +48,9 @@ def dense_attention(query, key, value, *, block_mask, scale, enable_gqa, **_):
 def on_the_cpu():
     # Kernels for experts, which import triton.
     sys.modules.setdefault("torchtitan.distributed.minimal_async_ep.kernels", mock.Mock())
-    from torchtitan import trainer
+    # What it compiles at import is replaced below, and the compiler takes seconds to load.
+    with mock.patch.object(torch, "compile", lambda function=None, **_: function or (lambda decorated: decorated)):
+        from torchtitan import trainer
     from torchtitan.components import metrics
     from torchtitan.distributed import parallel_dims
     from torchtitan.distributed import utils as dist_utils
@@ -59,7 +66,7 @@ def on_the_cpu():
         (utils, "GarbageCollection", mock.Mock()),
         (dist_utils, "set_pg_timeouts", mock.Mock()),
         (trainer, "time", mock.Mock(perf_counter=lambda: 0)),
-        (attention, "_compiled_create_block_mask", create_block_mask),
+        (attention, "_compiled_create_block_mask", mask_without_blocks),
         (attention.FlexAttention, "_compiled_flex_attn", dense_attention),
     ]
     with ExitStack() as stack:

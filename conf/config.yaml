@@ -42,13 +42,14 @@ data:
 
 packing:
   _target_: hyper_parallel.distributed_data.planner.Planner
-  seq_len: 512            # tokens in a row
+  seq_len: null           # tokens in a row; a longer chat or pair is refused. Unset: it gets a row of its own
+  default_seq_len: 512    # tokens in a row where seq_len is unset; the built-in loop takes fewer for a small fine-tune
   window: null            # records packed together: 65536, or 4096 on the exchange route; balance=window may take more
-  oversized: null         # split | truncate | drop | error | single; unset: truncate with a mask, else split
+  oversized: null         # split | truncate | drop | error | single | cut; unset: split plain text, and cut no chat
   balance: step           # none | step | lockstep | window
   attention_ratio: 20480  # or auto, from the size of model=pretrained
   pad: seq_len            # or longest: a micro-batch is as wide as its longest row, which suits packing=none
-  share_prefixes: false   # true: samples of a row that begin alike hold those tokens once
+  share_prefixes: null    # true: samples of a row that begin alike hold those tokens once. Unset: the loop's pairs do
   pad_multiple: 1         # each sample takes the room of a multiple of this, for Megatron's context slices
   max_patches: null       # a cap on image patches in a row
   cost_model:

@@ -11,4 +11,4 @@ data:
   split: null                         # for each source that has none of its own
 
 packing:
-  seq_len: ${hp.longest_row:${data.sources}}  # the longest that any source's type has by default
+  default_seq_len: ${hp.longest_row:${data.sources}}  # the longest that any source's type has by default

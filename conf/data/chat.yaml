@@ -16,4 +16,4 @@ data:
   train_on: assistant  # assistant, last, each_turn or all
 
 packing:
-  seq_len: 2048  # a tool schema or a long prompt alone can fill a shorter row
+  default_seq_len: 2048  # a tool schema or a long prompt alone can fill a shorter row

@@ -30,4 +30,4 @@ data:
   measure_workers: null  # processes of the measuring pass; null: one a core, up to 32. Remote media want more
 
 packing:
-  seq_len: 2048  # one image under SmolVLM's own settings takes up to about 1,150 tokens
+  default_seq_len: 2048  # one image under SmolVLM's own settings takes up to about 1,150 tokens

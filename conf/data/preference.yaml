@@ -14,7 +14,7 @@ data:
   cache: true   # tokenise once into cache_dir; false transforms records as they are read
 
 packing:
-  seq_len: 2048  # a row holds both sides of a pair
+  default_seq_len: 2048  # a row holds both sides of a pair
 
 dataloader:
   global_batch_size: 4

@@ -32,6 +32,10 @@ class EmptyDataError(DataError):
     """The files are undamaged, but hold no sample."""
 
 
+class OversizedError(DataError):
+    """Samples are too long to be trained whole, and `packing.oversized` does not say what to do with them."""
+
+
 class RecordError(DataError):
     """One record is unusable; `data.on_error=skip` may pass over it."""
 

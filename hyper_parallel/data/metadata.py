@@ -19,7 +19,7 @@ class Metadata:
     """Arrays with one entry per sample. A field that is None is zero, or false, for every sample.
 
     - `tokens`: its length, int64; 0 for a dropped record.
-    - `masked`: whether it has a loss mask, which makes `truncate` its default policy and rules out `concat`.
+    - `masked`: whether it has a loss mask, which keeps it whole by default and rules out `concat`.
     - `encoder_cost`: the work of encoding its media, in tokens' worth.
     - `patches`: what `packing.max_patches` caps in a row.
     - `uncut`: how many leading tokens must stay together: the end of its last media span.

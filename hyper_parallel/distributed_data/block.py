@@ -109,11 +109,14 @@ class Block:
         if (planned := self.planned).exclusions is not None:
             gone = np.flatnonzero(planned.exclusions[:, 0])
             steps = planned.row_starts[:: self.batch_size].searchsorted(gone, "right") - 1
-            samples, tokens = (
-                np.bincount(steps, own[gone]) for own in (planned.starts == 0, planned.stops - planned.starts)
-            )
+            columns = planned.starts == 0, planned.stops - planned.starts, planned.exclusions[:, 1]
+            samples, tokens, targets = (np.bincount(steps, own[gone]) for own in columns)
             for step in np.unique(steps).tolist():
-                dropped = Stats(dropped_samples=int(samples[step]), dropped_tokens=int(tokens[step]))
+                dropped = Stats(
+                    dropped_samples=int(samples[step]),
+                    dropped_tokens=int(tokens[step]),
+                    dropped_targets=int(targets[step]),
+                )
                 counts.setdefault(step, Stats()).add(dropped)
         return counts
 

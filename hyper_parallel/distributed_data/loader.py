@@ -11,7 +11,7 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from hyper_parallel.data.dataset import Dataset, Origin, RowLimits
-from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
+from hyper_parallel.data.errors import ConfigError, OversizedError, check_bool, check_integer
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.map_style import as_dataset
@@ -281,7 +281,14 @@ class PackingDataLoader(StatefulDataLoader):
             raise TypeError("This loader has no length, because its samples are measured only as they are read.")
         cursor = self.schedule.order.start() if self.restart else self.cursor
         if self._length is None or self._length[0] != cursor.epoch:
-            self._length = cursor.epoch, Simulator(self).count_micro_batches(cursor, self._skip_steps)
+            try:
+                self._length = cursor.epoch, Simulator(self).count_micro_batches(cursor, self._skip_steps)
+            except OversizedError:
+                if cursor.step:
+                    raise
+                # Trainers ask before they load a state, which may be of a run that cuts. Iterating refuses.
+                with self.schedule.order.cutting():
+                    self._length = cursor.epoch, Simulator(self).count_micro_batches(cursor, self._skip_steps)
         return self._length[1]
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,13 +1,13 @@
 """Packing a window's samples into rows. Stored states depend on every cut, and on the order of the rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from hyper_parallel.data.dataset import Origin
-from hyper_parallel.data.errors import ConfigError, DataError, check_bool, check_choice, check_integer
+from hyper_parallel.data.errors import ConfigError, DataError, OversizedError, check_bool, check_choice, check_integer
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.metadata import Metadata, expand_ranges
@@ -21,9 +21,17 @@ from hyper_parallel.distributed_data.stats import Stats, count_packed
 
 BALANCE_MODES = ("none", "step", "window", "lockstep")
 MAX_WINDOW = 1 << 26
-OVERSIZED_POLICIES = ("split", "truncate", "drop", "error", "single")
-# What is done with a sample: one of those policies, or nothing, because it fits.
+DEFAULT_SEQ_LEN = 512
+NO_LIMIT = 1 << 62
+OVERSIZED_POLICIES = ("split", "truncate", "drop", "error", "single", "cut")
+# What is done with a sample: one of the first five policies, or nothing, because it fits.
 SPLIT, TRUNCATE, DROP, ERROR, SINGLE, FITS = range(6)
+# The keys of `Planner.settings` that say what becomes of a long sample.
+OVERSIZED, MAX_LENGTH, SPARES_TEXT = POLICY_SETTINGS = (
+    "packing.oversized",
+    "the length past which packing.oversized applies",
+    "that plain text is split whatever packing.oversized says",
+)
 
 
 class Samples(Protocol):
@@ -88,8 +96,16 @@ class Planner:
     A subclass overrides `assign_rows` to pack otherwise. One that overrides `plan` is handed its samples whole, so the
     pieces of a long document are not spread.
     `keep_all` is for evaluation: no sample is dropped, whatever `oversized` says.
+
+    Unless `oversized` is named, plain text is split, and a sample with a loss mask, media or several members is never
+    cut. With no `seq_len`, rows have 512 tokens, and such a sample gets a row of its own if it is longer. With a
+    `seq_len`, a longer one is refused.
     """
 
+    # The longest sample that may have a row of its own, such as the model's context. None if `seq_len` was given.
+    max_length: int | None = None
+    # `oversized` was named on resume. Plain text is then still split, since the state counts its pieces.
+    spares_text = False
     pad = "seq_len"
     share_prefixes = False
     takes_groups = False
@@ -99,7 +115,7 @@ class Planner:
     def __init__(
         self,
         *,
-        seq_len: int = 512,
+        seq_len: int | None = None,
         strategy: str = "tight",
         window: int | None = None,
         oversized: str | None = None,
@@ -112,6 +128,8 @@ class Planner:
         share_prefixes: bool = False,
         pad_multiple: int = 1,
     ) -> None:
+        if seq_len is None:
+            seq_len, self.max_length = DEFAULT_SEQ_LEN, NO_LIMIT
         check_integer("packing.seq_len", seq_len, most=MAX_SEQ_LEN)
         check_choice("packing.strategy", strategy, (*STRATEGIES, "concat"))
         check_choice("packing.balance", balance, BALANCE_MODES)
@@ -128,7 +146,7 @@ class Planner:
         if max_patches is not None:
             check_integer("packing.max_patches", max_patches, most=MAX_WEIGHT)
         self.seq_len, self.strategy, self.window, self.max_patches = int(seq_len), strategy, window, max_patches
-        self.oversized = None if keep_all and oversized == "drop" else oversized
+        self.oversized = "cut" if keep_all and oversized == "drop" else oversized
         self.balance = "step" if keep_all and balance == "window" else balance
         self.cost_model = cost_model or AttentionCost(attention_ratio)
         self.keep_all, self.pad, self.share_prefixes = keep_all, pad, share_prefixes
@@ -182,13 +200,44 @@ class Planner:
         """What must be the same for a state to resume."""
         return {
             "packing": self.strategy if type(self) is Planner else f"{self.strategy} by {type(self).__qualname__}",
-            "packing.oversized": self.oversized,
+            OVERSIZED: self.oversized,
+            **({MAX_LENGTH: self.max_length} if self.oversized and self.goes_by_model else {}),
+            **({SPARES_TEXT: True} if self.spares_text else {}),
             "packing.max_patches": self.max_patches,
             "packing version": self.packing_version,
             **({"packing.share_prefixes": f"true, in version {PREFIXES_VERSION}"} if self.share_prefixes else {}),
             **({"packing.pad_multiple": self.pad_multiple} if self.pad_multiple > 1 else {}),
             **({"assign_rows": self._probe_packer()} if self._has_own_packer else {}),
         }
+
+    def resumed(self, saved: Mapping[str, Any]) -> "Planner":
+        """A planner for the state that has these `settings`. With no `oversized` of its own, it takes the state's."""
+        planner, named = copy(self), saved.get(OVERSIZED)
+        if named is None:
+            planner.spares_text = self.oversized is not None
+            return planner
+        planner.oversized = self.oversized or ("cut" if self.keep_all and named == "drop" else named)
+        planner.spares_text = SPARES_TEXT in saved
+        planner.max_length = None if self.max_length is None else saved.get(MAX_LENGTH)
+        return planner
+
+    @property
+    def goes_by_model(self) -> bool:
+        """Whether it is `max_length` that makes a chat oversized, and not the length of a row."""
+        if self.max_length is None or (self.oversized == "split" and not self.spares_text):
+            return False
+        return self.oversized is None or self.max_length < NO_LIMIT
+
+    @property
+    def limit(self) -> int:
+        """The length past which a chat or a pair is oversized."""
+        return self.max_length if self.max_length and self.goes_by_model else self.seq_len
+
+    def with_max_length(self, max_length: int | None) -> "Planner":
+        """A planner under which a sample of up to this length gets a row of its own, if it needs one."""
+        planner = copy(self)
+        planner.max_length = max_length
+        return planner
 
     def _probe_packer(self) -> str:
         lengths = 1 + (np.arange(1000) * 7919 % 4096 >> np.arange(1000) % 12)
@@ -215,15 +264,56 @@ class Planner:
     def kept_tokens(self, metadata: Metadata) -> np.ndarray:
         """How many tokens of each sample the oversized policy keeps."""
         actions = self._oversize_actions(metadata)
-        return np.where(actions == DROP, 0, np.where(actions == TRUNCATE, self.seq_len, metadata.tokens))
+        kept = np.where(actions == DROP, 0, metadata.tokens)
+        if (is_cut := actions == TRUNCATE).any():
+            kept[is_cut] = self._limits(metadata)[is_cut]
+        return kept
 
     def splits(self, metadata: Metadata) -> np.ndarray:
-        """Which samples are cut into pieces."""
-        return self._oversize_actions(metadata) == SPLIT
+        """Which samples the order cuts into pieces."""
+        is_split = self._oversize_actions(metadata) == SPLIT
+        return is_split & ~self.needs_whole(metadata) if self.spares_text else is_split
 
     def refuses(self, metadata: Metadata) -> np.ndarray:
-        """Which samples end the run with an error."""
+        """Which samples end the run with an error. A group is judged by its whole length."""
         return self._oversize_actions(metadata) == ERROR
+
+    def needs_whole(self, metadata: Metadata) -> np.ndarray:
+        """Which samples would lose their meaning if they were split: chats, pairs, and those with media."""
+        is_whole = np.full(len(metadata.tokens), self.takes_groups)
+        for column in (metadata.masked, metadata.uncut, metadata.patches):
+            if column is not None:
+                is_whole |= column > 0
+        return is_whole
+
+    def find_refused(self, window: Window, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
+        """The places of the samples that `pack` would refuse, and the length by which each is judged."""
+        places = np.flatnonzero(self.refuses(window.metadata))
+        lengths = window.metadata.tokens[places]
+        if self.takes_groups and len(places):
+            prefixes = PrefixIndex(samples.read, window, places, self.share_prefixes)
+            lengths = np.array([prefixes.extent(place, self.goes_by_model) for place in places.tolist()])
+            return places[lengths > self.limit], lengths[lengths > self.limit]
+        return places, lengths
+
+    def refusal(self, count: str, origin: Origin, length: int) -> OversizedError:
+        """The error for so many refused samples, of which the longest has this origin and length."""
+        limit = min(self.limit, self.seq_len)
+        if length <= (limit if self.oversized else self.limit):
+            return OversizedError(
+                f"packing.max_patches={self.max_patches} is too few for {count}, such as {origin}. "
+                "Raise it, or set packing.oversized to drop or single."
+            )
+        if self.goes_by_model and length > self.limit:
+            cause, whole = f"The model's context of {self.limit:,} tokens", "single, which trains past that context"
+        else:
+            unset = "" if self.oversized else ", or leave packing.seq_len unset"
+            cause, whole = f"packing.seq_len={limit}", f"single, which gives each a longer row of its own{unset}"
+        return OversizedError(
+            f"{cause} is shorter than {origin} ({length} tokens), and too short for {count} in all. Set "
+            "packing.oversized to cut, which keeps their beginnings; to drop, which leaves them out; or to "
+            f"{whole}. A run that has begun resumes with that option."
+        )
 
     def takes_pieces(self, is_shuffled: bool) -> bool:
         """Whether the order should cut long samples. Unshuffled, `concat` cuts one run of all tokens by itself."""
@@ -232,13 +322,15 @@ class Planner:
     def resized(self, seq_len: int) -> "Planner":
         """A planner for rows of another length."""
         planner = copy(self)
-        planner.seq_len = seq_len
+        if seq_len != self.seq_len:
+            planner.seq_len, planner.max_length = seq_len, None
         return planner
 
     def plan(self, window: Window, samples: Samples) -> tuple[Bins, Stats]:
         """The window's rows, and the counts of what was read, cut and dropped."""
         placed = self.pack(window, samples)
-        return in_dataset(placed, window), count_packed(window, placed, self.seq_len, self.max_patches)
+        lost = self.count_lost_targets(window, placed, samples)
+        return in_dataset(placed, window), count_packed(window, placed, self.seq_len, self.max_patches, lost)
 
     def pack(self, window: Window, samples: Samples) -> Bins:
         """The window's rows. Their indices are places in the window, and their spans lie within its pieces."""
@@ -247,9 +339,12 @@ class Planner:
         prefixes = self._read_prefixes(window, actions, samples)
         self._refuse(window, actions, samples)
         pieces = _cut_samples(metadata.tokens, actions, self.seq_len, splits=self.strategy != "concat")
+        if self.limit != self.seq_len and (is_cut := actions[pieces.places] == TRUNCATE).any():
+            pieces.stops[is_cut] = self._limits(metadata)[pieces.places[is_cut]]
+            pieces.alone[is_cut] = pieces.stops[is_cut] > self.seq_len
         if prefixes is not None and self.takes_groups:
             for at in np.flatnonzero(actions[pieces.places] == TRUNCATE).tolist():
-                pieces.stops[at] = prefixes.longest_fit(int(pieces.places[at]), self.seq_len)
+                pieces.stops[at] = prefixes.longest_fit(int(pieces.places[at]), self.limit)
             pieces = pieces.select(pieces.stops > 0)
         if window.own_rows is not None:
             pieces = pieces._replace(alone=pieces.alone | window.own_rows[pieces.places])
@@ -288,19 +383,49 @@ class Planner:
             exclusions[first_in_row, 2] = placed.shared[rows] - (others.tokens - others.widths)
         return placed._replace(exclusions=exclusions)
 
+    def count_lost_targets(self, window: Window, placed: Bins, samples: Samples) -> np.ndarray | None:
+        """For each sample, the targets that are in none of the rows which `pack` gave. None if no token is lost."""
+        tokens = window.metadata.tokens
+        if placed.tokens.sum() == tokens.sum():
+            return None
+        is_short = np.bincount(placed.indices, placed.stops - placed.starts, len(tokens)) < tokens
+        short, lost = np.flatnonzero(is_short), np.zeros_like(tokens)
+        lost[short] = samples.count_targets(*window.spans(short, np.zeros_like(short), tokens[short]))
+        places, starts, stops = (own[is_short[placed.indices]] for own in (placed.indices, placed.starts, placed.stops))
+        if self.takes_groups:
+            prefixes = PrefixIndex(samples.read, window, places, False)
+            for place, stop in zip(places.tolist(), stops.tolist(), strict=True):
+                lost[place] -= sum(prefixes.targets(place, stop))
+        elif len(places):
+            np.subtract.at(lost, places, samples.count_targets(*window.spans(places, starts, stops)))
+        return lost
+
+    def _limits(self, metadata: Metadata) -> np.ndarray:
+        """For each sample, the length past which it is oversized."""
+        return np.where(self.needs_whole(metadata), self.limit, self.seq_len)
+
     def _oversize_actions(self, metadata: Metadata) -> np.ndarray:
-        actions = np.full(len(metadata.tokens), FITS, np.int8)
-        long = np.flatnonzero(metadata.tokens > self.seq_len)
-        if self.oversized is not None:
-            actions[long] = OVERSIZED_POLICIES.index(self.oversized)
+        tokens, policy, limit = metadata.tokens, self.oversized or "error", self.limit
+        actions = np.full(len(tokens), FITS, np.int8)
+        long = np.flatnonzero(tokens > min(self.seq_len, limit))
+        own = metadata.select(long)
+        is_whole = self.needs_whole(own)
+        if policy == "cut":
+            chosen: Any = SPLIT if own.masked is None else np.where(own.masked, TRUNCATE, SPLIT)
+            chosen = np.where(is_whole, TRUNCATE, SPLIT) if self.goes_by_model or self.spares_text else chosen
         else:
-            actions[long] = SPLIT if metadata.masked is None else np.where(metadata.masked[long], TRUNCATE, SPLIT)
+            chosen = OVERSIZED_POLICIES.index(policy)
+        if self.oversized is None or self.spares_text:
+            chosen = np.where(is_whole, chosen, SPLIT)
+        if limit != self.seq_len:
+            chosen = np.where(is_whole & (own.tokens <= limit), SINGLE, chosen)
+            chosen = np.where(~is_whole & (own.tokens <= self.seq_len), FITS, chosen)
+        actions[long] = chosen
         # No cut helps a sample whose media alone are too much for a row.
-        uncuttable = ERROR if self.oversized == "error" else DROP
-        if self.oversized == "single" or (self.keep_all and uncuttable == DROP):
-            uncuttable = SINGLE
+        uncuttable = ERROR if policy == "error" else SINGLE if policy == "single" or self.keep_all else DROP
         if metadata.uncut is not None:
-            actions[metadata.uncut > self.seq_len] = uncuttable
+            actions[metadata.uncut > limit] = uncuttable
+            actions[(metadata.uncut > self.seq_len) & (actions == SPLIT)] = uncuttable
         if self.max_patches is not None and metadata.patches is not None:
             actions[metadata.patches > self.max_patches] = uncuttable
         return actions
@@ -312,11 +437,12 @@ class Planner:
             raise ConfigError("Samples with media cannot share their beginnings. Set packing.share_prefixes=false.")
         if not self.share_prefixes and not self.takes_groups:
             return None
-        wanted = np.flatnonzero(metadata.tokens > 0 if self.share_prefixes else actions == TRUNCATE)
-        prefixes = PrefixIndex(samples.read, window, wanted, self.share_prefixes)
-        for place in np.flatnonzero(actions != FITS).tolist() if self.share_prefixes and self.takes_groups else ():
-            if prefixes.size(place, 0, int(metadata.tokens[place])) <= self.seq_len:
-                actions[place] = FITS
+        is_cut, is_oversized = actions == TRUNCATE, (actions != FITS) & (actions != SINGLE)
+        wanted = metadata.tokens > 0 if self.share_prefixes else is_oversized if self.goes_by_model else is_cut
+        prefixes = PrefixIndex(samples.read, window, np.flatnonzero(wanted), self.share_prefixes)
+        for place in np.flatnonzero(wanted & (actions != FITS)).tolist() if self.takes_groups else ():
+            if prefixes.extent(place, self.goes_by_model) <= self.limit:
+                actions[place] = FITS if prefixes.extent(place, False) <= self.seq_len else SINGLE
         return prefixes
 
     def check_concat(self, metadata: Metadata) -> None:
@@ -334,17 +460,10 @@ class Planner:
         if len(actions) and metadata.tokens.min() < 0:
             raise DataError(f"{samples.origin(int(window.indices[metadata.tokens.argmin()]))} has a negative length.")
         self.check_concat(metadata)
-        for place in np.flatnonzero(actions == ERROR)[:1]:
-            origin = samples.origin(int(window.indices[place]))
-            if metadata.tokens[place] > self.seq_len:
-                raise DataError(
-                    f"packing.seq_len={self.seq_len} is shorter than {origin} ({metadata.tokens[place]} tokens). "
-                    "Raise it, or set packing.oversized to split, truncate, drop or single."
-                )
-            raise DataError(
-                f"packing.max_patches={self.max_patches} is too few for {origin}. "
-                "Raise it, or set packing.oversized to drop or single."
-            )
+        if (actions == ERROR).any():
+            places, lengths = self.find_refused(window, samples)
+            origin = samples.origin(int(window.indices[places[lengths.argmax()]]))
+            raise self.refusal(f"{len(places):,} of the next {len(actions):,} samples", origin, int(lengths.max()))
 
     def _choose_rows(self, pieces: _Pieces, metadata: Metadata, prefixes: PrefixIndex | None) -> np.ndarray:
         if self.strategy == "none":  # a group may be longer than the row that it fits once its prefixes are shared

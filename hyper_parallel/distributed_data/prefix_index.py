@@ -51,6 +51,11 @@ class PrefixIndex:
         parts = self._parts(place, "input_ids", start, stop)
         return tree_size(parts) if self._shares and len(parts) > 1 else sum(map(len, parts))
 
+    def extent(self, place: int, by_member: bool) -> int:
+        """The places that the whole sample fills in a row, or with `by_member` the length of its longest member."""
+        tokens = len(self._samples[place]["input_ids"])
+        return max(map(len, self._parts(place, "input_ids", 0, tokens))) if by_member else self.size(place, 0, tokens)
+
     def longest_fit(self, place: int, seq_len: int) -> int:
         """The most tokens of a group that a row can hold. It is 0 for a pair if that leaves a side with no target."""
         sample = self._samples[place]
@@ -82,12 +87,15 @@ class PrefixIndex:
         return bins._replace(costs=costs, shared=bins.tokens - widths)
 
 
-def fit_group(sample: Any, kept: int, seq_len: int, shares: bool) -> tuple[int, int, int]:
-    """A group's size in a row, and the tokens and targets that stay. `kept` is what its length alone would leave."""
+def fit_group(sample: Any, kept: int, planner: Any) -> tuple[int, int, int]:
+    """The length that a group is judged by, and the tokens and targets that stay.
+
+    kept: what its whole length alone would leave.
+    """
     tokens, first = len(sample["input_ids"]), np.zeros(1, np.int64)
-    index = PrefixIndex(lambda *_: [sample], Window(first, Metadata(first + tokens)), first, shares)
-    if (size := index.size(0, 0, tokens)) <= seq_len:
+    index = PrefixIndex(lambda *_: [sample], Window(first, Metadata(first + tokens)), first, planner.share_prefixes)
+    if (size := index.extent(0, planner.goes_by_model)) <= planner.limit:
         kept = tokens
     elif 0 < kept < tokens:
-        kept = index.longest_fit(0, seq_len)
+        kept = index.longest_fit(0, planner.limit)
     return size, kept, sum(index.targets(0, kept))

@@ -1,8 +1,9 @@
 """A run's order: its sources, the settings of its phases, and what a state must agree with to be resumed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,8 +19,9 @@ from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.balance import GROUPED_STEPS
 from hyper_parallel.distributed_data.micro_batch_balance import BALANCE_VERSION
 from hyper_parallel.distributed_data.phases import Change, Phase, PhaseSchedule, open_sources, unfold, with_change
-from hyper_parallel.distributed_data.planner import Planner
+from hyper_parallel.distributed_data.planner import NO_LIMIT, OVERSIZED, POLICY_SETTINGS, Planner
 from hyper_parallel.distributed_data.state import Cursor, State, check_layout, check_settings, unpack_cursor
+from hyper_parallel.distributed_data.truncation import may_hold_chats
 
 STRATEGY = "data.stopping_strategy"
 _BLEND_SETTINGS = ("data.weight_unit", STRATEGY, "data.blend_strategy")
@@ -50,7 +52,9 @@ class RunOrder:
     ) -> None:
         self.dataset, self.sampler, self.planner, self.drop_last = dataset, sampler, planner, drop_last
         self.micro_batch_size, self.dp_size = micro_batch_size, dp_size
-        self.planner_for = cache(planner.resized)
+        if any(phase.seq_len == planner.seq_len for phase in phases):
+            planner = planner.with_max_length(None)
+        self._given_planner = planner
         open_sources(dataset, phases)
         mixture = self.new_mixture()
         self.phases = unfold(Phase(0, planner.seq_len, batch_size, mixture.weights), phases)
@@ -62,16 +66,39 @@ class RunOrder:
         self.follow(mixture)
 
     def new_mixture(self, saved_settings: Mapping[str, Any] = {}, kind: type[Mixture] = Mixture) -> Mixture:
-        """A blend that names no stopping strategy takes up that of the state which has `saved_settings`."""
-        mixture = kind(self.dataset, self.sampler, self.planner_for, self.planner.window, self.dp_size)
+        """An unset stopping strategy or `packing.oversized` takes up that of the state which has `saved_settings`."""
+        planner = self._given_planner.resumed(saved_settings) if saved_settings else self._given_planner
+        mixture = kind(self.dataset, self.sampler, cache(planner.resized), planner.window, self.dp_size)
         if mixture.blend is not None and mixture.named_strategy is None:
             mixture.named_strategy = saved_settings.get(STRATEGY)
         return mixture
 
     def follow(self, mixture: Mixture) -> None:
         """Go by this mixture and by the phases that were given, whatever history a replay has followed."""
-        self.mixture = mixture
+        self.mixture, self.planner = mixture, self.planner_in(mixture)
         self.phase_schedule = PhaseSchedule([(phase.start, self.settings_of(phase, mixture)) for phase in self.phases])
+
+    def planner_for(self, seq_len: int) -> Planner:
+        return cast(Planner, self.mixture.policy(seq_len))
+
+    def planner_in(self, mixture: Mixture) -> Planner:
+        return cast(Planner, mixture.policy(self.planner.seq_len))
+
+    def limit_samples(self, max_length: int) -> None:
+        """Go by a model's context, where no `seq_len` was given. Call it before a state is resumed."""
+        if self._given_planner.max_length is not None:
+            self._given_planner = self._given_planner.with_max_length(max_length)
+            self.follow(self.new_mixture())
+
+    @contextmanager
+    def cutting(self) -> Iterator[None]:
+        """For a while, go by `packing.oversized=cut` unless another is named."""
+        mixture = self.mixture
+        self.follow(self.new_mixture({OVERSIZED: "cut"}))
+        try:
+            yield
+        finally:
+            self.follow(mixture)
 
     def settings_of(self, phase: Phase, mixture: Mixture) -> PhaseSettings:
         assert phase.seq_len and phase.global_batch_size and phase.weights
@@ -138,7 +165,8 @@ class RunOrder:
 
     def fixed_settings(self, mixture: Mixture) -> dict[str, Any]:
         """What must be the same for a state to resume."""
-        settings = {**self.sampler.settings(), **self.planner.settings(), "packing.window": self.planner.window}
+        planner = self.planner_in(mixture)
+        settings = {**self.sampler.settings(), **planner.settings(), "packing.window": planner.window}
         settings["the number of ranks that own shards"] = mixture.parts
         if mixture.blend is not None:
             by_rank = "local_weighted" if self.dataset.sharded else "global_interleave"
@@ -179,9 +207,15 @@ class RunOrder:
         return State(cursor, mixture.identities(), self.fixed_settings(mixture), layout)
 
     def check_fixed_settings(self, saved: Mapping[str, Any], mixture: Mixture) -> None:
-        """A lone dataset may join a blend or leave it, so a blend's own settings count only between two blends."""
+        """A lone dataset may join a blend or leave it, so a blend's own settings count only between two blends.
+
+        A run that has cut no chat so far may name `packing.oversized`, as it must once a stream has met a long one.
+        """
         current = self.fixed_settings(mixture)
-        skipped = () if (STRATEGY in saved) == (STRATEGY in current) else _BLEND_SETTINGS
+        skipped: tuple[str, ...] = () if (STRATEGY in saved) == (STRATEGY in current) else _BLEND_SETTINGS
+        has_chats = mixture.exchanges or any(may_hold_chats(own.dataset) for own in mixture.readers.values())
+        if saved.get(OVERSIZED) == current[OVERSIZED] or (saved.get(OVERSIZED) is None and has_chats):
+            skipped += POLICY_SETTINGS
         check_settings(*({name: own[name] for name in own if name not in skipped} for own in (saved, current)))
 
     def check_grouping(self, cursor: Cursor) -> None:
@@ -199,6 +233,13 @@ class RunOrder:
         if cursor.micro_batch:
             check_layout(saved.layout or {}, self._layout(cursor, mixture))
         self.check_grouping(cursor)
+        current = self.fixed_settings(mixture)
+        before, policy = ({name: own.get(name) for name in POLICY_SETTINGS} for own in (saved.settings, current))
+        if before != policy:
+            if cursor.micro_batch:
+                check_layout(before, policy)
+            cursor = record_change(cursor.at(cursor.undelivered()), cursor.history[-1].settings, is_jump=True)
+            notes.append(f"{OVERSIZED}={policy[OVERSIZED]} applies to chats and pairs")
         if not cursor.counts_all_tokens and len(self.phases) > 1:
             raise StateError("The state has no count of its tokens, which phases go by. Unset them.")
         self.follow(mixture)
@@ -206,6 +247,8 @@ class RunOrder:
             return cursor
         if mixture.blend is not None and mixture.named_strategy != mixture.blend.stopping_strategy:
             logger.info("The run keeps %s=%s, under which its state was saved.", STRATEGY, mixture.named_strategy)
+        if self.planner.oversized != self._given_planner.oversized:
+            logger.info("The run keeps %s=%s, under which its state was saved.", OVERSIZED, self.planner.oversized)
         if notes := notes + mixture.describe_change(cursor.history[-1].settings, self.settings_at(cursor)):
             logger.info("From step %s on: %s.", f"{cursor.step + 1:,}", "; ".join(notes))
         return cursor
@@ -225,6 +268,8 @@ class RunOrder:
                 f"Replay step {step:,} with that release."
             )
         self.phase_schedule = self.phase_schedule.after(history, cursor.total)
+        if (planner := self.planner).oversized is None:  # no step that has run was refused, whatever its rows' length
+            self.mixture.policy = cache(lambda seq_len: planner.resized(seq_len).with_max_length(NO_LIMIT))
         past = [change for change in history if change.step < step]
         first = max(at for at, change in enumerate(past) if not at or change.restart or change.is_jump)
         if known is not None and known.step > past[first].step:

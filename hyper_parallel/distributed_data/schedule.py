@@ -25,7 +25,7 @@ from hyper_parallel.distributed_data.run_order import RunOrder
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.distributed_data.state import Cursor, Grouping
 from hyper_parallel.distributed_data.stats import Stats, count_dropped
-from hyper_parallel.distributed_data.truncation import TruncationReports
+from hyper_parallel.distributed_data.truncation import TruncationReports, check_lengths
 from hyper_parallel.distributed_data.window_planner import ThreadedWindowPlanner, WindowPlanner
 
 # A blend's epochs may be short and many. This many steps at the end of each share their rows, so that the last is
@@ -75,7 +75,7 @@ class Schedule:
     ) -> None:
         check_batch_size(global_batch_size, micro_batch_size, dp_size)
         check_phases(phases, micro_batch_size, dp_size)
-        self.dataset, self.sampler, self.planner = dataset, sampler, planner
+        self.dataset, self.sampler = dataset, sampler
         self.batch_size, self.micro_batch_size, self.dp_size = int(global_batch_size), int(micro_batch_size), dp_size
         sizes = self.batch_size, self.micro_batch_size, dp_size
         self.order = RunOrder(dataset, sampler, planner, *sizes, drop_last, read_phases(phases))
@@ -85,6 +85,23 @@ class Schedule:
                 planner.check_concat(reader.dataset.metadata(spread(len(reader.dataset), _CHECKED_SAMPLES)))
         self.truncation = None if planner.keep_all else TruncationReports(dataset, planner)
         self._evens_out = bool(dataset.source_names) and not (self.is_sharded or planner.keep_all)
+        self._checked: set[tuple[Planner, tuple[str, ...]]] = set()
+
+    @property
+    def planner(self) -> Planner:
+        """With the policy for long samples that the last resumed state has left it."""
+        return self.order.planner
+
+    def check_lengths(self, cursor: Cursor) -> None:
+        """Refuse the samples that this phase or a later one cannot train whole, where their lengths are known."""
+        phases, mixture = self.order.phase_schedule, self.order.mixture
+        coming = [each for start, each in zip(phases.starts, phases.settings, strict=True) if start > cursor.total]
+        for settings in (phases.at(cursor.total), *coming):
+            planner, keys = mixture.policy(settings.seq_len), tuple(settings.weights)
+            assert isinstance(planner, Planner)
+            if (planner, keys) not in self._checked:
+                check_lengths([reader for key, reader in mixture.readers.items() if key in keys], planner)
+                self._checked.add((planner, keys))
 
     @property
     def exchanges(self) -> bool:
@@ -100,6 +117,7 @@ class Schedule:
     ) -> Iterator[Block]:
         """The rest of the cursor's epoch. Only the last block can be empty. `threads` are for measured data."""
         order = self.order
+        self.check_lengths(cursor)
         if threads > 1:
             planner: WindowPlanner = ThreadedWindowPlanner(order.mixture, samples, threads)
         else:

@@ -17,6 +17,8 @@ class Stats:
     What is read, cut or dropped counts when its window's first row is delivered, so
     `tokens_read == tokens + dropped_tokens` holds at the end of each epoch.
     `dropped_tokens` includes `truncated_tokens`, excluded documents, skipped steps and what `drop_last` leaves out.
+    `dropped_targets` and `truncated_targets` are the targets among those tokens. Where only reading would count
+    them, they leave out those of whole steps and of excluded documents.
     `shared_tokens` are those of `tokens` that a row does not hold again, under `packing.share_prefixes`.
     `cost`, `idle_cost` and `predicted_time` are in the cost model's units, summed over ranks.
     Ranks wait `idle_cost` if they meet once a step, and `lockstep_idle_cost` if they meet at every micro-batch.
@@ -49,6 +51,8 @@ class Stats:
     # Those samples again, with each piece of a split one counted as its part of it.
     sample_parts: np.ndarray | int = field(default=0, repr=False, compare=False)
     lockstep_idle_cost: int = 0
+    truncated_targets: int = 0
+    dropped_targets: int = 0
 
     def add(self, other: "Stats") -> None:
         for name, value in vars(other).items():
@@ -72,11 +76,13 @@ def count_packed(
     placed: Bins,
     seq_len: int,
     max_patches: int | None,
+    lost_targets: np.ndarray | None,
     whole_lengths: np.ndarray | None = None,
     which: np.ndarray | slice = np.s_[:],
 ) -> Stats:
     """What was read, cut and dropped of the samples `which`, where `Planner.pack` gave `placed` for the window.
 
+    lost_targets: what `Planner.count_lost_targets` gave.
     whole_lengths: where some of the window's samples are pieces, the length of the sample that each is of.
     """
     metadata, size = window.metadata, len(window.indices)
@@ -102,12 +108,18 @@ def count_packed(
         oversized_samples=int(np.count_nonzero(is_oversized)),
         dropped_samples=int(np.count_nonzero(is_first & ~is_piece & (rows == 0))),
         dropped_tokens=read - int(kept.sum()),
+        truncated_targets=0 if lost_targets is None else int(lost_targets[which][is_truncated].sum()),
+        dropped_targets=0 if lost_targets is None else int(lost_targets[which].sum()),
     )
 
 
 def count_dropped(bins: Bins) -> Stats:
     """The counts of rows that were planned and are not delivered."""
-    return Stats(dropped_samples=int(np.count_nonzero(bins.starts == 0)), dropped_tokens=int(bins.tokens.sum()))
+    return Stats(
+        dropped_samples=int(np.count_nonzero(bins.starts == 0)),
+        dropped_tokens=int(bins.tokens.sum()),
+        dropped_targets=int(bins.targets.sum()),
+    )
 
 
 def shares_of(counts: Mapping[str, Any]) -> dict[str, float]:

@@ -1,6 +1,6 @@
-"""What the length of a row will cost in data, foreseen from some of the samples and said once at the start."""
+"""Long samples before the first step: the refusal of those that cannot be whole, and what a named policy loses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,15 +12,55 @@ from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.logger import global_rank, logger, printable
 from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.mixture.readers import SourceReader
 from hyper_parallel.data.record_warnings import NOTABLE_SHARE
 from hyper_parallel.data.windows import Window, source_slots
-from hyper_parallel.distributed_data.planner import Samples
+from hyper_parallel.distributed_data.planner import NO_LIMIT, Planner, Samples
 from hyper_parallel.distributed_data.prefix_index import fit_group
 
 # Enough to tell a share of 1% from none, in a time that does not grow with the corpus.
 _MEASURED, _MEASURED_BY_READING = 8192, 1024
+_CHECKED_AT_ONCE = 1 << 16
 
 CountTargets = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+
+def survey(source: Dataset, most: int = _MEASURED_BY_READING) -> Metadata | None:
+    """The metadata of some of a source's samples, or None if nothing is known before it is read."""
+    if isinstance(source, MeasuredDataset):
+        return source.metadata(spread(len(source), most))
+    if isinstance(source, RecordDataset) and source.surveyed:
+        return source.surveyed.metadata(np.arange(len(source.surveyed)))
+    return None
+
+
+def may_hold_chats(source: Dataset) -> bool:
+    """False for a source that is known to have no loss masks, media or groups."""
+    if source.has_groups or source.has_pairs or (metadata := survey(source, 1)) is None:
+        return True
+    columns = [each for each in (metadata.masked, metadata.uncut, metadata.patches) if each is not None]
+    return bool(columns) if isinstance(source, MeasuredDataset) else any(each.any() for each in columns)
+
+
+def check_lengths(readers: Collection[SourceReader], planner: Planner) -> None:
+    """Refuse measured sources that hold a sample which the planner would refuse. Plain text costs no pass."""
+    if planner.oversized not in (None, "error") or (planner.limit == NO_LIMIT and planner.max_patches is None):
+        return
+    total = refused = longest = 0
+    for reader in (each for each in readers if each.is_measured and may_hold_chats(each.dataset)):
+        source = reader.dataset
+        total += len(source)
+        for first in range(0, len(source), _CHECKED_AT_ONCE):
+            indices = np.arange(first, min(first + _CHECKED_AT_ONCE, len(source)))
+            if reader.exclude:
+                indices = indices[~reader.excluded(reader.exclusion).hold(np.stack([0 * indices, indices], axis=1))]
+            places, lengths = planner.find_refused(Window(indices, source.metadata(indices)), source)
+            refused += len(places)
+            if lengths.max(initial=0) > longest:
+                longest = int(lengths.max())
+                origin = source.origin(int(indices[places[lengths.argmax()]]))._replace(source=reader.name)
+    if refused:
+        raise planner.refusal(f"{refused:,} of {total:,} samples", origin, longest)
 
 
 class TruncationReport(NamedTuple):
@@ -59,7 +99,7 @@ class TruncationReport(NamedTuple):
         sizes = tokens.copy()
         for at in np.flatnonzero(kept < tokens).tolist() if read else ():
             assert read is not None
-            sizes[at], stay, targets = fit_group(read(indices[at]), kept[at], planner.seq_len, planner.share_prefixes)
+            sizes[at], stay, targets = fit_group(read(indices[at]), kept[at], planner)
             kept[at] = stay if targets else 0
         cut = (kept > 0) & (kept < tokens)
         if metadata.masked is not None and read is None:
@@ -74,7 +114,7 @@ class TruncationReport(NamedTuple):
         keeps_all, keeps_most = (int(longest[min(at, len(longest) - 1)]) if len(longest) else 0 for at in (0, spared))
         total, cuts, drops, lost = (int(each.sum()) for each in (tokens, cut & ~dropped, dropped, tokens - kept))
         is_rough = planner.takes_groups and read is None
-        return cls(samples, total, cuts, drops, lost, planner.seq_len, keeps_all, keeps_most, is_whole, is_rough)
+        return cls(samples, total, cuts, drops, lost, planner.limit, keeps_all, keeps_most, is_whole, is_rough)
 
     @property
     def is_notable(self) -> bool:
@@ -86,6 +126,8 @@ class TruncationReport(NamedTuple):
             if self.is_whole
             else f"the {self.samples:,} samples that were measured"
         )
+        if not self.cut + self.dropped and self.seq_len == NO_LIMIT:
+            return "No sample is truncated or dropped: a chat or a pair that is longer than a row gets one of its own."
         if not self.cut + self.dropped:
             return f"None of {scope} is truncated or dropped at packing.seq_len={self.seq_len}."
         if self.keeps_all <= self.seq_len:

@@ -34,6 +34,7 @@ class PlannedWindow:
     window: MixedWindow
     placed: Bins
     planner: Planner
+    lost_targets: np.ndarray | None = None
 
     @classmethod
     def of(cls, window: MixedWindow, planner: Planner, samples: Samples) -> "PlannedWindow":
@@ -50,7 +51,7 @@ class PlannedWindow:
         placed = pack_parts(pieces, window.lengths, window.part_bounds, planner, samples, mixes)
         if excluded is not None and excluded[placed.indices].any():
             placed = planner.mark_excluded(placed, pieces, excluded, samples)
-        return cls(window, placed, planner)
+        return cls(window, placed, planner, planner.count_lost_targets(pieces, placed, samples))
 
     def take(self, rows: np.ndarray) -> "PlannedWindow":
         """With its rows in this order."""
@@ -73,7 +74,7 @@ class PlannedWindow:
 
     def _count(self, which: np.ndarray | slice) -> Stats:
         limits = self.planner.seq_len, self.planner.max_patches
-        return count_packed(self.window.pieces, self.placed, *limits, self.window.lengths, which)
+        return count_packed(self.window.pieces, self.placed, *limits, self.lost_targets, self.window.lengths, which)
 
     def _begun(self, rows: int) -> np.ndarray:
         """A mask of the pieces that begin in the first `rows`. One in no row counts once they have passed it."""

@@ -182,7 +182,8 @@ class SecondOrder:
             for cursor, at, seen, samples in window.walk():
                 pools[at] = self._number_of(cursor.key, cursor.position.pools[seen.pool], samples)
                 places[at] = seen.pieces.samples
-            plan = PlannedWindow.of(window, self._schedule.order.planner_for(settings.seq_len), self._samples)
+            planner = self._schedule.order.planner_in(mixture).resized(settings.seq_len)
+            plan = PlannedWindow.of(window, planner, self._samples)
             yield OldWindow(window.pieces, plan.placed, pools, places)
 
     def _number_of(self, key: str, position: PoolPosition, samples: PoolSamples) -> int:

@@ -32,6 +32,7 @@ from hyper_parallel.distributed_data.state import (
     read_values,
 )
 from hyper_parallel.migrations.former_reading import FORMER_READING, restore_readings
+from hyper_parallel.migrations.configs import settings_of
 from hyper_parallel.migrations.order_1 import FirstOrder, OldSource
 from hyper_parallel.migrations.order_2 import OldMixture, SecondOrder, read_history
 from hyper_parallel.migrations.readings import OldReading, by_record, find_old_reading, first_reading, had_fingerprint
@@ -55,6 +56,7 @@ def migrate(saved: Mapping[str, Any], schedule: Schedule, reader: DatasetReader)
         return _migrate_returning_sources(state, schedule, reader) if has_old_positions else state
     order = schedule.order
     restore_readings(order.dataset, None)
+    values["settings"] = settings_of(values)
     mixture = order.new_mixture(values["settings"], OldMixture)
     numbers = {name: values[name] for name in ("epoch", "step", "epoch_step", "bins", "checksum", "micro_batch")}
     cursor = Cursor(window=mixture.start(0), grouping=from_json(Grouping, values["grouping"]), **numbers)
@@ -184,7 +186,7 @@ def _replay_version_1(
         dataset = copy.copy(dataset)
         dataset.opened = {**dataset.opened, **old_datasets}
     old = Mixture(dataset, mixture.sampler, mixture.policy, None, schedule.dp_size)
-    planner = schedule.planner.resized(values["settings"]["packing.seq_len"])
+    planner = schedule.order.planner_in(mixture).resized(values["settings"]["packing.seq_len"])
     planner.packing_version = 1
     planner.takes_groups = any(each.dataset.has_groups or each.dataset.has_pairs for each in old.readers.values())
     first = FirstOrder(old, planner, values, *_reading(old, reader))

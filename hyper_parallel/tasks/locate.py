@@ -57,7 +57,10 @@ def run(
     entries = list(read_origins("task.documents" if documents else "task", documents or [named], parts.storage))
 
     pieces: list[dict[str, Any]] = []
-    with parts.dataloader(Topology(0, 1)) as loader, ProgressDisplay() as progress:
+    with (
+        parts.dataloader(Topology(0, 1), for_loop=True, state=past.latest_state()) as loader,
+        ProgressDisplay() as progress,
+    ):
         past.check_order(loader)
         wanted, stored, simulator = _find_documents(loader, entries), past.latest_state(), Simulator(loader)
         saved = simulator.open_state(stored) if stored else None

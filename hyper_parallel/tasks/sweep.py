@@ -181,7 +181,7 @@ def _read_job(config: DictConfig, job_return: JobReturn) -> Job:
     succeeded = job_return.status == JobStatus.COMPLETED and not job_return.return_value.get("exit_code")
     summary = json.loads(Path(folder, "summary.json").read_text(encoding="utf-8")) if succeeded else None
     try:
-        seq_len = config.packing.seq_len
+        seq_len = config.packing.seq_len or (summary or {}).get("seq_len", config.packing.default_seq_len)
         drops_steps = (
             bool(config.train.skip_steps or config.dataloader.drop_last) and config.packing.oversized != "drop"
         )

@@ -18,11 +18,12 @@ from hyper_parallel.distributed_data.topology import Topology
 from hyper_parallel.modeling.attention_kernels import is_flash
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.tasks.export import check_export, export_model
-from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, refuse, report_repeats
-from hyper_parallel.trainer.build import build_dataloader
+from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, describe_steps, refuse, report_repeats
+from hyper_parallel.trainer.build import build_loop_loader
 from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint, save_shards
 from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.config.target import Target, plain
+from hyper_parallel.trainer.fine_tuning import choose_warmup_steps
 from hyper_parallel.trainer.launch.ranks import add_up, from_rank_zero, join_process_group, world_size
 from hyper_parallel.trainer.launch.stopping import StopRequest, heartbeat
 from hyper_parallel.trainer.loop import Loop, uses_bf16
@@ -62,14 +63,18 @@ def run(args: DictConfig) -> dict[str, Any]:
     checkpoint = from_rank_zero(choose_checkpoint(folder, config.resume) if global_rank() == 0 else None)
 
     with ExitStack() as loaders:
-        loader = _open_loader(args, "train", loaders)
+        state = None if checkpoint is None else checkpoint.loader
+        loader = _open_loader(args, "train", state, loaders)
         if checkpoint is not None:
             _resume(loader, checkpoint, is_implied=config.resume is None)
         if exports := model_target.callable is build_pretrained_model:
             check_export(args, loader.source, is_resumed=checkpoint is not None)
+        loader.schedule.check_lengths(loader.cursor)
+        if config.warmup_steps is None:
+            config = replace(config, warmup_steps=choose_warmup_steps(loader))
         check_counts_tokens(loader, config)
         refuse(from_rank_zero(report_repeats(loader, config) if global_rank() == 0 else None))
-        valid_loader = _open_valid_loader(args, loaders) if has_model and config.eval_steps != 0 else None
+        valid_loader = _open_valid_loader(args, state, loaders) if has_model and config.eval_steps != 0 else None
         for each in (loader, valid_loader) if has_model else ():
             _trace_sources(each)
         seq_len = max(phase.seq_len for phase in loader.schedule.order.phases)
@@ -112,8 +117,8 @@ def _is_demo(data: dict[str, Any]) -> bool:
     return not named and str(data.get("_target_")).startswith("hyper_parallel.")
 
 
-def _open_loader(args: DictConfig, split: str, loaders: ExitStack) -> Any:
-    loader = build_dataloader(args, split=split)
+def _open_loader(args: DictConfig, split: str, state: Any, loaders: ExitStack) -> Any:
+    loader = build_loop_loader(args, split, state)
 
     def close(kind: type[BaseException] | None, *_: object) -> None:
         # Closing may be collective, and after a failure the other ranks would never join in.
@@ -132,11 +137,13 @@ def _trace_sources(loader: Any) -> None:
         loader.reader.provenance |= all(type(part).__module__.startswith("hyper_parallel.") for part in parts)
 
 
-def _open_valid_loader(args: DictConfig, loaders: ExitStack) -> Any:
+def _open_valid_loader(args: DictConfig, state: Any, loaders: ExitStack) -> Any:
     try:
-        return _open_loader(args, "valid", loaders)
+        loader = _open_loader(args, "valid", state, loaders)
     except EmptySplitError:
         return None
+    loader.schedule.check_lengths(loader.cursor)
+    return loader
 
 
 def _resume(loader: Any, checkpoint: Checkpoint, is_implied: bool) -> None:
@@ -176,7 +183,10 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest, began
             metrics_file = MetricsFile(folder, loader.step)
             outputs.callback(metrics_file.close)
             loggers = [outputs.enter_context(closing(LOGGERS[name](folder, loader.step))) for name in config.loggers]
-            display = StepDisplay(loader.step, _last_step(loop))
+            last_step = _last_step(loop)
+            if not loop.finished:
+                logger.info("%s", describe_steps(loader, config, last_step))
+            display = StepDisplay(loader.step, last_step)
             outputs.callback(display.close)
         outputs.callback(save_if_halted)
         started = ready = time.perf_counter()

@@ -67,6 +67,19 @@ def report_repeats(loader: Any, config: TrainConfig) -> str | None:
     return refusal
 
 
+def describe_steps(loader: Any, config: TrainConfig, last_step: int | None) -> str:
+    """How long the run is, and how much of it is warm-up. `last_step` is estimated if it is not given."""
+    if last_step is not None:
+        is_bound = config.max_tokens is not None or (config.epochs is not None and last_step == config.max_steps)
+        steps = "at most " * is_bound + f"{last_step:,} step" + "s" * (last_step != 1)
+    elif math.isfinite(estimate := RunEstimator(loader, budget_of(config)).estimate().step):
+        steps = f"about {math.ceil(estimate):,} steps"
+    else:
+        steps = "an unknown number of steps, since the data is measured as it is read,"
+    shape = f"{loader.global_batch_size:,} rows of {loader.seq_len:,} tokens"
+    return f"The run has {steps} with {config.warmup_steps:,} of warm-up. A step is {shape}."
+
+
 def refuse(reason: str | None) -> None:
     if reason is not None:
         raise ConfigError(reason)

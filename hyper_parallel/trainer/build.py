@@ -1,7 +1,7 @@
 """The config's `_target_`s to a loader."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,7 +15,10 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, open_dict
 
+from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.get_batch import CP_LAYOUTS, GetBatch
+from hyper_parallel.batching.pack_fn import FieldPacker
+from hyper_parallel.batching.token_constructor import build_constructor
 from hyper_parallel.data.blend import LIMIT_KEYS
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
@@ -34,10 +37,11 @@ from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
 from hyper_parallel.distributed_data.iteration import check_options
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.phases import open_sources, read_phases
-from hyper_parallel.distributed_data.planner import Planner
+from hyper_parallel.distributed_data.planner import NO_LIMIT, Planner
 from hyper_parallel.distributed_data.schedule import check_batch_size, check_phases
+from hyper_parallel.distributed_data.state import read_values
 from hyper_parallel.distributed_data.topology import Topology, find_topology
-from hyper_parallel.migrations.configs import migrate_dataloader
+from hyper_parallel.migrations.configs import migrate_dataloader, migrate_packing, settings_of
 from hyper_parallel.trainer.build_dataset import SPLIT_KINDS, split_by_hash, with_dataset
 from hyper_parallel.trainer.config import CONF_DIR
 from hyper_parallel.trainer.config.composition import explain, register
@@ -47,6 +51,7 @@ from hyper_parallel.trainer.config.data import (
 )
 from hyper_parallel.trainer.config.schema import SECTIONS, ParallelConfig, import_plugins, read_section
 from hyper_parallel.trainer.config.target import Target, dotted_name, plain, plain_section
+from hyper_parallel.trainer.fine_tuning import choose_row_length
 
 _RECIPE_KEYS = (*LIMIT_KEYS, "split_by")
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
@@ -98,23 +103,64 @@ class LoaderParts:
         self.phases = plain(cfg.get("phases"), "phases") or []
         check_phases(self.phases, loader.get("micro_batch_size", 1), 1)
 
-        packing = plain_section(cfg.packing, "packing")
+        packing = migrate_packing(plain_section(cfg.packing, "packing"))
+        default_seq_len, self._has_seq_len = packing.pop("default_seq_len"), packing.get("seq_len") is not None
+        if not self._has_seq_len:
+            check_integer("packing.default_seq_len", default_seq_len)
+            packing["seq_len"] = default_seq_len
+        self._may_share = packing.get("share_prefixes", False) is None
+        packing |= {"share_prefixes": False} if self._may_share else {}
         costs = packing.pop("cost_model", None)
         self.cost_model = None if costs is None else Target.from_config(costs, "packing.cost_model")
         self.packing = Target.from_config(packing, "packing", shipped=lambda: [Planner])
         self.seq_len = packing["seq_len"]
         if packing.get("attention_ratio") != "auto":
-            self.planner  # noqa: B018  building it checks its values
+            self._build_planner()  # building it checks its values
 
     @cached_property
     def planner(self) -> Any:
+        """With no `packing.seq_len`, a sample may be as long as the context of the config's model."""
+        planner = self._build_planner()
+        if self._has_seq_len:
+            return planner
+        from hyper_parallel.trainer.models import model_context
+
+        return planner.with_max_length(model_context(self.cfg) or NO_LIMIT)
+
+    def loop_planner(self, dataset: Dataset, state: Mapping[str, Any] | None = None) -> Any:
+        """The planner with the built-in loop's defaults for this data. A run that is resumed keeps its `state`'s."""
+        planner, chosen = self.planner, dict[str, Any]()
+        saved = None if state is None else settings_of(read_values(state))
+        if dataset.has_pairs and self.shares_pairs and (saved is None or "packing.share_prefixes" in saved):
+            chosen["share_prefixes"] = True
+        if not self._has_seq_len:
+            batch_size = self.cfg.dataloader.global_batch_size
+            chosen["seq_len"] = choose_row_length(dataset, planner, batch_size, bool(self.phases), state)
+        planner = self._build_planner(**chosen).with_max_length(planner.max_length)
+        # The training loader takes up the state's policy when it loads it.
+        return planner.resumed(saved) if saved and self.split != "train" and not planner.oversized else planner
+
+    @property
+    def shares_pairs(self) -> bool:
+        """Whether `packing.share_prefixes` is unset, and no other setting rules it out."""
+        parts = self.slots["constructor"], self.slots.get("pack_fn"), self.loader.collate_fn, self.loader.get_batch
+        shipped = [build_constructor, FieldPacker, RowCollator, GetBatch]
+        if not self._may_share or [each and each.callable for each in (*parts, self.packing)] != [*shipped, Planner]:
+            return False
+        has_own_fields = any(each and each.arguments.get("field_dims") for each in parts)
+        is_sliced = self.parallel.cp > 1 or self.cfg.dataloader.get_batch.get("flatten")
+        return not (has_own_fields or is_sliced or self.planner.strategy == "concat" or self.planner.pad_multiple > 1)
+
+    def _build_planner(self, **chosen: Any) -> Any:
         ratio = self.cfg.packing.attention_ratio
         if ratio == "auto":
             from hyper_parallel.trainer.models import model_attention_ratio
 
             ratio = model_attention_ratio(self.cfg)
         cost_model = self.cost_model and self.cost_model.build_callback(attention_ratio=ratio)
-        return self.packing.build(cost_model=cost_model, attention_ratio=ratio, keep_all=self.split != "train")
+        return self.packing.build(
+            cost_model=cost_model, attention_ratio=ratio, keep_all=self.split != "train", **chosen
+        )
 
     def sampler(self) -> Any:
         if self.split != "train":  # a user's own sampler may repeat samples or leave some out
@@ -153,12 +199,16 @@ class LoaderParts:
             return split_by_hash(_build_dataset, config, runtime)
         return _build_dataset(config, runtime)
 
-    def dataloader(self, topology: Topology) -> PackingDataLoader:
+    def dataloader(
+        self, topology: Topology, for_loop: bool = False, state: Mapping[str, Any] | None = None
+    ) -> PackingDataLoader:
+        """`for_loop` is for the built-in loop and the tasks that foresee or replay it: see `loop_planner`."""
         check_batch_size(self.cfg.dataloader.global_batch_size, self.cfg.dataloader.micro_batch_size, topology.dp_size)
         planner, sampler = self.planner, self.sampler()
         dataset = self.dataset()
         if self.split == "train":
             open_sources(dataset, read_phases(self.phases))
+        planner = self.loop_planner(dataset, state) if for_loop else planner
         pad_ids = [slot.arguments.get("pad_id") for slot in (self.slots.get("pack_fn"), self.loader.collate_fn) if slot]
         shared = {
             "args": self.cfg,
@@ -171,7 +221,7 @@ class LoaderParts:
         }
         pack_fn = _callback(self.slots.get("pack_fn"), shared) or default_pack_fn
         collate_fn = _callback(self.loader.collate_fn, shared) or default_collate_fn
-        shape = {"seq_len": self.seq_len, "pad": planner.pad, "share_prefixes": planner.share_prefixes}
+        shape = {"seq_len": planner.seq_len, "pad": planner.pad, "share_prefixes": planner.share_prefixes}
         shape |= {"fields": self.fields} if self.fields else {}
         constructor = self.slots["constructor"].build(pack_fn=pack_fn, collate_fn=collate_fn, **shape, **shared)
         if self.fields and not as_constructor(constructor).sample_fields.extras:
@@ -307,6 +357,15 @@ def build_dataloader(
     parts = LoaderParts(cfg, split, base, dataset, tokenizer)
     sizes = {name: getattr(parts.parallel, name) for name in ("tp", "cp", "pp")}
     return parts.dataloader(find_topology(mesh=mesh, dp_rank=dp_rank, dp_size=dp_size, cp_rank=cp_rank, **sizes))
+
+
+def build_loop_loader(
+    cfg: Any, split: str = "train", state: Mapping[str, Any] | None = None, **ranks: int
+) -> PackingDataLoader:
+    """`build_dataloader` with the built-in loop's defaults, for a run that will resume `state`. It is not loaded."""
+    parts = LoaderParts(cfg, split)
+    sizes = {name: getattr(parts.parallel, name) for name in ("tp", "cp", "pp")}
+    return parts.dataloader(find_topology(**ranks, **sizes), for_loop=True, state=state)
 
 
 def builder_arguments(parts: LoaderParts, config: DatasetConfig) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from hyper_parallel.data.vocabulary import Vocabulary
 from hyper_parallel.distributed_data.cost import attention_ratio
 
 MAX_TINY_VOCABULARY = 2**21
+PRETRAINED = f"{__name__}.build_pretrained_model"
 
 
 def no_model() -> None:
@@ -197,6 +198,23 @@ def _auto_class(config: Any) -> Any:
     if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and "audio_config" in config.sub_configs:
         return transformers.AutoModelForSeq2SeqLM
     return transformers.AutoModelForCausalLM
+
+
+def model_context(cfg: Any) -> int | None:
+    """The longest sample that `model.name` was made for, if its config file tells. No weights are read."""
+    model = cfg.get("model") or {}
+    if not model.get("name") or model.get("_target_", PRETRAINED) != PRETRAINED:
+        return None
+    return config_context(load_model_config(model["name"], model.get("trust_remote_code", False)))
+
+
+def config_context(config: Any) -> int | None:
+    """The context of a transformers config, as YaRN has extended it."""
+    config = config.get_text_config()
+    context, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    if not isinstance(context, int) or context < 1:
+        return None
+    return max(context, int((rope.get("original_max_position_embeddings") or 0) * (rope.get("factor") or 1)))
 
 
 def model_attention_ratio(cfg: Any) -> int:

@@ -128,6 +128,9 @@ def print_summary(summary: dict[str, Any]) -> None:
         ("Padding", f"{summary['padding_share']:.2%}"),
         ("Dropped tokens", f"{summary['dropped_tokens']:,}"),
     ]
+    if summary.get("dropped_targets"):
+        samples = f"{summary['truncated_samples']:,} samples truncated, {summary['dropped_samples']:,} dropped"
+        rows.append(("Dropped targets", f"{summary['dropped_targets']:,}; {samples}"))
     if "startup_seconds" in summary:
         rows.append(("Start-up", f"{summary['startup_seconds']:,.1f} s until the first batch"))
     rows.append(("Waiting for data", f"{summary['data_wait_share']:.1%} of the time after that"))

@@ -66,7 +66,7 @@ def run(
     if dp_rank >= dp_size:
         raise ConfigError(f"task.dp_rank={dp_rank} must be below task.dp_size={dp_size}. Ranks count from 0.")
 
-    with parts.dataloader(Topology(dp_rank, dp_size)) as loader:
+    with parts.dataloader(Topology(dp_rank, dp_size), for_loop=True, state=past.latest_state()) as loader:
         past.check_order(loader)
         simulator = Simulator(loader)
         evidence: list[str] = []

@@ -40,8 +40,9 @@ _ABSENT = object()
 def run_settings(folder: Path, args: DictConfig, trusted: bool) -> tuple[DictConfig, list[str]]:
     """The config, and the keys in which the command has changed it. `cache_dir` is always the command's."""
     saved, own = read_run_config(folder), plain(args, "")
-    if saved.get("packing", {}).get("attention_ratio") == "auto":
-        own["model"] = {name: saved.get("model", {}).get(name) for name in ("name", "trust_remote_code")}
+    model = saved.get("model") or {}
+    if model.get("name") and (saved["packing"].get("attention_ratio") == "auto" or not saved["packing"].get("seq_len")):
+        own["model"] = {name: model.get(name) for name in ("name", "trust_remote_code")}
     merged = {**own, **{name: saved[name] for name in _SECTIONS if name in saved}}
 
     typed = list(HydraConfig.get().overrides.task) if HydraConfig.initialized() else []
@@ -58,9 +59,9 @@ def run_settings(folder: Path, args: DictConfig, trusted: bool) -> tuple[DictCon
         dotted = ".".join(map(str, key))
         is_named = any(dotted == name or dotted.startswith(f"{name}.") for name in named)
         if (
-            dotted == "packing.seq_len"
+            dotted == "packing.default_seq_len"
             and "data" not in changed
-            and OmegaConf.is_interpolation(args.packing, "seq_len")
+            and OmegaConf.is_interpolation(args.packing, "default_seq_len")
         ):
             continue  # it follows from this command's sources, which may be only some of the run's
         if (is_named or value != defaults.get(key, _ABSENT)) and _put(merged, key, value):

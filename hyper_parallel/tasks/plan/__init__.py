@@ -19,7 +19,7 @@ from hyper_parallel.tasks.plan.page import write_plan_page
 from hyper_parallel.tasks.plan.table import one_line, print_plan
 from hyper_parallel.tasks.report import INSTALL_HINT, can_draw
 from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, unmet_budget
-from hyper_parallel.trainer.build import build_dataloader
+from hyper_parallel.trainer.build import build_loop_loader
 from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.config.target import plain
 from hyper_parallel.trainer.launch.ranks import training_dp_size
@@ -52,12 +52,14 @@ def run(
         check_integer("task.max_steps", max_steps)
     check_bool("task.report", report)
 
-    with build_dataloader(args, dp_rank=0, dp_size=dp_size, cp_rank=0) as loader, ProgressDisplay() as progress:
-        config, estimate = TrainConfig(**plain(args.train, "train")), None
+    config, estimate = TrainConfig(**plain(args.train, "train")), None
+    state = None if config.resume is None else read_state(Path(config.resume).expanduser(), "train.resume")
+    ranks = {"dp_rank": 0, "dp_size": dp_size, "cp_rank": 0}
+    with build_loop_loader(args, "train", state, **ranks) as loader, ProgressDisplay() as progress:
         budget = budget_of(config)
         if min(budget) < math.inf or len(loader.schedule.order.phases) > 1:
-            if config.resume is not None:
-                loader.load_state_dict(read_state(Path(config.resume).expanduser(), "train.resume"))
+            if state is not None:
+                loader.load_state_dict(state)
             check_counts_tokens(loader, config)
             budget = budget if min(budget) < math.inf else budget._replace(epochs=1)
             progress.show("Planning the whole run")

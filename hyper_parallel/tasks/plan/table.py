@@ -63,6 +63,8 @@ def figure_rows(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
     if shared := summary.get("shared_tokens"):
         share = percent(shared / summary["tokens"])
         rows.insert(3, count("Shared tokens", "shared_tokens", f"{share} of those delivered, not computed again"))
+    if summary["dropped_targets"]:
+        rows.append(count("Dropped targets", "dropped_targets", f"{summary['truncated_targets']:,} by truncation"))
     if summary["oversized_samples"]:
         rows.append(count("Oversized samples", "oversized_samples", "each in a row of its own"))
     if summary["skipped_records"]:

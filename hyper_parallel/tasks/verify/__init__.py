@@ -45,7 +45,7 @@ def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
     with ProgressDisplay() as progress:
         for name, config in sources.items():
             checks = SampleChecks(Findings(name, examples), parts.planner, measure, progress)
-            checks.fields = Fields(extras=parts.fields)
+            checks.fields, checks.shares_pairs = Fields(extras=parts.fields), parts.shares_pairs
             if model_size is not None:
                 checks.limits["the model"] = model_size
             _check_source(checks, parts, config, earlier)
@@ -111,7 +111,7 @@ def _check_first_step(checked: list[SampleChecks], parts: LoaderParts) -> None:
         trial = copy.copy(parts)
         trial.cache_dir = scratch
         try:
-            with trial.dataloader(Topology(0, 1)) as loader:
+            with trial.dataloader(Topology(0, 1), for_loop=True) as loader:
                 next(Forecast(loader).run(1), None)
         except UserError as error:
             checked[0].findings.add("refused", 1, [error])

@@ -103,6 +103,7 @@ class SampleChecks:
     limits: each known vocabulary size, by its owner, such as "the model".
     fields: the fields that every sample must have.
     pairs: how many of the samples are preference pairs.
+    shares_pairs: training would share their prompts.
     """
 
     def __init__(
@@ -111,7 +112,7 @@ class SampleChecks:
         self.findings, self._planner, self.measure, self._progress = findings, planner, measure, progress
         self.limits: dict[str, int] = {}
         self.compared: dict[str, int] = {}
-        self.fields, self.pairs = Fields(), 0
+        self.fields, self.pairs, self.shares_pairs = Fields(), 0, False
         self.samples = self.tokens = self.targets = 0
         self.largest_id: int | None = None
         # What training would leave out: bad records, samples with no target, and what is too long for a row.
@@ -139,29 +140,33 @@ class SampleChecks:
         `count_targets(stops)` counts the targets in each sample's first `stops` tokens. `groups` has the samples that
         are groups, by position.
         """
-        planner, tokens = self._planner, metadata.tokens
+        planner, tokens = self._planner.for_groups() if groups else self._planner, metadata.tokens
         kept, whole = planner.kept_tokens(metadata), count_targets(tokens)
         left = whole if np.array_equal(kept, tokens) else count_targets(kept)
         sizes = tokens
         if groups:
-            planner.for_groups()  # refuses what would part them
+            planner.share_prefixes |= self.shares_pairs and any(group.get("is_pair") for group in groups.values())
             sizes, kept, left = map(np.array, (tokens, kept, left))
             for at, group in groups.items():
-                if tokens[at] > planner.seq_len:
-                    sizes[at], kept[at], left[at] = fit_group(group, kept[at], planner.seq_len, planner.share_prefixes)
-        refused = (sizes > planner.seq_len) & (planner.oversized == "error")
+                if tokens[at] > planner.limit:
+                    sizes[at], kept[at], left[at] = fit_group(group, kept[at], planner)
+        stops = planner.oversized in (None, "error")
+        refused = planner.refuses(metadata) & (sizes > (planner.limit if groups else 0))
+        refused &= sizes > min(planner.limit, planner.seq_len)
         dropped = (kept == 0) & (whole > 0)
         truncated = (kept < tokens) & (left > 0)
-        action = "packing.oversized=error stops at them" if planner.oversized == "error" else "they are dropped"
+        action = f"packing.oversized={planner.oversized or 'null'} stops at them" if stops else "they are dropped"
+        limit = f"packing.seq_len={planner.seq_len}"
+        limit = f"a context of {planner.limit:,} tokens" if planner.goes_by_model else limit
         for kind, chosen, detail in (
             ("no_target", whole == 0, ""),
-            ("too_long", refused | dropped, f"packing.seq_len={planner.seq_len}, and {action}"),
-            ("no_target_kept", (whole > 0) & (kept > 0) & (left == 0), f"raise it from {planner.seq_len}"),
-            ("truncated", truncated, f"at packing.seq_len={planner.seq_len}"),
+            ("too_long", refused | dropped, f"{limit}, and {action}"),
+            ("no_target_kept", (whole > 0) & (kept > 0) & (left == 0), f"raise it from {planner.limit}"),
+            ("truncated", truncated, f"at {limit}"),
         ):
             found = np.flatnonzero(chosen)
             examples = (f"{where(at)}" + f" (length {tokens[at]:,})" * bool(tokens[at]) for at in found.tolist())
-            is_error = kind == "too_long" and planner.oversized == "error"
+            is_error = kind == "too_long" and stops
             self.findings.add(kind, len(found), examples, error=is_error, detail=detail)
         self._check_refusals(metadata, where)
         self._untrained += int((whole == 0).sum())
@@ -177,8 +182,8 @@ class SampleChecks:
         if planner.strategy == "concat":
             whole = sum((each for each in (metadata.masked, metadata.uncut) if each is not None), patches) > 0
             rules.append((whole, "packing=concat cannot take samples with a loss mask or media; use packing=tight"))
-        if planner.oversized == "error" and planner.max_patches is not None:
-            cause = f"packing.oversized=error stops at samples over packing.max_patches={planner.max_patches}"
+        if planner.oversized in (None, "error") and planner.max_patches is not None:
+            cause = f"training stops at samples over packing.max_patches={planner.max_patches}"
             rules.append((patches > planner.max_patches, cause))
         for chosen, detail in rules:
             found = np.flatnonzero(chosen)

@@ -27,12 +27,12 @@ def _builder(kind: str | None, shipped: str) -> str | None:
 
 @cache
 def _default_row(choice: str) -> int:
-    """The `packing.seq_len` that a file of `conf/` sets, or 0."""
-    return OmegaConf.select(OmegaConf.load(CONF_DIR / choice), "packing.seq_len", default=0)
+    """The `packing.default_seq_len` that a file of `conf/` sets, or 0."""
+    return OmegaConf.select(OmegaConf.load(CONF_DIR / choice), "packing.default_seq_len", default=0)
 
 
 def _longest_row(sources: Any) -> int:
-    """A blend's default `packing.seq_len`: the largest default of its sources, so that no answers are truncated."""
+    """A blend's `packing.default_seq_len`: the largest of its sources' own."""
     # With no source, the demo blend has chat in it.
     named = [each for each in sources.values() if isinstance(each, Mapping)] if isinstance(sources, Mapping) else []
     kinds = {str(each.get(key)) for each in named for key in ("type", "kind")} if sources else {"chat"}

@@ -12,6 +12,8 @@ from hyper_parallel.data.errors import ConfigError, check_choice, check_integer,
 from hyper_parallel.distributed_data.phases import read_steps, read_tokens
 from hyper_parallel.trainer.config.target import plain, plain_section
 
+WARMUP_STEPS = 5
+
 
 @dataclass
 class TrainConfig:
@@ -26,7 +28,7 @@ class TrainConfig:
     eval_every: int | None = 1000
     eval_steps: int | None = 8
     lr: float = 3e-3
-    warmup_steps: int = 5
+    warmup_steps: int | None = None
     decay_steps: int | None = None
     weight_decay: float = 0.01
     max_grad_norm: float | None = 1.0
@@ -48,11 +50,11 @@ class TrainConfig:
         read_steps(self.skip_steps)
         for name in self.loggers:
             check_choice("train.loggers", name, ("tensorboard", "wandb"))
-        check_integer("train.warmup_steps", self.warmup_steps, least=0)
+        check_integer("train.warmup_steps", self._warmup, least=0)
         if self.eval_steps is not None:
             check_integer("train.eval_steps", self.eval_steps, least=0)
         if self.decay_steps is not None:
-            check_integer("train.decay_steps", self.decay_steps, least=self.warmup_steps + 1)
+            check_integer("train.decay_steps", self.decay_steps, least=self._warmup + 1)
         for name in ("lr", "weight_decay"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise ConfigError(f"train.{name}={getattr(self, name)} must be a finite number of at least 0.")
@@ -60,16 +62,20 @@ class TrainConfig:
         if self.max_grad_norm is not None and not self.max_grad_norm > 0:
             raise ConfigError(f"train.max_grad_norm={self.max_grad_norm} must be above 0, or null for no clipping.")
 
+    @property
+    def _warmup(self) -> int:
+        return WARMUP_STEPS if self.warmup_steps is None else self.warmup_steps
+
     def lr_at(self, step: int) -> float:
         """The learning rate of a step, counted from 1.
 
         It ignores `max_steps`, so extending a run does not change it.
         """
-        if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
+        if step <= self._warmup:
+            return self.lr * step / self._warmup
         if self.decay_steps is None:
             return self.lr
-        done = min((step - self.warmup_steps) / (self.decay_steps - self.warmup_steps), 1)
+        done = min((step - self._warmup) / (self.decay_steps - self._warmup), 1)
         return self.lr * (0.1 + 0.45 * (1 + math.cos(math.pi * done)))
 
 

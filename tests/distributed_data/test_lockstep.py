@@ -13,7 +13,7 @@ from tests.corpus import Measured, Unmeasured, make_loader, rows_of, some_length
 from tests.ranks import run_ranks
 
 LENGTHS = (np.multiply(some_lengths(240, 10), some_lengths(240, 9, seed=1))).tolist()
-OPTIONS = {"seq_len": 64, "window": 100, "global_batch_size": 12, "balance": "lockstep"}
+OPTIONS = {"seq_len": 64, "window": 100, "global_batch_size": 12, "balance": "lockstep", "oversized": "cut"}
 
 
 def blend():

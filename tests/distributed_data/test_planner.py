@@ -52,9 +52,10 @@ def test_a_masked_sample_is_truncated_and_dropped_if_no_target_is_left():
     table = SampleTable.of([SampleInfo(15, [[8, 15]]), SampleInfo(15, [[12, 15]]), SampleInfo(15)])
     samples = DummyDataset()
     samples.count_targets = table.count_targets
-    rows, bins, stats = plan([15] * 3, samples, {"masked": [True, True, False]})
+    rows, bins, stats = plan([15] * 3, samples, {"masked": [True, True, False]}, oversized="cut")
     assert rows == [[(0, 0, 10)], [(2, 0, 10)], [(2, 10, 15)]]
     assert (bins.targets.tolist(), stats.dropped_samples, stats.dropped_tokens) == ([2, 9, 4], 1, 20)
+    assert (stats.dropped_targets, stats.truncated_targets) == (8, 5)
     assert len(plan([15] * 3, samples, {"masked": [True, True, False]}, keep_all=True, oversized="drop")[0]) == 4
 
 
@@ -67,14 +68,16 @@ def test_concat_fills_every_row_but_the_last():
 
 def test_media_are_never_cut_and_count_once():
     columns = {"uncut": [8, 12], "encoder_cost": [100, 100]}
-    rows, bins, stats = plan([14, 14], columns=columns, attention_ratio=50)
+    rows, bins, stats = plan([14, 14], columns=columns, attention_ratio=50, oversized="cut")
     assert (rows, bins.costs.tolist(), stats.dropped_tokens) == ([[(0, 0, 10)], [(0, 10, 14)]], [112, 4], 14)
-    assert plan([14, 14], columns=columns, keep_all=True)[0][-1] == [(1, 0, 14)]
+    assert plan([14, 14], columns=columns, keep_all=True, oversized="cut")[0][-1] == [(1, 0, 14)]
 
 
 def test_patches_are_capped_in_each_row():
-    rows, _, stats = plan([1] * 4, columns={"patches": [6, 6, 4, 11]}, max_patches=10)
+    rows, _, stats = plan([1] * 4, columns={"patches": [6, 6, 4, 11]}, max_patches=10, oversized="drop")
     assert (sorted(map(len, rows)), stats.dropped_samples) == ([1, 2], 1)
+    with pytest.raises(DataError, match="max_patches=10 is too few for 1 of"):
+        plan([1] * 4, columns={"patches": [6, 6, 4, 11]}, max_patches=10)
 
 
 def test_the_packers_longest_first_order_is_no_curriculum():

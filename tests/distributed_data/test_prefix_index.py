@@ -73,7 +73,7 @@ def open_loader(kind, samples, share=False, seq_len=40, packing=(), pairs=True, 
     parts = {"seq_len": seq_len, "share_prefixes": share}
     return PackingDataLoader(
         dataset,
-        planner=Planner(window=12, **parts, **dict(packing)),
+        planner=Planner(window=12, **parts, **{"oversized": "cut", **dict(packing)}),
         sampler=Sampler("cyclic"),
         constructor=build_constructor(FieldPacker(), RowCollator(), dataset=dataset, fields=FIELDS, **parts),
         get_batch=get_batch or GetBatch(),

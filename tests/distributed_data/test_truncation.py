@@ -22,7 +22,8 @@ WARNING = (
 @pytest.fixture
 def options(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", RECORDS)
-    return [f"data.path={path}", f"cache_dir={tmp_path}/cache", "packing.seq_len=16", "dataloader.global_batch_size=8"]
+    shape = ["packing.seq_len=16", "packing.oversized=cut", "dataloader.global_batch_size=8"]
+    return [f"data.path={path}", f"cache_dir={tmp_path}/cache", *shape]
 
 
 @pytest.mark.parametrize("route", [["data=chat"], ["data=chat", "data.cache=false"], ["data=stream"]], ids=str)
@@ -41,14 +42,14 @@ def test_a_blend_names_the_source(options, logged):
 
 
 def test_a_dataset_that_is_measured_as_it_is_read_is_judged_by_its_first_window(logged):
-    with PackingDataLoader(RECORDS, planner=Planner(seq_len=16), global_batch_size=2) as loader:
+    with PackingDataLoader(RECORDS, planner=Planner(seq_len=16, oversized="cut"), global_batch_size=2) as loader:
         list(loader), list(loader)
     assert len(logged) == 1 and WARNING in logged[0]
 
 
 def test_split_text_and_a_loss_of_under_a_hundredth_are_no_cause_to_warn(logged):
     for records in ([{"input_ids": [5] * 99}], [record(17, 1), *[record(10, 1)] * 100]):
-        with PackingDataLoader(records, planner=Planner(seq_len=16), global_batch_size=2) as loader:
+        with PackingDataLoader(records, planner=Planner(seq_len=16, oversized="cut"), global_batch_size=2) as loader:
             list(loader)
     assert logged == []
 

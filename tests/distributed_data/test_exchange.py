@@ -18,7 +18,7 @@ from tests.corpus import Unmeasured, join_ranks, make_loader, run_job, some_leng
 from tests.ranks import run_ranks
 
 LENGTHS = some_lengths(200, 40)
-OPTIONS = {"window": 16, "global_batch_size": 6}
+OPTIONS = {"window": 16, "global_batch_size": 6, "oversized": "cut"}
 
 
 class Watched(Unmeasured):

@@ -98,8 +98,8 @@ def test_the_forecast_equals_what_the_ranks_are_delivered(data, options):
 @pytest.mark.parametrize("data", ["plain", "unmeasured"])
 @pytest.mark.parametrize("steps", [1, 5, 11])
 def test_a_forecast_of_some_steps_equals_the_loaders_counts_after_them(data, steps):
-    forecast = forecast_of(loader_of(data, skip_steps=[3]), steps)
-    with loader_of(data, skip_steps=[3]) as loader:
+    forecast = forecast_of(loader_of(data, skip_steps=[3], oversized="cut"), steps)
+    with loader_of(data, skip_steps=[3], oversized="cut") as loader:
         next(batch for batch in loader if loader.step == steps)
     assert forecast.stats == loader.stats
     assert not forecast.whole_epoch

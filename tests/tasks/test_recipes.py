@@ -116,7 +116,7 @@ def test_skip_steps_takes_ranges(tmp_path):
     ("source", "seq_len"), [("type:chat", 2048), ("type:stream,kind:chat", 2048), ("type:dummy", 512)]
 )
 def test_a_blend_has_the_rows_that_its_sources_would_have_alone(source, seq_len):
-    assert compose(["data=blend", f"+data.sources.a={{{source}}}"]).packing.seq_len == seq_len
+    assert compose(["data=blend", f"+data.sources.a={{{source}}}"]).packing.default_seq_len == seq_len
 
 
 @pytest.mark.parametrize(("kind", "ending"), [("type:indexed", ""), ("type:stream,kind:identity", ".jsonl")])

@@ -91,10 +91,11 @@ def test_the_yaml_repeats_the_defaults_of_the_code(choice):
     for each, values in zip(targets, [target.arguments, cfg.packing, cfg.dataloader, cfg.storage], strict=False):
         for name, parameter in inspect.signature(each.callable).parameters.items():
             # The prefetcher is on in the shipped config, and a class that is used alone starts no thread unasked.
+            # The config leaves share_prefixes unset, for the built-in loop to choose.
             if (
                 name in values
                 and parameter.default not in (None, parameter.empty)
-                and name != "use_background_prefetcher"
+                and name not in ("use_background_prefetcher", "share_prefixes")
             ):
                 assert values[name] == parameter.default, name
 

@@ -96,7 +96,10 @@ def test_a_long_sample_is_cut_after_its_media_or_dropped(tmp_path, cache_dir):
     noise(112, 112).save(tmp_path / "a.png")
     records = [chat("<image>", "word " * 99, images=["a.png"]), chat("<image>" * 4, "Four.", images=["a.png"] * 4)]
     path = write_records(tmp_path / "a.jsonl", records)
-    loader = open_loader(["data=omni", f"data.path={path}", f"cache_dir={cache_dir}", "packing.seq_len=48"])
+    options = ["data=omni", f"data.path={path}", f"cache_dir={cache_dir}"]
+    whole = open_loader([*options, "packing.default_seq_len=48"])
+    assert sum(batch["packing_length"] > 48 for batch in whole) == 2 and whole.stats.dropped_tokens == 0
+    loader = open_loader([*options, "packing.seq_len=48", "packing.oversized=cut"])
     (batch,) = (batch for batch in loader if batch["packing_length"])
     assert batch["packing_length"] == 48 and (batch["input_ids"] == -200).sum() * 4 == len(batch["pixel_values"]) == 64
     assert batch["num_items_in_batch"] == (batch["labels"] != -100).sum()

@@ -34,16 +34,18 @@ SHAPE = ["packing.seq_len=24", "packing.window=16", "dataloader.global_batch_siz
 PLAIN = "type:indexed,path:{folder}/plain"
 RAW = "type:stream,kind:identity,path:{folder}/masked.jsonl"
 GPT = ["data=gpt", "data.path={folder}/plain", "data.eod_mask_loss=true", f"data.eod_id={FIRSTS[5]}"]
+CUT = "packing.oversized=cut"
+STREAM = ["data=stream", "data.kind=identity", "data.path={folder}/masked.jsonl", CUT]
 CASES = {
     "direct": ["data.path={folder}/plain"],
     "oversized": ["data.path={folder}/plain", "packing.oversized=single", "packing.balance=window"],
     "concat": ["data.path={folder}/plain", "packing=concat", "dataloader.drop_last=true"],
     "sharded": ["data.path={folder}/plain", "dataloader.data_sharding=true"],
-    "masks": ["data=chat", "data.path={folder}/masked.jsonl"],
+    "masks": ["data=chat", "data.path={folder}/masked.jsonl", CUT],
     "exchange": ["data=chat", "data.path={folder}/masked.jsonl", "data.cache=false", "packing.oversized=split"],
-    "stream": ["data=stream", "data.kind=identity", "data.path={folder}/masked.jsonl"],
-    "workers": ["data=stream", "data.kind=identity", "data.path={folder}/masked.jsonl", "dataloader.num_workers=1"],
-    "blend": ["data=blend", "+data.sources.a={{" + PLAIN + "}}", "+data.sources.b={{" + RAW + "}}"],
+    "stream": STREAM,
+    "workers": [*STREAM, "dataloader.num_workers=1"],
+    "blend": ["data=blend", "+data.sources.a={{" + PLAIN + "}}", "+data.sources.b={{" + RAW + "}}", CUT],
     "gpt": GPT,
     "lockstep": ["data.path={folder}/plain", "packing.balance=lockstep", "packing.attention_ratio=4"],
 }

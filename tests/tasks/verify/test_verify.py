@@ -187,7 +187,8 @@ def test_a_cache_is_not_trusted(tmp_path, cache_dir, verify):
 @pytest.mark.parametrize(
     ("policy", "expected"),
     [
-        ("null", ("warning", "no_target_kept", 1)),
+        ("null", ("error", "too_long", 1)),
+        ("cut", ("warning", "no_target_kept", 1)),
         ("drop", ("warning", "too_long", 1)),
         ("error", ("error", "too_long", 1)),
         ("split", None),
@@ -201,7 +202,7 @@ def test_samples_with_no_target_are_found_before_and_after_truncation(tmp_path, 
 
 def test_a_corpus_with_no_target_left_is_unfit(tmp_path, verify, tokenizer):
     path = write_records(tmp_path / "c.jsonl", [chat("Long. " * 50, "Yes")])
-    summary = verify("data=chat", f"data.path={path}", tokenizer, "packing.seq_len=40")
+    summary = verify("data=chat", f"data.path={path}", tokenizer, "packing.seq_len=40", "packing.oversized=cut")
     assert counts(summary)[0] == ("error", "nothing_to_train", 1)
 
 
@@ -285,7 +286,7 @@ def test_each_bad_record_of_a_users_dataset_is_placed_once(verify):
         ("packing=concat", "refused", "record|line"),
         ("data.split=[1,99]", "refused", "gives train none of the 3"),
         ("dataloader.drop_last=true", "refused", "drop_last"),
-        ("packing.seq_len=8", "mostly_lost", "packing.seq_len=40 would keep"),
+        ("packing.seq_len=8 packing.oversized=cut", "mostly_lost", "packing.seq_len=40 would keep"),
     ],
 )
 def test_data_that_training_refuses_or_mostly_drops_is_not_fit(verify, tmp_path, override, kind, cause):
@@ -293,7 +294,7 @@ def test_data_that_training_refuses_or_mostly_drops_is_not_fit(verify, tmp_path,
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
     options = ["data=chat", f"data.path={tmp_path}/a.jsonl"]
     assert verify(*options)["fit"]
-    error = verify(*options, override)["findings"][0]
+    error = verify(*options, *override.split())["findings"][0]
     assert (error["severity"], error["kind"]) == ("error", kind) and re.search(cause, error["examples"][0])
 
 

@@ -1,7 +1,7 @@
 """Fine-tune a chat model on packed conversations, and save a folder that from_pretrained loads.
 
 python examples/finetune_chat.py chats.jsonl outputs/tuned
-python examples/finetune_chat.py calls.jsonl outputs/tuned --template chatml packing.seq_len=8192
+python examples/finetune_chat.py calls.jsonl outputs/tuned --template chatml dataloader.global_batch_size=16
 
 On many ranks, with checkpoints, the same data trains with:
 python train.py data=chat data.path=chats.jsonl model=pretrained model.name=HuggingFaceTB/SmolLM2-135M-Instruct
@@ -31,7 +31,7 @@ def finetune(data, output, name, template, steps, lr, overrides):
         [
             *("data=chat", f"data.path='{data}'", "data.split=[98,2,0]", f"tokenizer.name='{name}'"),
             *([f"data.model_assets.chat_template='{template}'"] if template else []),
-            *("packing.seq_len=1024", "dataloader.global_batch_size=8", *overrides),
+            *("dataloader.global_batch_size=8", *overrides),
         ]
     )
     device = "cuda" if torch.cuda.is_available() else "cpu"

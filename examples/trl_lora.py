@@ -24,9 +24,7 @@ def train(name, data, output, **options):
     # These stand for:
     # trainer = SFTTrainer(model, args, train_dataset=dataset, processing_class=tokenizer, peft_config=lora)
     # SFTTrainer learns every token of a conversation by default. Without train_on=all, only answers are learnt.
-    cfg = hp.compose_config(
-        ["data=chat", "data.train_on=all", "packing.seq_len=1024", "dataloader.global_batch_size=8"]
-    )
+    cfg = hp.compose_config(["data=chat", "data.train_on=all", "dataloader.global_batch_size=8"])
     loader = hp.build_dataloader(cfg, dataset=dataset, tokenizer=tokenizer)
     trainer = PackedTrainer(get_peft_model(model, lora), args, loader=loader, processing_class=tokenizer)
 

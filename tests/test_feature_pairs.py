@@ -59,7 +59,7 @@ LOSSY = {
     "hash split": ["data.split=[3,1]", "data.split_by=hash"],
     "skip_steps": ["train.skip_steps=[2]"],
     "concat": ["packing.strategy=concat"],
-    "short rows": ["packing.seq_len=20"],
+    "short rows": ["packing.seq_len=20", "packing.oversized=cut"],
 }
 OPTIONS = NEUTRAL | LOSSY
 TASKS = [["task=plan", "task.report=false"], ["task=inspect", "task.step=1"], ["task=verify"]]
@@ -207,7 +207,7 @@ def test_lockstep_moves_samples_only_within_their_step_also_after_a_resume_on_ot
     def run(balance, dp_size, state=None):
         """Each step's micro-batches, and the state after the first step."""
         options = ["dataloader.global_batch_size=6", "packing.attention_ratio=1", f"packing.balance={balance}"]
-        base = [f"tokenizer.name={HERE}/v1/tokenizer", "cache_dir=cache", "packing.seq_len=40"]
+        base = [f"tokenizer.name={HERE}/v1/tokenizer", "cache_dir=cache", "packing.seq_len=40", "packing.oversized=cut"]
         cfg, steps, states = compose([*base, *data, *options, *NEUTRAL["provenance"]]), {}, []
         for rank in range(dp_size):
             with hp.build_dataloader(cfg, dp_rank=rank, dp_size=dp_size) as loader:

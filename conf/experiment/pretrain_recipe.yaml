@@ -14,6 +14,7 @@ data:
 
 packing:
   seq_len: 512
+  oversized: cut  # the few demo chats that are longer; plain text is split
 
 dataloader:
   global_batch_size: 4

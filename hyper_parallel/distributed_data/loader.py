@@ -229,6 +229,12 @@ class PackingDataLoader(StatefulDataLoader):
         if epoch != self.epoch and not self.restart:
             self._move_to(self.schedule.order.start(int(epoch), self.cursor))
 
+    def limit_samples(self, context: int) -> None:
+        """Make a chat oversized if it is longer than a model's context. A `seq_len` or a begun run keeps its limit."""
+        if not (self.step or self.cursor.micro_batch):
+            self._move_to(self.cursor)
+            self.schedule.order.limit_samples(context)
+
     def rewind(self, cursor: Cursor) -> None:
         """Go back to an earlier `cursor`, as to the start of a step that could not be finished."""
         self._move_to(cursor)

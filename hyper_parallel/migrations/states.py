@@ -31,8 +31,8 @@ from hyper_parallel.distributed_data.state import (
     check_layout,
     read_values,
 )
-from hyper_parallel.migrations.former_reading import FORMER_READING, restore_readings
 from hyper_parallel.migrations.configs import settings_of
+from hyper_parallel.migrations.former_reading import FORMER_READING, restore_readings
 from hyper_parallel.migrations.order_1 import FirstOrder, OldSource
 from hyper_parallel.migrations.order_2 import OldMixture, SecondOrder, read_history
 from hyper_parallel.migrations.readings import OldReading, by_record, find_old_reading, first_reading, had_fingerprint

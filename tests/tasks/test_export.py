@@ -23,7 +23,7 @@ def test_a_run_leaves_its_latest_weights_with_the_template_that_it_trained_on(tm
     tokenizer.chat_template = None
     tokenizer.save_pretrained(tmp_path / "base")
     build_tiny_model(vocab_size=len(tokenizer), hidden_size=8, layers=1).save_pretrained(tmp_path / "base")
-    chat = ["data=chat", "data.model_assets.chat_template=chatml", "packing.seq_len=256"]
+    chat = ["data=chat", "data.model_assets.chat_template=chatml", "packing.seq_len=256", "packing.oversized=cut"]
     train(tmp_path, cache_dir, *chat)
     folder = train(tmp_path, cache_dir, *chat, "train.max_steps=2")
 
@@ -45,7 +45,7 @@ def test_sources_with_different_templates_are_refused_before_training_unless_one
     tokenizer.save_pretrained(tmp_path / "base")
     build_tiny_model(vocab_size=len(tokenizer), hidden_size=8, layers=1).save_pretrained(tmp_path / "base")
     sources = "{own:{type:chat},other:{type:chat,model_assets:{chat_template:plain}}}"
-    blend = ["data=blend", f"+data.sources={sources}", "packing.seq_len=256"]
+    blend = ["data=blend", f"+data.sources={sources}", "packing.seq_len=256", "packing.oversized=cut"]
     with pytest.raises(ConfigError, match=r"2 different chat templates.*train\.export_template"):
         train(tmp_path, cache_dir, *blend)
     with pytest.raises(ConfigError, match="neither a built-in template"):

@@ -7,6 +7,7 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.tasks.cli import run_job
+from hyper_parallel.trainer.build import build_loop_loader
 from tests.data.text.corpora import write_lines
 from tests.data.text.tokenizers_offline import byte_tokenizer
 from tests.group_records import KINDS, group_records
@@ -33,7 +34,7 @@ def settings(tmp_path_factory):
 @pytest.mark.parametrize("share", [False, True])
 @pytest.mark.parametrize(("kind", "seq_len"), [("pairs", 80), ("turns", 100)])
 def test_plan_and_verify_count_what_the_loader_delivers(tmp_path, settings, kind, seq_len, share, capsys):
-    options = settings(kind, f"packing.seq_len={seq_len}", f"packing.share_prefixes={share}")
+    options = settings(kind, f"packing.seq_len={seq_len}", f"packing.share_prefixes={share}", "packing.oversized=cut")
     with hp.build_dataloader(hp.compose_config(options)) as loader:
         targets = sum(len(loader.get_batch(batch)[1]["number"]) for batch in loader)
         stats, foreseen = loader.stats, loader.schedule.truncation.found[None]
@@ -47,10 +48,10 @@ def test_plan_and_verify_count_what_the_loader_delivers(tmp_path, settings, kind
     assert (verified["targets"], found["truncated"]) == (targets, stats.truncated_samples)
 
 
-@pytest.mark.parametrize("more", [[], ["packing.share_prefixes=true", "data.cache=false"]], ids=str)
+@pytest.mark.parametrize("more", [[], ["packing.share_prefixes=null", "data.cache=false"]], ids=str)
 def test_inspect_shows_each_side_of_a_pair_with_its_fields(tmp_path, settings, more, capsys):
-    options = settings("pairs", "packing.seq_len=256", *more)
-    with hp.build_dataloader(hp.compose_config(options)) as loader:
+    options = settings("pairs", "packing.seq_len=256", "packing.share_prefixes=false", *more)
+    with build_loop_loader(hp.compose_config(options)) as loader:
         batches = list(islice(loader, 2))
     summary = run_job(compose([*options, "task=inspect"]), tmp_path)
     for row, batch in zip(summary["rows"], batches, strict=True):

@@ -32,10 +32,10 @@ def test_dpo_raises_the_margin_alike_with_sharing_and_across_a_resume(tmp_path):
         summary = run_job(hp.compose_config([*PAIRS, f"train.max_steps={steps}", *overrides]), tmp_path / folder)
         return summary, read_metrics(tmp_path / folder, "margin")
 
-    summary, margins = train("whole", 4)
+    summary, margins = train("whole", 4, "packing.share_prefixes=false")
     assert margins == sorted(set(margins)) and margins[0] == pytest.approx(0, abs=1e-6)
     assert summary["valid_loss"] < summary["loss"] < summary["first_loss"] == pytest.approx(math.log(2))
-    shared = ["packing.share_prefixes=true", "train.hash_rows=true"]
+    shared = ["train.hash_rows=true"]
     train("shared", 2, *shared)
     assert train("shared", 4, *shared)[1] == pytest.approx(margins, abs=1e-4)
 

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import PretrainedConfig, Trainer, TrainerCallback, TrainingArguments
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError, StateError
@@ -17,6 +17,7 @@ from hyper_parallel.modeling.loss import loss_share, refuse_bad_answers, target_
 from hyper_parallel.modeling.prepare import ensure_prepared, prepare_model
 from hyper_parallel.trainer.feed import check_even_steps, check_ranks, over_epochs
 from hyper_parallel.trainer.losses import validation_loss
+from hyper_parallel.trainer.models import config_context
 from hyper_parallel.trainer.serving import keep_chat_template, trained_template
 
 STATE_KEY = "hyper_parallel_loader"
@@ -77,6 +78,9 @@ class PackedTrainer(Trainer):
                 f"gradient_accumulation_steps={args.gradient_accumulation_steps}, but a step of the loader has "
                 f"{loader.micro_batches_per_step} micro-batches. Leave it out, and set dataloader.global_batch_size."
             )
+        if isinstance(getattr(model, "config", None), PretrainedConfig) and (context := config_context(model.config)):
+            for each in filter(None, (loader, valid_loader)):
+                each.limit_samples(context)
         epoch_steps = math.inf
         if args.max_steps <= 0:
             try:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyper_parallel.data.dummy import DummyDataset
-from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable
 from hyper_parallel.data.windows import Window
 from hyper_parallel.distributed_data.packing import pack_lengths

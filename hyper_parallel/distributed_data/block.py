@@ -121,7 +121,7 @@ class Block:
         return counts
 
     @cached_property
-    def levelled(self) -> dict[int, Bins]:
+    def repacked_steps(self) -> dict[int, Bins]:
         """The steps that `balance=lockstep` has packed for an exchange, kept until they are read."""
         return {}
 

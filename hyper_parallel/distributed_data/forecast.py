@@ -41,9 +41,11 @@ class ShownRows(NamedTuple):
 class Forecast:
     """The counts of a new loader's first epoch, in memory that does not grow with it. `run` fills them in.
 
-    stats: what `loader.stats` will hold.  unbalanced: its costs and times under `packing.balance=none`.
-    ladders: the ranks' costs, sorted from the slowest in each step and then summed; without and with balancing.
-    reads: the data has no lengths ahead, so it is read to measure it.
+    stats: what `loader.stats` will hold.
+    unbalanced: the costs and times that it would hold under `packing.balance=none`.
+    rank_costs: the cost of each step's slowest rank, of its second slowest and so on, summed over the steps. The shape
+        is [2, ranks], for without and with balancing.
+    reads: the data's lengths are not known ahead, so it must be read to be measured.
     """
 
     def __init__(self, loader: Any) -> None:
@@ -52,7 +54,8 @@ class Forecast:
         self.reads: bool = self.schedule.exchanges
         self._simulator = Simulator(loader)
         self.stats, self.unbalanced = Stats(blend=loader.stats.blend), Stats()
-        self.lengths, self.ladders = LengthHistogram(self.schedule.planner.seq_len), np.zeros((2, loader.dp_size))
+        self.lengths = LengthHistogram(self.schedule.planner.seq_len)
+        self.rank_costs = np.zeros((2, loader.dp_size))
         self.shown: ShownRows | None = None
         self.whole_epoch, self.empty_rows = False, 0
 
@@ -60,11 +63,11 @@ class Forecast:
         """Count up to step `max_steps`, pausing after each block so that the caller may report or stop."""
         for block in self._simulator.epoch_blocks(self.schedule.order.start()):
             steps, stop = self._jobs.kept_steps(block), block.start.step + block.steps
-            rare = self._jobs.rare_counts(block, steps.tolist())
+            extra = self._jobs.extra_counts(block, steps.tolist())
             if max_steps is not None:
                 steps = steps[steps < max_steps - block.start.step]
-            for step in np.intersect1d(list(rare), steps).tolist():
-                self.stats.add(rare[step])
+            for step in np.intersect1d(list(extra), steps).tolist():
+                self.stats.add(extra[step])
             for window in block.windows:
                 if window.row >= 0 and (window.row < block.rows.rows or block.following is not None):
                     self.lengths.add(window.plan.window.whole_samples().metadata.tokens)
@@ -84,10 +87,10 @@ class Forecast:
             schedule, ungrouped[0][in_turn], ungrouped[1][in_turn], block.seq_len, ungrouped[2][in_turn]
         )
         after = RankLoads.dealt(schedule, bins, dealt, block.seq_len)
-        for stats, ladder, loads in zip((self.unbalanced, self.stats), self.ladders, (before, after), strict=True):
+        for stats, costs, loads in zip((self.unbalanced, self.stats), self.rank_costs, (before, after), strict=True):
             totals: dict[str, Any] = {name: int(column.sum()) for name, column in loads.by_step().items()}
             stats.add(Stats(steps=len(steps), rows=dealt.size, **totals))
-            ladder += np.sort(loads.costs, axis=1).sum(axis=0)[::-1]
+            costs += np.sort(loads.costs, axis=1).sum(axis=0)[::-1]
         self.stats.targets += int(bins.targets[dealt].sum())
         self.stats.shared_tokens += int((bins.tokens - bins.widths)[dealt].sum())
         self.empty_rows += int((bins.tokens[dealt] == 0).sum())

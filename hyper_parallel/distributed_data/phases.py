@@ -106,7 +106,7 @@ def open_sources(dataset: Dataset, phases: Sequence[Phase]) -> None:
             dataset.open_weighted(phase.weights or {})
 
 
-def unfold(first: Phase, phases: Sequence[Phase]) -> list[Phase]:
+def complete_phases(first: Phase, phases: Sequence[Phase]) -> list[Phase]:
     """All phases from the first on, with every value set in each."""
     whole, names = [first], list(first.weights or ())
     for number, phase in enumerate(phases):

@@ -20,7 +20,7 @@ _DEALT_ROWS = 8192
 
 
 class StepTotals(NamedTuple):
-    """A step's counts over all ranks. `more` has those that few steps have."""
+    """A step's counts over all ranks. `extra` has those that not every step has, such as what was dropped."""
 
     tokens: int
     padding: int
@@ -28,7 +28,7 @@ class StepTotals(NamedTuple):
     cost: int
     idle_cost: int
     predicted_time: int
-    more: Stats | None
+    extra: Stats | None
     lockstep_idle_cost: int = 0
 
     def add_to(self, stats: Stats, rows: int) -> None:
@@ -41,8 +41,8 @@ class StepTotals(NamedTuple):
         stats.idle_cost += self.idle_cost
         stats.lockstep_idle_cost += self.lockstep_idle_cost
         stats.predicted_time += self.predicted_time
-        if self.more is not None:
-            stats.add(self.more)
+        if self.extra is not None:
+            stats.add(self.extra)
 
 
 class RankLoads(NamedTuple):
@@ -122,7 +122,7 @@ class RankJobs:
 
     def jobs(self, block: Block, samples: Samples) -> Iterator[tuple[ReadJob, list[BatchPosition]]]:
         kept = self.kept_steps(block)
-        more = self.rare_counts(block, kept.tolist())
+        extra = self.extra_counts(block, kept.tolist())
         schedule, rows = self.schedule, self.schedule.micro_batch_size
         micro_batches, micro_tokens = schedule.micro_batches_of(block.batch_size), rows * block.seq_len
         job_size = max(self.dataset.tokens_per_read // micro_tokens, 1)
@@ -132,7 +132,7 @@ class RankJobs:
         for first in range(0, len(kept), steps_dealt):
             steps = kept[first : first + steps_dealt]
             bins, dealt = schedule.dealt(block, steps)
-            totals = self._totals(block, steps, bins, dealt, more, samples)
+            totals = self._totals(block, steps, bins, dealt, extra, samples)
             mine = bins.take(dealt[:, self.dp_rank].ravel())
             positions: list[BatchPosition] = []
             targets: list[int] = []
@@ -148,22 +148,22 @@ class RankJobs:
                 own = mine.between(start * rows, stop * rows)
                 yield ReadJob(own, targets[start:stop], block.seq_len, step_samples[start:stop]), positions[start:stop]
 
-    def rare_counts(self, block: Block, kept: list[int]) -> dict[int, Stats]:
+    def extra_counts(self, block: Block, kept: list[int]) -> dict[int, Stats]:
         """`Block.counts` for the kept steps. Those of a skipped step, with its tokens as dropped, go to the next."""
         if len(kept) == block.steps and kept and not self._waiting:
             return dict(block.counts)
-        more, delivered = {}, set(kept)
+        extra, delivered = {}, set(kept)
         for step in range(max(block.steps, 1)):
             self._uncounted.add(block.counts.get(step, Stats()))
             self._waiting = True
             if step in delivered:
-                more[step] = self.leftover()
+                extra[step] = self.leftover()
             elif step < block.steps:
                 self._uncounted.add(count_dropped(block.step_bins(step)))
-        return more
+        return extra
 
     def _totals(
-        self, block: Block, steps: np.ndarray, bins: Bins, dealt: np.ndarray, more: dict[int, Stats], samples: Samples
+        self, block: Block, steps: np.ndarray, bins: Bins, dealt: np.ndarray, extra: dict[int, Stats], samples: Samples
     ) -> list[StepTotals]:
         loads = RankLoads.dealt(self.schedule, bins, dealt, block.seq_len)
         tokens, padding, *costs, lockstep = (column.tolist() for column in loads.by_step().values())
@@ -172,10 +172,10 @@ class RankJobs:
             targets = [int(samples.count_targets(each.indices, each.starts, each.stops).sum()) for each in whole]
         else:
             targets = bins.targets[dealt].sum(axis=(1, 2)).tolist()
-        rare = [more.get(step) for step in steps.tolist()]
+        extras = [extra.get(step) for step in steps.tolist()]
         if self.sources:
-            rare = [block.with_sources(steps[at : at + 1], stats) for at, stats in enumerate(rare)]
+            extras = [block.with_sources(steps[at : at + 1], stats) for at, stats in enumerate(extras)]
         if bins.shared is not None:
             for number, shared in enumerate(bins.shared[dealt].sum(axis=(1, 2)).tolist()):
-                rare[number] = replace(rare[number] or Stats(), shared_tokens=shared)
-        return list(map(StepTotals, tokens, padding, targets, *costs, rare, lockstep))
+                extras[number] = replace(extras[number] or Stats(), shared_tokens=shared)
+        return list(map(StepTotals, tokens, padding, targets, *costs, extras, lockstep))

@@ -115,6 +115,8 @@ class RunEstimate:
     passes: nan for a stream whose size is not known.
     repeats_at, runs_out_at: the step in which a source ends its first pass, and its last under `max_passes`, or nan.
     is_short: every source runs out before the budget does.
+    repeats_every: where an epoch's end cannot be told, the run's tokens in each pass of a source that repeats.
+    samples: how many the rest of the run has. Only an estimate counts them.
     curve: points of (step, each source's tokens).
     starts, lengths: for each phase that is reached, by its start: its first step, and the lengths of its samples.
     """
@@ -129,6 +131,7 @@ class RunEstimate:
     runs_out_at: np.ndarray
     is_exact: bool = False
     is_short: bool = False
+    repeats_every: dict[str, float] = field(default_factory=dict)
     samples: float = 0
     curve: list[tuple[float, np.ndarray]] = field(default_factory=list)
     starts: dict[int, int] = field(default_factory=dict)
@@ -324,6 +327,7 @@ class RunEstimator:
         tokens = min([*limits, (self.budget.epochs - run.epoch) / epochs] if epochs else limits)
         if tokens == math.inf:  # epochs of streams whose sizes are not known
             run.epoch = run.samples = math.inf
+            run.repeats_every = {name: 1 / rate for name, rate in zip(run.names, rates, strict=True) if rate > 0}
             return
         passes = run.passes + np.where(shares > 0, shares * tokens / sizes, 0)
         for at, goal in ((run.repeats_at, np.ones_like(goals)), (run.runs_out_at, self.caps)):

@@ -18,7 +18,14 @@ from hyper_parallel.data.mixture.weights import constant
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.balance import GROUPED_STEPS
 from hyper_parallel.distributed_data.micro_batch_balance import BALANCE_VERSION
-from hyper_parallel.distributed_data.phases import Change, Phase, PhaseSchedule, open_sources, unfold, with_change
+from hyper_parallel.distributed_data.phases import (
+    Change,
+    Phase,
+    PhaseSchedule,
+    complete_phases,
+    open_sources,
+    with_change,
+)
 from hyper_parallel.distributed_data.planner import NO_LIMIT, OVERSIZED, POLICY_SETTINGS, Planner
 from hyper_parallel.distributed_data.state import Cursor, State, check_layout, check_settings, unpack_cursor
 from hyper_parallel.distributed_data.truncation import may_hold_chats
@@ -57,7 +64,7 @@ class RunOrder:
         self._given_planner = planner
         open_sources(dataset, phases)
         mixture = self.new_mixture()
-        self.phases = unfold(Phase(0, planner.seq_len, batch_size, mixture.weights), phases)
+        self.phases = complete_phases(Phase(0, planner.seq_len, batch_size, mixture.weights), phases)
         if dataset.gives_rows and any(phase.seq_len != planner.seq_len for phase in self.phases):
             raise ConfigError("The rows of data=gpt have one length, so phases cannot set seq_len. Use data=indexed.")
         self.is_sharded = mixture.parts > 1
@@ -136,8 +143,10 @@ class RunOrder:
         """An epoch's start, for a run that has come as far as `previous`."""
         position = self.mixture.start(epoch)
         past = previous or Cursor(epoch, 0, 0, position)
-        # A blend that leaves an epoch early keeps its place in each source, or documents would come twice.
-        if self.mixture.blend is not None and past.step > 0 and epoch > past.epoch:
+        # A blend that leaves an epoch early keeps its place in each source, or documents would come twice. So does a
+        # lone dataset whose passes count towards a `max_passes`.
+        keeps_place = self.mixture.blend is not None or bool(self.settings_at(past).max_passes)
+        if keeps_place and past.step > 0 and epoch > past.epoch:
             position = past.undelivered().in_next_epoch()
         cursor = Cursor(epoch, past.step, 0, position._replace(tokens=past.total), tokens=past.tokens)
         cursor = cursor._replace(counts_all_tokens=past.counts_all_tokens, history=past.history if past.step else ())
@@ -277,7 +286,11 @@ class RunOrder:
         elif (restart := past[first].restart) is not None:
             start = unpack_cursor(restart)._replace(history=history[: first + 1])
         elif past[first].is_jump:
-            raise StateError(f"set_epoch moved the run before step {step:,}, too long ago. Give an earlier state.")
+            cause = "was migrated" if past[first].is_migration else "changed its place, as set_epoch does,"
+            raise StateError(
+                f"The run {cause} after step {past[first].step:,}, and this state no longer says where it went on. "
+                f"To replay step {step:,}, give a state that was saved nearer to it."
+            )
         else:
             start = Cursor(0, 0, 0, self.mixture.start(0), history=history[:1])
         for change in past[first:]:

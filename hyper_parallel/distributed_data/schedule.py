@@ -234,18 +234,24 @@ class Schedule:
         """Where the steps begin that can be made of so many rows, and where the last of them ends.
 
         A step's size depends only on the rows that are left in the epoch, so a resume finds the same one.
+
+        is_last: the epoch has no rows beyond these. Otherwise some are held back, in case they prove to be its last.
+        is_begun: the first step is a `BegunStep`.
         """
         size = settings.global_batch_size
         if settings.drop_last:
             # An epoch's last step must be known as such when it is delivered, so one is held back until the end.
-            return np.arange(max(rows // size - (not is_last), 0) + 1) * size
+            # A step that an earlier release began is finished, even if today's order has too few rows to fill it.
+            steps = max(rows // size, is_begun) if is_last else max(rows // size - 1, 0)
+            return np.minimum(np.arange(steps + 1) * size, rows)
         held_back = _EVENED_STEPS if self._evens_out else 1
         edges = list(range(0, max(rows - (held_back - 1) * size, 1), size))
         while is_last and (left := rows - edges[-1]):
             steps = -(-left // size)
-            last_step = min(-(-2 * size // 3), left // steps)
-            is_even = left - (steps - 1) * size >= last_step or (is_begun and len(edges) == 1)
-            edges.append(edges[-1] + (min(size, left) if is_even else -(-(left - last_step) // (steps - 1))))
+            # The last step gets two thirds of a full one, or an equal share if that is less. The others share the rest.
+            last_rows = min(-(-2 * size // 3), left // steps)
+            stays_full = left - (steps - 1) * size >= last_rows or (is_begun and len(edges) == 1)
+            edges.append(edges[-1] + (min(size, left) if stays_full else -(-(left - last_rows) // (steps - 1))))
         return np.array(edges)
 
     def _check_epoch(self, block: Block, dropped_rows: int) -> Block:
@@ -293,17 +299,20 @@ class Schedule:
         return self.balance == "lockstep" and self.dp_size > 1
 
     def dealt(self, block: Block, steps: np.ndarray, keep: bool = False) -> tuple[Bins, np.ndarray]:
-        """Rows, and which of them the ranks get in these steps, as [step, rank, row]. `keep` is for a second call."""
+        """Rows, and which of them the ranks get in these steps, as [step, rank, row].
+
+        keep: steps that `balance=lockstep` repacks are kept in the block, so that the next call need not repack them.
+        """
         dealt = self.deal(block, steps)
         if not self.repacks_steps:
             return block.bins, dealt
         layout, parts = (block.seq_len, self.dp_size, self.micro_batch_size), []
         for step, rows in zip(steps.tolist(), dealt, strict=True):
-            if (bins := block.levelled.pop(step, None)) is None:
+            if (bins := block.repacked_steps.pop(step, None)) is None:
                 bins = block.planned.take(rows.ravel())
                 if step or block.start.begun is None:
                     bins = level_step(bins, self.planner, *layout)
             parts.append(bins.without_excluded())
             if keep:
-                block.levelled[step] = parts[-1]
+                block.repacked_steps[step] = parts[-1]
         return Bins.concatenate([Bins.empty(), *parts]), np.arange(dealt.size).reshape(dealt.shape)

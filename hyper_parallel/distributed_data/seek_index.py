@@ -59,16 +59,16 @@ class SeekIndex:
     def before(self, step: float, epoch: float = float("inf")) -> Cursor:
         """The last known cursor that `step` comes after, in no later epoch than this."""
         tracks, own = self._list(), self._cursor.step
-        useful = [track for track, marks in tracks.items() if any(own < at < step for at, _ in marks)]
+        useful = [track for track, places in tracks.items() if any(own < at < step for at, _ in places)]
         if self._track not in useful:
             useful.sort(key=lambda track: -max(tracks[track])[0])
             self._track = next((each for each in useful[:_TRACKS_TRIED] if self._is_on(each, tracks)), self._track)
-        marks = [mark for mark in tracks.get(self._track, ()) if own < mark[0] < step and mark[1] <= epoch]
-        return self._read_last(self._track, marks) or self._cursor
+        places = [place for place in tracks.get(self._track, ()) if own < place[0] < step and place[1] <= epoch]
+        return self._read_last(self._track, places) or self._cursor
 
     def _is_on(self, track: str, tracks: dict[str, list[tuple[int, int]]]) -> bool:
         step = self._cursor.step
-        cursor = self._read_last(track, [mark for mark in tracks[track] if mark[0] <= step])
+        cursor = self._read_last(track, [place for place in tracks[track] if place[0] <= step])
         with suppress(DataError, StateError):
             while cursor is not None and cursor.step < step:
                 blocks = self._blocks(cursor)
@@ -132,8 +132,8 @@ class SeekIndex:
                 tracks.setdefault(track, []).append((int(step), int(epoch)))
         return tracks
 
-    def _read_last(self, track: str, marks: list[tuple[int, int]]) -> Cursor | None:
-        paths = (Path(self._folder or "", f"{track}-{step}-{epoch}.json") for step, epoch in sorted(marks)[::-1])
+    def _read_last(self, track: str, places: list[tuple[int, int]]) -> Cursor | None:
+        paths = (Path(self._folder or "", f"{track}-{step}-{epoch}.json") for step, epoch in sorted(places)[::-1])
         return next(filter(None, map(_decode, paths)), None)
 
     def _encode(self, cursor: Cursor) -> str:

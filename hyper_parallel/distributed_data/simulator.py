@@ -81,7 +81,7 @@ class Simulator:
         return self._route.blocks(cursor, threads)
 
     def blocks(self, cursor: Cursor, first_step: int = 0) -> Iterator[Block]:
-        """From the end of a step on, over all epochs. It may leave out the blocks before `first_step`."""
+        """The blocks after a cursor between two steps, over all epochs. Those before `first_step` may be left out."""
         if index := SeekIndex.open(self.schedule, cursor):
             cursor = index.before(first_step)
         while True:

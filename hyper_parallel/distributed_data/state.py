@@ -79,13 +79,9 @@ class Cursor(NamedTuple):
         """The same step, at the start of the window that begins at a position."""
         return self._replace(window=position, bins=0, checksum=0, grouping=None, rest=None)
 
-    def place(self) -> "Cursor":
-        """Only what says where its step begins."""
-        return self._replace(micro_batch=0, history=(), rest=None)
-
     def packed(self) -> str:
-        """Its `place` as short text, for `unpack_cursor`."""
-        return pack_json(to_json(self.place()))
+        """Where its step begins, without the history, as short text for `unpack_cursor`."""
+        return pack_json(to_json(self._replace(micro_batch=0, history=(), rest=None)))
 
 
 def unpack_cursor(text: str) -> Cursor:
@@ -128,7 +124,7 @@ class State(NamedTuple):
 
     @classmethod
     def from_dict(cls, saved: Any) -> "State":
-        """From a state of today's version."""
+        """Read what `to_dict` wrote. `Simulator.open_state` also reads the states of earlier versions."""
         values = read_values(saved)
         window, data = values["window"], values["data"]
         if window.pop("digest", None) != fingerprint(window, data):

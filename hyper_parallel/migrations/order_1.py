@@ -93,7 +93,8 @@ class OldSource:
         first = self.first_pass
         position = SourcePosition(self.reader.table.present, first + self.passes - 1, epoch_end=first + 1)
         if not self.at:
-            return position._replace(records=self.size if self.passes else 0)
+            # A rank's part whose last pass had no records would count as empty, and never be read again.
+            return position._replace(records=self.size if first + self.passes else 0)
         unread = RecordRange(self.group(self.passes), tuple(self.lanes) if self.is_stream else self.at)
         counts = {"records": self.at, "bad_records": 0 if self.passes else self.bad_records}
         return position._replace(pass_number=first + self.passes, unread=(unread,), **counts)

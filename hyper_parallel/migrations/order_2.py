@@ -43,6 +43,10 @@ class _OldCursor(SourceCursor):
     def _max_pool_records(self) -> int:
         return max(math.ceil(max(_POOL_RECORDS, self.context.window or 0) * self.share), _MIN_POOL_RECORDS)
 
+    def is_pass_shorter_than(self, rows: int) -> bool:
+        """A window that began within a pass ended with it, however short that was."""
+        return False
+
     def _estimate_records_left(self, pool: PoolPosition) -> float:
         records = sum(count_records(each) for cut in pool.cuts for each in cut.ranges)
         return records * (1 - max(_frontier(cut.progress) for cut in pool.cuts) / KEYS)

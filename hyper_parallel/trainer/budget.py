@@ -39,7 +39,12 @@ def describe_repeats(run: RunEstimate) -> list[str]:
     sentences, about = [], "" if run.is_exact else "about "
     for name, source in run.to_dict()["sources"].items():
         subject, passes = "The data" if len(run.names) == 1 else f"Source {name}", source["passes"]
-        if passes is None and source["tokens"] and run.epoch < math.inf:
+        if name in run.repeats_every:
+            sentences.append(
+                f"{subject} will be repeated: one pass in about every {run.repeats_every[name]:,.0f} tokens, "
+                "for as long as the streams of unknown size last."
+            )
+        elif passes is None and source["tokens"] and run.epoch < math.inf:
             sentences.append(
                 f"{subject} must give {about}{source['tokens']:,} tokens, and is repeated if it has fewer."
             )

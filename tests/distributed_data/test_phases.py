@@ -13,7 +13,7 @@ from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.distributed_data.simulator import Simulator
-from hyper_parallel.distributed_data.state import State
+from hyper_parallel.distributed_data.state import BegunStep, State
 from tests.corpus import Measured, join_ranks, make_loader, rows_of, run_job, some_lengths, tokens_of
 from tests.ranks import run_ranks
 from tests.shards import KINDS, NAMES, SHARD_SPAN, SHARDS, SOURCE_SPAN, open_source, tokens_in, write_shards
@@ -187,6 +187,13 @@ def test_a_state_from_inside_a_step_of_a_phase_resumes_on_the_same_layout_only()
     assert first.cursor.micro_batch and head + [rows_of(batch) for batch in second] == expected
     with pytest.raises(StateError, match=r"inside a step.*seq_len was 32 and is 16"):
         make_loader(Measured(some_lengths(60, 50)), global_batch_size=4).load_state_dict(first.state_dict())
+
+
+def test_a_migrated_step_is_finished_under_drop_last_even_if_too_few_rows_are_left():
+    loader = make_loader(Measured([16]), global_batch_size=4, drop_last=True)
+    loader.rewind(loader.cursor._replace(micro_batch=2, begun=BegunStep(2, {"": 32}, 45, 4)))
+    assert [rows_of(batch) for batch in loader] == [[tuple(range(16))], [()]]
+    assert (loader.step, loader.tokens_seen) == (1, {"data": 48})
 
 
 def test_a_batch_ramp_keeps_the_rows():

@@ -1,10 +1,15 @@
+import gzip
+
 import pytest
 
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.mixture.exclusion import read_limits
+from hyper_parallel.data.online.files import RecordFiles
+from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.distributed_data.run_estimate import Budget, RunEstimator
-from tests.corpus import make_loader
+from hyper_parallel.trainer.budget import describe_repeats
+from tests.corpus import Measured, make_loader
 
 PHASES = [{"start": 3e5, "global_batch_size": 32}, {"start": 2e6, "seq_len": 1024, "weights": {"code": 60}}]
 
@@ -67,3 +72,11 @@ def test_a_budget_of_any_size_is_estimated_in_a_few_stretches(strategy):
     estimator = RunEstimator(loader_of(stopping_strategy=strategy), Budget(tokens=4e12))
     outlook = estimator.estimate()
     assert outlook.total == pytest.approx(4e12) and len(outlook.curve) < 2000 and not estimator.can_count(outlook)
+
+
+def test_beside_a_stream_of_unknown_size_the_start_says_how_fast_a_source_repeats(tmp_path):
+    (tmp_path / "web.jsonl.gz").write_bytes(gzip.compress(b'{"input_ids": [1, 2, 3]}\n' * 5000))
+    sources = {"web": StreamDataset(RecordFiles([str(tmp_path / "web.jsonl.gz")]), None), "wiki": Measured([10] * 20)}
+    with make_loader(BlendDataset(sources, {"web": 9, "wiki": 1})) as loader:
+        (said,) = describe_repeats(RunEstimator(loader, Budget(epochs=1)).estimate())
+    assert said.startswith("Source wiki will be repeated: one pass in about every 2,000 tokens")

@@ -1,5 +1,6 @@
 """The loader states that earlier releases saved go on, whole. Never edit a stored case to make this pass."""
 
+import json
 from itertools import islice, takewhile
 
 import pytest
@@ -132,3 +133,14 @@ def test_a_source_that_has_no_weight_when_its_state_is_migrated_goes_on_whole_wh
             state = loaders[0].state_dict()
     for each in passes.values():
         each.check("in the rest of its epoch", each.to_come, each.to_come)
+
+
+@cases(lambda case: case.name == "v2_full/data_sharding")
+def test_ranks_that_own_their_shards_go_on_from_the_start_of_a_later_epoch(case):
+    window = json.dumps({**json.loads(case.state["window"]), "at": 0})
+    state = {**case.state, "epoch": 2, "epoch_step": 0, "bins": 0, "checksum": 0, "micro_batch": 0, "window": window}
+    (truth,) = map(Pass, case.truth["passes"])
+    with case.resume(state=state) as loaders:
+        for delivery in takewhile(lambda delivery: delivery.epoch == 2, deliveries(loaders)):
+            truth.came += tokens_in(loaders, delivery)
+    truth.check("in that epoch", truth.whole, truth.whole)

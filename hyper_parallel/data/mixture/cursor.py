@@ -69,6 +69,7 @@ class SplitPolicy(Protocol):
 class DrawContext:
     """What all sources of one window share.
 
+    ranks: those that share the reading on the exchange route.
     policy: gives the planner for a row length.
     window: `packing.window`, if it is set.
     by_tokens: weights count tokens, and not samples.
@@ -102,6 +103,7 @@ class SourceCursor:
     pools: those that it has looked into, each with the mask of the pieces that were done before.
     due: the virtual time of each piece that it has looked at.
     share: its part of the window, which the caller sets before the first look.
+    begins_pass: it stood between two passes when the window began.
     used: the names of the cache entries that it has needed.
     """
 
@@ -137,6 +139,7 @@ class SourceCursor:
         self.position = self.position._replace(epoch_end=self.passes(self.position) + 1 + waits, credit=credit)
 
     def _cut_for_today(self, pool: PoolPosition) -> PoolPosition:
+        """Add a cut to a pool if the row length has changed, or if some of its pieces were delivered only in part."""
         last, seq_len = pool.cuts[-1], self.context.settings.seq_len
         if last.seq_len == seq_len and last.progress.spans is None:
             return pool
@@ -164,7 +167,7 @@ class SourceCursor:
         self.position = self.position._replace(unread=(*position.unread, unread), pools=pools)
 
     def _estimate_records_left(self, pool: PoolPosition) -> float:
-        """For a pool of a measured and shuffled source, from how far the keys of each cut have been passed."""
+        """The records left in a pool of a measured and shuffled source, judged by how far each cut has come."""
         left = 0.0
         for cut in pool.cuts:
             passed = (min(cut.progress.below, KEYS) + min(cut.progress.beyond, KEYS)) / (2 * KEYS)
@@ -224,7 +227,14 @@ class SourceCursor:
 
     @property
     def may_begin_next_pass(self) -> bool:
+        """Whether `max_passes` allows one after the pass that it is looking into."""
         return self.position.pools[len(self.pools) - 1].pass_number + 1 < self.max_passes
+
+    def is_pass_shorter_than(self, rows: int) -> bool:
+        """Whether the last pool that it looked into is a whole pass, cut only once, of fewer than so many rows."""
+        (pool, _), cuts = self.pools[-1], self.position.pools[len(self.pools) - 1].cuts
+        is_whole_pass = len(cuts) == 1 and len(pool.samples.ids) >= self.position.records
+        return is_whole_pass and pool.tokens < rows * self.context.settings.seq_len
 
     @property
     def is_at_byte_limit(self) -> bool:
@@ -308,7 +318,7 @@ class SourceCursor:
         return read
 
     def _count_records(self, read: ReadRange) -> None:
-        """Past the source's limit on bad records in a pass, every rank raises the same error."""
+        """Add a range to the pass's counts. Past the limit on bad records, every rank raises the same error."""
         position, errors = self.position, read.errors
         if errors:
             skips = SkipLimit(self.reader.dataset.max_skipped)
@@ -324,7 +334,7 @@ class SourceCursor:
         )
 
     def _max_pool_records(self) -> int:
-        """For a measured source."""
+        """The most records that a pool of a measured source may have."""
         shared = math.ceil(max(POOL_RECORDS, self.context.window or 0) * self.share)
         return max(max(shared, MIN_POOL_RECORDS) // self.part[1], min(MIN_POOL_RECORDS, _MIN_RECORDS_READ))
 
@@ -380,8 +390,8 @@ class SourceCursor:
                 pieces, numbers = split_spans(spans, counts, cut.seq_len)
                 if is_shuffled:
                     moved, long_counts = np.repeat(is_long, counts), counts[is_long]
-                    turns = random_keys(samples.ids, spans.select(is_long), 0) / KEYS
-                    by_piece = numbers[moved], np.repeat(long_counts, long_counts), np.repeat(turns, long_counts)
+                    rotations = random_keys(samples.ids, spans.select(is_long), 0) / KEYS
+                    by_piece = numbers[moved], np.repeat(long_counts, long_counts), np.repeat(rotations, long_counts)
                     rows = pool.tokens / cut.seq_len
                     pieces.keys[moved] = spread_keys(
                         pieces.select(moved), *by_piece, rows, rows * position.pools_in_pass
@@ -441,5 +451,5 @@ class SourceCursor:
 
 
 def count_records(measured: RecordRange) -> int:
-    """In a range of a source that has a length."""
+    """The number of records in a range of a source that has a length."""
     return measured.stop - measured.start  # type: ignore[operator]

@@ -69,7 +69,10 @@ class Pool(NamedTuple):
         return replace(whole, tokens=pieces.stops - pieces.starts, **first)
 
     def describe(self, done: np.ndarray, spans: np.ndarray) -> Progress:
-        """From a mask over the pieces, and undelivered parts of done ones as [spans, 3]: sample id, start and stop."""
+        """The progress that a mask of the done pieces stands for.
+
+        spans: the undelivered parts of done pieces, as [spans, 3]: sample id, start and stop.
+        """
         keys = self.pieces.keys
         below = _ABOVE_ALL_KEYS if done.all() else int(keys[done.argmin()])
         beyond = max(int(keys[len(done) - 1 - done[::-1].argmax()]) + 1 if done.any() else 0, below)
@@ -140,19 +143,26 @@ def random_keys(ids: np.ndarray, spans: PoolPieces, salt: int) -> np.ndarray:
 
 
 def spread_keys(
-    pieces: PoolPieces, numbers: np.ndarray, counts: np.ndarray, turns: np.ndarray, pool_rows: float, pass_rows: float
+    pieces: PoolPieces,
+    numbers: np.ndarray,
+    counts: np.ndarray,
+    rotations: np.ndarray,
+    pool_rows: float,
+    pass_rows: float,
 ) -> np.ndarray:
     """New keys, which space each document's pieces evenly around the key that they share now.
 
-    The arrays have an entry for each piece: its number among the `counts` of its document, and a random fraction,
-    `turns`, which is the same for the whole document. The pieces come in order from that fraction of the document on,
-    and go round to its start. So every piece is as likely to come early as late, and what is left of an open document
+    The arrays have an entry for each piece: its number among the `counts` of its document, and its document's
+    rotation, which is a random fraction. The pieces come in order from a place that this fraction selects, and go round
+    to the document's start. So every piece is as likely to come early as late, and what is left of an open document
     is contiguous. Only sums, products and quotients of floats are used, which round alike on every machine.
+
+    pool_rows, pass_rows: how many rows the tokens of the pool fill, and those of the whole pass.
     """
     open_rows = np.clip(pass_rows * _OPEN_SHARE_OF_PASS, counts * _MIN_ROWS_APART, counts * _MAX_ROWS_APART)
     width = np.minimum(open_rows / pool_rows, 1)
     middle = np.where(width < 1, pieces.keys / KEYS, 0.5)
-    times = middle + width * ((numbers / counts + turns) % 1 - 0.5)
+    times = middle + width * ((numbers / counts + rotations) % 1 - 0.5)
     # Reflecting at the pool's ends keeps long documents as frequent there as in its middle.
     times = 1 - np.abs(1 - np.abs(times))
     return np.minimum((times * KEYS).astype(np.int64), KEYS - 1)

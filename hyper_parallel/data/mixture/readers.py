@@ -113,7 +113,7 @@ class SourceReader(ABC):
         return self.table.locate(group.shards, present, units + span.start)
 
     def _by_sample(self, measured: LoadedRecords, *by_record: np.ndarray) -> PoolSamples:
-        """From the shards, keys, ids and addresses of records that may each have given any number of samples."""
+        """The samples of records that may each give any number, from those records' shards, keys, ids and addresses."""
         shards, keys, ids, addresses = (column[measured.records] for column in by_record)
         has_siblings = np.bincount(measured.records)[measured.records] > 1
         numbers = np.arange(len(ids)) - measured.records.searchsorted(measured.records)

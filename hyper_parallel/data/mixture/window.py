@@ -15,7 +15,7 @@ from hyper_parallel.data.windows import Window
 
 _MAX_POOLS_IN_WINDOW = 32
 # A window ends with any source's pass, so that the next pass cannot overtake it. Where sources repeat, it goes on if
-# it would have fewer rows than this, which would pack badly.
+# both it and that pass have fewer rows than this, which would pack badly.
 _MIN_ROWS = 32
 _MAX_GROWN_PIECES = 1 << 20
 
@@ -68,7 +68,9 @@ def _may_enter_pool(cursor: SourceCursor, cursors: Sequence[SourceCursor], repea
         return False
     if not cursor.is_at_pass_end:
         return True
-    if not (repeats and cursor.may_begin_next_pass and cursor.begins_pass and cursor.is_exhausted(cursor.position)):
+    if not (repeats and cursor.may_begin_next_pass and cursor.is_exhausted(cursor.position)):
+        return False
+    if not (cursor.begins_pass or cursor.is_pass_shorter_than(_MIN_ROWS)):
         return False
     tokens = sum(
         int(seen.kept_tokens.sum())

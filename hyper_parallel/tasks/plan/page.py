@@ -48,7 +48,7 @@ def write_plan_page(
             "lengths_chart": _chart(_draw_lengths, forecast.lengths, summary["seq_len"]),
             "rows": list(_rows(forecast.shown, summary["seq_len"], names)),
             "legend": zip(names, COLOURS, strict=False) if len(names) <= len(COLOURS) else (),
-            "costs_chart": _chart(_draw_costs, forecast.ladders, summary) if summary["dp_size"] > 1 else None,
+            "costs_chart": _chart(_draw_costs, forecast.rank_costs, summary) if summary["dp_size"] > 1 else None,
         }
     write_template(path, "plan.html", "What this run will do", summary=summary, shown=forecast.shown, **values)
 

@@ -8,6 +8,7 @@ import pytest
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture import cursor
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.samplers import Sampler
@@ -54,6 +55,24 @@ def test_a_blend_that_leaves_an_epoch_early_keeps_its_place():
         loader.set_epoch(epoch)
         tokens += [token for token in tokens_of(take_steps(loader, 2)) if token < SPAN]
     assert len(tokens) == len(set(tokens)) > 1000
+
+
+def test_set_epoch_does_not_take_a_lone_dataset_past_its_max_passes():
+    dataset, tokens = as_dataset(Measured([16] * 40)), []
+    dataset.source_limits = read_limits("data", 1)
+    loader = make_loader(dataset)
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        tokens += tokens_of(take_steps(loader, 2))
+    assert sorted(tokens) == list(range(640)) and loader.has_run_out
+
+
+def test_several_sources_of_a_few_rows_each_leave_the_rows_full():
+    sizes = {"large": 10_000, "small": 200, "smaller": 130}
+    sources = {name: DummyDataset(num_samples=size, max_length=500) for name, size in sizes.items()}
+    loader = make_loader(BlendDataset(sources, {"large": 2, "small": 1, "smaller": 1}), seq_len=32768)
+    tokens = np.concatenate([block.rows.tokens for block in loader.schedule.blocks(loader.cursor, loader.source)])
+    assert tokens.mean() > 0.96 * 32768
 
 
 @pytest.mark.parametrize("kind", [Measured, Unmeasured])

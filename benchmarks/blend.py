@@ -18,7 +18,9 @@ WEIGHTS = np.arange(1, SOURCES + 1) / np.arange(1, SOURCES + 1).sum()
 def config(prefix):
     """Every source reads the same pair, which spares the disk; each is still opened, checked and shuffled apart."""
     sources = ",".join(f"s{n}:{{type:indexed,path:{prefix},weight:{weight}}}" for n, weight in enumerate(WEIGHTS))
-    return hp.compose_config(["data=blend", f"+data.sources={{{sources}}}", f"packing.seq_len={SEQ_LEN}"])
+    return hp.compose_config(
+        ["data=blend", f"+data.sources={{{sources}}}", "data.allow_overlap=true", f"packing.seq_len={SEQ_LEN}"]
+    )
 
 
 def measure_ours(small, large):

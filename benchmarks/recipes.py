@@ -93,7 +93,12 @@ def time_plan(folder, documents):
     )
     phases = "[{start:1e11,global_batch_size:2048},{start:3.8e12,seq_len:32768,global_batch_size:256,weights:{s1:99}}]"
     overrides = ["task=plan", "data=blend", f"+data.sources={{{sources}}}", f"phases={phases}", "train.max_tokens=4e12"]
-    overrides += ["packing.seq_len=4096", "dataloader.global_batch_size=1024", "task.dp_size=256"]
+    overrides += [
+        "packing.seq_len=4096",
+        "dataloader.global_batch_size=1024",
+        "task.dp_size=256",
+        "data.allow_overlap=true",
+    ]
     started = time.process_time()
     with contextlib.redirect_stdout(io.StringIO()):
         run = run_job(hp.compose_config(overrides), Path(folder, "plan"))["run"]

@@ -36,9 +36,11 @@ data:
       trust_remote_code: ${tokenizer.trust_remote_code}
     chat_template: null  # the tokenizer's own, a built-in name, a .jinja file or a _target_
   data_transform: null   # a _target_ that turns a record into samples
-  split_by: null         # position (unset) | hash: data.split goes by each document's content
+  split_by: null         # unset: data.split divides each file | hash: it goes by content | position: as in Megatron
   max_passes: null       # how often the data may be gone through; in a blend, each source has its own
   exclude: null          # a JSONL file of documents to pass over; likewise
+  on_unmatched: null     # raise (unset) | skip: an entry of exclude that names no document; likewise
+  allow_overlap: false   # true accepts a file that is trained on through two sources, or is held out too
 
 packing:
   _target_: hyper_parallel.distributed_data.planner.Planner

@@ -49,10 +49,14 @@ class Shards(NamedTuple):
 
 
 class SourceLimits(NamedTuple):
-    """How often a dataset may be gone through, and what to pass over. A record of 0 stands for a whole file."""
+    """How often a dataset may be gone through, and what to pass over. A record of 0 stands for a whole file.
+
+    skips_unmatched: an entry of `exclude` that names no document is passed over, and not refused.
+    """
 
     max_passes: float | None = None
     exclude: tuple[Origin, ...] = ()
+    skips_unmatched: bool = False
 
 
 class Stamp(NamedTuple):
@@ -106,6 +110,8 @@ class Dataset(ABC):
     - `source_names`: those of a blend.
     - `sharded`: each data-parallel rank draws from a part of its own.
     - `gives_rows`: its samples are finished rows in a fixed order, so it takes no transform and joins no blend.
+    - `is_split`: its files hold other records too, which belong to another split.
+    - `row_limits`: what the loader has given to `fit_rows`.
     - `source_limits`: its `max_passes` and `exclude`.
     - `has_groups`: its samples may be groups, as groups.py describes them.
     - `has_pairs`: all of them are pairs.
@@ -133,11 +139,13 @@ class Dataset(ABC):
     source_names: Sequence[str] = ()
     sharded: bool = False
     gives_rows: bool = False
+    is_split: bool = False
     has_groups: bool = False
     has_pairs: bool = False
     first_position: int = 0
     drop_last: bool = False
     source_limits = SourceLimits()
+    row_limits: RowLimits | None = None
 
     def declare_vocabulary(self, vocabulary: Vocabulary) -> None:
         """`Vocabulary.declared_by(dataset)` reads it back."""
@@ -162,6 +170,10 @@ class Dataset(ABC):
     def origin_at(self, group: int, place: int) -> Origin:
         """Where the record with this address came from."""
         return Origin(None, place + 1)
+
+    def named_tokenizers(self) -> dict[str, str]:
+        """The tokenizers that other tools' token files name, each with one such file."""
+        return {}
 
     def record_finder(self) -> "RecordFinder":
         """What finds the records that origins name."""

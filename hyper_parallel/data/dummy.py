@@ -38,6 +38,7 @@ class DummyDataset(MeasuredDataset):
         check_integer("data.max_length", max_length, least=min_length, most=2**31 - 1)
         check_integer("data.vocab_size", vocab_size)
         self.records = split_range(split, split_name, num_samples)
+        self.is_split = len(self.records) < num_samples
         self.min_length, self.max_length, self.seed = min_length, max_length, seed
         self.vocab_size: int = vocab_size
 

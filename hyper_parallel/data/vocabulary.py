@@ -11,6 +11,7 @@ from hyper_parallel.data.hashing import fingerprint
 
 # Each fact's name on a dataset and in a manifest.
 ATTRIBUTES = ("vocab_size", "pad_id", "tokenizer_name", "vocab_fingerprint", "media_token_ids", "chat_templates")
+VOUCH = "If you know that their ids mean the same, set tokenizer.check=false."
 
 
 @contextmanager
@@ -91,13 +92,15 @@ class Vocabulary(NamedTuple):
         parts: Mapping[str, "Vocabulary"],
         mismatch: Callable[[str, str], Exception] = _vocabulary_mismatch,
         unanimous: bool = True,
+        check: bool = True,
     ) -> "Vocabulary":
         """Combine the vocabularies of datasets that are trained on together, by name. Raise if their ids conflict.
 
         unanimous: keep a pad id or a name only if all parts have the same. Otherwise the first known one is kept.
+        check: false accepts different vocabularies.
         """
         owners = {part.fingerprint: name for name, part in parts.items() if part.fingerprint is not None}
-        if len(owners) > 1:
+        if len(owners) > 1 and check:
             raise mismatch(*list(owners.values())[:2])
         media: dict[int, tuple[int, str]] = {}
         for name, part in parts.items():

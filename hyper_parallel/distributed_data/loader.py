@@ -11,7 +11,7 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from hyper_parallel.data.dataset import Dataset, Origin, RowLimits
-from hyper_parallel.data.errors import ConfigError, OversizedError, check_bool, check_integer
+from hyper_parallel.data.errors import ConfigError, OversizedError, StateError, check_bool, check_integer
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.map_style import as_dataset
@@ -251,7 +251,13 @@ class PackingDataLoader(StatefulDataLoader):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()` of any release, or raise a `StateError` that names what cannot be resumed."""
         self._end_iteration()
-        self._move_to(self.schedule.order.resume(Simulator(self).open_state(state_dict)))
+        simulator, order = Simulator(self), self.schedule.order
+        kept_earlier_defaults = order.keeps_earlier_defaults
+        try:
+            self._move_to(order.resume(simulator.open_state(state_dict)))
+        except StateError:
+            simulator.use_defaults(kept_earlier_defaults)
+            raise
         stop_workers(self)  # a blend may have opened a source that they lack
 
     def fingerprints(self) -> dict[str, Any]:
@@ -311,6 +317,7 @@ class PackingDataLoader(StatefulDataLoader):
         """With `announce`, each step's number of micro-batches comes before them."""
         self._end_iteration()
         self.schedule.order.mixture.raise_refusals()
+        self.schedule.order.check_recipe()
         if self.restart:
             self._place = self.schedule.order.start()
         else:
@@ -413,5 +420,6 @@ def _validate_components(
         planner.check_row_length(length)
     shortest = min([planner.seq_len, *lengths])
     whole_tokens = 0 if planner.strategy == "concat" else shortest
-    dataset.fit_rows(RowLimits(constructor.sample_fields, whole_tokens, planner.max_patches is not None))
+    dataset.row_limits = RowLimits(constructor.sample_fields, whole_tokens, planner.max_patches is not None)
+    dataset.fit_rows(dataset.row_limits)
     return planner

@@ -1,6 +1,6 @@
 """A run's order: its sources, the settings of its phases, and what a state must agree with to be resumed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, cast
@@ -31,6 +31,7 @@ from hyper_parallel.distributed_data.state import Cursor, State, check_layout, c
 from hyper_parallel.distributed_data.truncation import may_hold_chats
 
 STRATEGY = "data.stopping_strategy"
+EARLIER_DEFAULTS = "the defaults of an earlier release"
 _BLEND_SETTINGS = ("data.weight_unit", STRATEGY, "data.blend_strategy")
 
 
@@ -44,7 +45,14 @@ class RunOrder:
     mixture: the sources, as the last state that was resumed knows them.
     phases: as they were given, with every value set.
     phase_schedule: the settings that follow from those and from the data.
+    checks: each raises if the recipe would train wrongly. They wait for the first step, when the state is known.
+    keeps_earlier_defaults: an earlier release began the run, so it keeps its documents, and `checks` only warn.
+    reopen: opens the dataset again, with or without those defaults. None where they change nothing.
     """
+
+    checks: Sequence[Callable[[], None]] = ()
+    keeps_earlier_defaults = False
+    reopen: Callable[[bool], Dataset] | None = None
 
     def __init__(
         self,
@@ -69,8 +77,19 @@ class RunOrder:
             raise ConfigError("The rows of data=gpt have one length, so phases cannot set seq_len. Use data=indexed.")
         self.is_sharded = mixture.parts > 1
         self.balance = "none" if self.is_sharded else planner.balance
-        mixture.report_exclusions()
+        mixture.check_exclusions()
         self.follow(mixture)
+
+    def check_recipe(self) -> None:
+        """Make the `checks`, unless they have been passed."""
+        for check in self.checks:
+            try:
+                check()
+            except ConfigError as error:
+                if not self.keeps_earlier_defaults:
+                    raise
+                logger.warning("The run goes on as an earlier release began it. A new one would be refused: %s", error)
+        self.checks = ()
 
     def new_mixture(self, saved_settings: Mapping[str, Any] = {}, kind: type[Mixture] = Mixture) -> Mixture:
         """An unset stopping strategy or `packing.oversized` takes up that of the state which has `saved_settings`."""
@@ -177,6 +196,7 @@ class RunOrder:
         planner = self.planner_in(mixture)
         settings = {**self.sampler.settings(), **planner.settings(), "packing.window": planner.window}
         settings["the number of ranks that own shards"] = mixture.parts
+        settings |= {EARLIER_DEFAULTS: True} if self.keeps_earlier_defaults else {}
         if mixture.blend is not None:
             by_rank = "local_weighted" if self.dataset.sharded else "global_interleave"
             settings |= zip(_BLEND_SETTINGS, (mixture.blend.weight_unit, mixture.named_strategy, by_rank), strict=True)

@@ -17,6 +17,7 @@ from hyper_parallel.distributed_data.pipeline import run_jobs
 from hyper_parallel.distributed_data.planner import Samples
 from hyper_parallel.distributed_data.rank_jobs import RankJobs
 from hyper_parallel.distributed_data.route import Route
+from hyper_parallel.distributed_data.run_order import EARLIER_DEFAULTS
 from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.seek_index import SeekIndex
 from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State, read_values
@@ -66,12 +67,19 @@ class Simulator:
         return self._route.samples
 
     def open_state(self, saved: Mapping[str, Any]) -> State:
-        """A stored state of any version, in today's."""
-        state = State.from_dict(saved) if read_values(saved)["version"] == STATE_VERSION else None
+        """A stored state of any version, in today's. The dataset becomes the one that the state's run had."""
+        values = read_values(saved)
+        self.use_defaults(earlier=values["version"] < STATE_VERSION or EARLIER_DEFAULTS in values["settings"])
+        state = State.from_dict(saved) if values["version"] == STATE_VERSION else None
         if state is not None and not any(source.old_position or source.reading for source in state.sources.values()):
             return state
         # Migrations are built on this package, and are loaded only for a state that needs them.
         return import_module("hyper_parallel.migrations.states").migrate(saved, self.schedule, self.reader)
+
+    def use_defaults(self, earlier: bool) -> None:
+        """Open the dataset under the defaults of earlier releases, or under today's, unless it is open under those."""
+        if earlier != self.schedule.order.keeps_earlier_defaults:
+            import_module("hyper_parallel.migrations.defaults").use_defaults(self.schedule.order, earlier)
 
     def epoch_blocks(self, cursor: Cursor, threads: int = 1) -> Iterator[Block]:
         """The rest of a cursor's epoch, skipped steps included."""

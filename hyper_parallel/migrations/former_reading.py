@@ -76,5 +76,9 @@ def _restore(dataset: Any) -> None:
 
 def _replace(dataset: Any, other: Any) -> None:
     """What the loader and the builder have told the dataset stays, and what it has worked out from its data goes."""
-    told = {name: value for name, value in vars(dataset).items() if name in (*ATTRIBUTES, "source_limits", "_fields")}
+    told = {
+        name: value
+        for name, value in vars(dataset).items()
+        if name in (*ATTRIBUTES, "source_limits", "row_limits", "_fields")
+    }
     dataset.__dict__ = vars(other) | told

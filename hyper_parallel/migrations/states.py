@@ -20,7 +20,7 @@ from hyper_parallel.distributed_data.dataset_reader import DatasetReader
 from hyper_parallel.distributed_data.exchange import Exchange
 from hyper_parallel.distributed_data.peers import Peers
 from hyper_parallel.distributed_data.phases import Change
-from hyper_parallel.distributed_data.run_order import record_change
+from hyper_parallel.distributed_data.run_order import EARLIER_DEFAULTS, record_change
 from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.state import (
     STATE_VERSION,
@@ -63,7 +63,7 @@ def migrate(saved: Mapping[str, Any], schedule: Schedule, reader: DatasetReader)
     with old_packing_default(values["settings"]):
         replayed = {name: own for name, own in order.fixed_settings(mixture).items() if name in _REPLAY_SETTINGS}
         settings = {name: own for name, own in values["settings"].items() if name not in _REPLAY_SETTINGS}
-        order.check_fixed_settings({_RANKS: 1, **settings, **replayed}, mixture)
+        order.check_fixed_settings({_RANKS: 1, EARLIER_DEFAULTS: True, **settings, **replayed}, mixture)
         order.check_grouping(cursor)
         migrate_version = _migrate_version_1 if values["version"] == 1 else _migrate_version_2
         cursor, sources = migrate_version(values, cursor, mixture, schedule, reader)

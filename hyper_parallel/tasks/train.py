@@ -69,6 +69,7 @@ def run(args: DictConfig) -> dict[str, Any]:
             _resume(loader, checkpoint, is_implied=config.resume is None)
         if exports := model_target.callable is build_pretrained_model:
             check_export(args, loader.source, is_resumed=checkpoint is not None)
+        loader.schedule.order.check_recipe()
         loader.schedule.check_lengths(loader.cursor)
         if config.warmup_steps is None:
             config = replace(config, warmup_steps=choose_warmup_steps(loader))

@@ -1,7 +1,8 @@
 """The config's `_target_`s to a loader."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,8 +23,9 @@ from hyper_parallel.batching.token_constructor import build_constructor
 from hyper_parallel.data.blend import LIMIT_KEYS
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
-from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_choice, check_integer, suggest
+from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_bool, check_choice, check_integer, suggest
 from hyper_parallel.data.fields import check_extras
+from hyper_parallel.data.held_out import entries_of
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture.exclusion import read_limits
@@ -42,16 +44,19 @@ from hyper_parallel.distributed_data.schedule import check_batch_size, check_pha
 from hyper_parallel.distributed_data.state import read_values
 from hyper_parallel.distributed_data.topology import Topology, find_topology
 from hyper_parallel.migrations.configs import migrate_dataloader, migrate_packing, settings_of
-from hyper_parallel.trainer.build_dataset import SPLIT_KINDS, split_by_hash, with_dataset
+from hyper_parallel.migrations.defaults import earlier_path
+from hyper_parallel.trainer.build_dataset import SPLIT_KINDS, split_by_hash, split_by_position, with_dataset
 from hyper_parallel.trainer.config import CONF_DIR
 from hyper_parallel.trainer.config.composition import explain, register
 from hyper_parallel.trainer.config.data import (
     DataLoaderConfig,
     DatasetConfig,
 )
-from hyper_parallel.trainer.config.schema import SECTIONS, ParallelConfig, import_plugins, read_section
+from hyper_parallel.trainer.config.schema import SECTIONS, ParallelConfig, TokenizerConfig, import_plugins, read_section
 from hyper_parallel.trainer.config.target import Target, dotted_name, plain, plain_section
 from hyper_parallel.trainer.fine_tuning import choose_row_length
+from hyper_parallel.trainer.overlap import check_overlap
+from hyper_parallel.trainer.tokenizer_check import check_tokenizers
 
 _RECIPE_KEYS = (*LIMIT_KEYS, "split_by")
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
@@ -77,6 +82,9 @@ class LoaderParts:
         self.storage = Target.from_config(cfg.storage, "storage").build(cache_dir=self.cache_dir)
 
         data = plain_section(cfg.data, "data")
+        self._allows_overlap = data.pop("allow_overlap", False)
+        check_bool("data.allow_overlap", self._allows_overlap)
+        self._checks_tokenizers = read_section(TokenizerConfig, cfg.tokenizer, "tokenizer").check
         self.limits = _take_recipe_options(data, "data")
         self._split_by: dict[str | None, str | None] = {None: self.limits.pop("split_by", None)}
         self.sources: dict[str, DatasetConfig] = {}
@@ -168,7 +176,9 @@ class LoaderParts:
         order = {name: getattr(self.loader, name) for name in _SAMPLER_FIELDS}
         return self.slots["sampler"].build(seed=self.cfg.seed, storage=self.storage, **order)
 
-    def dataset(self) -> Dataset:
+    def dataset(self, earlier_defaults: bool = False) -> Dataset:
+        """With `earlier_defaults`, it has the documents that earlier releases gave under the same config."""
+        build = partial(self._build, earlier_defaults)
         runtime = {
             "args": self.cfg,
             "base": self.base,
@@ -182,22 +192,62 @@ class LoaderParts:
         if self._given_tokenizer is not None:
             runtime["tokenizer"] = self._given_tokenizer
         if self._given_dataset is not None:
-            dataset = self._build(None, *with_dataset(self.data, self._given_dataset, runtime))
+            dataset = build(None, *with_dataset(self.data, self._given_dataset, runtime))
         elif self.sources:
-            openers = {name: partial(self._build, name, source, runtime) for name, source in self.sources.items()}
-            dataset = _build_dataset(self.data, {**runtime, "openers": openers})
+            openers = {name: partial(build, name, source, runtime) for name, source in self.sources.items()}
+            dataset = _build_dataset(
+                self.data, {**runtime, "openers": openers, "check_tokenizers": self._checks_tokenizers}
+            )
         else:
-            dataset = self._build(None, self.data, {**runtime, "openers": {}})
+            dataset = build(None, self.data, {**runtime, "openers": {}})
         if self.split == "train" and self.limits:
             if dataset.source_names:
                 raise ConfigError("In a blend, max_passes and exclude belong to a source: data.sources.NAME.exclude.")
             dataset.source_limits = read_limits("data", **self.limits, storage=self.storage)
         return dataset
 
-    def _build(self, name: str | None, config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
+    def _build(
+        self, earlier_defaults: bool, name: str | None, config: DatasetConfig, runtime: dict[str, Any]
+    ) -> Dataset:
+        if earlier_defaults and (path := config.target.arguments.get("path")) is not None:
+            config = replace(config, target=config.target.with_arguments(path=earlier_path(path)))
         if self._split_by[name] == "hash":
             return split_by_hash(_build_dataset, config, runtime)
-        return _build_dataset(config, runtime)
+        return _build_dataset(
+            split_by_position(config) if earlier_defaults or self._split_by[name] else config, runtime
+        )
+
+    def _reopen(self, earlier_defaults: bool) -> Dataset:
+        """The dataset for a resumed run. The config notes its split, for the validation loaders that are built next."""
+        if self._split_by[None] is None and isinstance(self.cfg, DictConfig):
+            with open_dict(self.cfg):
+                self.cfg.data.split_by = "position" if earlier_defaults else None
+        return self.dataset(earlier_defaults)
+
+    def _may_have_had_other_documents(self) -> bool:
+        """Whether the defaults of earlier releases matter: some source is split, or is more than a list of files."""
+        options = [config.target.arguments for config in self.sources.values() or [self.data]]
+        has_folders = not all(os.path.isfile(entry) for own in options for entry in entries_of(own.get("path")))
+        return has_folders or any(own.get("split") is not None or isinstance(own.get("path"), dict) for own in options)
+
+    def _checks(self, dataset: Any) -> Sequence[Callable[[], None]]:
+        """The checks of the recipe that gave this training dataset, for `RunOrder.checks`."""
+        configs: dict[Any, DatasetConfig] = self.sources or {None: self.data}
+        opened = dataset.opened if dataset.source_names else {None: dataset}
+
+        def overlap() -> None:
+            if not self._allows_overlap and opened.keys() <= configs.keys():
+                check_overlap(configs, self._split_by, opened, self.storage)
+
+        def tokenizers() -> None:
+            assets = self.data.to_dict()["model_assets"].get("tokenizer") or {}
+            users = [own for name, own in configs.items() if name in opened and own.target.accepts("tokenizer")]
+            is_used = any(own.to_dict()["model_assets"].get("tokenizer") == assets for own in users)
+            is_used &= assets.get("name") == self.cfg.tokenizer.name
+            if self._checks_tokenizers:
+                check_tokenizers(self.cfg, opened, self._given_tokenizer, is_used)
+
+        return overlap, tokenizers
 
     def dataloader(
         self, topology: Topology, for_loop: bool = False, state: Mapping[str, Any] | None = None
@@ -240,7 +290,7 @@ class LoaderParts:
                 raise ConfigError("dataloader._target_ takes no phases. Have it name them, and pass them on.")
         else:
             mode = {"restart": True, "drop_last": False}
-        return self.loader.build(
+        loader = self.loader.build(
             args=self.cfg,
             dataset=dataset,
             planner=planner,
@@ -251,6 +301,11 @@ class LoaderParts:
             topology=topology,
             **mode,
         )
+        if isinstance(loader, PackingDataLoader):
+            order = loader.schedule.order
+            order.reopen = self._reopen if self._may_have_had_other_documents() else None
+            order.checks = self._checks(dataset) if self.split == "train" else ()
+        return loader
 
 
 def _callback(target: Target[Any] | None, shared: dict[str, Any]) -> Any:

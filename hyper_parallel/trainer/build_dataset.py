@@ -1,4 +1,4 @@
-"""Adapts the `data` section to a dataset passed to `build_dataloader`, and to `data.split_by=hash`."""
+"""Adapts the `data` section to a dataset passed to `build_dataloader`, and to `data.split_by`."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from hyper_parallel.data.online.record_values import find_column
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.online.transformed import MemoryRecords, TransformedDataset, holds_records
 from hyper_parallel.data.registry import DATASET_REGISTRY
-from hyper_parallel.data.splits import HashSplit, split_paths
+from hyper_parallel.data.splits import ByPosition, HashSplit, split_paths
 from hyper_parallel.data.text.conversation.names import USUAL_KEYS
 from hyper_parallel.trainer.config.data import DatasetConfig
 from hyper_parallel.trainer.config.target import Target, dotted_name
@@ -75,6 +75,18 @@ def _is_conversation(record: Any) -> bool:
 
 SPLIT_KINDS = ("position", "hash")
 Build = Callable[[DatasetConfig, dict[str, Any]], Dataset]
+
+
+def split_by_position(config: DatasetConfig) -> DatasetConfig:
+    """The section with its split cut by position. A `split` that is no list of weights is a user's builder's own."""
+    split, is_ours = (
+        config.target.arguments.get("split"),
+        dotted_name(config.target.callable).startswith("hyper_parallel."),
+    )
+    is_weights = isinstance(split, list) and all(isinstance(weight, int | float) for weight in split)
+    if split is None or not (is_ours or is_weights):
+        return config
+    return replace(config, target=config.target.with_arguments(split=ByPosition.of(split)))
 
 
 def split_by_hash(build: Build, config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:

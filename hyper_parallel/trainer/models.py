@@ -172,6 +172,13 @@ def build_pretrained_model(
     return prepare_model(model, form)
 
 
+def build_empty_model(name: str, trust_remote_code: bool = False) -> torch.nn.Module:
+    """The model of `model.name` on the meta device, which has its shapes and no weights."""
+    config = load_model_config(name, trust_remote_code)
+    with _loading(name), torch.device("meta"):
+        return _auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+
+
 def load_model_config(name: str, trust_remote_code: bool = False) -> Any:
     """The config file of `model.name`. No weights are read."""
     from transformers import AutoConfig

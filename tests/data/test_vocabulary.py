@@ -1,11 +1,13 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError, UserError
 from hyper_parallel.data.vocabulary import Vocabulary
+from tests.data.indexed.token_files import datatrove
 from tests.stored.cases import HERE
 
 
@@ -60,3 +62,34 @@ def test_a_merge_keeps_what_holds_for_every_part():
     assert Vocabulary.merge(parts | {"c": Vocabulary()}, unanimous=False)[:3] == (None, 0, "x")
     with pytest.raises(ConfigError, match="a gives the media placeholder -200 the id 7, and c the id 9"):
         Vocabulary.merge(parts | {"c": Vocabulary(media_token_ids={-200: 9})})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["data.path=unmasked", "model=pretrained", "model.name=tokenizer"], None),
+        (["data.path=ours.ds", "tokenizer.name=./tokenizer"], None),
+        (["data.path=other", "model=pretrained", "model.name=tokenizer"], "the model is tokenizer"),
+        (["data=gpt", "data.path=other", "tokenizer.name=tokenizer"], "tokenizer.name is tokenizer"),
+        (["data.path=[theirs.ds,unmasked]"], "theirs.ds was written with absent"),
+        (["data.path=[theirs.ds,ours.ds]"], "theirs.ds was written with absent"),
+        (
+            ["data=blend", "+data.sources={a:{type:indexed,path:theirs.ds},b:{type:text}}", "tokenizer.name=tokenizer"],
+            "data.sources.b was tokenised with .*theirs.ds was written with absent",
+        ),
+    ],
+)
+def test_a_run_is_refused_if_what_is_known_of_its_tokenizers_differs(folders, options, words):
+    for stem, name in (("ours", "tokenizer/tokenizer.json"), ("theirs", "absent")):
+        datatrove(stem, [[1, 2, 3]])
+        Path(f"{stem}.ds.metadata").write_text(f"{name}|2\n3\n1 kT")
+    if words:
+        with pytest.raises(ConfigError, match=rf"tokenizers differ: .*{words}.*tokenizer.check=false"):
+            next(iter(build(*options)))
+    with build(*options, f"tokenizer.check={not words}") as loader:
+        assert next(iter(loader))["input_ids"].shape == (1, 8)
+
+
+def test_sources_of_different_vocabularies_can_be_vouched_for(folders):
+    sources = "+data.sources={a:{type:indexed,path:unmasked},b:{type:indexed,path:other}}"
+    assert build("data=blend", sources, "tokenizer.check=false").source_names == ["a", "b"]

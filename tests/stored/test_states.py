@@ -1,10 +1,12 @@
 """The loader states that earlier releases saved go on, whole. Never edit a stored case to make this pass."""
 
 import json
+import shutil
 from itertools import islice, takewhile
 
 import pytest
 
+import hyper_parallel as hp
 from tests.stored.cases import all_cases, compose, deliveries, rows_in, tokens_in
 from tests.stored.wholeness import Pass, assert_whole
 
@@ -144,3 +146,25 @@ def test_ranks_that_own_their_shards_go_on_from_the_start_of_a_later_epoch(case)
         for delivery in takewhile(lambda delivery: delivery.epoch == 2, deliveries(loaders)):
             truth.came += tokens_in(loaders, delivery)
     truth.check("in that epoch", truth.whole, truth.whole)
+
+
+def test_a_state_keeps_its_split_and_its_folders_held_out_files_and_so_does_validation(inputs, tmp_path, monkeypatch):
+    def course_of(loader):
+        return [batch["input_ids"].tolist() for batch in loader]
+
+    monkeypatch.chdir(inputs / "v2")
+    case = CASES["v2/hash_split"]
+    for part, name in (("part1", "test"), ("part2", "train")):
+        shutil.copy(f"{part}.jsonl", tmp_path / f"{name}.jsonl")
+    with case.resume() as (listed,), case.resume(f"data.path={tmp_path}") as (loader,):
+        state = loader.state_dict()
+        assert course_of(loader) == (expected := course_of(listed))
+    with case.resume(f"data.path={tmp_path}", state=state) as (loader,):
+        assert course_of(loader) == expected
+
+    case = CASES["v2/stream"]
+    cfg = compose([*case.overrides, "cache_dir=cache"])
+    todays = course_of(hp.build_dataloader(cfg, "valid"))
+    hp.build_dataloader(cfg).load_state_dict(case.state)
+    with case.resume("data.split_by=position", state=None, split="valid") as (by_position,):
+        assert course_of(hp.build_dataloader(cfg, "valid")) == course_of(by_position) != todays

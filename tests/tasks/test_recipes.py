@@ -143,7 +143,7 @@ def test_what_inspect_shows_can_be_located_and_pasted_into_an_exclude_file(tmp_p
     job(run, *changed, "model=none", "train.max_steps=8")
     assert job(tmp_path / "look", *asked)["pieces"] == [piece for piece in before if piece["step"] <= 4]
 
-    fewer = recipe([0, 1, 2], f",exclude:{tmp_path}/bad.txt")
+    fewer = recipe([0, 1, 2], f",on_unmatched:skip,exclude:{tmp_path}/bad.txt")
     job(run, *fewer, "model=none", "train.max_steps=12")
     assert job(tmp_path / "look", "task=inspect", *changed, state, "task.step=3")["rows"] == spike
     assert (

@@ -14,11 +14,11 @@ from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage
 
-LIMIT_KEYS = ("max_passes", "exclude")
+LIMIT_KEYS = ("max_passes", "exclude", "on_unmatched")
 
 
-def _limits_in(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Unless the source's builder has an option of that name itself."""
+def limits_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A source's options among `LIMIT_KEYS`, unless the source's builder has an option of that name itself."""
     given = {key: options[key] for key in LIMIT_KEYS if key in options}
     is_known = given and options.get("type") in DATASET_REGISTRY
     named = inspect.signature(DATASET_REGISTRY.get(options["type"])).parameters if is_known else ()
@@ -26,7 +26,7 @@ def _limits_in(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _open_by_type(name: str, options: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
-    own = {key: value for key, value in options.items() if key not in ("type", "weight", *_limits_in(options))}
+    own = {key: value for key, value in options.items() if key not in ("type", "weight", *limits_in(options))}
     if "type" not in options:
         raise ConfigError(f"data.sources.{name} needs a type: one of {', '.join(DATASET_REGISTRY)}.")
     builder = DATASET_REGISTRY.get(options["type"])
@@ -61,6 +61,7 @@ def build_blend_dataset(
     openers: Mapping[str, Callable[[], Any]] | None = None,
     source_options: Mapping[str, Any] | None = None,
     fields: Mapping[str, str] | None = None,
+    check_tokenizers: bool = True,
 ) -> BlendDataset:
     """Each source is `{type, weight, max_passes, exclude, ...that type's options}`; with none, demo data is blended.
 
@@ -76,7 +77,7 @@ def build_blend_dataset(
     limits = {}
     if split_name == "train":
         limits = {
-            name: read_limits(f"data.sources.{name}", **_limits_in(options), storage=storage)
+            name: read_limits(f"data.sources.{name}", **limits_in(options), storage=storage)
             for name, options in sources.items()
         }
     else:
@@ -93,4 +94,5 @@ def build_blend_dataset(
         stopping_strategy=stopping_strategy,
         optional=split_name != "train",
         limits=limits,
+        check_tokenizers=check_tokenizers,
     )

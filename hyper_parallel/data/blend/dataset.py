@@ -12,9 +12,10 @@ from hyper_parallel.data.fields import merge_layouts
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.read_ahead import DiskWatch
 from hyper_parallel.data.map_style import as_dataset, is_map_style
+from hyper_parallel.data.mixture.exclusion import share_out
 from hyper_parallel.data.mixture.weights import Weight, Weights, constant, is_used, read_weight
 from hyper_parallel.data.permutation import MAX_SAMPLES
-from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
+from hyper_parallel.data.vocabulary import VOUCH, LargestToken, Vocabulary
 from hyper_parallel.data.windows import source_slots
 
 WEIGHT_UNITS = ("tokens", "samples")
@@ -23,7 +24,7 @@ WEIGHT_UNITS = ("tokens", "samples")
 def _different_tokenizers(first: str, second: str) -> ConfigError:
     return ConfigError(
         f"{first} and {second} use different tokenizers, so the same id would mean two things. "
-        "Prepare both with the same tokenizer.name."
+        f"Prepare both with the same tokenizer.name. {VOUCH}"
     )
 
 
@@ -43,7 +44,8 @@ class BlendDataset(Dataset):
     `stopping_strategy` says something else.
 
     Sources are ordered by name. With `optional`, one that raises `EmptySplitError` is left out.
-    `limits` holds what `read_limits` gives, for those that have any.
+    `limits` holds what `read_limits` gives, for those that have any. `check_tokenizers=False` accepts sources of
+    different vocabularies.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class BlendDataset(Dataset):
         stopping_strategy: str | None = None,
         optional: bool = False,
         limits: Mapping[str, SourceLimits] | None = None,
+        check_tokenizers: bool = True,
     ) -> None:
         check_choice("data.weight_unit", weight_unit, WEIGHT_UNITS)
         check_choice("data.blend_strategy", blend_strategy, ONLINE_BLEND_STRATEGIES)
@@ -76,7 +79,8 @@ class BlendDataset(Dataset):
         self.after_opening: Callable[[str, Any], None] | None = None
         # The records in a pass over each stream, once one has been completed.
         self.stream_sizes: dict[str, int] = {}
-        self._unopened, self._source_limits = dict(sources), limits or {}
+        self._unopened, self._check_tokenizers = dict(sources), check_tokenizers
+        self.limits_by_source = share_out(limits or {}, self.source_names)
         self._limits: RowLimits | None = None
         self._disk = DiskWatch()
         wanted = [name for name, points in self.weights.items() if is_used(points)]
@@ -112,8 +116,8 @@ class BlendDataset(Dataset):
                 self.after_opening(name, source)
             if self._limits is not None:
                 source.fit_rows(self._limits)
-            if any(self._source_limits.get(name, ())):
-                source.source_limits = self._source_limits[name]
+            if any(self.limits_by_source.get(name, ())):
+                source.source_limits = self.limits_by_source[name]
             self.opened[name] = source
             self._describe_sources()
         return self.opened[name]
@@ -127,7 +131,7 @@ class BlendDataset(Dataset):
     def _describe_sources(self) -> None:
         sources = {f"data.sources.{name}": self.opened[name] for name in sorted(self.opened)}
         vocabularies = {name: Vocabulary.declared_by(source) for name, source in sources.items()}
-        self.declare_vocabulary(Vocabulary.merge(vocabularies, _different_tokenizers, unanimous=False))
+        self.declare_vocabulary(Vocabulary.merge(vocabularies, _different_tokenizers, False, self._check_tokenizers))
         paired = {source.has_pairs: name for name, source in sources.items()}
         if len(paired) > 1:
             raise mixed_pairs(paired[True], paired[False])

@@ -14,7 +14,6 @@ from hyper_parallel.data.fields import Sample, refuse_extras
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.indexed.demo import demo_indexed
 from hyper_parallel.data.indexed.gpt_windows import MAX_ENTRIES, BlendedWindows, CorpusWindows, GPTCorpus, normalize
-from hyper_parallel.data.indexed.pairs import warn_of_tokenizers
 from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.logger import logger, warn_once
 from hyper_parallel.data.metadata import Metadata
@@ -61,6 +60,9 @@ class GPTDataset(MeasuredDataset):
 
     def __len__(self) -> int:
         return len(self._source)
+
+    def named_tokenizers(self) -> dict[str, str]:
+        return {name: file for reader in self._readers for name, file in reader.named_tokenizers().items()}
 
     def metadata(self, indices: np.ndarray) -> Metadata:
         return Metadata(np.full(len(indices), self.seq_len, np.int64))
@@ -277,7 +279,6 @@ def _open_corpora(
         path, split, split_name = split_paths(path, split, split_name)
     names, weights = parse_blend(path)
     corpora = {name: GPTCorpus(name, split, split_name, storage, options) for name in dict.fromkeys(names)}
-    warn_of_tokenizers(pair for corpus in corpora.values() for pair in corpus.sequences.pairs)
     # Megatron ignores the weight of a split's only corpus, but makes a blend of [1.0,a] that serves all splits.
     return [corpora[name] for name in names], None if by_split and len(names) == 1 else weights
 

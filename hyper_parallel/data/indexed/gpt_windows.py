@@ -16,7 +16,7 @@ from hyper_parallel.data.indexed.reader import IndexedDataset
 from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.metadata import expand_ranges
-from hyper_parallel.data.splits import SplitWeights, split_range
+from hyper_parallel.data.splits import ByPosition, SplitWeights, split_range
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.memory_map import map_watched
 
@@ -189,6 +189,7 @@ class GPTCorpus:
         token_options: TokenOptions | None = None,
     ) -> None:
         self.name = f"{path}" if split is None else f"the {split_name} split of {path}"
+        split = None if split is None else ByPosition.of(split)
         self.sequences = IndexedDataset(
             path, split=split, split_name=split_name, storage=storage, unit="sequence", token_options=token_options
         )

@@ -38,6 +38,8 @@ def _hash_documents(tokens: np.ndarray, offsets: np.ndarray, hashes: np.ndarray)
 class HashSplitDataset(MeasuredDataset):
     """One split of a tokenised dataset. Each shard is hashed once, and its held-out documents' numbers are cached."""
 
+    is_split = True
+
     def __init__(self, whole: MeasuredDataset, split: HashSplit, cache_dir: str) -> None:
         self.whole, self.split, self._cache_dir = whole, split, cache_dir
         self.refusal = None if split.low else whole.refusal
@@ -112,6 +114,9 @@ class HashSplitDataset(MeasuredDataset):
 
     def origin(self, index: int) -> Origin:
         return self.whole.origin(int(self._in_whole(np.array([index]))[0]))
+
+    def named_tokenizers(self) -> dict[str, str]:
+        return self.whole.named_tokenizers()
 
     def record_finder(self) -> RecordFinder:
         ranges = self.whole.record_finder().ranges

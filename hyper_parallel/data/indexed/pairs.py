@@ -1,13 +1,12 @@
 """Finds the .bin/.idx pairs, and other tools' token files, that `data.path` names."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, DataError, EmptyDataError
 from hyper_parallel.data.indexed.formats import SHARD_NAME, Manifest, ManifestShard
 from hyper_parallel.data.indexed.token_files import TokenFile, TokenOptions, find_token_files, warn_of_token_files
 from hyper_parallel.data.indexed.token_index import index_token_files
-from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.paths import FileInfo, OnFault, PathListing, stop_at
 
@@ -70,19 +69,7 @@ def find_pairs(
     pairs = [pair for item in items if (pair := item if isinstance(item, Pair) else indexed.get(item))]
     if token_files and not pairs and on_fault is stop_at:
         raise EmptyDataError(f"data.path={path} holds no documents.")
-    warn_of_tokenizers(pairs)
     return pairs
-
-
-def warn_of_tokenizers(pairs: Iterable[Pair]) -> None:
-    """Warn if the pairs name different tokenizers. It is not an error, since one tokenizer may have two names."""
-    tokenizers = {pair.tokenizer: pair.bin.path for pair in pairs if pair.tokenizer}
-    if len(tokenizers) > 1:
-        (one, path), (other, other_path), *_ = tokenizers.items()
-        warn_once(
-            f"{path} was written with the tokenizer {one!r}, and {other_path} with {other!r}. "
-            "Unless those are the same, their ids mean different things: leave one out of data.path."
-        )
 
 
 def _items_of(entry: str, storage: Storage, folders: _Folders, on_fault: OnFault) -> Sequence[Pair | TokenFile]:

@@ -1,6 +1,7 @@
 """Any number of .bin/.idx pairs as one dataset."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -11,12 +12,12 @@ from hyper_parallel.data.dataset import MeasuredDataset, Origin, RecordFinder, S
 from hyper_parallel.data.errors import DataError, EmptyDataError, check_choice
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint, spread
-from hyper_parallel.data.indexed.formats import MEND, NO_MASK, IndexFile
+from hyper_parallel.data.indexed.formats import MEND, NO_MASK, IndexFile, Manifest
 from hyper_parallel.data.indexed.mapped_pairs import ItemLocations, MappedPairs
-from hyper_parallel.data.indexed.pairs import find_pairs
+from hyper_parallel.data.indexed.pairs import Pair, find_pairs
 from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.metadata import Metadata
-from hyper_parallel.data.splits import SplitWeights, split_range, split_shares
+from hyper_parallel.data.splits import FileSplit, SplitWeights, split_paths
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
 
@@ -29,7 +30,7 @@ class IndexedDataset(MeasuredDataset):
     A sample is a document, or with `unit="sequence"` a sequence. It has `input_ids`, and `labels` if it is masked.
 
     - `path`: a prefix, file, glob, folder, URL or list of them, or a mapping from split name to any of these.
-    - `split`: weights that cut the samples of all files, taken in order, into consecutive ranges.
+    - `split`: weights that cut each file into consecutive ranges. A prepared folder's files are those of its records.
     - `token_options`: what other tools' token files do not say of themselves.
     """
 
@@ -48,22 +49,39 @@ class IndexedDataset(MeasuredDataset):
         token_options: TokenOptions | None = None,
     ) -> None:
         check_choice("unit", unit, ("document", "sequence"))
-        if isinstance(path, Mapping):
-            from hyper_parallel.data.splits import split_paths
-
-            path, split, split_name = split_paths(path, split, split_name)
-        split_shares(split, split_name)
+        path, split, split_name = split_paths(path, split, split_name)
+        rule = FileSplit(split, split_name)
         self.unit = unit
         self._storage = storage or Storage()
         self.pairs = find_pairs(path, self._storage, token_options=token_options)
         self._mapped: MappedPairs | None = None
         if not self._open.count:
             raise EmptyDataError(f"data.path={path} holds no {unit}s.")
-        self._range = split_range(split, split_name, self._open.count)
+        self._selection = rule.of_ranges(self._ranges_by_file(rule), self._open.count)
+        self.is_split = len(self) < self._open.count
         self.declare_vocabulary(
             Vocabulary.merge({pair.prefix: Vocabulary.declared_by(pair.manifest) for pair in self.pairs})
         )
         self.skipped_records = sum(pair.shard.skipped for pair in self.pairs if pair.shard)
+
+    def _ranges_by_file(self, rule: FileSplit) -> Iterator[np.ndarray]:
+        """The start and stop of each stretch of documents that the split owns."""
+        first, by_folder = 0, {}
+        for pair, size in zip(self.pairs, self._open.sizes.tolist(), strict=True):
+            if pair.manifest is None or pair.shard is None:
+                yield np.add(rule.of_file(pair.bin.path, size), first)
+            else:
+                if (folder := pair.prefix.rpartition("/")[0]) not in by_folder:
+                    by_folder[folder] = _records_by_shard(pair.manifest, rule)
+                yield from first + self._first_documents(pair, np.array(by_folder[folder][pair.shard.name], np.int64))
+            first += size
+
+    def _first_documents(self, pair: Pair, records: np.ndarray) -> np.ndarray:
+        """Where these records of a prepared pair begin among its documents."""
+        if pair.shard is None or pair.shard.documents <= pair.shard.records:
+            return records
+        numbers = self._storage.read_bytes(self._storage.info(f"{pair.prefix}.records"))
+        return np.frombuffer(numbers, "<i8").searchsorted(records)
 
     @property
     def _open(self) -> MappedPairs:
@@ -89,14 +107,14 @@ class IndexedDataset(MeasuredDataset):
         return self.__dict__ | {"_mapped": None, "corpus": None}
 
     def __len__(self) -> int:
-        return len(self._range)
+        return len(self._selection)
 
     def _items(self, indices: np.ndarray) -> np.ndarray:
         indices = np.asarray(indices, np.int64)
         # Seen as unsigned, a negative index is too large as well.
         if indices.view(np.uint64).max(initial=0) >= len(self):
             raise IndexError(f"Indices {indices.min()} to {indices.max()} are not all among {len(self)} samples.")
-        return indices + self._range.start
+        return self._selection.take(indices)
 
     def _spans(
         self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray
@@ -167,29 +185,29 @@ class IndexedDataset(MeasuredDataset):
         """The number of tokens. For a split it is estimated from the split's share of the samples."""
         return self._open.token_count * len(self) // self._open.count
 
+    def named_tokenizers(self) -> dict[str, str]:
+        return {pair.tokenizer: pair.bin.path for pair in self.pairs if pair.tokenizer}
+
     def record_finder(self) -> RecordFinder:
         stretches: list[tuple[str | None, int]] = []
         for pair, size in zip(self.pairs, self._open.sizes.tolist(), strict=True):
             if pair.manifest is None or pair.shard is None:
                 stretches.append((pair.bin.path, size))
                 continue
-            stops = np.cumsum([count for _, _, count in pair.shard.runs])
-            if pair.shard.documents > pair.shard.records:
-                records = self._storage.read_bytes(self._storage.info(f"{pair.prefix}.records"))
-                stops = np.frombuffer(records, "<i8").searchsorted(stops)
+            stops = self._first_documents(pair, np.cumsum([count for _, _, count in pair.shard.runs]))
             files = (pair.manifest.sources[source] for source, _, _ in pair.shard.runs)
             stretches += zip(files, np.diff(stops, prepend=0).tolist(), strict=True)
-        edges = (np.cumsum([0, *(size for _, size in stretches)]) - self._range.start).clip(0, len(self)).tolist()
-        return RecordFinder(self, [(file, range(*edges[at : at + 2])) for at, (file, _) in enumerate(stretches)])
+        ranges = self._selection.between(np.cumsum([0, *(size for _, size in stretches)]))
+        return RecordFinder(self, [(file, own) for (file, _), own in zip(stretches, ranges, strict=True)])
 
     def shards(self) -> Shards | None:
-        # A split is a range of all documents, which moves when a shard comes or goes.
-        if len(self) < self._open.count:
+        if not self._selection.is_by_file:
             return None
         if self.shards_are_files:
             shards = Shards.of_ranges(self.record_finder().ranges, list)
         else:
-            shards = Shards([pair.prefix for pair in self.pairs], self._open.sizes.tolist(), list)
+            ranges = self._selection.between(np.cumsum([0, *self._open.sizes.tolist()]))
+            shards = Shards([pair.prefix for pair in self.pairs], list(map(len, ranges)), list)
         return shards._replace(identify=partial(self._identify_shards, shards.sizes))
 
     def _identify_shards(self, sizes: list[int]) -> list[str]:
@@ -200,7 +218,7 @@ class IndexedDataset(MeasuredDataset):
         tokens, offsets, _ = self.read_tokens(indices, np.zeros_like(stops), stops)
         edges, prints = offsets[np.cumsum([0, *map(len, probes)])], []
         for at, size in enumerate(sizes):
-            measured = self._open.locate(firsts[at] + spread(size, 256))
+            measured = self._open.locate(self._items(firsts[at] + spread(size, 256)))
             own = tokens[edges[at] : edges[at + 1]].astype(np.int64)
             prints.append(fingerprint(size, measured.lengths, measured.targets, own))
         return prints
@@ -211,12 +229,13 @@ class IndexedDataset(MeasuredDataset):
         indices = spread(len(self), 64)
         stops = np.minimum(self.metadata(indices).tokens, 1024)
         tokens, _, mask = self.read_tokens(indices, np.zeros_like(stops), stops)
-        sizes = [self._range.start, len(self), self._open.count, self._open.token_count]
+        sizes = [self._selection.key, len(self), self._open.count, self._open.token_count]
         return fingerprint("indexed", sizes, measured.lengths, measured.targets, tokens.astype(np.int64), mask)
 
     def stamp_lengths(self) -> Stamp | None:
-        files = [(pair.idx, pair.mask) for pair in self.pairs]
-        key = [self.unit, self._range.start, self._range.stop, files]
+        indexes = (file for pair in self.pairs for file in (pair.idx, pair.mask) if file)
+        files = [file._replace(stamp=self._storage.version(file)) for file in indexes]
+        key = [self.unit, *self._selection.bounds, files]
         return Stamp(key, str(self._storage.cache_dir)) if type(self) is IndexedDataset else None
 
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken:
@@ -243,3 +262,19 @@ class IndexedDataset(MeasuredDataset):
     def _all_items(self) -> Iterator[np.ndarray]:
         for start in range(0, self._open.count, _SCAN_ITEMS):
             yield np.arange(start, min(start + _SCAN_ITEMS, self._open.count))
+
+
+def _records_by_shard(manifest: Manifest, rule: FileSplit) -> dict[str, list[tuple[int, int]]]:
+    """The ranges of each shard's records that the split owns. They do not depend on where the shards were cut."""
+    sizes, passed = Counter[int](), Counter[int]()
+    for source, _, count in (run for shard in manifest.shards for run in shard.runs):
+        sizes[source] += count
+    owned = {source: rule.of_file(manifest.sources[source], size) for source, size in sizes.items()}
+    by_shard: dict[str, list[tuple[int, int]]] = {}
+    for shard in manifest.shards:
+        first, ranges = 0, by_shard.setdefault(shard.name, [])
+        for source, _, count in shard.runs:
+            start, stop = (first + min(max(edge - passed[source], 0), count) for edge in owned[source])
+            ranges.append((start, stop))
+            first, passed[source] = first + count, passed[source] + count
+    return by_shard

@@ -16,7 +16,7 @@ from numpy.lib import format as npy_format
 from hyper_parallel.data.errors import ConfigError, DataError, check_choice, check_integer
 from hyper_parallel.data.logger import printable, warn_once
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.paths import FileInfo, OnFault, full_name, warn_of_splits
+from hyper_parallel.data.storage.paths import FileInfo, OnFault, full_name
 
 TOKEN_DTYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 NO_EOD = "none"
@@ -274,7 +274,6 @@ def find_token_files(
             field: files[stem, other] for other, field in FORMATS[ending].sidecars.items() if (stem, other) in files
         }
         token_files.append(TokenFile(file, ending, **parts))
-    warn_of_splits(entry, [file.path for file in chosen])
     return token_files
 
 

@@ -63,7 +63,8 @@ class TokenIndex(NamedTuple):
 
 def index_tokens(file: TokenFile, options: TokenOptions, storage: Storage) -> TokenIndex:
     """Return the file's index. It is built only once for each version of the file and each set of options."""
-    key = fingerprint(TOKEN_INDEX_VERSION, file, options.dtype, None if file.ends else options.eod_id)
+    versions = [part._replace(stamp=storage.version(part)) if isinstance(part, FileInfo) else part for part in file]
+    key = fingerprint(TOKEN_INDEX_VERSION, versions, options.dtype, None if file.ends else options.eod_id)
     folder = cached_folder(storage.cache_dir, "tokens", key, partial(_build, file, options, storage), needs=_files)
     try:
         summary = json.loads((folder / "summary.json").read_bytes())

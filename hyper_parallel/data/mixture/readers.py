@@ -75,8 +75,7 @@ class SourceReader(ABC):
         self.is_measured = isinstance(dataset, MeasuredDataset)
         self.is_shuffled = sampler.shuffles and type(sampler).indices is Sampler.indices
         self.table = ShardTable(ShardListing(dataset, size), self.option)
-        self.max_passes, entries = dataset.source_limits
-        self.exclude = [entry for entry in entries if name is None or entry.source in (None, name)]
+        self.max_passes, self.exclude, _ = dataset.source_limits
         self._excluded: dict[str, DocumentSet] = {}
 
     @cached_property

@@ -153,7 +153,7 @@ def _match_shards(listing: ShardListing, saved: SourceIdentity, option: str) -> 
         table.firsts[before] = np.cumsum(table.sizes[before]) - table.sizes[before]
         return table
     if len(new) == len(numbers) or (not is_same and numbers.tolist() == before):
-        hint = " Shards can come and go where data.split is unset or data.split_by=hash."
+        hint = " Shards cannot come and go under data.split_by=position."
         raise other_data(option, saved.fingerprint, listing.fingerprint, hint * _could_list_shards(listing))
     for shard in _find_edited(known[:, before], known[:, gone], now, new)[:1]:
         raise StateError(

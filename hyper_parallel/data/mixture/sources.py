@@ -6,10 +6,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hyper_parallel.data.dataset import Dataset
+from hyper_parallel.data.dataset import Dataset, SourceLimits
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, StateError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.cursor import DrawContext, SourceCursor, SplitPolicy
+from hyper_parallel.data.mixture.exclusion import check_matches
 from hyper_parallel.data.mixture.pool import PoolCache
 from hyper_parallel.data.mixture.position import PhaseSettings, Position, SourceIdentity, SourcePosition
 from hyper_parallel.data.mixture.readers import SourceReader, StreamReader, open_reader
@@ -28,6 +29,7 @@ class Blend(Protocol):
 
     weights: Weights
     opened: dict[str, Any]
+    limits_by_source: dict[str, SourceLimits]
     stream_sizes: dict[str, int]
     weight_unit: str
     stopping_strategy: str | None
@@ -99,15 +101,14 @@ class Mixture:
     def name_of(self, key: str) -> str:
         return self.names[self.keys.index(key)] if key in self.keys else self._saved[key].name
 
-    def report_exclusions(self) -> None:
-        for reader in self.readers.values():
-            if reader.exclude:
-                logger.info("%s.exclude has %s.", reader.option, _entries(len(reader.exclude)))
-                if unknown := reader.excluded(reader.exclusion).unknown:
-                    logger.warning(
-                        f"{len(unknown):,} of the entries of {reader.option}.exclude name nothing in its train split, "
-                        f"such as {unknown[0] if unknown[0].record else unknown[0].file}. Check them."
-                    )
+    def check_exclusions(self) -> None:
+        """Refuse an entry of an `exclude` list that names no document, or one in each of two sources."""
+        readers = [reader for reader in self.readers.values() if reader.exclude]
+        for reader in readers:
+            logger.info("%s.exclude has %s.", reader.option, _entries(len(reader.exclude)))
+        limits = self.blend.limits_by_source if self.blend else {}
+        closed = [own for name, own in limits.items() if self.blend and name not in self.blend.opened]
+        check_matches({reader.option: reader.excluded(reader.exclusion) for reader in readers}, closed)
 
     def source_settings(self, weights: Weights) -> dict[str, Any]:
         """The fields of `PhaseSettings` that follow from these weights and today's data."""

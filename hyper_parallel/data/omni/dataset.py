@@ -21,7 +21,7 @@ from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.prepare.inputs import Chunk, DatasetInput, in_chunks
 from hyper_parallel.data.prepare.sample_store import STORE_FILES, SampleStore, StoreDataset
 from hyper_parallel.data.prepare.scan import NAMED_ERRORS, RecordScan, ScanProgress, flatten
-from hyper_parallel.data.splits import SplitWeights, split_range
+from hyper_parallel.data.splits import FileSplit, SplitWeights
 from hyper_parallel.data.text.preview import Preview, log_preview
 from hyper_parallel.data.transform import Outcome, SkipLimit, Transform, attempt
 
@@ -231,7 +231,7 @@ class OmniDataset(StoreDataset):
     def __init__(
         self, measured: MeasuredRecords, layout: MediaLayout, *, split: SplitWeights = None, split_name: str = "train"
     ) -> None:
-        records = split_range(split, split_name, len(measured.records))
+        records = measured.records.select(FileSplit(split, split_name))
         super().__init__(measured.store, records)
         self.measured, self.media_layout = measured, layout
         self.skipped_records = sum(index in records for index in measured.errors)
@@ -243,7 +243,7 @@ class OmniDataset(StoreDataset):
 
     def fingerprint(self) -> str:
         own, digest, rows = self.measured.transform.own_fingerprint, self.store.summary["digest"], self._rows
-        return fingerprint(self.measured.records.fingerprint(), own and own(), digest, rows.start, rows.stop)
+        return fingerprint(self.measured.records.fingerprint(), own and own(), digest, *rows.bounds)
 
     def origin(self, index: int) -> Origin:
         return self.measured.records.origin(self._record_number(index))
@@ -253,7 +253,7 @@ class OmniDataset(StoreDataset):
         return self.measured.records[self._record_number(index)]
 
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Sequence[Sample | None]:
-        rows = indices + self._rows.start
+        rows = self._rows.take(indices)
         records = self.store.record_of[rows].tolist()
         wanted = np.flatnonzero(stops > starts).tolist()
         samples: list[Sample | None] = [{"input_ids": np.empty(0, np.int64)} for _ in records]

@@ -139,13 +139,9 @@ class RecordFiles:
         return ["quotes"] * bool(self.options.csv_quotes and any(form.name == "csv" for form in self.formats))
 
     def cache_key(self) -> str:
-        """The fingerprint with each file's size and modification time or ETag, so that an edit changes it."""
-        return fingerprint(
-            self.fingerprint(),
-            *self._vouched_quotes(),
-            self.options.columns,
-            [(file.size, file.stamp) for file in self.files],
-        )
+        """The fingerprint with each file's size and version, so that an edit changes it."""
+        versions = [(file.size, self.storage.version(file)) for file in self.files]
+        return fingerprint(self.fingerprint(), *self._vouched_quotes(), self.options.columns, versions)
 
     @cached_property
     def blocks(self) -> BlockList:
@@ -212,7 +208,7 @@ class RecordFiles:
 
 
 def shards_of_files(files: RecordFiles, sizes: list[int], code: Callable[[], str], split: Any) -> Shards:
-    """The shards of a dataset over raw files. `code` gives the transform's fingerprint, and `split` is a hash split."""
+    """The shards of a dataset over raw files. `code` gives the transform's fingerprint, and `split` names the split."""
 
     def identify() -> list[str]:
         with ThreadPoolExecutor(16) as pool:

@@ -68,10 +68,13 @@ class _OpenLane:
 
 
 class Lanes:
-    """The lanes that this rank holds open. Reading is a collective. `shares` is a split's part of the range 0 to 1."""
+    """The lanes that this rank holds open. Reading is a collective. `shares` is a split's part of the range 0 to 1.
 
-    def __init__(self, files: RecordFiles, shares: tuple[float, float]) -> None:
-        self.files, self.shares = files, shares
+    by_file: a record's split does not depend on its file's number.
+    """
+
+    def __init__(self, files: RecordFiles, shares: tuple[float, float], by_file: bool) -> None:
+        self.files, self.shares, self._by_file = files, shares, by_file
         self._open: dict[tuple[str, int], _OpenLane] = {}
 
     def close(self) -> None:
@@ -152,7 +155,8 @@ class Lanes:
                 if (low, high, parts) == (0, 1, 1):
                     yield record, (position, offset)
                 else:
-                    digest = hashlib.blake2b(b"%d %d" % (record.file, record.place), digest_size=12).digest()
+                    first_key = raw_size(record.data) if self._by_file else record.file
+                    digest = hashlib.blake2b(b"%d %d" % (first_key, record.place), digest_size=12).digest()
                     share, number = int.from_bytes(digest[:6]) / 2**48, int.from_bytes(digest[6:])
                     if low <= share < high and number % parts == part:
                         yield record, (position, offset)

@@ -18,7 +18,6 @@ from hyper_parallel.data.storage.paths import (
     full_name,
     spelled_length,
     stop_at,
-    warn_of_splits,
 )
 
 FILE_FORMATS = ONLINE_FILE_FORMATS | {".ndjson": "json", ".tsv": "csv", ".txt": "text", ".feather": "arrow"}
@@ -80,12 +79,13 @@ def find_files(path: Any, storage: Storage, on_fault: OnFault = stop_at, documen
 
     In a folder or a glob, notes, media, leftovers and unknown endings are passed over, and the log says so. Data that
     cannot be read, such as .bz2, is an error. Of a folder saved by `datasets`, only the shards are read. A file that is
-    found through a link too is read once, under its own name.
+    found through a link too is read once, under its own name. Files of another split are left out.
     """
     listing = PathListing[FileInfo](
         lambda file: [file.path],
         "a file, a glob, a folder, or a list of these.",
         lambda file: f"data.path names {file.path} twice. List it once; data=blend repeats data by weight.",
+        are_documents=document != "line",
     )
     if document != "line":
         return listing.gather(path, lambda entry: _find_documents(entry, storage, document), on_fault)
@@ -198,7 +198,6 @@ def _warn_of_mixtures(files: list[FileInfo], path: str) -> None:
     }
     if len(forms) > 1:
         warn_once(f"data.path={path} reads files of several kinds as one dataset: {', '.join(sorted(forms))}.")
-    warn_of_splits(path, [file.path for file in files])
 
 
 def _without_saved_extras(files: list[FileInfo], path: str, storage: Storage) -> list[FileInfo]:

@@ -15,6 +15,7 @@ from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.online.blocks import RawRecord
 from hyper_parallel.data.online.files import RecordFiles
+from hyper_parallel.data.splits import FileSplit, Selection
 from hyper_parallel.data.storage import default_cache_dir
 from hyper_parallel.data.storage.local import explained
 from hyper_parallel.data.storage.memory_map import map_files
@@ -62,7 +63,7 @@ class IndexedRecords:
 
     Uncompressed JSON and text are read where they lie. Other formats cannot reach one record without decoding many,
     so their records are copied, uncompressed, beside the index. A read then costs one record in any format.
-    The index takes 40 bytes a record. When a file's size or modification time changes, it is made again.
+    The index takes 40 bytes a record. When a file's size or version changes, it is made again.
     """
 
     def __init__(self, files: RecordFiles, cache_dir: str | None = None) -> None:
@@ -107,6 +108,12 @@ class IndexedRecords:
     def first_records(self) -> list[int]:
         """The number of each file's first record, followed by the total number of records."""
         return [bisect_left(self._entries()[:, 0], file) for file in range(len(self.files.files) + 1)]
+
+    def select(self, rule: FileSplit) -> Selection:
+        """The records of one split."""
+        if not rule.goes_by_file:
+            return rule.of_ranges((), len(self))
+        return rule.select([file.path for file in self.files.files], np.diff(self.first_records()).tolist())
 
     def sizes(self, indices: np.ndarray) -> np.ndarray:
         return self._entries()[indices, -1]

@@ -19,7 +19,7 @@ from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.online.blocks import raw_size
 from hyper_parallel.data.online.files import RecordFiles, before_mending, list_archives, shards_of_files
 from hyper_parallel.data.online.lanes import Lanes
-from hyper_parallel.data.splits import HashSplit, SplitWeights, split_shares
+from hyper_parallel.data.splits import ByPosition, HashSplit, SplitWeights, split_shares
 from hyper_parallel.data.transform import Transform, skip_limit
 
 _FIRST_RECORDS = 256
@@ -42,7 +42,8 @@ class StreamDataset(RecordDataset):
     """Raw files with a transform, read with no pass over them first.
 
     interleave: the number of lanes, which is how many blocks a shuffled window draws from, and how many ranks read.
-    split: it assigns each record by a hash of its file's number and its place there, so every split scans all files.
+    split: it assigns each record by a hash of its place in its file and its size, so every split scans all files.
+        Under `ByPosition`, the file's number stands for the size.
     """
 
     hash_split: HashSplit | None = None
@@ -61,6 +62,7 @@ class StreamDataset(RecordDataset):
         check_integer("data.interleave", interleave, most=4096)
         self.files, self.transform, self.interleave = files, transform, interleave
         self.shares, self.split_name = split_shares(split, split_name), split_name
+        self._by_file = self.shares != (0, 1) and not isinstance(split, ByPosition)
         self.max_skipped = skip_limit(on_error, max_skipped)
         self._transform = Transform(transform)
         self.declare_groups(transform)
@@ -71,7 +73,7 @@ class StreamDataset(RecordDataset):
     @cached_property
     def lanes(self) -> Lanes:
         """This process's open files, which a copy does not share."""
-        return Lanes(self.files, self.shares)
+        return Lanes(self.files, self.shares, self._by_file)
 
     @cached_property
     def first_records(self) -> FirstRecords:
@@ -93,7 +95,13 @@ class StreamDataset(RecordDataset):
     def fingerprint(self) -> str:
         code = self._transform.fingerprint() + str(self.hash_split or "")
         # Places are offsets into blocks, so the way that files are cut belongs to the data.
-        return fingerprint(self.files.fingerprint(), code, self.shares, self.interleave, len(self.files.blocks))
+        return fingerprint(
+            self.files.fingerprint(),
+            code + "by file" * self._by_file,
+            self.shares,
+            self.interleave,
+            len(self.files.blocks),
+        )
 
     def load(self, items: Sequence[Any]) -> list[list[Any] | Exception]:
         return self._transform.load(self.files.parse_each(items), items, self.files.where, self.hash_split)
@@ -111,11 +119,11 @@ class StreamDataset(RecordDataset):
         return _StreamFinder(self)
 
     def shards(self) -> Shards | None:
-        # A split goes by each file's number, which changes when another comes or goes.
-        if self.shares != (0, 1):
+        if self.shares != (0, 1) and not self._by_file:
             return None
         sizes = np.diff(self.files.blocks.firsts).tolist()
-        return shards_of_files(self.files, sizes, self._transform.fingerprint, self.hash_split)
+        split = self.shares if self._by_file else self.hash_split
+        return shards_of_files(self.files, sizes, self._transform.fingerprint, split)
 
     def archives(self) -> np.ndarray:
         """What a state keeps of the compressed files, which may prove to have been cut short, as [2, files]."""

@@ -18,7 +18,7 @@ from hyper_parallel.data.hashing import fingerprint, spread, stable_content
 from hyper_parallel.data.map_style import LockedDataset, dict_of_splits_error, is_map_style
 from hyper_parallel.data.online.files import shards_of_files
 from hyper_parallel.data.online.record_index import IndexedRecords
-from hyper_parallel.data.splits import HashSplit, SplitWeights, split_range
+from hyper_parallel.data.splits import FileSplit, HashSplit, SplitWeights, split_shares
 from hyper_parallel.data.transform import Transform, attempt, check_transform, skip_limit
 from hyper_parallel.data.vocabulary import Vocabulary
 
@@ -69,7 +69,11 @@ class TransformedDataset(RecordDataset):
         if len(records) == 0:
             raise DataError("The data holds no records. Check data.path.")
         self._items = LockedDataset(records)
-        self._range = split_range(split, split_name, len(records))
+        rule = FileSplit(split, split_name)
+        is_files = isinstance(records, IndexedRecords)
+        self._selection = records.select(rule) if is_files else rule.select([None], [len(records)])
+        self.is_split = len(self) < len(records)
+        self._shares = split_shares(split, split_name) if rule.goes_by_file else None
         # `datasets` keeps rows in Arrow structs, which give each nested dict the keys of all the others, as nulls.
         self._from_arrow = is_from_datasets(records)
         # Ids keep their meaning through a transform, though it may add others.
@@ -79,7 +83,7 @@ class TransformedDataset(RecordDataset):
         )
 
     def __len__(self) -> int:
-        return len(self._range)
+        return len(self._selection)
 
     def _record(self, index: int) -> Any:
         record = self._items[index]
@@ -87,7 +91,7 @@ class TransformedDataset(RecordDataset):
 
     def read_records(self, items: Sequence[int]) -> list[Any]:
         """The records before the transform, with a `RecordError` (the cause only) in place of a bad one."""
-        indices = [self._range[item] for item in items]
+        indices = self._selection.take(np.array(items, np.int64)).tolist()
         if isinstance(self.records, IndexedRecords):
             return self.records.files.parse_each(self.records.read(indices))
         return [attempt(self._record, index) for index in indices]
@@ -96,29 +100,30 @@ class TransformedDataset(RecordDataset):
         return self._transform.load(self.read_records(items), items, self.where, self.hash_split)
 
     def origin(self, item: int) -> Origin:
-        index = self._range[item]
+        index = self._selection[item]
         return self.records.origin(index) if isinstance(self.records, IndexedRecords) else Origin(None, index + 1)
 
     def record_sizes(self, indices: np.ndarray) -> np.ndarray | None:
-        return self.records.sizes(indices + self._range.start) if isinstance(self.records, IndexedRecords) else None
+        return self.records.sizes(self._selection.take(indices)) if isinstance(self.records, IndexedRecords) else None
 
     def record_finder(self) -> RecordFinder:
         if not isinstance(self.records, IndexedRecords):
             return RecordFinder(self)
-        edges = np.clip(np.array(self.records.first_records()) - self._range.start, 0, len(self)).tolist()
-        files = enumerate(self.records.files.files)
-        return RecordFinder(self, [(file.path, range(*edges[at : at + 2])) for at, file in files])
+        ranges = self._selection.between(self.records.first_records())
+        return RecordFinder(
+            self, [(file.path, own) for file, own in zip(self.records.files.files, ranges, strict=True)]
+        )
 
     def shards(self) -> Shards | None:
-        if not isinstance(self.records, IndexedRecords) or len(self) < len(self.records):
+        if not isinstance(self.records, IndexedRecords) or not self._selection.is_by_file:
             return None
-        sizes = np.diff(self.records.first_records()).tolist()
-        return shards_of_files(self.records.files, sizes, self._transform.fingerprint, self.hash_split)
+        sizes = list(map(len, self._selection.between(self.records.first_records())))
+        return shards_of_files(self.records.files, sizes, self._transform.fingerprint, self.hash_split or self._shares)
 
     def where(self, item: int) -> str:
         """The record's location, for a message."""
         if isinstance(self.records, IndexedRecords):
-            return self.records.where(self._range[item])
+            return self.records.where(self._selection[item])
         return str(self.origin(item))
 
     def fingerprint(self) -> str:
@@ -128,7 +133,7 @@ class TransformedDataset(RecordDataset):
             indices = spread(len(self.records), _PROBED_RECORDS).tolist()
             data = [len(self.records), [stable_content(attempt(self._record, index)) for index in indices]]
         code = self._transform.fingerprint() + str(self.hash_split or "")
-        return fingerprint("transformed", data, self._range.start, self._range.stop, code)
+        return fingerprint("transformed", data, *self._selection.bounds, code)
 
 
 def holds_records(dataset: Any) -> bool:

@@ -29,7 +29,7 @@ from hyper_parallel.data.prepare.inputs import Chunk, Input, in_chunks
 from hyper_parallel.data.prepare.reading import READING_VERSION
 from hyper_parallel.data.prepare.scan import RecordScan, ScanProgress, check_totals, flatten
 from hyper_parallel.data.serialization import decode, encode
-from hyper_parallel.data.splits import SplitWeights, split_range
+from hyper_parallel.data.splits import FileSplit, Selection, SplitWeights
 from hyper_parallel.data.transform import SkipLimit, Transform
 from hyper_parallel.data.vocabulary import LargestToken
 
@@ -99,17 +99,19 @@ class SampleStore:
 class StoreDataset(MeasuredDataset):
     """The samples of a range of a store's records. A subclass says how they are read."""
 
-    def __init__(self, store: SampleStore, records: range) -> None:
-        self.store, self._rows = store, store.rows_of(records)
+    def __init__(self, store: SampleStore, records: Selection) -> None:
+        ranges = store.record_of.searchsorted(np.stack([records.starts, records.stops], axis=1))
+        self.store, self._rows = store, Selection(ranges, records.is_by_file)
+        self.is_split = len(self._rows) < len(store.table)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def metadata(self, indices: np.ndarray) -> Metadata:
-        return self.store.table.metadata(indices + self._rows.start)
+        return self.store.table.metadata(self._rows.take(indices))
 
     def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        return self.store.table.count_targets(indices + self._rows.start, starts, stops)
+        return self.store.table.count_targets(self._rows.take(indices), starts, stops)
 
     def _record_number(self, index: int) -> int:
         return int(self.store.record_of[self._rows[index]])
@@ -155,7 +157,7 @@ class CachedSamples(StoreDataset):
             self.summary = CacheSummary(**store.summary)
         except TypeError as error:
             raise store.damaged(error) from None
-        super().__init__(store, split_range(split, split_name, self.summary.totals["records"]))
+        super().__init__(store, FileSplit(split, split_name).select(files, self.summary.sizes))
         self.files, self._fields, self._declared_fields = list(files), Fields(extras=fields), dict(fields)
         self.skipped_records, self.vocab_size = self.summary.totals["skipped"], self.summary.largest_id + 1
         self._first_records = np.cumsum([0, *self.summary.sizes])
@@ -167,12 +169,12 @@ class CachedSamples(StoreDataset):
     def fit_rows(self, limits: RowLimits) -> None:
         self._fields = limits.fields
 
-    def _payload(self, index: int) -> np.ndarray:
-        ends, row = self.store.array("ends.npy"), self._rows[index]
+    def _payload(self, row: int) -> np.ndarray:
+        ends = self.store.array("ends.npy")
         return self.store.array(_PAYLOADS, int(ends[-1]))[ends[row - 1] if row else 0 : ends[row]]
 
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[Sample]:
-        samples = (_from_bytes(self._payload(index)) for index in indices.tolist())
+        samples = (_from_bytes(self._payload(row)) for row in self._rows.take(indices).tolist())
         return [
             sample if stop - start == len(sample["input_ids"]) else self._fields.cut(sample, start, stop)
             for sample, start, stop in zip(samples, starts.tolist(), stops.tolist(), strict=True)
@@ -185,12 +187,10 @@ class CachedSamples(StoreDataset):
 
     def record_finder(self) -> RecordFinder:
         first_rows = self.store.record_of.searchsorted(self._first_records)
-        edges = (first_rows - self._rows.start).clip(0, len(self)).tolist()
-        return RecordFinder(self, [(file, range(*edges[at : at + 2])) for at, file in enumerate(self.files)])
+        return RecordFinder(self, list(zip(self.files, self._rows.between(first_rows), strict=True)))
 
     def shards(self) -> Shards | None:
-        # A split's edges move when a file is added or removed, so only unsplit data can be resumed file by file.
-        if len(self) < len(self.store.table) or None in self.files:
+        if not self._rows.is_by_file or None in self.files:
             return None
         ranges = [indices for _, indices in self.record_finder().ranges]
         return Shards(list(map(str, self.files)), list(map(len, ranges)), lambda: list(map(self._fingerprint, ranges)))
@@ -203,7 +203,7 @@ class CachedSamples(StoreDataset):
 
     def _fingerprint(self, indices: range) -> str:
         lengths = self.metadata(indices.start + spread(len(indices), 1024)).tokens
-        probed = [self._payload(indices[at]).tobytes() for at in spread(len(indices), 16).tolist()]
+        probed = [self._payload(self._rows[indices[at]]).tobytes() for at in spread(len(indices), 16).tolist()]
         return fingerprint("samples", len(indices), self._declared_fields, lengths, *probed)
 
 

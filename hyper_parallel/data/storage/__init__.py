@@ -104,6 +104,17 @@ class Storage:
             raise DataError(f"{path} is not a regular file. Name a file.")
         return FileInfo(path, status.st_size, str(status.st_mtime_ns))
 
+    def version(self, file: FileInfo) -> str:
+        """What a cache key takes of a file beside its size. It changes with any edit, even one that keeps the time.
+
+        A plain write gives a local file the same modification and status-change times, and only the first can be set.
+        """
+        if is_remote(file):
+            return file.stamp
+        with explained(file.path):
+            changed_at = str(os.stat(file.path).st_ctime_ns)
+        return file.stamp if changed_at == file.stamp else f"{file.stamp} {changed_at}"
+
     def exists(self, path: File) -> bool:
         """Whether a file, not a folder, is at `path`."""
         return self._objects.exists(name_of(path)) if is_remote(path) else os.path.isfile(absolute(path))

@@ -3,12 +3,14 @@
 import os
 import posixpath
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from hyper_parallel.data.errors import ConfigError, DataError, StoreError
+from hyper_parallel.data.held_out import SplitEntry, named_for_other_splits
 from hyper_parallel.data.logger import warn_once
 
 WEB_PROTOCOLS = ("http", "https")
@@ -112,7 +114,6 @@ def check_no_credentials(config: Mapping[str, Any]) -> None:
 T = TypeVar("T")
 # Is called with the error for each missing or damaged item. If it returns, the listing continues without the item.
 OnFault = Callable[[DataError], object]
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|valid|validation|dev|test)(?![a-z])")
 
 
 def stop_at(fault: DataError) -> NoReturn:
@@ -125,31 +126,32 @@ def spelled_length(entry: str) -> int:
     return len(posixpath.dirname(re.split(r"[*?[]", full_name(entry) + "/")[0]))
 
 
-def warn_of_splits(entry: str, paths: Iterable[str]) -> None:
-    """Warn if files that are named like different splits, such as train and test, would be read as one dataset."""
-    shared = spelled_length(entry)
-    words = {word for path in paths for word in _SPLIT_WORD.findall(path[shared:].lower())}
-    if "train" in words and len(words) > 1:
-        warn_once(
-            f"data.path={entry} reads files named {' and '.join(sorted(words))} as one dataset. "
-            "To keep them apart, set data.path={train: ..., valid: ...}."
-        )
-
-
 class PathListing(Generic[T]):
     """Expands `data.path` to the items that it names, each once. An item is a file, or files that belong together.
 
     paths_of: gives an item's paths, with its data file first.
     expected: describes a valid path, for the error message.
     twice: gives the error message for an item that two entries name.
+    are_documents: each file is a document, so only the names of .txt files tell of a split, and `test.py` does not.
     """
 
-    def __init__(self, paths_of: Callable[[T], Sequence[str]], expected: str, twice: Callable[[T], str]) -> None:
+    def __init__(
+        self,
+        paths_of: Callable[[T], Sequence[str]],
+        expected: str,
+        twice: Callable[[T], str],
+        are_documents: bool = False,
+    ) -> None:
+        self._are_documents = are_documents
         self._paths_of, self._expected, self._twice = paths_of, expected, twice
         self._real_folder = cache(os.path.realpath)
 
     def gather(self, path: Any, find: Callable[[str], list[T]], on_fault: OnFault) -> list[T]:
-        """The items that `find` returns for the path, or for each entry of a list of paths, in order."""
+        """The items that `find` returns for the path, or for each entry of a list of paths, in order.
+
+        A folder or a glob gives none of another split's files, unless it holds nothing else.
+        """
+        find = cache(find)
         entries = [path] if isinstance(path, str | os.PathLike) else path
         is_list = isinstance(entries, Sequence) and entries
         if not is_list or not all(isinstance(entry, str | os.PathLike) and entry for entry in entries):
@@ -157,7 +159,7 @@ class PathListing(Generic[T]):
         items: dict[str, T] = {}
         for entry in [os.fspath(entry) for entry in entries]:
             try:
-                found = self._without_links(entry, find(entry))
+                found = self._of_its_split(entry, self._without_links(entry, find(entry)), find)
             except DataError as error:
                 on_fault(error)
                 continue
@@ -168,6 +170,34 @@ class PathListing(Generic[T]):
                     raise ConfigError(self._twice(item) + f" A link makes it the same as {other}." * (other != name))
                 items[real] = item
         return list(items.values())
+
+    def _of_its_split(self, entry: str, found: list[T], find: Callable[[str], list[T]]) -> list[T]:
+        split_name, held_out = (entry.split_name, entry.held_out) if isinstance(entry, SplitEntry) else ("train", ())
+        if split_name is None:
+            return found
+        claimed: set[str] = set()
+        for other in held_out:
+            with suppress(DataError):  # it is reported when that split is opened
+                theirs = self._named_as(other, find(other), is_train=False)[0]
+                claimed.update(self._real(self._paths_of(item)[0]) for item in theirs)
+        own, others = self._named_as(entry, found, split_name == "train")
+        if unclaimed := [path for item in others if self._real(path := self._paths_of(item)[0]) not in claimed]:
+            warn_once(
+                f"data.path={entry}: left out {len(unclaimed)} files that are named for another split than "
+                f"{split_name}, such as {unclaimed[0]!r}. To read them here, name them in a list. To validate on them, "
+                "set data.path={train: ..., valid: ...}."
+            )
+        return [item for item in own if self._real(self._paths_of(item)[0]) not in claimed] or own if claimed else own
+
+    def _named_as(self, entry: str, found: list[T], is_train: bool) -> tuple[list[T], list[T]]:
+        """The items that may be of this split by their names, and the others."""
+        shared = spelled_length(entry)
+        names = [self._paths_of(item)[0][shared:] for item in found]
+        if self._are_documents:
+            names = [name if ".txt" in name.lower() else "" for name in names]
+        is_other = named_for_other_splits(names, is_train, needs_train=self._are_documents)
+        own = [item for item, other in zip(found, is_other, strict=True) if not other]
+        return (own, [item for item, other in zip(found, is_other, strict=True) if other]) if own else (found, [])
 
     def _without_links(self, entry: str, found: list[T]) -> list[T]:
         """Keep one name for each item, the one with the fewest symlinks, so that adding a link changes no row."""

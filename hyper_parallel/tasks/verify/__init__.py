@@ -1,25 +1,28 @@
 """`task=verify`: reads a whole corpus, and reports what would stop or spoil a run."""
 
-import copy
-import tempfile
+import math
 from typing import Any
 
 from omegaconf import DictConfig
 from rich.console import Console
 from rich.text import Text
 
+from hyper_parallel.data.blend import limits_in
 from hyper_parallel.data.blend.dataset import mixed_pairs
-from hyper_parallel.data.errors import ConfigError, DataError, UserError, check_integer
+from hyper_parallel.data.dataset import SourceLimits
+from hyper_parallel.data.errors import ConfigError, DataError, check_integer
 from hyper_parallel.data.fields import Fields
+from hyper_parallel.data.mixture.exclusion import read_limits, share_out
+from hyper_parallel.data.mixture.sources import LONE_NAME
+from hyper_parallel.data.mixture.weights import Weights, is_used, read_weight
 from hyper_parallel.data.progress import ProgressDisplay
-from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.vocabulary import vocab_fingerprint_of
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader
-from hyper_parallel.distributed_data.forecast import Forecast
-from hyper_parallel.distributed_data.topology import Topology
+from hyper_parallel.distributed_data.phases import Phase, complete_phases, read_phases
 from hyper_parallel.tasks.inspect.terminal import one_line
 from hyper_parallel.tasks.report import percent, plural
 from hyper_parallel.tasks.verify.checks import Findings, SampleChecks
+from hyper_parallel.tasks.verify.rehearsal import find_refusal
 from hyper_parallel.tasks.verify.sources import Vocabularies, scan_source
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.config.data import DatasetConfig, configured_tokenizer
@@ -40,11 +43,13 @@ def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
     metadata_fn = parts.slots["metadata_fn"].build_callback(args=args) if "metadata_fn" in parts.slots else None
     measure = DatasetReader(None, None, seq_len=parts.seq_len, micro_batch_size=1, metadata_fn=metadata_fn).measure
     sources: dict[Any, DatasetConfig] = parts.sources or {None: parts.data}
+    weights, limits = _recipe(parts)
     checked: list[SampleChecks] = []
     earlier: list[tuple[str, str]] = []
     with ProgressDisplay() as progress:
         for name, config in sources.items():
-            checks = SampleChecks(Findings(name, examples), parts.planner, measure, progress)
+            checks = SampleChecks(Findings(name, examples), _shortest_planner(parts, name, weights), measure, progress)
+            checks.exclude = limits[name].exclude
             checks.fields, checks.shares_pairs = Fields(extras=parts.fields), parts.shares_pairs
             if model_size is not None:
                 checks.limits["the model"] = model_size
@@ -55,7 +60,9 @@ def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
         paired[False].findings.add(
             "refused", 1, [mixed_pairs(*(f"data.sources.{paired[has].findings.source}" for has in (True, False)))]
         )
-    _check_first_step(checked, parts)
+    is_sound = not any(finding.is_error for checks in checked for finding in checks.findings)
+    if is_sound and (refusal := find_refusal(args)) is not None:
+        checked[0].findings.add("refused", 1, [refusal])
 
     findings = sorted((each for checks in checked for each in checks.findings), key=lambda each: not each.is_error)
     has_error, left_out = any(each.is_error for each in findings), max(checks.left_out for checks in checked)
@@ -89,7 +96,7 @@ def _check_source(
     found = list(vocabularies.items())
     if tokenizer is not None:
         found.insert(0, (vocab_fingerprint_of(tokenizer), f"tokenizer.name is {tokenizer.name_or_path}"))
-    if found:
+    if found and parts.cfg.tokenizer.get("check", True):
         earlier.append(found[0])
         for (key, one), (other_key, other) in [(found[0], earlier[0]), *((each, found[0]) for each in found[1:])]:
             findings.add("tokenizer", key != other_key, [f"{one}, but {other}. Their vocabularies differ."])
@@ -101,20 +108,29 @@ def _check_source(
         )
 
 
-def _check_first_step(checked: list[SampleChecks], parts: LoaderParts) -> None:
-    """Check that a small corpus still gives a step when short steps are dropped, by planning the first one."""
-    drops = parts.cfg.dataloader.drop_last or parts.data.target.callable is DATASET_REGISTRY.get("gpt")
-    is_small = sum(checks.tokens for checks in checked) <= 2 * parts.cfg.dataloader.global_batch_size * parts.seq_len
-    if not drops or not is_small or any(finding.is_error for checks in checked for finding in checks.findings):
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        trial = copy.copy(parts)
-        trial.cache_dir = scratch
-        try:
-            with trial.dataloader(Topology(0, 1), for_loop=True) as loader:
-                next(Forecast(loader).run(1), None)
-        except UserError as error:
-            checked[0].findings.add("refused", 1, [error])
+def _shortest_planner(parts: LoaderParts, name: str | None, weights: Weights) -> Any:
+    """The planner for the shortest rows that a source is put in by any phase."""
+    phases = complete_phases(Phase(0, parts.seq_len, 1, weights), read_phases(parts.phases))
+    following = [*(phase.start for phase in phases[1:]), math.inf]
+    lengths = [
+        phase.seq_len
+        for phase, stop in zip(phases, following, strict=True)
+        if phase.seq_len and phase.start < stop and is_used((phase.weights or {})[name or LONE_NAME])
+    ]
+    shortest = min(lengths, default=parts.seq_len)
+    return parts.planner if shortest == parts.seq_len else parts.planner.resized(shortest)
+
+
+def _recipe(parts: LoaderParts) -> tuple[Weights, dict[Any, SourceLimits]]:
+    """The sources' first weights and their limits, by name."""
+    if not parts.sources:
+        return {LONE_NAME: None}, {None: read_limits("data", **parts.limits, storage=parts.storage)}
+    weights, limits = {}, {}
+    for name, options in parts.data.target.arguments["sources"].items():
+        option, weight = f"data.sources.{name}", options.get("weight")
+        weights[name] = None if weight is None else read_weight(f"{option}.weight", weight)
+        limits[name] = read_limits(option, **limits_in(options), storage=parts.storage)
+    return weights, share_out(limits, list(limits))
 
 
 def _model_vocab_size(args: DictConfig) -> int | None:

@@ -1,18 +1,19 @@
 """The checks that `task=verify` makes on samples, and its findings: a count and a few examples of each kind."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.errors import EmptySplitError, MediaError, RecordError, UndecidedRecordError
+from hyper_parallel.data.dataset import Origin
+from hyper_parallel.data.errors import MediaError, RecordError, UndecidedRecordError
 from hyper_parallel.data.fields import Fields
 from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.mixture.exclusion import files_named
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.record_warnings import remarks
-from hyper_parallel.data.splits import SplitWeights, split_range
 from hyper_parallel.data.storage.paths import redact
 from hyper_parallel.data.transform import SkipLimit, Transform
 from hyper_parallel.distributed_data.prefix_index import fit_group
@@ -101,6 +102,7 @@ class SampleChecks:
     A method's `where(n)` gives the location of its n-th sample, and is called only for examples.
 
     limits: each known vocabulary size, by its owner, such as "the model".
+    exclude: the entries of the source's `exclude` list.
     fields: the fields that every sample must have.
     pairs: how many of the samples are preference pairs.
     shares_pairs: training would share their prompts.
@@ -113,6 +115,7 @@ class SampleChecks:
         self.limits: dict[str, int] = {}
         self.compared: dict[str, int] = {}
         self.fields, self.pairs, self.shares_pairs = Fields(), 0, False
+        self.exclude: Sequence[Origin] = ()
         self.samples = self.tokens = self.targets = 0
         self.largest_id: int | None = None
         # What training would leave out: bad records, samples with no target, and what is too long for a row.
@@ -131,6 +134,34 @@ class SampleChecks:
             beyond = np.flatnonzero(largest >= size)
             examples = (f"{where(at)} holds the id {largest[at]}" for at in beyond.tolist())
             self.findings.add("vocabulary", len(beyond), examples, detail=f"{owner} has {size:,} ids")
+
+    def check_samples(
+        self,
+        metadata: Metadata,
+        count_targets: CountTargets,
+        where: Where,
+        origin: Callable[[int], Origin],
+        groups: Mapping[int, Any] | None = None,
+    ) -> None:
+        """`check_targets`, without the samples over a row's length that `exclude` names. Others are not looked up."""
+        is_long = (metadata.tokens > self._planner.seq_len) & bool(self.exclude)
+        gone = [at for at in np.flatnonzero(is_long).tolist() if self._is_excluded(origin(at))]
+        if not gone:
+            self.check_targets(metadata, count_targets, where, groups)
+            return
+        kept = np.setdiff1d(np.arange(len(is_long)), gone)
+
+        def count_kept(stops: np.ndarray) -> np.ndarray:
+            all_stops = np.zeros(len(is_long), np.int64)
+            all_stops[kept] = stops
+            return count_targets(all_stops)[kept]
+
+        kept_groups = {new: groups[at] for new, at in enumerate(kept.tolist()) if groups and at in groups}
+        self.check_targets(metadata.select(kept), count_kept, lambda at: where(int(kept[at])), kept_groups)
+
+    def _is_excluded(self, origin: Origin) -> bool:
+        entries = (entry for entry in self.exclude if entry.record in (0, origin.record))
+        return any(files_named(entry.file, [origin.file]) for entry in entries)
 
     def check_targets(
         self, metadata: Metadata, count_targets: CountTargets, where: Where, groups: Mapping[int, Any] | None = None
@@ -188,12 +219,6 @@ class SampleChecks:
         for chosen, detail in rules:
             found = np.flatnonzero(chosen)
             self.findings.add("refused", len(found), map(where, found.tolist()), detail=detail)
-
-    def check_split(self, split: SplitWeights) -> None:
-        try:
-            split_range(split, "train", max(self._bad + self.samples, 1))
-        except EmptySplitError as error:
-            self.findings.add("refused", 1, [error])
 
     def check_losses(self) -> None:
         """After the last sample, report an error if most samples have no target, or most do not fit a row."""

@@ -1,13 +1,14 @@
 """The scan of `task=verify` over records: those of raw files, and the items of any dataset that has a length."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
+from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, UserError
 from hyper_parallel.data.metadata import SampleInfo, SampleTable
 from hyper_parallel.data.online.files import RecordFiles
@@ -41,12 +42,20 @@ class _CheckedSample(NamedTuple):
 class _VerifyingScan(RecordScan[list[list[_CheckedSample]]]):
     """Gives every sample to `checks`, and turns every failure into a finding.
 
+    origin: gives the `Origin` of a raw record.
     one_by_one: transform a single record at a time, because decoded media are large.
     """
 
-    def __init__(self, checks: SampleChecks, source: Any, transform: Transform, one_by_one: bool = False) -> None:
+    def __init__(
+        self,
+        checks: SampleChecks,
+        source: Any,
+        transform: Transform,
+        origin: Callable[[Any], Origin],
+        one_by_one: bool = False,
+    ) -> None:
         super().__init__(source, transform)
-        self._checks, self._one_by_one = checks, one_by_one
+        self._checks, self._origin, self._one_by_one = checks, origin, one_by_one
 
     def load(self, raws: Sequence[Any]) -> Iterable[Outcome]:
         for batch in [[raw] for raw in raws] if self._one_by_one else [raws]:
@@ -100,9 +109,8 @@ class _VerifyingScan(RecordScan[list[list[_CheckedSample]]]):
             return self.source.where(raw_of[at])
 
         checks.check_ids(np.array([sample.largest_id for sample in samples], np.int64), where)
-        checks.check_targets(
-            table.metadata(rows), partial(table.count_targets, rows, np.zeros_like(rows)), where, groups
-        )
+        count = partial(table.count_targets, rows, np.zeros_like(rows))
+        checks.check_samples(table.metadata(rows), count, where, lambda at: self._origin(raw_of[at]), groups)
 
     def _describe(self, raw: Any, error: Exception) -> str:
         """The record's location and its error. The errors of a dataset's `load` already start with the location."""
@@ -137,12 +145,12 @@ def scan_files(
     done, total = 0, max(sum(sizes.values()), 1)
     for path, size in sizes.items():
         try:
-            source = FileInput(RecordFiles(path, **reading))
+            source = FileInput(files := RecordFiles(path, **reading))
             source.block_sizes()  # reads a table's footer, which may be damaged
         except UserError as error:
             report(error)
         else:
-            scan = _VerifyingScan(checks, source, transform, one_by_one)
+            scan = _VerifyingScan(checks, source, transform, files.origin, one_by_one)
             for chunk in in_chunks(source, on_damage=report):
                 scan.check(chunk)
                 checks.show((done + chunk.bytes_done) / total)
@@ -173,7 +181,7 @@ def scan_dataset(checks: SampleChecks, dataset: Any) -> None:
         raise ConfigError(f"task=verify cannot read a {type(dataset).__name__} whole, because it has no length.")
     if (vocab_size := getattr(dataset, "vocab_size", None)) is not None:
         checks.limits["the dataset"] = vocab_size
-    scan = _VerifyingScan(checks, _DatasetItems(dataset), Transform(list))
+    scan = _VerifyingScan(checks, _DatasetItems(dataset), Transform(list), dataset.origin)
     items: Any = range(len(dataset))
     for first in items[::_ITEMS_PER_CHUNK]:
         scan.check(Chunk(list(items[first : first + _ITEMS_PER_CHUNK])))

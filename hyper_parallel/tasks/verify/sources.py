@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.errors import DataError, EmptyDataError, EmptySplitError, UserError
 from hyper_parallel.data.fields import refuse_extras
+from hyper_parallel.data.held_out import for_split
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.indexed.demo import demo_indexed
 from hyper_parallel.data.indexed.gpt import parse_blend
@@ -44,7 +46,7 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
     options = builder_arguments(parts, config)
     paths = [options["path"]]
     if isinstance(options["path"], Mapping):
-        paths = [path for path in options["path"].values() if path is not None]
+        paths = [for_split(path, name) for name, path in options["path"].items() if path is not None]
     if kind in ("indexed", "gpt", "omni") and options.get("data_transform") is None:
         refuse_extras(parts.fields, kind)
     if kind in ("indexed", "gpt"):
@@ -53,7 +55,6 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
             paths = [corpus for path in paths for corpus in parse_blend(path)[0]]
         token_options = TokenOptions(options["token_dtype"], options["eod_id"], eod_has_other_use=kind == "gpt")
         IndexedFileChecks(checks, parts.storage, vocabularies, kind == "gpt").run(paths, token_options)
-        checks.check_split(options["split"])
         return
     if kind == "omni":
         from hyper_parallel.data.omni.records import no_media_error
@@ -79,8 +80,6 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
             scan_files(checks, paths, corpus.transform, options)
         transform = corpus.transform
     checks.add_notes(Transform(transform))
-    if kind != "stream":
-        checks.check_split(options["split"])
     checks.findings.allow_skips(skip_limit(options["on_error"], options["max_skipped"]))
 
 
@@ -187,7 +186,8 @@ class IndexedFileChecks:
             self._checks.add_totals(len(items), *[int(metadata.tokens.sum())] * 2)
         else:
             starts = np.zeros_like(items)
-            self._checks.check_targets(metadata, lambda stops: dataset.count_targets(items, starts, stops), where)
+            count = partial(dataset.count_targets, items, starts)
+            self._checks.check_samples(metadata, count, where, lambda at: dataset.origin(int(items[at])))
 
 
 def _largest_ids(dataset: IndexedDataset, items: np.ndarray, lengths: np.ndarray) -> np.ndarray:

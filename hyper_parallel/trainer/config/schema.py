@@ -84,10 +84,11 @@ Section = TypeVar("Section")
 
 @dataclass
 class TokenizerConfig:
-    """The `tokenizer` section. `name` is a hub name or a folder."""
+    """The `tokenizer` section. `name` is a hub name or a folder. `check=false` accepts data of another tokenizer."""
 
     name: str | None = None
     trust_remote_code: bool = False
+    check: bool = True
 
 
 @dataclass

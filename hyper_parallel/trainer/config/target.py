@@ -72,6 +72,12 @@ class Target(Generic[T]):
         """The configured arguments as plain Python, with nested `_target_`s not yet built."""
         return {name: _copy(value) for name, value in self._arguments.items()}
 
+    def with_arguments(self, **values: Any) -> "Target[T]":
+        """A copy in which these arguments have these values, exactly as they are given."""
+        other = type(self).__new__(type(self))
+        vars(other).update(vars(self), _arguments=self._arguments | values)
+        return other
+
     def accepts(self, name: str) -> bool:
         """Whether the callable names this parameter. A `**kwargs` does not count."""
         return name in self._named

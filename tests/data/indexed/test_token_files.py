@@ -181,14 +181,13 @@ def test_a_file_or_an_index_cut_in_half_is_not_taken_for_another_width(folder, r
 def test_what_may_be_a_mistake_is_said(tmp_path, folder, read, logged):
     datatrove(folder / "train", [[1, 2], [], [3]])
     datatrove(folder / "val", DOCUMENTS)
-    (folder / "val.ds.metadata").write_text(f"llama\n{TOKENS}\n1 kT")
     (folder / "unused.npy").write_bytes(bytes(4000))
     (folder / "unused.csv.gz").write_bytes(gzip.compress(b""))
     (folder / "void.bin").write_bytes(np.pad(np.array([20240520, 1, 0], "<i4"), (0, 253)).tobytes())
     llmc(folder / "with", DOCUMENTS)
     llmc(folder / "without", [[1, 2, 3]])
-    assert len(read(folder, eod_id=EOD)) == 3 + 2 * len(DOCUMENTS) + 1
-    for words in ("named train and val", "1 documents are empty", "'llama'", "no document in", "does not occur in"):
+    assert len(read(folder, eod_id=EOD)) == 3 + len(DOCUMENTS) + 1
+    for words in ("named for another split", "1 documents are empty", "no document in", "does not occur in"):
         assert sum(words in message for message in logged) == 1, words
     with pytest.raises(EmptyDataError):
         read(folder / "unused.npy")
@@ -304,7 +303,12 @@ def everything(cfg, split="train"):
 
 
 @pytest.mark.parametrize(
-    "overrides", [["data.split=[3,1]"], ["data=blend"], ["data=gpt", "data.split=[3,1]", "data.eod_mask_loss=true"]]
+    "overrides",
+    [
+        ["data.split=[3,1]", "data.split_by=position"],
+        ["data=blend"],
+        ["data=gpt", "data.split=[3,1]", "data.eod_mask_loss=true"],
+    ],
 )
 def test_loaders_give_the_batches_of_our_own_format_and_a_state_moves_between(mixed, overrides):
     with hp.build_dataloader(mixed("ours", *overrides)) as loader:
@@ -330,16 +334,15 @@ def test_exclude_hash_splits_and_gpt_take_them_from_a_store_as_our_own_from_a_di
         assert everything(mixed(url, *overrides, *store.overrides), "valid") == wanted != []
 
 
-def test_gpt_says_when_its_corpora_name_other_tokenizers_or_end_in_another_token(tmp_path, folder, logged):
+def test_gpt_says_when_its_corpora_end_in_another_token(tmp_path, folder, logged):
     paths = [folder / "a.ds", folder / "b.ds"]
     for path in paths:
         datatrove(path.with_suffix(""), DOCUMENTS)
     options = {"path": paths, "seq_len": 32, "eod_mask_loss": True, "cache_dir": str(tmp_path / "cache")}
     build_gpt_dataset(eod_id=EOD, **options)
     assert not logged
-    (folder / "b.ds.metadata").write_text(f"llama|2\n{TOKENS}\n1 kT")
     build_gpt_dataset(eod_id=2, **options)
-    assert len(logged) == 2 and "'llama'" in logged[0] and f"all end in {EOD}" in logged[1]
+    assert len(logged) == 1 and f"all end in {EOD}" in logged[0]
 
 
 def test_a_state_is_refused_after_the_documents_are_cut_otherwise(mixed):

@@ -9,12 +9,14 @@ from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.batching.token_constructor import build_constructor
 from hyper_parallel.data.blend import BlendDataset
-from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.planner import Planner
-from tests.corpus import Measured, Unmeasured, make_loader, rows_of, run_job, some_lengths, take_steps
+from tests.corpus import Measured, Unmeasured, make_loader, rows_of, run_job, some_lengths, take_steps, tokens_of
+from tests.shards import documents, tokens_in, write_shard
 
 LENGTHS = some_lengths(90, 40)
 EDGES = np.cumsum([0, *LENGTHS])
@@ -111,3 +113,42 @@ def test_a_row_that_shared_a_prefix_with_an_excluded_sample_holds_that_prefix_it
     (batch,) = loader
     assert batch["packing_length"].tolist() == [8] and batch["num_items_in_batch"] == 10
     assert (loader.stats.tokens, loader.stats.shared_tokens, loader.stats.padding) == (12, 4, 8)
+
+
+@pytest.fixture
+def versions(tmp_path, monkeypatch):
+    """Gives the tokens that these lists remove from two sources, whose files differ only in their top folder."""
+    monkeypatch.chdir(tmp_path)
+    for shard, name in enumerate(["v1", "v2"]):
+        (tmp_path / name / "train").mkdir(parents=True)
+        write_shard(tmp_path / name / "train/part", documents("a", shard))
+
+    def removed(on_unmatched="raise", **lists):
+        limits = {name: read_limits(name, exclude=own, on_unmatched=on_unmatched) for name, own in lists.items()}
+        blend = BlendDataset({name: IndexedDataset(name) for name in ("v1", "v2")}, limits=limits)
+        return sorted({*tokens_in("a", [0, 1])} - {*tokens_of(take_steps(make_loader(blend)))})
+
+    return removed
+
+
+def test_an_entry_removes_its_own_document_whatever_its_source_is_called_and_in_whichever_list(versions):
+    entry, document = {"file": "v1/train/part.bin", "record": 2}, documents("a", 0)[1]
+    assert versions(v1=[entry | {"source": "renamed"}]) == document
+    assert versions(v2=[entry | {"source": "v1"}]) == document
+    assert versions(v1=[entry], v2=[entry]) == document
+
+
+@pytest.mark.parametrize(
+    ("file", "record"), [("v1/train/part.bin", 2), ("/moved/train/part.bin", 2), ("v2/train/part.bin", 99), (None, 2)]
+)
+def test_an_entry_that_names_no_document_of_its_source_is_refused(versions, file, record):
+    entries = [{"file": file, "record": record}]
+    with pytest.raises(ConfigError, match=r"1 of the entries of data.sources.v2.exclude name nothing.*on_unmatched"):
+        versions(v2=entries)
+    assert versions("skip", v2=entries) == []
+
+
+def test_an_entry_that_fits_a_file_of_each_of_two_sources_is_refused(versions):
+    entries = [{"file": "train/part.bin", "record": 2}]
+    with pytest.raises(ConfigError, match=r"may mean .*v1/train/part.bin or .*v2/train/part.bin"):
+        versions(v1=entries, v2=entries)

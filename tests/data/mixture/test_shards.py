@@ -9,6 +9,7 @@ from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.mixture.exclusion import read_limits
+from hyper_parallel.data.splits import ByPosition
 from tests.corpus import make_loader, run_job, take_steps, tokens_of
 from tests.shards import KINDS, SHARD_SPAN, documents, open_source, tokens_in, write_shard, write_shards
 
@@ -85,9 +86,9 @@ def test_an_edited_shard_and_data_that_shares_nothing_are_refused(folder, kind, 
 
 def test_under_a_split_by_position_no_shard_may_go(folder):
     def make(count):
-        return lambda: IndexedDataset([str(folder / f"a{shard}") for shard in range(count)], split=[9, 1])
+        return lambda: IndexedDataset([str(folder / f"a{shard}") for shard in range(count)], split=ByPosition([9, 1]))
 
-    with pytest.raises(StateError, match=r"other data.*split_by=hash"):
+    with pytest.raises(StateError, match=r"other data.*split_by=position"):
         run_job(make(3), state=run_job(make(4), most=1)[1])
 
 
@@ -107,13 +108,12 @@ def test_excluded_documents_and_files_do_not_come_from_that_step_on(folder, kind
     entries = [
         {"file": str(folder / file_of(kind, "a1")), "record": 5, "source": "data", "start": 0},
         {"file": file_of(kind, "a2")},
-        {"file": file_of(kind, "a0"), "record": 99},
     ]
     (tmp_path / "bad.jsonl").write_text("\n".join(map(json.dumps, entries)) + "\n\n")
     head, state = run_job(source(folder, kind), most=2)
     tail = tokens_of(run_job(source(folder, kind, exclude=tmp_path / "bad.jsonl"), state=state)[0])
     assert tail == sorted({*tokens_in("a", [0, 1, 3])} - {*documents("a", 1)[4], *tokens_of(head)})
-    assert "1 of the entries of data.exclude name nothing" in logged[-2] and "3 entries" in logged[-1]
+    assert "2 entries" in logged[-1]
 
 
 @pytest.mark.parametrize(

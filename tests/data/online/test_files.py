@@ -15,6 +15,7 @@ from hyper_parallel.data.online.blocks import ReadOptions
 from hyper_parallel.data.online.files import FileBlock, RecordFiles
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.splits import split_paths
+from hyper_parallel.data.storage import Storage
 from tests.data.online.reading import raw_records, read, save, texts
 from tests.object_store import store as store
 
@@ -89,11 +90,10 @@ def test_a_list_keeps_its_order_and_refuses_gaps_and_repeats(tmp_path):
         RecordFiles([a, tmp_path])
 
 
-def test_files_named_for_different_splits_draw_a_warning(tmp_path, caplog):
+def test_a_folders_held_out_files_are_left_out_and_named(tmp_path, caplog):
     save(tmp_path, "train-0.txt", "a")
     save(tmp_path, "test-0.txt", "b")
-    RecordFiles(tmp_path)
-    assert "named test and train as one dataset" in caplog.text
+    assert texts(tmp_path) == ["a"] and "left out 1 files that are named for another split" in caplog.text
 
 
 def test_folders_saved_by_datasets_give_their_rows_and_keep_splits_apart(tmp_path):
@@ -112,11 +112,12 @@ def test_folders_saved_by_datasets_give_their_rows_and_keep_splits_apart(tmp_pat
 
 
 def test_moving_keeps_the_fingerprint_and_touching_changes_the_cache_key(tmp_path):
-    path = save(tmp_path, "a.csv", "text\na\n")
+    (tmp_path / "old").mkdir()
+    path = save(tmp_path / "old", "a.csv", "text\na\n")
     before = RecordFiles(path)
     fingerprint, key = before.fingerprint(), before.cache_key()
     assert RecordFiles(path, csv_quotes=False).fingerprint() != fingerprint
-    moved = shutil.move(path, tmp_path / "b.csv")
+    moved = shutil.move(tmp_path / "old", tmp_path / "new") / "a.csv"
     assert RecordFiles(moved).cache_key() == key
     os.utime(moved, ns=(1, 1))
     assert RecordFiles(moved).fingerprint() == fingerprint
@@ -161,7 +162,7 @@ def test_an_object_store_gives_the_same_blocks_and_records_as_a_disk(tmp_path, s
     assert "".join(records[index]["text"] for index in range(len(records))) == "abcdefgefg"
 
 
-def test_a_new_read_option_changes_no_fingerprint_until_it_is_set(tmp_path):
+def test_a_new_read_option_changes_no_fingerprint_until_it_is_set(tmp_path, monkeypatch):
     @dataclass(frozen=True)
     class LaterOptions(ReadOptions):
         encoding: str = "utf-8"
@@ -172,7 +173,7 @@ def test_a_new_read_option_changes_no_fingerprint_until_it_is_set(tmp_path):
         return files.fingerprint(), files.cache_key()
 
     path = save(tmp_path, "a.csv", "text\na\n")
-    os.utime(path, ns=(1, 1))
+    monkeypatch.setattr(Storage, "version", lambda *_: "1")
     released = "3ec61f475130bd37ec9183b1", "ae715dddabb43ae3dc8fe706"
     assert (RecordFiles(path).fingerprint(), RecordFiles(path).cache_key()) == keys() == released
     assert not set(keys(encoding="latin-1")) & set(released)

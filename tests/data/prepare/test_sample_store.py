@@ -89,9 +89,9 @@ def test_an_entry_is_built_once_and_has_splits_origins_and_shards(tmp_path, logg
         pickle.loads(pickle.dumps(open_pairs(tmp_path, split=[3, 1], split_name="valid"))),
     )
     assert sum("Tokenising" in line for line in logged) == 1
-    assert [valid[at]["number"] for at in range(len(valid))] == list(range(19, 25))
-    assert [valid.origin(at)[:2] for at in (1, 2)] == [(str(first), 20), (str(second), 1)]
-    assert whole.shards()[:2] == ([str(first), str(second)], [20, 4]) and valid.shards() is None
+    assert [valid[at]["number"] for at in range(len(valid))] == [16, 17, 18, 19, 20, 24]
+    assert [valid.origin(at)[:2] for at in (4, 5)] == [(str(first), 20), (str(second), 4)]
+    assert whole.shards()[:2] == ([str(first), str(second)], [20, 4]) and valid.shards().sizes == [5, 1]
     shards = whole.shards().identify()
     first.unlink()
     assert open_pairs(tmp_path).shards().identify() == shards[1:]

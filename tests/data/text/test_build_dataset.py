@@ -108,15 +108,14 @@ def test_an_edit_that_keeps_the_size_and_escapes_the_sample_is_not_served_stale(
     assert build(path=path, data_transform=Words())[500]["input_ids"][0] == int(texts[500].split()[0])
 
 
-@pytest.mark.parametrize("copy", [shutil.copy2, shutil.copyfile])
-def test_a_moved_corpus_keeps_its_fingerprint_and_is_named_where_it_is_now(build, tmp_path, copy):
-    path = write_records(tmp_path / "a.jsonl", TEXTS)
-    os.utime(path, (1, 1))
-    before = build(path=path, data_transform=Words())
-    after = build(path=copy(path, tmp_path / "b.jsonl"), data_transform=Words())
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+def test_a_moved_corpus_keeps_its_fingerprint_and_is_named_where_it_is_now(build, tmp_path, move):
+    (tmp_path / "a").mkdir()
+    before = build(path=write_records(tmp_path / "a/a.jsonl", TEXTS), data_transform=Words())
+    after = build(path=move(tmp_path / "a", tmp_path / "b"), data_transform=Words())
     assert after.fingerprint() == before.fingerprint()
-    assert after.origin(4) == (str(tmp_path / "b.jsonl"), 5, None)
-    assert entries(tmp_path) == (1 if copy is shutil.copy2 else 2)
+    assert after.origin(4) == (str(tmp_path / "b/a.jsonl"), 5, None)
+    assert entries(tmp_path) == (1 if move is shutil.move else 2)
 
 
 def test_a_cache_made_by_skipping_does_not_hide_bad_records_later(build, tmp_path):

@@ -304,3 +304,20 @@ def test_what_would_be_said_of_the_records_is_a_warning(verify, tmp_path, tokeni
     assert (
         counts(summary) == [("warning", "misread", 1)] and "response and solution" in summary["findings"][0]["detail"]
     )
+
+
+def test_the_whole_recipe_is_judged(verify, tmp_path):
+    pair = write_pair(tmp_path / "pair", [[1, 2, 3], [1] * 30, [1, 2]])
+    options, phases = (
+        [f"data.path={pair}", "packing.seq_len=32", "packing.oversized=error"],
+        "phases=[{start:9,seq_len:8}]",
+    )
+    assert verify(*options)["fit"] and counts(verify(*options, phases)) == [("error", "too_long", 1)]
+    assert verify(*options, phases, "data.exclude=[{file:pair.bin,record:2}]")["findings"] == []
+    for more, cause in (
+        (["data.exclude=[{file:other.bin}]"], "name nothing"),
+        (["data.max_passes=1", "train.max_tokens=1000"], "cannot be met"),
+        ([f"++data.path={{train:{pair},valid:{pair}}}"], "held-out data would be trained on"),
+    ):
+        (finding,) = verify(*options, *more)["findings"]
+        assert finding["kind"] == "refused" and cause in finding["examples"][0]

@@ -1,0 +1,121 @@
+"""Refuses a recipe in which a file is both trained on and held out, or is trained on through two sources."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from itertools import combinations, product
+from typing import Any, NamedTuple
+
+from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
+from hyper_parallel.data.dataset import Dataset
+from hyper_parallel.data.errors import ConfigError, EmptySplitError, UserError
+from hyper_parallel.data.held_out import entries_of
+from hyper_parallel.data.indexed.pairs import find_pairs
+from hyper_parallel.data.indexed.token_files import TokenOptions
+from hyper_parallel.data.mixture.exclusion import files_named
+from hyper_parallel.data.online.listing import find_files
+from hyper_parallel.data.registry import DATASET_REGISTRY
+from hyper_parallel.data.splits import split_paths, split_shares
+from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.storage.paths import full_name, is_remote, spelled_length
+from hyper_parallel.trainer.config.data import DatasetConfig
+
+_TOKENS, _RECORDS = ("indexed", "gpt"), ("text", "chat", "preference", "stream", "omni")
+
+
+class _Claim(NamedTuple):
+    """The documents that one split of one source takes from its files.
+
+    shares: the part of each file that it takes, in [0, 1].
+    rule: how it finds that part. Shares that do not meet are different documents only under the same rule.
+    reading: the options that make documents of a record. Under others, the same record gives other documents.
+    """
+
+    source: str | None
+    split_name: str
+    kind: str
+    options: dict[str, Any]
+    entries: list[str]
+    shares: tuple[float, float]
+    rule: Any
+    reading: Any
+
+    def __str__(self) -> str:
+        return f"the {self.split_name} split of " + ("data" if self.source is None else f"data.sources.{self.source}")
+
+
+def check_overlap(
+    configs: Mapping[Any, DatasetConfig],
+    split_by: Mapping[Any, str | None],
+    opened: Mapping[Any, Dataset],
+    storage: Storage,
+) -> None:
+    """The mappings go by source name, which is None for a lone dataset. `opened` has the sources that are trained on.
+
+    Files are listed only where one path lies inside another, and no record is read.
+    """
+    claims = [claim for name, config in configs.items() for claim in _claims(name, config, split_by[name])]
+    claims = [claim for claim in claims if claim.split_name != "train" or claim.source in opened]
+    claims.sort(key=lambda claim: claim.split_name != "train")
+    roots = [{_real(full_name(entry)[: spelled_length(entry)]) for entry in claim.entries} for claim in claims]
+    listed = cache(lambda number: _files(claims[number], opened, storage))
+    for (first, trained), (second, other) in combinations(enumerate(claims), 2):
+        if (
+            trained.split_name != "train"
+            or not _may_meet(trained, other)
+            or not _are_nested(roots[first], roots[second])
+        ):
+            continue
+        if shared := sorted(listed(first) & listed(second)):
+            files = shared[0] if len(shared) == 1 else f"{len(shared):,} files, such as {shared[0]}"
+            effect = "they would be repeated" if other.split_name == "train" else "held-out data would be trained on"
+            raise ConfigError(
+                f"Both {trained} and {other} take the same documents from {files}, so {effect}. Give them different "
+                "files, or parts of one data.split. If you mean it, set data.allow_overlap=true."
+            )
+
+
+def _claims(name: str | None, config: DatasetConfig, split_by: str | None) -> Iterator[_Claim]:
+    options = config.target.arguments
+    kind = next((each for each in _TOKENS + _RECORDS if DATASET_REGISTRY.get(each) is config.target.callable), None)
+    if kind is None or options.get("path") is None:
+        return
+    rule = {
+        None: kind == "stream",
+        "position": (kind == "stream", options["path"]),
+        "hash": (kind == "stream" or not options.get("cache", True), "hash"),
+    }[split_by]
+    reading = options.get("text_key"), options.get("keys") or None, config.to_dict()["data_transform"]
+    for split_name in ONLINE_SPLIT_NAMES:
+        with suppress(EmptySplitError):
+            path, *split = split_paths(options["path"], options.get("split"), split_name)
+            yield _Claim(name, split_name, kind, options, entries_of(path), split_shares(*split), rule, reading)
+
+
+def _may_meet(one: _Claim, other: _Claim) -> bool:
+    are_apart = one.rule == other.rule and max(one.shares[0], other.shares[0]) >= min(one.shares[1], other.shares[1])
+    return not are_apart and one.reading == other.reading
+
+
+def _are_nested(roots: set[str], others: set[str]) -> bool:
+    """Whether one of these paths begins with one of the others, or the other way round."""
+    return any(root.startswith(other) or other.startswith(root) for root, other in product(roots, others))
+
+
+def _files(claim: _Claim, opened: Mapping[Any, Dataset], storage: Storage) -> set[str]:
+    options, files = claim.options, []
+    for entry in claim.entries:
+        with suppress(UserError):  # it is reported when that split is opened
+            if claim.kind in _TOKENS:
+                tokens = TokenOptions(options.get("token_dtype"), options.get("eod_id"), claim.kind == "gpt")
+                files += [pair.bin.path for pair in find_pairs(entry, storage, token_options=tokens)]
+            else:
+                files += [file.path for file in find_files(entry, storage, document=options.get("document", "line"))]
+    exclude = opened[claim.source].source_limits.exclude if claim.split_name == "train" else ()
+    excluded = {file for entry in exclude if not entry.record for file in files_named(entry.file, files)}
+    return {_real(file) for file in files if file not in excluded}
+
+
+def _real(path: str) -> str:
+    return path if is_remote(path) else os.path.realpath(path)

@@ -103,5 +103,3 @@ hydra:
   callbacks:
     credential_guard:
       _target_: hyper_parallel.tasks.cli.CredentialGuard
-    record_guard:
-      _target_: hyper_parallel.tasks.cli.RecordGuard

@@ -46,7 +46,7 @@ class Bigram(torch.nn.Module):
         self.fails = failing_rank is not None and failing_rank == int(os.environ.get("RANK", 0))
 
     def forward(self, input_ids, **_):
-        if self.fails:
+        if self.fails and torch.is_grad_enabled():  # the proof runs with no gradient
             raise DataError("row 17 of a.jsonl is unusable.")
         return self.layers(input_ids)
 

@@ -174,9 +174,16 @@ def _free_file(cache: Path) -> int:
 
 
 _CAP, _TRASH = ".cap", ".trash"
-# `cache_dir` may hold a user's files too. Entries without an inventory are known by their kind and their hash.
-_KINDS = "compared|demo|gpt|objects|omni|plans|prepared|records|samples|splits|tokens"
-_ENTRY = re.compile(rf"({_KINDS})/(.*-)?[0-9a-f]{{16,}}")
+_KINDS = "compared|gpt|objects|omni|plans|prepared|records|samples|splits|tokens"
+_ENTRY = re.compile(rf"demo/.*|({_KINDS})/(.*-)?[0-9a-f]{{16,}}")
+# The first release wrote no inventory. Its entries are known by their files.
+_FIRST_FILES = {
+    "gpt": r"\w+\.npy",
+    "objects": r"copy-.*",
+    "omni": r"(columns|places|spans)\.npy|summary\.json",
+    "prepared": r"\.receipts|manifest\.json|prepared-\d+-\d+\.\w+",
+    "records": r"index|records",
+}
 
 # For each cache: the bytes that this process has added since it last measured it.
 _added: dict[Path, float] = {}
@@ -197,12 +204,23 @@ def list_entries(cache: Path) -> list[CacheEntry]:
     for path in cache.glob("[!.]*/*"):
         name = f"{path.parent.name}/{path.name.removeprefix('.').removesuffix('.partial')}"
         with suppress(FileNotFoundError, PermissionError):  # just finished or removed, or another user's
-            if path.is_dir() and not path.is_symlink() and (_ENTRY.fullmatch(name) or (path / INVENTORY).exists()):
+            if path.is_dir() and not path.is_symlink() and _is_entry(path, name):
                 files = [Path(folder, file) for folder, _, names in os.walk(path) for file in names]
                 entries.append(
                     CacheEntry(path, name, sum(file.lstat().st_size for file in files), path.stat().st_mtime)
                 )
     return sorted(entries, key=lambda entry: entry.used)
+
+
+def _is_entry(path: Path, name: str) -> bool:
+    """Whether a build made the folder. `cache_dir` may hold a user's folders too, under any name."""
+    if not _ENTRY.fullmatch(name):
+        return False
+    is_partial = path.name.startswith(".") and path.name.endswith(".partial")
+    if is_partial or (path / INVENTORY).exists():
+        return True
+    pattern, files = _FIRST_FILES.get(path.parent.name), os.listdir(path)
+    return bool(pattern and files and all(re.fullmatch(pattern, file) for file in files))
 
 
 def prune(cache: Path, keep_bytes: float = math.inf, unused_seconds: float = math.inf) -> tuple[list[CacheEntry], int]:
@@ -218,7 +236,7 @@ def prune(cache: Path, keep_bytes: float = math.inf, unused_seconds: float = mat
                     entry.path.rename(trash / uuid.uuid4().hex)
                     removed.append(entry)
                 left -= entry.size
-    for folder in trash.glob("*"):
+    for folder in trash.glob("[0-9a-f]" * 32):
         shutil.rmtree(folder, ignore_errors=True)
     return removed, left
 

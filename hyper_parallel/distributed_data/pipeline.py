@@ -208,6 +208,23 @@ def _unwrap(result: Any) -> Any:
     return result
 
 
+def worker_exit_code(loader: StatefulDataLoader) -> int:
+    """The exit code of a worker that has died, or 0."""
+    return next((code for worker in getattr(loader._iterator, "_workers", ()) if (code := worker.exitcode)), 0)
+
+
+def abandon_workers(loader: StatefulDataLoader) -> None:
+    """Kill the workers and close their pipe, so that whoever waits for a result fails at once.
+
+    A worker that dies while it sends a result leaves half of it in the pipe, and its reader would wait for ever.
+    """
+    iterator: Any = loader._iterator
+    for worker in getattr(iterator, "_workers", ()):
+        worker.kill()
+    if hasattr(iterator, "_worker_result_queue"):
+        iterator._worker_result_queue._writer.close()
+
+
 def stop_workers(loader: StatefulDataLoader) -> None:
     iterator, loader._iterator = loader._iterator, None
     loader.sampler.jobs = ()

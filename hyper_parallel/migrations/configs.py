@@ -16,6 +16,14 @@ def migrate_packing(section: dict[str, Any]) -> dict[str, Any]:
     return section | {"default_seq_len": section.get("seq_len"), "oversized": section.get("oversized") or "cut"}
 
 
+def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A whole saved config, as this release would have written those settings."""
+    return config | {
+        "dataloader": migrate_dataloader(config["dataloader"]),
+        "packing": migrate_packing(config["packing"]),
+    }
+
+
 def settings_of(values: Mapping[str, Any]) -> dict[str, Any]:
     """The settings in a state's `read_values`. Up to version 2, an unset `packing.oversized` meant `cut`."""
     settings = dict(values["settings"])

@@ -7,6 +7,8 @@ import sys
 import traceback
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,19 +19,29 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override, setup_globals
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hyper_parallel.data.disk import atomic_file, disk_errors, locked_folder
 from hyper_parallel.data.errors import ConfigError, UserError
-from hyper_parallel.data.logger import enable_logging, global_rank, logger, printable
+from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.data.logger import enable_logging, global_rank, printable
 from hyper_parallel.data.storage.paths import check_no_credentials, redact
 from hyper_parallel.distributed_data.slurm import step_task
-from hyper_parallel.trainer.config import composition
+from hyper_parallel.trainer.config import composition, secrets
 from hyper_parallel.trainer.config.composition import explain
-from hyper_parallel.trainer.config.target import Target, plain
+from hyper_parallel.trainer.config.target import Target
 from hyper_parallel.trainer.launch.ranks import connect, launched_ranks, share_text
-from hyper_parallel.trainer.run_folder import accept_job, use_run_folder, when_accepted
+from hyper_parallel.trainer.run_folder import (
+    RECORD,
+    RunRecord,
+    accept_job,
+    check_is_ours,
+    folder_for,
+    model_digest,
+    use_run_folder,
+    when_accepted,
+)
 
 JobSummary = dict[str, Any]
 
@@ -46,7 +58,7 @@ def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
 
     @hydra.main(config_path=config_path, config_name="config", version_base="1.3")
     def job(cfg: DictConfig) -> JobSummary:
-        summary = _run_reporting(cfg)
+        summary = _run_reporting(cfg, is_merged=False)
         exit_codes.append(summary.get("exit_code", 0))
         # A sweep goes on after a failed job, but not after a signal.
         if exit_codes[-1] in _STOPPED:
@@ -60,10 +72,13 @@ def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
         environment[TRACEBACK_VARIABLE] = "1"
     with env_override(environment):
         try:
-            sys.argv[1:] = _overrides_first(sys.argv[1:])
+            arguments, variables = secrets.move_to_environment(_overrides_first(sys.argv[1:]))
+            composition.check_no_group_is_added(arguments)
+            # Hydra would write `.hydra` before any check, and with the secrets. The job writes it once it is accepted.
+            sys.argv[1:] = ["hydra.output_subdir=null", *arguments]
             # The default folder is named by this time, so Hydra makes the same one on each rank and after a restart.
-            started = share_text("started", f"{datetime.now():%Y-%m-%d/%H-%M-%S-%f}")
-            with env_override({"HYPER_PARALLEL_STARTED": started}):
+            started = share_text("started", _first_start(arguments))
+            with env_override({"HYPER_PARALLEL_STARTED": started, **variables}):
                 job()
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
@@ -84,8 +99,29 @@ def _overrides_first(arguments: list[str]) -> list[str]:
     return sorted(arguments, key=lambda argument: argument not in (*parsed.overrides, *others))
 
 
+def _first_start(arguments: list[str]) -> str:
+    """The time that names the default folder: now, or after a Slurm requeue, when the job first ran this command."""
+    now, job = f"{datetime.now():%Y-%m-%d/%H-%M-%S-%f}", os.environ.get("SLURM_JOB_ID")
+    has_folder = any(each.startswith(("hydra.run.dir=", "hydra.sweep.dir=")) for each in arguments)
+    if job is None or has_folder or (launched_ranks() is not None and global_rank() != 0):
+        return now
+    path = Path("outputs", ".slurm", f"{job}-{fingerprint(os.environ.get('SLURM_CLUSTER_NAME'), arguments)}.json")
+    starts: dict[str, list[str]] = {}
+    with suppress(OSError, ValueError):
+        starts = json.loads(path.read_bytes())
+    # A script may run one command several times. Each goes on in the folder that it had before the requeue.
+    earlier = max(starts.values(), key=len, default=[])
+    own = starts.setdefault(os.environ.get("SLURM_RESTART_COUNT", "0"), [])
+    own.append(earlier[len(own)] if len(own) < len(earlier) else now)
+    with suppress(OSError):  # the default folder cannot be made either, and Hydra says so if it is wanted
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(path) as partial:
+            partial.write_text(json.dumps(starts))
+    return own[-1]
+
+
 class CredentialGuard(Callback):
-    """Refuses a credential before Hydra prints the overrides or saves the config."""
+    """Refuses a store's credential before Hydra prints the overrides, and keeps secrets out of `multirun.yaml`."""
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
         try:
@@ -94,41 +130,53 @@ class CredentialGuard(Callback):
             # Hydra turns a callback's exception into a warning.
             sys.exit(describe_error(error))
 
-    on_multirun_start = on_run_start
-
-
-class RecordGuard(Callback):
-    """Stops Hydra from overwriting an earlier job's `.hydra` folder. This job writes it once it is accepted."""
-
-    def on_run_start(self, config: DictConfig, **_: Any) -> None:
-        with suppress(OmegaConfBaseException):  # Hydra reports a folder that does not resolve
-            if config.hydra.output_subdir == ".hydra" and Path(config.hydra.run.dir, ".hydra").is_dir():
-                config.hydra.output_subdir = None
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        self.on_run_start(config)
+        # These values are only saved, as each job composes its own config.
+        for key, value in secrets.values_in(OmegaConf.to_container(config)):
+            if (key[0] != "hydra" or key[1] == "job") and secrets.is_literal_secret(key, value):
+                reduce(getitem, key[:-1], config)[key[-1]] = MISSING
 
 
 def run_job(cfg: DictConfig, folder: str | Path) -> JobSummary:
-    """Run the task in this process. Rank 0 writes the resolved config before it and its summary afterwards."""
+    """Run the task in this process. Rank 0 writes the config before it and its summary afterwards.
+
+    A job that resumes a run has that run's settings, except those that `cfg` overrides.
+    """
+    from hyper_parallel.trainer.run_settings import resumed_config
+
+    cfg = resumed_config(cfg, Path(folder))
+    secrets.remember(cfg)
+    return _run_task(cfg, Path(folder))
+
+
+def _run_task(cfg: DictConfig, folder: Path) -> JobSummary:
     task = _task(cfg)
-    with use_run_folder(folder) as folder:
+    with use_run_folder(folder_for(task.to_dict()["_target_"], folder)) as folder:
         if global_rank() != 0:
             return {} if _is_single_process(task) else task.build(args=cfg) or {}
+        check_is_ours(folder)
         with locked_folder(folder, "hydra.run.dir"), when_accepted(lambda: _begin_record(cfg, folder)):
             earlier = _read_summary(path := folder / "summary.json")
             if not (getattr(task.callable, "checks_first", False) and (folder / "config.yaml").exists()):
                 accept_job()
             summary = task.build(args=cfg) or {}
             kept = earlier if _adds_nothing(summary, earlier) else summary
-            _write(path, json.dumps(kept, indent=2, default=str) + "\n")
+            texts = {key: secrets.scrub(text) for key, text in secrets.values_in(kept) if isinstance(text, str)}
+            _write(path, json.dumps(secrets.replace_values(kept, texts), indent=2, default=str) + "\n")
         return summary
 
 
 def _begin_record(cfg: DictConfig, folder: Path) -> None:
-    _write(folder / "config.yaml", OmegaConf.to_yaml(plain(cfg, "")))
+    _write(folder / "config.yaml", OmegaConf.to_yaml(secrets.without_secrets(secrets.resolve_public(cfg))))
+    _write(folder / RECORD, json.dumps(RunRecord(composition.overridden_keys(cfg), model_digest(cfg))._asdict()))
     (folder / "summary.json").unlink(missing_ok=True)
     whole: Any = HydraConfig.instance().cfg
-    if whole is not None and whole.hydra.output_subdir is None and (folder / ".hydra").is_dir():
-        for name, part in {"config": cfg, "hydra": whole, "overrides": whole.hydra.overrides.task}.items():
-            _write(folder / ".hydra" / f"{name}.yaml", OmegaConf.to_yaml(part))
+    if whole is not None and whole.hydra.output_subdir is None:
+        for name, part in {"config": cfg, "hydra": whole}.items():
+            hidden = secrets.without_secrets(OmegaConf.to_container(part, enum_to_str=True))
+            _write(folder / ".hydra" / f"{name}.yaml", OmegaConf.to_yaml(hidden))
+        _write(folder / ".hydra" / "overrides.yaml", OmegaConf.to_yaml(whole.hydra.overrides.task))
 
 
 def _read_summary(path: Path) -> JobSummary:
@@ -143,23 +191,30 @@ def _adds_nothing(summary: JobSummary, earlier: JobSummary) -> bool:
     return bool(has_finished) and (summary.get("steps"), summary.get("step")) == (0, earlier["step"])
 
 
-def _run_reporting(cfg: DictConfig) -> JobSummary:
-    """Run one Hydra job. A failure is printed, and returned as the summary's `exit_code`."""
+def _run_reporting(cfg: DictConfig, is_merged: bool) -> JobSummary:
+    """Run one Hydra job. A failure is printed, and returned as the summary's `exit_code`.
+
+    is_merged: `cfg` has the settings of the run that it resumes already.
+    """
     try:
         from hyper_parallel.trainer.build import check_config  # imports torch, which --help does not need
+        from hyper_parallel.trainer.run_settings import resumed_config
 
         enable_logging()
-        check_config(cfg)
         hydra_config: Any = HydraConfig.get()
         folder = share_text(f"folder/{hydra_config.job.get('num', 0)}", hydra_config.runtime.output_dir)
+        if not is_merged:
+            composition.set_overridden_keys(cfg, composition.keys_of(hydra_config.overrides.task))
+            cfg = resumed_config(cfg, Path(folder))
+        secrets.remember(cfg)
+        check_config(cfg)
         nproc, ranks = cfg.launcher.nproc, launched_ranks()
         if ranks is None and nproc > 1 and not _is_single_process(_task(cfg)):
             return _run_on_ranks(cfg, nproc)
         if ranks is not None and nproc not in (1, ranks):
             starter = "srun" if step_task().total == ranks else "torchrun"
             raise ConfigError(f"launcher.nproc={nproc}, but {starter} has started {ranks} ranks. Leave it out.")
-        _warn_if_requeued(cfg, folder)
-        summary = run_job(cfg, folder)
+        summary = _run_task(cfg, Path(folder))
         if summary.get("exit_code") in _STOPPED:
             # Wait for rank 0's summary: once one rank has exited with an error code, the launcher ends the others.
             share_text("stopped", "")
@@ -169,15 +224,6 @@ def _run_reporting(cfg: DictConfig) -> JobSummary:
         if launched_ranks() is not None:
             _leave(1)
         return {"exit_code": 1}
-
-
-def _warn_if_requeued(cfg: DictConfig, folder: str) -> None:
-    is_new = os.environ.get("HYPER_PARALLEL_STARTED", "\0") in folder and cfg.task._target_.endswith(".train.run")
-    if is_new and os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and global_rank() == 0:
-        logger.warning(
-            "Slurm has requeued this job, but its run folder is new, so what it trained before is not resumed. "
-            "Set hydra.run.dir=outputs/$SLURM_JOB_ID."
-        )
 
 
 def _run_on_ranks(cfg: DictConfig, nproc: int) -> JobSummary:
@@ -204,7 +250,7 @@ def _run_rank(cfg: DictConfig, hydra_config: DictConfig) -> JobSummary:
     composition.register()
     HydraConfig.instance().set_config(hydra_config)
     try:
-        summary = _run_reporting(cfg)
+        summary = _run_reporting(cfg, is_merged=True)
     except KeyboardInterrupt:
         _leave(128 + signal.SIGINT)
     if summary.get("exit_code") in _STOPPED:
@@ -230,16 +276,18 @@ def _is_single_process(task: Target[Any]) -> bool:
 
 
 def _write(path: Path, text: str) -> None:
-    with disk_errors(path, "hydra.run.dir"), atomic_file(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+    with disk_errors(path, "hydra.run.dir"):
+        path.parent.mkdir(exist_ok=True)
+        with atomic_file(path) as partial:
+            partial.write_text(text, encoding="utf-8")
 
 
 def describe_error(error: BaseException, mistakes: tuple[type[BaseException], ...] = CONFIG_ERRORS) -> str:
     """The text to print: a short message for one of the user's `mistakes`, and a traceback for any other error."""
     if not isinstance(error, mistakes) or os.environ.get(TRACEBACK_VARIABLE):
-        return printable("".join(traceback.format_exception(error)).rstrip())
+        return printable(secrets.scrub("".join(traceback.format_exception(error)).rstrip()))
     text = str(explain(error) if isinstance(error, HydraException | OmegaConfBaseException) else error)
-    return f"Error: {printable(redact(text.strip()))}"
+    return f"Error: {printable(redact(secrets.scrub(text.strip())))}"
 
 
 def report_error(error: BaseException, mistakes: tuple[type[BaseException], ...] = CONFIG_ERRORS) -> None:

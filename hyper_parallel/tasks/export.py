@@ -17,6 +17,7 @@ from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_templ
 from hyper_parallel.data.vocabulary import is_tokenizer
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.config.data import configured_template, configured_tokenizer
+from hyper_parallel.trainer.run_folder import check_model_is_ours, mark_exported
 from hyper_parallel.trainer.serving import keep_chat_template, trained_template
 
 
@@ -34,6 +35,8 @@ def export_model(model: Any, folder: Path, args: Any, dataset: Dataset, weights:
             _save_processor(processor, partial)
         elif tokenizer is not None:
             tokenizer.save_pretrained(partial)
+        mark_exported(partial)
+        check_model_is_ours(folder.parent)
         with suppress(FileNotFoundError):
             folder.rename(old)
         publish({partial: folder})

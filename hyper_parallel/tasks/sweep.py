@@ -3,6 +3,7 @@
 import csv
 import json
 import shlex
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -22,6 +23,7 @@ from rich.text import Text
 from hyper_parallel.data.logger import global_rank, printable
 from hyper_parallel.distributed_data.stats import shares_of
 from hyper_parallel.tasks.report import COLOURS, INSTALL_HINT, can_draw, percent, render
+from hyper_parallel.trainer.run_folder import folder_for
 
 # Shares that differ by less than this are alike: where an epoch happens to end moves them that much.
 _TOLERANCE = 0.001
@@ -137,6 +139,7 @@ _SHARES = {
     "Cut": "cut_share",
     "Dropped": "dropped_share",
 }
+_REPORTS = ("sweep.csv", "sweep.png")
 _COST_KEYS = ("packing.attention_ratio", "packing.cost_model")
 
 
@@ -153,12 +156,16 @@ class SweepTable(Callback):
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         if global_rank() == 0:
             self._folder = Path(config.hydra.sweep.dir).absolute()
+            is_new = not (self._folder / "multirun.yaml").exists()
+            for path in (self._folder / name for name in _REPORTS if is_new and (self._folder / name).exists()):
+                # Hydra turns a callback's exception into a warning.
+                sys.exit(f"Error: {path} was not written by a sweep. Choose another hydra.sweep.dir, or move it.")
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **_: Any) -> None:
         if self._folder is None:
             return
         if not self._jobs:
-            for name in ("sweep.csv", "sweep.png"):
+            for name in _REPORTS:
                 (self._folder / name).unlink(missing_ok=True)
         self._jobs.append(_read_job(config, job_return))
         # After every job, since a signal, or a failure under torchrun, ends the process before the sweep's end.
@@ -176,7 +183,7 @@ class SweepTable(Callback):
 
 
 def _read_job(config: DictConfig, job_return: JobReturn) -> Job:
-    folder = config.hydra.runtime.output_dir
+    folder = str(folder_for(str(config.task.get("_target_")), Path(config.hydra.runtime.output_dir)))
     # A folder that is used again may hold the summary of an earlier sweep, so a file alone does not mean success.
     succeeded = job_return.status == JobStatus.COMPLETED and not job_return.return_value.get("exit_code")
     summary = json.loads(Path(folder, "summary.json").read_text(encoding="utf-8")) if succeeded else None

@@ -22,6 +22,7 @@ from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, descri
 from hyper_parallel.trainer.build import build_loop_loader
 from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint, save_shards
 from hyper_parallel.trainer.config.schema import TrainConfig
+from hyper_parallel.trainer.config.secrets import without_secrets
 from hyper_parallel.trainer.config.target import Target, plain
 from hyper_parallel.trainer.fine_tuning import choose_warmup_steps
 from hyper_parallel.trainer.launch.ranks import add_up, from_rank_zero, join_process_group, world_size
@@ -29,7 +30,7 @@ from hyper_parallel.trainer.launch.stopping import StopRequest, heartbeat
 from hyper_parallel.trainer.loop import Loop, uses_bf16
 from hyper_parallel.trainer.models import build_pretrained_model, no_model
 from hyper_parallel.trainer.reporting import LOGGERS, MetricsFile, StepDisplay, check_loggers_installed, print_summary
-from hyper_parallel.trainer.run_folder import accept_job, checks_first, run_folder
+from hyper_parallel.trainer.run_folder import accept_job, check_model_is_ours, checks_first, mark_exported, run_folder
 from hyper_parallel.trainer.sharding import is_sharded, whole_weights
 
 DEMO_STEPS = 25
@@ -59,7 +60,10 @@ def run(args: DictConfig) -> dict[str, Any]:
         raise ConfigError(f"model.attn_implementation={attention} takes only 16-bit values. Set train.bf16=true.")
     settings = {name: value for name, value in plain(args, "").items() if name not in ("cache_dir", "storage")}
     advice = "Give every node the same command, config files and environment."
-    Agreement(Topology(global_rank(), world_size()), "settings", advice).compare(settings)
+    Agreement(Topology(global_rank(), world_size()), "settings", advice).compare(without_secrets(settings))
+    exports = model_target.callable is build_pretrained_model
+    if exports and global_rank() == 0:
+        check_model_is_ours(folder, [args.model.name, args.tokenizer.name])
     checkpoint = from_rank_zero(choose_checkpoint(folder, config.resume) if global_rank() == 0 else None)
 
     with ExitStack() as loaders:
@@ -84,12 +88,15 @@ def run(args: DictConfig) -> dict[str, Any]:
         loop = Loop(loader, model, config, device, args.seed)
         if checkpoint is not None and loop.optimizer is not None:
             checkpoint.load_weights(model, loop.optimizer)
+        if exports and global_rank() == 0 and (folder / "model").is_dir():
+            mark_exported(folder / "model")  # an earlier release's is known only by the config that is now replaced
         accept_job()
         if loop.finished:
             logger.warning(
                 f"The run has already ended at step {loader.step}. Raise train.max_steps, max_tokens or epochs."
             )
-        with StopRequest() as stop, heartbeat(loader.exchange_timeout):
+        watching = loop.halt.watching_workers([each for each in (loader, valid_loader) if each is not None])
+        with StopRequest() as stop, watching, heartbeat(loader.exchange_timeout):
             summary = _train(loop, valid_loader, folder, stop, began)
             weights = whole_weights(model) if exports and is_sharded(model) else None
             if global_rank() == 0:

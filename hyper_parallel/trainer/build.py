@@ -47,7 +47,13 @@ from hyper_parallel.migrations.configs import migrate_dataloader, migrate_packin
 from hyper_parallel.migrations.defaults import earlier_path
 from hyper_parallel.trainer.build_dataset import SPLIT_KINDS, split_by_hash, split_by_position, with_dataset
 from hyper_parallel.trainer.config import CONF_DIR
-from hyper_parallel.trainer.config.composition import explain, register
+from hyper_parallel.trainer.config.composition import (
+    check_no_group_is_added,
+    explain,
+    keys_of,
+    register,
+    set_overridden_keys,
+)
 from hyper_parallel.trainer.config.data import (
     DataLoaderConfig,
     DatasetConfig,
@@ -334,7 +340,9 @@ def _blend_sources(data: dict[str, Any]) -> dict[str, Any]:
         return {}
     if data.get("data_transform") is not None:
         raise ConfigError("A blend takes no data.data_transform. Set +data.sources.NAME.data_transform for a source.")
-    return plain_section(data["sources"] or {}, "data.sources")
+    named = plain_section(data["sources"] or {}, "data.sources")
+    data["sources"] = {name: node for name, node in named.items() if node is not None} or data["sources"]
+    return dict(data["sources"] or {})
 
 
 def _source(name: str, node: Any, blend: dict[str, Any]) -> DatasetConfig:
@@ -459,6 +467,7 @@ def compose_config(overrides: Sequence[str] = (), config_dir: str | Path | None 
     """The checked config for these command-line overrides. `config_dir` adds a folder of your own choices."""
     if isinstance(overrides, str):
         raise ConfigError(f"overrides must be a list of strings, such as {overrides.split()}.")
+    check_no_group_is_added(overrides)
     register()
     setup_globals()
     search_path = create_config_search_path(f"file://{CONF_DIR}")
@@ -471,5 +480,6 @@ def compose_config(overrides: Sequence[str] = (), config_dir: str | Path | None 
         raise explain(error) from error
     with open_dict(cfg):
         del cfg["hydra"]
+    set_overridden_keys(cfg, keys_of(overrides))
     check_config(cfg)
     return cfg

@@ -75,7 +75,7 @@ class Checkpoint:
             first = [line.strip() for line in str(error).splitlines()][:2][-1]
             raise StateError(
                 f"The weights in {self.path} are another model's: {first[:300]} "
-                "Give the model.* settings of that run, which its config.yaml holds."
+                "Give the model.* settings of the run that saved them."
             ) from error
         places = {name: place for place, name in enumerate(_parameter_names(model, optimizer))}
         state = optimizer.state_dict()
@@ -158,11 +158,22 @@ def save_checkpoint(
         publish({scratch: path})
         sync(path.parent)
         for old in list_checkpoints(run)[:-keep] if keep else ():
-            # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
-            shutil.rmtree(old.rename(scratch))
+            if _holds_only_a_checkpoint(old):
+                # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
+                shutil.rmtree(old.rename(scratch))
     except (OSError, SafetensorError) as error:
         raise _unwritable(path, error) from error
     return path
+
+
+def _holds_only_a_checkpoint(path: Path) -> bool:
+    try:
+        return not path.is_symlink() and {each.name for each in path.iterdir()} <= {
+            MANIFEST,
+            *Checkpoint.read(path).files,
+        }
+    except StateError:
+        return False
 
 
 def save_shards(run: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:

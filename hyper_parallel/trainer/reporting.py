@@ -153,6 +153,6 @@ def print_summary(summary: dict[str, Any]) -> None:
         rows.append(("Model", summary["model"]))
     rows.append(("Run folder", summary["folder"]))
     if "exit_code" in summary:
-        rows.append(("Stopped", f"to go on, add \"train.resume='{summary['folder']}'\" to the same command"))
+        rows.append(("Stopped", f"to go on, run with \"train.resume='{summary['folder']}'\""))
     width = max(len(name) for name, _ in rows)
     print("\n".join(printable(f"{name:<{width}}  {value}") for name, value in rows), flush=True)

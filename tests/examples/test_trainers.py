@@ -170,7 +170,7 @@ def use_fasta(folder):
     def compose(*more):
         return hp.compose_config([*overrides, *more], config_dir=ROOT / "examples/fasta/conf")
 
-    tokens = [run_job(compose(end), folder / "run")["tokens"] for end in ("train.max_steps=1", "train.epochs=1")]
+    tokens = [run_job(compose(f"train.max_steps={last}"), folder / "run")["tokens"] for last in (1, "null")]
     with hp.build_dataloader(compose()) as loader:
         pairs = {
             pair

@@ -7,6 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 import hyper_parallel as hp
+from hyper_parallel.trainer.config.composition import keys_of, set_overridden_keys
 
 
 @cache
@@ -22,4 +23,5 @@ def compose(overrides):
         OmegaConf.update(
             cfg, each.key_or_group, each.value(), force_add=each.is_add() or isinstance(each.value(), dict)
         )
+    set_overridden_keys(cfg, keys_of(overrides))
     return cfg

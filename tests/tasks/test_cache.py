@@ -20,14 +20,17 @@ def left(tmp_path):
 
 @pytest.fixture(autouse=True)
 def entries(tmp_path):
-    """Of 1,000 bytes each, last used 30, 20 and 10 days ago; and a folder of the user's."""
+    """Of 1,000 bytes each, last used 30, 20 and 10 days ago; and folders of the user's."""
     for name, days in {"records/" + "a" * 24: 30, "records/" + "b" * 24: 20, "records/" + "c" * 24: 10}.items():
         (tmp_path / "cache" / name).mkdir(parents=True)
         (tmp_path / "cache" / name / "index").write_bytes(bytes(1000))
         os.utime(tmp_path / "cache" / name, (time.time() - days * 86400,) * 2)
-    (tmp_path / "cache" / "thesis" / "drafts").mkdir(parents=True)
+    own = [tmp_path / "cache" / name for name in ("thesis/drafts", f"samples/run-{'1' * 24}", ".trash/old")]
+    for folder in own:
+        folder.mkdir(parents=True)
+        (folder / "notes.txt").touch()
     yield
-    assert (tmp_path / "cache" / "thesis" / "drafts").exists()
+    assert all((folder / "notes.txt").exists() for folder in own)
 
 
 def test_listing_removes_nothing(tmp_path, capsys):

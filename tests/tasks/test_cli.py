@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.tasks.cli import main
 from hyper_parallel.trainer.checkpoint import list_checkpoints
@@ -67,6 +68,7 @@ def test_a_task_of_ones_own_gets_the_config_and_the_folder_and_sets_the_exit_cod
         ("+train.max_step=1", "Did you mean max_steps?"),
         ("--data.path corpus", "no dashes, as data.path=VALUE"),
         ("data.path=a=b", """quote it twice: data.path='"a=b"'"""),
+        ("+data=chat", "Leave out the plus: data=chat"),
         ("seed=1,2", "To sweep over it, add --multirun"),
         ("data.path=nowhere", "data.path=nowhere matches nothing"),
         ("data=chat data.path=chats.jsonl", "Set tokenizer.name"),
@@ -109,6 +111,72 @@ def test_a_credential_is_refused_before_it_is_printed_or_saved(cli, tmp_path, fl
     code, output = cli(*flags, "+storage.options.secret=opensesame")
     assert code == 1 and "storage.options.secret" in output and "opensesame" not in output
     assert not list(tmp_path.iterdir())
+
+
+def guarded_records(token, password=None):
+    if not token.endswith("sesame") or password not in (None, "from-a-file"):
+        raise DataError(f"The server refuses {token}.")
+    return [{"input_ids": list(range(32))}] * 50
+
+
+GUARDED = ["data=text", f"+data.source._target_={__name__}.guarded_records", "model=none", "packing.seq_len=32"]
+
+
+def everything_in(folder):
+    return b"".join(bytes(path) + (path.read_bytes() if path.is_file() else b"") for path in folder.rglob("*")).decode(
+        errors="replace"
+    )
+
+
+@pytest.mark.slow
+def test_no_secret_of_a_sweep_reaches_a_file_a_name_or_the_output(cli, tmp_path):
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    (tmp_path / "mine/experiment/a.yaml").write_text("# @package _global_\ndata: {source: {password: from-a-file}}")
+    sweep = ["-m", "+data.source.token=opensesame,sesame-wrong", "hydra.sweep.subdir=${hydra.job.override_dirname}"]
+    sweep += ["+experiment=a", "--config-dir=mine", "hydra.sweep.dir=sweep", "cache_dir=sweep/cache"]
+    code, output = cli(*GUARDED, *sweep, "train.max_steps=1")
+    written = output + everything_in(tmp_path / "sweep")
+    assert code == 1 and "The server refuses ***." in output and (tmp_path / "sweep/sweep.csv").exists(), output
+    assert "sesame" not in written and "from-a-file" not in written
+
+
+def test_a_resume_asks_for_a_secret_that_was_not_saved_and_reads_a_variable_again(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("OWN", "other-sesame")
+    output = cli(*GUARDED, "+data.source.token=opensesame", "train.max_steps=1", "hydra.run.dir=run")[1]
+    resume = ["hydra.run.dir=run", "train.trust_run=true"]
+    code, refusal = cli(*resume)
+    assert code == 1 and "data=text ++data.source.token=VALUE" in refusal
+    output += cli(*resume, "data=text", "++data.source.token=${oc.env:OWN}", "train.max_steps=2")[1]
+    assert "reads your environment: data.source.token=${oc.env:OWN}" in cli(*GUARDED, "hydra.run.dir=run")[1]
+    output += cli(*resume, "train.max_steps=3")[1]
+    assert read_metrics(tmp_path / "run", "step") == [1, 2, 3] and "sesame" not in output + everything_in(tmp_path)
+
+
+def test_a_requeued_slurm_job_goes_on_in_each_commands_default_folder(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "17")
+    for restarts in (0, 1):
+        monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
+        monkeypatch.setenv("STEPS", str(restarts + 1))
+        for _ in range(2):
+            code, output = cli(*SMALL, "model=none", "train.max_steps=${oc.env:STEPS}")
+            assert code == 0 and ("Resuming after step 1" in output) == bool(restarts), output
+    assert [read_metrics(folder, "step") for folder in tmp_path.glob("outputs/2*/*")] == [[1, 2], [1, 2]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_worker_or_a_sigterm_to_every_process_saves_the_last_step(tmp_path, number):
+    options = [*BIGRAM, "dataloader.num_workers=2", "train.max_steps=1000000", "train.save_every=null"]
+    options += ["packing.seq_len=2048"]  # a worker then waits in the middle of sending a result
+    with command(tmp_path, *SMALL, *options, "data.num_samples=100000", "hydra.run.dir=run") as process:
+        wait_until(lambda: read_metrics(tmp_path / "run"), process)
+        workers = process.children()
+        for member in workers[:1] if number == signal.SIGKILL else [*workers, process]:
+            member.send_signal(number)
+        output = process.communicate(timeout=60)[0]
+    assert process.returncode == (1 if number == signal.SIGKILL else 143) and "Traceback" not in output, output
+    step = read_metrics(tmp_path / "run", "step")[-1]
+    assert [path.name for path in list_checkpoints(tmp_path / "run")] == [f"step-{step:08}"]
 
 
 @pytest.mark.slow

@@ -47,3 +47,11 @@ def test_torchrun_ranks_prepare_one_dataset(tmp_path):
         assert process.returncode == 0, printed
     assert "Prepared 200 records" in printed
     assert texts_of(IndexedDataset(tmp_path / "out")) == texts
+
+
+def test_a_users_reading_json_is_not_replaced(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/reading.json").write_text('{"books": []}')
+    with pytest.raises(ConfigError, match=r"a reading\.json that task=prepare did not write"):
+        run_job(hp.compose_config(["task=prepare", "data=chat", f"task.output={tmp_path}/out"]), tmp_path / "run")
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ['{"books": []}']

@@ -99,7 +99,7 @@ def test_a_builders_own_option_named_exclude_stays_its_own():
 @pytest.mark.parametrize("task", [["task=inspect"], ["task=locate", "task.record=1"]])
 def test_looking_at_a_run_from_its_own_folder_is_refused_and_leaves_its_config(tmp_path, task):
     (tmp_path / "config.yaml").write_text("seed: 7")
-    with pytest.raises(ConfigError, match="own folder"):
+    with pytest.raises(ConfigError, match="not written by a run"):
         job(tmp_path, *task, f"task.run={tmp_path}")
     assert (tmp_path / "config.yaml").read_text() == "seed: 7"
 

@@ -73,7 +73,7 @@ def test_each_rank_stores_only_its_own_rows(folder):
 
 def test_another_models_shards_are_refused(folder):
     with pytest.raises(StateError, match=r"another model's: .*embed_tokens"):
-        train(folder / "other", "data.split=[8,2,0]", f"train.resume={folder}/sharded")
+        train(folder / "other", "data.split=[8,2,0]", f"train.resume={folder}/sharded", "model=tiny")
 
 
 @pytest.mark.parametrize("data", OTHER_DATA)

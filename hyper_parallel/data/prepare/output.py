@@ -23,7 +23,7 @@ from hyper_parallel.data.indexed.formats import MANIFEST_NAME, SHARD_NAME, Manif
 from hyper_parallel.data.indexed.writer import IndexedWriter, smallest_dtype
 from hyper_parallel.data.online.files import RawRecord
 from hyper_parallel.data.prepare.inputs import Chunk
-from hyper_parallel.data.prepare.reading import READING_VERSION
+from hyper_parallel.data.prepare.reading import READING_NAME, READING_VERSION, ReadingReport
 from hyper_parallel.data.prepare.scan import ChunkCounts, RecordScan, flatten
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.paths import full_name, is_remote
@@ -170,6 +170,8 @@ class OutputFolder:
                 self._refuse("a dataset that was prepared from other files, file times or settings")
             if all(name in names for shard in manifest.shards for name in self._files(shard)):
                 return manifest
+        if f"{self.path}/{READING_NAME}" in names and not ReadingReport.is_stored(self.path, self.storage):
+            self._refuse(f"a {READING_NAME} that task=prepare did not write")
         for name in names:
             if name.endswith((".bin", ".idx")) and not SHARD_NAME.fullmatch(name[len(self.path) + 1 : -4]):
                 self._refuse(f"another dataset's {name}")

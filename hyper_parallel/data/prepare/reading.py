@@ -43,6 +43,14 @@ class ReadingReport(NamedTuple):
     def to_dict(self) -> dict[str, Any]:
         return {"version": READING_VERSION, "notes": dict(sorted(self.notes.items())), "differs": self.differs}
 
+    @staticmethod
+    def is_stored(folder: str, storage: Storage) -> bool:
+        """Whether the folder's reading.json is a report, of any version, and not a user's file."""
+        try:
+            return {"version", "notes", "differs"} <= json.loads(storage.read_bytes(f"{folder}/{READING_NAME}")).keys()
+        except (ValueError, AttributeError):
+            return False
+
     @classmethod
     def read(cls, folder: str, storage: Storage) -> "ReadingReport | None":
         """Return the folder's report, or None if an older release wrote any part of the folder."""

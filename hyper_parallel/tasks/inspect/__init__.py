@@ -14,7 +14,7 @@ from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.simulator import RankStep, Simulator
 from hyper_parallel.distributed_data.state import Cursor
 from hyper_parallel.distributed_data.topology import Topology
-from hyper_parallel.tasks.inspect.history import History, Mismatch
+from hyper_parallel.tasks.inspect.history import Mismatch, RunLog
 from hyper_parallel.tasks.inspect.page import write_step_page
 from hyper_parallel.tasks.inspect.past import Past
 from hyper_parallel.tasks.inspect.rows import RowViewer
@@ -55,7 +55,7 @@ def run(
     check_integer("task.step", step, most=MAX_STEP)
     past = Past(args, run, state, trust_run)
     cfg, changed = past.cfg, past.changed
-    history = None if past.folder is None else History(past.folder, step, cfg.train.get("resume"), past.state)
+    history = None if past.folder is None else RunLog(past.folder, step, cfg.train.get("resume"), past.state)
     notes: list[str] = []
     losses: list[str] = []
     parts = LoaderParts(cfg)
@@ -107,7 +107,7 @@ def run(
     return {**place, **totals, "rows": [row.to_dict() for row in rows]}
 
 
-def _dp_size(cfg: DictConfig, history: History | None, changed: list[str], notes: list[str]) -> int:
+def _dp_size(cfg: DictConfig, history: RunLog | None, changed: list[str], notes: list[str]) -> int:
     """What the run logged at this step, or else what follows from its last start and the overrides."""
     if history is None or "launcher.nproc" in changed:
         return training_dp_size(cfg)
@@ -118,7 +118,7 @@ def _dp_size(cfg: DictConfig, history: History | None, changed: list[str], notes
     return training_dp_size(cfg, history.ranks)
 
 
-def _find(simulator: Simulator, start: Cursor, step: int, history: History | None) -> tuple[RankStep, Iterator[Block]]:
+def _find(simulator: Simulator, start: Cursor, step: int, history: RunLog | None) -> tuple[RankStep, Iterator[Block]]:
     """The step, and the blocks from its own on."""
     reads = simulator.schedule.exchanges
     if reads:
@@ -150,7 +150,7 @@ def _is_in_history(key: str) -> bool:
 
 
 def _find_in_run(
-    simulator: Simulator, history: History, changed: list[str], notes: list[str]
+    simulator: Simulator, history: RunLog, changed: list[str], notes: list[str]
 ) -> tuple[RankStep, list[str]]:
     """The step, and what shows that it is the run's. A step that is known not to be is shown only on request."""
     step, schedule = history.step, simulator.schedule

@@ -17,7 +17,7 @@ class Mismatch(StateError):
     """The replay is not what the run did."""
 
 
-class History:
+class RunLog:
     """A run as far as `step` is concerned. Its config holds only the settings of its last start.
 
     logged: that step's line of metrics.jsonl.  before, after: the nearest checkpoints that do and do not precede it.

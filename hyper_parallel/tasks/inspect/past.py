@@ -11,9 +11,9 @@ from hyper_parallel.distributed_data.run_order import EarlierOrderError
 from hyper_parallel.distributed_data.state import read_values
 from hyper_parallel.migrations.configs import is_of_earlier_order
 from hyper_parallel.tasks.inspect.history import readable
-from hyper_parallel.tasks.inspect.settings import read_run_config, run_settings
 from hyper_parallel.trainer.checkpoint import Checkpoint, list_checkpoints, named_checkpoints
 from hyper_parallel.trainer.run_folder import accept_job, run_folder
+from hyper_parallel.trainer.run_settings import read_run_config, run_settings
 
 MAX_STATE_BYTES = 64 << 20
 
@@ -27,7 +27,10 @@ class Past:
         if self.folder is not None and self.folder.resolve() == run_folder().resolve():
             raise ConfigError("task.run is this job's own folder, whose config it would replace. Unset hydra.run.dir.")
         accept_job()
-        self.cfg, self.changed = (args, []) if self.folder is None else run_settings(self.folder, args, trust_run)
+        self.cfg, self.changed = args, list[str]()
+        if self.folder is not None:
+            self.cfg, _, changed, _ = run_settings(self.folder, args, trust_run)
+            self.changed = [key for key in changed if not key.startswith("model.")]
         self.state = None if state is None else read_state(Path(str(state)).expanduser(), "task.state")
 
     def check_order(self, loader: Any) -> None:

@@ -1,13 +1,15 @@
 """Composing the config from `conf/` and overrides."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
@@ -17,6 +19,7 @@ from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.storage import default_cache_dir
 from hyper_parallel.trainer.config import CONF_DIR
 from hyper_parallel.trainer.config.schema import SECTIONS
+from hyper_parallel.trainer.config.secrets import values_in
 from hyper_parallel.trainer.config.target import dotted_name
 
 
@@ -47,6 +50,36 @@ def register() -> None:
     OmegaConf.register_new_resolver("hp.longest_row", _longest_row, replace=True)
     for name, schema in SECTIONS.items():
         ConfigStore.instance().store(f"hyper_parallel_{name}", schema, package=name)
+
+
+def keys_of(overrides: Iterable[str]) -> list[str]:
+    """The keys and groups that overrides set. A mapping sets only the keys that it has."""
+    return [
+        ".".join(takewhile(lambda name: isinstance(name, str), key))
+        for override in OverridesParser.create().parse_overrides(list(overrides))
+        for key, _ in list(values_in(override.value(), (override.key_or_group,))) or [((override.key_or_group,), None)]
+    ]
+
+
+def set_overridden_keys(cfg: DictConfig, keys: Iterable[str]) -> None:
+    """Note which keys a command has set, since one that it set to its default cannot be told from the values.
+
+    The note is in OmegaConf's cache, which is copied and pickled with a config but is none of its settings.
+    """
+    OmegaConf.get_cache(cfg)["hp.overridden"] = dict.fromkeys(sorted(keys))
+
+
+def overridden_keys(cfg: DictConfig) -> list[str]:
+    return list(OmegaConf.get_cache(cfg).get("hp.overridden", ()))
+
+
+def check_no_group_is_added(overrides: Iterable[str]) -> None:
+    """Refuse `+data=chat` and the like: a plus adds a group, and the config has these already."""
+    defaults = yaml.safe_load((CONF_DIR / "config.yaml").read_bytes())["defaults"]
+    groups = {name for each in defaults if isinstance(each, dict) for name in each}
+    for override in overrides:
+        if (found := re.fullmatch(r"\+(\w+)=[\w,/-]+", override)) and found[1] in groups:
+            raise ConfigError(f"{override} adds a second {found[1]}. Leave out the plus: {override[1:]}")
 
 
 # What the user probably meant by a value that resembles none of the group's choices.

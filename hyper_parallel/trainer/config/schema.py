@@ -23,6 +23,7 @@ class TrainConfig:
     epochs: int | None = None
     skip_steps: list[Any] = field(default_factory=list)
     resume: str | None = None
+    trust_run: bool = False
     save_every: int | None = 1000
     keep_checkpoints: int | None = 3
     eval_every: int | None = 1000

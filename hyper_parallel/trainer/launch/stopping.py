@@ -5,15 +5,17 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, Self
 
 import torch.distributed as dist
+from torch.utils.data._utils.signal_handling import _set_SIGCHLD_handler
 
 from hyper_parallel.data.errors import UserError
 from hyper_parallel.distributed_data.peers import PeerError
+from hyper_parallel.distributed_data.pipeline import abandon_workers, worker_exit_code
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -53,10 +55,19 @@ class StopRequest:
 
 
 def _leave_process_group() -> None:
-    """Give a forked worker its own process group, so that a signal to the job leaves it alive for the last step."""
+    """Keep a forked worker alive for the last step, when its job's process group or all its processes get a signal."""
     if _active_requests:
         os.setpgrp()
+        # Blocked, since torch gives each worker a handler that would replace SIG_IGN.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         _active_requests[-1].__exit__()
+        threading.Thread(target=_end_on_parents_signal, name="signal-watch", daemon=True).start()
+
+
+def _end_on_parents_signal() -> None:
+    while signal.sigwaitinfo(_SIGNALS).si_pid != os.getppid():
+        pass
+    os._exit(0)
 
 
 os.register_at_fork(after_in_child=_leave_process_group)
@@ -72,6 +83,33 @@ class LoaderFailureGuard:
     def __init__(self) -> None:
         self.fault: Exception | None = None
         self.is_agreed = False
+        self._death: str | None = None
+
+    @contextmanager
+    def watching_workers(self, loaders: Sequence[Any]) -> Iterator[None]:
+        """Inside the block, a worker's death makes its loader fail, like any other fault in the data.
+
+        torch would raise it from a signal handler, in the middle of the optimizer's step or of a checkpoint.
+        """
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def on_child_exit(*_: object) -> None:
+            for loader in loaders:
+                if code := worker_exit_code(loader):
+                    cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+                    self._death = self._death or f"A loader worker {cause}."
+                # Workers that were forked later hold the dead one's pipe open too.
+                if code or (self._death and loader.persistent_workers):
+                    abandon_workers(loader)
+
+        _set_SIGCHLD_handler()  # torch sets its handler once in a process, which must not be inside the block
+        handler = signal.signal(signal.SIGCHLD, on_child_exit)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGCHLD, handler)
 
     def guard(self, batches: Iterator[Any]) -> Iterator[Any]:
         batch = None
@@ -81,7 +119,8 @@ class LoaderFailureGuard:
         except Exception as error:
             if batch is None:  # nothing was trained, so nothing is lost
                 raise
-            self.fault = error
+            advice = "If memory ran out, lower dataloader.num_workers."
+            self.fault = error if self._death is None else UserError(f"{self._death} {advice}")
         if self.fault is not None and world_size() == 1:
             self.stop()
         while self.fault is not None:

@@ -9,8 +9,6 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import OmegaConf
 
 import hyper_parallel as hp
 from hyper_parallel.data.demo import demo_tokenizer
@@ -20,7 +18,6 @@ from hyper_parallel.data.indexed.mapped_pairs import MappedPairs
 from hyper_parallel.data.omni.demo import demo_processor, draw_shape, write_tone, write_video
 from hyper_parallel.distributed_data.simulator import Simulator
 from hyper_parallel.tasks.cli import run_job
-from hyper_parallel.tasks.inspect import settings as inspect_settings
 from hyper_parallel.tasks.inspect.rows import RowViewer
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.feed import over_epochs
@@ -70,10 +67,7 @@ def inspect(tmp_path, cache_dir, monkeypatch):
         overrides = ["task=inspect", f"cache_dir={cache_dir}", *overrides]
         cfg = compose(overrides)
         with monkeypatch.context() as patch:
-            patch.setattr(inspect_settings, "compose_config", compose)
-            # What Hydra tells a task about its command line.
-            patch.setattr(HydraConfig, "initialized", lambda: True)
-            patch.setattr(HydraConfig, "get", lambda: OmegaConf.create({"overrides": {"task": overrides}}))
+            patch.setattr("hyper_parallel.trainer.run_settings.compose_config", compose)
             return run_job(cfg, tmp_path / "inspected")
 
     return inspect

@@ -207,13 +207,19 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest, began
             summary["first_loss"] = summary["loss"] if summary["first_loss"] is None else summary["first_loss"]
             signalled = 0 if loop.finished else stop.agree()
             wants_validation = _is_due(trained, validated, config.eval_every) or loop.finished
-            if valid_loader is not None and wants_validation and not signalled:
-                validated, losses = trained, loop.evaluate(valid_loader)
-                summary, metrics = summary | losses, metrics | losses
-            if is_first_rank:
-                for output in (metrics_file, *loggers):
-                    output.write(metrics)
-                display.show(metrics)
+            try:
+                if valid_loader is not None and wants_validation and not signalled:
+                    validated, losses = trained, loop.evaluate(valid_loader)
+                    summary, metrics = summary | losses, metrics | losses
+            except Exception:
+                # The step itself is whole. Other ranks would be waiting in a collective, and could not save.
+                loop.halt.is_agreed = world_size() == 1
+                raise
+            finally:
+                if is_first_rank:
+                    for output in (metrics_file, *loggers):
+                        output.write(metrics)
+                    display.show(metrics)
             if signalled:
                 summary["exit_code"] = 128 + signalled
                 break

@@ -129,10 +129,11 @@ def everything_in(folder):
 
 
 @pytest.mark.slow
-def test_no_secret_of_a_sweep_reaches_a_file_a_name_or_the_output(cli, tmp_path):
+def test_no_secret_of_a_sweep_reaches_a_file_a_name_or_the_output(cli, tmp_path, monkeypatch):
     (tmp_path / "mine/experiment").mkdir(parents=True)
     (tmp_path / "mine/experiment/a.yaml").write_text("# @package _global_\ndata: {source: {password: from-a-file}}")
     sweep = ["-m", "+data.source.token=opensesame,sesame-wrong", "hydra.sweep.subdir=${hydra.job.override_dirname}"]
+    monkeypatch.setattr("hyper_parallel.tasks.sweep.can_draw", lambda: False)
     sweep += ["+experiment=a", "--config-dir=mine", "hydra.sweep.dir=sweep", "cache_dir=sweep/cache"]
     code, output = cli(*GUARDED, *sweep, "train.max_steps=1")
     written = output + everything_in(tmp_path / "sweep")

@@ -116,3 +116,13 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays_whole(tmp_path, room
     assert before.items() <= contents(tmp_path / "checkpoints").items()
     assert train(tmp_path, *BIGRAM, "train.max_steps=4")["step"] == 4
     assert read_metrics(tmp_path, "step") == [1, 2, 3, 4]
+
+
+def test_a_failure_in_validation_saves_the_step_before_it(tmp_path, monkeypatch):
+    def fail(*_):
+        raise DataError("valid.jsonl is gone.")
+
+    monkeypatch.setattr("hyper_parallel.trainer.loop.validation_loss", fail)
+    with pytest.raises(DataError, match="is gone"):
+        train(tmp_path, *BIGRAM, "data.split=[8,2]", "train.eval_every=2")
+    assert read_metrics(tmp_path, "step") == [1, 2] and Checkpoint.read(list_checkpoints(tmp_path)[-1]).step == 2

@@ -6,7 +6,7 @@ header: |
 
     hyper-parallel                                              train a tiny model on demo data
     hyper-parallel data=indexed data.path=corpus/web launcher.nproc=2
-    hyper-parallel data=indexed data.path=corpus/web train.resume=outputs/DATE/TIME
+    hyper-parallel train.resume=outputs/DATE/TIME               go on, with that run's settings
     hyper-parallel data=chat data.path=chats.jsonl model=pretrained model.name=NAME
     hyper-parallel task=plan data.path=corpus/web packing.seq_len=4096
     hyper-parallel -m packing=tight,greedy model=none           a sweep

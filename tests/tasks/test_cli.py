@@ -68,7 +68,6 @@ def test_a_task_of_ones_own_gets_the_config_and_the_folder_and_sets_the_exit_cod
         ("+train.max_step=1", "Did you mean max_steps?"),
         ("--data.path corpus", "no dashes, as data.path=VALUE"),
         ("data.path=a=b", """quote it twice: data.path='"a=b"'"""),
-        ("+data=chat", "Leave out the plus: data=chat"),
         ("seed=1,2", "To sweep over it, add --multirun"),
         ("data.path=nowhere", "data.path=nowhere matches nothing"),
         ("data=chat data.path=chats.jsonl", "Set tokenizer.name"),

@@ -13,7 +13,7 @@ from hyper_parallel.data.errors import ConfigError
         ("model.name=gpt2", "an option only of model=pretrained"),
         ("data=chat data.keys.prompt=query", "needs a plus: +data.keys.prompt="),
         ("data.csv_quotes=false", "only of data=chat or data=omni or data=preference or data=stream or data=text."),
-        ("+data=chat", "Multiple values for data"),
+        ("+data=chat", "Leave out the plus: data=chat"),
         ("train.max_steps=many", "train.max_steps=many: Value"),
         ("data=indexd", "Did you mean indexed?"),
         ("task=trian", "Did you mean train?"),

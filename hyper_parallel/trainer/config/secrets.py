@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Transformer
+from hydra.core.override_parser.types import QuotedString
 from hydra.errors import HydraException
 from omegaconf import MISSING, DictConfig, OmegaConf
 
@@ -136,9 +136,9 @@ def _secrets_of(argument: str) -> list[str]:
         if is_secret(key, text) or any(is_secret((inner,), text) for inner in re.findall(r"([\w-]+):(?!//)", text)):
             raise _unreadable(name) from None
         return []
-    is_choice = override.is_choice_sweep()
-    value = list(override.sweep_iterator(Transformer.encode)) if is_choice else override.value()
-    return [str(each) for at, each in values_in(value, key) if is_literal_secret(at, each)]
+    value = list(override.sweep_iterator()) if override.is_choice_sweep() else override.value()
+    values = ((at, each.text if isinstance(each, QuotedString) else each) for at, each in values_in(value, key))
+    return [str(each) for at, each in values if is_literal_secret(at, each)]
 
 
 def _unreadable(name: str) -> ConfigError:

@@ -43,7 +43,7 @@ def test_what_comes_from_the_environment_stays_unresolved_also_through_other_set
 def test_secrets_leave_the_command_line():
     moved, variables = move_to_environment(["+a.token=x1,'x 2'", "+b={path:x3/y,api_key:x3}", "seed=1", "-m"])
     one, two, three = (f"${{oc.env:{name}}}" for name in variables)
-    assert moved == [f"+a.token={one},{two}", f"+b={{path:x3/y,api_key:{three}}}", "seed=1", "-m"]
+    assert moved == [f"+a.token={one},'{two}'", f"+b={{path:x3/y,api_key:{three}}}", "seed=1", "-m"]
     assert list(variables.values()) == ["x1", "x 2", "x3"]
     with pytest.raises(ConfigError, match="holds a secret") as error:
         move_to_environment(["+a.token=open=sesame"])

@@ -71,7 +71,7 @@ def run(args: DictConfig) -> dict[str, Any]:
         loader = _open_loader(args, "train", state, loaders)
         if checkpoint is not None:
             _resume(loader, checkpoint, is_implied=config.resume is None)
-        if exports := model_target.callable is build_pretrained_model:
+        if exports:
             check_export(args, loader.source, is_resumed=checkpoint is not None)
         loader.schedule.order.check_recipe()
         loader.schedule.check_lengths(loader.cursor)
@@ -93,7 +93,8 @@ def run(args: DictConfig) -> dict[str, Any]:
         accept_job()
         if loop.finished:
             logger.warning(
-                f"The run has already ended at step {loader.step}. Raise train.max_steps, max_tokens or epochs."
+                f"The run has already ended at step {loader.step}. "
+                "Raise train.max_steps, max_tokens or epochs, or set the one that it has reached to null."
             )
         watching = loop.halt.watching_workers([each for each in (loader, valid_loader) if each is not None])
         with StopRequest() as stop, watching, heartbeat(loader.exchange_timeout):

@@ -72,8 +72,9 @@ def test_each_rank_stores_only_its_own_rows(folder):
 
 
 def test_another_models_shards_are_refused(folder):
+    bare = shutil.copytree(folder / "sharded/checkpoints/step-00000006", folder / "bare")
     with pytest.raises(StateError, match=r"another model's: .*embed_tokens"):
-        train(folder / "other", "data.split=[8,2,0]", f"train.resume={folder}/sharded", "model=tiny")
+        train(folder / "other", "data.split=[8,2,0]", f"train.resume={bare}")
 
 
 @pytest.mark.parametrize("data", OTHER_DATA)

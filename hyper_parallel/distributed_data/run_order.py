@@ -294,7 +294,8 @@ class RunOrder:
         if migrated := [change.step for change in history if change.is_migration and change.step >= step]:
             raise EarlierOrderError(
                 f"An earlier release ran the steps up to {migrated[-1]:,}, in an order that this one does not have. "
-                f"Replay step {step:,} with that release."
+                f"Replay step {step:,} with that release, or set task.step or task.first_step to {migrated[-1] + 1} "
+                "or more."
             )
         self.phase_schedule = self.phase_schedule.after(history, cursor.total)
         if (planner := self.planner).oversized is None:  # no step that has run was refused, whatever its rows' length

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from collections import Counter
 from itertools import islice, takewhile
 
 import pytest
 
 import hyper_parallel as hp
+from hyper_parallel.data.errors import StateError
+from hyper_parallel.tasks.cli import run_job
 from tests.stored.cases import all_cases, compose, deliveries, rows_in, tokens_in
 from tests.stored.wholeness import Pass, assert_whole
 
@@ -168,3 +171,35 @@ def test_a_state_keeps_its_split_and_its_folders_held_out_files_and_so_does_vali
     hp.build_dataloader(cfg).load_state_dict(case.state)
     with case.resume("data.split_by=position", state=None, split="valid") as (by_position,):
         assert course_of(hp.build_dataloader(cfg, "valid")) == course_of(by_position) != todays
+
+
+def can_be_located(case):
+    is_typical = case.name in TYPICAL and case.truth["ranks"] == 1
+    return is_typical and "data=gpt" not in case.overrides
+
+
+@cases(can_be_located, quick={"v2_full/books_order_1"})
+def test_the_steps_after_a_migration_are_inspected_and_located(case, tmp_path):
+    with case.resume() as loaders:
+        loader, steps = loaders[0], {}
+        first = loader.step + 1 + bool(case.state["micro_batch"])
+        for delivery in deliveries(loaders):
+            steps.setdefault(delivery.step + 1, Counter()).update(tokens_in(loaders, delivery))
+            if loader.step == first + 3:
+                break
+        (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
+
+    def job(*overrides):
+        cfg = compose([*case.overrides, *overrides, f"task.state={tmp_path}/state.json", "cache_dir=cache"])
+        return run_job(cfg, tmp_path / "look")
+
+    assert job("task=inspect", f"task.step={first + 1}")["tokens"] == steps[first + 1].total()
+    source, record, _ = next(iter(steps[first + 1]))
+    file, number = record.split(":")
+    asked = ["task=locate", f"task.file={file}", f"task.record={number}", f"task.last_step={first + 3}"]
+    asked += [f"task.source={source}"] * (len(loader.source_names) > 1)
+    holding = [step for step in range(first, first + 4) if any(each[:2] == (source, record) for each in steps[step])]
+    assert job(*asked, f"task.first_step={first}")["steps"] == holding
+    if case.state["step"]:
+        with pytest.raises(StateError, match=f"task.first_step to {case.state['step'] + 1} "):
+            job(*asked)

@@ -184,7 +184,7 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest, began
     def save_if_halted() -> None:
         if loop.halt.is_agreed and saved != trained:
             save()
-            logger.info(f"The data has failed. Saved step {trained}, from which the same command goes on.")
+            logger.info(f"The data has failed. Saved step {trained}, from which the run goes on once that is mended.")
 
     loader.state_dict()  # The first one probes the files, which it could not do after they have failed.
     with ExitStack() as outputs:

@@ -19,6 +19,7 @@ from hyper_parallel.trainer.config.schema import WARMUP_STEPS
 
 # Rows are halved until an epoch has this many steps, or until they are this short.
 WANTED_STEPS, SHORTEST_ROW = 32, 128
+_LEAST_GAIN = 1.1
 
 
 class ChatLengths:
@@ -54,12 +55,14 @@ def choose_row_length(
     """
     if (lengths := ChatLengths.of(dataset)) is None or (state is not None and state["version"] < STATE_VERSION):
         return planner.seq_len
-    if state is not None:
+    if state is not None and not planner.keep_all:  # the state has the rows of training, not of validation
         history = State.from_dict(state).cursor.history
         return history[0 if has_phases else -1].settings.seq_len
     seq_len = min(planner.seq_len, planner.limit)
     shortens = not (has_phases or planner.keep_all or planner.oversized or planner.pad_multiple > 1)
     while shortens and seq_len >= 2 * SHORTEST_ROW and lengths.rows(seq_len) < WANTED_STEPS * batch_size:
+        if lengths.rows(seq_len // 2) < _LEAST_GAIN * lengths.rows(seq_len):
+            break  # nearly every sample has a row of its own
         seq_len //= 2
     return seq_len
 
@@ -69,4 +72,6 @@ def choose_warmup_steps(loader: Any) -> int:
     if any(change.is_migration for change in loader.cursor.history) or not (lengths := ChatLengths.of(loader.source)):
         return WARMUP_STEPS
     first = loader.schedule.order.phases[0]
-    return min(WARMUP_STEPS, int(lengths.rows(first.seq_len) / first.global_batch_size / 10))
+    # Under packing=none every sample takes a row, as it would if rows held one token.
+    rows = lengths.rows(1 if loader.schedule.planner.strategy == "none" else first.seq_len)
+    return min(WARMUP_STEPS, int(rows / first.global_batch_size / 10))

@@ -25,7 +25,7 @@ def settings(tmp_path_factory):
             write_lines(path, group_records(kind))
         options += [f"data={name}", f"data.path={path}", f"tokenizer.name={folder}/tokenizer", f"cache_dir={folder}"]
         options += ["data.model_assets.chat_template=chatml", "+fields.number=sample"]
-        return [*options, "dataloader.global_batch_size=2", *more]
+        return [*options, "dataloader.global_batch_size=2", "packing.oversized=cut", *more]
 
     return settings
 
@@ -34,7 +34,7 @@ def settings(tmp_path_factory):
 @pytest.mark.parametrize("share", [False, True])
 @pytest.mark.parametrize(("kind", "seq_len"), [("pairs", 80), ("turns", 100)])
 def test_plan_and_verify_count_what_the_loader_delivers(tmp_path, settings, kind, seq_len, share, capsys):
-    options = settings(kind, f"packing.seq_len={seq_len}", f"packing.share_prefixes={share}", "packing.oversized=cut")
+    options = settings(kind, f"packing.seq_len={seq_len}", f"packing.share_prefixes={share}")
     with hp.build_dataloader(hp.compose_config(options)) as loader:
         targets = sum(len(loader.get_batch(batch)[1]["number"]) for batch in loader)
         stats, foreseen = loader.stats, loader.schedule.truncation.found[None]

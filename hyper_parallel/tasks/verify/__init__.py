@@ -117,8 +117,9 @@ def _shortest_planner(parts: LoaderParts, name: str | None, weights: Weights) ->
         for phase, stop in zip(phases, following, strict=True)
         if phase.seq_len and phase.start < stop and is_used((phase.weights or {})[name or LONE_NAME])
     ]
-    shortest = min(lengths, default=parts.seq_len)
-    return parts.planner if shortest == parts.seq_len else parts.planner.resized(shortest)
+    planners = map(parts.planner.resized, lengths)
+    # With no policy, rows of the default length refuse fewer chats than longer ones whose length was given.
+    return min(planners, key=lambda each: each.seq_len if each.oversized else each.limit, default=parts.planner)
 
 
 def _recipe(parts: LoaderParts) -> tuple[Weights, dict[Any, SourceLimits]]:

@@ -27,7 +27,8 @@ def loader(folder, kind, *overrides, route="cached", **ranks):
     options += {"cached": [], "uncached": ["data.cache=false"], "stream": [f"data.kind={name}"]}[route]
     options += [f"data={'stream' if route == 'stream' else name}", f"data.path={path}", f"cache_dir={folder}/cache"]
     options += ["data.model_assets.chat_template=chatml", "+fields.number=sample", "dataloader.provenance=true"]
-    options += ["packing.seq_len=256", "packing.window=16", "dataloader.global_batch_size=2", *overrides]
+    options += ["packing.seq_len=256", "packing.oversized=cut", "packing.window=16"]
+    options += ["dataloader.global_batch_size=2", *overrides]
     return hp.build_dataloader(compose(options), tokenizer=TOKENIZER, **ranks)
 
 

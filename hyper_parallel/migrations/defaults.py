@@ -6,8 +6,11 @@ Those releases cut `data.split` by position, and read every file of a folder, wh
 from typing import Any
 
 from hyper_parallel.data.held_out import for_split
-from hyper_parallel.data.logger import logger
+from hyper_parallel.data.logger import warn_once
 from hyper_parallel.distributed_data.run_order import RunOrder
+
+# The key of `data` that gives the valid and test splits of such a run.
+EARLIER_SPLIT = "earlier_split"
 
 
 def earlier_path(path: Any) -> Any:
@@ -24,10 +27,10 @@ def use_defaults(order: RunOrder, earlier: bool) -> None:
     for name in getattr(dataset, "opened", ()):
         reopened.open(name)  # type: ignore[attr-defined]
     if earlier and reopened.fingerprint() != dataset.fingerprint():
-        logger.warning(
-            "An earlier release began this run, so it keeps the training documents that it had then: data.split goes "
-            "by position, and folders are read whole. If you built a validation loader before loading this state, or "
-            "from another config, build it with data.split_by=position."
+        warn_once(
+            "An earlier release began this run, so it keeps the documents that it had then: data.split goes by "
+            "position, and folders are read whole. A validation loader that is built from another config object needs "
+            f"+data.{EARLIER_SPLIT}=true."
         )
     if (limits := dataset.row_limits) is not None:
         reopened.row_limits = limits

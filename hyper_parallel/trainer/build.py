@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,7 +15,7 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, open_dict, read_write
 
 from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.get_batch import CP_LAYOUTS, GetBatch
@@ -41,10 +42,11 @@ from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.phases import open_sources, read_phases
 from hyper_parallel.distributed_data.planner import NO_LIMIT, Planner
 from hyper_parallel.distributed_data.schedule import check_batch_size, check_phases
+from hyper_parallel.distributed_data.simulator import Simulator
 from hyper_parallel.distributed_data.state import read_values
 from hyper_parallel.distributed_data.topology import Topology, find_topology
 from hyper_parallel.migrations.configs import migrate_dataloader, migrate_packing, settings_of
-from hyper_parallel.migrations.defaults import earlier_path
+from hyper_parallel.migrations.defaults import EARLIER_SPLIT, earlier_path
 from hyper_parallel.trainer.build_dataset import SPLIT_KINDS, split_by_hash, split_by_position, with_dataset
 from hyper_parallel.trainer.config import CONF_DIR
 from hyper_parallel.trainer.config.composition import (
@@ -88,6 +90,7 @@ class LoaderParts:
         self.storage = Target.from_config(cfg.storage, "storage").build(cache_dir=self.cache_dir)
 
         data = plain_section(cfg.data, "data")
+        check_bool(f"data.{EARLIER_SPLIT}", data.pop(EARLIER_SPLIT, False))
         self._allows_overlap = data.pop("allow_overlap", False)
         check_bool("data.allow_overlap", self._allows_overlap)
         self._checks_tokenizers = read_section(TokenizerConfig, cfg.tokenizer, "tokenizer").check
@@ -224,11 +227,23 @@ class LoaderParts:
         )
 
     def _reopen(self, earlier_defaults: bool) -> Dataset:
-        """The dataset for a resumed run. The config notes its split, for the validation loaders that are built next."""
-        if self._split_by[None] is None and isinstance(self.cfg, DictConfig):
-            with open_dict(self.cfg):
-                self.cfg.data.split_by = "position" if earlier_defaults else None
+        self._note_defaults(earlier_defaults)
         return self.dataset(earlier_defaults)
+
+    def _note_defaults(self, earlier: bool) -> None:
+        """A training loader notes in the config which defaults it has, so that the config's other splits fit it."""
+        if self.split == "train" and isinstance(self.cfg, DictConfig) and self._is_noted_earlier() != earlier:
+            with read_write(self.cfg), open_dict(self.cfg):
+                self.cfg.data[EARLIER_SPLIT] = earlier
+
+    def _is_noted_earlier(self) -> bool:
+        return bool(self.cfg.data.get(EARLIER_SPLIT))
+
+    def _follow_training(self, loader: PackingDataLoader) -> None:
+        """Give a held-out split the defaults that the training loader has taken up since it was built."""
+        if self._is_noted_earlier() and not loader.schedule.order.keeps_earlier_defaults:
+            Simulator(loader).use_defaults(earlier=True)
+            loader.rewind(loader.schedule.order.start())
 
     def _may_have_had_other_documents(self) -> bool:
         """Whether the defaults of earlier releases matter: some source is split, or is more than a list of files."""
@@ -261,7 +276,8 @@ class LoaderParts:
         """`for_loop` is for the built-in loop and the tasks that foresee or replay it: see `loop_planner`."""
         check_batch_size(self.cfg.dataloader.global_batch_size, self.cfg.dataloader.micro_batch_size, topology.dp_size)
         planner, sampler = self.planner, self.sampler()
-        dataset = self.dataset()
+        self._note_defaults(earlier=False)
+        dataset = self.dataset(is_earlier := self.split != "train" and self._is_noted_earlier())
         if self.split == "train":
             open_sources(dataset, read_phases(self.phases))
         planner = self.loop_planner(dataset, state) if for_loop else planner
@@ -310,7 +326,12 @@ class LoaderParts:
         if isinstance(loader, PackingDataLoader):
             order = loader.schedule.order
             order.reopen = self._reopen if self._may_have_had_other_documents() else None
-            order.checks = self._checks(dataset) if self.split == "train" else ()
+            order.checks = (
+                self._checks(dataset)
+                if self.split == "train"
+                else [partial(self._follow_training, weakref.proxy(loader))]
+            )
+            order.keeps_earlier_defaults = is_earlier
         return loader
 
 

@@ -167,10 +167,12 @@ def test_a_state_keeps_its_split_and_its_folders_held_out_files_and_so_does_vali
 
     case = CASES["v2/stream"]
     cfg = compose([*case.overrides, "cache_dir=cache"])
-    todays = course_of(hp.build_dataloader(cfg, "valid"))
+    todays, before = course_of(hp.build_dataloader(cfg, "valid")), hp.build_dataloader(cfg, "valid")
     hp.build_dataloader(cfg).load_state_dict(case.state)
     with case.resume("data.split_by=position", state=None, split="valid") as (by_position,):
-        assert course_of(hp.build_dataloader(cfg, "valid")) == course_of(by_position) != todays
+        assert course_of(before) == course_of(hp.build_dataloader(cfg, "valid")) == course_of(by_position) != todays
+    hp.build_dataloader(cfg)
+    assert course_of(hp.build_dataloader(cfg, "valid")) == todays
 
 
 def can_be_located(case):

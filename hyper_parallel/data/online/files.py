@@ -43,6 +43,7 @@ __all__ = ["BLOCK_BYTES", "MAX_RECORD_BYTES", "FileBlock", "RawRecord", "RecordF
 # Blocks, places and offsets are stored in states and caches: a change to any of them is a new version.
 READER_VERSION = 1
 _KEPT_READERS = 64
+_PROBED_FOOTERS = 16
 
 
 class RecordFiles:
@@ -158,6 +159,14 @@ class RecordFiles:
             return BlockList([cut(file) for file in numbers])
         with ThreadPoolExecutor(16) as pool:
             return BlockList(list(pool.map(cut, numbers)))
+
+    def estimate_rows(self) -> float | None:
+        """The rows in all files, judged by the footers of the first few. None unless all of them are Parquet."""
+        if any(form.name != "parquet" for form in self.formats):
+            return None
+        probed = self.files[:_PROBED_FOOTERS]
+        rows = sum(cast("ParquetReader", self._reader(file)).count_rows() for file in range(len(probed)))
+        return rows * sum(file.size for file in self.files) / sum(file.size for file in probed)
 
     def read_block(self, block: FileBlock, offset: int = 0) -> Iterator[tuple[RawRecord, int]]:
         """The block's records, each with the offset that resumes after it. Damage to a whole file is a `DataError`.

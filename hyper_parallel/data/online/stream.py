@@ -30,7 +30,7 @@ _COMPRESSION_RATIO = 3
 class FirstRecords(NamedTuple):
     """A stream's first few records, and the number of records in all of it, as judged by their bytes.
 
-    is_rough: the files are compressed or are tables, so `total` may be off severalfold.
+    is_rough: the files are compressed, or are tables other than Parquet, so `total` may be off severalfold.
     """
 
     records: list[Any]
@@ -83,6 +83,8 @@ class StreamDataset(RecordDataset):
         records = list(islice(every, _FIRST_RECORDS))
         if len(records) < _FIRST_RECORDS:
             return FirstRecords(records, len(records) * (high - low))
+        if rows := files.estimate_rows():
+            return FirstRecords(records, rows * (high - low))
         ratios = [_COMPRESSION_RATIO if form.compression else 1 for form in files.formats]
         size = sum(file.size * ratio for file, ratio in zip(files.files, ratios, strict=True))
         total = size * len(records) / max(sum(raw_size(record.data) for record in records), 1) * (high - low)

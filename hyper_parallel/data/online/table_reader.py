@@ -157,6 +157,9 @@ class ParquetReader(TableReader):
     def check(self) -> None:
         _ = self._footer
 
+    def count_rows(self) -> int:
+        return self._footer[2][-1]
+
     def cuts(self) -> Cuts:
         metadata, _, firsts = self._footer
         cuts, start, size = [], 0, 0

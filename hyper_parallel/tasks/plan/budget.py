@@ -17,7 +17,7 @@ def foresee(loader: Any, budget: Budget) -> tuple[RunEstimate, dict[str, Any]]:
 
     An estimate takes sizes from up to 16,384 samples of each source. It takes the rows' fill and the samples' lengths
     from one window of each of up to eight phases. A stream's size is judged by its bytes, and is unknown if it is
-    compressed or a table.
+    compressed or a table other than Parquet.
     """
     estimator = RunEstimator(loader, budget)
     estimate = estimator.count() if estimator.can_count(estimator.estimate()) else estimator.estimate_from_windows()

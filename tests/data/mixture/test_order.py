@@ -3,6 +3,8 @@
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from hyper_parallel.data.blend import BlendDataset
@@ -11,6 +13,8 @@ from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture import cursor
 from hyper_parallel.data.mixture.exclusion import read_limits
+from hyper_parallel.data.online.files import RecordFiles
+from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.planner import Planner
@@ -65,6 +69,13 @@ def test_set_epoch_does_not_take_a_lone_dataset_past_its_max_passes():
         loader.set_epoch(epoch)
         tokens += tokens_of(take_steps(loader, 2))
     assert sorted(tokens) == list(range(640)) and loader.has_run_out
+
+
+def test_with_no_weights_a_parquet_stream_is_mixed_evenly_however_well_it_compresses(tmp_path):
+    pq.write_table(pa.table({"input_ids": [[SPAN] * 16] * 400}), tmp_path / "a.parquet", compression="zstd")
+    sources = {"a": StreamDataset(RecordFiles(str(tmp_path / "a.parquet")), None), "b": Measured([16] * 400)}
+    with make_loader(BlendDataset(sources), global_batch_size=100, micro_batch_size=100, window=128) as loader:
+        assert [sum(row[0] == SPAN for row in step) for step in take_steps(loader)] == pytest.approx([50] * 8, abs=3)
 
 
 def test_several_sources_of_a_few_rows_each_leave_the_rows_full():

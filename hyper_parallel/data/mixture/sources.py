@@ -178,9 +178,13 @@ class Mixture:
         window = MixedWindow(position, chosen)
         moved = [{c.key: window.after.parts[c.part[0]][c.key] for c in active} for active, _ in chosen]
         window.ends_epoch = all(_is_epoch_over(*each, strategy) for each in zip(by_part, moved, strict=True))
-        for cursor in window.cursors if self.parts == 1 else ():
-            if cursor.passes(moved[0][cursor.key]) > cursor.position.pass_number:
-                self._check_finished_pass(cursor)
+        for cursors in zip(*by_part, strict=True):
+            # One source's cursors, in the parts that have any of its records.
+            places = [(each, own.get(each.key, each.position)) for each, own in zip(cursors, moved, strict=True)]
+            places = [(each, at) for each, at in places if not each.is_absent(at)]
+            has_moved = any(cursors[0].key in own for own in moved)
+            if has_moved and all(each.passes(at) > at.pass_number for each, at in places):
+                self._check_finished_pass(cursors[0].reader, [at for _, at in places])
         return window
 
     def _choose_pieces(self, cursors: Sequence[SourceCursor], settings: PhaseSettings) -> np.ndarray:
@@ -198,16 +202,17 @@ class Mixture:
         waiting = cursor.enter_pool()
         return -(-waiting // max(round(waiting / size), 1)) or size
 
-    def _check_finished_pass(self, cursor: SourceCursor) -> None:
-        reader, blend = cursor.reader, self.blend
-        if blend is not None and cursor.position.is_empty and not blend.optional:
+    def _check_finished_pass(self, reader: SourceReader, parts: Sequence[SourcePosition]) -> None:
+        """Refuse a source whose pass gave nothing, and note a stream's size. Each of its parts has ended a pass."""
+        blend, records = self.blend, sum(part.records for part in parts)
+        if blend is not None and all(part.is_empty for part in parts) and not blend.optional:
             raise DataError(
                 f"{reader.option} has no record to train on. Check its path and split, or set its weight to 0."
             )
         if isinstance(reader, StreamReader):
             if blend is not None and reader.name is not None:
-                blend.stream_sizes[reader.name] = cursor.position.records
-            elif not cursor.position.records and reader.dataset.shares != (0, 1):
+                blend.stream_sizes[reader.name] = records
+            elif not records and reader.dataset.shares != (0, 1):
                 raise EmptySplitError(
                     f"data.split gives {reader.dataset.split_name} no record. Raise its weight, or add data."
                 )

@@ -78,6 +78,16 @@ def test_with_no_weights_a_parquet_stream_is_mixed_evenly_however_well_it_compre
         assert [sum(row[0] == SPAN for row in step) for step in take_steps(loader)] == pytest.approx([50] * 8, abs=3)
 
 
+@pytest.mark.parametrize("strategy", ["global_interleave", "local_weighted"])
+def test_a_source_is_refused_only_if_no_rank_has_a_record_of_it_to_train_on(strategy):
+    def blend(*lengths):
+        return lambda: BlendDataset({"a": Measured(lengths, SPAN), "b": Measured([5] * 9)}, blend_strategy=strategy)
+
+    assert len(tokens_of(run_job(blend(0, 3), 4)[0])) == 48
+    with pytest.raises(DataError, match=r"sources\.a has no record to train on"):
+        run_job(blend(0, 0), 4)
+
+
 def test_several_sources_of_a_few_rows_each_leave_the_rows_full():
     sizes = {"large": 10_000, "small": 200, "smaller": 130}
     sources = {name: DummyDataset(num_samples=size, max_length=500) for name, size in sizes.items()}

@@ -219,7 +219,8 @@ class RecordCorpus:
 
     def _assets(self) -> list[Any]:
         """Fingerprints of the tokenizer and template for the cache key, since a user's transform may use them."""
-        assets = list(self.built_in.specials.cache_key) if hasattr(self.built_in, "specials") else []
+        specials = getattr(self.built_in, "specials", None)
+        assets = list(specials.cache_key) if specials else []
         if not self._is_built_in and self._tokenizer is not None:
             assets.append(tokenizer_fingerprint(self._tokenizer))
             if self._chat_template == NO_TEMPLATE:

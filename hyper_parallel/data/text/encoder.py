@@ -214,10 +214,10 @@ class Encoder:
         # Searching asks for a few offsets a span; listing them all would cost a tuple a token.
         tokens, last = range(len(ids)), 0
         for start, stop in spans:
-            first = bisect_left(tokens, (start,), last, key=chars)
+            first = bisect_left(tokens, (start, -1), last, key=chars)
             if first and (before := chars(first - 1))[1] > start:
                 first -= not _is_header(text[before[0] : start], text[start : before[1]])
-            last = bisect_left(tokens, (stop,), first, key=chars)
+            last = bisect_left(tokens, (stop, -1), first, key=chars)
             mask[first:last] = True
         return ids, mask
 

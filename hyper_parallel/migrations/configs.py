@@ -13,7 +13,7 @@ def migrate_packing(section: dict[str, Any]) -> dict[str, Any]:
     """A config's `packing` section. One with no `default_seq_len` is from a release that cut long chats by default."""
     if "default_seq_len" in section:
         return section
-    return section | {"default_seq_len": section.get("seq_len"), "oversized": section.get("oversized") or "cut"}
+    return section | {"default_seq_len": 512, "oversized": section.get("oversized") or "cut"}
 
 
 def migrate_config(config: dict[str, Any]) -> dict[str, Any]:

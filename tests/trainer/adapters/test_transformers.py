@@ -150,7 +150,7 @@ def test_the_saved_model_has_the_template_that_it_trained_on_and_stops_at_its_en
 
     cfg = hp.compose_config(["data=chat", "data.model_assets.chat_template=chatml", f"cache_dir={cache_dir}"])
     tokenizer = AutoTokenizer.from_pretrained(demo_tokenizer(cache_dir))
-    model, options = build_tiny_model(vocab_size=len(tokenizer), hidden_size=8, layers=1), {}
+    model, options = build_tiny_model(vocab_size=len(tokenizer), hidden_size=8, layers=1, seq_len=2048), {}
     if has_adapter:
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
         options = {"processing_class": tokenizer}
@@ -192,7 +192,7 @@ def test_the_moved_trl_script_learns_what_sft_trainer_does(tmp_path, cache_dir, 
     # TRL otherwise reports its use to the hub.
     monkeypatch.setenv("CI", "1")
     tokenizer = transformers.AutoTokenizer.from_pretrained(demo_tokenizer(cache_dir))
-    build_tiny_model(vocab_size=len(tokenizer), layers=1, seq_len=1024).save_pretrained(tmp_path / "base")
+    build_tiny_model(vocab_size=len(tokenizer), layers=1, seq_len=2048).save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")
     turns = [[("user", "Count to " + "one " * size), ("assistant", "two " * size + "three.")] for size in range(1, 9)]
     chats = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]

@@ -156,7 +156,7 @@ def read_run_config(folder: Path) -> Config:
 
 
 def _builder(section: Config) -> str | None:
-    kind = section.get("type")
+    kind: Any = section.get("type")
     return section.get("_target_") or (dotted_name(DATASET_REGISTRY.get(kind)) if kind in DATASET_REGISTRY else kind)
 
 

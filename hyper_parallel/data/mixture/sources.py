@@ -178,13 +178,13 @@ class Mixture:
         window = MixedWindow(position, chosen)
         moved = [{c.key: window.after.parts[c.part[0]][c.key] for c in active} for active, _ in chosen]
         window.ends_epoch = all(_is_epoch_over(*each, strategy) for each in zip(by_part, moved, strict=True))
-        for cursors in zip(*by_part, strict=True):
+        for of_source in zip(*by_part, strict=True):
             # One source's cursors, in the parts that have any of its records.
-            places = [(each, own.get(each.key, each.position)) for each, own in zip(cursors, moved, strict=True)]
+            places = [(each, own.get(each.key, each.position)) for each, own in zip(of_source, moved, strict=True)]
             places = [(each, at) for each, at in places if not each.is_absent(at)]
-            has_moved = any(cursors[0].key in own for own in moved)
+            has_moved = any(of_source[0].key in own for own in moved)
             if has_moved and all(each.passes(at) > at.pass_number for each, at in places):
-                self._check_finished_pass(cursors[0].reader, [at for _, at in places])
+                self._check_finished_pass(of_source[0].reader, [at for _, at in places])
         return window
 
     def _choose_pieces(self, cursors: Sequence[SourceCursor], settings: PhaseSettings) -> np.ndarray:

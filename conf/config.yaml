@@ -40,7 +40,7 @@ data:
   max_passes: null       # how often the data may be gone through; in a blend, each source has its own
   exclude: null          # a JSONL file of documents to pass over; likewise
   on_unmatched: null     # raise (unset) | skip: an entry of exclude that names no document; likewise
-  allow_overlap: false   # true accepts a file that is trained on through two sources, or is held out too
+  allow_overlap: null    # true accepts a file that is trained on through two sources, or is held out too
 
 packing:
   _target_: hyper_parallel.distributed_data.planner.Planner

@@ -144,8 +144,8 @@ class FileSplit:
 
     def select(self, files: Sequence[str | None], sizes: Sequence[int]) -> Selection:
         """The split's records, where the files lie end to end and have these numbers of records."""
-        starts = accumulate(sizes, initial=0)
-        ranges = (np.add(self.of_file(*each), start) for *each, start in zip(files, sizes, starts, strict=False))
+        by_file = zip(files, sizes, accumulate(sizes, initial=0), strict=False)
+        ranges = (np.add(self.of_file(file, size), start) for file, size, start in by_file)
         return self.of_ranges(ranges, sum(sizes))
 
     def of_ranges(self, by_file: Iterable[Any], count: int) -> Selection:

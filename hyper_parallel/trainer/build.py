@@ -90,8 +90,8 @@ class LoaderParts:
         self.storage = Target.from_config(cfg.storage, "storage").build(cache_dir=self.cache_dir)
 
         data = plain_section(cfg.data, "data")
-        check_bool(f"data.{EARLIER_SPLIT}", data.pop(EARLIER_SPLIT, False))
-        self._allows_overlap = data.pop("allow_overlap", False)
+        check_bool(f"data.{EARLIER_SPLIT}", data.pop(EARLIER_SPLIT, None) or False)
+        self._allows_overlap = data.pop("allow_overlap", None) or False
         check_bool("data.allow_overlap", self._allows_overlap)
         self._checks_tokenizers = read_section(TokenizerConfig, cfg.tokenizer, "tokenizer").check
         self.limits = _take_recipe_options(data, "data")
@@ -234,12 +234,12 @@ class LoaderParts:
         """A training loader notes in the config which defaults it has, so that the config's other splits fit it."""
         if self.split == "train" and isinstance(self.cfg, DictConfig) and self._is_noted_earlier() != earlier:
             with read_write(self.cfg), open_dict(self.cfg):
-                self.cfg.data[EARLIER_SPLIT] = earlier
+                self.cfg.data[EARLIER_SPLIT] = earlier or None
 
     def _is_noted_earlier(self) -> bool:
         return bool(self.cfg.data.get(EARLIER_SPLIT))
 
-    def _follow_training(self, loader: PackingDataLoader) -> None:
+    def _follow_training(self, loader: Any) -> None:
         """Give a held-out split the defaults that the training loader has taken up since it was built."""
         if self._is_noted_earlier() and not loader.schedule.order.keeps_earlier_defaults:
             Simulator(loader).use_defaults(earlier=True)

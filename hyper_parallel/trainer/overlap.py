@@ -89,8 +89,8 @@ def _claims(name: str | None, config: DatasetConfig, split_by: str | None) -> It
     reading = options.get("text_key"), options.get("keys") or None, config.to_dict()["data_transform"]
     for split_name in ONLINE_SPLIT_NAMES:
         with suppress(EmptySplitError):
-            path, *split = split_paths(options["path"], options.get("split"), split_name)
-            yield _Claim(name, split_name, kind, options, entries_of(path), split_shares(*split), rule, reading)
+            path, split, part = split_paths(options["path"], options.get("split"), split_name)
+            yield _Claim(name, split_name, kind, options, entries_of(path), split_shares(split, part), rule, reading)
 
 
 def _may_meet(one: _Claim, other: _Claim) -> bool:

@@ -171,6 +171,9 @@ class _DatasetItems:
         samples = dataset.read(indices, np.zeros_like(indices), dataset.metadata(indices).tokens)
         return [RecordError("it fails to load.") if sample is None else [sample] for sample in samples]
 
+    def origin(self, item: int) -> Origin:
+        return self._dataset.origin(item)
+
     def where(self, item: int) -> str:
         return str(getattr(self._dataset, "where", self._dataset.origin)(item))
 
@@ -181,7 +184,8 @@ def scan_dataset(checks: SampleChecks, dataset: Any) -> None:
         raise ConfigError(f"task=verify cannot read a {type(dataset).__name__} whole, because it has no length.")
     if (vocab_size := getattr(dataset, "vocab_size", None)) is not None:
         checks.limits["the dataset"] = vocab_size
-    scan = _VerifyingScan(checks, _DatasetItems(dataset), Transform(list), dataset.origin)
+    source = _DatasetItems(dataset)
+    scan = _VerifyingScan(checks, source, Transform(list), source.origin)
     items: Any = range(len(dataset))
     for first in items[::_ITEMS_PER_CHUNK]:
         scan.check(Chunk(list(items[first : first + _ITEMS_PER_CHUNK])))

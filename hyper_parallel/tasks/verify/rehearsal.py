@@ -32,7 +32,7 @@ def find_refusal(args: Any) -> UserError | None:
             next(Forecast(loader).run(1), None)
             if (model := args.get("model") or {}).get("name") is not None:
                 check_export(args, loader.source, is_resumed=False)
-                _check_positions(model, max(phase.seq_len for phase in order.phases))
+                _check_positions(model, max(phase.seq_len or 0 for phase in order.phases))
         with suppress(EmptySplitError), LoaderParts(args, "valid").dataloader(Topology(0, 1), for_loop=True) as loader:
             loader.schedule.order.mixture.raise_refusals()
     except UserError as error:

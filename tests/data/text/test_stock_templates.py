@@ -197,7 +197,7 @@ def verdict_of(name):
         if isinstance(rendering, UserError):
             refusals.append(f"{case}: {rendering}")
         elif rendering is not None:
-            text, spans, _ = rendering
+            text, spans, *_ = rendering
             found = list(faults_by_definition(case, text, spans))
             if "call" not in case and case != "empty result" and text != own_text(name, CASES[case]):
                 found.append("is not the tokenizer's own text")
@@ -239,7 +239,7 @@ def test_a_well_known_template_agrees_with_its_twin(name):
 
 
 def test_the_references_notice_a_mask_that_is_off():
-    text, spans, _ = rendering_of("qwen2_5", "system")
+    text, spans, *_ = rendering_of("qwen2_5", "system")
     _, twin = twin_of("qwen2_5", "system")
     header, stop = len("assistant\n"), len("<|im_end|>")
     for wrong in ([(a - header, b) for a, b in spans], [(a, b - stop) for a, b in spans], spans[1:]):
@@ -297,7 +297,7 @@ def test_data_that_quotes_the_template_moves_no_target(names):
                 continue
             clean, quoting = (
                 [re.sub(r"(?s)(Own1|Own51).+(Own3|Own52)", "", text[start:stop]) for start, stop in spans]
-                for text, spans, _ in renderings
+                for text, spans, *_ in renderings
             )
             assert quoting == clean, name
     assert sorted(refused) == []

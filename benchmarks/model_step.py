@@ -52,7 +52,8 @@ def as_inputs(samples, options):
 
 def read_rows(options):
     overrides = ["data=chat", f"data.path={options.data}/chat/gsm8k_test.jsonl", f"tokenizer.name={NAME}"]
-    overrides += [f"packing.seq_len={SEQ_LEN}", "dataloader.pack_fn=null", "dataloader.collate_fn=null"]
+    overrides += [f"packing.seq_len={SEQ_LEN}", "packing.oversized=cut"]
+    overrides += ["dataloader.pack_fn=null", "dataloader.collate_fn=null"]
     with hp.build_dataloader(hp.compose_config(overrides)) as loader:
         return [row for (row,), _ in zip(loader, range(options.rows), strict=False)]
 

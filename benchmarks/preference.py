@@ -121,6 +121,7 @@ def rows(options):
     overrides += [
         f"data.model_assets.chat_template={template}",
         "packing.seq_len=32768",
+        "packing.oversized=cut",
         "dataloader.global_batch_size=1",
     ]
     for train_on in ("assistant", "each_turn"):

@@ -75,7 +75,7 @@ def test_media_that_no_probe_met_are_refused_rather_than_cut():
     text = {"input_ids": [9] * 6, "labels": [9] * 6}
     late = {"input_ids": [5, 6, 7, -200, -200, 8], "pixel_values": np.zeros((2, 1))}
     with pytest.raises(DataError, match=r"Sample 1 has media.*Remove the dataset's lengths"):
-        batches(WithLengths([text, late, *[text] * 200]))
+        batches(WithLengths([text, late, *[text] * 200]), oversized="cut")
 
 
 @on_every_route

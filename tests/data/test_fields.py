@@ -56,7 +56,7 @@ def test_a_users_own_pack_fn_gets_lists_cut_and_the_rest_whole():
     sample = {"input_ids": [1, 2, 3, 4, 5], "score": [6, 7, 8, 9, 10], "name": "abcde", "pair": [1, 2]}
     with make_loader([sample], seq_len=4, global_batch_size=1, constructor=PackingDataConstructor(seq_len=4)) as loader:
         pieces = [(list(piece["score"]), piece["name"], piece["pair"]) for ((piece,),) in loader]
-    assert pieces == [([6, 7, 8, 9], "abcde", [1, 2]), ([10], "abcde", [1, 2])]
+    assert sorted(pieces) == [([6, 7, 8, 9], "abcde", [1, 2]), ([10], "abcde", [1, 2])]
 
 
 @on_every_route

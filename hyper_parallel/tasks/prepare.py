@@ -82,7 +82,10 @@ def _corpus(args: Any) -> RecordCorpus:
         )
     for name in ("split", *LIMIT_KEYS):
         if args.data.get(name) is not None:
-            logger.warning("task=prepare stores every record. Give data.%s again when you train on the result.", name)
+            raise ConfigError(
+                f"task=prepare stores every record, so data.{name} would have no effect. Set data.{name}=null here, "
+                "and give it when you train on the result."
+            )
     options = builder_arguments(parts, config)
     options["split"] = None
     return RecordCorpus(kind=kind, **options)

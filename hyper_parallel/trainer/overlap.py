@@ -1,4 +1,4 @@
-"""Refuses a recipe in which a file is both trained on and held out, or is trained on through two sources."""
+"""Refuses a recipe in which a file is both trained on and held out, or is trained on twice."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from hyper_parallel.data.held_out import entries_of
 from hyper_parallel.data.indexed.pairs import find_pairs
 from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.mixture.exclusion import files_named
-from hyper_parallel.data.online.listing import find_files
+from hyper_parallel.data.online.listing import file_format, find_files
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import split_paths, split_shares
 from hyper_parallel.data.storage import Storage
@@ -58,6 +58,9 @@ def check_overlap(
     claims = [claim for name, config in configs.items() for claim in _claims(name, config, split_by[name])]
     claims = [claim for claim in claims if claim.split_name != "train" or claim.source in opened]
     claims.sort(key=lambda claim: claim.split_name != "train")
+    for claim in claims:
+        if claim.split_name == "train" and claim.kind in _RECORDS and claim.options.get("document", "line") == "line":
+            _refuse_two_formats(claim, opened[claim.source].record_finder().files)
     roots = [{_real(full_name(entry)[: spelled_length(entry)]) for entry in claim.entries} for claim in claims]
     listed = cache(lambda number: _files(claims[number], opened, storage))
     for (first, trained), (second, other) in combinations(enumerate(claims), 2):
@@ -73,6 +76,19 @@ def check_overlap(
             raise ConfigError(
                 f"Both {trained} and {other} take the same documents from {files}, so {effect}. Give them different "
                 "files, or parts of one data.split. If you mean it, set data.allow_overlap=true."
+            )
+
+
+def _refuse_two_formats(claim: _Claim, files: list[str | None]) -> None:
+    """Files whose names differ only in their format's ending are taken for copies, unless each of them is named."""
+    by_stem: dict[str, str] = {}
+    for file in sorted({file for file in files if file} - set(map(full_name, claim.entries))):
+        form = file_format(file)
+        stem = file[: file.lower().rindex(form.ending)] if form else file
+        if (copy := by_stem.setdefault(stem, file)) != file:
+            raise ConfigError(
+                f"In {claim}, {copy} and {file} look like the same records in two formats, so they would be repeated. "
+                "Choose one by a glob, such as 'corpus/*.parquet'. If they differ, set data.allow_overlap=true."
             )
 
 

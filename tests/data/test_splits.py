@@ -152,3 +152,14 @@ def test_an_edit_that_keeps_a_files_size_and_time_is_not_served_from_the_cache(t
     file.write_text("".join(lines).replace("115", "999"))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert {115, 999} & {*tokens(tmp_path, *options)} == {999}
+
+
+@pytest.mark.parametrize("kind", ["stream", "cached"])
+def test_a_folder_with_the_same_records_in_two_formats_is_refused(tmp_path, kind):
+    (tmp_path / "corpus").mkdir()
+    for ending in ("jsonl", "ndjson"):
+        (tmp_path / f"corpus/a.{ending}").write_text('{"input_ids": [1, 2, 3]}\n')
+    options = [*KINDS[kind][1], f"data.path={tmp_path}/corpus"]
+    with pytest.raises(ConfigError, match="same records in two formats"):
+        tokens(tmp_path, *options)
+    assert tokens(tmp_path, *options, "data.allow_overlap=true") == [1, 1, 2, 2, 3, 3]

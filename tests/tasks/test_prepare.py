@@ -10,13 +10,14 @@ from tests.runs import command
 from tests.word_records import numbered_texts, texts_of, write_records
 
 
-def test_prepared_chat_is_the_dataset_that_data_chat_gives(tmp_path, cache_dir, logged):
+def test_prepared_chat_is_the_dataset_that_data_chat_gives(tmp_path, cache_dir):
     (tmp_path / "a.jsonl").write_text('{"prompt": "Two and two?", "completion": "Four."}\n{"messages": []}\n')
     data = ["data=chat", f"data.path={tmp_path}/a.jsonl", f"tokenizer.name={demo_tokenizer(cache_dir)}"]
     data.append(f"cache_dir={tmp_path}/cache")
-    task = ["task=prepare", f"task.output={tmp_path}/out", "data.exclude=bad.jsonl"]
+    task = ["task=prepare", f"task.output={tmp_path}/out"]
+    with pytest.raises(ConfigError, match="give it when you train"):
+        run_job(hp.compose_config([*data, *task, "data.exclude=bad.jsonl"]), tmp_path / "run")
     summary = run_job(hp.compose_config([*data, *task]), tmp_path / "run")
-    assert any("Give data.exclude again" in message for message in logged)
     assert (summary["finished"], summary["records"], summary["dropped"]) == (True, 2, 1)
     assert not (tmp_path / "cache" / "prepared").exists()
     prepared = build_data(hp.compose_config(["data=indexed", f"data.path={tmp_path}/out"]))

@@ -82,6 +82,7 @@ class DrawContext:
     cache: PoolCache
     window: int | None
     first_shuffle: int
+    first_record: int
     by_tokens: bool
     needs_whole_pass: bool
 
@@ -177,7 +178,8 @@ class SourceCursor:
     def _begin_group(self, shards: ShardRanges, number: int) -> RecordRange:
         name = self.key + f" +{number}" * bool(number) + f" part {self.part[0]}" * (self.part[1] > 1)
         epoch = self.context.first_shuffle + self.position.pass_number
-        return self.reader.begin(ShardGroup(shards, name, epoch, part=self.part))
+        unread = self.reader.begin(ShardGroup(shards, name, epoch, part=self.part))
+        return unread._replace(start=self.context.first_record) if self.context.first_record and not epoch else unread
 
     def _fraction_to_read(self, position: SourcePosition) -> float:
         """How much of the current pass `max_passes` allows."""

@@ -114,11 +114,13 @@ class Position(NamedTuple):
     parts: each source's position by its key. There is one such mapping, or one for each rank in a sharded order.
     tokens: those drawn so far over all epochs, which weight schedules follow.
     first_shuffle: the epoch whose shuffle the first pass has.
+    first_record: where that pass begins, in a run that took over from another loader.
     """
 
     parts: tuple[dict[str, SourcePosition], ...]
     tokens: int = 0
     first_shuffle: int = 0
+    first_record: int = 0
 
     def in_next_epoch(self) -> "Position":
         """The same place in each source, as the start of an epoch."""

@@ -152,7 +152,7 @@ class SizedReader(SourceReader):
         strata = self.sampler.strata if self.is_shuffled and self.is_measured else None
         if strata and is_stratified(len(self.span(group)), strata):
             group = group._replace(strata=strata)
-        return RecordRange(group, self.dataset.first_position if group.epoch == 0 else 0)
+        return RecordRange(group, 0)
 
     def count_unread(self, unread: RecordRange, fraction: float) -> int:
         size = len(self.span(unread.group))

@@ -137,7 +137,9 @@ class Mixture:
 
     def start(self, epoch: int) -> Position:
         """The position at which every source begins a pass under that epoch's shuffle."""
-        return Position(tuple({} for _ in range(self.parts)), first_shuffle=epoch)
+        return Position(
+            tuple({} for _ in range(self.parts)), first_shuffle=epoch, first_record=self.dataset.first_position
+        )
 
     def cursors(
         self,
@@ -155,6 +157,7 @@ class Mixture:
             cache or PoolCache(),
             self.window,
             position.first_shuffle,
+            position.first_record,
             by_tokens=self.counts_tokens(settings),
             needs_whole_pass=self.stopping_strategy(settings) == "first_exhausted" and len(keys) > 1,
         )

@@ -69,7 +69,7 @@ def test_exit_ends_a_live_iteration_and_leaves_the_iterator_nothing_to_do(monkey
     at_exit[-1]()
     assert _threads() == before
     # By the time the iterator is collected, the interpreter has emptied its modules.
-    for module in ("loader", "delivery.pipeline"):
+    for module in ("loader", "pipeline"):
         monkeypatch.setattr(f"hyper_parallel.distributed_data.{module}.threading", None)
     batches.close()
 

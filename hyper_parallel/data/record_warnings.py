@@ -23,7 +23,10 @@ UNRENDERED_ADVICE = "To keep all of it, set data.model_assets.chat_template to a
 # What a template leaves out of a conversation rightly, since it does the same when the model is served.
 EARLIER_REASONING = "earlier reasoning"
 # The kinds of note about records whose meaning only an option can settle. The last is data that a template leaves out.
-UNDECIDED = ("unread_option", "zero_label", "templated", "lost")
+UNDECIDED = (
+    *("rival", "prompt_elsewhere", "lone_column", "unread_media", "unread_mask"),
+    *("unread_option", "zero_label", "templated", "lost"),
+)
 
 
 class Wording(NamedTuple):
@@ -43,10 +46,10 @@ WORDINGS = {
     "unused": Wording("Unused columns, which are not trained on: {all}. To use one, name it in data.keys."),
     "unread_media": Wording(
         "Columns that look like media, and are not read beside a record's other media: {all}. "
-        "+data.keys.images=, videos= or audios= says which is read."
+        "Name the column to read with +data.keys.images=, videos= or audios=, or set it to false to read no column."
     ),
     "rival": Wording(
-        "The columns {0} and {1} could both be the {2}, and differ in {records}. {0} is used, and {1} is not. "
+        "The columns {0} and {1} could both be the {2}, and differ in {records}. "
         "Choose with +data.keys.{2}={0} or +data.keys.{2}={1}."
     ),
     "replaced": Wording("The column {0} takes the place of the messages' own last answer in {records}."),
@@ -80,6 +83,11 @@ WORDINGS = {
     ),
     "alternating": Wording("Messages that are bare texts are taken as the user's and the assistant's in turn.", False),
     "no_prompt": Wording("The prompt is empty in {records}. If another column holds it, set +data.keys.prompt=."),
+    "prompt_elsewhere": Wording(
+        "The column {0} is empty in {records} whose unused column {1} holds text. If that is the prompt, set "
+        "+data.keys.prompt={1}; to train with an empty prompt, +data.keys.prompt={0}."
+    ),
+    "closed": Wording("The chat template leaves a last answer open, so its stop token is added in {records}.", False),
     "templated": Wording(
         "A message is already templated in {records}, and the chat template would wrap it twice. To join a prompt and "
         "its completion as they are, set data.model_assets.chat_template=none; if the markup is ordinary text, set "
@@ -96,12 +104,16 @@ WORDINGS = {
         False,
     ),
     "lone_column": Wording(
-        "The first line of a CSV, {0}, is taken as its header and is not trained on. If it is a document, set "
-        "data.csv_header_line=0; if it is the header, data.text_key confirms that."
+        "The first line of a CSV, {0}, may be a document, or the header of {records}. If it is a document, set "
+        "data.csv_header_line=0; if it is the header, set data.text_key to it."
     ),
     "ids_used": Wording("In {records} with both {0} and input_ids, the input_ids are used. To tokenise anew, set {1}."),
     "token_column": Wording(
         "Arrays beside input_ids that are not used, and reach no model: {all}. If one is a mask, name it loss_mask."
+    ),
+    "unread_mask": Wording(
+        "The column {0} looks like a loss mask in {records}, in which every token would be a target. If it is one, "
+        "rename it loss_mask; to train on every token and pass it on as a field, set +fields.{0}=token."
     ),
     "packed": Wording("Rows that are already packed are taken apart at their boundaries: {all}.", False),
     "plain_labels": Wording("Every token is a target in {records}, which are read as plain text and split.", False),

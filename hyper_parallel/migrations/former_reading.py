@@ -1,8 +1,8 @@
 """A run that an earlier release began goes on reading its records as that release did.
 
-Those releases took the text of a special token for that token, wrapped a templated prompt in the template again, and
-trained on the records that today's release refuses. Each later state of such a run says so, in
-`SourceIdentity.reading`.
+Those releases took the text of a special token for that token, wrapped a templated prompt in the template again, left
+a last answer open where the template does, and trained on the records that today's release refuses. Each later state of
+such a run says so, in `SourceIdentity.reading`.
 """
 
 from collections.abc import Collection, Mapping
@@ -18,7 +18,7 @@ from hyper_parallel.data.vocabulary import ATTRIBUTES
 
 FORMER_READING = 2
 # The notes of the records that give other tokens today.
-_CHANGED = ("special", "templated_prompt", "templated")
+_CHANGED = ("special", "templated_prompt", "templated", "closed")
 
 
 class _FormerSpecialTokens(SpecialTokens):
@@ -59,11 +59,16 @@ def _restore(dataset: Any) -> None:
             _replace(dataset, dataset.of(whole))
         dataset.reading, dataset.refusal = whole.reading, None
         return
-    if dataset.reading or (corpus := dataset.corpus) is None or not hasattr(transform := corpus.built_in, "specials"):
+    if dataset.reading or (corpus := dataset.corpus) is None:
+        return
+    transform, was_refused, notes = corpus.built_in, dataset.refusal is not None, dataset.notes
+    transform.record_warnings.refused = ()
+    if not hasattr(transform, "specials"):  # token ids are read as ever, and only a refusal is new
+        if was_refused or notes is None:
+            dataset.reading, dataset.refusal = FORMER_READING, None
         return
     today, transform.specials = transform.specials, _FormerSpecialTokens(transform.tokenizer)
-    transform.record_warnings.refused = ()
-    was_refused, notes = dataset.refusal is not None, dataset.notes
+    transform.closes_last_answer = False
     splits = getattr(transform.tokenizer, "split_special_tokens", False)
     # Only a dataset that was measured ahead knows whether any of its records is read differently.
     may_differ = notes is None or today.identity or splits or any(kind_of(each) in _CHANGED for each in notes)

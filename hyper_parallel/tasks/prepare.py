@@ -9,7 +9,7 @@ from typing import Any
 
 from hyper_parallel.data.blend import LIMIT_KEYS
 from hyper_parallel.data.environment import core_count
-from hyper_parallel.data.errors import ConfigError, check_bool
+from hyper_parallel.data.errors import ConfigError, DataError, check_bool
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.registry import DATASET_REGISTRY
@@ -36,6 +36,8 @@ def run(
     started = time.monotonic()
     corpus = _corpus(args)
     preparation = corpus.preparation()
+    if refusal := corpus.refusal_of_files(preparation.source):
+        raise DataError(refusal)
     if workers is None:
         workers = _own_cores(ranks)
     part = {"rank": job * ranks + rank, "ranks": jobs * ranks}

@@ -153,7 +153,7 @@ def build_omni_dataset(
     dataset = select(measured)
     if data_transform is None:
         dataset.corpus, dataset.notes = OmniCorpus(transform, measure, select), measured.store.summary["notes"]
-        if is_training and (cause := transform.record_warnings.refusal(dataset.notes)):
+        if is_training and (cause := files.refusal() or transform.record_warnings.refusal(dataset.notes)):
             dataset.refusal = f"In {name_files([file.path for file in files.files])}: {cause}"
     sides = {"input": inputs, "output": outputs}
     media = {TYPE2INDEX[side][modality]: token for side, ids in sides.items() for modality, token in ids.items()}

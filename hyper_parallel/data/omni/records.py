@@ -1,6 +1,7 @@
 """Reads a record as conversations and their media. A caption becomes one question and one answer."""
 
 import posixpath
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,6 +42,10 @@ _CONVERSATION_KEYS = ("messages", "prompt", "completion", "chosen")
 # A message's own lists of media are read here, and not with its text.
 _OWN_LISTS = {note("message_key", key) for key in (*MODALITIES, *_MEDIA_KEYS)}
 _TEXT_COLUMNS = {name.lower().partition(".")[0] for names in USUAL_KEYS.values() for name in names} | {*_CAPTIONS}
+# Beside a record's media, a column of such a name says where they came from, and holds no further medium.
+_ORIGIN = re.compile(
+    r"(?i)(.*\.)?((source|original|orig)(_\D*)?|((image|img|video|audio|file)_?)?(url|uri|link|path|file|name|filename|id))"
+)
 _BESIDE_CAPTIONS = (".jpg", ".png", ".jpeg", ".webp", ".mp4", ".wav", ".flac", ".mp3")
 
 
@@ -108,7 +113,7 @@ class RecordReader:
         explained = {note("unused", column) for column in (*unread, *used, *_members_read(record, references))}
         notes = set(conversations[0].notes - explained - _OWN_LISTS)
         notes.update(note("column", f"{column} → {modality}s") for column, modality in used.items())
-        notes.update(note("unread_media", column) for column in unread)
+        notes.update(note("other_column" if _ORIGIN.fullmatch(name) else "unread_media", name) for name in unread)
         return [conversation._replace(notes=frozenset(notes)) for conversation, _ in extracted], references
 
     def _with_file_beside(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -131,7 +136,9 @@ class RecordReader:
             return [read_conversation(rest, self._text_keys, self.roles)]
         (column, value), *others = found
         notes = {note("column", f"{column} → caption")}
-        notes.update(note("rival", column, name, "caption") for name, other in others if other and other != value)
+        for name in (name for name, other in others if other and other != value):
+            is_settled = column.strip().lower() == "caption"
+            notes.add(note("other_column", name) if is_settled else note("rival", column, name, "caption"))
         notes.update(note("other_column", name) for name in column_names(rest) if name not in dict(found))
         if is_from_csv(record) and isinstance(spelt := structure_of(value), list):
             value = spelt

@@ -69,6 +69,7 @@ class OmniTransform:
             patch_cost,
             second_cost,
         )
+        self.closes_last_answer = True
         self.record_warnings, self.has_met_media = chat_warnings(on_unrendered), False
         self.tokenizer, self.on_unrendered = processor.tokenizer, on_unrendered
         markers = "|".join([_MEDIA_MARKERS, *map(re.escape, processor.tokens.values())])
@@ -151,8 +152,10 @@ class OmniTransform:
         prompts = (content_text(each) for each in conversations[0].messages if each["role"] == "user")
         if any(map(self.specials.is_templated, prompts)):
             notes.add(note("templated", "prompt"))
+        if closes := self.closes_last_answer and self.template.leaves_last_answer_open:
+            notes.add(note("closed"))
         renderings = self.specials.render(
-            lambda *own: [self.template.render(each, self.train_on) for each in own], conversations, notes
+            lambda *own: [self.template.render(each, self.train_on, closes) for each in own], conversations, notes
         )
         lost_data({kind for each in renderings for kind in each.unrendered}, self.on_unrendered, notes)
         self.record_warnings.add(notes)

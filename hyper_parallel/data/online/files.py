@@ -160,6 +160,19 @@ class RecordFiles:
         with ThreadPoolExecutor(16) as pool:
             return BlockList(list(pool.map(cut, numbers)))
 
+    def refusal(self) -> str | None:
+        """Why these files cannot be trained on, though each of their records can be read; or None if they can."""
+        tables = [file for file, form in enumerate(self.formats) if form.name == "arrow"]
+        with ThreadPoolExecutor(16) as pool:
+            finished = list(pool.map(lambda file: cast("ArrowReader", self._reader(file)).is_finished(), tables))
+        if all(finished):
+            return None
+        return (
+            f"{finished.count(False):,} of {len(tables):,} Arrow files have no end-of-stream mark, so they may have "
+            f"been cut short, such as {self.files[tables[finished.index(False)]].path}. Copy them again or leave them "
+            "out. If they are whole, write them again, and close the writer."
+        )
+
     def estimate_rows(self) -> float | None:
         """The rows in all files, judged by the footers of the first few. None unless all of them are Parquet."""
         if any(form.name != "parquet" for form in self.formats):

@@ -195,6 +195,7 @@ class ArrowReader(TableReader):
     def __init__(self, file: FileInfo, form: FileFormat, storage: Storage, options: ReadOptions) -> None:
         super().__init__(file, form, storage, options)
         self._firsts = [0]
+        self._is_finished = True
 
     @cached_property
     def _layout(self) -> tuple[int | None, dict[str, str]]:
@@ -207,12 +208,17 @@ class ArrowReader(TableReader):
             source.seek(self.file.size - 8)
             # The format lets a stream end after any batch, but a writer that finished leaves this mark.
             if not is_file and source.read(8) != b"\xff" * 4 + bytes(4):
+                self._is_finished = False
                 warn_once(f"{self.file.path} has no end-of-stream mark, so it may have been cut short.")
         self._names = names
         return count, select_columns(names, self.options.columns, self.file.path)
 
     def check(self) -> None:
         _ = self._layout
+
+    def is_finished(self) -> bool:
+        self.check()
+        return self._is_finished
 
     def cuts(self) -> Cuts:
         count, size = self._layout[0], self.file.size

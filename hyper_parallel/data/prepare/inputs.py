@@ -39,6 +39,9 @@ class FileInput:
     def key(self) -> str:
         return self._files.cache_key()
 
+    def refusal(self) -> str | None:
+        return self._files.refusal()
+
     def block_count(self) -> int:
         return len(self._files.blocks)
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, suggest
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.logger import global_rank, logger
 from hyper_parallel.data.record_warnings import EARLIER_REASONING, kind_of, note, subject_of
 from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation
 from hyper_parallel.data.text.conversation.turns import content_text
@@ -113,7 +112,17 @@ class _Renderer:
     def _layout_tags(self) -> re.Pattern[str]:
         return tag_pattern(self.source, [self._end_of_text, *self.layout.stops])
 
-    def render(self, conversation: Conversation, train_on: str, variables: Mapping[str, Any]) -> Rendering:
+    def _closed(self, text: str, start: int, stop: int, answer: Mapping[str, Any]) -> tuple[str, Span]:
+        """The text and the span of its last answer, with the token by which the model would end that answer."""
+        layout = self.layout
+        end = ("tool_calls" in answer and layout.call_stop) or layout.last_stop or self._end_of_text
+        # Anything but white space after the answer is a generation prompt, which the template always writes.
+        text = (text[:stop] if text[stop:].strip() else text) + end
+        return text, (start, len(text))
+
+    def render(
+        self, conversation: Conversation, train_on: str, variables: Mapping[str, Any], closes: bool = False
+    ) -> Rendering:
         probed, tools = self.probed, self.probed.tools_of(conversation)
         messages = probed.adapt(conversation)
         text = probed.apply(messages, tools, variables=variables)
@@ -127,7 +136,10 @@ class _Renderer:
             unrendered -= {EARLIER_REASONING}
         if tools and not probed.renders_tools:
             unrendered |= {"tools"}
+        closes = closes and messages[-1]["role"] == "assistant" and not self.layout.closes_last_turn
         if train_on == "all":
+            if closes:
+                text, _ = self._closed(text, 0, len(text), messages[-1])
             return Rendering(text, [(0, len(text))] if text else [], unrendered)
         if pieces is None:
             raise RecordError(f"the chat template rewrites its text in a way that cannot be followed. {ADVICE}")
@@ -136,7 +148,10 @@ class _Renderer:
         if train_on in ("last", EACH_TURN):
             trained &= {max((at for at, each in enumerate(messages) if each["role"] == "assistant"), default=-1)}
         spans = self.layout.spans(text, pieces, messages)
-        return Rendering(text, [(start, stop) for start, stop, index in spans if index in trained], unrendered)
+        targets = [(start, stop) for start, stop, index in spans if index in trained]
+        if closes and len(messages) - 1 in trained:
+            text, targets[-1] = self._closed(text, *targets[-1], messages[-1])
+        return Rendering(text, targets, unrendered)
 
 
 class ChatTemplate:
@@ -150,6 +165,7 @@ class ChatTemplate:
     A target runs from after a turn's header and generation prompt through its end-of-turn token. In the rarer cases:
 
     - With no end-of-turn token (GLM), the model stops by writing the next turn's opening token, so that is a target.
+      `closes` adds it after a last answer too, or end-of-text if turns open with no token.
     - A header that is repeated inside a turn (gpt-oss, after reasoning) is written by the model, so it is a target.
     - A turn with no header or no end (DeepSeek-V3's first template, at a second round of calls) is a RecordError.
     - A turn of which nothing is printed is no target, since it would teach the model to answer with silence.
@@ -197,11 +213,19 @@ class ChatTemplate:
         """Raise now if no conversation could be masked with this template."""
         check_choice("data.train_on", train_on, TRAIN_ON)
         layouts = [] if train_on == "all" else [renderer.layout for renderer in self._renderers]
-        if not all(layout.closes_last_turn for layout in layouts) and global_rank() == 0:
-            logger.warning(
-                "The chat template puts no end-of-turn token after a conversation's last answer, "
-                "so last answers do not teach the model to stop."
+        if not self.tokenizer.eos_token and not all(each.closes_last_turn or each.last_stop for each in layouts):
+            raise ConfigError(
+                "The chat template ends an answer with no token, and the tokenizer has no end-of-text, so the model "
+                f"could not learn to stop. Set {_OPTION} to another, such as chatml."
             )
+
+    @cached_property
+    def leaves_last_answer_open(self) -> bool:
+        """Whether nothing ends a conversation's last answer, which then would not teach the model to stop."""
+        try:
+            return False in [renderer.layout.closes_last_turn for renderer in self._renderers]
+        except ConfigError:
+            return False
 
     def ends_of_turn(self) -> list[str]:
         """The texts at which generation should stop. There are none if the template's turns cannot be told apart."""
@@ -210,8 +234,8 @@ class ChatTemplate:
         except ConfigError:
             return []
 
-    def render(self, conversation: Conversation, train_on: str = "assistant") -> Rendering:
-        """Return the conversation's text and its target spans.
+    def render(self, conversation: Conversation, train_on: str = "assistant", closes: bool = False) -> Rendering:
+        """Return the conversation's text and its target spans. `closes` ends a last answer that is left open.
 
         Raises a `RecordError` if the template refuses the conversation, or if its targets cannot be found for certain.
         """
@@ -220,15 +244,15 @@ class ChatTemplate:
         if not conversation.messages:
             return Rendering("", [])
         renderer, variables = self._choose(conversation)
-        rendering = renderer.render(conversation, train_on, variables)
+        rendering = renderer.render(conversation, train_on, variables, closes)
         return rendering._replace(spans=[]) if conversation.is_rejected else rendering
 
-    def render_turns(self, conversation: Conversation) -> list[Rendering]:
+    def render_turns(self, conversation: Conversation, closes: bool = False) -> list[Rendering]:
         """For each answer that is trained on, the conversation as it stood when that answer was written."""
         renderer, variables = self._choose(conversation)
         messages = conversation.messages
         return [
-            renderer.render(conversation._replace(messages=messages[: at + 1]), EACH_TURN, variables)
+            renderer.render(conversation._replace(messages=messages[: at + 1]), EACH_TURN, variables, closes)
             for at, message in enumerate(messages)
             if message["role"] == "assistant" and at not in conversation.untrained
         ]

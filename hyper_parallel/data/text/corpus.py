@@ -33,6 +33,7 @@ from hyper_parallel.data.text.field_columns import WithFields
 from hyper_parallel.data.text.preference import build_preference_transform
 from hyper_parallel.data.text.preview import Preview, log_preview, name_files, preview_records
 from hyper_parallel.data.text.text_transform import CHAT_OPTIONS, PlaintextTransform, build_text_transform
+from hyper_parallel.data.text.tokenised import unread_masks
 from hyper_parallel.data.transform import SkipLimit, Transform, check_transform, skip_limit
 from hyper_parallel.data.vocabulary import Vocabulary, is_processor
 
@@ -115,6 +116,7 @@ class RecordCorpus:
             tokenizer = build_tokenizer(demo_tokenizer(self._cache_dir)) if tokenizer is None else tokenizer
         self._path, self._tokenizer = path, tokenizer
         self._is_built_in = data_transform is None
+        self._refuses_files = self._is_built_in and split_name == "train"
         if split_name == "train":
             check_options_are_used(options, CHAT_OPTIONS, kind if self._is_built_in else None)
         if data_transform is None and kind == "preference":
@@ -172,8 +174,16 @@ class RecordCorpus:
         cause = warnings and warnings.refusal(notes)
         return f"In {scope}: {cause}" if cause else None
 
+    def refusal_of_files(self, source: Input) -> str | None:
+        return source.refusal() if self._refuses_files and isinstance(source, FileInput) else None
+
+    def _refusal_of(self, source: Input, notes: Mapping[str, int], scope: str) -> str | None:
+        return self.refusal_of_files(source) or self.refusal(
+            {**notes, **unread_masks(notes, source.unread_columns)}, scope
+        )
+
     def _with_notes(self, dataset: Dataset, notes: Mapping[str, int], source: Input) -> Dataset:
-        dataset.notes, dataset.refusal = notes, self.refusal(notes, name_files(source.names))
+        dataset.notes, dataset.refusal = notes, self._refusal_of(source, notes, name_files(source.names))
         return self._with_vocabulary(dataset)
 
     def with_transform(self, transform: Any) -> "RecordCorpus":
@@ -304,7 +314,7 @@ class RecordCorpus:
         if transform.record_warnings is not None and transform.is_built_in:
             preview = preview_records(source, transform)
             transform.record_warnings.said = {*preview.notes, *preview.unrendered}
-            dataset.refusal = self.refusal(preview.notes, preview.scope(source.names))
+            dataset.refusal = self._refusal_of(source, preview.notes, preview.scope(source.names))
             dataset.surveyed = SampleTable.of(list(map(measure_sample, preview.samples)))
             if self._should_log:
                 log_preview(preview, source.names, self._tokenizer, source.unread_columns)

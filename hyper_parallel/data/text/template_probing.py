@@ -238,6 +238,8 @@ def _first_tag(text: str) -> str:
 class TurnLayout:
     """The assistant's `header`, and the `stops` that can end its turn. `last_stop` ends a last answer.
 
+    Unless it `closes_last_turn`, the template writes no stop there, nor the `call_stop` that would follow a last call.
+
     A turn's target starts after the header, and after the rest of the generation prompt if that follows, since the
     model is given it. It runs through the first stop after the turn's data.
     """
@@ -278,14 +280,15 @@ class TurnLayout:
         self._after_tool = "" if self.header in after_result else _last_tag(after_result)
         closing_last = self._without_prompt(closing_last)
         after_call = self._without_prompt(_between(called, VALUE) or "")
-        self.closes_last_turn = bool(closing_last)
+        self.closes_last_turn, self.call_stop = bool(closing_last), ""
         if self.closes_last_turn:
             stops = self._learn_stops(closing_last, closing_earlier, self._without_prompt(user_closing), after_call)
         else:
             # The model ends its turn by writing the token that opens the next.
             before_result = (_between(returned, VALUE, RESULT) or "").removeprefix(after_call)
-            stops = [_first_tag(closing_earlier or ""), _first_tag(before_result) if after_call else ""]
-        self.last_stop = _last_tag(closing_last) if _last_tag(closing_last) in stops else stops[0]
+            self.call_stop = _first_tag(before_result) if after_call else ""
+            stops = [_first_tag(closing_earlier or ""), self.call_stop]
+        self.last_stop = tag if (tag := _last_tag(closing_last)) and tag in stops else stops[0]
         self.stops = sorted(set(stops) - {""}, key=lambda stop: (-len(stop), stop))
         # In gpt-oss, the stop of earlier turns also stands between reasoning and answer, where generation must go on.
         self.final_stops = [stop for stop in self.stops if stop not in (_between(reasoned, REASONED, ANSWERED) or "")]

@@ -15,7 +15,14 @@ from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.online.columns import check_lone_column
 from hyper_parallel.data.online.record_values import check_record, column_names, find_column, is_from_csv, list_columns
-from hyper_parallel.data.record_warnings import RecordWarnings, chat_warnings, lost_data, note, unrendered_warning
+from hyper_parallel.data.record_warnings import (
+    UNDECIDED,
+    RecordWarnings,
+    chat_warnings,
+    lost_data,
+    note,
+    unrendered_warning,
+)
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import (
     EACH_TURN,
@@ -35,10 +42,10 @@ from hyper_parallel.data.text.tokenised import (
     BOUNDARY_COLUMNS,
     TOKEN_COLUMNS,
     are_ids_of,
-    is_numbers,
     is_tokenised,
     masked_samples,
     read_tokenised,
+    unused_kind,
 )
 from hyper_parallel.data.transform import Outcome
 
@@ -46,6 +53,11 @@ from hyper_parallel.data.transform import Outcome
 # When only some would, raise prepare's READING_VERSION, which keeps the entries of the others.
 TRANSFORM_VERSION = 1
 _TOKEN_NAMES = {*TOKEN_COLUMNS, *BOUNDARY_COLUMNS}
+# The first line of a one-column CSV is its header for certain if it is one of these.
+_TEXT_HEADERS = (
+    *("content", "contents", "document", "documents", "body", "texts", "sentence", "sentences", "paragraph"),
+    *("passage", "article", "abstract", "review", "comment", "tweet", "story", "code", "raw_content"),
+)
 
 
 class _BatchedTransform:
@@ -58,7 +70,7 @@ class _BatchedTransform:
     optional_columns: Sequence[str] = tuple(BOUNDARY_COLUMNS)
 
     def __init__(self) -> None:
-        self.record_warnings = RecordWarnings()
+        self.record_warnings = RecordWarnings(UNDECIDED)
 
     def _read(self, record: Mapping[str, Any], notes: set[str]) -> Any:
         raise NotImplementedError
@@ -153,7 +165,7 @@ class IdentityDataTransform(_BatchedTransform):
                 )
         for name in column_names(record):
             if name.strip().lower() not in used:
-                notes.add(note("token_column" if is_numbers(record.get(name)) else "other_column", name))
+                notes.add(note(unused_kind(record, name), name))
         return samples
 
 
@@ -219,7 +231,7 @@ class PlaintextTransform(_BatchedTransform):
             column = names[0]
             if self.lone_column is not None:
                 check_lone_column({column: None}, lambda: self.lone_column)
-            if is_from_csv(record):
+            if is_from_csv(record) and column.strip().lower() not in _TEXT_HEADERS:
                 notes.add(note("lone_column", repr(column[:60])))
         text = record.get(column)
         if not isinstance(text, str):
@@ -284,6 +296,7 @@ class TextConversationTransform(_BatchedTransform):
         self.unrendered: Counter[str] = Counter()
         self._encoder, self.specials = Encoder(tokenizer), SpecialTokens(tokenizer, special_tokens)
         self._identity = IdentityDataTransform(tokenizer)
+        self.closes_last_answer = True
         self.template, self._joins = None, chat_template == NO_TEMPLATE
         # Without a template, bare pairs and tokenised records still work, so the error waits for a conversation.
         if not self._joins and (chat_template is not None or getattr(tokenizer, "chat_template", None)):
@@ -312,7 +325,11 @@ class TextConversationTransform(_BatchedTransform):
             if joins or ends is not None:
                 return [self._join(each, ends)]
             template = self._needed_template()
-            return template.render_turns(each) if self.has_groups else [template.render(each, self.train_on)]
+            if closes := self.closes_last_answer and template.leaves_last_answer_open:
+                notes.add(note("closed"))
+            if self.has_groups:
+                return template.render_turns(each, closes)
+            return [template.render(each, self.train_on, closes)]
 
         renderings = self._render(draw, [conversation], ends, notes)
         return tuple(each for each in renderings if each.spans) or []

@@ -1,6 +1,7 @@
 """Reads records that already hold token ids, with their masks and the boundaries of packed rows."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +15,8 @@ from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.text.encoder import Encoder, check_unicode
 
 TOKEN_COLUMNS = ["input_ids", "labels", "attention_mask", "loss_mask", "completion_mask", "assistant_masks"]
+_MASK_COLUMNS = [name for name in TOKEN_COLUMNS if name not in ("input_ids", "attention_mask")]
+_LIKE_A_MASK = re.compile(r"(?i)(?!special_tokens_mask).*(mask|weights|label_ids|target_ids)")
 # How a packed row says where its samples begin. The first that it has counts.
 BOUNDARY_COLUMNS = {
     **dict.fromkeys(("seq_lengths", "seq_lens"), "lengths"),
@@ -32,6 +35,21 @@ def is_numbers(value: Any) -> bool:
     """Whether it is an array, as a mask or weights would be."""
     first = value[0] if isinstance(value, list | tuple) and value else None
     return isinstance(first, int | float | list) or bool(getattr(value, "ndim", 0))
+
+
+def unused_kind(record: Mapping[str, Any], name: str) -> str:
+    """The kind of note for a column beside `input_ids` that is not read."""
+    if not is_numbers(record.get(name)):
+        return "other_column"
+    is_mask = _LIKE_A_MASK.match(name) and not any(is_numbers(record.get(each)) for each in _MASK_COLUMNS)
+    return "unread_mask" if is_mask else "token_column"
+
+
+def unread_masks(notes: Mapping[str, int], unread_columns: Sequence[str]) -> dict[str, int]:
+    """The same notes for a table's columns that the transform was not given, judged by those that it was."""
+    tokenised, *masked = (notes.get(note("column", f"{name} → tokens"), 0) for name in ("input_ids", *_MASK_COLUMNS))
+    names = filter(_LIKE_A_MASK.match, unread_columns) if tokenised and not any(masked) else ()
+    return {note("unread_mask", name): tokenised for name in names}
 
 
 def masked_samples(ids: np.ndarray, mask: np.ndarray) -> list[Sample]:

@@ -77,18 +77,19 @@ def test_the_start_says_what_was_read_and_what_was_not_from_a_warm_cache_too(tmp
     (tmp_path / "a.png").write_bytes(PNG)
     turns = [{"role": "customer", "content": "Q", "images": ["a.png"]}, {"role": "assistant", "content": "A."}]
     records = [
-        *[{"image_path": "a.png", "caption": "One.", "description": "Two."}] * 2,
+        *[{"image_path": "a.png", "text": "One.", "description": "Two."}] * 2,
         *[{"messages": turns, "image_file": "old.png", "overlay": "b.png"}] * 3,
     ]
     path = write_records(tmp_path / "a.jsonl", records)
     for _ in range(2):
         logged.clear()
-        build(path, roles={"customer": "user"})
+        refusal = build(path, roles={"customer": "user"}).refusal
+        assert "overlay (3 records)" in refusal and "+data.keys.caption=description" in refusal
         said = "\n".join(logged)
         assert "image_path → images (2 records)" in said and "<|vision_start|><|image_pad|><|vision_end|>" in said
         assert "⟦One.<|im_end|>⟧" in said and "could both be the caption, and differ in 2 records" in said
-        assert "other media: image_file (3 records), overlay (3 records)" in said
-        assert "Unused" not in said and "Keys of messages" not in said
+        assert "other media: overlay (3 records)" in said and "Unused columns: image_file" in said
+        assert "not trained on" not in said and "Keys of messages" not in said
 
 
 def test_a_medium_in_an_unknown_column_stops_its_record_until_the_column_is_named():

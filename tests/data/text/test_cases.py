@@ -35,13 +35,6 @@ CHATS = [
     ("turn_pairs.jsonl", "chatml", [["Hello"]], "user\nHi<", "conversation → messages"),
     ("number_answer.jsonl", "chatml", [["4"]], "2+2?", "answer → completion"),
     ("instruction_and_question.jsonl", "chatml", [["Lima"]], "one word.\n\nCapital of Peru?", "question → prompt"),
-    (
-        "solution_and_response.jsonl",
-        "chatml",
-        [["a sampled, wrong try: 5"]],
-        "2+2?",
-        "=response or +data.keys.completion=solution",
-    ),
     ("empty_cell.csv", "chatml", [["Hi"]], "user\nSay hi<", "instruction → prompt"),
     (
         "reasoning_column.jsonl",
@@ -98,9 +91,21 @@ def test_a_record_that_has_lost_its_text_is_bad(documents, logged):
     assert "line 2 of" in said and "line 3 of" in said and "its only column is error" in said
 
 
-def test_a_first_line_that_may_be_a_document_is_not_lost_in_silence(documents, logged):
-    assert documents("no_header.csv") == ["second document", "third document"]
-    assert sum("'first document here', is taken as its header" in message for message in logged) == 1
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("kind", "name", "said"),
+    [
+        ("text", "no_header.csv", "'first document here', may be a document, or the header of 2 records"),
+        ("chat", "solution_and_response.jsonl", "=response or +data.keys.completion=solution"),
+    ],
+)
+def test_a_file_with_two_readings_is_refused(tokenizer, tmp_path, route, kind, name, said):
+    options = {"chat_template": "chatml"} if kind == "chat" else {}
+    assert said in open_corpus(kind, CASES / name, tmp_path, route, tokenizer=tokenizer, **options).refusal
+
+
+def test_an_option_says_whether_a_first_line_is_a_document(documents):
+    assert documents("no_header.csv", text_key="first document here") == ["second document", "third document"]
     assert documents("no_header.csv", csv_header_line=0) == ["first document here", "second document", "third document"]
 
 

@@ -53,8 +53,8 @@ def test_a_table_hands_over_its_boundaries_and_labels_that_equal_the_ids_mean_pl
 
 
 def test_an_array_that_is_left_behind_is_a_warning(tmp_path, logged):
-    open_corpus("text", write_lines(tmp_path / "a.jsonl", [{"input_ids": IDS, "mask": [0, 0, 1, 1, 1]}]), tmp_path)
-    assert "reach no model: mask (1 record)" in logged[-1]
+    open_corpus("text", write_lines(tmp_path / "a.jsonl", [{"input_ids": IDS, "scores": [0, 0, 1, 1, 1]}]), tmp_path)
+    assert "reach no model: scores (1 record)" in logged[-1]
 
 
 def test_ids_in_a_cell_are_ids():

@@ -299,10 +299,10 @@ def test_data_that_training_refuses_or_mostly_drops_is_not_fit(verify, tmp_path,
 
 
 def test_what_would_be_said_of_the_records_is_a_warning(verify, tmp_path, tokenizer):
-    (tmp_path / "a.jsonl").write_text('{"problem": "2+2?", "solution": "4", "response": "5"}')
+    (tmp_path / "a.jsonl").write_text('{"problem": "2+2?", "solution": "4", "grade": "5"}')
     summary = verify("data=chat", f"data.path={tmp_path}/a.jsonl", tokenizer)
     assert (
-        counts(summary) == [("warning", "misread", 1)] and "response and solution" in summary["findings"][0]["detail"]
+        counts(summary) == [("warning", "misread", 1)] and "not trained on: grade" in summary["findings"][0]["detail"]
     )
 
 

@@ -25,6 +25,9 @@ from hyper_parallel.data.text.conversation.turns import BareTurn, MessageBuilder
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
+# A final answer, such as a number or a formula, is no longer than this many characters.
+_LONGEST_FINAL_ANSWER = 200
+
 
 class ColumnValue(NamedTuple):
     """A column that was found: the `name` that was looked for, the record's spelling of it, and its value."""
@@ -32,6 +35,24 @@ class ColumnValue(NamedTuple):
     name: str
     column: str
     value: Any
+
+
+def _texts(value: Any) -> list[str]:
+    """What a column says, whatever its format: its texts in order, without the names of roles."""
+    if isinstance(value, Mapping):
+        value = [each for each in value.values() if not (isinstance(each, str) and each.lower() in ROLES)]
+    if isinstance(value, list | tuple):
+        return [text for each in value for text in _texts(each)]
+    return [] if is_blank(value) else [str(value).strip()]
+
+
+def _is_settled(slot: str, found: ColumnValue, other: ColumnValue) -> bool:
+    """Whether `found` is the slot's column for certain, although `other` differs from it."""
+    ours, theirs = ("\n".join(_texts(each.value)) for each in (found, other))
+    if (found.name, other.name) == ("solution", "answer"):
+        return len(theirs) <= max(len(ours), _LONGEST_FINAL_ANSWER)
+    # A prompt may wrap its bare question, and a response may lead up to its final answer.
+    return theirs in ours if slot == "prompt" or other.name == "answer" else theirs == ours
 
 
 @lru_cache(maxsize=256)
@@ -55,6 +76,7 @@ class ColumnFinder:
         self.record, self.keys, self.notes = record, keys, notes
         self._names = _candidates(tuple(record), tuple(keys.items()))
         self._taken = {ONLINE_SOURCE_PATH_KEY}
+        self._empty_prompt: ColumnValue | None = None
         for slot in ("messages", "prompt", "completion", "chosen"):
             if keys.get(slot) and self._find(keys[slot]) is None:
                 raise RecordError(f"it has no column {keys[slot]} (data.keys.{slot}); {list_columns(record)}.")
@@ -87,13 +109,17 @@ class ColumnFinder:
         ]
 
     def take(self, slot: str, found: ColumnValue, rivals: list[ColumnValue] | None = None) -> Any:
-        """Use a column for the slot and return its value. Note any of `rivals` that holds a different value."""
+        """Use a column for the slot and return its value. Note any of `rivals` that could be meant instead."""
         self._taken.add(found.column)
         self.notes.add(note("column", f"{found.column} → {slot}"))
         for rival in rivals or ():
             if rival.column not in self._taken and not is_blank(rival.value):
                 self._taken.add(rival.column)
-                if rival.value != found.value:
+                if rival.value == found.value:
+                    continue
+                if self.keys.get(slot) or _is_settled(slot, found, rival):
+                    self.notes.add(note("other_column", rival.column))
+                else:
                     self.notes.add(note("rival", found.column, rival.column, slot))
         return found.value
 
@@ -112,6 +138,12 @@ class ColumnFinder:
         """Parse a list or an object in a CSV record, which can hold one only as text."""
         return structure_of(value) if isinstance(value, str) and is_from_csv(self.record) else value
 
+    def note_no_prompt(self) -> None:
+        """Unless the user has named the empty column, any unused one that holds words may then be the prompt."""
+        self.notes.add(note("no_prompt"))
+        if "prompt" not in self.keys:
+            self._empty_prompt = next(filter(None, map(self._find, self._names["prompt"])), None)
+
     def note_unused(self) -> None:
         for column, value in self.record.items():
             if column not in self._taken:
@@ -122,6 +154,8 @@ class ColumnFinder:
             return
         if not any(taken.startswith(f"{column}.") for taken in self._taken):
             self.notes.add(note("unused", column))
+            if self._empty_prompt and isinstance(value, str) and len(value.split()) > 1:
+                self.notes.add(note("prompt_elsewhere", self._empty_prompt.column, column))
         elif isinstance(value := structure_of(value), Mapping):
             for key, inner in value.items():
                 self._note_unused(f"{column}.{key}", inner)
@@ -287,6 +321,8 @@ class TurnFinder:
             return RawConversation(history, [BareTurn("assistant", "")], self._rejected(), is_context)
         is_chosen = picked in chosen
         answer = self._answer(picked)
+        if is_worse and is_chosen:
+            finder.ignore(answers[0], "rejected_column")
         finder.take("chosen" if is_chosen else "completion", picked, [*answers, *chosen])
         worse = self._rejected()
         if is_chosen and self._is_whole(answer):
@@ -368,7 +404,7 @@ class TurnFinder:
         is_bare_turn = len(asked) == 1 and isinstance(asked[0], BareTurn)
         raw = self._with_answer([*history, *asked], not is_bare_turn)
         if is_bare_turn and not asked[0].content and not stands_alone:
-            finder.notes.add(note("no_prompt"))
+            finder.note_no_prompt()
         is_named = bool(keys.get("prompt")) or (
             find_column(finder.record, "prompt") is not None and (not prompts or prompts[0].name in ("prompt", "input"))
         )

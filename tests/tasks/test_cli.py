@@ -191,6 +191,7 @@ def test_a_sweep_starts_ranks_for_each_job_and_goes_on_after_one_rank_fails(tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_sigterm_to_the_whole_process_group_saves_on_all_ranks_with_loader_workers(tmp_path):
     options = ["launcher.nproc=2", "dataloader.num_workers=1", "train.max_steps=1000000", "train.save_every=null"]
     options += ["model=none", "data.num_samples=1000000", "hydra.run.dir=run"]
@@ -207,6 +208,7 @@ def test_sigterm_to_the_whole_process_group_saves_on_all_ranks_with_loader_worke
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_under_torchrun_a_killed_rank_is_restarted_and_the_run_resumes_in_its_one_folder(tmp_path):
     options = [*BIGRAM, "train.max_steps=100", "train.save_every=5"]
     with command(tmp_path, *SMALL, *options, torchrun=["--nproc-per-node=2", "--max-restarts=1"]) as process:

@@ -177,6 +177,7 @@ def test_metrics_reach_tensorboard_and_wandb(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_shipped_recipe_is_killed_resumes_on_other_ranks_without_a_shard_and_agrees_with_its_plan(
     tmp_path, cache_dir
 ):

@@ -118,7 +118,9 @@ def test_many_streams_hold_a_quarter_of_the_allowed_open_files(tmp_path, streams
     pq.write_table(table, tmp_path / "a.parquet")
     with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
         writer.write(table)
-    config = hp.compose_config(["data=blend", f"packing.window={streams}", "packing.seq_len=16"])
+    config = hp.compose_config(
+        ["data=blend", f"packing.window={streams}", "packing.seq_len=16", "data.allow_overlap=true"]
+    )
     source = {"type": "stream", "kind": "identity", "path": str(tmp_path), "weight": 1}
     config.data.sources = {f"s{number}": source for number in range(streams)}
     limits, open_before = resource.getrlimit(resource.RLIMIT_NOFILE), len(os.listdir("/dev/fd"))

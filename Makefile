@@ -9,6 +9,7 @@ run: .venv/.core
 	$(BIN)/python train.py data=indexed $(ARGS)
 
 test: SELECTION := -m "not exhaustive"
+test-all: SELECTION := --hypothesis-profile thorough
 # The tests start many processes, which would each compile the source where Python is told to keep no bytecode.
 test test-all: .venv/.dev
 	$(BIN)/python -m compileall -q hyper_parallel

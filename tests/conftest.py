@@ -17,9 +17,20 @@ torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
 hydra_cache.install()
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=40)
 settings.load_profile("seeded")
+
+_cases_seen = Counter()
+
+
+def pytest_itemcollected(item):
+    """Of a test that is marked `sweep(every=n)`, each n-th case is quick, and the others are exhaustive."""
+    if sweep := item.get_closest_marker("sweep"):
+        if _cases_seen[item.function] % sweep.kwargs["every"]:
+            item.add_marker("exhaustive")
+        _cases_seen[item.function] += 1
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -172,6 +172,7 @@ def test_features_work_together(folder, monkeypatch, data, options):
 
 
 @pytest.mark.parametrize(("data", "options"), list(map(draw, range(len(DATA)))), ids=str)
+@pytest.mark.sweep(every=3)
 def test_any_features_work_together_or_are_refused_at_the_start(folder, monkeypatch, data, options):
     monkeypatch.chdir(folder)
     try:

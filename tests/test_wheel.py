@@ -76,6 +76,7 @@ def test_the_installed_command_composes_with_a_users_config_dir(installed, tmp_p
         for each in GUIDES
     ],
 )
+@pytest.mark.exhaustive
 def test_each_guides_first_command_runs_from_the_wheel(installed, guide, tmp_path):
     block = read_page(guide)[0]
     block.write_files(tmp_path)
@@ -85,6 +86,7 @@ def test_each_guides_first_command_runs_from_the_wheel(installed, guide, tmp_pat
     assert block.shown and first_missing(block.shown, printed) is None, printed
 
 
+@pytest.mark.exhaustive
 def test_a_git_url_installs_what_the_wheel_does(source, installed, tmp_path):
     def contents(packages):
         files = (path for path in (packages / "hyper_parallel").rglob("*") if "__pycache__" not in path.parts)

@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 # A caller that comes back sooner than this has no work to overlap, and two threads would only fight over the GIL.
 _AWAY_SECONDS = 0.0005
-_REST_SECONDS = 0.002
+# The thread then rests, for longer each time, since every look at the caller takes the GIL from it.
+_REST_SECONDS, _MAX_REST_SECONDS = 0.002, 0.032
 
 
 def check_options(
@@ -85,7 +86,7 @@ class Prefetcher(Generic[T]):
         self._ready: deque[T] = deque()
         self._end: BaseException | None = None
         self._making, self._has_room = threading.Lock(), threading.Event()
-        self._last_taken, self._stopped = time.perf_counter(), False
+        self._last_taken, self._stop = time.perf_counter(), threading.Event()
         self._thread = threading.Thread(target=self._fill, name="hyper_parallel-prefetch", daemon=True)
         self._thread.start()
 
@@ -100,15 +101,18 @@ class Prefetcher(Generic[T]):
         if self._gpu is not None:
             # A new thread starts on GPU 0, where pinning memory or leaving a stream would open a context for each rank.
             torch.cuda.set_device(self._gpu)
+        rest = _REST_SECONDS
         while True:
             self._has_room.clear()
-            if self._stopped or self._end is not None:
+            if self._stop.is_set() or self._end is not None:
                 return
             if len(self._ready) >= self._depth:
                 self._has_room.wait()
             elif time.perf_counter() - self._last_taken < _AWAY_SECONDS or not self._making.acquire(blocking=False):
-                time.sleep(_REST_SECONDS)
+                self._stop.wait(rest)
+                rest = min(2 * rest, _MAX_REST_SECONDS)
             else:
+                rest = _REST_SECONDS
                 try:
                     self._make()
                 finally:
@@ -130,13 +134,13 @@ class Prefetcher(Generic[T]):
                 finally:
                     self._making.release()
         item = self._ready.popleft()
-        if len(self._ready) >= self._depth - 1:
+        if len(self._ready) >= self._depth - 1 and not self._has_room.is_set():
             self._has_room.set()
         self._last_taken = time.perf_counter()
         return item
 
     def stop(self) -> None:
-        self._stopped = True
+        self._stop.set()
         self._has_room.set()
 
     def join(self) -> None:

@@ -81,6 +81,7 @@ def delivered(data, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("data", "options"), CASES, ids=str)
+@pytest.mark.sweep(every=2)
 def test_the_forecast_equals_what_the_ranks_are_delivered(data, options):
     summary = forecast_of(loader_of(data, **options)).summary()
     counts, figures = delivered(data, **options)

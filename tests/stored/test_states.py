@@ -66,6 +66,7 @@ def course(loaders, count):
 
 
 @cases(quick=set(CASES) - LARGE)
+@pytest.mark.sweep(every=3)
 def test_a_stored_state_goes_on_whole(case):
     assert_whole(case)
 
@@ -113,6 +114,7 @@ def test_a_blend_keeps_the_default_stopping_strategy_of_its_release(case):
 
 
 @cases(trains)
+@pytest.mark.sweep(every=3)
 def test_a_resumed_run_that_is_saved_again_gives_its_own_unbroken_rows(case):
     with case.resume() as loaders:
         states, unbroken = [loaders[0].state_dict()], []

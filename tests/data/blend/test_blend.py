@@ -172,6 +172,7 @@ def test_with_weights_an_epoch_lasts_until_every_source_has_been_seen():
 
 @pytest.mark.parametrize("strategy", [None, "first_exhausted", "all_exhausted", "all_exhausted_without_replacement"])
 @pytest.mark.parametrize("batch_size", [8, 24, 44])
+@pytest.mark.sweep(every=2)
 def test_no_step_of_a_run_over_many_epochs_is_nearly_empty(strategy, batch_size):
     loader = make_loader(blend({"a": 3, "b": 1, "c": 1}, stopping_strategy=strategy)(), global_batch_size=batch_size)
     steps = [step for _ in range(6) for step in take_steps(loader)]

@@ -42,6 +42,7 @@ def files_in(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 5, 16])
+@pytest.mark.sweep(every=2)
 def test_ranks_share_the_work_and_write_the_same_bytes_as_one(corpus, tmp_path, ranks):
     alone = prepare(corpus, tmp_path / "one", Words(), shard_bytes=400, workers=2)
     transforms = [Words() for _ in range(ranks)]

@@ -152,18 +152,27 @@ class TruncationReports:
     def __init__(self, dataset: Dataset, planner: Any) -> None:
         self.found: dict[str | None, TruncationReport] = {}
         self._planner, self._unmeasured = planner, dict[int, str | None]()
+        self._waiting: dict[str | None, MeasuredDataset] = {}
         sources = dataset.opened if isinstance(dataset, BlendDataset) else {None: dataset}
         for name, source in sources.items() if global_rank() == 0 and not dataset.gives_rows else ():
             if isinstance(source, MeasuredDataset):
-                # Damage is reported by the plan that meets it.
-                with suppress(DataError):
-                    self._measure(name, source)
+                self._waiting[name] = source
                 continue
             if isinstance(source, RecordDataset) and source.surveyed:
                 rows = np.arange(len(source.surveyed))
                 self._add(name, source.surveyed.metadata(rows), rows, source.surveyed.count_targets, False)
             if name not in self.found or not self.found[name].is_notable:
                 self._unmeasured[0 if name is None else dataset.source_names.index(name)] = name
+        # With no policy or cap named there is nothing to warn of, so a start need not look all over a large index.
+        if planner.oversized is not None or planner.max_patches is not None:
+            self._measure_waiting()
+
+    def _measure_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for name, source in waiting.items():
+            # Damage is reported by the plan that meets it.
+            with suppress(DataError):
+                self._measure(name, source)
 
     def _measure(self, name: str | None, source: MeasuredDataset) -> None:
         read = source.__getitem__ if source.has_groups and self._planner.takes_groups else None
@@ -203,4 +212,5 @@ class TruncationReports:
         return ("" if name is None else f"Source {printable(name)}: ") + str(self.found[name])
 
     def sentences(self, notable: bool) -> list[str]:
+        self._measure_waiting()
         return [self._sentence(name) for name, found in self.found.items() if found.is_notable == notable]

@@ -90,6 +90,8 @@ def test_steps_and_tokens_are_counted_on(case):
         assert loader.step == truth["step"] + 1, "The step did not end with its last micro-batch."
         if truth["tokens_seen"] is not None and "rows" not in truth:
             in_step = truth["tokens_in_step"] + sum(tokens_in(loaders, each).total() for each in rest)
+            # An excluded document holds its place, and so counts as seen.
+            in_step += loader.stats.dropped_tokens * any("exclude" in each for each in case.overrides)
             if "packing.share_prefixes=true" not in case.overrides:
                 assert sum(loader.tokens_seen.values()) == sum(truth["tokens_seen"].values()) + in_step
 

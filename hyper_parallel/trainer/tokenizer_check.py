@@ -13,7 +13,7 @@ from hyper_parallel.data.text.build_tokenizer import build_tokenizer
 from hyper_parallel.data.vocabulary import VOUCH, is_processor, vocab_fingerprint, vocab_fingerprint_of
 
 
-class _Claim:
+class _KnownTokenizer:
     """What one part of a run knows of its tokenizer. `options` say how to load it, if only its name is known."""
 
     def __init__(self, subject: str, name: str | None, fingerprint: str | None = None, **options: Any) -> None:
@@ -34,7 +34,7 @@ class _Claim:
             return vocab_fingerprint_of(build_tokenizer(self.name, **self._options))
         return None
 
-    def agrees_with(self, other: "_Claim") -> bool:
+    def agrees_with(self, other: "_KnownTokenizer") -> bool:
         if self._known and other._known:
             return self._known == other._known
         if self.name == other.name and not os.path.exists(self.name or ""):
@@ -60,11 +60,11 @@ def check_tokenizers(cfg: Any, sources: Mapping[Any, Dataset], given: Any = None
     expected = []
     if given is not None and not is_used:
         given = given.tokenizer if is_processor(given) else given
-        expected.append(_Claim("the tokenizer is", given.name_or_path, vocab_fingerprint_of(given)))
+        expected.append(_KnownTokenizer("the tokenizer is", given.name_or_path, vocab_fingerprint_of(given)))
     elif cfg.tokenizer.name is not None and not is_used and cfg.tokenizer.name != model.get("name"):
-        expected.append(_Claim("tokenizer.name is", cfg.tokenizer.name, trust_remote_code=trusts))
+        expected.append(_KnownTokenizer("tokenizer.name is", cfg.tokenizer.name, trust_remote_code=trusts))
     if model.get("name") is not None and not (is_used and given is None and model["name"] == cfg.tokenizer.name):
-        expected.append(_Claim("the model is", model["name"], trust_remote_code=trusts))
+        expected.append(_KnownTokenizer("the model is", model["name"], trust_remote_code=trusts))
     # A vocabulary is the surest thing to compare the others with.
     claims.sort(key=lambda claim: claim._known is None)
     for claim in [*claims[1:], *expected] if claims else ():
@@ -82,10 +82,10 @@ def check_tokenizers(cfg: Any, sources: Mapping[Any, Dataset], given: Any = None
             )
 
 
-def _of_source(name: str | None, source: Dataset) -> Iterator[_Claim]:
+def _of_source(name: str | None, source: Dataset) -> Iterator[_KnownTokenizer]:
     if source.vocab_fingerprint is not None:
         option = "the data" if name is None else f"data.sources.{name}"
-        yield _Claim(f"{option} was tokenised with", source.tokenizer_name, source.vocab_fingerprint)
+        yield _KnownTokenizer(f"{option} was tokenised with", source.tokenizer_name, source.vocab_fingerprint)
     for tokenizer, file in source.named_tokenizers().items():
         # A name in a data file is never fetched.
-        yield _Claim(f"{file} was written with", tokenizer, local_files_only=True)
+        yield _KnownTokenizer(f"{file} was written with", tokenizer, local_files_only=True)

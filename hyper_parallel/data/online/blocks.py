@@ -12,7 +12,7 @@ from hyper_parallel.data.errors import ConfigError, DataError, check_bool, check
 FAULT_KEY = "__online_bad_record__"
 
 
-class OversizedError(DataError):
+class RecordTooLargeError(DataError):
     """Ends a scan at a record that has passed the size limit, whose rest could take minutes to pass over.
 
     start, number: the record's first byte, and its number as the scan counts.

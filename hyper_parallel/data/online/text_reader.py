@@ -15,8 +15,8 @@ from hyper_parallel.data.online.blocks import (
     Cuts,
     EvenCuts,
     FileBlock,
-    OversizedError,
     ReadOptions,
+    RecordTooLargeError,
     whole_file,
 )
 from hyper_parallel.data.online.listing import FileFormat
@@ -106,7 +106,7 @@ class TextReader:
     def stop_unless_skipping(self, start: int, number: int) -> None:
         """Called as soon as a record is over the size limit."""
         if not self.options.skips:
-            raise OversizedError(start, number)
+            raise RecordTooLargeError(start, number)
 
     def check(self) -> None:
         """Raise if the file as a whole is unreadable, such as by its encoding."""
@@ -182,7 +182,7 @@ class TextReader:
             elif (start := offset or block.start) < block.stop:
                 for data, first, after, _ in self.scan(start, block.stop, 1):
                     yield first, data, after
-        except OversizedError as error:
+        except RecordTooLargeError as error:
             where = self.where(error.number if self.form.compression else error.start)
             raise SkipLimit(0).refusal(f"{where} of {self.file.path}: {self.oversized()[FAULT_KEY]}") from None
 
@@ -197,7 +197,7 @@ class TextReader:
                     insort(self._marks, (mark := first, found))
                 if first >= place:
                     return found
-        except OversizedError as error:
+        except RecordTooLargeError as error:
             if error.start >= place:
                 return error.number
             # Blocks are read in any order, so this earlier record has not stopped the run yet.

@@ -5,6 +5,7 @@ import io
 import math
 import re
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from posixpath import basename
@@ -48,7 +49,7 @@ class TokenOptions:
 class TokenFile(NamedTuple):
     """A token file and the files that accompany it.
 
-    `ending` is in lower case, `ends` is the index of its documents, and `loss` has one byte for each token.
+    `ending` is in lower case, `ends` is the index of its documents, and `loss` has a flag for each token.
     """
 
     tokens: FileInfo
@@ -172,6 +173,20 @@ def _header(path: str, head: bytes) -> tuple[tuple[int, ...], bool, np.dtype, in
     return shape, by_columns, dtype, stream.tell()
 
 
+def mask_offset(mask: FileInfo, storage: Storage) -> int:
+    """The byte at which a loss mask's flags begin: after the header, if np.save wrote the file."""
+    (head,) = storage.read_ranges([(mask, 0, min(mask.size, _METADATA_BYTES))])
+    if not head.startswith(npy_format.MAGIC_PREFIX):
+        return 0
+    _, by_columns, dtype, offset = _header(mask.path, head)
+    if dtype.itemsize != 1 or by_columns:
+        raise DataError(
+            f"{mask.path} holds {dtype}{' in Fortran order' * by_columns}, and a mask has a byte for each token. "
+            "Save it again, as np.save(path, np.ascontiguousarray(mask, bool))."
+        )
+    return offset
+
+
 def _npy_ends(index: FileInfo, storage: Storage) -> Iterator[np.ndarray]:
     rows = end = 0
     for starts, ends in _columns(index, storage):
@@ -228,6 +243,8 @@ _ENDINGS = (*FORMATS, *(ending for form in FORMATS.values() for ending in form.s
 _OWNERS = {".ds.index": ".ds", ".csv.gz": ".npy"}
 _PACKED = re.compile(r"\.(bin|ds|npy)\.(gz|zstd?|bz2|xz|lz4|zip)$", re.IGNORECASE)
 _LABELS = re.compile(r"(labels?|loss|attention)_mask|^labels(?![a-z])", re.IGNORECASE)
+# OLMo names a mask as its tokens, but for one word: token_ids_part_0000.npy and labels_mask_part_0000.npy.
+_TOKENS_WORD, _MASK_WORDS = re.compile(r"(token|input)_ids|tokens"), ("labels_mask", "label_mask", "loss_mask")
 _MEGATRON_TABLE = re.compile(r"(_idx|_index)\.npy$")
 
 
@@ -259,22 +276,55 @@ def find_token_files(
         elif _PACKED.search(file.path) and _split(file.path.rpartition(".")[0]) not in files:
             on_fault(DataError(f"{file.path} is compressed, so it cannot be read in place. Unpack it."))
 
-    token_files = []
+    # Earlier releases read no such masks, and a run that they began goes on without.
+    masks = {} if getattr(entry, "split_name", "train") is None else _find_masks(chosen, storage, on_fault)
+    token_files, mask_files = [], set(masks.values())
     for file in chosen:
         stem, ending = _split(file.path)
+        if file in mask_files:
+            continue
         if _LABELS.search(basename(stem)) and file.path != full_name(entry):
             on_fault(
                 DataError(
-                    f"By its name {file.path} holds labels or a mask, which are not read. To train on every token, "
-                    "name the token files alone in data.path, by a glob."
+                    f"By its name {file.path} holds labels or a mask, and no token file is named to match it, as "
+                    "token_ids_0.npy matches labels_mask_0.npy. Rename them so. To train on every token, name the "
+                    "token files alone in data.path, by a glob."
                 )
             )
             continue
         parts: dict[str, Any] = {
             field: files[stem, other] for other, field in FORMATS[ending].sidecars.items() if (stem, other) in files
         }
-        token_files.append(TokenFile(file, ending, **parts))
+        token_files.append(TokenFile(file, ending, **{"loss": masks.get(file), **parts}))
     return token_files
+
+
+def _find_masks(chosen: Sequence[FileInfo], storage: Storage, on_fault: OnFault) -> dict[FileInfo, FileInfo]:
+    """The loss mask beside each .npy of tokens that has one. Files with the same word in one folder all need one."""
+    series = defaultdict(list)
+    for file in chosen:
+        folder, _, name = file.path.rpartition("/")
+        if name.lower().endswith(".npy") and not _LABELS.search(name) and (word := _TOKENS_WORD.search(name)):
+            series[folder, name[: word.end()]].append((file, word))
+    masks = {}
+    for (folder, _), files in series.items():
+        beside = {basename(file.path): file for file in storage.find(f"{glob.escape(folder)}/*_mask*.npy")}
+        unmasked = []
+        for file, word in files:
+            names = (word.string[: word.start()] + each + word.string[word.end() :] for each in _MASK_WORDS)
+            if mask := next((beside[name] for name in names if name in beside), None):
+                masks[file] = mask
+            else:
+                unmasked.append(file)
+        kin = files[0][1].string[: files[0][1].start()]
+        if unmasked and any(name.startswith(kin + each) for name in beside for each in _MASK_WORDS):
+            on_fault(
+                DataError(
+                    f"{unmasked[0].path} has no loss mask, though its folder has masks, so its prompts would be "
+                    "trained on. Copy its mask too."
+                )
+            )
+    return masks
 
 
 def _beside(entry: str, chosen: Sequence[FileInfo], found: Sequence[FileInfo], storage: Storage) -> list[FileInfo]:

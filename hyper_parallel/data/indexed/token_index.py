@@ -23,7 +23,15 @@ from hyper_parallel.data.indexed.formats import (
     count_bits,
     write_sequences,
 )
-from hyper_parallel.data.indexed.token_files import COPY_AGAIN, FORMATS, NO_EOD, TokenFile, TokenFileInfo, TokenOptions
+from hyper_parallel.data.indexed.token_files import (
+    COPY_AGAIN,
+    FORMATS,
+    NO_EOD,
+    TokenFile,
+    TokenFileInfo,
+    TokenOptions,
+    mask_offset,
+)
 from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.storage import Storage
@@ -186,9 +194,10 @@ def _pieces(file: FileInfo, offset: int, storage: Storage) -> Iterator[np.ndarra
 
 
 def _loss_flags(loss: FileInfo, count: int, storage: Storage) -> Iterator[np.ndarray]:
-    if loss.size != count:
-        raise DataError(f"{loss.path} has {loss.size:,} bytes, not one for each of {count:,} tokens. {COPY_AGAIN}")
-    for flags in _pieces(loss, 0, storage):
+    offset = mask_offset(loss, storage)
+    if (size := loss.size - offset) != count:
+        raise DataError(f"{loss.path} has {size:,} bytes, not one for each of {count:,} tokens. {COPY_AGAIN}")
+    for flags in _pieces(loss, offset, storage):
         if flags.max() > 1:
             raise DataError(f"{loss.path} is damaged: it holds the byte {flags.max()}, not only 0 and 1. {COPY_AGAIN}")
         yield flags
@@ -201,8 +210,14 @@ def _write_mask(path: Path, flags: Iterable[np.ndarray], index: IndexFile) -> bo
     """
     masked = False
     with open(path, "wb") as file:
-        file.write(MASK_PREAMBLE.pack(MASK_HEADER, MASK_VERSION, len(index.lengths), index.token_count))
-        file.writelines(np.packbits(piece, bitorder="little").data for piece in flags)
+        places = index.bin_size // index.dtype.itemsize
+        file.write(MASK_PREAMBLE.pack(MASK_HEADER, MASK_VERSION, len(index.lengths), places))
+        # Bits are numbered as places in the token file are, so its header has some too.
+        pending = np.zeros(places - index.token_count, np.uint8)
+        for more in flags:
+            whole, pending = np.split(np.concatenate([pending, more]), [(len(pending) + len(more)) // 8 * 8])
+            file.write(np.packbits(whole, bitorder="little").data)
+        file.write(np.packbits(pending, bitorder="little").data)
         file.flush()
         bits = map_files([(str(path), file.tell())])[0]
         for first in range(0, len(index.lengths), _PIECE_ITEMS):

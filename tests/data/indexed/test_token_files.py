@@ -165,6 +165,53 @@ def test_what_is_not_tokens_is_refused_by_name(folder, read, name, content, mess
         read(folder, token_dtype="uint16", eod_id=EOD)
 
 
+def olmo_sft(folder, part=0, mask_name="labels_mask", save=np.ndarray.tofile):
+    """Writes DOCUMENTS as open-instruct does, with each one's last token as its only target."""
+    dolma(folder / f"token_ids_part_{part:04}", DOCUMENTS, "uint32")
+    mask = np.concatenate([np.arange(len(each)) == len(each) - 1 for each in DOCUMENTS])
+    save(mask, folder / f"{mask_name}_part_{part:04}.npy")
+
+
+def targets(path, tmp_path, **options):
+    dataset = build_indexed_text_dataset(path=str(path), cache_dir=str(tmp_path / "cache"), **options)
+    indices = np.arange(len(dataset))
+    samples = dataset.read(indices, np.zeros_like(indices), dataset.metadata(indices).tokens)
+    return [[id for id in sample.get("labels", sample["input_ids"])[1:].tolist() if id != -100] for sample in samples]
+
+
+LAST_TOKENS = [list(each[1:][-1:]) for each in DOCUMENTS]
+
+
+@pytest.mark.parametrize("entry", [".", "token_ids_part_*.npy", "*.npy"])
+def test_olmos_label_masks_are_found_however_its_tokens_are_named(folder, tmp_path, monkeypatch, entry):
+    monkeypatch.chdir(folder)
+    olmo_sft(folder)
+    olmo_sft(folder, 1, "label_mask", lambda mask, path: np.save(path, mask))
+    assert targets(entry, tmp_path) == LAST_TOKENS * 2
+    assert targets(folder / "token_ids_part_0001.npy", tmp_path) == LAST_TOKENS
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int64"])
+def test_a_mask_goes_with_tokens_that_have_a_header(folder, tmp_path, dtype):
+    olmo_sft(folder)
+    np.save(folder / "token_ids_part_0000.npy", np.concatenate(DOCUMENTS).astype(dtype))
+    assert targets(folder, tmp_path) == LAST_TOKENS
+
+
+def test_a_label_mask_that_is_missing_short_or_wide_is_refused(folder, tmp_path):
+    olmo_sft(folder)
+    olmo_sft(folder, 1)
+    mask = folder / "labels_mask_part_0001.npy"
+    for spoil, message in [
+        (lambda: os.truncate(mask, TOKENS - 1), "not one for each of"),
+        (lambda: np.save(mask, np.ones(TOKENS, np.int32)), "holds int32"),
+        (mask.unlink, r"token_ids_part_0001\.npy has no loss mask"),
+    ]:
+        spoil()
+        with pytest.raises(DataError, match=message):
+            targets(folder / "token_ids_part_0001.npy", tmp_path)
+
+
 def test_a_file_or_an_index_cut_in_half_is_not_taken_for_another_width(folder, read):
     even = [each[:-1] * 50 for each in DOCUMENTS[:1]] * 2
     dolma(folder / "a", even, "uint32")

@@ -9,6 +9,16 @@ _WORD = re.compile(r"(?:^|[-_./\d])(train|training|test|eval|evaluation|val|vali
 # What may follow the word that names a split: shard numbers, then file endings.
 _TAIL = r"(?:[-_.]?(?:\d+|of|set|split|data|part|shard|text_document))*(?:\.\w+)*(?:/|$)"
 _HELD_OUT_NAME = re.compile(rf"(?:^|/)(?:dev|(?:[^/]*[-_.])?(?:test|eval|evaluation|val|valid|validation)){_TAIL}")
+_SPLITS_BY_NAME = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+
+
+def split_named(name: Any) -> str | None:
+    """Our name for a split that the Hub and `datasets` call `name`, or None if it is none of the usual three."""
+    return _SPLITS_BY_NAME.get(str(name).lower())
 
 
 class SplitEntry(str):

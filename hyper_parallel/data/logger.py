@@ -70,3 +70,9 @@ def enable_logging(level: int = logging.INFO) -> None:
 def warn_once(message: str) -> None:
     """Log a warning unless the same one was logged recently, as happens when several splits open the same files."""
     logger.warning("%s", message)
+
+
+@lru_cache(maxsize=256)
+def tell_once(message: str) -> None:
+    """`warn_once`, for a message that is no warning."""
+    logger.info("%s", message)

@@ -14,6 +14,7 @@ from hyper_parallel.data.held_out import entries_of
 from hyper_parallel.data.indexed.pairs import find_pairs
 from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.mixture.exclusion import files_named
+from hyper_parallel.data.online.hub import resolve_hub_names
 from hyper_parallel.data.online.listing import file_format, find_files
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import split_paths, split_shares
@@ -55,7 +56,7 @@ def check_overlap(
 
     Files are listed only where one path lies inside another, and no record is read.
     """
-    claims = [claim for name, config in configs.items() for claim in _claims(name, config, split_by[name])]
+    claims = [claim for name, config in configs.items() for claim in _claims(name, config, split_by[name], storage)]
     claims = [claim for claim in claims if claim.split_name != "train" or claim.source in opened]
     claims.sort(key=lambda claim: claim.split_name != "train")
     for claim in claims:
@@ -92,7 +93,7 @@ def _refuse_two_formats(claim: _Claim, files: list[str | None]) -> None:
             )
 
 
-def _claims(name: str | None, config: DatasetConfig, split_by: str | None) -> Iterator[_Claim]:
+def _claims(name: str | None, config: DatasetConfig, split_by: str | None, storage: Storage) -> Iterator[_Claim]:
     options = config.target.arguments
     kind = next((each for each in _TOKENS + _RECORDS if DATASET_REGISTRY.get(each) is config.target.callable), None)
     if kind is None or options.get("path") is None:
@@ -103,9 +104,12 @@ def _claims(name: str | None, config: DatasetConfig, split_by: str | None) -> It
         "hash": (kind == "stream" or not options.get("cache", True), "hash"),
     }[split_by]
     reading = options.get("text_key"), options.get("keys") or None, config.to_dict()["data_transform"]
+    paths = options["path"]
+    with suppress(UserError):  # it is reported when the source is opened
+        paths = resolve_hub_names(paths, options.get("split"), storage) if kind in _RECORDS else paths
     for split_name in ONLINE_SPLIT_NAMES:
         with suppress(EmptySplitError):
-            path, split, part = split_paths(options["path"], options.get("split"), split_name)
+            path, split, part = split_paths(paths, options.get("split"), split_name)
             yield _Claim(name, split_name, kind, options, entries_of(path), split_shares(split, part), rule, reading)
 
 

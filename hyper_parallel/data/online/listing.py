@@ -3,13 +3,12 @@
 import json
 import re
 from fnmatch import fnmatchcase
-from functools import lru_cache
 from posixpath import basename, dirname, splitext
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.constants import ONLINE_FILE_FORMATS
 from hyper_parallel.data.errors import ConfigError, DataError
-from hyper_parallel.data.logger import logger, warn_once
+from hyper_parallel.data.logger import tell_once, warn_once
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.paths import (
     FileInfo,
@@ -173,7 +172,7 @@ def _find(path: str, storage: Storage) -> list[FileInfo]:
     if unknown:
         warn_once(f"data.path={path}: passed over {len(unknown)} files of no known format, such as {unknown[:5]}.")
     if others := len(found) - len(files) - len(unknown) - len(doubtful):
-        _tell_once(f"data.path={path}: passed over {others} files that hold no records, such as notes and media.")
+        tell_once(f"data.path={path}: passed over {others} files that hold no records, such as notes and media.")
     _warn_of_mixtures(files, path)
     return files
 
@@ -222,8 +221,3 @@ def _without_saved_extras(files: list[FileInfo], path: str, storage: Storage) ->
                 raise DataError(f"{file.path} lists {missing[0]!r}, which is missing. Copy the dataset again.")
             del by_path[file.path]
     return [file for file in by_path.values() if not re.fullmatch(r"cache-\w{16,}\.arrow", basename(file.path))]
-
-
-@lru_cache(maxsize=256)
-def _tell_once(message: str) -> None:
-    logger.info("%s", message)

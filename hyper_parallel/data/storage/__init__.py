@@ -62,7 +62,7 @@ class Storage:
     - `concurrency`: requests under way at once, in each read.
     - `retries`: further attempts once the client has given up, each with a warning.
     - `backoff`: the seconds before the first of them, doubled each time up to 30, less up to half at random. A reply's
-      `Retry-After` adds up to 300 seconds, except through gcsfs, which does not pass it on.
+      `Retry-After` or `RateLimit` adds up to five minutes, except through gcsfs, which does not pass them on.
     """
 
     def __init__(

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -220,7 +221,13 @@ class HttpReply(NamedTuple):
         return cls()
 
     def retry_after(self) -> float:
-        """The seconds to wait according to the Retry-After header, which holds a number or a date."""
+        """The seconds that the reply asks us to wait.
+
+        Retry-After holds a number or a date. RateLimit, which the Hub sends instead, gives the requests that remain
+        (`r`) and the whole seconds until they are renewed (`t`).
+        """
+        if resets := re.findall(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)", self.headers.get("ratelimit", "")):
+            return max(map(float, resets)) + 1
         value = self.headers.get("retry-after", "").strip()
         with suppress(ValueError):
             return float(value) if value.isdecimal() else parsedate_to_datetime(value).timestamp() - time.time()

@@ -18,6 +18,7 @@ from hyper_parallel.data.logger import global_rank, logger, warn_once
 from hyper_parallel.data.metadata import SampleTable, measure_sample
 from hyper_parallel.data.online.columns import SAMPLED_RECORDS, lone_column
 from hyper_parallel.data.online.files import RecordFiles
+from hyper_parallel.data.online.hub import resolve_hub_names
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.online.transformed import TransformedDataset
@@ -91,7 +92,9 @@ class RecordCorpus:
         if source is not None and path is not None:
             raise ConfigError("data.source and data.path are both set, and each names the data. Unset one.")
         self._skip_limit = skip_limit(on_error, max_skipped)
-        path, split, split_name = split_paths(path, split, split_name)
+        self._cache_dir = cache_dir or default_cache_dir()
+        self._storage = storage or Storage(cache_dir=self._cache_dir)
+        path, split, split_name = split_paths(resolve_hub_names(path, split, self._storage), split, split_name)
         # Check this before any work, because a trainer asks for a valid split only to learn whether there is one.
         split_shares(split, split_name)
         # Only the train split logs, since other splits of the same files would repeat the report.
@@ -102,8 +105,6 @@ class RecordCorpus:
             processor, tokenizer = tokenizer, copy.copy(tokenizer.tokenizer)
             tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
         self._source, self._cache, self._chat_template = source, cache, chat_template
-        self._cache_dir = cache_dir or default_cache_dir()
-        self._storage = storage or Storage(cache_dir=self._cache_dir)
         self._read_options = {name: options.pop(name) for name in _READ_OPTIONS if name in options}
         self._read_options["skips"] = bool(self._skip_limit)
 

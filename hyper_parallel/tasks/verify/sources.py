@@ -18,6 +18,7 @@ from hyper_parallel.data.indexed.demo import demo_indexed
 from hyper_parallel.data.indexed.gpt import parse_blend
 from hyper_parallel.data.indexed.pairs import find_pairs
 from hyper_parallel.data.indexed.token_files import TokenOptions
+from hyper_parallel.data.online.hub import resolve_hub_names
 from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.storage import Storage
@@ -44,6 +45,8 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
         return
     # Calling the builder would use the cache, and stop at the first fault.
     options = builder_arguments(parts, config)
+    if kind not in ("indexed", "gpt"):
+        options["path"] = resolve_hub_names(options["path"], options["split"], parts.storage)
     paths = [options["path"]]
     if isinstance(options["path"], Mapping):
         paths = [for_split(path, name) for name, path in options["path"].items() if path is not None]

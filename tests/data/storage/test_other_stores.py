@@ -41,6 +41,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("X-Error-Code", "EntryNotFound" * (status == 404))
+        for name, value in server.headers.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
 
@@ -79,6 +81,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.endpoint, self.commits, self.sent, self.fault = f"http://127.0.0.1:{self.server_port}", {}, [], None
+        self.headers = {}
         self.push({"data/a.bin": CONTENT, "data/deep/b.bin": b"text"})
 
     def push(self, files):

@@ -12,7 +12,8 @@ from hyper_parallel.batching.get_batch import GetBatch, Inputs
 from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.batching.target_constructor import TargetConstructor
 from hyper_parallel.data.errors import DataError, check_bool, check_integer
-from hyper_parallel.data.fields import count_sample_targets, to_array
+from hyper_parallel.data.fields import Fields, count_sample_targets, has_weights, to_array
+from hyper_parallel.data.text.tokenised import TOKEN_COLUMNS
 from hyper_parallel.distributed_data.cost import AttentionCost
 from hyper_parallel.distributed_data.device import on_host, resolve_device, to_device, upload
 from hyper_parallel.distributed_data.micro_batch_balance import pack_micro_steps, pack_shared_micro_steps
@@ -66,7 +67,10 @@ def pack_step(
     fields: Mapping[str, str] | None = None,
     cost_model: Callable[..., np.ndarray] | None = None,
 ) -> PackedStep:
-    """Pack `samples` into one step. Each is a dict of `input_ids`, optional `labels`, and the declared `fields`.
+    """Pack `samples` into one step. Each is a dict of `input_ids`, optional `labels` and masks, and the `fields`.
+
+    A target is a token that `labels`, `loss_mask`, `completion_mask` and `assistant_masks` all allow. Tokens where an
+    `attention_mask` is 0 are padding, and are dropped.
 
     Every rank computes the same plan, and gets the same number of micro-batches, of at most `seq_len` tokens. The k-th
     micro-batches of all ranks cost about the same under `cost_model`, because sharded ranks wait for each other at each
@@ -80,7 +84,8 @@ def pack_step(
     constructor = TargetConstructor(
         FieldPacker(), collator, seq_len=seq_len, fields=fields, share_prefixes=share_prefixes
     )
-    samples, cost_model = list(samples), cost_model or AttentionCost()
+    samples = [_apply_masks(number, sample, constructor.sample_fields) for number, sample in enumerate(samples)]
+    cost_model = cost_model or AttentionCost()
     lengths = _lengths(samples, seq_len)
     if share_prefixes:
         layout = pack_shared_micro_steps(
@@ -93,6 +98,30 @@ def pack_step(
     for index, row in enumerate(layout.rows.tolist()):
         indices[row % dp_size][row // dp_size].append(index)
     return PackedStep(samples, indices, constructor)
+
+
+def _apply_masks(number: int, sample: Any, fields: Fields) -> Any:
+    """The sample without its padding, and with its masks of targets as one `loss_mask`."""
+    if not isinstance(sample, Mapping) or sample.get("input_ids") is None:
+        return sample
+    names = [name for name in TOKEN_COLUMNS if "mask" in name and name in sample and name not in fields.extras]
+    if not names:
+        return sample
+    shape = to_array(sample["input_ids"]).shape
+    masks = {name: to_array(sample[name]) for name in names if sample[name] is not None}
+    for name, mask in masks.items():
+        if mask.shape != shape or has_weights(mask):
+            raise DataError(f"samples[{number}]: its {name} must hold a 0 or a 1 for each of its input_ids.")
+    kept = masks.pop("attention_mask", np.ones(shape)) != 0
+    sample = {name: value for name, value in sample.items() if name not in names}
+    if masks:
+        sample["loss_mask"] = np.logical_and.reduce(list(masks.values()))
+    for name, value in () if kept.all() else sample.items():
+        if fields.extras.get(name) == "token" and np.shape(value)[:1] == shape:
+            sample[name] = to_array(value)[kept]
+        elif name in fields.per_token and np.shape(value)[-1:] == shape:
+            sample[name] = to_array(value)[..., kept]
+    return sample
 
 
 def _lengths(samples: Sequence[Any], seq_len: int) -> np.ndarray:

@@ -291,8 +291,11 @@ def resolve_pad_id(pad_id: int | None) -> int:
 
 
 def unknown_field(name: str, dims: FieldDims) -> ConfigError:
+    # Declaring such a mask, or leaving it out, would make targets of the tokens that it masks.
+    is_mask = "mask" in name.lower()
+    first = " If it says which tokens are targets, name it loss_mask. If not:" if is_mask else suggest(name, dims)
     return ConfigError(
-        f"A sample has the tensor field {name}, and nothing says how to pack it.{suggest(name, dims)} Declare it with "
+        f"A sample has the tensor field {name}, and nothing says how to pack it.{first} Declare it with "
         f"+dataloader.pack_fn.field_dims.{name}=-1 if it has one value a token, =0 to join it on its first "
         "dimension as media are, or =null to leave it out. "
         f"If it is for the loss alone, set +fields.{name}=token or =sample."

@@ -8,13 +8,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.distributed_data.device import on_host, upload
-from hyper_parallel.modeling.linear_head import LinearLogprobs, LogitTransform
+from hyper_parallel.modeling.linear_head import LinearLogprobs, LogitTransform, Measures
 from hyper_parallel.modeling.patch import ForwardPatch, gathers_weights, is_fully_sharded
 
 # The logits that are made at once. With fewer, reading the weights would take longer than multiplying by them.
@@ -29,10 +28,6 @@ def chunk_size(vocab_size: int, device: torch.device) -> int:
     return max(_GPU_LOGITS // vocab_size // 256, 1) * 256
 
 
-def logprobs_from(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return -cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
-
-
 class LogprobsRequest:
     """A request that the next forward pass compute its targets' log-probabilities, or with `summed` their sum.
 
@@ -40,7 +35,6 @@ class LogprobsRequest:
     The model goes on with the layer's values for one token, and returns those as its logits, through any wrapper.
 
     listed: the flat places that predict the targets, and the targets' ids, for rows where a place may predict several.
-    each: after the pass, each target's log-probability without its graph, also under `summed`.
     """
 
     def __init__(
@@ -48,11 +42,13 @@ class LogprobsRequest:
         targets: torch.Tensor,
         summed: bool,
         transform: LogitTransform | None,
-        listed: tuple[torch.Tensor, ...] | None = None,
+        listed: tuple[torch.Tensor, ...] | None,
+        temperature: float,
+        measures: Measures,
     ) -> None:
         self.targets, self.summed, self.transform, self._listed = targets, summed, transform, listed
-        self._logprobs: torch.Tensor | None = None
-        self.each = torch.empty(0)
+        self._temperature, self._measures = temperature, measures
+        self._results: tuple[torch.Tensor, torch.Tensor] | None = None
 
     @torch._disable_dynamo
     def run_head(self, head: Any, is_plain: bool, targets: torch.Tensor, forward: Any, hidden: torch.Tensor) -> Any:
@@ -68,28 +64,35 @@ class LogprobsRequest:
         if not (is_plain or has_sharded_parts) and gathers_weights(head):
             # Under FSDP1 and ZeRO-3 each call runs collectives, so every rank makes one, whatever targets it has.
             values = forward(torch.cat([hidden[0, :1], states])[None])
-            self._keep(logprobs_from(self.transform(values[0, 1:]), ids))
+            self._results = self._results_of(self._measure(self.transform, values[0, 1:], ids))
             self._token = values[:, :1].detach().clone()
             return values[:, :1].clone()
         if not has_sharded_parts:
             with torch.no_grad(), _sharing_casts(hidden.device, False):  # autocast would keep its copy of the weight
                 token = forward(hidden[:1, :1])
         size = chunk_size(token.shape[-1], hidden.device)
-        if is_plain and torch.is_grad_enabled():
-            self._logprobs, token, self.each = LinearLogprobs.apply(
-                states, head.weight, head.bias, ids, self.transform, size, self.summed, token
+        if is_plain and torch.is_grad_enabled() and (self.summed or not self._measures.entropy):
+            transform = self.transform.at(self._temperature)
+            logprobs, token, measured = LinearLogprobs.apply(
+                states, head.weight, head.bias, ids, transform, size, self.summed, token, self._measures
             )
+            self._results = logprobs, measured
         else:
             layer = head.forward if has_sharded_parts else forward
-            self._keep(_by_chunks(head, layer, self.transform, states, ids, size))
+            measured = _by_chunks(head, layer, partial(self._measure, self.transform), states, ids, size)
+            self._results = self._results_of(measured.view(len(ids), 1 + sum(self._measures)))
             if torch.is_grad_enabled():
                 # Made last, so that the backward pass comes this way first and meets the hooks that gather the weights.
                 token = token.clone() if has_sharded_parts else forward(hidden[:1, :1])
         self._token = token.detach().clone()
         return token
 
-    def _keep(self, logprobs: torch.Tensor) -> None:
-        self._logprobs, self.each = logprobs.sum() if self.summed else logprobs, logprobs.detach()
+    def _measure(self, transform: LogitTransform, values: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        logits = transform.at(self._temperature)(values).float()
+        return self._measures(logits.log_softmax(1), ids.to(logits.device)[:, None])
+
+    def _results_of(self, measured: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return (measured[:, 0].sum(), measured.detach()) if self.summed else (measured[:, 0], measured)
 
     def _select(self, values: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The values that predict a target, and the targets' ids. They are found on the host, without waiting."""
@@ -102,20 +105,23 @@ class LogprobsRequest:
         values = values[:, -targets.shape[1] :] if values.ndim == 3 else values
         return values.flatten(0, -2).index_select(0, places), ids
 
-    def result(self, model: torch.nn.Module, logits: torch.Tensor) -> torch.Tensor:
-        """What was requested, given the logits that `model` returned."""
-        if self._logprobs is None or self.transform is None:
-            logprobs = logprobs_from(*self._select(logits, self.targets))
-            self.each = logprobs.detach()
-            return logprobs.sum() if self.summed else logprobs
+    def result(self, model: torch.nn.Module, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The log-probabilities or their sum, and what `measures` gives, from the logits that `model` returned.
+
+        The entropies have a graph, unless `summed`.
+        """
+        if self._results is None or self.transform is None:
+            return self._results_of(self._measure(LogitTransform(), *self._select(logits, self.targets)))
         if not _all_passed(model, self.transform.gives(self._token, logits.detach())):
             raise ConfigError(
                 "The model's logits no longer follow from its output layer as they did when it was prepared. "
                 "Call hp.prepare_model after the last change to the model."
             )
         # The graph must not keep itself alive through this object.
-        logprobs, self._logprobs = self._logprobs, None
-        return logprobs.to(logits.device) + logits[..., :0].sum()
+        (logprobs, measured), self._results = self._results, None
+        # A backward pass from either result must come through the model's output, where wrappers wait for it.
+        zero, measured = logits[..., :0].sum(), measured.to(logits.device)
+        return logprobs.to(logits.device) + zero, measured + zero if measured.requires_grad else measured
 
 
 def _is_distributed(tensor: Any) -> bool:
@@ -130,18 +136,18 @@ def _sharing_casts(device: torch.device, shares: bool) -> torch.autocast:
 def _by_chunks(
     head: torch.nn.Module,
     forward: Callable[..., Any],
-    transform: LogitTransform,
+    measure: Callable[..., torch.Tensor],
     states: torch.Tensor,
     ids: torch.Tensor,
     size: int,
 ) -> torch.Tensor:
-    """The targets' log-probabilities through any layer. The backward pass makes each chunk's logits again."""
+    """What `measure` makes of any layer's values, flattened. The backward pass makes each chunk's logits again."""
     trains = torch.is_grad_enabled()
     weights = _Float32Weights(head if trains and len(ids) > size else torch.nn.Identity())
 
     def score(states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         with weights.in_place():
-            return logprobs_from(transform(forward(states[None])[0]), ids)
+            return measure(forward(states[None])[0], ids).flatten()
 
     run = partial(checkpoint, score, use_reentrant=False) if trains else score
     chunks = zip(states.split(size), ids.split(size), strict=True) if len(ids) else ()

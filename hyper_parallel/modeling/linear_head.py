@@ -13,6 +13,8 @@ from hyper_parallel.modeling.kernel_choice import autocast_type, summary_of
 
 # The logits' gradient lies within ±1 until the loss's scale is known. Times this, it uses float16's whole range.
 _GRADIENT_SCALE = 2.0**14
+# Its exponential is 0 in any type. An id that a model rules out has -inf, which would make the entropy NaN.
+_LEAST_LOGPROB = -1e4
 
 
 class LogitTransform(NamedTuple):
@@ -27,6 +29,10 @@ class LogitTransform(NamedTuple):
             return torch.tanh(values * (self.scale / self.cap)) * self.cap
         return values if self.scale == 1 else values * self.scale
 
+    def at(self, temperature: float) -> "LogitTransform":
+        """The transform whose logits are this one's divided by `temperature`."""
+        return LogitTransform(self.scale / temperature, None if self.cap is None else self.cap / temperature)
+
     def gives(self, values: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """Whether it turns `values` into `logits`, up to rounding. A tensor, so that asking waits for no device."""
         if values.shape != logits.shape:
@@ -36,22 +42,38 @@ class LogitTransform(NamedTuple):
         return ~((ours - logits).abs() > rounding * ours.abs().max()).any()
 
 
+class Measures(NamedTuple):
+    """What is measured at each target beside its log-probability: the entropy, and whether no id is more likely."""
+
+    entropy: bool = False
+    accuracy: bool = False
+
+    def __call__(self, logprobs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """From `logprobs`, [targets, vocabulary], and a column of ids: their log-probabilities, then each measure."""
+        columns = [logprobs.gather(1, targets)]
+        if self.entropy:
+            columns.append(-(logprobs.exp() * logprobs.clamp(min=_LEAST_LOGPROB)).sum(1, keepdim=True))
+        if self.accuracy:
+            columns.append((columns[0] >= logprobs.amax(1, keepdim=True)).to(logprobs.dtype))
+        return torch.cat(columns, 1)
+
+
 def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
 def _weighted_softmax(
-    values: torch.Tensor, targets: torch.Tensor, factors: torch.Tensor, transform: LogitTransform
+    values: torch.Tensor, targets: torch.Tensor, factors: torch.Tensor, transform: LogitTransform, measures: Measures
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """All the work that passes over a chunk's values, of shape [targets, vocabulary]. It may overwrite them.
 
-    Returns the log-probabilities of `targets`, and all probabilities times `factors` and the soft cap's slope, in the
-    dtype of `values`. `targets` and `factors` are columns.
+    Returns what `measures` gives, and all probabilities times `factors` and the soft cap's slope, in the dtype of
+    `values`. `targets` and `factors` are columns.
     """
     logits = transform(values)
     weights = factors if transform.cap is None else factors * (1 - (logits / transform.cap) ** 2)
     logprobs = torch.log_softmax(logits, 1, out=logits)
-    return logprobs.gather(1, targets), logprobs.exp_().mul_(weights).to(values.dtype)
+    return measures(logprobs, targets), logprobs.exp_().mul_(weights).to(values.dtype)
 
 
 class FusedSoftmax:
@@ -79,14 +101,14 @@ _softmax = FusedSoftmax()
 
 
 class _Chunk(NamedTuple):
-    """Some of the targets: where they lie among all, their states, and their log-probabilities.
+    """Some of the targets: where they lie among all, their states, and what `Measures` gives for them.
 
     grad: the gradient of their weighted cross-entropy by the layer's values, without the factor `transform.scale`.
     """
 
     rows: slice
     states: torch.Tensor
-    logprobs: torch.Tensor
+    measured: torch.Tensor
     grad: torch.Tensor
 
 
@@ -102,7 +124,9 @@ class _Layer(NamedTuple):
     def of(cls, ctx: Any, weight: torch.Tensor, bias: torch.Tensor | None) -> "_Layer":
         return cls(weight.to(ctx.dtype), None if bias is None else bias.to(ctx.dtype), ctx.transform, ctx.chunk_size)
 
-    def chunks(self, states: torch.Tensor, targets: torch.Tensor, factors: torch.Tensor) -> Iterator[_Chunk]:
+    def chunks(
+        self, states: torch.Tensor, targets: torch.Tensor, factors: torch.Tensor, measures: Measures
+    ) -> Iterator[_Chunk]:
         """`factors` weigh the targets. Each chunk's `grad` may be overwritten by the next."""
         weight, bias, transform, size = self
         buffer = weight.new_empty(min(size, len(states)), len(weight))
@@ -113,10 +137,10 @@ class _Layer(NamedTuple):
             torch.mm(inputs, weight.T, out=values) if bias is None else torch.addmm(bias, inputs, weight.T, out=values)
             slope = 1 if transform.cap is None else 1 - (transform(values.gather(1, ids)) / transform.cap) ** 2
             # None is passed as a view, since compiled code would be specialised for the tensor that it views.
-            logprobs, grad = _softmax(values.detach(), ids.clone(), weights.clone(), transform)
+            measured, grad = _softmax(values.detach(), ids.clone(), weights.clone(), transform, measures)
             # A target's own entry is its probability less one, which 16 bits would round away where it is near zero.
-            grad.scatter_(1, ids, (logprobs.expm1() * weights * slope).to(grad.dtype))
-            yield _Chunk(rows, inputs, logprobs[:, 0], grad)
+            grad.scatter_(1, ids, (measured[:, :1].expm1() * weights * slope).to(grad.dtype))
+            yield _Chunk(rows, inputs, measured, grad)
             del grad
 
 
@@ -150,7 +174,7 @@ def _add_gradients(totals: list[Any], chunk: _Chunk) -> None:
 
 
 class LinearLogprobs(torch.autograd.Function):
-    """Each target's log-probability, or with `summed` their sum; then `token`; then each target's, without a graph.
+    """Each target's log-probability, or with `summed` their sum; then `token`; then, with no graph, `measures`.
 
     The states' gradient is known up to a factor for each target, so the forward pass computes it. So it does the
     weights' gradient for a sum; otherwise the backward pass makes the logits again. These gradients stay in float32
@@ -170,22 +194,24 @@ class LinearLogprobs(torch.autograd.Function):
         size: int,
         summed: bool,
         token: Any,
+        measures: Measures = Measures(),  # noqa: B008
     ) -> Any:
         ctx.dtype = autocast_type(states.device) or weight.dtype
         ctx.transform, ctx.chunk_size, ctx.summed = transform, size, summed
         by_state = torch.zeros_like(states, dtype=_sum_dtype(ctx.dtype))
-        logprobs, factors = by_state.new_empty(len(states)), by_state.new_full([len(states)], _GRADIENT_SCALE)
+        measured = by_state.new_empty(len(states), 1 + sum(measures))
+        factors = by_state.new_full([len(states)], _GRADIENT_SCALE)
         totals = _zero_gradients(ctx, weight, bias) if summed else [None, None]
         layer = _Layer.of(ctx, weight, bias)
         with torch.autocast(states.device.type, enabled=False):
-            for chunk in layer.chunks(states, targets, factors):
-                logprobs[chunk.rows] = chunk.logprobs
+            for chunk in layer.chunks(states, targets, factors, measures):
+                measured[chunk.rows] = chunk.measured
                 _add_product(by_state[chunk.rows], chunk.grad, layer.weight)
                 _add_gradients(totals, chunk)
                 del chunk  # before the next is made
         ctx.save_for_backward(by_state, *(totals if summed else (states, targets, weight, bias)))
-        ctx.mark_non_differentiable(each := logprobs.clone())
-        return logprobs.sum() if summed else logprobs, token.clone(), each
+        ctx.mark_non_differentiable(measured)
+        return measured[:, 0].sum() if summed else measured[:, 0].clone(), token.clone(), measured
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -201,7 +227,7 @@ class LinearLogprobs(torch.autograd.Function):
             totals = _zero_gradients(ctx, weight, bias)
             if any(ctx.needs_input_grad[1:3]):
                 with torch.autocast(states.device.type, enabled=False):
-                    for chunk in _Layer.of(ctx, weight, bias).chunks(states, targets, factors):
+                    for chunk in _Layer.of(ctx, weight, bias).chunks(states, targets, factors, Measures()):
                         _add_gradients(totals, chunk)
                         del chunk
-        return by_state * unscaled[..., None], *totals, None, None, None, None, None
+        return by_state * unscaled[..., None], *totals, None, None, None, None, None, None

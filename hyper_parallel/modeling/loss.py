@@ -2,24 +2,41 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from hyper_parallel.batching.get_batch import count_targets, target_ids
 from hyper_parallel.data.constants import IGNORE_INDEX
-from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.errors import ConfigError, check_bool, check_number
 from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.text.conversation.names import USUAL_KEYS
 from hyper_parallel.distributed_data.device import on_host, upload
 from hyper_parallel.modeling.auxiliary import auxiliary_loss, share_of_step
 from hyper_parallel.modeling.head import LogprobsRequest
+from hyper_parallel.modeling.linear_head import Measures
 from hyper_parallel.modeling.patch import ForwardPatch
 from hyper_parallel.modeling.prepare import ensure_prepared
 from hyper_parallel.modeling.proof import logits_of
 from hyper_parallel.modeling.segments import unshared
 
 __all__ = ["count_targets", "loss_share", "sample_logprobs", "target_logprobs"]
+
+
+class Scores(NamedTuple):
+    """What one forward pass says of a micro-batch's targets.
+
+    logprobs: each target's log-probability, or their sum.
+    each: each target's, without a graph.
+    auxiliary: the model's own further loss times its coefficient, if it has one.
+    entropies, is_top1: on request, the entropy where each target is predicted, and whether no id is more likely.
+    """
+
+    logprobs: torch.Tensor
+    each: torch.Tensor
+    auxiliary: torch.Tensor | None
+    entropies: torch.Tensor | None
+    is_top1: torch.Tensor | None
 
 
 def loss_share(
@@ -37,20 +54,34 @@ def loss_share(
 
     A model that was not prepared is proven now, and refused if it cannot be.
     """
-    return share_and_logprobs(model, model_inputs, loss_inputs, auxiliary=auxiliary)[0]
+    return share_and_scores(model, model_inputs, loss_inputs, auxiliary=auxiliary)[0]
 
 
 def share_and_logprobs(
     model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], *, auxiliary: bool = True
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`loss_share`, and at no further cost the values of `target_logprobs`, without their graph."""
+    share, scores = share_and_scores(model, model_inputs, loss_inputs, auxiliary=auxiliary)
+    return share, scores.each
+
+
+def share_and_scores(
+    model: Any,
+    model_inputs: Mapping[str, Any],
+    loss_inputs: Mapping[str, Any],
+    *,
+    auxiliary: bool = True,
+    entropy: bool = False,
+    accuracy: bool = False,
+) -> tuple[torch.Tensor, Scores]:
+    """`loss_share`, and the scores from the same forward pass."""
     refuse_bad_answers(loss_inputs)
     count, weights = loss_inputs["num_items_in_batch"], target_weights(loss_inputs)
-    scores, extra, each = _score(model, model_inputs, loss_inputs, summed=weights is None)
-    share = -(scores if weights is None else (scores * upload(weights, scores.device)).sum()) / count
-    if extra is not None and auxiliary:
-        share = share + extra * share_of_step(target_ids(loss_inputs), count)
-    return share, each
+    scores = score_targets(model, model_inputs, loss_inputs, summed=weights is None, entropy=entropy, accuracy=accuracy)
+    logprobs = scores.logprobs
+    share = -(logprobs if weights is None else (logprobs * upload(weights, logprobs.device)).sum()) / count
+    if scores.auxiliary is not None and auxiliary:
+        share = share + scores.auxiliary * share_of_step(target_ids(loss_inputs), count)
+    return share, scores
 
 
 def refuse_bad_answers(names: Collection[str]) -> None:
@@ -76,9 +107,23 @@ def target_weights(loss_inputs: Mapping[str, Any]) -> torch.Tensor | None:
     return weights.float() if (weights != 1).any() else None
 
 
-def target_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:
-    """The float32 log-probability of each target, by sample and then by token. The model is run as in `loss_share`."""
-    return _score(model, model_inputs, loss_inputs, summed=False)[0]
+def target_logprobs(
+    model: Any,
+    model_inputs: Mapping[str, Any],
+    loss_inputs: Mapping[str, Any],
+    *,
+    temperature: float = 1.0,
+    entropy: bool = False,
+) -> Any:
+    """The float32 log-probability of each target, by sample and then by token. The model is run as in `loss_share`.
+
+    The logits are first divided by `temperature`, so give the one that the targets were sampled at. With `entropy`, it
+    returns `(logprobs, entropies)`: the entropy in nats of each target's whole distribution, with its gradient.
+    """
+    check_number("temperature", temperature)
+    check_bool("entropy", entropy)
+    scores = score_targets(model, model_inputs, loss_inputs, temperature=temperature, entropy=entropy)
+    return (scores.logprobs, scores.entropies) if entropy else scores.logprobs
 
 
 def sample_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:
@@ -86,17 +131,28 @@ def sample_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Ma
 
     On a slice of `parallel.cp` they cover that slice's targets only, so add them up over the context ranks.
     """
+    return sum_by_sample(target_logprobs(model, model_inputs, loss_inputs), loss_inputs)
+
+
+def sum_by_sample(logprobs: torch.Tensor, loss_inputs: Mapping[str, Any]) -> torch.Tensor:
     if "target_sample" not in loss_inputs:
         raise ConfigError("This micro-batch does not say which sample a target is of. Set dataloader.provenance=true.")
-    logprobs, owners = target_logprobs(model, model_inputs, loss_inputs), loss_inputs["target_sample"]
+    owners = loss_inputs["target_sample"]
     named = torch.cat([on_host(owners), on_host(loss_inputs.get("pairs", owners)).flatten(), torch.tensor([-1])])
     return logprobs.new_zeros(int(named.max()) + 1).index_add(0, owners.to(logprobs.device), logprobs)
 
 
-def _score(
-    model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], summed: bool
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
-    """The targets' log-probabilities or their sum, the model's auxiliary loss if any, and `LogprobsRequest.each`."""
+def score_targets(
+    model: Any,
+    model_inputs: Mapping[str, Any],
+    loss_inputs: Mapping[str, Any],
+    *,
+    summed: bool = False,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    accuracy: bool = False,
+) -> Scores:
+    """Run the model once. With `summed`, only the log-probabilities' sum and the auxiliary loss have a graph."""
     model, packed_forward = ensure_prepared(model)
     targets, listed = loss_inputs.get("shift_labels"), None
     if targets is None and packed_forward.form.shares:
@@ -109,7 +165,8 @@ def _score(
             "each sample whole, in longer rows than packing.seq_len. Set packing.share_prefixes=false."
         )
         model_inputs, targets = unshared(model_inputs, loss_inputs)
-    packed_forward.request = request = LogprobsRequest(targets, summed, packed_forward.form.transform, listed)
+    transform, measures = packed_forward.form.transform, Measures(entropy, accuracy)
+    packed_forward.request = request = LogprobsRequest(targets, summed, transform, listed, temperature, measures)
     try:
         with _loss_for_a_regulariser(packed_forward.model, packed_forward.inner) as is_regularised:
             output = model(**model_inputs)
@@ -120,7 +177,9 @@ def _score(
     extra = auxiliary_loss(packed_forward.inner, output)
     if is_regularised:
         extra = output.loss if extra is None else extra + output.loss
-    return request.result(packed_forward.model, logits_of(output)), extra, request.each
+    logprobs, measured = request.result(packed_forward.model, logits_of(output))
+    entropies, is_top1 = measured[:, 1] if entropy else None, measured[:, -1] > 0 if accuracy else None
+    return Scores(logprobs, measured[:, 0].detach(), extra, entropies, is_top1)
 
 
 @contextmanager

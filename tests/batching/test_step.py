@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hyper_parallel as hp
+from hyper_parallel.batching.get_batch import target_ids
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.modeling.prepare import form_of
 from tests.modeling.families import distance, gradient_of, logprobs_alone, tiny_model
@@ -128,6 +129,31 @@ def test_answers_stay_with_their_prompt_unless_ranks_would_be_idle():
         assert [len(row) for row in rows] == sizes and all(len({index % 4 for index in row}) == 1 for row in rows)
 
 
+@pytest.mark.parametrize("share", [False, True])
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {"completion_mask": [0, 0, 0, 1, 1, 0]},
+        {"assistant_masks": torch.tensor([0, 0, 0, 1, 1, 1], dtype=torch.bool), "loss_mask": None},
+        {"completion_mask": [0, 0, 1, 1, 1, 1], "loss_mask": [1, 1, 0, 1, 1, 1]},
+        {"completion_mask": [0, 0, 1, 1, 1, 1], "labels": [0, 5, -100, 7, 8, 0]},
+    ],
+)
+def test_the_loaders_mask_columns_choose_the_targets_and_drop_the_padding(masks, share):
+    sample = {"input_ids": [0, 5, 6, 7, 8, 0], "attention_mask": [0, 1, 1, 1, 1, 0], **masks}
+    fields = {"by_token": "token", "by_target": "token"}
+    sample |= {"by_token": [10, 11, 12, 13, 14, 15], "by_target": [1, 2]}
+    ((model_inputs, loss_inputs),) = hp.pack_step([sample], 4, share_prefixes=share, fields=fields).batches(0)
+    assert model_inputs["input_ids"].tolist() == [[5, 6, 7, 8]] and loss_inputs["num_items_in_batch"] == 2
+    assert [each for each in target_ids(loss_inputs).flatten().tolist() if each != -100] == [7, 8]
+    assert (loss_inputs["by_token"].tolist(), loss_inputs["by_target"].tolist()) == ([13, 14], [1, 2])
+
+
+def test_a_mask_of_an_unknown_name_is_refused_with_the_name_that_makes_it_count():
+    with pytest.raises(ConfigError, match=r"response_mask.* name it loss_mask"):
+        next(hp.pack_step([{"input_ids": [5, 6, 7], "response_mask": [0, 0, 1]}], 4).batches(0))
+
+
 def test_fields_keep_their_trailing_dimensions_and_may_be_given_for_targets_alone():
     top = torch.arange(8).view(4, 2)
     sample = {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8], "top": top, "old": [-0.5, -1.5], "good": True}
@@ -150,6 +176,8 @@ def test_fields_keep_their_trailing_dimensions_and_may_be_given_for_targets_alon
         ({"input_ids": [1, 2], "a": [1, 2, 3]}, r"samples\[1\]: .* each of its 2 tokens, or of its 1 targets"),
         ({"input_ids": [1, 2], "a": [None, 1]}, r"samples\[1\]: .* only numbers"),
         ({"input_ids": [1, 2], "labels": [1], "a": [1, 2]}, r"samples\[1\]: its labels"),
+        ({"input_ids": [1, 2], "completion_mask": [1], "a": [1, 2]}, r"samples\[1\]: its completion_mask must hold"),
+        ({"input_ids": [1, 2], "attention_mask": [1, 2], "a": [1, 2]}, r"samples\[1\]: its attention_mask must hold"),
     ],
 )
 @pytest.mark.parametrize("rank", [0, 1])

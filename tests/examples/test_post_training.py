@@ -2,7 +2,11 @@ import pytest
 import torch
 
 import hyper_parallel as hp
-from hyper_parallel.trainer.models import build_tiny_model
+from hyper_parallel.batching.collate_fn import RowCollator
+from hyper_parallel.batching.get_batch import GetBatch
+from hyper_parallel.batching.pack_fn import FieldPacker
+from hyper_parallel.batching.target_constructor import TargetConstructor
+from tests.modeling.families import tiny_model
 from tests.ranks import run_ranks
 
 
@@ -19,25 +23,26 @@ def test_grpo_raises_the_reward_on_two_ranks():
 
 
 @pytest.mark.slow
-def test_the_reward_model_scores_each_answer_as_it_would_alone():
+@pytest.mark.parametrize("share", [False, True])
+def test_the_reward_model_scores_each_answer_as_it_would_alone(share):
     from examples.reward_model import pair_losses
 
-    cfg = hp.compose_config(["data=preference", "packing.share_prefixes=false", "dataloader.device=cpu"])
-    with hp.build_dataloader(cfg) as loader:
-        decoder = build_tiny_model(dataset=loader.source).model
-        model_inputs, loss_inputs = loader.get_batch(next(iter(loader)))
-    head = torch.nn.Linear(decoder.config.hidden_size, 1)
-    starts = (model_inputs["position_ids"].flatten() == 0).nonzero()[:, 0]
-    targets = loss_inputs["loss_mask"].flatten().nonzero()[:, 0]
+    # The last target of the second and the third pair is the first token in which their sides differ.
+    pairs = [([5, 6, 7, 8], [5, 9, 7]), ([5, 6, 7], [5, 6, 8]), ([9, 8, 7], [9, 8])]
+    records = [
+        {"input_ids": [3, 4, *chosen, 3, 4, *rejected], "group_lengths": [2 + len(chosen), 2 + len(rejected)]}
+        for chosen, rejected in pairs
+    ]
+    constructor = TargetConstructor(FieldPacker(), RowCollator(), seq_len=24, share_prefixes=share, pairs=True)
+    records = [record | {"is_pair": True} for record in records]
+    model_inputs, loss_inputs = GetBatch()(constructor.build([records[:1], records[1:]]))
+    decoder, head = tiny_model("llama").model, torch.nn.Linear(32, 1)
 
-    def alone(sample):
-        last = targets[loss_inputs["target_sample"] == sample][-1] + 1
-        ids = model_inputs["input_ids"].flatten()[starts[starts < last][-1] : last + 1]
-        return head(decoder(ids[None]).last_hidden_state[0, -1])[0]
+    def alone(answer):
+        return head(decoder(torch.tensor([[3, 4, *answer]])).last_hidden_state[0, -1])[0]
 
-    expected = [torch.nn.functional.softplus(alone(b) - alone(a)) for a, b in loss_inputs["pairs"]]
+    expected = [torch.nn.functional.softplus(alone(rejected) - alone(chosen)) for chosen, rejected in pairs]
     packed = pair_losses(hp.prepare_model(decoder), head, model_inputs, loss_inputs)
-    assert len(expected) > 1
     torch.testing.assert_close(packed, torch.stack(expected), atol=1e-4, rtol=1e-4)
 
 

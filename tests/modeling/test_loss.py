@@ -11,6 +11,7 @@ from hyper_parallel.batching.get_batch import GetBatch
 from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.indexed import IndexedWriter
+from hyper_parallel.modeling.loss import share_and_scores
 from hyper_parallel.modeling.prepare import form_of
 from tests.modeling.families import distance, gradient_of, logprobs_alone, micro_batches, some_rows, tiny_model
 
@@ -39,7 +40,14 @@ class Largest(TorchDispatchMode):
         return output
 
 
-@pytest.mark.parametrize("score", [hp.loss_share, lambda *given: -hp.target_logprobs(*given).mean()])
+@pytest.mark.parametrize(
+    "score",
+    [
+        hp.loss_share,
+        lambda *given: -hp.target_logprobs(*given).mean(),
+        lambda *given: -hp.target_logprobs(*given, entropy=True)[0].mean(),
+    ],
+)
 def test_neither_a_rows_logits_nor_its_mask_ever_exist_whole(score, monkeypatch):
     monkeypatch.setattr("hyper_parallel.modeling.head._CPU_LOGITS", 2**18)
     model, rows = hp.prepare_model(tiny_model("gemma2", vocab_size=4000)), some_rows(lengths=[[100] * 5])
@@ -47,6 +55,67 @@ def test_neither_a_rows_logits_nor_its_mask_ever_exist_whole(score, monkeypatch)
         found = gradient_of(model, [score(model, *micro_batches(rows, 1, seq_len=512)[0])])
     assert largest.size <= 2**18 and largest.square == 100
     assert distance(found, gradient_alone(model, rows)) < 1e-4
+
+
+def logits_alone(model, samples):
+    """At each target, with the targets' ids."""
+    ids = [torch.tensor(sample["input_ids"]) for sample in samples]
+    return torch.cat([model(each[None]).logits[0, :-1] for each in ids]), torch.cat([each[1:] for each in ids])
+
+
+ROLLOUTS = [{"input_ids": [5, 6, 7, *answer]} for answer in ([8, 9], [8, 10, 11], [12])]
+
+
+# Gemma 2 caps its logits, Granite scales them, and `given` makes all of them.
+@pytest.mark.parametrize(("family", "form"), [("gemma2", None), ("granite", None), ("llama", "given")])
+def test_log_probabilities_and_entropies_at_a_temperature_are_those_of_whole_logits(family, form, monkeypatch):
+    monkeypatch.setattr("hyper_parallel.modeling.head.chunk_size", lambda *_: 5)
+    model = hp.prepare_model(tiny_model(family), form=form)
+    (batch,) = hp.pack_step(ROLLOUTS, 16, share_prefixes=form is None).batches(0)
+
+    def ours():
+        alone = hp.target_logprobs(model, *batch, temperature=0.7)
+        return alone, *hp.target_logprobs(model, *batch, temperature=0.7, entropy=True)
+
+    def whole():
+        logits, targets = logits_alone(model, ROLLOUTS)
+        policy = torch.distributions.Categorical(logits=logits / 0.7)
+        return policy.log_prob(targets), policy.log_prob(targets), policy.entropy()
+
+    with torch.no_grad():
+        torch.testing.assert_close(ours(), whole(), atol=1e-4, rtol=1e-4)
+    for number in range(3):
+        found, expected = (gradient_of(model, [score()[number].square().sum()]) for score in (ours, whole))
+        assert distance(found, expected) < 1e-4
+
+
+def test_an_id_that_the_model_rules_out_adds_no_entropy():
+    model = tiny_model("phi")
+    model.lm_head.bias.data[0] = -torch.inf
+    _, entropies = hp.target_logprobs(model, *next(hp.pack_step(ROLLOUTS, 16).batches(0)), entropy=True)
+    expected = torch.distributions.Categorical(logits=logits_alone(model, ROLLOUTS)[0][:, 1:]).entropy()
+    torch.testing.assert_close(entropies, expected)
+    assert gradient_of(model, [entropies.sum() * 8]).isfinite().all()
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_the_pass_that_gives_the_loss_also_measures_entropy_and_accuracy(trains):
+    model = tiny_model("llama")
+    samples = [{"input_ids": [*model.generate(torch.tensor([[5, 6]]), max_new_tokens=2)[0].tolist(), 7]}]
+    (batch,), (empty,) = map(hp.pack_step(samples, 16, 2).batches, range(2))
+    logits, targets = logits_alone(model, samples)
+    with torch.set_grad_enabled(trains):
+        share, scores = share_and_scores(model, *batch, entropy=True, accuracy=True)
+        assert share_and_scores(model, *empty, entropy=True, accuracy=True)[1].is_top1.shape == (0,)
+    assert scores.is_top1.tolist() == (logits.argmax(1) == targets).tolist() == [False, True, True, False]
+    torch.testing.assert_close(scores.entropies, torch.distributions.Categorical(logits=logits).entropy())
+    torch.testing.assert_close(share, cross_entropy(logits, targets))
+
+
+@pytest.mark.parametrize("temperature", [0, -1.0, float("nan")])
+def test_a_temperature_must_be_above_zero(temperature):
+    with pytest.raises(ConfigError, match=r"temperature=.* above 0"):
+        hp.target_logprobs(None, {}, {}, temperature=temperature)
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2", "phi3", "llama4_text"])

@@ -46,8 +46,25 @@ def _feistel(positions: np.ndarray, size: int, low_bits: int, high_bits: int, ke
     return out
 
 
-def permute(positions: np.ndarray, size: int, key: int) -> np.ndarray:
-    """Where the shuffle `key` of `range(size)` sends each position."""
+@kernel
+def _feistel_back(values: np.ndarray, size: int, low_bits: int, high_bits: int, keys: np.ndarray) -> np.ndarray:
+    low_shift, high_shift = np.uint64(64 - low_bits), np.uint64(64 - high_bits)
+    out = values.copy()
+    for entry in range(len(out)):
+        low, high = np.uint64(out[entry] & ((1 << low_bits) - 1)), np.uint64(out[entry] >> low_bits)
+        out[entry] = size
+        while out[entry] >= size:
+            for turn in range(len(keys) - 2, -1, -2):
+                mixed = (high ^ keys[turn + 1]) * np.uint64(0xBF58476D1CE4E5B9)
+                low ^= ((mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x94D049BB133111EB)) >> low_shift
+                mixed = (low ^ keys[turn]) * np.uint64(0xBF58476D1CE4E5B9)
+                high ^= ((mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x94D049BB133111EB)) >> high_shift
+            out[entry] = (np.int64(high) << low_bits) | np.int64(low)
+    return out
+
+
+def permute(positions: np.ndarray, size: int, key: int, inverse: bool = False) -> np.ndarray:
+    """Where the shuffle `key` of `range(size)` sends each position, or with `inverse`, where each came from."""
     if size > MAX_SAMPLES:
         raise DataError(f"A dataset of {size:,} samples is over the limit of 2^{INDEX_BITS}.")
     positions = np.ascontiguousarray(positions, np.int64)
@@ -56,7 +73,7 @@ def permute(positions: np.ndarray, size: int, key: int) -> np.ndarray:
     # Narrow halves mix poorly, so a small shuffle gets a wider network and more rounds.
     bits = max((size - 1).bit_length(), 6)
     keys = hash_integers(np.arange(1, 7 if bits >= 16 else 13), key)
-    return _feistel(positions, size, bits // 2, bits - bits // 2, keys)
+    return (_feistel_back if inverse else _feistel)(positions, size, bits // 2, bits - bits // 2, keys)
 
 
 def is_stratified(size: int, strata: int) -> bool:
@@ -109,6 +126,33 @@ def stratified(positions: np.ndarray, size: int, count: int, key: int) -> np.nda
         longer = -(-(permute(positions[is_last] - depth * count, extra, key) + 1) * count // extra)
         indices[is_last] = longer * size // count - 1
     return indices
+
+
+def unstratified(indices: np.ndarray, size: int, count: int, key: int) -> np.ndarray:
+    """The position that `stratified` sends to each index."""
+    depth, extra = divmod(size, count)
+    orders, keys, block_order, inner, firsts = _tables(size, count, key)
+    strata = ((indices + 1) * count - 1) // size
+    records = indices - firsts[strata]
+    blocks, places = np.divmod((records - keys[strata, 1]) % depth, BLOCK)
+    mixed = keys[strata, 3] * (2 * blocks + 1) >> 10
+    is_short, unmixed = blocks == len(block_order) - 1, _invert(inner[:BLOCK])[places ^ (mixed // BLOCK % BLOCK)]
+    places = np.where(is_short, places, (unmixed - mixed) % BLOCK)
+    places[is_short] = _invert(inner[BLOCK:])[places[is_short]]
+    rounds = (_invert(block_order)[blocks] * BLOCK + places - keys[strata, 0]) % depth
+    slots = _invert(orders[2])[strata] - keys[rounds % count, 3] - rounds // count
+    slots = _invert(orders[1])[slots % count] - keys[rounds % count, 2]
+    positions = rounds * count + _invert(orders[0])[slots % count]
+    if (is_last := records == depth).any():
+        longer_before = firsts[strata[is_last]] - strata[is_last] * depth
+        positions[is_last] = depth * count + permute(longer_before, extra, key, inverse=True)
+    return positions
+
+
+def _invert(order: np.ndarray) -> np.ndarray:
+    inverse = np.empty_like(order)
+    inverse[order] = np.arange(len(order))
+    return inverse
 
 
 @kernel

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hyper_parallel.data import permutation
 from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.errors import StateError
-from hyper_parallel.data.permutation import BLOCK, permute, stratified
+from hyper_parallel.data.permutation import BLOCK, permute, stratified, unstratified
 from hyper_parallel.data.samplers import STRATA
 from tests.corpus import Measured, make_loader, run_job, some_lengths, tokens_of
 
@@ -80,3 +80,13 @@ def test_a_large_source_is_stratified_unless_that_is_turned_off(options, is_loca
     loader = make_loader(DummyDataset(num_samples=SIZE, max_length=16), **options)
     indices = next(loader.schedule.blocks(loader.cursor, loader.source)).bins.indices
     assert (len(np.unique(indices // BLOCK)) < len(indices) / 2) == is_local
+
+
+@pytest.mark.parametrize(("size", "count"), [(5, 0), (70_001, 0), (8192, 4), (9001, 7), (500_000_003, 1 << 14)])
+def test_a_shuffle_can_be_undone(size, count):
+    positions = np.unique(np.concatenate([np.arange(min(size, 9000)), np.arange(max(size - 9000, 0), size)]))
+    if count:
+        undone = unstratified(stratified(positions, size, count, 3), size, count, 3)
+    else:
+        undone = permute(permute(positions, size, 3), size, 3, inverse=True)
+    assert np.array_equal(undone, positions)

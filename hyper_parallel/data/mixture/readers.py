@@ -75,7 +75,7 @@ class SourceReader(ABC):
         self.is_measured = isinstance(dataset, MeasuredDataset)
         self.is_shuffled = sampler.shuffles and type(sampler).indices is Sampler.indices
         self.table = ShardTable(ShardListing(dataset, size), self.option)
-        self.max_passes, self.exclude, _ = dataset.source_limits
+        self.max_passes, self.exclude = dataset.source_limits.max_passes, dataset.source_limits.exclude
         self._excluded: dict[str, DocumentSet] = {}
 
     @cached_property

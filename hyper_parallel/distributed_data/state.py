@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.data.errors import StateError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.mixture.encoding import damaged_state, from_json, pack_json, to_json, unpack_json
-from hyper_parallel.data.mixture.position import Position, SourceIdentity
+from hyper_parallel.data.mixture.position import PhaseSettings, Position, SourceIdentity
 from hyper_parallel.distributed_data.phases import Change, History
 
 STATE_FORMAT = "hyper_parallel.loader"
@@ -159,10 +159,11 @@ def _read_value(saved: Mapping[str, Any], name: str) -> Any:
 
 def _write_history(history: History) -> list[dict[str, Any]]:
     """Each change holds only the settings that differ from those before it."""
-    changes, before = [], dict[str, Any]()
-    for change in map(to_json, history):
-        settings = change["settings"]
-        changes.append({**change, "settings": {name: own for name, own in settings.items() if before.get(name) != own}})
+    changes, before = [], PhaseSettings._field_defaults
+    for change in history:
+        settings = change.settings._asdict()
+        changed = {name: own for name, own in settings.items() if before.get(name) != own}
+        changes.append(to_json(change._replace(settings=changed)))  # type: ignore[arg-type]
         before = settings
     return changes
 

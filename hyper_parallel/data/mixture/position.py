@@ -65,12 +65,14 @@ class Cut(NamedTuple):
 
     seq_len: the length of a piece, or 0 to leave every record whole.
     tokens: those in all of its pieces when they were first made, which sets how far a document is spread.
+    fim_rate: the share of its documents whose pieces leave room for the markers of `fim`.
     """
 
     seq_len: int
     ranges: tuple[RecordRange, ...] = ()
     tokens: int | None = None
     progress: Progress = Progress()
+    fim_rate: float = 0.0
 
 
 class PoolPosition(NamedTuple):
@@ -95,6 +97,8 @@ class SourcePosition(NamedTuple):
     epoch_end: the number of complete passes at which it has done its part of this epoch. None before the epoch begins.
     records, bad_records: how many the last pass has read so far.
     is_empty: none of those had a token to train on.
+    tokens: those in its done pieces, over all passes.
+    pass_start, pass_size: how many of those came before the last pass, and how many that pass has, or 0 if unknown.
     """
 
     shards: ShardRanges
@@ -106,6 +110,9 @@ class SourcePosition(NamedTuple):
     records: int = 0
     bad_records: int = 0
     is_empty: bool = False
+    tokens: int = 0
+    pass_start: int | None = None
+    pass_size: int = 0
 
 
 class Position(NamedTuple):
@@ -115,17 +122,47 @@ class Position(NamedTuple):
     tokens: those drawn so far over all epochs, which weight schedules follow.
     first_shuffle: the epoch whose shuffle the first pass has.
     first_record: where that pass begins, in a run that took over from another loader.
+    is_rest: the window before it was left in its middle, so its first rows make up for the sources' credit.
     """
 
     parts: tuple[dict[str, SourcePosition], ...]
     tokens: int = 0
     first_shuffle: int = 0
     first_record: int = 0
+    is_rest: bool = False
 
     def in_next_epoch(self) -> "Position":
         """The same place in each source, as the start of an epoch."""
         parts = ({key: own._replace(epoch_end=None) for key, own in part.items()} for part in self.parts)
         return self._replace(parts=tuple(parts))
+
+
+class SourceGroup(NamedTuple):
+    """Sources that share one weight or one budget: those of a source that holds sources, or a single one.
+
+    weight: what their weights are scaled to add up to, or None to leave them.
+    """
+
+    name: str
+    keys: tuple[str, ...]
+    weight: WeightSchedule | None = None
+    max_tokens: int | None = None
+
+
+class Fim(NamedTuple):
+    """A source's `fim`, in token ids.
+
+    rate, spm_rate: the share of documents that are rearranged, and the share of their pieces that are in SPM order.
+    bos, eod: the tokens that stay at a piece's start and at its end, if they stand there. -1 stands for none.
+    """
+
+    rate: float
+    spm_rate: float
+    prefix: int
+    middle: int
+    suffix: int
+    bos: int = -1
+    eod: int = -1
 
 
 class PhaseSettings(NamedTuple):
@@ -135,6 +172,7 @@ class PhaseSettings(NamedTuple):
     shards: those that are present, by their numbers in the source's `ShardTable`.
     excluded: the number of entries in the source's `exclude` list, and their fingerprint.
     by_size: no weights were given, so each source's weight is its number of records.
+    groups: each comes after those that it holds.
     """
 
     seq_len: int
@@ -146,6 +184,8 @@ class PhaseSettings(NamedTuple):
     shards: dict[str, ShardRanges]
     excluded: dict[str, tuple[int, str]]
     by_size: bool
+    groups: tuple[SourceGroup, ...] = ()
+    fim: dict[str, Fim] = {}  # noqa: RUF012  it is never changed
 
     def keeps_rows_of(self, before: "PhaseSettings") -> bool:
         """Whether the rows that were planned under `before` still hold, though they may make other steps."""

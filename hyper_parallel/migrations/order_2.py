@@ -43,6 +43,17 @@ class _OldCursor(SourceCursor):
     def _max_pool_records(self) -> int:
         return max(math.ceil(max(_POOL_RECORDS, self.context.window or 0) * self.share), _MIN_POOL_RECORDS)
 
+    def _cut_for_today(self, pool: PoolPosition) -> PoolPosition:
+        """Pieces that were delivered only in part made a new cut too."""
+        last, seq_len = pool.cuts[-1], self.context.settings.seq_len
+        if last.seq_len == seq_len and last.progress.spans is None:
+            return pool
+        return pool._replace(cuts=(*pool.cuts, Cut(seq_len)))
+
+    def _size_last_pass(self) -> None:
+        """A fraction of a pass went by records."""
+        self.position = self.position._replace(pass_start=None, pass_size=0)
+
     def is_pass_shorter_than(self, rows: int) -> bool:
         """A window that began within a pass ended with it, however short that was."""
         return False

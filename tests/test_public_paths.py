@@ -11,13 +11,14 @@ from hydra.utils import get_object
 
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.trainer.config.target import dotted_name
+from tests.versions import can_import
 
 TESTS = Path(__file__).parent
 
 
 def unresolved(paths, resolve):
     missing = []
-    for path in paths:
+    for path in filter(can_import, paths):
         try:
             resolve(path)
         except (ImportError, AttributeError):

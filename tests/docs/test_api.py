@@ -7,6 +7,7 @@ from hyper_parallel.data.constants import TEXT_LAZY_EXPORTS
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from tests.docs.pages import DOCS
 from tests.runs import ROOT
+from tests.versions import can_import
 
 LISTED = dict(
     re.findall(r"^::: (\S+)(?:\n +options: \{members: \[(.*)\])?", (DOCS / "api.md").read_text(), re.MULTILINE)
@@ -25,9 +26,9 @@ def has_docstring(thing):
 
 
 def test_every_listed_name_imports_and_has_a_docstring():
-    things = {path: imported(path) for path in LISTED}
-    for path, members in LISTED.items():
-        things |= {f"{path}.{name}": getattr(things[path], name) for name in re.findall(r"\w+", members)}
+    things = {path: imported(path) for path in filter(can_import, LISTED)}
+    for path, thing in list(things.items()):
+        things |= {f"{path}.{name}": getattr(thing, name) for name in re.findall(r"\w+", LISTED[path])}
     assert [path for path, thing in things.items() if not has_docstring(thing)] == []
 
 
@@ -44,6 +45,6 @@ def test_the_exports_and_the_builders_are_listed():
 def test_what_the_manual_imports_is_listed():
     text = "\n".join(page.read_text() for page in [ROOT / "README.md", *DOCS.rglob("*.md")])
     lines = re.findall(r"^from (hyper_parallel\S*) import (.*)", text, re.MULTILINE)
-    paths = {f"{module}.{name}" for module, names in lines for name in names.split(", ")}
-    listed = [DATASET_REGISTRY, *map(imported, LISTED)]
+    paths = {f"{module}.{name}" for module, names in lines for name in names.split(", ") if can_import(module)}
+    listed = [DATASET_REGISTRY, *map(imported, filter(can_import, LISTED))]
     assert paths and [path for path in paths if ".constants." not in path and imported(path) not in listed] == []

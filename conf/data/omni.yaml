@@ -17,8 +17,9 @@ data:
   media_root: null  # the folder or URL under which relative paths lie; null: beside each record's file
   caption_prompt: ""  # what the user says in a record that has only media and a caption
   processor_options: {}  # replace the processor's saved settings: +data.processor_options.max_pixels=200704
-  fps: 2.0  # video frames taken a second
+  fps: 2.0  # video frames taken a second, and the rate of a list of frames; a part's own fps overrules it
   max_frames: 32  # spread over a video that would give more
+  ignore_media_options: null  # keys of media parts to pass over, such as [detail]; any other is followed or refused
   max_pixels: 64000000  # a larger image or frame is a bad record
   max_seconds: 3600.0  # so is a longer video or sound
   allow_urls: false  # URL prefixes that records may name outside their own store, or true for any

@@ -25,7 +25,7 @@ EARLIER_REASONING = "earlier reasoning"
 # The kinds of note about records whose meaning only an option can settle. The last is data that a template leaves out.
 UNDECIDED = (
     *("rival", "prompt_elsewhere", "lone_column", "unread_media", "unread_mask"),
-    *("unread_option", "zero_label", "templated", "lost"),
+    *("unread_option", "zero_label", "templated", "unread_media_option", "lost"),
 )
 
 
@@ -48,6 +48,15 @@ WORDINGS = {
         "Columns that look like media, and are not read beside a record's other media: {all}. "
         "Name the column to read with +data.keys.images=, videos= or audios=, or set it to false to read no column."
     ),
+    "media_option": Wording("Options of media that are followed: {all}.", False),
+    "unread_media_option": Wording(
+        "Media have the option {0} in {records}, which cannot be followed for them under this processor. "
+        "To train without it, add it to data.ignore_media_options=[{0}]."
+    ),
+    "frame_list": Wording(
+        "A video is given as its frames in {records}: data.fps a second, unless its part says.", False
+    ),
+    "video_marker": Wording("The marker <image> stands for a video in {records}.", False),
     "rival": Wording(
         "The columns {0} and {1} could both be the {2}, and differ in {records}. "
         "Choose with +data.keys.{2}={0} or +data.keys.{2}={1}."

@@ -14,6 +14,7 @@ from hyper_parallel.data.fields import MediaLayout, refuse_extras
 from hyper_parallel.data.logger import global_rank
 from hyper_parallel.data.online.blocks import MAX_RECORD_BYTES
 from hyper_parallel.data.online.files import RecordFiles
+from hyper_parallel.data.online.hub import resolve_hub_names
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights, split_paths, split_shares
@@ -28,7 +29,7 @@ TokenIds = Mapping[str, int | str] | None
 _ABOUT_MEDIA = re.compile(r"(^its |^it has |refuses its |<)(image|video|audio)|media tokens")
 _TRANSFORM_OPTIONS = (
     *("train_on", "keys", "roles", "fps", "max_frames", "max_pixels", "max_seconds"),
-    *("allow_urls", "patch_cost", "second_cost", "on_unrendered", "special_tokens"),
+    *("allow_urls", "patch_cost", "second_cost", "on_unrendered", "special_tokens", "ignore_media_options"),
 )
 
 
@@ -47,6 +48,7 @@ def build_omni_dataset(
     processor_options: Mapping[str, Any] | None = None,
     fps: float = 2.0,
     max_frames: int = 32,
+    ignore_media_options: Sequence[str] | None = None,
     max_pixels: int = 64_000_000,
     max_seconds: float = 3600.0,
     max_record_bytes: int = MAX_RECORD_BYTES,
@@ -109,7 +111,7 @@ def build_omni_dataset(
     cache_dir = str(cache_dir or default_cache_dir())
     storage = storage or Storage(cache_dir=cache_dir)
     is_training = split_name == "train"
-    path, split, split_name = split_paths(path, split, split_name)
+    path, split, split_name = split_paths(resolve_hub_names(path, split, storage), split, split_name)
     split_shares(split, split_name)
 
     transform, processor = choose_transform(options | {"cache_dir": cache_dir, "storage": storage})

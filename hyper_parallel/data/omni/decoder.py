@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
@@ -20,7 +20,8 @@ from hyper_parallel.data.errors import (
     check_integer,
     check_number,
 )
-from hyper_parallel.data.omni.references import MediaReference, TarSlice
+from hyper_parallel.data.omni.references import FrameList, MediaReference, TarSlice
+from hyper_parallel.data.omni.sampling import Footage, FrameRule, FrameTimes
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.local import Stream
 from hyper_parallel.data.storage.remote import RangedFile
@@ -59,6 +60,14 @@ class VideoShape(NamedTuple):
     width: int
 
 
+class Clip(NamedTuple):
+    """The frames that are taken from a video, and their height and width as stored."""
+
+    chosen: FrameTimes
+    height: int
+    width: int
+
+
 class _StreamLength(NamedTuple):
     """The length of a video or audio stream. `frames` is 0 if the container does not give it."""
 
@@ -79,6 +88,7 @@ class MediaDecoder:
     max_frames: int = 32
     max_pixels: int = 64_000_000
     max_seconds: float = 3600.0
+    rule: FrameRule = field(default_factory=FrameRule)
 
     def __post_init__(self) -> None:
         check_integer("data.max_frames", self.max_frames)
@@ -102,15 +112,27 @@ class MediaDecoder:
             image = image.convert("RGB")
             return image.transpose(_EXIF_TRANSPOSES[orientation]) if orientation in _EXIF_TRANSPOSES else image
 
-    def video_shape(self, reference: MediaReference) -> VideoShape:
+    def clip(self, reference: MediaReference) -> Clip:
+        """Choose `fps` frames a second, or `max_frames` spread evenly, unless the record's options say otherwise."""
+        if isinstance(reference.source, FrameList):
+            chosen, images = self._listed_frames(reference, reference.source)
+            shape, *_ = map(self.image_shape, images)
+            return Clip(chosen, *shape)
         with self._stream(reference) as (_, stream, length):
-            return VideoShape(len(self._frame_times(length)), stream.height, stream.width)
+            return Clip(self._choose(reference, _footage(stream, length)), stream.height, stream.width)
+
+    def video_shape(self, reference: MediaReference) -> VideoShape:
+        chosen, height, width = self.clip(reference)
+        return VideoShape(len(chosen.times), height, width)
 
     def frames(self, reference: MediaReference) -> Iterator[Image.Image]:
-        """Yield `fps` upright frames per second. If that would exceed `max_frames`, that many are spread evenly."""
+        """Yield the frames of `clip`, upright."""
+        if isinstance(reference.source, FrameList):
+            yield from map(self.image, self._listed_frames(reference, reference.source)[1])
+            return
         with self._stream(reference, whole=True) as (container, stream, length):
             size = stream.width, stream.height
-            for frame in _frames_at(container, stream, self._frame_times(length)):
+            for frame in _frames_at(container, stream, self._choose(reference, _footage(stream, length)).times):
                 image = Image.fromarray(frame.to_ndarray(width=size[0], height=size[1], format="rgb24"))
                 yield image.rotate(90 * round(frame.rotation / 90), expand=True) if frame.rotation else image
 
@@ -134,10 +156,13 @@ class MediaDecoder:
                 raise ValueError(f"it ends after {filled / rate:.2f} of {seconds:.2f} s")
             return samples
 
-    def _frame_times(self, length: _StreamLength) -> np.ndarray:
-        seconds, frames = length
-        count = min(max(round(seconds * self.fps), 1), self.max_frames, frames or self.max_frames)
-        return np.arange(count) * (seconds / count)
+    def _choose(self, reference: MediaReference, footage: Footage) -> FrameTimes:
+        return self.rule.choose(footage, reference.options, self.fps, self.max_frames)
+
+    def _listed_frames(self, reference: MediaReference, listed: FrameList) -> tuple[FrameTimes, list[MediaReference]]:
+        count, rate = len(listed.frames), reference.options.fps or self.fps
+        chosen = self._choose(reference, Footage(count / rate, count, rate, is_listed=True))
+        return chosen, [listed.frames[round(time * rate)] for time in chosen.times]
 
     def _check_pixels(self, reference: MediaReference, width: int, height: int) -> None:
         if width * height > self.max_pixels:
@@ -147,6 +172,7 @@ class MediaDecoder:
 
     def _open(self, reference: MediaReference, whole: bool) -> BinaryIO:
         source = reference.source
+        assert not isinstance(source, FrameList)
         if isinstance(source, TarSlice):
             _, shard, first, size = source
 
@@ -245,6 +271,14 @@ class MediaDecoder:
         return _StreamLength(float((end - start) * stream.time_base), packets)
 
 
+def _footage(stream: Any, length: _StreamLength) -> Footage:
+    rate = float(stream.average_rate or stream.guessed_rate or 25)
+    frames = length.frames or max(round(length.seconds * rate), 1)
+    # A header's rate may be only nominal, and frame numbers must not lead past the end.
+    is_true = abs(frames - length.seconds * rate) <= 1
+    return Footage(length.seconds, frames, rate if is_true else frames / length.seconds)
+
+
 def _is_fragmented(file: BinaryIO) -> bool:
     """Whether it is an MP4 with a fragment among its first boxes. Its header then covers only what comes before."""
     position = 0
@@ -262,7 +296,7 @@ def _is_fragmented(file: BinaryIO) -> bool:
         file.seek(0)
 
 
-def _frames_at(container: Any, stream: Any, times: np.ndarray) -> Iterator[Any]:
+def _frames_at(container: Any, stream: Any, times: Sequence[float]) -> Iterator[Any]:
     """Yield the frame that is shown at each of `times`, which are in seconds."""
     start, rate = stream.start_time or 0, float(stream.average_rate or stream.guessed_rate or 25)
 
@@ -274,7 +308,7 @@ def _frames_at(container: Any, stream: Any, times: np.ndarray) -> Iterator[Any]:
     can_seek = any(name in container.format.name for name in ("mp4", "matroska"))
     frames = timed(0)
     shown, coming = None, next(frames, None)
-    for time in times.tolist():
+    for time in times:
         if can_seek and coming is not None and time - coming[0] > _SEEK_SECONDS:
             # A fragmented MP4 seeks by decoding times, and so may land after the frame.
             for earlier in (time, time - _SEEK_SECONDS, 0):

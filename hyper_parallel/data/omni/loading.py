@@ -15,6 +15,8 @@ from hyper_parallel.data.errors import ConfigError, suggest
 from hyper_parallel.data.vocabulary import is_processor
 
 _FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json", "config.json")
+# The settings that only videos have. The last is the model's own, for a processor with no config.json beside it.
+_VIDEO_SETTINGS = ("min_frames", "cap_pixels_per_frame", "max_video_tokens", "tokens_per_second")
 
 
 def read_config(name: str, file: str) -> dict[str, Any]:
@@ -23,6 +25,16 @@ def read_config(name: str, file: str) -> dict[str, Any]:
         name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
     )
     return json.loads(Path(path).read_text(encoding="utf-8")) if path else {}
+
+
+def video_config(processor: Any, or_images: bool = True) -> dict[str, Any]:
+    """The settings of a processor's video processor. With none of its own, transformers gives it those of images."""
+    if or_images and (loaded := getattr(processor, "video_processor", None)) is not None:
+        return loaded.to_dict()
+    name = processor.tokenizer.name_or_path
+    saved = read_config(name, "processor_config.json").get("video_processor")
+    saved = saved or read_config(name, "video_preprocessor_config.json")
+    return saved or (read_config(name, "preprocessor_config.json") if or_images else {})
 
 
 def processor_class(name: str) -> Any:
@@ -64,6 +76,7 @@ def load_processor(tokenizer: Any, options: Mapping[str, Any] | None = None) -> 
         for part in parts
         for key in [*vars(part), *getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())]
     }
+    known |= {*_VIDEO_SETTINGS} if "video_processor" in kind.get_attributes() else set()
     for key in options or {}:
         if key not in known:
             raise ConfigError(f"data.processor_options.{key} is no setting of {kind.__name__}.{suggest(key, known)}")

@@ -14,18 +14,18 @@ from hyper_parallel.data.errors import ConfigError, MediaError, RecordError, Use
 from hyper_parallel.data.fields import MediaLayout, Sample
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.kernel import kernel
-from hyper_parallel.data.omni.loading import load_processor, read_config
+from hyper_parallel.data.omni.decoder import Clip
+from hyper_parallel.data.omni.grids import GRID_FIELDS, GRID_PROCESSORS, QWEN2, VideoGrids, picture_size, resized
+from hyper_parallel.data.omni.loading import load_processor
+from hyper_parallel.data.omni.options import NO_OPTIONS, MediaOptions
+from hyper_parallel.data.omni.sampling import FrameTimes
 
-# These processors give image tokens the positions of `grid_positions`. Only the first does so for video too.
-_GRID_PROCESSORS = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
 _TILING_PROCESSORS = ("Idefics3Processor", "SmolVLMProcessor")
-_FRAME_SETTINGS = ("size", "min_pixels", "max_pixels", "image_mean", "image_std", "resample")
 # The side of a patch, for `packing.max_patches` and costs, if the processor does not give one.
 _USUAL_PATCH_SIZE = 16
 _MEMO_SIZE = 16384
 
 MediaFields = dict[str, np.ndarray]
-GRID_FIELDS = {"image": "image_grid_thw", "video": "video_grid_thw"}
 # Processor options that leave pixels as uint8.
 AS_BYTES = {"do_rescale": False, "do_normalize": False}
 _LEVELS = 256
@@ -50,10 +50,10 @@ class MediaProcessor:
         self.images: Any = getattr(processor, "image_processor", None)
         self.sounds: Any = getattr(processor, "audio_processor", None) or getattr(processor, "feature_extractor", None)
         self.is_grid = "image_grid_thw" in getattr(self.images, "model_input_names", ())
-        if self.is_grid and self.name not in _GRID_PROCESSORS:
+        if self.is_grid and self.name not in GRID_PROCESSORS:
             raise self._unsupported("position ids")
-        self.frames: Any = self._frame_processor(options or {}) if self.name == _GRID_PROCESSORS[0] else None
-        parts = {"image": self.images, "video": self.frames, "audio": self.sounds}
+        self.grids: Any = VideoGrids(processor, options or {}) if self.is_grid else None
+        parts = {"image": self.images, "video": self.grids, "audio": self.sounds}
         self.tokens = {
             modality: str(token)
             for modality, part in parts.items()
@@ -65,16 +65,10 @@ class MediaProcessor:
         self._audio_field = self.sounds.model_input_names[0] if self.sounds is not None else None
         self._expansions: dict[Hashable, Expansion] = {}
 
-    def _frame_processor(self, options: Mapping[str, Any]) -> Any:
-        name = self.tokenizer.name_or_path
-        saved = read_config(name, "processor_config.json").get("video_processor")
-        settings = {**(saved or read_config(name, "video_preprocessor_config.json")), **options}
-        given = {key: settings[key] for key in _FRAME_SETTINGS if settings.get(key) is not None}
-        own = {key: value for key, value in self.images.to_dict().items() if key not in ("min_pixels", "max_pixels")}
-        return type(self.images)(**own | given)
-
     def fingerprint(self) -> str:
-        parts = [part.to_json_string() for part in (self.images, self.frames, self.sounds) if part is not None]
+        """Saved states hold it, so it leaves out the video settings of families whose video they never had."""
+        frames = self.grids.frames if self.name == QWEN2 else None
+        parts = [part.to_json_string() for part in (self.images, frames, self.sounds) if part is not None]
         return fingerprint(self.name, self.processor.to_json_string(), parts)
 
     def layout(self) -> MediaLayout:
@@ -86,18 +80,19 @@ class MediaProcessor:
             processor=self,
         )
 
-    def measure(self, modality: str, shape: Any) -> Expansion:
-        """The expansion of a medium of this shape, without decoding it.
+    def measure(self, modality: str, shape: Any, options: MediaOptions = NO_OPTIONS) -> Expansion:
+        """The expansion of an image's (height, width), a video's `Clip` or a sound's length, without decoding it.
 
         A grid processor's is computed. Any other processor is run on a blank medium, and the result is cached for all
         shapes that expand alike.
         """
         with self._as_record_errors(modality):
-            if self.is_grid:
-                frames, height, width = shape if modality == "video" else (1, *shape)
-                part = self.frames if modality == "video" else self.images
-                patches = part.get_number_of_image_patches(height, width, {}) * -(-frames // part.temporal_patch_size)
-                return self._grid_expansion(modality, patches)
+            if modality == "video":
+                text, patches = self.grids.measure(shape, options)
+                return Expansion(text, patches // self.images.merge_size**2, patches)
+            if self.is_grid and modality == "image":
+                height, width = picture_size(self.images, *shape, options)
+                return self._grid_expansion(height * width // self.images.patch_size**2)
             key = modality, self._shape_class(modality, shape)
         if key not in self._expansions:
             if len(self._expansions) >= _MEMO_SIZE:
@@ -123,16 +118,19 @@ class MediaProcessor:
             seconds = samples / self.sounds.sampling_rate
             raise MediaError(f"its audio lasts {seconds:.1f} s, and {self.name} takes {most} s at most. Cut it.")
 
-    def process(self, modality: str, media: Sequence[Any]) -> tuple[list[Expansion], MediaFields]:
+    def process(
+        self, modality: str, media: Sequence[Any], options: Sequence[MediaOptions] = ()
+    ) -> tuple[list[Expansion], MediaFields]:
         """Return each medium's expansion, and the fields of all of them concatenated on axis 0.
 
-        `media` are images, iterables of frames, or mono sounds.
+        `media` are images, pairs of a `Clip` and its frames, or mono sounds. `options` has an entry for each, or none.
         """
+        options = options or [NO_OPTIONS] * len(media)
         with self._as_record_errors(modality):
             if modality == "image":
                 # All images go in one call, since each call of a processor costs as much as a small image does.
-                return self._grid_images(media) if self.is_grid else self._images(media)
-            results = [self._video(medium) if modality == "video" else self._sound(medium) for medium in media]
+                return self._grid_images(media, options) if self.is_grid else self._images(media)
+            results = list(map(self._video, media, options) if modality == "video" else map(self._sound, media))
             expansions, parts = zip(*results, strict=True)
             fields = (
                 parts[0]
@@ -153,13 +151,23 @@ class MediaProcessor:
                 return expansions, fields | {"pixel_values": apply_levels(self._levels, fields["pixel_values"])}
         return self._call("image", len(images), images=[list(images)])
 
-    def _grid_images(self, images: Sequence[Any]) -> tuple[list[Expansion], MediaFields]:
-        fields = dict(self.images(images=list(images), return_tensors="np"))
-        return [self._grid_expansion("image", patches) for patches in fields["image_grid_thw"].prod(axis=1)], fields
+    def _grid_images(
+        self, images: Sequence[Any], options: Sequence[MediaOptions]
+    ) -> tuple[list[Expansion], MediaFields]:
+        settings = {}
+        if any(each.size_names() for each in options):
+            sizes = (
+                picture_size(self.images, each.height, each.width, own)
+                for each, own in zip(images, options, strict=True)
+            )
+            images = [resized(self.images, each, size) for each, size in zip(images, sizes, strict=True)]
+            settings = {"do_resize": False}
+        fields = dict(self.images(images=list(images), return_tensors="np", **settings))
+        return list(map(self._grid_expansion, fields["image_grid_thw"].prod(axis=1))), fields
 
-    def _video(self, frames: Iterable[Any]) -> tuple[list[Expansion], MediaFields]:
-        fields = video_patches(self.frames, frames)
-        return [self._grid_expansion("video", len(fields["pixel_values_videos"]))], fields
+    def _video(self, video: tuple[Clip, Iterable[Any]], options: MediaOptions) -> tuple[list[Expansion], MediaFields]:
+        clip, frames = video
+        return [self.measure("video", clip, options)], self.grids.fields(clip.chosen, frames, options)
 
     def _sound(self, samples: np.ndarray) -> tuple[list[Expansion], MediaFields]:
         self._check_length(len(samples))
@@ -197,7 +205,7 @@ class MediaProcessor:
 
     def dummy(self, modality: str) -> Sample:
         """A minimal sample of placeholders and their features, with no text, for `data.dummy_media`."""
-        shapes = {"image": (32, 32), "video": (1, 32, 32), "audio": getattr(self.sounds, "sampling_rate", 0) // 5}
+        shapes = {"image": (32, 32), "video": (32, 32), "audio": getattr(self.sounds, "sampling_rate", 0) // 5}
         (expansion,), fields = self.process(modality, [_blank(modality, shapes[modality])])
         tokens = expansion.tokens
         if "pixel_attention_mask" in fields:
@@ -208,7 +216,7 @@ class MediaProcessor:
     def with_positions(self, sample: Sample) -> Sample:
         """The sample, with M-RoPE positions if its grids call for them and it has none."""
         if self.is_grid and "position_ids" not in sample and any(name in sample for name in GRID_FIELDS.values()):
-            return {**sample, "position_ids": grid_positions(sample, self.images.merge_size)}
+            return {**sample, "position_ids": self.grids.positions(sample)}
         return sample
 
     def _unsupported(self, field: str) -> ConfigError:
@@ -217,9 +225,9 @@ class MediaProcessor:
             "that gives them, and data.input_token_ids to the model's placeholder tokens."
         )
 
-    def _grid_expansion(self, modality: str, patches: int) -> Expansion:
+    def _grid_expansion(self, patches: int) -> Expansion:
         tokens = int(patches) // self.images.merge_size**2
-        return Expansion(self.tokens[modality] * tokens, tokens, int(patches))
+        return Expansion(self.tokens["image"] * tokens, tokens, int(patches))
 
     @contextmanager
     def _as_record_errors(self, modality: str) -> Iterator[None]:
@@ -231,61 +239,11 @@ class MediaProcessor:
             raise RecordError(f"{self.name} refuses its {modality} ({str(error).rstrip('.')}).") from None
 
 
-def _blank(modality: str, shape: Any) -> Image.Image | Iterable[Image.Image] | np.ndarray:
+def _blank(modality: str, shape: Any) -> Any:
     if modality == "audio":
         return np.zeros(shape, np.float32)
-    image = Image.new("RGB", (shape[-1], shape[-2]), "white")
-    return [image] * shape[0] if modality == "video" else image
-
-
-def video_patches(frame_processor: Any, frames: Iterable[Any]) -> dict[str, np.ndarray]:
-    """Make `pixel_values_videos` and `video_grid_thw` with an image processor.
-
-    An image processor repeats the image along a patch's time axis. Here consecutive frames fill that axis instead.
-    """
-    depth, area = frame_processor.temporal_patch_size, frame_processor.patch_size**2
-    groups = []
-    for number, frame in enumerate(frames):
-        output = frame_processor(images=[frame], return_tensors="np")
-        patches = output["pixel_values"].reshape(len(output["pixel_values"]), -1, depth, area)
-        if number % depth == 0:
-            groups.append(patches)
-        else:
-            # To the end of the depth, so that a last frame fills its group.
-            groups[-1][:, :, number % depth :] = patches[:, :, :1]
-    _, height, width = output["image_grid_thw"][0]
-    return {
-        "pixel_values_videos": np.concatenate(groups).reshape(len(groups) * height * width, -1),
-        "video_grid_thw": np.array([[len(groups), height, width]], np.int64),
-    }
-
-
-def grid_positions(sample: Mapping[str, Any], merge_size: int) -> np.ndarray:
-    """M-RoPE position ids of shape [3, tokens]: the time, the row and the column of each media token.
-
-    Text has the same position on all three axes, and continues from the largest position before it.
-    """
-    ids = np.asarray(sample["input_ids"])
-    grids = {
-        TYPE2INDEX["input"][modality]: iter(np.asarray(sample.get(name, [])).tolist())
-        for modality, name in GRID_FIELDS.items()
-    }
-    media = np.append(np.flatnonzero(np.isin(ids, list(grids))), len(ids))
-    positions = np.empty((3, len(ids)), np.int64)
-    done = position = 0
-    while True:
-        start = int(media[np.searchsorted(media, done)])
-        positions[:, done:start] = position + np.arange(start - done)
-        if start == len(ids):
-            return positions
-        position += start - done
-        depth, height, width = next(grids[int(ids[start])], (0, 0, 0))
-        cells = np.indices((depth, height // merge_size, width // merge_size)).reshape(3, -1)
-        done = start + cells.shape[1]
-        if not cells.size or done > len(ids) or (ids[start:done] != ids[start]).any():
-            raise RecordError("its placeholders do not match its image_grid_thw and video_grid_thw.")
-        positions[:, start:done] = position + cells
-        position += int(cells.max()) + 1
+    image = Image.new("RGB", shape[::-1], "white")
+    return (Clip(FrameTimes((0.0,), 1.0), *shape), [image]) if modality == "video" else image
 
 
 @kernel

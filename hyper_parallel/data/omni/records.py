@@ -111,7 +111,7 @@ class RecordReader:
         unread = self._unread(record, listed, references)
         used = {column: name for name, each in listed.items() if each.values for column in each.columns}
         explained = {note("unused", column) for column in (*unread, *used, *_members_read(record, references))}
-        notes = set(conversations[0].notes - explained - _OWN_LISTS)
+        notes = set(extracted[0][0].notes - explained - _OWN_LISTS)
         notes.update(note("column", f"{column} → {modality}s") for column, modality in used.items())
         notes.update(note("other_column" if _ORIGIN.fullmatch(name) else "unread_media", name) for name in unread)
         return [conversation._replace(notes=frozenset(notes)) for conversation, _ in extracted], references

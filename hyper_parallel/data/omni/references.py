@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -14,8 +14,10 @@ from urllib.parse import unquote
 from hyper_parallel.data.constants import MODALITY, ONLINE_SOURCE_PATH_KEY, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, MediaError, RecordError
 from hyper_parallel.data.logger import printable
+from hyper_parallel.data.omni.options import NO_OPTIONS, MediaOptions, read_options
 from hyper_parallel.data.online.record_values import column_names, dig, find_column, is_missing, structure_of
 from hyper_parallel.data.online.tar_reader import MEMBER_KEY, is_member
+from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.storage.paths import FileInfo, check_urls, full_name, is_remote, redact
 from hyper_parallel.data.text.conversation import Conversation, Message
 
@@ -36,6 +38,7 @@ _FORMS = ("", "list", "bytes", "data", "base64", "b64", "path", "filepath", "fil
 _GENERAL = ("media", "mediapath", "filename", "filepath", "file", "path", "url")
 _EXTENSION = re.compile(r"(\.\w+)(\?\S*)?\s*$")
 _LONGEST_PATH = 2048
+_SOURCE_KEYS = ("bytes", "path", "url", "content")
 _MARKER = re.compile(f"<({'|'.join(MODALITIES)})>")
 # How JPEG, PNG, GIF, and WebP or WAV begin in base64.
 _BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40,}=*\s*")
@@ -120,7 +123,7 @@ def _listed(record: Mapping[str, Any], modality: str, key: Any) -> ListedMedia:
     members = {column: value for column, value in record.items() if is_member(value) and modality_of(value) == modality}
     # A shard's description may still name the files that its members were made from.
     if members and not (listed and all(member_named(record, value) for value in listed.values)):
-        suffixes = sorted(members, key=lambda suffix: re.sub(r"\d+", lambda digits: digits[0].zfill(12), suffix))
+        suffixes = sorted(members, key=_by_number)
         return ListedMedia([members[suffix] for suffix in suffixes], (*own, *suffixes), listed is None)
     if listed:
         return listed
@@ -130,6 +133,20 @@ def _listed(record: Mapping[str, Any], modality: str, key: Any) -> ListedMedia:
             series = [each for each in guesses if _unnumbered(each) == _unnumbered(column)]
             return ListedMedia([value for each in series for value in as_media(record[each])], tuple(series), True)
     return ListedMedia([], (*own, *guesses))
+
+
+def _by_number(name: str) -> str:
+    """A sort key that puts 2 before 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
+def _each_medium(modality: str, values: list[Any]) -> list[Any]:
+    """The media that a list holds. In a list of videos, still images are the frames of one video."""
+    is_frames = modality == "video" and all(
+        modality_of(each) == "image" and not (isinstance(each, str) and each.lower().endswith(".gif"))
+        for each in values
+    )
+    return [values] if values and is_frames else values
 
 
 def _unnumbered(column: str) -> str:
@@ -184,15 +201,27 @@ class TarSlice(NamedTuple):
         return f"{printable(self.name)} in {self.shard.path}"
 
 
-class MediaReference(NamedTuple):
-    """One image, video or sound: an absolute path, a URL, a member of a tar shard, or its bytes."""
+class FrameList(NamedTuple):
+    """A video that is given as its frames."""
 
-    modality: str
-    source: str | TarSlice | bytes
+    frames: tuple["MediaReference", ...]
 
     def __str__(self) -> str:
-        name = f"of {len(self.source)} bytes" if isinstance(self.source, bytes) else redact(str(self.source))
-        return f"its {self.modality} {name}"
+        return f"{len(self.frames)} frames, from {self.frames[0].name()}"
+
+
+class MediaReference(NamedTuple):
+    """One image, video or sound: an absolute path, a URL, a member of a tar shard, its bytes, or its frames."""
+
+    modality: str
+    source: str | TarSlice | bytes | FrameList
+    options: MediaOptions = NO_OPTIONS
+
+    def name(self) -> str:
+        return f"of {len(self.source)} bytes" if isinstance(self.source, bytes) else redact(str(self.source))
+
+    def __str__(self) -> str:
+        return f"its {self.modality} {self.name()}"
 
 
 class MediaLocator:
@@ -200,9 +229,17 @@ class MediaLocator:
 
     allow_urls: URL prefixes that are allowed besides the record's own store, or true to allow any.
     root: the folder or URL under which relative paths lie. By default that is the folder of the record's file.
+    ignored: the keys of media parts that are passed over.
     """
 
-    def __init__(self, allow_urls: Sequence[str] | bool | None = None, root: Any = None) -> None:
+    def __init__(
+        self, allow_urls: Sequence[str] | bool | None = None, root: Any = None, ignored: Sequence[str] | None = None
+    ) -> None:
+        if ignored is not None and not (
+            isinstance(ignored, list | tuple) and all(isinstance(key, str) for key in ignored)
+        ):
+            raise ConfigError(f"data.ignore_media_options={ignored} must be a list of keys, such as [detail].")
+        self.ignored = sorted(ignored) if ignored else None
         prefixes = [] if allow_urls is None or isinstance(allow_urls, bool) else allow_urls
         if not isinstance(prefixes, list | tuple) or not all(
             isinstance(url, str) and is_remote(url) for url in prefixes
@@ -229,13 +266,20 @@ class MediaLocator:
     ) -> tuple[Conversation, list[MediaReference]]:
         """The conversation with a bare typed part for each of its media, and those media in order.
 
-        A part holds its medium under `path`, `url`, `bytes`, `base64` or its type's name. One with none of these takes
-        the next listed medium, as a marker does. Markers count only in content that is a string.
-        Listed media of a modality that the conversation does not place go before the first user message's text.
+        A part holds its medium under `path`, `url`, `bytes`, `base64`, `content` or its type's name. One with none of
+        these takes the next listed medium, as a marker does, or the one at its `index`. Markers count only in content
+        that is a string. Listed media of a modality that the conversation does not place go before the first user
+        message's text.
         """
-        waiting = {modality: list(each.values) for modality, each in (listed or listed_media(record, {})).items()}
-        messages = [_with_parts(message) for message in conversation.messages]
+        listed = listed or listed_media(record, {})
+        waiting = {modality: _each_medium(modality, list(each.values)) for modality, each in listed.items()}
+        messages, notes = [_with_parts(message) for message in conversation.messages], set(conversation.notes)
         bare, whole = _count(messages)
+        if bare["image"] == len(waiting["video"]) > 0 and not (waiting["image"] or bare["video"] or whole):
+            # LLaVA-Video marks a video with <image>.
+            messages = _with_media(messages, lambda part: {"type": "video"} if part["type"] == "image" else part)
+            bare["video"], bare["image"] = bare["image"], 0
+            notes.add(note("video_marker"))
         unplaced = [name for name in MODALITIES if not bare[name] and not whole[name] for _ in waiting[name]]
         first = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
         if unplaced and first is not None:
@@ -250,28 +294,41 @@ class MediaLocator:
                     f"<{modality}> belongs in a part of type text. +data.keys.{modality}s= names another column."
                 )
         references = []
+        taken: dict[str, set[int]] = {modality: set() for modality in MODALITIES}
 
         def located(part: Mapping[str, Any]) -> Mapping[str, Any]:
-            if (modality := part["type"]) not in MODALITY:
-                return part
-            value = _own_source(part)
-            references.append(self.locate(record, modality, waiting[modality].pop(0) if value is None else value))
+            modality, given = part["type"], _beside_source(part, part["type"])
+            index = given.pop("index", None)
+            if (value := _own_source(part)) is None:
+                index = len(taken[modality]) if index is None else index
+                if index not in range(len(waiting[modality])) or index in taken[modality]:
+                    raise RecordError(f"the index of its {modality} parts must name each of its {modality}s once.")
+                taken[modality].add(index)
+                value = waiting[modality][int(index)]
+            if isinstance(value, Mapping) and not is_member(value):
+                given = _beside_source(value, modality) | given
+            reference = self.locate(record, modality, value)
+            if isinstance(reference.source, FrameList):
+                notes.add(note("frame_list"))
+            options = read_options(modality, given, self.ignored or (), notes) if given else NO_OPTIONS
+            references.append(reference._replace(options=options))
             # Some templates look for the key, and others for the type.
             return {"type": modality, modality: modality}
 
-        messages = [
-            each if isinstance(each["content"], str) else each | {"content": list(map(located, each["content"]))}
-            for each in messages
-        ]
-        return conversation._replace(messages=messages), references
+        return conversation._replace(messages=_with_media(messages, located), notes=frozenset(notes)), references
 
     def locate(self, record: Mapping[str, Any], modality: str, value: Any) -> MediaReference:
-        """Resolve a path, a URL, a data: URL, base64, bytes, a tar member, or the {bytes, path} of `datasets`."""
+        """Resolve a path, a URL, a data: URL, base64, bytes, a tar member, or the {bytes, path} of `datasets`.
+
+        A video may also be a list of such images, or a local folder of them.
+        """
         home = record.get(ONLINE_SOURCE_PATH_KEY) or ""
         if member := member_named(record, value):
             return MediaReference(modality, _member(member, home))
         if isinstance(value, Mapping):
-            value = value.get("bytes") or value.get("path") or value.get("url")
+            value = value.get("bytes") or value.get("path") or _own_source({**value, "type": modality, "bytes": None})
+        if modality == "video" and value and isinstance(value, list | tuple):
+            return MediaReference(modality, FrameList(tuple(self.locate(record, "image", each) for each in value)))
         if isinstance(value, str) and value.startswith("data:"):
             value = _from_base64(value.partition(",")[2])
         elif isinstance(value, str) and _BASE64.fullmatch(value):
@@ -282,7 +339,12 @@ class MediaLocator:
             return MediaReference(modality, value)
         if is_remote(value):
             return MediaReference(modality, self._permitted(value, home))
-        return MediaReference(modality, self._resolve(value.removeprefix("file://"), home))
+        path = self._resolve(value.removeprefix("file://"), home)
+        if modality == "video" and os.path.isdir(path):
+            names = sorted((name for name in os.listdir(path) if modality_of(name) == "image"), key=_by_number)
+            if frames := [MediaReference("image", f"{path}/{name}") for name in names if not name.startswith(".")]:
+                return MediaReference(modality, FrameList(tuple(frames)))
+        return MediaReference(modality, path)
 
     def _resolve(self, path: str, home: str) -> str:
         folder = self.root or posixpath.dirname(home)
@@ -345,6 +407,16 @@ def _count(messages: Sequence[Message]) -> tuple[Counter[str], Counter[str]]:
     return counts
 
 
+def _with_media(messages: Sequence[Message], change: Callable[[Any], Any]) -> list[Message]:
+    """The messages with each media part changed, in order."""
+    return [
+        each
+        if isinstance(each["content"], str)
+        else each | {"content": [change(part) if part["type"] in MODALITY else part for part in each["content"]]}
+        for each in messages
+    ]
+
+
 def _parts(content: Any) -> list[Any]:
     return list(_split_at_markers(content) if isinstance(content, str) else content)
 
@@ -357,7 +429,7 @@ def _with_parts(message: Message) -> Message:
         return message
     parts = _parts(content)
     for modality, key in reversed(own):
-        given = [{"type": modality, modality: value} for value in as_media(message[key])]
+        given = [{"type": modality, modality: value} for value in _each_medium(modality, as_media(message[key]))]
         places = [at for at, part in enumerate(parts) if part["type"] == modality and _own_source(part) is None]
         if places and len(places) != len(given):
             raise RecordError(f"a message has {len(places)} <{modality}> markers, and {len(given)} in its own {key}.")
@@ -377,7 +449,15 @@ def _split_at_markers(text: str) -> Iterator[dict[str, Any]]:
 def _own_source(part: Mapping[str, Any]) -> Any:
     if isinstance(part.get("base64"), str):
         return _from_base64(part["base64"].rpartition(",")[2])
-    return next((part[key] for key in (part["type"], "bytes", "path", "url") if part.get(key) is not None), None)
+    return next((part[key] for key in (part["type"], *_SOURCE_KEYS) if part.get(key) is not None), None)
+
+
+def _beside_source(part: Mapping[str, Any], modality: str) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in part.items()
+        if key not in (modality, "base64", *_SOURCE_KEYS) and value is not None
+    }
 
 
 def _from_base64(text: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,8 @@ class OmniTransform:
         check_number("data.patch_cost", patch_cost, zero=True)
         check_number("data.second_cost", second_cost, zero=True)
         self.processor, self.decoder, self.locator = processor, decoder or MediaDecoder(), locator or MediaLocator()
+        if processor.grids is not None:
+            self.decoder = replace(self.decoder, rule=processor.grids.rule)
         self.template = build_chat_template(chat_template, processor.processor)
         self.template.check(train_on)
         self.reader = RecordReader(self.locator, self.decoder.storage, keys, caption_prompt, roles)
@@ -90,9 +93,14 @@ class OmniTransform:
         )
 
     def cache_key(self) -> str:
-        """The fingerprint together with the limits on media, which decide only which records are refused."""
+        """The fingerprint together with the settings that change only some records' samples, or refuse them."""
         limits = self.decoder.max_pixels, self.decoder.max_seconds, self.locator.identity()
-        return fingerprint(self.fingerprint(), *limits, READING_VERSION, list(self.specials.cache_key))
+        reading = (
+            READING_VERSION,
+            list(self.specials.cache_key),
+            self.processor.grids and self.processor.grids.cache_key(),
+        )
+        return fingerprint(self.fingerprint(), *limits, *reading)
 
     def dummy(self, modality: str) -> Sample:
         return self.processor.dummy(modality)
@@ -106,7 +114,8 @@ class OmniTransform:
             logger.warning("The chat template leaves out %s, which is not trained on. %s", kinds, UNRENDERED_ADVICE)
         shapes = [self._shape(reference) for reference in references]
         expansions = [
-            self.processor.measure(item.modality, shape) for item, shape in zip(references, shapes, strict=True)
+            self.processor.measure(item.modality, shape, item.options)
+            for item, shape in zip(references, shapes, strict=True)
         ]
         sounds = sum(shape for item, shape in zip(references, shapes, strict=True) if item.modality == "audio")
         return [sample for each in renderings for sample in self._samples(each, references, expansions, sounds)]
@@ -116,9 +125,10 @@ class OmniTransform:
         found, sounds = {}, 0
         media: Sample = {}
         for modality in dict.fromkeys(reference.modality for reference in references):
-            decoded = [self._decode(reference) for reference in references if reference.modality == modality]
+            alike = [reference for reference in references if reference.modality == modality]
+            decoded = list(map(self._decode, alike))
             sounds += sum(map(len, decoded)) if modality == "audio" else 0
-            own, fields = self.processor.process(modality, decoded)
+            own, fields = self.processor.process(modality, decoded, [each.options for each in alike])
             found[modality] = iter(own)
             media |= fields
         expansions = [next(found[reference.modality]) for reference in references]
@@ -128,16 +138,14 @@ class OmniTransform:
     def _shape(self, reference: MediaReference) -> Any:
         if reference.modality == "audio":
             return self.decoder.audio_shape(reference, self.processor.sounds.sampling_rate)
-        return (
-            self.decoder.image_shape(reference)
-            if reference.modality == "image"
-            else self.decoder.video_shape(reference)
-        )
+        return self.decoder.image_shape(reference) if reference.modality == "image" else self.decoder.clip(reference)
 
     def _decode(self, reference: MediaReference) -> Any:
         if reference.modality == "audio":
             return self.decoder.audio(reference, self.processor.sounds.sampling_rate)
-        return self.decoder.image(reference) if reference.modality == "image" else self.decoder.frames(reference)
+        if reference.modality == "video":
+            return self.decoder.clip(reference), self.decoder.frames(reference)
+        return self.decoder.image(reference)
 
     def _render(self, record: Mapping[str, Any]) -> tuple[list[Rendering], list[MediaReference]]:
         conversations, references = self.reader.read(record)
@@ -149,6 +157,8 @@ class OmniTransform:
                     f"it has {reference.modality}, and with {self.processor.name} the loader takes only "
                     f"{', '.join(['text', *self.processor.tokens])}. Set tokenizer.name, or data.data_transform."
                 )
+            if not self.processor.is_grid:  # any other processor chooses the size itself
+                notes.update(note("unread_media_option", name) for name in reference.options.size_names())
         prompts = (content_text(each) for each in conversations[0].messages if each["role"] == "user")
         if any(map(self.specials.is_templated, prompts)):
             notes.add(note("templated", "prompt"))
@@ -209,7 +219,12 @@ class OmniTransform:
             literals += [at + gained for at in rendering.literals or () if done <= at < end]
             pieces.append(rendering.text[done:end])
             if match is not None and expansion is not None:
-                pieces.append(match[0].replace(match[str(match.lastgroup)], expansion.text))
+                token = match[str(match.lastgroup)]
+                # Qwen3-VL's video puts the markers around each of its steps, in place of the template's.
+                is_framed = match[0].replace(token, "").endswith("<|vision_end|>") and expansion.text.endswith(
+                    "<|vision_end|>"
+                )
+                pieces.append(expansion.text if is_framed else match[0].replace(token, expansion.text))
                 done, gained = match.end(), gained + len(pieces[-1]) - len(match[0])
         return Rendering("".join(pieces), spans, literals=None if rendering.literals is None else tuple(literals))
 
@@ -225,7 +240,7 @@ def choose_transform(options: Mapping[str, Any]) -> tuple[Any, MediaProcessor | 
         raise ConfigError(f"data.processor_options={settings!r} must be a mapping of settings.")
     check_transform(transform)
     decoder = MediaDecoder(**named("storage", "fps", "max_frames", "max_pixels", "max_seconds"))
-    locator = MediaLocator(options["allow_urls"], options.get("media_root"))
+    locator = MediaLocator(options["allow_urls"], options.get("media_root"), options.get("ignore_media_options"))
     if transform is not None:
         for name in filter(options.get, ("media_root", "caption_prompt")):
             raise ConfigError(f"data.data_transform reads its records itself, so data.{name} has no effect. Unset it.")

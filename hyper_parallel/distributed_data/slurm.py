@@ -63,6 +63,13 @@ def torchrun_variables() -> dict[str, str]:
     }
 
 
+def has_own_gpus() -> bool:
+    """Whether `srun` shows this task GPUs that no other task has, so that its first is numbered 0."""
+    bindings = " ".join(os.environ.get(name, "") for name in ("SLURM_GPU_BIND", "SLURM_TRES_BIND"))
+    is_bound = re.search(r"\b(single:1\b|per_task:)", bindings) is not None
+    return is_bound or "SLURM_GPUS_PER_TASK" in os.environ or _number("SLURM_NTASKS_PER_GPU") == 1
+
+
 def _first_host(nodes: str) -> str:
     """The first name in a Slurm node list: gpu07 for gpu[07-09,12],big3."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0]

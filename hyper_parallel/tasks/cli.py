@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+from argparse import ArgumentParser
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import reduce
@@ -72,7 +73,7 @@ def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
         environment[TRACEBACK_VARIABLE] = "1"
     with env_override(environment):
         try:
-            arguments, variables = secrets.move_to_environment(_overrides_first(sys.argv[1:]))
+            arguments, variables = secrets.move_to_environment(_overrides_first(_without_local_rank(sys.argv[1:])))
             composition.check_no_group_is_added(arguments)
             # Hydra would write `.hydra` before any check, and with the secrets. The job writes it once it is accepted.
             sys.argv[1:] = ["hydra.output_subdir=null", *arguments]
@@ -88,6 +89,16 @@ def main(config_path: str = "pkg://hyper_parallel.conf") -> None:
             sys.exit(1)
     if any(exit_codes):
         sys.exit(max(exit_codes))
+
+
+def _without_local_rank(arguments: list[str]) -> list[str]:
+    """Take out the flag that DeepSpeed's launcher and `torch.distributed.launch` add for each rank."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--local_rank", "--local-rank", type=int, default=-1)
+    parsed, others = parser.parse_known_args(arguments)
+    if parsed.local_rank >= 0:
+        os.environ.setdefault("LOCAL_RANK", str(parsed.local_rank))
+    return others
 
 
 def _overrides_first(arguments: list[str]) -> list[str]:

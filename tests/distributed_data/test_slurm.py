@@ -14,7 +14,7 @@ import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.distributed_data.slurm import torchrun_variables
 from hyper_parallel.tasks.cli import run_job
-from hyper_parallel.trainer.launch.ranks import launched_ranks
+from hyper_parallel.trainer.launch.ranks import join_process_group, launched_ranks
 from tests.runs import ROOT, SMALL, read_metrics, train, wait_until
 from tests.word_records import numbered_texts, write_records
 
@@ -117,3 +117,28 @@ def test_the_sbatch_example_saves_on_the_signal_and_resumes_on_fewer_tasks(tmp_p
     assert train(folder, *end)["steps"] == 3
     train(tmp_path / "whole", *end)
     assert read_metrics(folder, "row_hash") == read_metrics(tmp_path / "whole", "row_hash")
+
+
+@pytest.mark.parametrize(
+    ("binding", "visible", "index"),
+    [
+        ({}, 4, 1),
+        ({"GPUS_PER_TASK": 2}, 2, 0),
+        ({"NTASKS_PER_GPU": 1}, 1, 0),
+        ({"TRES_BIND": "gres/gpu:single:1"}, 1, 0),
+        ({"NTASKS_PER_GPU": 2, "GPU_BIND": "single:2"}, 1, None),
+        ({}, 1, None),
+    ],
+)
+def test_a_task_takes_a_gpu_that_no_other_has(binding, visible, index):
+    cuda = {"is_available": lambda: True, "device_count": lambda: visible, "set_device": mock.Mock()}
+    with (
+        slurm(TASK | binding),
+        mock.patch.multiple("torch.cuda", **cuda),
+        mock.patch("torch.distributed.is_initialized", lambda: True),
+    ):
+        if index is None:
+            with pytest.raises(ConfigError, match="more ranks than its 1 GPUs"):
+                join_process_group()
+        else:
+            assert join_process_group().index == index

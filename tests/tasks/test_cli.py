@@ -91,6 +91,13 @@ def test_a_flag_may_stand_between_overrides(cli):
     assert code == 1 and output.endswith("Did you mean max_steps?\n"), output
 
 
+@pytest.mark.parametrize("flag", [["--local_rank=1"], ["--local-rank=1"], ["--local_rank", "1"]])
+def test_the_flag_of_older_launchers_gives_the_local_rank(cli, monkeypatch, flag):
+    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"})
+    code, output = cli(*flag, "seed=7", "--cfg", "job")
+    assert code == 0 and "seed: 7" in output and os.environ["LOCAL_RANK"] == "1"
+
+
 def test_what_a_terminal_would_obey_in_a_message_is_written_out(cli):
     output = cli("data.path='a\x1b[2Jb\u202ec'")[1]
     assert r"a\x1b[2Jb\u202ec" in output and "\x1b" not in output

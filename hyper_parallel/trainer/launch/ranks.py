@@ -7,7 +7,7 @@ import uuid
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.distributed_data.slurm import step_task, torchrun_variables
+from hyper_parallel.distributed_data.slurm import has_own_gpus, step_task, torchrun_variables
 
 # torch is imported inside functions, as `--help` and tasks in one process need none of it.
 if TYPE_CHECKING:
@@ -85,8 +85,8 @@ def join_process_group() -> "torch.device":
 
     device, size = torch.device("cpu"), launched_ranks() or 1
     if torch.cuda.is_available():
-        # Slurm can show each task its own GPU and no other.
-        has_own = torch.cuda.device_count() == 1 and "SLURM_GPUS_PER_TASK" in os.environ and step_task().total == size
+        # Under `srun torchrun` a task has several ranks, which share its GPUs out.
+        has_own = step_task().total == size and has_own_gpus()
         device = torch.device("cuda", 0 if has_own else int(os.environ.get("LOCAL_RANK", "0")))
         if device.index >= torch.cuda.device_count():
             raise ConfigError(

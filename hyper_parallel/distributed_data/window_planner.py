@@ -48,7 +48,7 @@ class PlannedWindow:
             pieces = pieces._replace(metadata=replace(pieces.metadata, **columns))
         # The rows of concat are in the order of their tokens, which is mixed already.
         mixes = planner.strategy != "concat" and not planner.has_own_plan and len(window.cursors) > 1
-        placed = pack_parts(pieces, window.lengths, window.part_bounds, planner, samples, mixes)
+        placed = pack_parts(pieces, window.lengths, window.part_bounds, planner, samples, mixes, window.leads())
         if excluded is not None and excluded[placed.indices].any():
             placed = planner.mark_excluded(placed, pieces, excluded, samples)
         return cls(window, placed, planner, planner.count_lost_targets(pieces, placed, samples))
@@ -100,12 +100,19 @@ class PlannedWindow:
 
 
 def pack_parts(
-    pieces: Window, lengths: np.ndarray, bounds: Sequence[int], planner: Planner, samples: Samples, mixes: bool
+    pieces: Window,
+    lengths: np.ndarray,
+    bounds: Sequence[int],
+    planner: Planner,
+    samples: Samples,
+    mixes: bool,
+    leads: np.ndarray | None = None,
 ) -> Bins:
     """`Planner.pack` for each rank's part of a window, with the parts' rows in turn.
 
     lengths: for each piece, that of its whole sample.
     mixes: order each part's rows so that any run of them holds the sources in the same shares.
+    leads: what `MixedWindow.leads` gives.
     """
     parts = []
     for first, stop in pairwise(bounds):
@@ -117,7 +124,9 @@ def pack_parts(
         if mixes and placed.rows:
             sources, sizes = source_slots(own.indices)[placed.indices], placed.stops - placed.starts
             totals = np.bincount(sources, sizes)
-            placed = placed.take(_mix(placed.row_starts, sources, sizes, totals / totals.sum()))
+            ahead = np.zeros(len(totals), np.int64)
+            ahead[sources] = 0 if leads is None else leads[first + placed.indices]
+            placed = placed.take(_mix(placed.row_starts, sources, sizes, totals / totals.sum(), ahead))
         parts.append(placed._replace(indices=placed.indices + first) if first else placed)
     return parts[0] if len(parts) == 1 else _interleave(parts)
 
@@ -152,7 +161,9 @@ def _interleave(parts: list[Bins]) -> Bins:
 
 
 @kernel
-def _mix(row_starts: np.ndarray, sources: np.ndarray, lengths: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def _mix(
+    row_starts: np.ndarray, sources: np.ndarray, lengths: np.ndarray, shares: np.ndarray, ahead: np.ndarray
+) -> np.ndarray:
     """Each row queues for the source that it is richest in, and the source that is furthest behind gives the next."""
     rows, count = len(row_starts) - 1, len(shares)
     heads, following = np.full(count, -1, np.int64), np.empty(rows, np.int64)
@@ -168,6 +179,7 @@ def _mix(row_starts: np.ndarray, sources: np.ndarray, lengths: np.ndarray, share
             held[source] = 0
         following[row], heads[best] = heads[best], row
     order, total = np.empty(rows, np.int64), 0
+    held += ahead
     for place in range(rows):
         best, most, coming = -1, 0.0, total + total // (2 * place + 1)
         for source in range(count):

@@ -34,6 +34,11 @@ def choose_documents(option: str, ids: np.ndarray, metadata: Metadata, rate: flo
     return (_uniform(ids, _CHOICE) < rate) & (metadata.tokens > 0)
 
 
+def piece_seeds(ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """For each piece, a positive number that decides its order and where it is cut."""
+    return (hash_integers(ids + starts, _SEED) >> np.uint64(1)).view(np.int64) | 1
+
+
 def expected_markers(lengths: np.ndarray, seq_len: int, rate: float) -> int:
     """About how many markers are added to documents of these lengths."""
     return round(rate * MARKERS * int((-(-lengths // (seq_len - MARKERS))).sum())) if rate else 0

@@ -3,6 +3,7 @@
 All are immutable. `encoding.py` writes them as JSON, so the names of their fields are part of the stored format.
 """
 
+import math
 from typing import NamedTuple
 
 # Runs of consecutive shard numbers, each as (first, stop).
@@ -114,6 +115,13 @@ class SourcePosition(NamedTuple):
     pass_start: int | None = None
     pass_size: int = 0
 
+    def tokens_left(self, max_passes: float) -> float:
+        """Until a fractional `max_passes` is reached. It is infinite until the last pass has begun and has a size."""
+        fraction = max_passes - self.pass_number
+        if self.pass_start is None or not self.pass_size or not 0 < fraction < 1:
+            return math.inf
+        return self.pass_start + fraction * self.pass_size - self.tokens
+
 
 class Position(NamedTuple):
     """A place in the order, from which a window can be drawn.
@@ -147,6 +155,12 @@ class SourceGroup(NamedTuple):
     keys: tuple[str, ...]
     weight: WeightSchedule | None = None
     max_tokens: int | None = None
+
+    def tokens_left(self, part: dict[str, SourcePosition], parts: int) -> float:
+        """What is left of its budget in one of `Position.parts`, which share it equally."""
+        if self.max_tokens is None:
+            return math.inf
+        return self.max_tokens / parts - sum(part[key].tokens for key in self.keys if key in part)
 
 
 class Fim(NamedTuple):
@@ -186,6 +200,11 @@ class PhaseSettings(NamedTuple):
     by_size: bool
     groups: tuple[SourceGroup, ...] = ()
     fim: dict[str, Fim] = {}  # noqa: RUF012  it is never changed
+
+    @property
+    def has_limits(self) -> bool:
+        """Whether a source may run out."""
+        return bool(self.max_passes) or any(group.max_tokens for group in self.groups)
 
     def keeps_rows_of(self, before: "PhaseSettings") -> bool:
         """Whether the rows that were planned under `before` still hold, though they may make other steps."""

@@ -14,8 +14,8 @@ from hyper_parallel.data.mixture.exclusion import check_matches
 from hyper_parallel.data.mixture.pool import PoolCache
 from hyper_parallel.data.mixture.position import PhaseSettings, Position, SourceIdentity, SourcePosition
 from hyper_parallel.data.mixture.readers import SourceReader, StreamReader, open_reader
-from hyper_parallel.data.mixture.weights import Weights, constant, is_used, weights_at
-from hyper_parallel.data.mixture.window import MixedWindow, choose_pieces
+from hyper_parallel.data.mixture.weights import Weights, constant, is_used, shares_at
+from hyper_parallel.data.mixture.window import MixedWindow, choose_pieces, end_at_budgets
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, ReadingGroup
 
@@ -149,7 +149,7 @@ class Mixture:
         cache: PoolCache | None = None,
     ) -> list[list[SourceCursor]]:
         """For each part, a cursor in every source that has a weight at this position. Making them reads nothing."""
-        keys, readers = sorted(weights_at(settings.weights, position.tokens)), self.readers
+        keys, readers = sorted(shares_at(settings, position.tokens)), self.readers
         context = DrawContext(
             settings,
             self.policy,
@@ -170,17 +170,25 @@ class Mixture:
         self, position: Position, settings: PhaseSettings, ranks: ReadingGroup | None, cache: PoolCache
     ) -> MixedWindow:
         """The window that begins at a position. On the exchange route this is a collective."""
-        strategy, weights = self.stopping_strategy(settings), weights_at(settings.weights, position.tokens)
-        by_part, chosen = self.cursors(position, settings, ranks, cache), []
-        for cursors in by_part:
-            active = [] if _is_epoch_over(cursors, {}, strategy) else [c for c in cursors if _is_active(c, strategy)]
-            total = math.fsum(weights[cursor.key] for cursor in active)
+        strategy, by_part, chosen = self.stopping_strategy(settings), self.cursors(position, settings, ranks, cache), []
+        for cursors, part in zip(by_part, position.parts, strict=True):
+            spent = self._spent(cursors, part, {}, settings)
+            is_over = _is_epoch_over(cursors, {}, spent, strategy)
+            active = [each for each in cursors if not is_over and each.key not in spent and _is_active(each, strategy)]
+            weights = shares_at(settings, position.tokens, {cursor.key for cursor in active})
+            total = math.fsum(weights.values())
             for cursor in active:
                 cursor.share = weights[cursor.key] / total
-            chosen.append((active, self._choose_pieces(active, settings)))
+            owners = self._choose_pieces(active, settings)
+            budgets = [(group.keys, group.tokens_left(part, self.parts)) for group in settings.groups]
+            budgets += [((each.key,), each.position.tokens_left(each.max_passes)) for each in active]
+            chosen.append((active, end_at_budgets(active, owners, budgets)))
         window = MixedWindow(position, chosen)
         moved = [{c.key: window.after.parts[c.part[0]][c.key] for c in active} for active, _ in chosen]
-        window.ends_epoch = all(_is_epoch_over(*each, strategy) for each in zip(by_part, moved, strict=True))
+        window.ends_epoch = all(
+            _is_epoch_over(cursors, own, self._spent(cursors, part, own, settings), strategy)
+            for cursors, part, own in zip(by_part, position.parts, moved, strict=True)
+        )
         for of_source in zip(*by_part, strict=True):
             # One source's cursors, in the parts that have any of its records.
             places = [(each, own.get(each.key, each.position)) for each, own in zip(of_source, moved, strict=True)]
@@ -220,13 +228,35 @@ class Mixture:
                     f"data.split gives {reader.dataset.split_name} no record. Raise its weight, or add data."
                 )
 
-    def has_run_out(self, position: Position, settings: PhaseSettings) -> bool:
-        """Whether every source in use has reached its `max_passes`."""
-        return bool(settings.max_passes) and all(
-            cursor.has_run_out(cursor.position) or cursor.is_absent(cursor.position)
-            for cursors in self.cursors(position, settings)
-            for cursor in cursors
+    def _spent(
+        self,
+        cursors: Sequence[SourceCursor],
+        part: dict[str, SourcePosition],
+        moved: dict[str, SourcePosition],
+        settings: PhaseSettings,
+    ) -> set[str]:
+        """The keys of a part's sources that have reached a `max_passes` or a `max_tokens`, once some have `moved`."""
+        spent, part = set[str](), part | moved
+        for group in settings.groups:
+            spent.update(group.keys if group.tokens_left(part, self.parts) <= 0 else ())
+        capped = (each for each in cursors if each.key in settings.max_passes)
+        return spent | {each.key for each in capped if each.has_run_out(moved.get(each.key, each.position))}
+
+    def run_out(self, position: Position, settings: PhaseSettings) -> set[str]:
+        """The keys of the sources in use that have reached a `max_passes` or a `max_tokens`."""
+        if not settings.has_limits:
+            return set()
+        by_part = zip(self.cursors(position, settings), position.parts, strict=True)
+        return set.intersection(
+            *(
+                self._spent(cursors, part, {}, settings) | {c.key for c in cursors if c.is_absent(c.position)}
+                for cursors, part in by_part
+            )
         )
+
+    def has_run_out(self, position: Position, settings: PhaseSettings) -> bool:
+        """Whether every source in use has."""
+        return settings.has_limits and self.run_out(position, settings) >= shares_at(settings, position.tokens).keys()
 
     def passes(self, position: Position, settings: PhaseSettings) -> dict[str, tuple[int, float]]:
         """For each source that has begun: its complete passes, and its size now over its size in the current pass."""
@@ -331,17 +361,17 @@ class Mixture:
 
 
 def _is_active(cursor: SourceCursor, strategy: str) -> bool:
-    """Whether a source still gives pieces in this epoch."""
+    """Whether a source that has not run out still gives pieces in this epoch."""
     position = cursor.position
-    if cursor.has_run_out(position) or cursor.is_absent(position):
-        return False
-    return strategy == "all_exhausted" or not cursor.is_exhausted(position)
+    return not cursor.is_absent(position) and (strategy == "all_exhausted" or not cursor.is_exhausted(position))
 
 
-def _is_epoch_over(cursors: Sequence[SourceCursor], moved: Mapping[str, SourcePosition], strategy: str) -> bool:
+def _is_epoch_over(
+    cursors: Sequence[SourceCursor], moved: Mapping[str, SourcePosition], spent: set[str], strategy: str
+) -> bool:
     """Whether a part's epoch ends, with some of its sources at the positions `moved` and the others where they are."""
     places = [(cursor, moved.get(cursor.key, cursor.position)) for cursor in cursors]
-    ends = [(each.is_exhausted(at), each.has_run_out(at)) for each, at in places if not each.is_absent(at)]
+    ends = [(each.is_exhausted(at), each.key in spent) for each, at in places if not each.is_absent(at)]
     if strategy == "first_exhausted":
         return any(is_exhausted for is_exhausted, _ in ends) or all(has_run_out for _, has_run_out in ends)
     return all(map(any, ends))

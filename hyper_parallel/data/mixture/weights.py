@@ -1,12 +1,13 @@
 """A source's weight: a number, or a schedule over the tokens of a run."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.mixture.position import WeightSchedule
+from hyper_parallel.data.mixture.position import PhaseSettings, WeightSchedule
 
 # A number, or [[tokens, weight], ...]: straight lines between those points, and level before and after them.
 Weight = float | Sequence[Sequence[float]]
@@ -49,8 +50,27 @@ def weights_at(schedules: Mapping[str, WeightSchedule], tokens: int) -> dict[str
     """The weights after so many tokens, of the sources whose weight is above 0 there."""
     weights = {name: _weight_at(points, tokens) for name, points in schedules.items()}
     if not any(weights.values()):
-        raise ConfigError(f"Every weight of data.sources is 0 at {tokens:,} tokens. Keep one above 0 throughout.")
+        raise _all_zero(tokens)
     return {name: weight for name, weight in weights.items() if weight}
+
+
+def shares_at(settings: PhaseSettings, tokens: int, among: Container[str] | None = None) -> dict[str, float]:
+    """`weights_at` by key, where the sources of a group divide its weight. Only those `among` some keys take part."""
+    weights = {key: own for key, own in weights_at(settings.weights, tokens).items() if among is None or key in among}
+    for group in settings.groups:
+        if group.weight is not None and (members := [key for key in group.keys if key in weights]):
+            scale = _weight_at(group.weight, tokens) / math.fsum(weights[key] for key in members)
+            for key in members:
+                weights[key] *= scale
+                if not scale:
+                    del weights[key]
+    if among is None and not weights:
+        raise _all_zero(tokens)
+    return weights
+
+
+def _all_zero(tokens: int) -> ConfigError:
+    return ConfigError(f"Every weight of data.sources is 0 at {tokens:,} tokens. Keep one above 0 throughout.")
 
 
 def _weight_at(points: WeightSchedule, tokens: int) -> float:

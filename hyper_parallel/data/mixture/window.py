@@ -1,7 +1,7 @@
 """A window of a mixture: the pieces of all sources that are due first."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.mixture.cursor import Lookahead, SourceCursor
-from hyper_parallel.data.mixture.position import Position, RecordRange, ShardRanges, SourcePosition
+from hyper_parallel.data.mixture.fim import MARKERS, piece_seeds
+from hyper_parallel.data.mixture.position import Position, RecordRange, ShardRanges
 from hyper_parallel.data.mixture.readers import PoolSamples, SourceReader
 from hyper_parallel.data.windows import Window
 
@@ -57,6 +58,25 @@ def choose_pieces(cursors: Sequence[SourceCursor], size: int, repeats: bool, min
     return (owners if is_lone else owners[np.argsort(due, kind="stable")])[: min(count, size)]
 
 
+def end_at_budgets(
+    cursors: Sequence[SourceCursor], owners: np.ndarray, budgets: Sequence[tuple[Collection[str], float]]
+) -> np.ndarray:
+    """What `choose_pieces` gave, up to the first piece that reaches a budget, which is (keys, tokens left)."""
+    if not (budgets := [budget for budget in budgets if budget[1] < math.inf]) or not len(owners):
+        return owners
+    counts = np.bincount(owners, minlength=len(cursors)).tolist()
+    tokens = np.empty(len(owners), np.int64)
+    tokens[np.argsort(owners, kind="stable")] = np.concatenate(
+        [seen.kept_tokens for cursor, count in zip(cursors, counts, strict=True) for seen in cursor.first_pieces(count)]
+    )
+    totals, stop = np.bincount(owners, tokens, len(cursors)), len(owners)
+    for keys, left in budgets:
+        is_member = np.array([cursor.key in keys for cursor in cursors])
+        if 0 < left <= totals[is_member].sum():
+            stop = min(stop, int(np.cumsum(tokens * is_member[owners]).searchsorted(left)) + 1)
+    return owners[:stop]
+
+
 def _horizon(cursor: SourceCursor) -> float:
     """The virtual time up to which a source has been looked at."""
     return float(cursor.due[-1]) if len(cursor.due) else -math.inf
@@ -84,9 +104,9 @@ class MixedWindow:
     """The pieces that were drawn from a position. A piece is known by its place in the window.
 
     pieces: what the planner packs.
-    lengths: for each piece, the length of the whole sample that it is of.
+    lengths: for each piece, the length of the whole sample that it is of, with one set of `fim`'s markers.
+    fim_seeds: for each piece, what `fim` rearranges it by, or 0. None if no source has `fim`.
     part_bounds: where each rank's pieces begin and end in a sharded order. Other orders have one part.
-    after: the position from which the next window is drawn.
     ends_epoch: set by the mixture that drew it.
     """
 
@@ -102,18 +122,34 @@ class MixedWindow:
             edges = np.cumsum(np.bincount(owners, minlength=len(cursors)))
             self.places += np.split(first + order, edges)[:-1]
 
-        indices, starts, self.lengths = np.empty((3, self.part_bounds[-1]), np.int64)
-        described, self.tokens = [], 0
+        # For each piece: the number of its cursor, the tokens that are trained on, and what the weights count.
+        indices, starts, self.lengths, self._owners, self._kept = np.empty((5, self.part_bounds[-1]), np.int64)
+        self._units = np.empty(len(indices))
+        for number, (cursor, places) in enumerate(zip(self.cursors, self.places, strict=True)):
+            own = places if len(self.cursors) > 1 else slice(None)
+            self._owners[own], self._units[own] = (
+                number,
+                (vars(cursor).get("piece_units", vars(cursor).get("_units")))[: len(places)],
+            )
+        described = []
         for _, places, seen, samples in self.walk():
             indices[places], starts[places] = samples.indices[seen.pieces.samples], seen.pieces.starts
             self.lengths[places] = samples.metadata.tokens[seen.pieces.samples]
+            self._kept[places] = seen.kept_tokens
             described.append((places, seen.metadata))
-            self.tokens += int(seen.kept_tokens.sum())
+        self.fim_seeds = self._find_fim_seeds() if any(each.context.settings.fim for each in self.cursors) else None
+        if self.fim_seeds is not None:
+            self.lengths += MARKERS * (self.fim_seeds > 0)
         self.pieces = Window(indices, Metadata.merge(len(indices), described), starts)
         self.bad_records = sum(cursor.bad_records for cursor in self.cursors)
         self.is_shuffled = any(cursor.reader.is_shuffled for cursor in self.cursors)
         self.is_blend = any(cursor.reader.name is not None for cursor in self.cursors)
-        self.after = self._find_after()
+
+    @cached_property
+    def after(self) -> Position:
+        """The position from which the next window is drawn."""
+        done, no_spans = np.ones(len(self.lengths), bool), np.empty((0, 3), np.int64)
+        return self._advance(done, no_spans, self._kept, self._units, int(self._kept.sum()))
 
     def walk(self) -> Iterator[tuple[SourceCursor, np.ndarray | slice, Lookahead, PoolSamples]]:
         """Each run of pieces from one pool: its cursor, its places in the window, the pieces and the pool's samples."""
@@ -147,23 +183,26 @@ class MixedWindow:
         """What each source will probably read for its next `count` pools."""
         return ((each.reader, each.present, coming) for each in self.cursors for coming in each.coming_ranges(count))
 
-    def _find_after(self) -> Position:
-        credits = [
-            cursor.position.credit + cursor.units(len(places))
-            for cursor, places in zip(self.cursors, self.places, strict=True)
-        ]
-        by_part: dict[int, list[float]] = {}
-        for cursor, credit in zip(self.cursors, credits, strict=True):
-            by_part.setdefault(cursor.part[0], []).append(credit)
-        # Taking out the progress that a part's sources made together leaves how far each is ahead or behind.
-        progress = {part: math.fsum(own) for part, own in by_part.items()}
-        positions = [
-            cursor.position_after(np.ones(len(places), bool))._replace(
-                credit=credit - progress[cursor.part[0]] * cursor.share
-            )
-            for cursor, places, credit in zip(self.cursors, self.places, credits, strict=True)
-        ]
-        return self._advance(positions, self.tokens)
+    def _find_fim_seeds(self) -> np.ndarray:
+        seeds = np.zeros(len(self.lengths), np.int64)
+        for _, places, seen, samples in self.walk():
+            has_markers = seen.metadata.tokens > seen.pieces.stops - seen.pieces.starts
+            if has_markers.any():
+                seeds[places] = piece_seeds(samples.ids[seen.pieces.samples], seen.pieces.starts) * has_markers
+        return seeds
+
+    def _by_cursor(self, values: np.ndarray) -> np.ndarray:
+        if len(self.cursors) == 1 and values.dtype == np.int64:
+            return values.sum(keepdims=True)
+        return np.bincount(self._owners, values, len(self.cursors))
+
+    def leads(self) -> np.ndarray | None:
+        """For each piece, the tokens by which its source is ahead, if the first rows must make up for that."""
+        if not self.start.is_rest:
+            return None
+        credits = np.array([cursor.position.credit for cursor in self.cursors])
+        tokens, units = self._by_cursor(self._kept), self._by_cursor(self._units)
+        return (credits * tokens / np.where(units > 0, units, 1)).astype(np.int64)[self._owners]
 
     def position_of_rest(self, done: np.ndarray, spans: np.ndarray, tokens: int) -> Position:
         """The position from which exactly the undelivered pieces come, and then those of later windows.
@@ -171,15 +210,28 @@ class MixedWindow:
         done: a mask of the pieces that have begun to be delivered, with `tokens` in all.
         spans: their undelivered parts, as [spans, 3]: the piece's place, and the start and stop in its sample.
         """
-        positions = []
-        for cursor, places in zip(self.cursors, self.places, strict=True):
-            own = spans[np.isin(spans[:, 0], places)]
-            own[:, 0] = places.searchsorted(own[:, 0])
-            positions.append(cursor.position_after(done[places], own))
-        return self._advance(positions, tokens)
+        kept = self._kept * done
+        np.subtract.at(kept, spans[:, 0], spans[:, 2] - spans[:, 1])
+        units = self._units * np.where(self._kept > 0, kept / np.maximum(self._kept, 1), done)
+        return self._advance(done, spans, kept, units, tokens)._replace(is_rest=len(self.cursors) > 1)
 
-    def _advance(self, positions: Sequence[SourcePosition], tokens: int) -> Position:
+    def _advance(
+        self, done: np.ndarray, spans: np.ndarray, kept: np.ndarray, units: np.ndarray, tokens: int
+    ) -> Position:
+        """`kept` and `units` are those of each piece that are done."""
+        credits = [each.position.credit for each in self.cursors] + self._by_cursor(units)
+        by_part: dict[int, list[float]] = {}
+        for cursor, credit in zip(self.cursors, credits.tolist(), strict=True):
+            by_part.setdefault(cursor.part[0], []).append(credit)
+        # Taking out the progress that a part's sources made together leaves how far each is ahead or behind.
+        progress = {part: math.fsum(own) for part, own in by_part.items()}
         parts = tuple(map(dict, self.start.parts))
-        for cursor, position in zip(self.cursors, positions, strict=True):
-            parts[cursor.part[0]][cursor.key] = position
-        return self.start._replace(parts=parts, tokens=self.start.tokens + tokens)
+        counts = zip(self.cursors, self.places, credits.tolist(), self._by_cursor(kept).tolist(), strict=True)
+        for number, (cursor, places, credit, count) in enumerate(counts):
+            own = spans[self._owners[spans[:, 0]] == number]
+            own[:, 0] = places.searchsorted(own[:, 0])
+            position = cursor.position_after(done[places] if len(self.cursors) > 1 else done, own)
+            parts[cursor.part[0]][cursor.key] = position._replace(
+                credit=credit - progress[cursor.part[0]] * cursor.share, tokens=position.tokens + int(count)
+            )
+        return self.start._replace(parts=parts, tokens=self.start.tokens + tokens, is_rest=False)

@@ -180,7 +180,7 @@ def test_every_step_is_close_to_the_mixture_and_the_packing_is_tight():
 def test_the_compiled_mixer_equals_its_source():
     random = np.random.default_rng(0)
     sources, lengths = random.integers(0, 3, 300), random.integers(1, 99, 300)
-    arguments = np.arange(0, 301, 3), sources, lengths, np.bincount(sources, lengths) / lengths.sum()
+    arguments = np.arange(0, 301, 3), sources, lengths, np.bincount(sources, lengths) / lengths.sum(), np.arange(3)
     assert _mix(*arguments).tolist() == _mix.py_func(*arguments).tolist() != sorted(_mix(*arguments)) == [*range(100)]
 
 

@@ -6,6 +6,11 @@ model:
   attn_implementation: null  # null: transformers' choice; or eager, sdpa, flash_attention_2, ...
   trust_remote_code: false
   form: null  # null: the fastest form of input that is proven right; see docs/model.md
+  lora:
+    r: null        # the adapter's rank. Set, the model is frozen and only PEFT's LoRA is trained
+    alpha: null    # the adapter is scaled by alpha / r; null: twice r
+    dropout: null  # on the adapter's input; null: none
+    targets: null  # layers, such as [q_proj,v_proj]; null: every linear layer but the output layer
 tokenizer:
   name: ${model.name}
 train:

@@ -7,7 +7,9 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.modeling.lora import adapter_off, has_adapter
 from hyper_parallel.modeling.loss import sample_logprobs
+from hyper_parallel.modeling.patch import unwrap
 
 # The `sample` fields that hold a reference's summed log-probabilities, as TRL names its columns.
 REFERENCE_FIELDS = ("ref_chosen_logps", "ref_rejected_logps")
@@ -18,7 +20,8 @@ def dpo_share(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """This micro-batch's share of the step's mean loss over pairs, and each pair's margin of reward.
 
-    `reference` is a model, or None to read the `sample` fields `ref_chosen_logps` and `ref_rejected_logps`.
+    `reference` is a model, or None to read the `sample` fields `ref_chosen_logps` and `ref_rejected_logps`. Without
+    those either, a PEFT model with its adapter off is the reference.
     A mixture of experts' auxiliary loss is not added.
     """
     if "pairs" not in loss_inputs:
@@ -26,21 +29,26 @@ def dpo_share(
     if "cp_token_index" in model_inputs:
         raise ConfigError("DPO needs each answer whole, and a context slice holds a part of it. Unset parallel.cp.")
     pairs = loss_inputs["pairs"]
-    with torch.no_grad():
-        known = (
-            _from_fields(loss_inputs)
-            if reference is None
-            else sample_logprobs(reference, model_inputs, loss_inputs)[pairs]
-        )
+    known = _reference_logprobs(unwrap(model), reference, model_inputs, loss_inputs)
     rewards = beta * (sample_logprobs(model, model_inputs, loss_inputs)[pairs] - known)
     margins = rewards[:, 0] - rewards[:, 1]
     return -logsigmoid(margins).sum() / loss_inputs["num_pairs_in_batch"], margins.detach()
 
 
-def _from_fields(loss_inputs: Mapping[str, Any]) -> torch.Tensor:
-    if not all(name in loss_inputs for name in REFERENCE_FIELDS):
+@torch.no_grad()
+def _reference_logprobs(
+    model: Any, reference: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]
+) -> torch.Tensor:
+    """The reference's summed log-probability of each side, as [pairs, 2]."""
+    pairs = loss_inputs["pairs"]
+    if reference is not None:
+        return sample_logprobs(reference, model_inputs, loss_inputs)[pairs]
+    if all(name in loss_inputs for name in REFERENCE_FIELDS):
+        firsts = torch.searchsorted(loss_inputs["target_sample"], pairs[:, 0].contiguous())
+        return torch.stack([loss_inputs[name][firsts].float() for name in REFERENCE_FIELDS], dim=1)
+    if not has_adapter(model):
         raise ConfigError(
             f"With no reference model, set {' and '.join(f'+fields.{name}=sample' for name in REFERENCE_FIELDS)}."
         )
-    firsts = torch.searchsorted(loss_inputs["target_sample"], loss_inputs["pairs"][:, 0].contiguous())
-    return torch.stack([loss_inputs[name][firsts].float() for name in REFERENCE_FIELDS], dim=1)
+    with adapter_off(model):
+        return sample_logprobs(model, model_inputs, loss_inputs)[pairs]

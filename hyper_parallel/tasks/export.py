@@ -1,8 +1,9 @@
-"""Saves a trained model, with its tokenizer or processor, as a folder that `from_pretrained` loads."""
+"""Saves a trained model and its adapter, with the tokenizer or processor, as folders that `from_pretrained` loads."""
 
 import json
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,35 +16,61 @@ from hyper_parallel.data.fields import layout_of
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.text.chat_template import NO_TEMPLATE, build_chat_template
 from hyper_parallel.data.vocabulary import is_tokenizer
+from hyper_parallel.modeling.lora import has_adapter
 from hyper_parallel.trainer.build import LoaderParts
 from hyper_parallel.trainer.config.data import configured_template, configured_tokenizer
 from hyper_parallel.trainer.run_folder import check_model_is_ours, mark_exported
 from hyper_parallel.trainer.serving import keep_chat_template, trained_template
 
 
-def export_model(model: Any, folder: Path, args: Any, dataset: Dataset, weights: Any = None) -> Path:
-    """Write the folder atomically, replacing an earlier one. For a sharded model, pass its gathered `weights`."""
-    partial, old = folder.with_name(".model.partial"), folder.with_name(".model.old")
+def export_model(model: Any, run: Path, args: Any, dataset: Dataset, weights: Any = None) -> dict[str, str]:
+    """Write the run's `model/`, and return the folders by name. For a sharded model, pass its gathered `weights`.
+
+    An adapter is saved in `adapter/`, and is then merged into `model`, which cannot be trained any further.
+    """
     tokenizer, processor = _assets(model, args, dataset)
     if tokenizer is not None:
         keep_chat_template(model, processor or tokenizer, dataset, template_to_export(args, dataset))
+    folders = {}
+
+    @contextmanager
+    def writing(name: str) -> Iterator[Path]:
+        folders[name] = str(run / name)
+        with _replacing(run / name) as partial:
+            yield partial
+            if processor is not None:
+                _save_processor(processor, partial)
+            elif tokenizer is not None:
+                tokenizer.save_pretrained(partial)
+
+    if has_adapter(model):
+        if (base := Path(args.model.name)).is_dir():  # so that the adapter finds its base from any working folder
+            model.active_peft_config.base_model_name_or_path = str(base.resolve())
+        with writing("adapter") as partial:
+            model.save_pretrained(partial, save_embedding_layers=False)
+            model.generation_config.save_pretrained(partial)
+        model = model.merge_and_unload()
+    with writing("model") as partial:
+        model.save_pretrained(partial, state_dict=weights)
+    return folders
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
+    """Yields a path to write a folder at, which then replaces `folder` atomically."""
+    partial, old = (folder.with_name(f".{folder.name}.{state}") for state in ("partial", "old"))
     try:
         for stale in (partial, old):
             shutil.rmtree(stale, ignore_errors=True)
-        model.save_pretrained(partial, state_dict=weights)
-        if processor is not None:
-            _save_processor(processor, partial)
-        elif tokenizer is not None:
-            tokenizer.save_pretrained(partial)
+        yield partial
         mark_exported(partial)
-        check_model_is_ours(folder.parent)
+        check_model_is_ours(folder.parent, folder=folder.name)
         with suppress(FileNotFoundError):
             folder.rename(old)
         publish({partial: folder})
         shutil.rmtree(old, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise StateError(f"Cannot write {folder}: {error}. Free some space, and run the same command again.") from error
-    return folder
 
 
 def check_export(args: Any, dataset: Dataset, is_resumed: bool) -> None:

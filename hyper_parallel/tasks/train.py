@@ -4,6 +4,7 @@ import math
 import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,16 @@ from hyper_parallel.distributed_data.stats import shares_of
 from hyper_parallel.distributed_data.topology import Topology
 from hyper_parallel.modeling.attention_kernels import is_flash
 from hyper_parallel.modeling.limits import ModelLimits
+from hyper_parallel.modeling.lora import Lora
 from hyper_parallel.tasks.export import check_export, export_model
-from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, describe_steps, refuse, report_repeats
+from hyper_parallel.trainer.budget import (
+    budget_of,
+    check_counts_tokens,
+    count_run_steps,
+    describe_steps,
+    refuse,
+    report_repeats,
+)
 from hyper_parallel.trainer.build import build_loop_loader
 from hyper_parallel.trainer.checkpoint import Checkpoint, choose_checkpoint, save_checkpoint, save_shards
 from hyper_parallel.trainer.config.schema import TrainConfig
@@ -62,20 +71,22 @@ def run(args: DictConfig) -> dict[str, Any]:
     advice = "Give every node the same command, config files and environment."
     Agreement(Topology(global_rank(), world_size()), "settings", advice).compare(without_secrets(settings))
     exports = model_target.callable is build_pretrained_model
-    if exports and global_rank() == 0:
-        check_model_is_ours(folder, [args.model.name, args.tokenizer.name])
+    has_lora = exports and Lora.read(model_target.arguments.get("lora")) is not None
+    for name in ["model", *["adapter"] * has_lora] if exports and global_rank() == 0 else ():
+        check_model_is_ours(folder, [args.model.name, args.tokenizer.name], name)
     checkpoint = from_rank_zero(choose_checkpoint(folder, config.resume) if global_rank() == 0 else None)
 
     with ExitStack() as loaders:
         state = None if checkpoint is None else checkpoint.loader
         loader = _open_loader(args, "train", state, loaders)
+        run_steps = _run_steps(loader, config) if config.has_ratios else 0
         if checkpoint is not None:
             _resume(loader, checkpoint, is_implied=config.resume is None)
         if exports:
             check_export(args, loader.source, is_resumed=checkpoint is not None)
         loader.schedule.order.check_recipe()
         loader.schedule.check_lengths(loader.cursor)
-        if config.warmup_steps is None:
+        if config.warmup_steps is None and config.warmup_ratio is None:
             config = replace(config, warmup_steps=choose_warmup_steps(loader))
         check_counts_tokens(loader, config)
         refuse(from_rank_zero(report_repeats(loader, config) if global_rank() == 0 else None))
@@ -83,9 +94,10 @@ def run(args: DictConfig) -> dict[str, Any]:
         for each in (loader, valid_loader) if has_model else ():
             _trace_sources(each)
         seq_len = max(phase.seq_len for phase in loader.schedule.order.phases)
-        model = model_target.build(dataset=loader.source, args=args, seq_len=seq_len, seed=args.seed)
+        build_model = partial(model_target.build, dataset=loader.source, args=args, seq_len=seq_len, seed=args.seed)
+        model = build_model()
         ModelLimits.of(model).check_seq_len(seq_len)
-        loop = Loop(loader, model, config, device, args.seed)
+        loop = Loop(loader, model, config, device, args.seed, run_steps)
         if checkpoint is not None and loop.optimizer is not None:
             checkpoint.load_weights(model, loop.optimizer)
         if exports and global_rank() == 0 and (folder / "model").is_dir():
@@ -101,8 +113,11 @@ def run(args: DictConfig) -> dict[str, Any]:
             summary = _train(loop, valid_loader, folder, stop, began)
             weights = whole_weights(model) if exports and is_sharded(model) else None
             if global_rank() == 0:
+                if has_lora and weights is not None:  # merging needs the base's weights whole, as its files have them
+                    (model := build_model()).load_state_dict(weights, strict=False)
+                    weights = None
                 if exports:
-                    summary["model"] = str(export_model(model, folder / "model", args, loader.source, weights))
+                    summary |= export_model(model, folder, args, loader.source, weights)
                 print_summary(summary)
             add_up()  # a rank that left early would have the launcher end the one that writes
     return summary
@@ -119,6 +134,17 @@ def _read_config(args: DictConfig) -> TrainConfig:
         logger.info(f"Training {DEMO_STEPS} steps on demo data. data.path names your own.")
         return replace(config, max_steps=DEMO_STEPS)
     return replace(config, epochs=1)
+
+
+def _run_steps(loader: Any, config: TrainConfig) -> int:
+    """The whole run's length. Call it before the loader resumes, so that every start finds the same. Collective."""
+    steps = from_rank_zero(count_run_steps(loader, config) if global_rank() == 0 else None)
+    if steps == math.inf:
+        raise ConfigError(
+            "train.warmup_ratio and train.decay_ratio need the run's length, and this data is measured only as it is "
+            "read. Set train.max_steps or train.max_tokens, or use train.warmup_steps and train.decay_steps."
+        )
+    return int(steps)
 
 
 def _is_demo(data: dict[str, Any]) -> bool:
@@ -194,7 +220,7 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest, began
             loggers = [outputs.enter_context(closing(LOGGERS[name](folder, loader.step))) for name in config.loggers]
             last_step = _last_step(loop)
             if not loop.finished:
-                logger.info("%s", describe_steps(loader, config, last_step))
+                logger.info("%s", describe_steps(loader, config, last_step, config.warmup_in(loop.run_steps)))
             display = StepDisplay(loader.step, last_step)
             outputs.callback(display.close)
         outputs.callback(save_if_halted)

@@ -72,7 +72,21 @@ def report_repeats(loader: Any, config: TrainConfig) -> str | None:
     return refusal
 
 
-def describe_steps(loader: Any, config: TrainConfig, last_step: int | None) -> str:
+def count_run_steps(loader: Any, config: TrainConfig) -> float:
+    """The steps from the loader's cursor to the budget's end. It is infinite if the data's size is unknown.
+
+    They are counted where that is cheap, and otherwise estimated.
+    """
+    estimator = RunEstimator(loader, budget_of(config))
+    run = estimator.estimate()
+    if run.epoch == math.inf:
+        return math.inf
+    if config.epochs is None and config.max_tokens is None:
+        return config.max_steps or math.inf
+    return math.ceil((estimator.count() if estimator.can_count(run) else estimator.estimate_from_windows()).step)
+
+
+def describe_steps(loader: Any, config: TrainConfig, last_step: int | None, warmup_steps: int) -> str:
     """How long the run is, and how much of it is warm-up. `last_step` is estimated if it is not given."""
     if last_step is not None:
         is_bound = config.max_tokens is not None or (config.epochs is not None and last_step == config.max_steps)
@@ -82,7 +96,7 @@ def describe_steps(loader: Any, config: TrainConfig, last_step: int | None) -> s
     else:
         steps = "an unknown number of steps, since the data is measured as it is read,"
     shape = f"{loader.global_batch_size:,} rows of {loader.seq_len:,} tokens"
-    return f"The run has {steps} with {config.warmup_steps:,} of warm-up. A step is {shape}."
+    return f"The run has {steps} with {warmup_steps:,} of warm-up. A step is {shape}."
 
 
 def refuse(reason: str | None) -> None:

@@ -17,8 +17,9 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.data.disk import publish, sync
 from hyper_parallel.data.errors import NewerFormatError, StateError, refuse_unknown_keys
 from hyper_parallel.data.logger import global_rank
+from hyper_parallel.modeling.lora import has_adapter
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
-from hyper_parallel.trainer.sharding import is_sharded
+from hyper_parallel.trainer.sharding import is_sharded, saved_weights
 
 CHECKPOINT_VERSION = 1
 FOLDER = "checkpoints"
@@ -64,7 +65,7 @@ class Checkpoint:
         if not self._paths("model"):
             raise StateError(f"{self.path} was saved with model=none and holds no weights. Resume with model=none.")
         try:
-            if MODEL in self.files and not is_sharded(model):
+            if MODEL in self.files and not (is_sharded(model) or has_adapter(model)):
                 load_model(model, self.path / MODEL)
             else:
                 load_shards(model, self._paths("model"))
@@ -144,7 +145,10 @@ def save_checkpoint(
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir(parents=True)
             if model is not None and optimizer is not None:
-                save_model(model, str(scratch / MODEL))
+                if has_adapter(model):
+                    save_shard(saved_weights(model), scratch / MODEL, rank=0)
+                else:
+                    save_model(model, str(scratch / MODEL))
                 save_file(_moments(model, optimizer), scratch / OPTIMIZER)
         manifest = {
             "version": CHECKPOINT_VERSION,
@@ -184,7 +188,7 @@ def save_shards(run: Path, model: torch.nn.Module, optimizer: torch.optim.Optimi
             shutil.rmtree(scratch, ignore_errors=True)
         add_up()
         scratch.mkdir(parents=True, exist_ok=True)
-        for kind, tensors in (("model", model.state_dict(keep_vars=True)), ("optimizer", _moments(model, optimizer))):
+        for kind, tensors in (("model", saved_weights(model)), ("optimizer", _moments(model, optimizer))):
             save_shard(tensors, scratch / f"{kind}-{rank:05d}-of-{ranks:05d}.safetensors", rank)
         add_up()
     except (OSError, SafetensorError) as error:
@@ -227,7 +231,7 @@ def save_shard(tensors: Mapping[str, torch.Tensor], path: Path, rank: int) -> No
 @torch.no_grad()
 def load_shards(model: torch.nn.Module, paths: Sequence[Path]) -> None:
     """Load weights from `paths`, which are in rank order. Raises RuntimeError if they belong to another model."""
-    wanted = model.state_dict(keep_vars=True)
+    wanted = saved_weights(model)
     with _open(paths) as stored:
         if unexpected := stored.keys() - wanted.keys():
             raise RuntimeError(f"this one has no {min(unexpected)}.")

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from hyper_parallel.data.errors import UserError
+from hyper_parallel.data.errors import ConfigError, UserError
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.logger import logger
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.modeling.loss import share_and_logprobs
+from hyper_parallel.modeling.patch import language_model
 from hyper_parallel.modeling.prepare import compile_layers, describe_kernels, ensure_prepared
 from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.feed import over_epochs
@@ -40,15 +41,22 @@ class Loop:
 
     The host waits for the device once in a step, to read the loss and the gradient's norm before the update.
 
+    run_steps: the length of the run, which `train.warmup_ratio` and `train.decay_ratio` are shares of.
     first_wait: the seconds until this rank had its first micro-batch, which go to planning and compiling.
     waited: the seconds that it has spent waiting for the later micro-batches.
     """
 
     def __init__(
-        self, loader: Any, model: torch.nn.Module | None, config: TrainConfig, device: torch.device, seed: int
+        self,
+        loader: Any,
+        model: torch.nn.Module | None,
+        config: TrainConfig,
+        device: torch.device,
+        seed: int,
+        run_steps: int = 0,
     ) -> None:
         self.loader, self.model, self.config, self.device, self.seed = loader, model, config, device, seed
-        self.first_wait, self.waited, self.halt = 0.0, 0.0, LoaderFailureGuard()
+        self.run_steps, self.first_wait, self.waited, self.halt = run_steps, 0.0, 0.0, LoaderFailureGuard()
         self.optimizer: torch.optim.Optimizer | None = None
         self._bf16, self._has_named_kernels = uses_bf16(config, device), False
         if model is not None:
@@ -62,6 +70,8 @@ class Loop:
         ensure_prepared((model if shards else model.to(device)).train())
         self._dpo = choose_dpo(self.loader, model, config.dpo_beta)
         references = [] if self._dpo is None or self._dpo.reference is None else [self._dpo.reference]
+        if config.gradient_checkpointing:
+            _checkpoint_layers(model)
         for each in (*references, model):
             if config.compile:
                 compile_layers(each)
@@ -154,7 +164,7 @@ class Loop:
 
     def _update(self, loss: float, norm: float) -> Metrics:
         assert self.optimizer is not None
-        step, lr = self.loader.step, self.config.lr_at(self.loader.step)
+        step, lr = self.loader.step, self.config.lr_at(self.loader.step, self.run_steps)
         if not math.isfinite(loss + norm):
             raise UserError(
                 f"Step {step} has loss {loss} and gradient norm {norm}. Lower train.lr, or look at its rows with "
@@ -195,6 +205,7 @@ class Loop:
             if is_micro_batch:
                 options += ["lower dataloader.micro_batch_size (if it is above 1) or packing.seq_len"]
                 options += ["set train.bf16=true"] * (not self._bf16)
+                options += ["set train.gradient_checkpointing=true"] * (not self.config.gradient_checkpointing)
                 options += ["set train.compile=true"] * (not self.config.compile)
             options.append(
                 "divide the model among more GPUs with launcher.nproc" + " and train.fsdp=true" * (not self.config.fsdp)
@@ -214,6 +225,18 @@ class Loop:
                 self.first_wait = time.perf_counter() - asked
             yield batch
             asked = time.perf_counter()
+
+
+def _checkpoint_layers(model: torch.nn.Module) -> None:
+    inner = language_model(model)
+    if inner is None or not inner.supports_gradient_checkpointing:
+        raise ConfigError(
+            f"train.gradient_checkpointing needs a transformers model that supports it, and {type(model).__name__} is "
+            "none. Unset it, and call torch.utils.checkpoint in the model's forward."
+        )
+    # transformers 5.23 renamed the method.
+    enable = getattr(inner, "activation_checkpointing_enable", None) or inner.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
 
 
 def _replicate(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:

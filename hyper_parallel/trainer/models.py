@@ -1,6 +1,6 @@
 """The builders behind `model=`. Each gets those of `dataset`, `args`, `seq_len` and `seed` that it names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from hyper_parallel.data.errors import ConfigError, check_integer
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.vocabulary import Vocabulary
 from hyper_parallel.distributed_data.cost import attention_ratio
+from hyper_parallel.modeling.lora import Lora
 
 MAX_TINY_VOCABULARY = 2**21
 PRETRAINED = f"{__name__}.build_pretrained_model"
@@ -152,14 +153,18 @@ def build_pretrained_model(
     attn_implementation: str | None = None,
     trust_remote_code: bool = False,
     form: str | None = None,
+    lora: Mapping[str, Any] | None = None,
     seed: int = 0,
 ) -> torch.nn.Module:
-    """A causal language model, or one that also reads images or audio, with float32 weights. It is prepared."""
+    """A causal language model, or one that also reads images or audio, with float32 weights. It is prepared.
+
+    With `lora`, which is the `model.lora` section, it is a PEFT model whose adapter follows from `seed`.
+    """
     if not name:
         raise ConfigError("model=pretrained needs model.name: a hub name or a folder.")
     from hyper_parallel.modeling.prepare import prepare_model
 
-    config = load_model_config(name, trust_remote_code)
+    adapter, config = Lora.read(lora), load_model_config(name, trust_remote_code)
     torch.manual_seed(seed % 2**64)
     with _loading(name):
         model = _auto_class(config).from_pretrained(
@@ -169,6 +174,9 @@ def build_pretrained_model(
             trust_remote_code=trust_remote_code,
             use_safetensors=True,
         )
+    if adapter is not None:
+        # Only a text model has a task type. For any other, PEFT notes the model's class beside the adapter.
+        model = adapter.wrap(model, "CAUSAL_LM" if _auto_class(config).__name__.endswith("CausalLM") else None)
     return prepare_model(model, form)
 
 

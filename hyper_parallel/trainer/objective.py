@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hyper_parallel.data.logger import logger
+from hyper_parallel.modeling.lora import has_adapter
 from hyper_parallel.modeling.loss import refuse_bad_answers
 from hyper_parallel.modeling.preference import REFERENCE_FIELDS, dpo_share
 from hyper_parallel.trainer.launch.ranks import add_up
@@ -15,19 +16,19 @@ from hyper_parallel.trainer.launch.ranks import add_up
 class Dpo:
     """DPO's loss and its metrics.
 
-    The reference's log-probabilities are read from `fields` if they are there. Otherwise the reference is a frozen copy
-    of the model as it was built, before any checkpoint was loaded into it.
+    The reference's log-probabilities are read from `fields` if they are there. Otherwise the reference is the model
+    with its adapter off, or if it has none, a frozen copy of the model from before any checkpoint was loaded into it.
     """
 
     def __init__(self, model: torch.nn.Module, beta: float, fields: Mapping[str, str]) -> None:
         self._beta = beta
         self._margins: list[torch.Tensor] = []
         self.reference = None
-        if not all(name in fields for name in REFERENCE_FIELDS):
+        if not (has_adapter(model) or all(name in fields for name in REFERENCE_FIELDS)):
             self.reference = copy.deepcopy(model).eval().requires_grad_(False)
-        # Dropout would make the model differ from its reference before it has learnt anything.
-        for module in model.modules():
-            if isinstance(module, torch.nn.Dropout):
+        # Dropout would make the model differ from its reference before it has learnt anything. An adapter's does not.
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
                 module.p = 0.0
             if isinstance(getattr(module, "attention_dropout", None), float):
                 vars(module)["attention_dropout"] = 0.0

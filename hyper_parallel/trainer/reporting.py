@@ -149,8 +149,7 @@ def print_summary(summary: dict[str, Any]) -> None:
         more = f", {seen:,} in the whole run" if seen not in (None, counts["tokens"]) else ""
         more += "" if loss is None else f", validation loss {loss:.4f}"
         rows.append((f"Source {name}", f"{counts['tokens']:,} tokens ({share:.1%}){more}"))
-    if "model" in summary:
-        rows.append(("Model", summary["model"]))
+    rows += [(name.title(), summary[name]) for name in ("adapter", "model") if name in summary]
     rows.append(("Run folder", summary["folder"]))
     if "exit_code" in summary:
         rows.append(("Stopped", f"to go on, run with \"train.resume='{summary['folder']}'\""))

@@ -17,7 +17,7 @@ from hyper_parallel.trainer.config.composition import keys_of
 
 TRAIN_TASK = "hyper_parallel.tasks.train.run"
 RECORD = ".run.json"
-# What jobs replace or remove in their folder, beside a training run's `model` and `checkpoints`.
+# What jobs replace or remove in their folder, beside a training run's `model`, `adapter` and `checkpoints`.
 _JOB_FILES = ("config.yaml", "summary.json", "metrics.jsonl", "plan.html", "inspect.html", ".hydra", RECORD)
 _EXPORTED = ".exported.json"
 
@@ -149,9 +149,9 @@ def mark_exported(model: Path) -> None:
     (model / _EXPORTED).write_text(json.dumps(_sizes(model)), encoding="utf-8")
 
 
-def check_model_is_ours(run: Path, inputs: Sequence[Any] = ()) -> None:
-    """Refuse to replace `run/model` if it holds one of the run's `inputs`, or any file that no export wrote."""
-    model, advice = run / "model", "Choose another hydra.run.dir, or move it."
+def check_model_is_ours(run: Path, inputs: Sequence[Any] = (), folder: str = "model") -> None:
+    """Refuse to replace `run/folder` if it holds one of the run's `inputs`, or any file that no export wrote."""
+    model, advice = run / folder, "Choose another hydra.run.dir, or move it."
     if not model.exists():
         return
     for name in inputs:
@@ -160,7 +160,7 @@ def check_model_is_ours(run: Path, inputs: Sequence[Any] = ()) -> None:
     try:
         exported = json.loads((model / _EXPORTED).read_bytes())
     except (OSError, ValueError):
-        exported = _earlier_export(run)
+        exported = _earlier_export(run) if folder == "model" else {}
     foreign = [model / name for name, size in _sizes(model).items() if exported.get(name) != size]
     if foreign or model.is_symlink() or not model.is_dir():
         raise ConfigError(

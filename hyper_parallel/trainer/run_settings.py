@@ -216,8 +216,8 @@ def _check_same_model(settings: Settings, run: Path, is_in_place: bool) -> None:
         "To train that model, choose a new hydra.run.dir and leave train.resume out. "
         f"If it is the same model under a new name, write that name in {run / 'config.yaml'}."
     )
-    for name in ("_target_", "name", "heads"):
-        old, new = before.get(name), after.get(name)
+    for name in ("_target_", "name", "heads", "lora.r", "lora.alpha", "lora.targets"):
+        old, new = (None if (value := _get(section, name)) is _ABSENT else value for section in (before, after))
         if old != new and not (name == "name" and os.path.realpath(str(old)) == os.path.realpath(str(new))):
             raise StateError(
                 f"The weights in {run} are another model's: it has model.{name}={old}, and this command {new}. {advice}"

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 from hyper_parallel.data.logger import logger
+from hyper_parallel.modeling.lora import has_adapter
 from hyper_parallel.modeling.patch import decoder_layers
 
 
@@ -54,10 +55,16 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def saved_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """What a checkpoint holds of a model: its state dict, or only its adapter's weights if it has one."""
+    weights = model.state_dict(keep_vars=True)
+    return {name: weight for name, weight in weights.items() if weight.requires_grad} if has_adapter(model) else weights
+
+
 def whole_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The state dict on rank 0's CPU, with tied weights still one tensor, and empty on other ranks. Collective."""
+    """`saved_weights` on rank 0's CPU, with tied weights still one tensor, and empty on other ranks. Collective."""
     weights, gathered = {}, {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for name, tensor in saved_weights(model).items():
         if tensor not in gathered:
             found = whole(tensor.detach())
             gathered[tensor] = found.cpu() if dist.get_rank() == 0 else torch.empty(0)

@@ -41,6 +41,9 @@ class TrainConfig:
     loggers: list[str] = field(default_factory=list)
     compile: bool = False
     export_template: str | None = None
+    gradient_checkpointing: bool = False
+    warmup_ratio: float | None = None
+    decay_ratio: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_steps", "epochs", "save_every", "keep_checkpoints", "eval_every"):
@@ -56,6 +59,11 @@ class TrainConfig:
             check_integer("train.eval_steps", self.eval_steps, least=0)
         if self.decay_steps is not None:
             check_integer("train.decay_steps", self.decay_steps, least=self._warmup + 1)
+        for name in ("warmup", "decay"):
+            if (ratio := getattr(self, f"{name}_ratio")) is not None and not 0 <= ratio <= 1:
+                raise ConfigError(f"train.{name}_ratio={ratio} must be a share of the run, from 0 to 1.")
+            if ratio is not None and getattr(self, f"{name}_steps") is not None:
+                raise ConfigError(f"train.{name}_steps and train.{name}_ratio are both set. Set one of them to null.")
         for name in ("lr", "weight_decay"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise ConfigError(f"train.{name}={getattr(self, name)} must be a finite number of at least 0.")
@@ -65,19 +73,34 @@ class TrainConfig:
 
     @property
     def _warmup(self) -> int:
-        return WARMUP_STEPS if self.warmup_steps is None else self.warmup_steps
+        if self.warmup_steps is None:
+            return WARMUP_STEPS if self.warmup_ratio is None else 0
+        return self.warmup_steps
 
-    def lr_at(self, step: int) -> float:
-        """The learning rate of a step, counted from 1.
+    @property
+    def has_ratios(self) -> bool:
+        """Whether the learning rate depends on the run's length."""
+        return self.warmup_ratio is not None or self.decay_ratio is not None
 
-        It ignores `max_steps`, so extending a run does not change it.
-        """
-        if step <= self._warmup:
-            return self.lr * step / self._warmup
-        if self.decay_steps is None:
+    def warmup_in(self, run_steps: int) -> int:
+        """The steps of warm-up in a run of this length."""
+        return self._warmup if self.warmup_ratio is None else _steps_of(self.warmup_ratio, run_steps)
+
+    def lr_at(self, step: int, run_steps: int = 0) -> float:
+        """The learning rate of a step, counted from 1. Only the two ratios read `run_steps`, the run's length."""
+        start, stop = self.warmup_in(run_steps), self.decay_steps
+        if step <= start:
+            return self.lr * step / start
+        if self.decay_ratio:
+            start, stop = max(start, run_steps - _steps_of(self.decay_ratio, run_steps)), run_steps
+        if stop is None or step <= start:
             return self.lr
-        done = min((step - self._warmup) / (self.decay_steps - self._warmup), 1)
+        done = min((step - start) / max(stop - start, 1), 1)
         return self.lr * (0.1 + 0.45 * (1 + math.cos(math.pi * done)))
+
+
+def _steps_of(ratio: float, run_steps: int) -> int:
+    return math.ceil(round(ratio * run_steps, 6))  # 0.07 * 100 is a little over 7
 
 
 Section = TypeVar("Section")

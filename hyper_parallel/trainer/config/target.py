@@ -230,7 +230,7 @@ def _missing(call: functools.partial[Any]) -> list[str]:
 
 
 def _is_left_over(name: str, value: Any, shipped: Callable[[], Iterable[Function]]) -> bool:
-    if value is None:
+    if value is None or (type(value) is dict and value and all(each is None for each in value.values())):
         return True
     parameters = [_parameters(function)[0].get(name) for function in shipped()]
     defaults = [each.default for each in parameters if each is not None]

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.modeling.attention_kernels import (
@@ -16,10 +17,11 @@ from hyper_parallel.modeling.attention_kernels import (
     candidates,
     is_flash,
     run_kernel,
+    with_copied_keys,
 )
 from hyper_parallel.modeling.attention_trial import try_kernel
 from hyper_parallel.modeling.kernel_choice import autocast_type, choice_of, choose
-from hyper_parallel.modeling.segments import OFFSETS, Segments, computed_once
+from hyper_parallel.modeling.segments import OFFSETS, Segments, computed_once, moved
 
 NAME = "hyper_parallel"
 # Options of a layer that describe the whole micro-batch, and so no sample of it.
@@ -123,6 +125,9 @@ class SampleMask:
             is_chunk = size == getattr(switch.config, "attention_chunk_size", None)
             self.locality = Locality(chunk=size) if is_chunk else Locality(window=size)
         self.traced_bounds: Bounds | None = None
+        self._bounds: dict[str, Bounds] = {}
+        # The CPU has a kernel for shared prefixes only, so there they are another kind of call.
+        self.shares_on_cpu = switch.segments.prefixes is not None and switch.segments.device.type == "cpu"
 
     def over(self, segments: Segments) -> "SampleMask":
         """The same kind of mask for other segments."""
@@ -133,13 +138,12 @@ class SampleMask:
             )
         return SampleMask(self.switch._replace(segments=segments), self.request)
 
-    @computed_once
-    def bounds(self) -> Bounds:
-        return Bounds.of(self.switch.segments, self.locality, with_blocks=False)
-
-    @computed_once
-    def bounds_with_blocks(self) -> Bounds:
-        return Bounds.of(self.switch.segments, self.locality, with_blocks=True)
+    def bounds(self, kernel: str) -> Bounds:
+        """Made once for all layers, and like `computed_once` hidden from selective checkpointing."""
+        if kernel not in self._bounds:
+            with _disable_current_modes():
+                self._bounds[kernel] = Bounds.of(self.switch.segments, self.locality, kernel)
+        return self._bounds[kernel]
 
     @computed_once
     def by_segment(self) -> list[torch.Tensor | None]:
@@ -176,7 +180,7 @@ def _make_mask(**request: Any) -> Any:
         return _mask_function(switch.own)(**request)
     mask, traced = SampleMask(switch, request), switch.kernels.traced
     if traced and mask.is_causal:
-        mask.traced_bounds = mask.bounds_with_blocks if FLEX in traced else mask.bounds
+        mask.traced_bounds = mask.bounds(FLEX if FLEX in traced else min(traced))
     return mask
 
 
@@ -209,8 +213,7 @@ def _attend_eagerly(module: Any, query: Any, key: Any, value: Any, mask: Any, op
     function = _attention_function(switch.plain, module)
     kernel = _choose_kernel(attention, mask, states, function) if switch.kernels.allowed else None
     if kernel is not None:
-        bounds = mask.bounds_with_blocks if kernel == FLEX else mask.bounds
-        output = run_kernel(kernel, attention, states, bounds.to(query.device))
+        output = run_kernel(kernel, attention, states, mask.bounds(kernel).to(query.device))
     else:
         # Under autocast, an eager function chooses the precision of each step itself.
         states = _by_token(query, key, value, cast=False) if switch.plain == "eager" else states
@@ -237,7 +240,7 @@ def _kind_of(attention: Attention, mask: SampleMask, query: torch.Tensor) -> Has
     """All that may differ between two calls of one layer, and change which kernel is right."""
     options, locality = attention.options, attention.locality
     features = options.get("softcap") is None, options.get("s_aux") is None, options.get("position_bias") is None
-    of_mask = mask.is_causal, locality.window, locality.chunk
+    of_mask = mask.is_causal, mask.shares_on_cpu, locality.window, locality.chunk
     return str(query.device), query.dtype, attention.implementation, *of_mask, *features, not options.get("dropout")
 
 
@@ -252,7 +255,7 @@ def _choose_kernel(
         attention.module,
         _kind_of(attention, mask, query),
         query.device,
-        kernels=lambda: candidates(attention, query.dtype, query.device) if mask.is_causal else [],
+        kernels=lambda: candidates(attention, query.dtype, query.device, mask.shares_on_cpu) if mask.is_causal else [],
         trial=partial(try_kernel, attention, states, plain),
         plain="a loop over samples" + ("" if mask.is_causal else ", since its mask is not causal"),
     ).kernel
@@ -268,16 +271,23 @@ def _needs_rows(module: Any, what: str) -> ConfigError:
 
 def _loop(function: Callable[..., Any], states: Sequence[torch.Tensor], mask: SampleMask) -> torch.Tensor:
     """Call the model's own attention on each segment. The padding gets zeros."""
-    segments = mask.switch.segments
+    segments, (query, key, value) = mask.switch.segments, states
     lengths, key_lengths = segments.lengths.tolist(), (segments.before + segments.lengths).tolist()
-    # Slices would do too, but the backward pass of each would fill a tensor of the whole size.
-    queries = states[0][None].transpose(1, 2).split(lengths, 2)
-    keys, values = (segments.keys_from(each)[None].transpose(1, 2).split(key_lengths, 2) for each in states[1:])
-    samples = zip(queries, keys, values, mask.by_segment, segments.padding, strict=True)
-    outputs = [
-        None if is_padding else function(query, key, value, own if own is None else own.to(query.device))[0][0]
-        for query, key, value, own, is_padding in samples
-    ]
+    masks, edges = mask.by_segment, segments.path_edges
+
+    def attend(run: slice, *own_states: torch.Tensor) -> list[torch.Tensor | None]:
+        # Slices would do too, but the backward pass of each would fill a tensor of the whole size.
+        sizes = lengths[run], key_lengths[run], key_lengths[run]
+        parts = (each[None].transpose(1, 2).split(size, 2) for each, size in zip(own_states, sizes, strict=True))
+        return [
+            None if is_padding else function(*sample, own if own is None else own.to(query.device))[0][0]
+            for *sample, own, is_padding in zip(*parts, masks[run], segments.padding[run], strict=True)
+        ]
+
+    outputs, places = [], segments.key_places
+    for run, queries in zip(segments.passes, query.split([sum(lengths[run]) for run in segments.passes]), strict=True):
+        own_places = None if places is None else moved(places, query.device)[edges[run.start] : edges[run.stop]]
+        outputs += with_copied_keys(partial(attend, run), (queries, key, value), own_places)
     like = next(output for output in outputs if output is not None)
     sizes = zip(outputs, lengths, strict=True)
     return torch.cat([like.new_zeros(length, *like.shape[1:]) if each is None else each for each, length in sizes])

@@ -1,12 +1,17 @@
-"""Other people's GPU kernels that attend within all of a micro-batch's samples in one call.
+"""Other people's kernels that attend within all of a micro-batch's samples at once.
 
 Each takes queries, keys and values as [tokens, heads, size]. A layer uses one only after `attention_trial.py` has
 compared it with the plain loop.
+
+Where samples share prefixes, only the tree's own keys are kept for the backward pass. FlexAttention and the CPU's
+kernel read them where they lie. Flash attention needs each segment's keys side by side, so it runs in passes: each
+copies no more keys than the tree has, and copies them again in the backward pass.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +20,16 @@ from torch import Tensor
 from torch.nn import attention as torch_attention
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel.data.metadata import expand_ranges
 from hyper_parallel.distributed_data.device import upload
+from hyper_parallel.modeling import kernel_choice
+from hyper_parallel.modeling.attention_cpu import TreeAttention, rectangles_of
 from hyper_parallel.modeling.segments import OFFSETS, Segments, moved
 
 FLEX = "FlexAttention"
+CPU_FLASH = "torch's flash attention for the CPU"
 # Torch's name for each version of flash attention, and ours. Version 2 is built in, and the others need a package.
 _TORCH_FLASH = {
     "FA4": "torch's flash attention 4",
@@ -52,34 +61,74 @@ class Attention(NamedTuple):
 class Bounds(NamedTuple):
     """Where the samples lie, in tensors only, so that a compiled layer serves any lengths.
 
-    longest: no segment has more queries, or more keys, than these two numbers. It is on the CPU.
+    passes: on the CPU, a row for each pass and one for their end. It holds the first segment, query and key, and two
+        numbers that no segment's queries and keys exceed.
     key_places: the token of each key, where segments have prefixes.
-    blocks: what FlexAttention needs, if it was asked for.
+    blocks: what FlexAttention or the CPU's kernel needs, if the bounds were made for that kernel.
     """
 
     query_edges: Tensor
     key_edges: Tensor
-    longest: Tensor
+    passes: Tensor
     key_places: Tensor | None
-    blocks: tuple[Tensor, ...] | None
+    blocks: tuple[Tensor, ...] = ()
 
     @classmethod
-    def of(cls, segments: Segments, locality: Locality, with_blocks: bool) -> "Bounds":
-        # With a longest of 1, flash attention would take its path for decoding, which no trial covers.
-        longest = [int(sizes.max(initial=2)) for sizes in (segments.lengths, segments.before + segments.lengths)]
-        blocks = _flex_blocks(segments, locality) if with_blocks else None
-        for tensor in (segments.edges, segments.key_edges, segments.key_places):
+    def of(cls, segments: Segments, locality: Locality, kernel: str) -> "Bounds":
+        starts, key_lengths = np.append(segments.starts, segments.lengths.sum()), np.diff(segments.path_edges)
+        rows = []
+        for run in (*segments.passes, slice(len(key_lengths), None)):
+            # With a longest of 1, flash attention would take its path for decoding, which no trial covers.
+            longest = (sizes[run].max(initial=2) for sizes in (segments.lengths, key_lengths))
+            rows.append([run.start, starts[run.start], segments.path_edges[run.start], *longest])
+        tensors = segments.edges, segments.key_edges, torch.from_numpy(np.array(rows)), segments.key_places
+        for tensor in tensors:
             if tensor is not None:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return cls(segments.edges, segments.key_edges, torch.tensor(longest, device="cpu"), segments.key_places, blocks)
+        if kernel == FLEX:
+            return cls(*tensors, _flex_blocks(segments, locality))
+        return cls(*tensors, (rectangles_of(segments),) if kernel == CPU_FLASH else ())
 
     def to(self, device: torch.device) -> "Bounds":
         """For a layer on another device than the model's input."""
         if device == self.query_edges.device:
             return self
         places = None if self.key_places is None else moved(self.key_places, device)
-        blocks = None if self.blocks is None else tuple(moved(each, device) for each in self.blocks)
-        return Bounds(moved(self.query_edges, device), moved(self.key_edges, device), self.longest, places, blocks)
+        blocks = tuple(moved(each, device) for each in self.blocks)
+        return Bounds(moved(self.query_edges, device), moved(self.key_edges, device), self.passes, places, blocks)
+
+
+class _Pass(NamedTuple):
+    """One call of flash attention: its queries, its keys' places, and its `OFFSETS`."""
+
+    queries: slice
+    key_places: Tensor | None
+    offsets: tuple[Any, ...]
+
+    def keys_from(self, states: Tensor) -> Tensor:
+        return states if self.key_places is None else states.index_select(0, self.key_places)
+
+
+def _passes(query_edges: Tensor, key_edges: Tensor, passes: Tensor, key_places: Tensor | None) -> Iterator[_Pass]:
+    for (first, query, key, *longest), (stop, query_stop, key_stop, *_) in pairwise(passes.tolist()):
+        edges = query_edges[first : stop + 1], key_edges[first : stop + 1]
+        edges = (edges[0] - query, edges[1] - key) if first else edges
+        places = None if key_places is None else key_places[key:key_stop]
+        yield _Pass(slice(query, query_stop), places, (*edges, *longest))
+
+
+def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """`torch.cat`, which would copy a lone part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+
+
+def with_copied_keys(attend: Callable[..., Any], states: Sequence[Tensor], places: Tensor | None) -> Any:
+    """Call `attend` with the keys and values at `places`. It would keep those, so the backward pass calls it again."""
+
+    def run(query: Tensor, key: Tensor, value: Tensor) -> Any:
+        return attend(query, key.index_select(0, places), value.index_select(0, places))  # type: ignore[arg-type]
+
+    return attend(*states) if places is None else checkpoint(run, *states, use_reentrant=False)
 
 
 def is_flash(attn_implementation: str | None) -> bool:
@@ -87,11 +136,14 @@ def is_flash(attn_implementation: str | None) -> bool:
     return "flash" in (attn_implementation or "")
 
 
-def candidates(attention: Attention, dtype: torch.dtype, device: torch.device) -> list[str]:
-    """The names of the kernels that may serve this call, the preferred first."""
+def candidates(attention: Attention, dtype: torch.dtype, device: torch.device, shares: bool) -> list[str]:
+    """The names of the kernels that may serve this call, the preferred first. `shares` says if it has prefixes."""
     names, options = [], attention.options
     if options.get("position_bias") is not None:
         return []
+    if device.type not in kernel_choice.DEVICES:
+        has_more = options.get("softcap") or options.get("dropout") or options.get("s_aux") is not None
+        return [CPU_FLASH] if shares and device.type == "cpu" and not (has_more or any(attention.locality)) else []
     if dtype in (torch.float16, torch.bfloat16) and attention.locality.chunk is None:
         if is_flash(attention.implementation):
             names.append(attention.implementation)
@@ -109,10 +161,8 @@ def _generation(device: torch.device) -> int:
 def run_kernel(name: str, attention: Attention, states: Sequence[Tensor], bounds: Bounds) -> Tensor:
     """Where a segment has more keys than queries, its queries belong to the last of those keys."""
     query, key, value = states
-    if bounds.key_places is not None:
-        key, value = key.index_select(0, bounds.key_places), value.index_select(0, bounds.key_places)
-    if name != FLEX and name not in _VERSIONS:
-        return _transformers_flash(attention, (query, key, value), bounds)
+    if name not in (FLEX, CPU_FLASH, *_VERSIONS):
+        return _transformers_flash(attention, states, bounds)
     options, value_size = attention.options, value.shape[-1]
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
     if name == FLEX:
@@ -125,9 +175,12 @@ def run_kernel(name: str, attention: Attention, states: Sequence[Tensor], bounds
         # Flash attention takes one size for all three, in multiples of 8. Latent attention's values are smaller.
         size = (max(query.shape[-1], value_size) + 7) // 8 * 8
         query, key, value = (_widened(each, size) for each in (query, key, value))
-        offsets = bounds.query_edges, bounds.key_edges, bounds.longest
-        settings = scale, attention.locality.window, options.get("dropout") or 0.0, _VERSIONS[name]
-        output = _flash(query, key, value, options.get("s_aux"), *offsets, *settings)[0]
+        if name == CPU_FLASH:
+            output = TreeAttention.apply(query, key, value, *bounds.blocks, scale)
+        else:
+            offsets = bounds.query_edges, bounds.key_edges, bounds.passes, bounds.key_places
+            settings = scale, attention.locality.window, options.get("dropout") or 0.0, _VERSIONS[name]
+            output = _flash(query, key, value, options.get("s_aux"), *offsets, *settings)[0]
     return output if output.shape[-1] == value_size else output[..., :value_size]
 
 
@@ -179,18 +232,24 @@ def _flash(
     sinks: Tensor | None,
     query_edges: Tensor,
     key_edges: Tensor,
-    longest: Tensor,
+    passes: Tensor,
+    key_places: Tensor | None,
     scale: float,
     window: int | None,
     dropout: float,
     version: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the log-sum-exp of each query's scores, and the random state of the dropout."""
-    offsets = query_edges, key_edges, *longest.tolist()
+    """The output, the log-sum-exp of each query's scores, and the random state of each pass's dropout."""
+    results = []
     with _flash_version(version):
-        output, logsumexp, random_state, *_ = torch.ops.aten._flash_attention_forward(
-            query, key, value, *offsets, dropout, window is None, False, **_flash_options(scale, window)
-        )
+        for each in _passes(query_edges, key_edges, passes, key_places):
+            output, logsumexp, random_state, *_ = torch.ops.aten._flash_attention_forward(
+                *(query[each.queries], each.keys_from(key), each.keys_from(value), *each.offsets),
+                *(dropout, window is None, False),
+                **_flash_options(scale, window),
+            )
+            results.append((output, logsumexp, random_state.view(torch.int64)))
+    output, logsumexp, random_state = map(joined, zip(*results, strict=True), (0, 1, 0))
     if sinks is not None:
         output, logsumexp = _with_sinks(output, logsumexp, sinks)
     return output.contiguous(), logsumexp.contiguous(), random_state
@@ -200,24 +259,36 @@ def _flash(
 def _flash_backward(
     gradient: Tensor,
     saved: list[Tensor],
+    key_places: Tensor | None,
     scale: float,
     window: int | None,
     dropout: float,
     version: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    *tensors, longest, random_state = saved
-    randomness = dropout, window is None, random_state, gradient.new_empty(0)
+    query, key, value, output, logsumexp, query_edges, key_edges, passes, random_states = saved
+    gradient, of_queries = gradient.contiguous(), []
+    # A prefix's keys get a gradient from each branch.
+    totals = [] if key_places is None else [torch.zeros_like(each, dtype=torch.float32) for each in (key, value)]
     with _flash_version(version):
-        query, key, value = torch.ops.aten._flash_attention_backward(
-            gradient.contiguous(), *tensors, *longest.tolist(), *randomness, **_flash_options(scale, window)
-        )
-    return query.contiguous(), key.contiguous(), value.contiguous()
+        for number, each in enumerate(_passes(query_edges, key_edges, passes, key_places)):
+            own, random_state = each.queries, random_states[2 * number : 2 * number + 2].view(torch.uint64)
+            of_query, *of_keys = torch.ops.aten._flash_attention_backward(
+                *(gradient[own], query[own], each.keys_from(key), each.keys_from(value)),
+                *(output[own], logsumexp[:, own].contiguous(), *each.offsets),
+                *(dropout, window is None, random_state, gradient.new_empty(0)),
+                **_flash_options(scale, window),
+            )
+            of_queries.append(of_query)
+            for total in totals:
+                total.index_add_(0, each.key_places, of_keys.pop(0).float())
+    of_key, of_value = (each.to(key.dtype).contiguous() for each in totals or of_keys)
+    return joined(of_queries).contiguous(), of_key, of_value
 
 
 @_flash.register_fake
-def _flash_shapes(query: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    logsumexp = query.new_empty((query.shape[1], query.shape[0]), dtype=torch.float32)
-    return query.new_empty(query.shape), logsumexp, query.new_empty(2, dtype=torch.uint64)
+def _flash_shapes(query: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    logsumexp, passes = query.new_empty((query.shape[1], query.shape[0]), dtype=torch.float32), others[5]
+    return query.new_empty(query.shape), logsumexp, query.new_empty(2 * passes.shape[0] - 2, dtype=torch.int64)
 
 
 @_flash_backward.register_fake
@@ -226,22 +297,23 @@ def _flash_backward_shapes(gradient: Tensor, saved: list[Tensor], *_: Any) -> tu
 
 
 def _save_for_flash_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    query, key, value, sinks, query_edges, key_edges, longest, *ctx.settings = inputs
+    query, key, value, sinks, query_edges, key_edges, passes, key_places, *ctx.settings = inputs
     attended, logsumexp, random_state = output
     ctx.mark_non_differentiable(logsumexp, random_state)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(sinks, query, key, value, attended, logsumexp, query_edges, key_edges, longest, random_state)
+    offsets = query_edges, key_edges, passes
+    ctx.save_for_backward(sinks, key_places, query, key, value, attended, logsumexp, *offsets, random_state)
 
 
 def _flash_gradients(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     """The kernel recomputes the probabilities from the log-sum-exp. One that includes the sinks makes it exact."""
-    sinks, *saved = ctx.saved_tensors
-    of_states, of_sinks = _flash_backward(gradient, saved, *ctx.settings), None
+    sinks, key_places, *saved = ctx.saved_tensors
+    of_states, of_sinks = _flash_backward(gradient, saved, key_places, *ctx.settings), None
     if ctx.needs_input_grad[3]:
         output, logsumexp = saved[3:5]
         probabilities = (sinks.float()[:, None] - logsumexp).exp()
         of_sinks = -(probabilities * (gradient.float() * output).sum(-1).T).sum(1).to(sinks.dtype)
-    return *of_states, of_sinks, *[None] * 7
+    return *of_states, of_sinks, *[None] * 8
 
 
 _flash.register_autograd(_flash_gradients, setup_context=_save_for_flash_gradients)
@@ -251,40 +323,39 @@ _flash.register_autograd(_flash_gradients, setup_context=_save_for_flash_gradien
 
 
 def _flex_blocks(segments: Segments, locality: Locality) -> tuple[Tensor, ...]:
-    """The first and the last key that each query sees, and then the eight tensors of a `BlockMask`.
+    """Three numbers for each token, and then the eight tensors of a `BlockMask`.
 
-    They are worked out on the host from the segments. `create_block_mask` would test every pair of query and key.
+    The numbers are those of `PrefixTree.preorder`: that of the first key that the token sees, its own, and its end.
+    All is worked out on the host from the segments. `create_block_mask` would test every pair of query and key.
     """
-    key_lengths = segments.before + segments.lengths
+    numbers, ends = segments.tree.preorder()
     positions = expand_ranges(segments.before, segments.lengths)
-    last = np.repeat(np.cumsum(key_lengths) - key_lengths, segments.lengths) + positions
     behind = positions % locality.chunk if locality.chunk else positions
-    first = last - (np.minimum(behind, locality.window - 1) if locality.window else behind)
-    # The rows that fill the last block see no key.
-    fill, keys = (0, -len(last) % _FLEX_BLOCK), int(key_lengths.sum())
-    first, last = np.pad(first, fill, constant_values=keys), np.pad(last, fill, constant_values=-1)
-    firsts, lasts = first.reshape(-1, _FLEX_BLOCK, 1), last.reshape(-1, _FLEX_BLOCK, 1)
-    starts = np.arange(0, keys, _FLEX_BLOCK)
-    touched = (firsts.min(1) < starts + _FLEX_BLOCK) & (starts <= lasts.max(1))
-    full = (firsts.max(1) <= starts) & (starts + _FLEX_BLOCK - 1 <= lasts.min(1))
-    arrays = [first, last]
+    behind = np.minimum(behind, locality.window - 1) if locality.window else behind
+    first = numbers[segments.paths[np.repeat(segments.path_edges[:-1], segments.lengths) + positions - behind]]
+    fill = -len(numbers) % _FLEX_BLOCK
+    arrays = [np.pad(each, (0, fill), "edge") for each in (first, numbers, ends)]
+    firsts, own, ends = (each.reshape(-1, _FLEX_BLOCK) for each in arrays)
+    # Blocks of queries go down, and blocks of keys across.
+    lowest, highest = own.min(1, keepdims=True), own.max(1, keepdims=True)
+    touched = (firsts.min(1, keepdims=True) <= highest.T) & (highest >= lowest.T) & (lowest < ends.max(1))
+    full = (firsts.max(1, keepdims=True) <= lowest.T) & (lowest >= highest.T) & (highest < ends.min(1))
+    if fill:
+        full[-1] = full[:, -1] = False
     for chosen in (touched & ~full, full, (touched & ~full).T, full.T):
         arrays += [chosen.sum(1)[None, None], np.argsort(~chosen, axis=1, kind="stable")[None, None]]
-    tensors = tuple(upload(np.ascontiguousarray(array, np.int32), segments.device) for array in arrays)
-    if segments.prefixes is not None:  # the number of keys changes from one micro-batch to the next
-        for number, dim in ((3, 3), (5, 3), (6, 2), (7, 2), (8, 2), (9, 2)):
-            torch._dynamo.maybe_mark_dynamic(tensors[number], dim)
-    return tensors
+    return tuple(upload(np.ascontiguousarray(array, np.int32), segments.device) for array in arrays)
 
 
 def _flex(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, blocks: Any, scale: float, softcap: float | None
 ) -> Tensor:
     """From states of [1, heads, tokens, size] to an output of [tokens, heads, size]."""
-    first, last, *lists = blocks
+    first, numbers, ends, *lists = blocks
 
     def sees(batch: Tensor, head: Tensor, query_place: Tensor, key_place: Tensor) -> Tensor:
-        return (first[query_place] <= key_place) & (key_place <= last[query_place])
+        own, other = numbers[query_place], numbers[key_place]
+        return (first[query_place] <= other) & (other <= own) & (own < ends[key_place])
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, query_place: Tensor, key_place: Tensor) -> Tensor:
         return torch.tanh(score / softcap) * softcap  # type: ignore[operator]
@@ -324,11 +395,19 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
 @torch._disable_dynamo
 def _transformers_flash(attention: Attention, states: Sequence[Tensor], bounds: Bounds) -> Tensor:
     """The flash attention package that the model was loaded with."""
+    outputs, (query, key, value) = [], states
+    for each in _passes(*bounds[:4]):
+        attend = partial(_call_package, attention, each.offsets)
+        outputs.append(with_copied_keys(attend, (query[each.queries], key, value), each.key_places))
+    return joined(outputs)
+
+
+def _call_package(attention: Attention, offsets: Sequence[Any], *states: Tensor) -> Tensor:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     module, name = attention.module, attention.implementation
-    offsets = dict(zip(OFFSETS, (bounds.query_edges, bounds.key_edges, *bounds.longest.tolist()), strict=True))
-    options = {**attention.options, **offsets, "sliding_window": attention.locality.window}
+    options = {**attention.options, **dict(zip(OFFSETS, offsets, strict=True))}
+    options["sliding_window"] = attention.locality.window
     # transformers loads the kernel that the config names.
     ours, module.config._attn_implementation_internal = module.config._attn_implementation, name
     try:

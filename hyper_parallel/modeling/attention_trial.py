@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.distributed_data.device import upload
-from hyper_parallel.modeling.attention_kernels import FLEX, Attention, Bounds, run_kernel
+from hyper_parallel.modeling.attention_kernels import Attention, Bounds, run_kernel
 from hyper_parallel.modeling.kernel_choice import TOLERANCE, WrongResult, compare
 from hyper_parallel.modeling.segments import Segments
 
@@ -123,7 +123,7 @@ class _Trial:
         return {**self._attention.options, "dropout": dropout} | ({"s_aux": inputs[3]} if inputs[3:] else {})
 
     def _by_kernel(self, case: _Case, inputs: Sequence[Tensor], dropout: float = 0.0) -> Tensor:
-        bounds = Bounds.of(case.segments, self._attention.locality, with_blocks=self._name == FLEX)
+        bounds = Bounds.of(case.segments, self._attention.locality, self._name)
         attention = self._attention._replace(options=self._options(inputs, dropout))
         return run_kernel(self._name, attention, inputs[:3], bounds)
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from hyper_parallel.data.logger import warn_once
 
-# Where kernels are tried. On other devices the plain code runs.
+# Where the GPU's kernels are tried, and a layer without one is warned of.
 DEVICES = {"cuda"}
 # The relative error that a trial allows. With the CPU's flash kernel, bfloat16 gives less than 0.01.
 TOLERANCE = 0.05
@@ -68,7 +68,7 @@ def choose(
     """
     if (choice := choice_of(layer, kind)) is not None:
         return choice
-    kernel, faults = _first_to_pass(kernels() if device.type in DEVICES else (), trial, device)
+    kernel, faults = _first_to_pass(kernels(), trial, device)
     choice = Choice(kernel, (kernel or plain) + (f" ({'; '.join(faults)})" if faults else ""))
     if kernel is None and device.type in DEVICES:
         warn_once(f"{type(layer).__name__} has no fused kernel, and runs more slowly as {choice.description}.{advice}")
@@ -113,10 +113,10 @@ def summary_of(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
 
 
-def compare(found: torch.Tensor, expected: torch.Tensor, what: str) -> None:
+def compare(found: torch.Tensor, expected: torch.Tensor, what: str, tolerance: float = TOLERANCE) -> None:
     """Raise `WrongResult` unless they are equal but for rounding."""
     found, expected = found.float(), expected.float()
-    if found.shape != expected.shape or not (found - expected).norm() <= TOLERANCE * expected.norm():
+    if found.shape != expected.shape or not (found - expected).norm() <= tolerance * expected.norm():
         raise WrongResult(f"{what} other than the plain code's")
 
 

@@ -47,6 +47,13 @@ def _is_sharded(model: torch.nn.Module) -> bool:
     return gathers_weights(model) or any(hasattr(weight, "device_mesh") for weight in model.parameters())
 
 
+def _outermost(module: torch.nn.Module, kinds: tuple[type, ...]) -> list[torch.nn.Module]:
+    """The modules of these classes that lie in no other such module, which has kept the samples apart for them."""
+    if isinstance(module, kinds):
+        return [module]
+    return [found for child in module.children() for found in _outermost(child, kinds)]
+
+
 def _call_layer(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
@@ -87,10 +94,8 @@ class PackedForward:
         self.inner = language_model(model)
         self.configs = text_configs(self.inner)
         self.request: LogprobsRequest | None = None
-        self._sequence_layers, self._rotaries = (
-            [ForwardPatch.on(module) for module in model.modules() if isinstance(module, kinds)]
-            for kinds in (form.sequence_layers, form.rotaries)
-        )
+        self._sequence_layers = list(map(ForwardPatch.on, _outermost(model, form.sequence_layers)))
+        self._rotaries = list(map(ForwardPatch.on, _outermost(model, form.rotaries)))
         self._trains = self._is_paused = False
         self._setup = _Setup()
         self._compiled_layers: list[ForwardPatch] = []

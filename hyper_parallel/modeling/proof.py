@@ -32,7 +32,8 @@ from hyper_parallel.modeling.sequence_layers import is_per_token
 _LENGTHS = ((9, 8, 6), (3, 17, 3))
 _SHAPE = (2, 23)
 _WATCHED = ((0, 17, 23), (0, 9, 17), (1, 3, 20))
-_SHARED_TOKENS = 7
+# Where the last watched sample lies in a row that it shares: behind another sample, and as a branch of a branch.
+_SHARED_PLACES = (*range(2, 9), *range(11, 16), *range(18, 23))
 _MOST_LEAKING_CLASSES = 4
 _FAR_POSITION = 1 << 24
 
@@ -259,15 +260,16 @@ class FormProof:
         return _watched(logits[:, -_SHAPE[1] :]), trace
 
     def _can_share(self, form: Form) -> bool:
-        """Whether a sample gives the same when it shares its prefix with another, whose tokens lie in between."""
-        if form != Form("samples"):
+        """Whether a sample gives the same when it shares its prefixes with others, whose tokens lie in between."""
+        # Under a rotary embedding that follows a sample's length, a prefix is not the same in each of its samples.
+        if form.kind != "samples" or form.rotaries:
             return False
         row, start, stop = _WATCHED[-1]
-        own, other = self._batches[0]["input_ids"][row, start:stop], self._batches[1]["input_ids"][0]
-        branch = _SHAPE[1] - len(own) + _SHARED_TOKENS
-        ids, positions, parents = other.clone(), torch.arange(_SHAPE[1]), torch.arange(_SHAPE[1]) - 1
-        places = torch.cat([positions[:_SHARED_TOKENS], positions[branch:]])
-        ids[places], positions[places], parents[branch] = own, torch.arange(len(own)), _SHARED_TOKENS - 1
+        own, ids = self._batches[0]["input_ids"][row, start:stop], self._batches[1]["input_ids"][0].clone()
+        places, positions, parents = torch.tensor(_SHARED_PLACES), torch.zeros_like(ids), torch.arange(len(ids)) - 1
+        ids[places], parents[places[0]], parents[places[1:]] = own, -1, places[:-1]
+        for place, parent in enumerate(parents.tolist()):
+            positions[place] = 0 if parent < 0 else positions[parent] + 1
         packed_forward = PackedForward(self.probe, form._replace(shares=True), watches=True, fused=False)
         try:
             output = self.probe(input_ids=ids[None], position_ids=positions[None], prefix_parents=parents[None])

@@ -6,6 +6,7 @@ All of it is worked out on the host, from the CPU copies of the inputs, so that 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.metadata import expand_ranges
 from hyper_parallel.distributed_data.device import on_host, upload
+from hyper_parallel.modeling.prefix_tree import PrefixTree
 
 Value = TypeVar("Value")
 # The names under which transformers takes the bounds of packed samples.
@@ -37,7 +39,7 @@ def _array(tensor: torch.Tensor) -> np.ndarray:
     return on_host(tensor).numpy()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Segments:
     """Consecutive ranges of tokens that cover `shape` = (rows, width). Each is a sample, a part of one, or padding.
 
@@ -87,6 +89,35 @@ class Segments:
         """The length of each segment's prefix."""
         return np.zeros_like(self.lengths) if self.prefixes is None else np.array(list(map(len, self.prefixes)))
 
+    @cached_property
+    def paths(self) -> np.ndarray:
+        """For each segment in turn, the flat places of its prefix and then its own. They are the keys that it sees."""
+        if self.prefixes is None:
+            return np.arange(self.lengths.sum())
+        ranges = zip(self.prefixes, self.starts, self.starts + self.lengths, strict=True)
+        return np.concatenate([part for prefix, start, stop in ranges for part in (prefix, np.arange(start, stop))])
+
+    @cached_property
+    def path_edges(self) -> np.ndarray:
+        """Where each segment's part of `paths` starts, and then their length."""
+        return np.append(0, np.cumsum(self.before + self.lengths))
+
+    @cached_property
+    def passes(self) -> list[slice]:
+        """Runs of segments whose paths together are no longer than the micro-batch.
+
+        A kernel that needs each segment's keys side by side gets copies of one run's at a time.
+        """
+        firsts, tokens = [0], self.lengths.sum()
+        while firsts[-1] < len(self.lengths):
+            firsts.append(int(np.searchsorted(self.path_edges, self.path_edges[firsts[-1]] + tokens, "right")) - 1)
+        return [slice(*pair) for pair in pairwise(firsts)]
+
+    @cached_property
+    def tree(self) -> PrefixTree:
+        predecessors = [prefix[-1] if len(prefix) else -1 for prefix in self.prefixes or [()] * len(self.lengths)]
+        return PrefixTree.of(self.starts, np.array(predecessors), int(self.lengths.sum()))
+
     @computed_once
     def edges(self) -> torch.Tensor:
         """The flat place where each segment starts, and then the number of tokens: `cu_seq_lens_q`."""
@@ -94,7 +125,7 @@ class Segments:
 
     @computed_once
     def key_edges(self) -> torch.Tensor:
-        """The same for the keys that `keys_from` gives: `cu_seq_lens_k`."""
+        """The same for `paths`: `cu_seq_lens_k`."""
         return self.edges if self.prefixes is None else _edges_of(self.before + self.lengths, self.device)
 
     @computed_once
@@ -104,16 +135,8 @@ class Segments:
 
     @computed_once
     def key_places(self) -> torch.Tensor | None:
-        """For each segment in turn, the flat places of its prefix and then its own. None if there are no prefixes."""
-        if self.prefixes is None:
-            return None
-        ranges = zip(self.prefixes, self.starts, self.starts + self.lengths, strict=True)
-        parts = [part for prefix, start, stop in ranges for part in (prefix, np.arange(start, stop))]
-        return upload(np.concatenate(parts), self.device)
-
-    def keys_from(self, states: torch.Tensor) -> torch.Tensor:
-        """The rows of `states`, which is [tokens, ...], at `key_places`."""
-        return states if self.key_places is None else states.index_select(0, moved(self.key_places, states.device))
+        """`paths` on the device. None if there are no prefixes."""
+        return None if self.prefixes is None else upload(self.paths, self.device)
 
     @property
     def are_packed(self) -> bool:
@@ -129,13 +152,17 @@ class Segments:
 
     @computed_once
     def grouped_by_length(self) -> "SampleRows":
-        groups: list[list[int]] = []
-        for number in np.argsort(-self.lengths, kind="stable").tolist():
-            if not self.padding[number]:
-                if not groups or self.lengths[number] < _SIMILAR_LENGTH * self.lengths[groups[-1][0]]:
-                    groups.append([])
-                groups[-1].append(number)
-        return SampleRows(self, list(map(np.array, groups)))
+        return SampleRows(self, group_by_length(np.flatnonzero(~self.padding), self.before + self.lengths))
+
+
+def group_by_length(numbers: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+    """These indices of `lengths`, in groups that may share a padded call, the longest first."""
+    groups: list[list[int]] = []
+    for number in numbers[np.argsort(-lengths[numbers], kind="stable")].tolist():
+        if not groups or lengths[number] < _SIMILAR_LENGTH * lengths[groups[-1][0]]:
+            groups.append([])
+        groups[-1].append(number)
+    return list(map(np.array, groups))
 
 
 def _edges_of(lengths: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -170,16 +197,22 @@ def _sample_beginnings(inputs: Mapping[str, Any], rows: int, width: int) -> np.n
 
 
 class SampleRows:
-    """Groups of segments. Each group is a batch with one segment in each row, filled by repeating its last token."""
+    """Groups of segments. Each group is a batch with one segment in each row, filled by repeating its last token.
+
+    A segment comes behind a copy of its prefix, so each row is a whole sample. The results for that copy are dropped.
+    """
 
     def __init__(self, whole: Segments, groups: Sequence[np.ndarray]) -> None:
         self.whole, self.groups = whole, []
         taken, real = [], []
         for numbers in groups:
-            lengths = whole.lengths[numbers]
+            lengths = (whole.before + whole.lengths)[numbers]
             width = int(lengths.max())
-            taken.append((whole.starts[numbers, None] + np.minimum(np.arange(width), lengths[:, None] - 1)).ravel())
-            real.append((np.arange(width) < lengths[:, None]).ravel())
+            columns = np.arange(width)
+            taken.append(
+                whole.paths[whole.path_edges[numbers, None] + np.minimum(columns, lengths[:, None] - 1)].ravel()
+            )
+            real.append(((whole.before[numbers, None] <= columns) & (columns < lengths[:, None])).ravel())
             sizes, padding = np.stack([lengths, width - lengths], 1).ravel(), np.tile([False, True], len(numbers))
             self.groups.append(Segments((len(numbers), width), sizes[sizes > 0], padding[sizes > 0], whole.device))
         order = np.concatenate(groups)

@@ -1,4 +1,8 @@
-"""Runs layers that mix tokens along a row, such as convolutions and recurrences, so that they keep samples apart."""
+"""Runs layers that mix tokens along a row, such as convolutions and recurrences, so that they keep samples apart.
+
+Such a layer is always right on rows of one whole sample each, for which a tree of shared prefixes is unfolded. Two
+faster ways are used where a trial shows that they give the same: offsets, and on a tree, carrying the state.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,18 +14,25 @@ import torch
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from hyper_parallel.distributed_data.device import on_host, upload
+from hyper_parallel.modeling import kernel_choice
 from hyper_parallel.modeling.attention import SampleMask
-from hyper_parallel.modeling.kernel_choice import autocast_type, choose, compare
+from hyper_parallel.modeling.carried_state import carrying_state, kernels_of
+from hyper_parallel.modeling.kernel_choice import TOLERANCE, autocast_type, choose, compare
 from hyper_parallel.modeling.patch import gathers_weights
 from hyper_parallel.modeling.probe_model import make_probe_layer
 from hyper_parallel.modeling.segments import SampleRows, Segments, moved
 
 _BY_OFFSETS = "its own kernels with cu_seqlens and seq_idx"
+_BY_CARRYING = "its own kernels, with the state carried from a prefix to its branches"
 _ADVICE = " Gated delta rules, Mamba-2 and convolutions have one in the extra hyper-parallel[hybrid]."
 # In the trial, a short sample follows each long one, whose larger values would swamp it if they leaked. The longest
 # spans two of Mamba's chunks.
 _TRIAL_LENGTHS = np.array([300, 3, 70, 2, 21, 1])
 _TRIAL_GAINS = np.array([8.0, 1.0] * 3)
+# As a tree, they have a prefix that is shorter than a convolution, a branch of a branch, and a node that gets padded.
+_TRIAL_PREFIXES = [np.r_[:0], np.r_[:263], np.r_[:0], np.r_[303:304], np.r_[:263, 300:302], np.r_[303:363]]
+# The relative error that a trial allows in float32 on the CPU, whose kernels round nothing more coarsely.
+_EXACT_TOLERANCE = 1e-3
 
 
 def is_per_token(value: Any, shape: tuple[int, int]) -> bool:
@@ -33,15 +44,15 @@ def is_per_token(value: Any, shape: tuple[int, int]) -> bool:
 def run_by_sample(
     layer: torch.nn.Module, segments: Segments, fused: bool, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """Run the layer once with the samples' offsets if it is proven to follow them, and otherwise on padded rows.
+    """Run the layer once in a way that has passed its trial, and otherwise on padded rows.
 
-    fused: whether the offsets may be tried.
+    fused: whether such a way may be tried.
     """
     leaves, structure = tree_flatten((args, kwargs))
     if not any(is_per_token(leaf, segments.shape) for leaf in leaves):
         return forward(*args, **kwargs)
-    if fused and _follows_offsets(layer, segments, leaves, structure):
-        return _by_offsets(layer, forward, segments, leaves, structure)
+    if fused and (way := _choose_way(layer, segments, leaves, structure)) is not None:
+        return _WAYS[way](layer, forward, segments, leaves, structure)
     # If each call is a collective, all ranks must make as many, whatever samples they have.
     rows = segments.in_one_group if gathers_weights(layer) else segments.grouped_by_length
     return _in_rows(forward, rows, leaves, structure)
@@ -71,33 +82,56 @@ def _by_offsets(
     return tree_map(lambda leaf: leaf[0].unflatten(0, segments.shape) if is_per_token(leaf, one_row) else leaf, output)
 
 
-def _follows_offsets(layer: torch.nn.Module, segments: Segments, leaves: list[Any], structure: TreeSpec) -> bool:
+def _by_carrying(
+    layer: torch.nn.Module, forward: Callable[..., Any], segments: Segments, leaves: list[Any], structure: TreeSpec
+) -> Any:
+    args, kwargs = tree_unflatten(leaves, structure)
+    with carrying_state(layer, segments):
+        return forward(*args, **kwargs)
+
+
+_WAYS = {_BY_OFFSETS: _by_offsets, _BY_CARRYING: _by_carrying}
+
+
+def _choose_way(layer: torch.nn.Module, segments: Segments, leaves: list[Any], structure: TreeSpec) -> str | None:
     tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
     hidden = next(leaf for leaf in tensors if is_per_token(leaf, segments.shape))
     # A layer that takes a mask of attention is no recurrence, and that mask does not fit the flattened row.
     has_mask = any(isinstance(leaf, SampleMask) for leaf in leaves) or any(leaf.ndim == 4 for leaf in tensors)
-    device = hidden.device
-    choice = choose(
+    device, shares = hidden.device, segments.prefixes is not None
+    # A checkpoint inside the layer would run it again after its kernels have been given back.
+    has_checkpoint = bool(getattr(layer, "gradient_checkpointing", False))
+
+    def ways() -> list[str]:
+        if shares:
+            return [_BY_CARRYING] if kernels_of(layer) and not has_checkpoint else []
+        return [_BY_OFFSETS] if _offset_names(layer) and device.type in kernel_choice.DEVICES else []
+
+    return choose(
         layer,
-        (str(device), hidden.dtype, autocast_type(device), layer.training, has_mask),
+        (str(device), hidden.dtype, autocast_type(device), layer.training, has_mask, shares, shares and has_checkpoint),
         device,
-        kernels=lambda: [_BY_OFFSETS] if _offset_names(layer) and not has_mask else [],
-        trial=partial(_try_offsets, layer, segments.shape, leaves, structure),
-        plain="padded rows of one sample each",
-        advice="" if has_mask else _ADVICE,
-    )
-    return choice.kernel is not None
+        kernels=lambda: [] if has_mask else ways(),
+        trial=partial(_try_way, layer, segments.shape, leaves, structure),
+        plain="padded rows of one sample each" + ", with its prefix" * shares,
+        advice="" if has_mask or shares else _ADVICE,
+    ).kernel
 
 
-def _try_offsets(
-    layer: torch.nn.Module, shape: tuple[int, int], like: Sequence[Any], structure: TreeSpec, _: str
+def _try_way(
+    layer: torch.nn.Module, shape: tuple[int, int], like: Sequence[Any], structure: TreeSpec, way: str
 ) -> None:
-    """Compare offsets with padded rows. It runs a probe, as the layer's weights may be sharded or hide a leak."""
+    """Compare a way with padded rows. It runs a probe, as the layer's weights may be sharded or hide a leak."""
     hidden = next(leaf for leaf in like if is_per_token(leaf, shape) and leaf.is_floating_point())
-    device, tokens = hidden.device, int(_TRIAL_LENGTHS.sum())
-    segments = Segments((1, tokens), _TRIAL_LENGTHS, _TRIAL_LENGTHS < 0, device)
+    device, tokens, carries = hidden.device, int(_TRIAL_LENGTHS.sum()), way == _BY_CARRYING
+    segments = Segments((1, tokens), _TRIAL_LENGTHS, _TRIAL_LENGTHS < 0, device, _TRIAL_PREFIXES if carries else None)
     gains = upload(np.repeat(_TRIAL_GAINS, _TRIAL_LENGTHS).astype(np.float32), device)
     probe = make_probe_layer(layer, device).to(hidden.dtype).train(layer.training)
+    for module in probe.modules():
+        if isinstance(module, torch.nn.Dropout):  # an adapter's, which would make any two calls differ
+            module.eval()
+        if carries and "A_log" in module._parameters:  # or the state would fade within a token, and not be missed
+            module.A_log = torch.nn.Parameter(module.get_parameter("A_log") - 5)
     generator = torch.Generator(device).manual_seed(0)
 
     def random(size: Sequence[int]) -> torch.Tensor:
@@ -111,21 +145,27 @@ def _try_offsets(
     found, expected = (
         next(leaf for leaf in tree_leaves(output) if is_per_token(leaf, segments.shape))
         for output in (
-            _by_offsets(probe, probe, segments, leaves, structure),
+            _WAYS[way](probe, probe, segments, leaves, structure),
             _in_rows(probe, segments.grouped_by_length, leaves, structure),
         )
     )
-    direction = random(expected.shape).to(expected.dtype)
-    found_gradients, expected_gradients = (
-        torch.autograd.grad(output, [states, *weights], direction, materialize_grads=True)
-        for output in (found, expected)
-    )
+    is_exact = device.type == "cpu" and (autocast_type(device) or hidden.dtype).itemsize >= 4
+    check = partial(compare, tolerance=_EXACT_TOLERANCE if is_exact else TOLERANCE)
     for chosen in (gains > 1, gains == 1):
-        compare(found[0, chosen], expected[0, chosen], "outputs")
-        compare(found_gradients[0][0, chosen], expected_gradients[0][0, chosen], "gradients")
-    if weights:
-        joined = (torch.cat([each.flatten() for each in own[1:]]) for own in (found_gradients, expected_gradients))
-        compare(next(joined), next(joined), "gradients")
+        check(found[0, chosen], expected[0, chosen], "outputs")
+    everywhere = random(expected.shape).to(expected.dtype)
+    # In the second, the long samples get only the gradient that comes back from their short branches.
+    in_branches = (everywhere.movedim(1, -1) * (gains == 1)).movedim(-1, 1)
+    for direction in [everywhere, in_branches] if carries else [everywhere]:
+        found_gradients, expected_gradients = (
+            torch.autograd.grad(output, [states, *weights], direction, retain_graph=True, materialize_grads=True)
+            for output in (found, expected)
+        )
+        for chosen in (gains > 1, gains == 1):
+            check(found_gradients[0][0, chosen], expected_gradients[0][0, chosen], "gradients")
+        if weights:
+            joined = (torch.cat([each.flatten() for each in own[1:]]) for own in (found_gradients, expected_gradients))
+            check(next(joined), next(joined), "gradients")
 
 
 def _in_rows(forward: Callable[..., Any], rows: SampleRows, leaves: list[Any], structure: TreeSpec) -> Any:

@@ -135,21 +135,33 @@ def causal_conv1d_fn(plain, x, weight, bias=None, seq_idx=None, activation=None)
 
 
 def chunk_gated_delta_rule(
-    plain, q, k, v, g, beta, use_qk_l2norm_in_kernel=False, cu_seqlens=None, cu_seqlens_cpu=None
-):
-    assert cu_seqlens is None or (len(q) == 1 and cu_seqlens_cpu.equal(cu_seqlens))
+    plain, q, k, v, g, beta, initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=False,
+    cu_seqlens=None, cu_seqlens_cpu=None,
+):  # fmt: skip
+    if cu_seqlens is None:
+        assert initial_state is None or (initial_state.dtype, len(initial_state)) == (torch.float32, len(q))
+        options = {"initial_state": initial_state, "output_final_state": output_final_state}
+        output, state = plain(q, k, v, g, beta, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, **options)
+        return output, state if state is None else state.float()
+    assert len(q) == 1 and cu_seqlens_cpu.equal(cu_seqlens)
     parts = [
         plain(*(each[:, start:stop] for each in (q, k, v, g, beta)), use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)[0]
-        for start, stop in pairwise([0, None] if cu_seqlens is None else cu_seqlens.tolist())
+        for start, stop in pairwise(cu_seqlens.tolist())
     ]
     return torch.cat(parts, 1), None
 
 
-def mamba_chunk_scan_combined(plain, x, dt, A, B, C, chunk_size, D=None, dt_bias=None, seq_idx=None, dt_softplus=False):
-    options = {"chunk_size": chunk_size, "D": D, "dt_bias": dt_bias, "dt_softplus": dt_softplus}
+def mamba_chunk_scan_combined(
+    plain, x, dt, A, B, C, chunk_size, D=None, dt_bias=None, initial_states=None, seq_idx=None, dt_softplus=False,
+    dt_limit=(0.0, torch.inf), return_final_states=False,
+):  # fmt: skip
+    options = {"chunk_size": chunk_size, "D": D, "dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_limit": dt_limit}
+    if seq_idx is None:
+        assert initial_states is None or initial_states.shape == (len(x), *x.shape[2:], B.shape[3])
+        return plain(x, dt, A, B, C, initial_states=initial_states, return_final_states=return_final_states, **options)
     parts = [
         plain(x[:, start:stop], dt[:, start:stop], A, B[:, start:stop], C[:, start:stop], **options)
-        for start, stop in pairwise([0, None] if seq_idx is None else _edges(seq_idx))
+        for start, stop in pairwise(_edges(seq_idx))
     ]
     return torch.cat(parts, 1)
 

@@ -38,7 +38,7 @@ from tests.modeling.families import (
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 FLASH, FLEX, LOOP = "torch's flash attention", "FlexAttention", "a loop over samples"
-OFFSETS, ROWS = "its own kernels", "padded rows"
+OFFSETS, CARRIED, ROWS = "its own kernels with", "its own kernels, with the state carried", "padded rows"
 # One sample is longer than a kernel's tile. The last row is all padding.
 LENGTHS, WIDTH = ((140, 7, 13), (6, 19, 2, 1, 60), ()), 160
 # Every token takes every expert, since rounding could tip a router's choice. Triton kernels need sizes of 16 or more.
@@ -135,6 +135,7 @@ def test_the_packed_and_the_shared_gradient_in_bf16_are_those_of_the_samples_alo
     assert distance(packed_gradient(model), expected[0]) < ROUNDING
     assert_kernels(model, FAMILIES[family][1])
     assert distance(packed_gradient(model, shared=True), expected[1]) < ROUNDING
+    assert any(CARRIED in line for line in describe_kernels(model)) == (OFFSETS in FAMILIES[family][1])
 
 
 @pytest.mark.exhaustive
@@ -357,7 +358,7 @@ def test_a_layer_with_one_kernel_that_ignores_the_offsets_gets_padded_rows(flash
     expected, model = expected_gradient(family), model_of(family)
     cpu_kernels.install_sequence_kernels(monkeypatch, model, ignoring=[kernel])
     assert distance(packed_gradient(model), expected) < ROUNDING
-    assert_kernels(model, [f"{ROWS} of one sample each ({OFFSETS} with cu_seqlens and seq_idx gave", FLASH])
+    assert_kernels(model, [f"{ROWS} of one sample each ({OFFSETS} cu_seqlens and seq_idx gave", FLASH])
 
 
 def test_a_hybrid_without_its_packages_gets_padded_rows_and_is_told_of_the_extra(flash, logged):
@@ -368,25 +369,32 @@ def test_a_hybrid_without_its_packages_gets_padded_rows_and_is_told_of_the_extra
     assert sum("hyper-parallel[hybrid]" in message for message in logged) == 1
 
 
-PREFIXES = [np.arange(0), np.arange(350), np.arange(0), np.arange(3)]
+# The last segment goes on from the second, so the tree is not laid out depth first.
+PREFIXES = [np.r_[:0], np.r_[:350], np.r_[:0], np.r_[:350, 520:523]]
 SHARING_SEGMENTS = Segments((1, 1000), np.array([520, 290, 1, 189]), np.zeros(4, bool), torch.device("cpu"), PREFIXES)
+
+
+def seen_keys(segments, window=None, chunk=None):
+    """For each query, which tokens it sees."""
+    allowed = torch.zeros(2 * segments.shape[1:], dtype=torch.bool)
+    for prefix, start, length in zip(segments.prefixes, segments.starts, segments.lengths, strict=True):
+        path = np.r_[prefix, start : start + length]
+        for position in range(len(prefix), len(path)):
+            first = max(position - window + 1, 0) if window else position - position % chunk if chunk else 0
+            allowed[path[position], path[first : position + 1]] = True
+    return allowed
 
 
 @pytest.mark.parametrize("locality", [{}, {"window": 200}, {"chunk": 300}])
 def test_the_blocks_for_flex_attention_cover_what_each_query_sees(locality):
-    segments = SHARING_SEGMENTS
-    bounds = attention_kernels.Bounds.of(segments, attention_kernels.Locality(**locality), with_blocks=True)
-    allowed = cpu_kernels.allowed_pairs(segments.edges, segments.key_edges, locality.get("window", 0) - 1)
-    if "chunk" in locality:
-        chunks = torch.cat([torch.arange(size) for size in segments.key_edges.diff()]) // locality["chunk"]
-        allowed &= chunks == chunks[bounds.blocks[1][:1000], None]
-    first, last, *lists = bounds.blocks
-    keys = torch.arange(allowed.shape[1])
-    assert allowed.equal((first[:1000, None] <= keys) & (keys <= last[:1000, None]))
+    bounds = attention_kernels.Bounds.of(SHARING_SEGMENTS, attention_kernels.Locality(**locality), FLEX)
+    allowed, lists = seen_keys(SHARING_SEGMENTS, **locality), bounds.blocks[3:]
+    first, own, ends = (each[:1000] for each in bounds.blocks[:3])
+    assert allowed.equal((first[:, None] <= own) & (own <= own[:, None]) & (own[:, None] < ends))
     expected = create_block_mask(lambda b, h, query, key: allowed[query, key], None, None, *allowed.shape, device="cpu")
     found = BlockMask(allowed.shape, *lists, BLOCK_SIZE=(128, 128), mask_mod=None)
     # A block of queries from two segments may also get the blocks of keys between theirs.
-    assert (found.to_dense() - expected.to_dense()).min() >= 0 and found.sparsity() > expected.sparsity() - 3
+    assert (found.to_dense() - expected.to_dense()).min() >= 0 and found.sparsity() > expected.sparsity() - 7
     assert found.full_kv_indices.equal(expected.full_kv_indices)
     assert found.full_kv_num_blocks.equal(expected.full_kv_num_blocks)
     transposed = BlockMask.from_kv_blocks(*lists[:4])
@@ -497,11 +505,11 @@ def test_inductors_flex_attention_follows_the_blocks(monkeypatch):
     torch.compiler.reset()
     locality, options = attention_kernels.Locality(window=300), {"softcap": 2.0, "scaling": 0.5}
     segments, states = SHARING_SEGMENTS, [torch.randn(1000, heads, 16) for heads in (4, 2, 2)]
-    bounds = attention_kernels.Bounds.of(segments, locality, with_blocks=True)
+    bounds = attention_kernels.Bounds.of(segments, locality, FLEX)
     call = attention_kernels.Attention(None, "eager", locality, options)
-    key, value = (segments.keys_from(each).repeat_interleave(2, 1) for each in states[1:])
+    key, value = (each.repeat_interleave(2, 1) for each in states[1:])
     scores = (torch.einsum("qhd,khd->hqk", states[0], key) * 0.5 / 2).tanh() * 2
-    scores.masked_fill_(~cpu_kernels.allowed_pairs(segments.edges, segments.key_edges, 299), -torch.inf)
+    scores.masked_fill_(~seen_keys(segments, window=300), -torch.inf)
     expected = torch.einsum("hqk,khd->qhd", scores.softmax(2), value)
     assert distance(attention_kernels.run_kernel(FLEX, call, states, bounds), expected) < 1e-4
 

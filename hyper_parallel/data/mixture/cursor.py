@@ -14,6 +14,7 @@ import numpy as np
 
 from hyper_parallel.data.logger import global_rank, logger, warn_once
 from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.mixture.fim import MARKERS, choose_documents, expected_markers
 from hyper_parallel.data.mixture.pool import (
     Pool,
     PoolCache,
@@ -48,6 +49,8 @@ _MIN_SHARE_OF_BYTES = 1 / 64
 _MIN_RECORDS_READ = 64
 _PREVIEWED_RECORDS = 1024
 _WARNED_RECORDS = 10
+# A pass of more records has its tokens estimated from this many.
+_COUNTED_RECORDS = 1 << 20
 
 
 class SplitPolicy(Protocol):
@@ -102,7 +105,7 @@ class SourceCursor:
 
     position: the saved one, with the pools that have been opened since. Looking marks no piece as done.
     pools: those that it has looked into, each with the mask of the pieces that were done before.
-    due: the virtual time of each piece that it has looked at.
+    due, piece_units: the virtual time and the units of each piece that it has looked at.
     share: its part of the window, which the caller sets before the first look.
     begins_pass: it stood between two passes when the window began.
     used: the names of the cache entries that it has needed.
@@ -119,10 +122,12 @@ class SourceCursor:
         self.key, self.reader, self.part, self.context = key, reader, part, context
         self.present = context.settings.shards[key]
         self.max_passes = context.settings.max_passes.get(key, math.inf)
+        self.fim_rate = context.settings.fim[key].rate if key in context.settings.fim else 0.0
         self.position = saved or SourcePosition(self.present)
         self.position = self.position._replace(pools=tuple(map(self._cut_for_today, self.position.pools)))
         if self.position.shards != self.present:
             self._take_in_shards()
+        self._size_last_pass()
         self.begins_pass = self._is_between_passes(self.position)
         if self.position.epoch_end is None:
             self._begin_epoch()
@@ -131,7 +136,7 @@ class SourceCursor:
         self.lookaheads: list[Lookahead] = []
         self.used: list[Hashable] = []
         self.due = np.empty(0)
-        self._units, self._waiting = np.empty(0, np.int64), np.empty(0, np.int64)
+        self.piece_units, self._waiting = np.empty(0, np.int64), np.empty(0, np.int64)
 
     def _begin_epoch(self) -> None:
         waits = self.context.needs_whole_pass and not self.begins_pass
@@ -140,16 +145,19 @@ class SourceCursor:
         self.position = self.position._replace(epoch_end=self.passes(self.position) + 1 + waits, credit=credit)
 
     def _cut_for_today(self, pool: PoolPosition) -> PoolPosition:
-        """Add a cut to a pool if the row length has changed, or if some of its pieces were delivered only in part."""
-        last, seq_len = pool.cuts[-1], self.context.settings.seq_len
-        if last.seq_len == seq_len and last.progress.spans is None:
+        """Add a cut to a pool if the row length or the rate of `fim` has changed."""
+        last, cut = pool.cuts[-1], self._new_cut()
+        if (last.seq_len, last.fim_rate) == (cut.seq_len, cut.fim_rate):
             return pool
-        return pool._replace(cuts=(*pool.cuts, Cut(seq_len)))
+        return pool._replace(cuts=(*pool.cuts, cut))
+
+    def _new_cut(self, *ranges: RecordRange) -> Cut:
+        return Cut(self.context.settings.seq_len, ranges, fim_rate=self.fim_rate)
 
     def _take_in_shards(self) -> None:
         """Appended shards join the pass. One that was in this pass before, and was removed, waits for the next."""
         position, reader, present = self.position, self.reader, from_ranges(self.present)
-        self.position = position._replace(shards=self.present)
+        self.position = position._replace(shards=self.present, pass_size=0)
         before = set(from_ranges(position.shards))
         gone = sorted({number for each in position.unread for number in from_ranges(each.group.shards)} - {*present})
         new = [number for number in present if number not in before]
@@ -162,7 +170,7 @@ class SourceCursor:
             pooled, left = self._estimate_records_left(pools[-1]), sum(self._count_unread(position))
             added = reader.count_unread(unread, self._fraction_to_read(position))
             if count := min(round(added * pooled / (pooled + left)), self.max_added_records):
-                cut = Cut(self.context.settings.seq_len, (unread._replace(stop=count),))
+                cut = self._new_cut(unread._replace(stop=count))
                 pools = (*pools[:-1], pools[-1]._replace(cuts=(*pools[-1].cuts, cut)))
                 unread = unread._replace(start=count)
         self.position = self.position._replace(unread=(*position.unread, unread), pools=pools)
@@ -182,8 +190,32 @@ class SourceCursor:
         return unread._replace(start=self.context.first_record) if self.context.first_record and not epoch else unread
 
     def _fraction_to_read(self, position: SourcePosition) -> float:
-        """How much of the current pass `max_passes` allows."""
-        return max(min(self.max_passes - position.pass_number, 1), 0)
+        """How many of the current pass's records `max_passes` allows. Where its tokens are known, they decide."""
+        fraction = max(min(self.max_passes - position.pass_number, 1), 0)
+        return math.ceil(fraction) if position.pass_size else fraction
+
+    def _size_last_pass(self) -> None:
+        """Count the tokens of a measured source's pass, if `max_passes` ends within it."""
+        position, reader, seq_len = self.position, self.reader, self.context.settings.seq_len
+        if position.pass_size or position.pass_start is None or not 0 < self.max_passes - position.pass_number < 1:
+            return
+        size = 0
+        for unread in position.unread if reader.is_measured and isinstance(reader, SizedReader) else ():
+            if records := len(reader.span(unread.group)):
+                count = min(records, _COUNTED_RECORDS)
+                first = reader.preview(unread._replace(start=0), self.present, count)
+                kept = self.context.policy(seq_len).kept_tokens(first)
+                size += (int(kept.sum()) + expected_markers(kept, seq_len, self.fim_rate)) * records // count
+        self.position = position._replace(pass_size=size)
+
+    def _count_tokens_of_new_pass(self) -> None:
+        """Note where it begins. A source that is not measured takes its size from the pass before."""
+        before = self.position.pass_start
+        start = self.position.tokens + sum(int(seen.kept_tokens.sum()) for seen in self.lookaheads)
+        size = 0 if before is None or self.reader.is_measured else start - before
+        if not self.context.first_record:
+            self.position = self.position._replace(pass_start=start, pass_size=size)
+            self._size_last_pass()
 
     def _count_unread(self, position: SourcePosition) -> list[int]:
         return [self.reader.count_unread(each, self._fraction_to_read(position)) for each in position.unread]
@@ -199,7 +231,7 @@ class SourceCursor:
 
     def has_run_out(self, position: SourcePosition) -> bool:
         """Whether it has reached its `max_passes`."""
-        return self.passes(position) >= self.max_passes
+        return self.passes(position) >= self.max_passes or position.tokens_left(self.max_passes) <= 0
 
     def is_exhausted(self, position: SourcePosition) -> bool:
         """Whether it has completed the pass that this epoch asks of it."""
@@ -254,7 +286,8 @@ class SourceCursor:
             pool, (*earlier, last) = self.load_pool(pools[number]), pools[number].cuts
             pools[number] = pools[number]._replace(cuts=(*earlier, last._replace(tokens=pool.tokens)))
             self.position = self.position._replace(pools=tuple(pools))
-            self.pools.append((pool, done := pool.done(last.progress)))
+            pool, done = pool.resumed(last.progress)
+            self.pools.append((pool, done))
             self._waiting = np.flatnonzero(~done)
         return len(self._waiting)
 
@@ -275,8 +308,8 @@ class SourceCursor:
         else:
             whole = pool.samples.metadata.tokens[pieces.samples]
             units = np.where(whole > 0, (pieces.stops - pieces.starts) / np.maximum(whole, 1), 1)
-        self._units = np.concatenate([self._units, units])
-        self.due = (self.position.credit + (np.cumsum(self._units) - self._units / 2)) / self.share
+        self.piece_units = np.concatenate([self.piece_units, units])
+        self.due = (self.position.credit + (np.cumsum(self.piece_units) - self.piece_units / 2)) / self.share
 
     def _describe(self, pool: Pool, pieces: PoolPieces) -> Metadata:
         return pool.metadata(pieces)
@@ -286,6 +319,7 @@ class SourceCursor:
             following = self.position.pass_number + 1
             self.position = self.position._replace(pass_number=following, records=0, bad_records=0, is_empty=True)
             self.position = self.position._replace(unread=(self._begin_group(self.present, 0),))
+            self._count_tokens_of_new_pass()
         left, unread, ranges = self._count_unread(self.position), list(self.position.unread), []
         if not self.reader.is_shuffled:
             left = [size if not any(left[:number]) else 0 for number, size in enumerate(left)]
@@ -300,8 +334,7 @@ class SourceCursor:
         # A stream's number of pools is not known, so its documents are spread as if this were the only one.
         sized = self.position.unread if isinstance(self.reader, SizedReader) else ()
         pools_in_pass = max(sum(len(self.reader.span(each.group)) for each in sized) // wanted, 1)
-        cut = Cut(self.context.settings.seq_len, tuple(ranges))
-        pool = PoolPosition(self.position.pass_number, (cut,), pools_in_pass)
+        pool = PoolPosition(self.position.pass_number, (self._new_cut(*ranges),), pools_in_pass)
         self.position = self.position._replace(unread=tuple(unread), pools=(*self.position.pools, pool))
 
     def _read(self, unread: RecordRange, count: int, max_bytes: float) -> ReadRange:
@@ -360,7 +393,7 @@ class SourceCursor:
     def load_pool(self, position: PoolPosition) -> Pool:
         """A pool's samples and pieces, from the cache if they are there."""
         *earlier, last = position.cuts
-        name = self.reader.slot, self.present, *earlier, last.seq_len, last.ranges
+        name = self.reader.slot, self.present, *earlier, last.seq_len, last.ranges, last.fim_rate
         ranges = [each for cut in position.cuts for each in cut.ranges]
         self.used += [name, *(range_name(self.reader, self.present, each) for each in ranges)]
 
@@ -385,11 +418,20 @@ class SourceCursor:
         pool = Pool(samples, spans, int(lengths.sum()) if cut.tokens is None else cut.tokens)
 
         policy = self.context.policy(cut.seq_len)
-        if cut.seq_len and policy.takes_pieces(is_shuffled):
-            is_long = policy.splits(samples.metadata if before is None else pool.metadata(spans))
+        rearranged = None
+        if cut.fim_rate:
+            rearranged = choose_documents(self.reader.option, samples.ids, samples.metadata, cut.fim_rate)
+        if cut.seq_len and (policy.takes_pieces(is_shuffled) or cut.fim_rate):
+            splits = policy.splits(samples.metadata if before is None else pool.metadata(spans))
+            is_long, room = splits & policy.takes_pieces(is_shuffled), np.broadcast_to(cut.seq_len, len(lengths))
+            if rearranged is not None:
+                # A document that is too long only with its markers is split under any policy, and loses nothing.
+                is_chosen = rearranged[spans.samples]
+                room = room - MARKERS * is_chosen
+                is_long |= is_chosen & (lengths > room) & (splits | (lengths <= cut.seq_len))
             if is_long.any():
-                counts = np.where(is_long, -(-lengths // cut.seq_len), 1)
-                pieces, numbers = split_spans(spans, counts, cut.seq_len)
+                counts = np.where(is_long, -(-lengths // room), 1)
+                pieces, numbers = split_spans(spans, counts, np.repeat(room, counts) if cut.fim_rate else cut.seq_len)
                 if is_shuffled:
                     moved, long_counts = np.repeat(is_long, counts), counts[is_long]
                     rotations = random_keys(samples.ids, spans.select(is_long), 0) / KEYS
@@ -399,7 +441,7 @@ class SourceCursor:
                         pieces.select(moved), *by_piece, rows, rows * position.pools_in_pass
                     )
                 spans = pieces
-        return pool._replace(pieces=spans.by_key())
+        return pool._replace(pieces=spans.by_key(), rearranged=rearranged)
 
     def coming_ranges(self, count: int) -> Iterator[RecordRange]:
         """The ranges of up to `count` further pools of this pass, if pools stay as large as the last one."""
@@ -422,10 +464,6 @@ class SourceCursor:
                 columns = seen.numbers[some], seen.pieces.select(some), seen.metadata.select(some)
                 yield Lookahead(seen.pool, *columns, seen.kept_tokens[some])
             count -= len(seen.numbers)
-
-    def units(self, count: int) -> float:
-        """The units in its first `count` pieces."""
-        return float(np.cumsum(self._units[:count])[-1]) if count else 0.0
 
     def position_after(self, done: np.ndarray, spans: np.ndarray | None = None) -> SourcePosition:
         """Where it stands once some of its first pieces are done.

@@ -15,6 +15,7 @@ from hyper_parallel.data.errors import StateError
 from hyper_parallel.data.hashing import hash_integers
 from hyper_parallel.data.metadata import Metadata, expand_ranges
 from hyper_parallel.data.mixture.encoding import pack, unpack_bits, unpack_integers
+from hyper_parallel.data.mixture.fim import MARKERS
 from hyper_parallel.data.mixture.position import Progress, RecordRange, ShardRanges
 from hyper_parallel.data.mixture.readers import KEYS, PoolSamples, SourceReader
 from hyper_parallel.data.windows import ReadingGroup
@@ -55,18 +56,33 @@ class PoolPieces(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """A pool's samples, and the pieces of its last cut in the order of their keys. `tokens` is `Cut.tokens`."""
+    """A pool's samples, and the pieces of its last cut in the order of their keys. `tokens` is `Cut.tokens`.
+
+    rearranged: a mask of the samples that `fim` has chosen. Their pieces are longer than their spans, by its markers.
+    """
 
     samples: PoolSamples
     pieces: PoolPieces
     tokens: int = 0
+    rearranged: np.ndarray | None = None
 
     def metadata(self, pieces: PoolPieces) -> Metadata:
         """The metadata of some pieces. A sample's media all lie in its first piece."""
         whole = self.samples.metadata.select(pieces.samples)
         media = {name: getattr(whole, name) for name in ("encoder_cost", "patches", "uncut")}
         first = {name: np.where(pieces.starts == 0, values, 0) for name, values in media.items() if values is not None}
-        return replace(whole, tokens=pieces.stops - pieces.starts, **first)
+        tokens = pieces.stops - pieces.starts
+        if self.rearranged is not None:
+            tokens += MARKERS * self.rearranged[pieces.samples]
+        return replace(whole, tokens=tokens, **first)
+
+    def resumed(self, progress: Progress) -> tuple["Pool", np.ndarray]:
+        """The pool with `progress.spans` as its first pieces, under the key -1, and a mask of its done pieces."""
+        if progress.spans is None:
+            return self, self.done(progress)
+        spans = self.undelivered_spans(progress)
+        pieces = PoolPieces.concatenate([spans._replace(keys=np.full_like(spans.keys, -1)), self.pieces])
+        return self._replace(pieces=pieces), np.concatenate([np.zeros(len(spans.keys), bool), self.done(progress)])
 
     def describe(self, done: np.ndarray, spans: np.ndarray) -> Progress:
         """The progress that a mask of the done pieces stands for.
@@ -74,6 +90,10 @@ class Pool(NamedTuple):
         spans: the undelivered parts of done pieces, as [spans, 3]: sample id, start and stop.
         """
         keys = self.pieces.keys
+        if len(keys) and keys[0] < 0:  # what `resumed` has added stays a span until it is done
+            left = self.pieces.select((keys < 0) & ~done)
+            spans = np.concatenate([spans, np.stack([self.samples.ids[left.samples], left.starts, left.stops], axis=1)])
+            done = done | (keys < 0)
         below = _ABOVE_ALL_KEYS if done.all() else int(keys[done.argmin()])
         beyond = max(int(keys[len(done) - 1 - done[::-1].argmax()]) + 1 if done.any() else 0, below)
         progress = Progress(below, beyond, spans=pack(spans.T) if len(spans) else None)
@@ -128,7 +148,7 @@ def changed_lengths() -> StateError:
     )
 
 
-def split_spans(spans: PoolPieces, counts: np.ndarray, seq_len: int) -> tuple[PoolPieces, np.ndarray]:
+def split_spans(spans: PoolPieces, counts: np.ndarray, seq_len: int | np.ndarray) -> tuple[PoolPieces, np.ndarray]:
     """Cut each span into `counts` pieces, all but the last of `seq_len` tokens. Also gives each one's number in it."""
     numbers = expand_ranges(np.zeros_like(counts), counts)
     samples, starts, stops, keys = (np.repeat(column, counts) for column in spans)

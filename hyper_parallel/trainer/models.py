@@ -87,11 +87,12 @@ def build_tiny_omni_model(
     heads: int = 2,
     seed: int = 0,
 ) -> torch.nn.Module:
-    """A Qwen2-VL, an Idefics3 or an Audio Flamingo 3 that fits the processor of the dataset's media."""
+    """A Qwen-VL, an Idefics3 or an Audio Flamingo 3 that fits the processor of the dataset's media."""
     import transformers
 
     processor = dataset.media_layout.processor
-    families = {"Qwen2VLProcessor": _qwen2_vl, "Idefics3Processor": _idefics3, "AudioFlamingo3Processor": _flamingo}
+    families = dict.fromkeys(("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor"), _qwen_vl)
+    families |= {"Idefics3Processor": _idefics3, "AudioFlamingo3Processor": _flamingo}
     name = getattr(processor, "name", "no processor")
     if name not in families:
         raise ConfigError(
@@ -114,7 +115,7 @@ def build_tiny_omni_model(
         return kind(kind.config_class(**options, **token_ids))
 
 
-def _qwen2_vl(processor: Any, text: dict[str, Any], sizes: dict[str, int]) -> tuple[str, dict[str, Any]]:
+def _qwen_vl(processor: Any, text: dict[str, Any], sizes: dict[str, int]) -> tuple[str, dict[str, Any]]:
     hidden_size, heads, images = sizes["hidden_size"], sizes["num_attention_heads"], processor.images
     if hidden_size % (4 * heads):
         raise ConfigError(f"model.hidden_size={hidden_size} must be a multiple of four times model.heads={heads}.")
@@ -122,15 +123,23 @@ def _qwen2_vl(processor: Any, text: dict[str, Any], sizes: dict[str, int]) -> tu
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [pairs - 2 * (pairs // 3), *[pairs // 3] * 2]}
     vision = {
         "depth": 1,
-        "mlp_ratio": 2,
-        "embed_dim": hidden_size,
         "hidden_size": hidden_size,
         "num_heads": heads,
         "patch_size": images.patch_size,
         "temporal_patch_size": images.temporal_patch_size,
         "spatial_merge_size": images.merge_size,
     }
-    return "Qwen2VLForConditionalGeneration", {"text_config": text | {"rope_parameters": rope}, "vision_config": vision}
+    if processor.name == "Qwen2VLProcessor":
+        vision |= {"mlp_ratio": 2, "embed_dim": hidden_size}
+    else:
+        vision |= {"intermediate_size": 2 * hidden_size, "out_hidden_size": hidden_size}
+    if processor.name == "Qwen2_5_VLProcessor":
+        vision |= {"tokens_per_second": processor.grids.tokens_per_second or 2, "fullatt_block_indexes": []}
+    if processor.name == "Qwen3VLProcessor":
+        vision |= {"num_position_embeddings": 64, "deepstack_visual_indexes": [0]}
+        text = text | {"head_dim": 2 * pairs}
+    name = processor.name.replace("Processor", "ForConditionalGeneration")
+    return name, {"text_config": text | {"rope_parameters": rope}, "vision_config": vision}
 
 
 def _idefics3(processor: Any, text: dict[str, Any], sizes: dict[str, int]) -> tuple[str, dict[str, Any]]:

@@ -19,17 +19,19 @@ class Window(NamedTuple):
     indices: each sample's index in the dataset.
     starts: where each begins within that sample, if some are pieces of longer ones. `metadata` describes the pieces.
     own_rows: a mask of those that get a row to themselves.
+    unsplit: a mask of those that `packing=concat` must not cut at a row's end.
     """
 
     indices: np.ndarray
     metadata: Metadata
     starts: np.ndarray | None = None
     own_rows: np.ndarray | None = None
+    unsplit: np.ndarray | None = None
 
     def select(self, which: Any) -> "Window":
         """The samples at these places."""
-        starts, own_rows = (None if column is None else column[which] for column in (self.starts, self.own_rows))
-        return Window(self.indices[which], self.metadata.select(which), starts, own_rows)
+        optional = (None if column is None else column[which] for column in (self.starts, self.own_rows, self.unsplit))
+        return Window(self.indices[which], self.metadata.select(which), *optional)
 
     def spans(self, places: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
         """Spans of the samples at these places, as the indices, starts and stops that a dataset takes."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hyper_parallel.data.mixture.position import Position
+from hyper_parallel.data.mixture.position import Fim, Position
 from hyper_parallel.data.windows import source_slots
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.distributed_data.state import Cursor, Grouping
@@ -74,6 +74,11 @@ class Block:
     def bins(self) -> Bins:
         """The rows that are delivered. Step j has the `batch_size` rows from `j * batch_size` on."""
         return self.planned.without_excluded()
+
+    @cached_property
+    def fim(self) -> dict[int, Fim]:
+        """That of each source which has one, by slot."""
+        return {self.keys.index(key): own for key, own in self.start.history[-1].settings.fim.items()}
 
     def step_bins(self, step: int) -> Bins:
         return self.bins.between(step * self.batch_size, (step + 1) * self.batch_size)

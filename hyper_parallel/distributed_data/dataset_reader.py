@@ -12,6 +12,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from hyper_parallel.data.dataset import TokenSpans
 from hyper_parallel.data.errors import ConfigError, RecordError, check_bool, check_integer, suggest
 from hyper_parallel.data.metadata import SampleInfo, SampleTable, measure_sample, measure_with
+from hyper_parallel.data.mixture.fim import rearrange, rearrange_samples
+from hyper_parallel.data.mixture.position import Fim
 from hyper_parallel.distributed_data.data_constructor import as_constructor
 from hyper_parallel.distributed_data.provenance import Addresses, add_provenance
 from hyper_parallel.distributed_data.schema import Bins, MicroBatchPlan, TokenPayloads
@@ -76,12 +78,14 @@ class ReadJob(NamedTuple):
 
     seq_len: that of the rows, where it may not be the reader's.
     num_samples: for each micro-batch, the samples or groups in its whole step.
+    fim: that of each source which has one, by slot.
     """
 
     bins: Bins
     num_items: list[int]
     seq_len: int | None = None
     num_samples: Sequence[int] = ()
+    fim: Mapping[int, Fim] = {}
 
 
 class LoadJob(NamedTuple):
@@ -143,7 +147,9 @@ class DatasetReader:
         if not len(indices):
             read = TokenSpans(np.empty(0, np.uint16), np.zeros(1, np.int64)) if as_tokens else []
         else:
-            read = (samples.read_tokens if as_tokens else samples.read)(indices, starts, stops)
+            read = (samples.read_tokens if as_tokens else samples.read)(indices, starts, job.bins.read_stops)
+            if job.bins.fim_seeds is not None:
+                read = (rearrange if as_tokens else rearrange_samples)(read, indices, job.bins.fim_seeds, job.fim)
         rows, seq_len = self.micro_batch_size, job.seq_len or self.seq_len
         constructor = self.constructor if seq_len == self.seq_len else as_constructor(self.constructor).resized(seq_len)
         edges = row_starts[::rows].tolist()

@@ -144,7 +144,7 @@ class Exchange:
         mine = self._holders[rows] == self.rank
         moved, lengths = moved[mine], self._table.columns[rows[mine], 0]
         messages: dict[int, list[Any]] = {replica: [] for replica in peer_replicas}
-        columns = (column[moved].tolist() for column in (replicas, bins.indices, bins.starts, bins.stops))
+        columns = (column[moved].tolist() for column in (replicas, bins.indices, bins.starts, bins.read_stops))
         for replica, index, start, stop, length in zip(*columns, lengths.tolist(), strict=True):
             sample = self._held[index][0]
             piece = sample if stop - start == length else self.reader.fields.cut(sample, start, stop)

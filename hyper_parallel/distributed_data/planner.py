@@ -352,7 +352,7 @@ class Planner:
             pieces = _with_targets(pieces, window, metadata.masked, samples)
 
         if self.strategy == "concat":
-            pieces, rows = _cut_at_row_ends(pieces, self.seq_len)
+            pieces, rows = self._concatenate(pieces, window.unsplit)
         else:
             rows = self._choose_rows(pieces.select(~pieces.alone) if pieces.alone.any() else pieces, metadata, prefixes)
         row_of = np.empty(len(pieces.alone), np.int64)
@@ -360,6 +360,19 @@ class Planner:
         row_of[pieces.alone] = rows.max(initial=-1) + 1 + np.arange(len(row_of) - len(rows))
         order, row_starts = _gather_rows(row_of, pieces.stops - pieces.starts, int(row_of.max(initial=-1)) + 1)
         return self._measure_rows(pieces.select(order), row_starts, window, samples, prefixes)
+
+    def _concatenate(self, pieces: _Pieces, unsplit: np.ndarray | None) -> tuple[_Pieces, np.ndarray]:
+        """`_cut_at_row_ends`. Samples that must not be cut are packed into rows among themselves."""
+        if unsplit is None:
+            return _cut_at_row_ends(pieces, self.seq_len)
+        cut, own_rows = _cut_at_row_ends(pieces._replace(alone=pieces.alone | unsplit[pieces.places]), self.seq_len)
+        lengths = cut.stops - cut.starts
+        is_packed = unsplit[cut.places] & (lengths < self.seq_len)
+        rows = np.empty(len(lengths), np.int64)
+        rows[~cut.alone] = own_rows
+        rows[is_packed] = own_rows.max(initial=-1) + 1 + pack_lengths(lengths[is_packed], self.seq_len, "tight")
+        alone = cut.alone & ~is_packed
+        return cut._replace(alone=alone), rows[~alone]
 
     def mark_excluded(self, placed: Bins, window: Window, excluded: np.ndarray, samples: Samples) -> Bins:
         """What `pack` gave, with `Bins.exclusions` set from a mask over the window's samples."""

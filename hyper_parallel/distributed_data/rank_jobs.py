@@ -146,7 +146,8 @@ class RankJobs:
             for start in range(block.start.micro_batch if steps[0] == 0 else 0, len(positions), job_size):
                 stop = min(start + job_size, len(positions))
                 own = mine.between(start * rows, stop * rows)
-                yield ReadJob(own, targets[start:stop], block.seq_len, step_samples[start:stop]), positions[start:stop]
+                job = ReadJob(own, targets[start:stop], block.seq_len, step_samples[start:stop], block.fim)
+                yield job, positions[start:stop]
 
     def extra_counts(self, block: Block, kept: list[int]) -> dict[int, Stats]:
         """`Block.counts` for the kept steps. Those of a skipped step, with its tokens as dropped, go to the next."""

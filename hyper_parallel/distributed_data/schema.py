@@ -9,6 +9,7 @@ import numpy as np
 from hyper_parallel.data.dataset import TokenSpans
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.metadata import expand_ranges
+from hyper_parallel.data.mixture.fim import MARKERS
 
 
 @dataclass(frozen=True, order=True)
@@ -41,6 +42,7 @@ class Bins(NamedTuple):
     fractions: in a blend, how much of its whole sample each entry is, as floats.
     exclusions: [samples, 3], which is 0 except for a sample that an `exclude` list names. That has a 1, its targets,
         and the shared tokens that its row loses with it.
+    fim_seeds: not 0 for a sample that `fim` rearranges. Its stop is moved on by the markers that it gets.
     """
 
     row_starts: np.ndarray
@@ -54,6 +56,12 @@ class Bins(NamedTuple):
     details: np.ndarray | None = None
     fractions: np.ndarray | None = None
     exclusions: np.ndarray | None = None
+    fim_seeds: np.ndarray | None = None
+
+    @property
+    def read_stops(self) -> np.ndarray:
+        """Where each span ends in its sample."""
+        return self.stops if self.fim_seeds is None else self.stops - MARKERS * (self.fim_seeds > 0)
 
     @property
     def widths(self) -> np.ndarray:
@@ -119,7 +127,7 @@ class Bins(NamedTuple):
         )
 
 
-_BY_SAMPLE = frozenset({"indices", "starts", "stops", "details", "fractions", "exclusions"})
+_BY_SAMPLE = frozenset({"indices", "starts", "stops", "details", "fractions", "exclusions", "fim_seeds"})
 
 
 def sum_by_row(values: np.ndarray, row_starts: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyper_parallel.data.dataset import Origin
+from hyper_parallel.data.mixture.fim import rearrange_samples
 from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, ReadJob
 from hyper_parallel.distributed_data.pipeline import run_jobs
@@ -24,13 +25,17 @@ from hyper_parallel.distributed_data.state import STATE_VERSION, Cursor, State, 
 
 
 class Piece(NamedTuple):
-    """Tokens `start` to `stop` of a sample. `sample` is None where it failed after planning and became padding."""
+    """Tokens `start` to `stop` of a sample. `sample` is None where it failed after planning and became padding.
+
+    markers: the tokens that `fim` has added, if it has rearranged `sample`.
+    """
 
     dataset_index: int
     start: int
     stop: int
     origin: Origin
     sample: Any
+    markers: int = 0
 
 
 class RankStep(NamedTuple):
@@ -127,17 +132,22 @@ class Simulator:
         bins, dealt = self.schedule.dealt(block, np.array([number]))
         bins = bins.take(dealt[0, self.loader.dp_rank])
         source = self._route.payloads(bins)
-        samples = source.read(bins.indices, bins.starts, bins.stops) if len(bins.indices) else []
+        samples = source.read(bins.indices, bins.starts, bins.read_stops) if len(bins.indices) else []
         # Media are decoded once, so that a sample cannot fail in one read and not in the other.
         payloads = source if source is reader.dataset and source.read_tokens else _AlreadyRead(samples)
         count = self.schedule.micro_batches_of(size)
         num_items, num_samples = block.loss_divisors(number, targets)
-        job = ReadJob(bins, [num_items] * count, block.seq_len, [num_samples] * count)
+        job = ReadJob(bins, [num_items] * count, block.seq_len, [num_samples] * count, block.fim)
         batches = [
             built.batch for built in reader.build(job, payloads, None if source is reader.dataset else source.addresses)
         ]
 
-        spans = zip(bins.indices.tolist(), bins.starts.tolist(), bins.stops.tolist(), samples, strict=True)
-        pieces = [Piece(index, start, stop, known.origin(index), sample) for index, start, stop, sample in spans]
+        if bins.fim_seeds is not None:
+            samples = rearrange_samples(samples, bins.indices, bins.fim_seeds, block.fim)
+        spans = np.stack([bins.indices, bins.starts, bins.read_stops, bins.stops], axis=1).tolist()
+        pieces = [
+            Piece(index, start, stop, known.origin(index), sample, end - stop)
+            for (index, start, stop, end), sample in zip(spans, samples, strict=True)
+        ]
         rows = [pieces[first:stop] for first, stop in zip(bins.row_starts[:-1], bins.row_starts[1:], strict=True)]
         return RankStep(block.start.epoch, rows, batches, int(whole.tokens.sum()), targets, size, block.seq_len)

@@ -43,6 +43,8 @@ class PlannedWindow:
             # Cutting a full piece again at a row's end would only halve its context.
             tokens = pieces.metadata.tokens
             pieces = pieces._replace(own_rows=(tokens == planner.seq_len) & (window.lengths > tokens))
+        if window.fim_seeds is not None:
+            pieces = pieces._replace(unsplit=window.fim_seeds > 0)
         if excluded is not None and (is_refused := excluded & planner.refuses(pieces.metadata)).any():
             columns = {name: own * ~is_refused for name, own in vars(pieces.metadata).items() if own is not None}
             pieces = pieces._replace(metadata=replace(pieces.metadata, **columns))
@@ -61,11 +63,15 @@ class PlannedWindow:
     def bins(self) -> Bins:
         window, placed = self.window, self.placed
         bins = in_dataset(placed, window.pieces)
+        if window.fim_seeds is not None:
+            bins = bins._replace(fim_seeds=window.fim_seeds[placed.indices])
         if not window.is_blend:
             return bins
         lengths = window.lengths[placed.indices]
         is_piece = window.pieces.metadata.tokens[placed.indices] < lengths
-        return bins._replace(fractions=np.where(is_piece, (bins.stops - bins.starts) / lengths, bins.starts == 0))
+        stops = bins.read_stops
+        lengths = lengths if stops is bins.stops else lengths - (bins.stops - stops)
+        return bins._replace(fractions=np.where(is_piece, (stops - bins.starts) / lengths, bins.starts == 0))
 
     @cached_property
     def stats(self) -> Stats:

@@ -136,12 +136,12 @@ def _blocks(simulator: Simulator, saved: State | None, step: int, budget: Budget
 def _pieces(simulator: Simulator, block: Block, wanted: dict[int, DocumentSet]) -> Iterator[dict[str, Any]]:
     bins, loader = block.bins, simulator.loader
     slots, addresses = source_slots(bins.indices), simulator.addresses(bins.indices)
-    held = np.zeros(len(slots), bool)
+    held, stops = np.zeros(len(slots), bool), bins.read_stops
     for slot, documents in wanted.items():
         held[slots == slot] = documents.hold(addresses[slots == slot])
     for at in np.flatnonzero(held).tolist():
         row = int(bins.row_starts.searchsorted(at, "right")) - 1
         origin = loader.reader.source(slots[at]).origin_at(*addresses[at].tolist())
         origin = origin._replace(source=loader.source_names[slots[at]] if loader.source.source_names else None)
-        span = {"start": int(bins.starts[at]), "stop": int(bins.stops[at])}
+        span = {"start": int(bins.starts[at]), "stop": int(stops[at])}
         yield {"step": block.start.step + 1 + row // block.batch_size, **origin._asdict(), **span}

@@ -27,7 +27,7 @@ from hyper_parallel.trainer.config.data import configured_tokenizer
 class ShownSample:
     """Tokens `start` to `stop` of the sample from `origin`. A lost one failed after planning, and has none.
 
-    part: which of its group's samples it is.  fields: its values for the loss, in words.
+    part: which of its group's samples it is, or that `fim` rearranged it.  fields: its values for the loss, in words.
     """
 
     origin: Origin
@@ -104,7 +104,7 @@ class RowViewer:
             tokens = 0
             for piece in pieces:
                 samples += self._samples(piece, *self._tokens(piece, batch, place, tokens))
-                tokens += 0 if piece.sample is None else piece.stop - piece.start
+                tokens += 0 if piece.sample is None else piece.stop - piece.start + piece.markers
             held = int(batch["packing_length"][place]) if _shares(batch) else tokens
             width = batch["input_ids"].shape[1] if _shares(batch) or _has_rows(batch, size) else step.seq_len
             rows.append(ShownRow(number + 1, number // size + 1, tokens, max(width - held, 0), samples, tokens - held))
@@ -139,7 +139,7 @@ class RowViewer:
         source, first = self._source(piece.origin.source), 0
         # A sample of data=gpt is a window over several documents.
         documents = source.documents(piece.dataset_index) if source.documents else [(piece.origin, *piece[1:3])]
-        parts = [""] * len(documents)
+        parts = ["fill-in-the-middle" * bool(piece.markers)] * len(documents)
         if is_group := isinstance(piece.sample, Mapping) and piece.sample.get("group_lengths") is not None:
             documents = [(piece.origin, 0, length) for length in member_lengths(piece.sample).tolist()]
             numbered = [f"part {at + 1} of {len(documents)}" for at in range(len(documents))]
@@ -147,7 +147,7 @@ class RowViewer:
         fields = self._loader.reader.fields
         values = {name: fields.extra(piece.sample, name) for name in fields.extras if piece.sample is not None}
         for (origin, start, stop), part in zip(documents, parts, strict=True):
-            span = slice(first, first + stop - start)
+            span = slice(first, first + stop - start + piece.markers)
             stretches = decode_stretches(ids[span], targets[span], self._tokenizer(piece.origin.source))
             shown = ShownSample(origin, start, stop, ids[span], targets[span], stretches, lost=piece.sample is None)
             shown.part = part
@@ -157,7 +157,8 @@ class RowViewer:
             if isinstance(source, MeasuredDataset) and not source.documents and span.stop >= len(ids):
                 metadata = source.metadata(np.array([piece.dataset_index % MAX_SAMPLES]))
                 kept = piece.stop if is_group else self._planner.kept_tokens(metadata)
-                shown.truncated = int((metadata.tokens - kept)[0])
+                cut = int((metadata.tokens - kept)[0])
+                shown.truncated = cut and cut + piece.markers
             if isinstance(source, OmniDataset) and not start:
                 from hyper_parallel.tasks.inspect.media import media_of
 

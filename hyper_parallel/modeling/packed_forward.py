@@ -31,8 +31,8 @@ from hyper_parallel.modeling.patch import (
 from hyper_parallel.modeling.segments import Segments
 from hyper_parallel.modeling.sequence_layers import rotate_by_sample, run_by_sample
 
-_WINDOWS = ("sliding_window", "attention_chunk_size")
-_CACHES = ("cache", "past_key_values", "cache_params")
+WINDOWS = ("sliding_window", "attention_chunk_size")
+CACHES = ("cache", "past_key_values", "cache_params")
 
 
 class _Setup(NamedTuple):
@@ -137,7 +137,7 @@ class PackedForward:
         if self._is_paused:
             return forward(*args, **inputs)
         may_be_packed = self.watches and inputs.get("position_ids") is not None and len(args) <= 1
-        if self.request is None and not (may_be_packed and all(inputs.get(name) is None for name in _CACHES)):
+        if self.request is None and not (may_be_packed and all(inputs.get(name) is None for name in CACHES)):
             if self._setup.segments is not None or self._setup.is_compiled:  # left by a backward pass that failed
                 self._set_up(_Setup())
             output = forward(*args, **inputs)
@@ -161,7 +161,7 @@ class PackedForward:
             call.head = ForwardPatch.on(head)
             is_plain = type(head).forward is torch.nn.Linear.forward and call.head.replaced is None
             call.head.run = partial(request.run_head, head, is_plain, call.targets)
-        self._pause_inside(True)
+        self._pause_inside(call.is_scored or call.segments is not None)  # a padded batch is the backbone's to repack
         return call
 
     @torch._disable_dynamo
@@ -195,7 +195,7 @@ class PackedForward:
         has_kernels = segments is not None and segments.device.type in kernel_choice.DEVICES
         if self._compiled is None or self.form.kind != "samples" or not has_kernels:
             return None
-        windows = (getattr(config, name, None) for config in self.configs for name in _WINDOWS)
+        windows = (getattr(config, name, None) for config in self.configs for name in WINDOWS)
         are_local = tuple(size < length_class(segments.shape[1]) for size in windows if isinstance(size, int))
         return are_local, frozenset(call.inputs), segments.device, autocast_type(segments.device), self.model.training
 

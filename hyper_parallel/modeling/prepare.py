@@ -1,13 +1,13 @@
 """Prepares a model for packed rows, compiles its layers, says which kernels they got, or only checks the model."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.data.errors import ConfigError, check_choice
+from hyper_parallel.data.errors import ConfigError, check_bool, check_choice
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.modeling.attention_kernels import is_flash
@@ -16,14 +16,16 @@ from hyper_parallel.modeling.packed_call import KINDS, Form, position_axes
 from hyper_parallel.modeling.packed_forward import PackedForward
 from hyper_parallel.modeling.patch import decoder_layers, language_model, text_configs, unwrap
 from hyper_parallel.modeling.proof import ProbeError, proving
+from hyper_parallel.modeling.repack import Repack, backbone_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 # Rounding can tip a random router's choice, so a model is refused only when a second probe fails too.
 _SEEDS = (0, 1)
 _UNCHECKED = "If you know that it keeps packed samples apart, call hp.prepare_model(model, form='given')."
+_ONE_SCORE = "A classifier scores a whole row, so give it padded batches, after hp.prepare_model(model, repack=True)."
 
 
-def prepare_model(model: Model, form: str | None = None) -> Model:
+def prepare_model(model: Model, form: str | None = None, *, repack: bool = False) -> Model:
     """Prove a form of input right for this model, and use the fastest whenever it is called with packed rows.
 
     The same object comes back, with the same weights and names; any other call runs as before. Call it after the last
@@ -31,13 +33,33 @@ def prepare_model(model: Model, form: str | None = None) -> Model:
     The first rank's form holds for all, and each calls the model once a micro-batch, so ranks run the same collectives.
 
     With `form`, only that one of `samples`, `packed`, `flat` and `rows` is tried; `given` proves and changes nothing.
+
+    With `repack`, the model's backbone also takes a padded batch, as any trainer gives it: it drops the padding,
+    computes equal beginnings once, and returns its states in the padded shape, with zeros in the padding. The model may
+    then have any head, such as a classifier's.
     """
+    check_bool("repack", repack)
     if form is not None:
         check_choice("form", form, KINDS)
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(f"prepare_model takes a torch.nn.Module, not a {type(model).__name__}.")
-    _attach(unwrap(model), form, watches=True)
+    if repack and form not in (None, "samples"):
+        raise ConfigError(f"repack=True needs the form samples, and saves nothing under form={form}. Leave one out.")
+    root = unwrap(model)
+    if repack:
+        Repack(backbone_of(root), partial(_proven_form, kind=form), pools=_is_classifier(root))
+    if not repack or _gives_logits(root):
+        _attach(root, form, watches=True)
     return model
+
+
+def _gives_logits(model: Any) -> bool:
+    """Whether it is a language model of transformers or PEFT. Any other head is left to its trainer."""
+    return hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None
+
+
+def _is_classifier(model: torch.nn.Module) -> bool:
+    return any(kind.__name__.endswith("ForSequenceClassification") for kind in type(language_model(model)).__mro__)
 
 
 def compile_layers(model: Model, **options: Any) -> Model:
@@ -98,12 +120,16 @@ _as_module = lru_cache(maxsize=1)(_Function)
 
 
 def _attach(model: torch.nn.Module, kind: str | None, watches: bool) -> PackedForward:
+    return PackedForward(model, _proven_form(model, kind), watches)
+
+
+def _proven_form(model: torch.nn.Module, kind: str | None) -> Form:
     try:
         form = Form("given") if kind == "given" else _agree(model, kind, _prove(model, kind))
     except ProbeError as error:
-        raise ProbeError(f"{error} {_UNCHECKED}") from error.__cause__
+        raise ProbeError(f"{error} {_ONE_SCORE if _is_classifier(model) else _UNCHECKED}") from error.__cause__
     logger.info("Prepared %s: %s.", type(language_model(model) or model).__name__, form)
-    return PackedForward(model, form, watches)
+    return form
 
 
 def _prove(model: torch.nn.Module, kind: str | None) -> Form:

@@ -49,7 +49,7 @@ def logits_of(output: Any) -> torch.Tensor:
     return output.logits if hasattr(output, "logits") else output.last_hidden_state
 
 
-def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
+def differ(first: torch.Tensor, second: torch.Tensor) -> bool:
     tolerance = max(1e-4, 8 * torch.finfo(first.dtype).eps)
     return first.shape != second.shape or not (first - second).abs().max() <= tolerance * first.abs().max()
 
@@ -66,7 +66,7 @@ def _hidden_states(values: Any) -> torch.Tensor | None:
 def _leaks(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
     """Whether a module's output moved between two traces, and by far more than rounding in its input explains."""
     (_, given, gave), (_, given_then, gave_then) = one, other
-    if _differ(given, given_then) or not _differ(gave, gave_then):
+    if differ(given, given_then) or not differ(gave, gave_then):
         return False
     return bool((given - given_then).abs().max() < (gave - gave_then).abs().max() / 100)
 
@@ -124,7 +124,7 @@ class FormProof:
         for row, start, stop in _WATCHED:
             changed[row, start:stop] = draws[row, start:stop]
         positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in _LENGTHS])
-        self._batches: list[dict[str, Any]] = [
+        self.batches: list[dict[str, Any]] = [
             {"input_ids": ids[each], "position_ids": positions, "use_cache": False} for each in (draws, changed)
         ]
         self._needs_offsets = False
@@ -138,7 +138,7 @@ class FormProof:
         # The shortest first, since a dynamic rotary embedding remembers a longer one.
         self._alone = torch.cat([self._run_alone(*place) for place in _WATCHED])
         again = self._run_alone(*_WATCHED[-1])
-        if _differ(self._alone[-len(again) :], again):
+        if differ(self._alone[-len(again) :], again):
             raise ValueError("two calls gave different outputs, or outputs that are not finite")
 
     def _ordinary_ids(self) -> torch.Tensor:
@@ -152,7 +152,7 @@ class FormProof:
         )
 
     def _run_alone(self, row: int, start: int, stop: int) -> torch.Tensor:
-        inputs = {"input_ids": self._batches[0]["input_ids"][row : row + 1, start:stop], "use_cache": False}
+        inputs = {"input_ids": self.batches[0]["input_ids"][row : row + 1, start:stop], "use_cache": False}
         # transformers and PEFT count positions themselves, and that is what a sample alone means to them.
         if not is_pretrained(self.probe) and not hasattr(self.probe, "peft_config"):
             inputs["position_ids"] = torch.arange(stop - start)[None]
@@ -179,7 +179,7 @@ class FormProof:
                     outputs.append(tree_leaves(module.forward(*call.args, **call.kwargs))[0])
             except (IndexError, RuntimeError):  # it looks positions up in a table, which is shorter
                 return
-            if _differ(tree_leaves(output)[0], outputs[0][..., :-1, :]):
+            if differ(tree_leaves(output)[0], outputs[0][..., :-1, :]):
                 found[type(module)] = None
 
         with ExitStack() as hooks:
@@ -218,23 +218,23 @@ class FormProof:
         packed_forward = None if form is None else PackedForward(self.probe, form, watches=True, fused=False)
         name = "given" if form is None else form.kind
         try:
-            first, before = self._trace(self._batches[0], shifted=False)
+            first, before = self._trace(self.batches[0], shifted=False)
             try:
-                second, after = self._trace(self._batches[1], shifted=True)
+                second, after = self._trace(self.batches[1], shifted=True)
             except (IndexError, RuntimeError):  # the shifted range was used as an index
-                second, after = self._trace(self._batches[1], shifted=False)
+                second, after = self._trace(self.batches[1], shifted=False)
         except Exception as error:  # a model's own code may raise anything
             self.faults[name] = summary_of(error)
             return False, None
         finally:
             if packed_forward is not None:
                 packed_forward.release()
-        if _differ(first, second):
+        if differ(first, second):
             self.faults[name] = "a sample's output changes with the samples before it"
             pairs = zip(before, after, strict=False)
             return False, next((one[0] for one, other in pairs if _leaks(one, other)), None)
         self.faults[name] = "a sample's output is not what it gives alone"
-        return not _differ(self._alone, first), None
+        return not differ(self._alone, first), None
 
     def _trace(self, inputs: dict[str, Any], shifted: bool) -> tuple[torch.Tensor, list[Any]]:
         """The watched logits, and what went into and came out of each module, in the order that they finished."""
@@ -265,7 +265,7 @@ class FormProof:
         if form.kind != "samples" or form.rotaries:
             return False
         row, start, stop = _WATCHED[-1]
-        own, ids = self._batches[0]["input_ids"][row, start:stop], self._batches[1]["input_ids"][0].clone()
+        own, ids = self.batches[0]["input_ids"][row, start:stop], self.batches[1]["input_ids"][0].clone()
         places, positions, parents = torch.tensor(_SHARED_PLACES), torch.zeros_like(ids), torch.arange(len(ids)) - 1
         ids[places], parents[places[0]], parents[places[1:]] = own, -1, places[:-1]
         for place, parent in enumerate(parents.tolist()):
@@ -273,7 +273,7 @@ class FormProof:
         packed_forward = PackedForward(self.probe, form._replace(shares=True), watches=True, fused=False)
         try:
             output = self.probe(input_ids=ids[None], position_ids=positions[None], prefix_parents=parents[None])
-            return not _differ(self._alone[-len(own) :], logits_of(output)[0, places])
+            return not differ(self._alone[-len(own) :], logits_of(output)[0, places])
         except Exception:  # a model's own code may raise anything
             return False
         finally:

@@ -12,7 +12,7 @@ from tests.modeling.families import distance, gradient_of, logprobs_alone, tiny_
 
 FIELDS = {"advantage": "sample", "weights": "token"}
 CAN_SHARE = {"llama": True, "mistral": True, "gpt2": True, "mixtral": True, "gemma2": True}
-CAN_SHARE |= {"lfm2": False, "phi3": False, "bloom": False}
+CAN_SHARE |= {"lfm2": True, "phi3": False, "bloom": False}
 
 
 def rollouts():
@@ -61,10 +61,10 @@ def test_the_weighted_gradient_is_that_of_the_samples_one_by_one(family, can_sha
 
 
 def test_a_model_that_cannot_share_is_told_so_and_refuses_a_direct_call(logged):
-    model = hp.prepare_model(tiny_model("mamba"))
+    model = hp.prepare_model(tiny_model("bloom"))
     ((model_inputs, loss_inputs),) = hp.pack_step(rollouts(), 99, share_prefixes=True, fields=FIELDS).batches(0)
     hp.loss_share(model, model_inputs, loss_inputs)
-    assert "MambaForCausalLM cannot take shared prefixes, so it gets each sample whole" in logged[-1]
+    assert "BloomForCausalLM cannot take shared prefixes, so it gets each sample whole" in logged[-1]
     with pytest.raises(ConfigError, match="cannot take shared prefixes"):
         model(**model_inputs)
 

@@ -1,0 +1,124 @@
+"""A padded batch as one packed row, and the model's outputs back in the padded shape."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.distributed_data.device import on_host, upload
+from hyper_parallel.distributed_data.packing.prefixes import common_length, sort_by_prefix
+from hyper_parallel.modeling.segments import moved
+
+# Inputs and outputs that hold media, which a model finds by the order of their placeholders, and not by their row.
+MEDIA = re.compile(r"(pixel|image|video|audio|vision|spatial|input_features|feature_attention|second_per_grid)")
+# A token behind a prefix costs attention more than one in a plain sample, so a row shares at least this much of itself.
+_LEAST_SHARED = 1 / 16
+
+
+def kind_of_padding(real: np.ndarray) -> str:
+    """`right` if no token follows padding, `holes` if padding lies between tokens, and otherwise `left`."""
+    resumes = (real[:, 1:] & ~real[:, :-1]).sum(1)
+    return "holes" if (resumes + real[:, 0] > 1).any() else "left" if resumes.any() else "right"
+
+
+def token_dim(name: str, value: torch.Tensor, shape: tuple[int, ...]) -> int | None:
+    """The dimension of an input's rows, which the columns follow. None unless it has a value for each token."""
+    if name == "position_ids" and value.ndim == 3:
+        return 1 if value.shape[1:] == shape else None
+    is_per_token = value.shape == shape or (name in ("inputs_embeds", "per_layer_inputs") and value.shape[:2] == shape)
+    return 0 if is_per_token else None
+
+
+class PackedRow:
+    """The real tokens of a padded batch in one row, in which `inputs` gives them to a prepared model.
+
+    real: [rows, width], true at the tokens that are no padding.
+    inputs: of the padded call, with `position_ids` for every row.
+    shares: whether rows that begin with the same ids at the same positions hold those tokens once.
+    """
+
+    def __init__(self, real: np.ndarray, inputs: Mapping[str, Any], shares: bool) -> None:
+        self._real, self._device = real, inputs["position_ids"].device
+        self._ends = np.cumsum(lengths := real.sum(1)[real.any(1)])
+        order, common = self._common_beginnings(inputs) if shares else (np.arange(len(lengths)), lengths * 0)
+        # For each real token, its place in the row. For each place, its predecessor.
+        self._places, parents = np.empty(self._ends[-1], np.int64), np.arange(lengths.sum() - common.sum()) - 1
+        path, self.width = self._places[:0], 0
+        for end, length, shared in zip(self._ends[order], lengths[order], common, strict=True):
+            if shared < length:
+                parents[self.width] = path[shared - 1] if shared else -1
+            path = np.concatenate([path[:shared], np.arange(self.width, self.width + length - shared)])
+            self._places[end - length : end] = path
+            self.width += int(length - shared)
+        sources = np.empty(self.width, np.int64)
+        sources[self._places] = np.flatnonzero(real)
+        self.inputs = self._take(inputs, upload(sources, self._device)) | self._boundaries(parents)
+
+    def _common_beginnings(self, inputs: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+        """An order of the rows that have tokens, and how many each shares with the one before it."""
+        positions = on_host(inputs["position_ids"]).numpy().reshape(-1, *self._real.shape)
+        ids, *axes = (
+            np.split(each[self._real], self._ends[:-1]) for each in (on_host(inputs["input_ids"]).numpy(), *positions)
+        )
+        order, common = sort_by_prefix(ids)
+        for number, (before, row) in enumerate(pairwise(order), 1):
+            shared = min(common[number], *(common_length(axis[before], axis[row]) for axis in axes))
+            common[number] = shared if shared >= _LEAST_SHARED * len(ids[row]) else 0
+        return order, common
+
+    def _take(self, inputs: Mapping[str, Any], sources: torch.Tensor) -> dict[str, Any]:
+        taken = {**inputs, "attention_mask": None, "use_cache": False}
+        for name, value in taken.items():
+            is_tokens = torch.is_tensor(value) and not MEDIA.match(name)
+            if is_tokens and (dim := token_dim(name, value, self._real.shape)) is not None:
+                taken[name] = value.flatten(dim, dim + 1).index_select(dim, moved(sources, value.device)).unsqueeze(dim)
+        return taken
+
+    def _boundaries(self, parents: np.ndarray) -> dict[str, torch.Tensor]:
+        """Where the samples begin. The positions cannot tell, since they need not count from 0 or by one."""
+        begins = np.flatnonzero(parents != np.arange(self.width) - 1)
+        if not len(begins):
+            return {"attention_mask": upload(np.ones((1, self.width), np.int64), self._device)}
+        if (parents[begins] >= 0).any():
+            return {"prefix_parents": upload(parents[None], self._device)}
+        return {"cu_seq_lens_q": upload(np.array([0, *begins, self.width], np.int32), self._device)}
+
+    def put_back(self, output: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields of a model's output, with each token's values in its padded place, and zeros in the padding."""
+        real = self._real
+        # Under left padding, labels often make a row's first token the target of the padding before it.
+        unread = ~real & ~np.pad(real[:, 1:], ((0, 0), (0, 1)))
+        places = (self._places, np.stack(np.nonzero(real)), np.flatnonzero(unread))
+        spread = partial(self._spread, *(upload(each, self._device) for each in places))
+        return {
+            name: value if MEDIA.match(name) else tree_map_only(torch.Tensor, spread, value)
+            for name, value in output.items()
+        }
+
+    def _spread(self, places: torch.Tensor, real: torch.Tensor, unread: torch.Tensor, value: Any) -> torch.Tensor:
+        if value.ndim == 2 and len(value) == self.width:  # a router's logits
+            return self._spread(places, real, unread, value[None]).flatten(0, 1)
+        if value.ndim == 4 and value.shape[1:3] == (1, self.width):  # several streams of hidden states
+            return torch.stack([self._spread(places, real, unread, each) for each in value])
+        if value.shape[:2] != (1, self.width):
+            return value
+        padded = value.new_zeros(*self._real.shape, *value.shape[2:])
+        padded.index_put_(tuple(moved(real, value.device)), value[0].index_select(0, moved(places, value.device)))
+        if padded.requires_grad and len(unread):
+            padded.register_hook(partial(_refuse_gradient_at, moved(unread, value.device)))
+        return padded
+
+
+def _refuse_gradient_at(padding: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    # A NaN does not count, since a loss scale that is too large puts one anywhere.
+    if gradient is not None and (gradient.flatten(0, 1).index_select(0, padding).abs() > 0).any():
+        raise ConfigError(
+            "The loss depends on places where the attention_mask is 0, and repack=True does not compute those. "
+            "Leave them out of the loss, as labels of -100 do, or prepare the model without repack."
+        )

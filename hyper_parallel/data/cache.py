@@ -174,7 +174,7 @@ def _free_file(cache: Path) -> int:
 
 
 _CAP, _TRASH = ".cap", ".trash"
-_KINDS = "compared|gpt|objects|omni|plans|prepared|records|samples|splits|tokens"
+_KINDS = "attributes|compared|gpt|objects|omni|plans|prepared|records|samples|splits|tokens"
 _ENTRY = re.compile(rf"demo/.*|({_KINDS})/(.*-)?[0-9a-f]{{16,}}")
 # The first release wrote no inventory. Its entries are known by their files.
 _FIRST_FILES = {

@@ -12,6 +12,7 @@ import numpy as np
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.fields import Fields, MediaLayout, Sample
 from hyper_parallel.data.groups import declared_groups
+from hyper_parallel.data.layout import AttributeFiles, RecordLayout, shards_by_file
 from hyper_parallel.data.metadata import Metadata, SampleTable
 from hyper_parallel.data.vocabulary import ATTRIBUTES, LargestToken, Vocabulary
 
@@ -52,11 +53,14 @@ class SourceLimits(NamedTuple):
     """How often a dataset may be gone through, and what to pass over. A record of 0 stands for a whole file.
 
     skips_unmatched: an entry of `exclude` that names no document is passed over, and not refused.
+    where, repeats: SQL over a document's attributes: whether it is chosen, and how often it comes in a pass.
     """
 
     max_passes: float | None = None
     exclude: tuple[Origin, ...] = ()
     skips_unmatched: bool = False
+    where: str | None = None
+    repeats: str | None = None
 
 
 class Stamp(NamedTuple):
@@ -112,7 +116,9 @@ class Dataset(ABC):
     - `gives_rows`: its samples are finished rows in a fixed order, so it takes no transform and joins no blend.
     - `is_split`: its files hold other records too, which belong to another split.
     - `row_limits`: what the loader has given to `fit_rows`.
-    - `source_limits`: its `max_passes` and `exclude`.
+    - `source_limits`: its `max_passes`, `exclude`, `where` and `repeats`.
+    - `attribute_files`: what `where` and `repeats` read beside its records' own columns.
+    - `raw_records`: the `RecordFiles` or the map-style dataset that a cached dataset was made from.
     - `has_groups`: its samples may be groups, as groups.py describes them.
     - `has_pairs`: all of them are pairs.
     - `first_position`, `drop_last`: where its first epoch starts, and whether it never trains on a short last step.
@@ -145,6 +151,8 @@ class Dataset(ABC):
     first_position: int = 0
     drop_last: bool = False
     source_limits = SourceLimits()
+    attribute_files: AttributeFiles | None = None
+    raw_records: Any = None
     row_limits: RowLimits | None = None
 
     def declare_vocabulary(self, vocabulary: Vocabulary) -> None:
@@ -178,6 +186,11 @@ class Dataset(ABC):
     def record_finder(self) -> "RecordFinder":
         """What finds the records that origins name."""
         return RecordFinder(self)
+
+    def record_layout(self) -> RecordLayout:
+        """Its files and their records, to which the rows of attributes belong. Only one that has a length is asked."""
+        assert isinstance(self, Sized)
+        return RecordLayout(shards_by_file([None], [0, len(self)], [None]), self)
 
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken | None:
         """From about `max_tokens` tokens at most; None where the ids cannot be had cheaply."""

@@ -3,10 +3,11 @@
 import os
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+from hyper_parallel.data.attributes import ATTRIBUTE_KEYS
 from hyper_parallel.data.blend import LIMIT_KEYS
 from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.errors import ConfigError, DataError, check_bool
@@ -21,11 +22,17 @@ from hyper_parallel.trainer.launch.ranks import launched_ranks
 
 
 def run(
-    args: Any, output: str | None = None, workers: int | None = None, shard_bytes: int | None = None, array: bool = True
+    args: Any,
+    output: str | None = None,
+    workers: int | None = None,
+    shard_bytes: int | None = None,
+    array: bool = True,
+    keep_columns: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """Write this rank's shards to `output`. The last rank to end writes the manifest.
 
     array: the jobs of a Slurm array divide the work too.
+    keep_columns: the records' columns to store beside the tokens, for `where`, `repeats` and `join_by`.
     """
     if not isinstance(output, str) or not output:
         raise ConfigError("task=prepare needs a folder or a URL to write to. Set, for example, task.output=corpus/web.")
@@ -41,7 +48,7 @@ def run(
     if workers is None:
         workers = _own_cores(ranks)
     part = {"rank": job * ranks + rank, "ranks": jobs * ranks}
-    manifest = preparation.write(output, shard_bytes=shard_bytes, workers=workers, **part)
+    manifest = preparation.write(output, shard_bytes=shard_bytes, workers=workers, keep_columns=keep_columns, **part)
     summary = {"output": output, "finished": manifest is not None, "seconds": round(time.monotonic() - started, 3)}
     if manifest is None:
         logger.info(
@@ -82,7 +89,7 @@ def _corpus(args: Any) -> RecordCorpus:
             "task=prepare writes one dataset, and data.path names files for each split. "
             "Prepare each to its own task.output, and give data=indexed the mapping."
         )
-    for name in ("split", *LIMIT_KEYS):
+    for name in ("split", *LIMIT_KEYS, *ATTRIBUTE_KEYS):
         if args.data.get(name) is not None:
             raise ConfigError(
                 f"task=prepare stores every record, so data.{name} would have no effect. Set data.{name}=null here, "

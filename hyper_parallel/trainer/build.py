@@ -21,7 +21,8 @@ from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.get_batch import CP_LAYOUTS, GetBatch
 from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.batching.token_constructor import build_constructor
-from hyper_parallel.data.blend import LIMIT_KEYS
+from hyper_parallel.data.attributes import ATTRIBUTE_KEYS, with_attributes
+from hyper_parallel.data.blend import LIMIT_KEYS, limit_keys
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_bool, check_choice, check_integer, suggest
@@ -66,7 +67,7 @@ from hyper_parallel.trainer.fine_tuning import choose_row_length
 from hyper_parallel.trainer.overlap import check_overlap
 from hyper_parallel.trainer.tokenizer_check import check_tokenizers
 
-_RECIPE_KEYS = (*LIMIT_KEYS, "split_by")
+_RECIPE_KEYS = (*LIMIT_KEYS, *ATTRIBUTE_KEYS, "split_by")
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
 _LOADER_DEFAULTS = {name: each.default for name, each in inspect.signature(PackingDataLoader).parameters.items()}
 _LOADER_DEFAULTS["dp_size"] = 1
@@ -96,11 +97,13 @@ class LoaderParts:
         self._checks_tokenizers = read_section(TokenizerConfig, cfg.tokenizer, "tokenizer").check
         self.limits = _take_recipe_options(data, "data")
         self._split_by: dict[str | None, str | None] = {None: self.limits.pop("split_by", None)}
+        self._attributes: dict[str | None, dict[str, Any]] = {None: _take_attribute_options(self.limits)}
         self.sources: dict[str, DatasetConfig] = {}
         for name, node in _blend_sources(data).items():
             values = plain_section(node, f"data.sources.{name}")
             limits = _take_recipe_options(values, f"data.sources.{name}")
             self._split_by[name] = limits.pop("split_by", self._split_by[None])
+            self._attributes[name] = _take_attribute_options(limits)
             self.sources[name] = _source(name, values, data)
             data["sources"][name] = {key: value for key, value in values.items() if key not in _RECIPE_KEYS} | limits
         self.data = DatasetConfig.from_config({**data, "_recursive_": False} if self.sources else data)
@@ -209,10 +212,13 @@ class LoaderParts:
             )
         else:
             dataset = build(None, self.data, {**runtime, "openers": {}})
-        if self.split == "train" and self.limits:
-            if dataset.source_names:
-                raise ConfigError("In a blend, max_passes and exclude belong to a source: data.sources.NAME.exclude.")
-            dataset.source_limits = read_limits("data", **self.limits, storage=self.storage)
+        limits = {key: value for key, value in self.limits.items() if key in limit_keys(self.split)}
+        for key in (*limits, *self._attributes[None]) if dataset.source_names else ():
+            raise ConfigError(
+                f"In a blend, max_passes, exclude and the like belong to a source: data.sources.NAME.{key}."
+            )
+        if limits:
+            dataset.source_limits = read_limits("data", **limits, storage=self.storage)
         return dataset
 
     def _build(
@@ -221,10 +227,12 @@ class LoaderParts:
         if earlier_defaults and (path := config.target.arguments.get("path")) is not None:
             config = replace(config, target=config.target.with_arguments(path=earlier_path(path)))
         if self._split_by[name] == "hash":
-            return split_by_hash(_build_dataset, config, runtime)
-        return _build_dataset(
-            split_by_position(config) if earlier_defaults or self._split_by[name] else config, runtime
-        )
+            dataset = split_by_hash(_build_dataset, config, runtime)
+        else:
+            by_position = earlier_defaults or self._split_by[name]
+            dataset = _build_dataset(split_by_position(config) if by_position else config, runtime)
+        option = "data" if name is None else f"data.sources.{name}"
+        return with_attributes(dataset, option, self.storage, **self._attributes[name])
 
     def _reopen(self, earlier_defaults: bool) -> Dataset:
         self._note_defaults(earlier_defaults)
@@ -353,6 +361,12 @@ def _take_recipe_options(section: dict[str, Any], key: str) -> dict[str, Any]:
             taken[name] = section.pop(name)
     check_choice(f"{key}.split_by", taken.get("split_by", "position"), SPLIT_KINDS)
     return taken
+
+
+def _take_attribute_options(recipe: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `with_attributes`. `where` is one of the limits too, so it stays among them."""
+    taken = {key: recipe.pop(key) for key in ATTRIBUTE_KEYS if key in recipe}
+    return taken | {key: recipe[key] for key in ("where",) if key in recipe}
 
 
 def _blend_sources(data: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """`data=blend`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from hyper_parallel.data.attributes import ATTRIBUTE_KEYS, with_attributes
 from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, UserError
 from hyper_parallel.data.logger import logger
@@ -14,26 +15,34 @@ from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage
 
-LIMIT_KEYS = ("max_passes", "exclude", "on_unmatched")
+LIMIT_KEYS = ("max_passes", "exclude", "on_unmatched", "where", "repeats")
 
 
-def limits_in(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A source's options among `LIMIT_KEYS`, unless the source's builder has an option of that name itself."""
-    given = {key: options[key] for key in LIMIT_KEYS if key in options}
+def limits_in(options: Mapping[str, Any], keys: Sequence[str] = LIMIT_KEYS) -> dict[str, Any]:
+    """A source's options among `keys`, unless the source's builder has an option of that name itself."""
+    given = {key: options[key] for key in keys if key in options}
     is_known = given and options.get("type") in DATASET_REGISTRY
     named = inspect.signature(DATASET_REGISTRY.get(options["type"])).parameters if is_known else ()
     return {key: value for key, value in given.items() if key not in named}
 
 
+def limit_keys(split_name: str) -> Sequence[str]:
+    """An evaluation gives each document that `where` chooses, once."""
+    return LIMIT_KEYS if split_name == "train" else ("where",)
+
+
 def _open_by_type(name: str, options: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
-    own = {key: value for key, value in options.items() if key not in ("type", "weight", *limits_in(options))}
+    taken = ("type", "weight", *limits_in(options, (*LIMIT_KEYS, *ATTRIBUTE_KEYS)))
+    own = {key: value for key, value in options.items() if key not in taken}
     if "type" not in options:
         raise ConfigError(f"data.sources.{name} needs a type: one of {', '.join(DATASET_REGISTRY)}.")
     builder = DATASET_REGISTRY.get(options["type"])
     named = inspect.signature(builder).parameters
     if shared["split_name"] != "train" and "split_name" not in named:
         raise EmptySplitError(f"It has no {shared['split_name']} split.")
-    return builder(**{**{key: value for key, value in shared.items() if key in named and value is not None}, **own})
+    source = builder(**{**{key: value for key, value in shared.items() if key in named and value is not None}, **own})
+    storage = shared["storage"] or Storage(cache_dir=shared["cache_dir"])
+    return with_attributes(source, f"data.sources.{name}", storage, **limits_in(options, (*ATTRIBUTE_KEYS, "where")))
 
 
 def _open_if_there(name: str, opener: Callable[[], Any]) -> Any:
@@ -74,13 +83,12 @@ def build_blend_dataset(
     opened: dict[str, Any] = {name: partial(_open_by_type, name, options, shared) for name, options in sources.items()}
     opened |= openers or {}
     weights = {name: options.get("weight") for name, options in sources.items()}
-    limits = {}
-    if split_name == "train":
-        limits = {
-            name: read_limits(f"data.sources.{name}", **limits_in(options), storage=storage)
-            for name, options in sources.items()
-        }
-    else:
+    keys = limit_keys(split_name)
+    limits = {
+        name: read_limits(f"data.sources.{name}", **limits_in(options, keys), storage=storage)
+        for name, options in sources.items()
+    }
+    if split_name != "train":
         given = {name: weight for name, weight in weights.items() if weight is not None}
         unused = [name for name in given if not is_used(read_weight(f"data.sources.{name}.weight", given[name]))]
         opened |= {name: partial(_open_if_there, name, opened[name]) for name in unused}

@@ -15,6 +15,7 @@ from hyper_parallel.data.dataset import MeasuredDataset, Origin, RecordFinder, S
 from hyper_parallel.data.errors import EmptySplitError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.kernel import kernel
+from hyper_parallel.data.layout import RecordLayout
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.splits import HASH_RANGE, HashSplit
@@ -122,6 +123,9 @@ class HashSplitDataset(MeasuredDataset):
         ranges = self.whole.record_finder().ranges
         own = [(file, range(*self._count_below(np.array([each.start, each.stop])).tolist())) for file, each in ranges]
         return RecordFinder(self, own)
+
+    def record_layout(self) -> RecordLayout:
+        return self.whole.record_layout()._replace(take=self._in_whole, count_below=self._count_below)
 
     def shards(self) -> Shards | None:
         if self._shard_names is None:

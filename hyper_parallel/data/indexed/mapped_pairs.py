@@ -268,6 +268,13 @@ class MappedPairs:
             lengths[is_empty] = self.locate(items[is_empty]).lengths
         return lengths
 
+    def scan_lengths(self, start: int, stop: int) -> np.ndarray:
+        """`lengths` for consecutive items of one pair. They are read and not mapped, so a scan holds no memory."""
+        file = int(self._firsts.searchsorted(start, "right")) - 1
+        at = INDEX_PREAMBLE.size + 4 * (start - int(self._firsts[file]))
+        path = self._storage.local_path(self._pairs[file].idx)
+        return np.fromfile(path, "<i4", stop - start, offset=at).astype(np.int64)
+
     def locate(self, items: np.ndarray) -> ItemLocations:
         """Find the items and check their index entries. This overwrites `items`, as `number` does."""
         if len(items) > 1:  # for one item it would cost more than the read

@@ -1,5 +1,6 @@
 """Any number of .bin/.idx pairs as one dataset."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -16,8 +17,9 @@ from hyper_parallel.data.indexed.formats import MEND, NO_MASK, IndexFile, Manife
 from hyper_parallel.data.indexed.mapped_pairs import ItemLocations, MappedPairs
 from hyper_parallel.data.indexed.pairs import Pair, find_pairs
 from hyper_parallel.data.indexed.token_files import TokenOptions
+from hyper_parallel.data.layout import RecordLayout, RecordRun, RecordShard, kept_columns_path
 from hyper_parallel.data.metadata import Metadata
-from hyper_parallel.data.splits import FileSplit, SplitWeights, split_paths
+from hyper_parallel.data.splits import FileSplit, Selection, SplitWeights, split_paths
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
 
@@ -80,8 +82,11 @@ class IndexedDataset(MeasuredDataset):
         """Where these records of a prepared pair begin among its documents."""
         if pair.shard is None or pair.shard.documents <= pair.shard.records:
             return records
-        numbers = self._storage.read_bytes(self._storage.info(f"{pair.prefix}.records"))
-        return np.frombuffer(numbers, "<i8").searchsorted(records)
+        return self._record_numbers(pair).searchsorted(records)
+
+    def _record_numbers(self, pair: Pair) -> np.ndarray:
+        """Each document's record in a prepared pair that has more documents than records."""
+        return np.frombuffer(self._storage.read_bytes(self._storage.info(f"{pair.prefix}.records")), "<i8")
 
     @property
     def _open(self) -> MappedPairs:
@@ -104,7 +109,7 @@ class IndexedDataset(MeasuredDataset):
         self._mapped = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_mapped": None, "corpus": None}
+        return self.__dict__ | {"_mapped": None, "corpus": None, "raw_records": None}
 
     def __len__(self) -> int:
         return len(self._selection)
@@ -200,6 +205,26 @@ class IndexedDataset(MeasuredDataset):
         ranges = self._selection.between(np.cumsum([0, *(size for _, size in stretches)]))
         return RecordFinder(self, [(file, own) for (file, _), own in zip(stretches, ranges, strict=True)])
 
+    def record_layout(self) -> RecordLayout:
+        whole = copy.copy(self)
+        whole._mapped, whole._selection = self._open, Selection([(0, self._open.count)])
+        shards, totals = [], {}
+        for pair, size in zip(self.pairs, self._open.sizes.tolist(), strict=True):
+            runs, numbers = [RecordRun(pair.bin.path, 0, size, size)], None
+            if pair.manifest is not None and pair.shard is not None:
+                if (folder := pair.prefix.rpartition("/")[0]) not in totals:
+                    totals[folder] = _records_by_source(pair.manifest)
+                names, sizes = pair.manifest.sources, totals[folder]
+                runs = [
+                    RecordRun(names[source], first - 1, count, sizes[source], kept_columns_path(folder, source))
+                    for source, first, count in pair.shard.runs
+                ]
+                numbers = partial(self._record_numbers, pair) if size > pair.shard.records else None
+            stamp = [self.unit, pair.idx.size, self._storage.version(pair.idx)]
+            shards.append(RecordShard(pair.prefix, runs, size, stamp, numbers))
+        split, lengths = self._selection, self._open.scan_lengths if self._open.plans_by_lengths else None
+        return RecordLayout(shards, whole, split.take, split.count_below, self.raw_records, lengths)
+
     def shards(self) -> Shards | None:
         if not self._selection.is_by_file:
             return None
@@ -264,11 +289,16 @@ class IndexedDataset(MeasuredDataset):
             yield np.arange(start, min(start + _SCAN_ITEMS, self._open.count))
 
 
-def _records_by_shard(manifest: Manifest, rule: FileSplit) -> dict[str, list[tuple[int, int]]]:
-    """The ranges of each shard's records that the split owns. They do not depend on where the shards were cut."""
-    sizes, passed = Counter[int](), Counter[int]()
+def _records_by_source(manifest: Manifest) -> Counter[int]:
+    sizes = Counter[int]()
     for source, _, count in (run for shard in manifest.shards for run in shard.runs):
         sizes[source] += count
+    return sizes
+
+
+def _records_by_shard(manifest: Manifest, rule: FileSplit) -> dict[str, list[tuple[int, int]]]:
+    """The ranges of each shard's records that the split owns. They do not depend on where the shards were cut."""
+    sizes, passed = _records_by_source(manifest), Counter[int]()
     owned = {source: rule.of_file(manifest.sources[source], size) for source, size in sizes.items()}
     by_shard: dict[str, list[tuple[int, int]]] = {}
     for shard in manifest.shards:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.data.attributes.sql import read_sql
 from hyper_parallel.data.dataset import Dataset, Origin, RecordFinder, SourceLimits
 from hyper_parallel.data.errors import ConfigError, check_choice, check_number
 from hyper_parallel.data.hashing import fingerprint
@@ -29,17 +30,20 @@ def read_limits(
     exclude: Any = None,
     storage: Storage | None = None,
     on_unmatched: str = "raise",
+    where: Any = None,
+    repeats: Any = None,
 ) -> SourceLimits:
     """A dataset's `source_limits`, or an entry of a `BlendDataset`'s `limits`. `option` names its section in messages.
 
     `exclude` is a JSONL file of up to 64 MiB, or a list of what its lines would hold. An entry that names no
-    document is refused when a loader is built, unless `on_unmatched` is `skip`.
+    document is refused when a loader is built, unless `on_unmatched` is `skip`. `where` and `repeats` are SQL.
     """
     if max_passes is not None:
         check_number(f"{option}.max_passes", max_passes)
     check_choice(f"{option}.on_unmatched", on_unmatched, ("raise", "skip"))
     entries = tuple(dict.fromkeys(read_origins(f"{option}.exclude", exclude, storage or Storage())))
-    return SourceLimits(max_passes, entries, on_unmatched == "skip")
+    sql = read_sql(f"{option}.where", where), read_sql(f"{option}.repeats", repeats)
+    return SourceLimits(max_passes, entries, on_unmatched == "skip", *sql)
 
 
 def share_out(limits: Mapping[str, SourceLimits], names: Sequence[str]) -> dict[str, SourceLimits]:
@@ -54,7 +58,7 @@ def share_out(limits: Mapping[str, SourceLimits], names: Sequence[str]) -> dict[
         others = [each for each in limits.values() if any(entry.source == name for entry in each.exclude)]
         entries += [entry for each in others for entry in each.exclude if entry.source == name]
         skips = any(each.skips_unmatched for each in (own, *others))
-        shared[name] = SourceLimits(own.max_passes, tuple(dict.fromkeys(entries)), skips)
+        shared[name] = own._replace(exclude=tuple(dict.fromkeys(entries)), skips_unmatched=skips)
     return shared
 
 

@@ -1,6 +1,7 @@
 """Datasets of records that are read by index and transformed on each read, from files or from memory."""
 
 import base64
+import copy
 import hashlib
 import io
 import json
@@ -15,10 +16,11 @@ from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.dataset import Origin, RecordDataset, RecordFinder, Shards
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.hashing import fingerprint, spread, stable_content
+from hyper_parallel.data.layout import RecordLayout, shards_by_file
 from hyper_parallel.data.map_style import LockedDataset, dict_of_splits_error, is_map_style
 from hyper_parallel.data.online.files import shards_of_files
 from hyper_parallel.data.online.record_index import IndexedRecords
-from hyper_parallel.data.splits import FileSplit, HashSplit, SplitWeights, split_shares
+from hyper_parallel.data.splits import FileSplit, HashSplit, Selection, SplitWeights, split_shares
 from hyper_parallel.data.transform import Transform, attempt, check_transform, skip_limit
 from hyper_parallel.data.vocabulary import Vocabulary
 
@@ -31,6 +33,14 @@ _ROWS_A_READ = 256
 
 def is_from_datasets(value: Any) -> bool:
     return type(value).__module__.startswith("datasets.")
+
+
+def source_key(source: Any) -> str | None:
+    """A key that changes with any of the dataset's records, or None where it offers none."""
+    if callable(getattr(source, "cache_key", None)):
+        return str(source.cache_key())
+    # `datasets` keys its own cache on this. A subclass may read its rows in another way.
+    return getattr(source, "_fingerprint", None) if is_from_datasets(source) else None
 
 
 def without_nulls(value: Any) -> Any:
@@ -113,6 +123,17 @@ class TransformedDataset(RecordDataset):
         return RecordFinder(
             self, [(file.path, own) for file, own in zip(self.records.files.files, ranges, strict=True)]
         )
+
+    def record_layout(self) -> RecordLayout:
+        whole, records = copy.copy(self), self.records
+        whole._selection, whole.hash_split = Selection([(0, len(records))]), None
+        if isinstance(records, IndexedRecords):
+            files = records.files
+            stamps = [[file.size, files.storage.version(file), files.options.identity()] for file in files.files]
+            shards = shards_by_file([file.path for file in files.files], records.first_records(), stamps)
+        else:
+            files, shards = records, shards_by_file([None], [0, len(records)], [source_key(records)])
+        return RecordLayout(shards, whole, self._selection.take, self._selection.count_below, files)
 
     def shards(self) -> Shards | None:
         if not isinstance(self.records, IndexedRecords) or not self._selection.is_by_file:

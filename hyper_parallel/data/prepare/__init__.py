@@ -150,24 +150,37 @@ class Preparation:
         return ReadingReport.read(str(verdict), self.storage) or self._reading(folder)
 
     def write(
-        self, output: str, *, shard_bytes: int | None = None, workers: int | None = None, rank: int = 0, ranks: int = 1
+        self,
+        output: str,
+        *,
+        shard_bytes: int | None = None,
+        workers: int | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+        keep_columns: Any = None,
     ) -> Manifest | None:
         """Write this rank's unfinished shards. The rank that then finds all of them writes and returns the manifest.
 
         The files are the same for any number of ranks and workers, and memory does not grow with the input. A shard
-        for a URL is built under `cache_dir` and then uploaded. An output that holds this dataset is left as it is.
+        for a URL is built under `cache_dir` and then uploaded. An output that holds this dataset is left as it is,
+        except that `keep_columns` replace the columns that it has kept.
         """
         for name, value in (("task.shard_bytes", shard_bytes), ("task.workers", workers)):
             check_integer(name, 1 if value is None else value)
         check_integer("RANK", rank, least=0, most=ranks - 1)
-        local = OutputFolder(output, "", self.storage)
+        local, columns = OutputFolder(output, "", self.storage), None
+        if keep_columns:
+            from hyper_parallel.data.prepare.kept_columns import KeptColumns
+
+            columns = KeptColumns(self.source, keep_columns, self.storage)
         with ExitStack() as held, disk_errors(local.local, "cache_dir" if local.remote else "task.output"):
 
             def lock() -> None:
                 if not local.remote:
                     held.enter_context(locked_folder(local.local, "task.output", rank, ranks, ".receipts/.job.lock"))
 
-            manifest = self._write(output, shard_bytes, workers or core_count(), rank, ranks, lock, is_kept=True)
+            part = workers or core_count(), rank, ranks
+            manifest = self._write(output, shard_bytes, *part, lock, is_kept=True, columns=columns)
         if manifest is not None:
             reading = self._reading(local.path)
             if reading.differs is not None:
@@ -190,13 +203,20 @@ class Preparation:
         ranks: int,
         lock: Callable[[], None] = lambda: None,
         is_kept: bool = False,
+        columns: Any = None,
     ) -> Manifest | None:
         sizes = self.source.block_sizes()
         shard_bytes = shard_bytes or max(_SHARD_BYTES, sum(sizes) // _MOST_UNITS)
         output = OutputFolder(path, fingerprint(self.key, shard_bytes), self.storage)
-        if (manifest := output.finished(self.key)) is not None:
+        manifest = output.finished(self.key)
+        if manifest is None or columns is not None:
+            lock()  # only now, so that a finished or a foreign folder is left as it is
+        if columns is not None:
+            if manifest is None:
+                output.claim()
+            columns.write(output, self.key, workers, rank, ranks)
+        if manifest is not None:
             return manifest
-        lock()  # only now, so that a finished or a foreign folder is left as it is
         units = _group_blocks(sizes, shard_bytes)
         write_own = partial(self._write_own_shards, output, sizes, units, shard_bytes, workers, rank, ranks)
         if not output.has_fastokens_mismatch():

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.online.files import RawRecord, RecordFiles
-from hyper_parallel.data.online.transformed import TransformedDataset, is_from_datasets
+from hyper_parallel.data.online.transformed import TransformedDataset, source_key
 
 # A dataset does not say how large its records are, so each stands for this many bytes.
 _RECORD_BYTES = 1024
@@ -32,71 +32,63 @@ class FileInput:
     """Raw files as the input of a scan."""
 
     def __init__(self, files: RecordFiles) -> None:
-        self._files = files
+        self.records = files
         self.names: list[str | None] = [file.path for file in files.files]
         self.unread_columns = files.unread_columns
 
     def key(self) -> str:
-        return self._files.cache_key()
+        return self.records.cache_key()
 
     def refusal(self) -> str | None:
-        return self._files.refusal()
+        return self.records.refusal()
 
     def block_count(self) -> int:
-        return len(self._files.blocks)
+        return len(self.records.blocks)
 
     def block_sizes(self) -> list[int]:
-        return [block.size for block in self._files.blocks]
+        return [block.size for block in self.records.blocks]
 
     def read(self, block: int, offset: int) -> Iterator[tuple[RawRecord, int, int]]:
         """Each record from `offset` on, its size, and the offset that resumes after it."""
-        for raw, after in self._files.read_block(self._files.blocks[block], offset):
+        for raw, after in self.records.read_block(self.records.blocks[block], offset):
             yield raw, _size(raw.data) + 1, after
 
     def parse(self, raws: Sequence[RawRecord]) -> list[Any]:
         """The records, with a `RecordError` in place of a bad one."""
-        return self._files.parse_each(raws)
+        return self.records.parse_each(raws)
 
     def where(self, raw: RawRecord) -> str:
-        return self._files.where(raw)
-
-
-def source_key(source: Any) -> str | None:
-    """A key that changes with any of the dataset's records, or None where it offers none."""
-    if callable(getattr(source, "cache_key", None)):
-        return str(source.cache_key())
-    # `datasets` keys its own cache on this. A subclass may read its rows in another way.
-    return getattr(source, "_fingerprint", None) if is_from_datasets(source) else None
+        return self.records.where(raw)
 
 
 class DatasetInput:
     """A map-style dataset that has a `source_key`. Its records are read where they are parsed, in the workers."""
 
     def __init__(self, source: Any) -> None:
-        self._source, self._records = source, TransformedDataset(source, None)
+        self.records, self._reader = source, TransformedDataset(source, None)
         self.names: list[str | None] = [None]
         self.unread_columns: list[str] = []
 
     def key(self) -> str:
-        return f"{type(self._source).__qualname__} {len(self._records)} {source_key(self._source)}"
+        return f"{type(self.records).__qualname__} {len(self._reader)} {source_key(self.records)}"
 
     def block_count(self) -> int:
-        return -(-len(self._records) // _BLOCK_RECORDS)
+        return -(-len(self._reader) // _BLOCK_RECORDS)
 
     def block_sizes(self) -> list[int]:
-        count = len(self._records)
+        count = len(self._reader)
         return [min(count - start, _BLOCK_RECORDS) * _RECORD_BYTES for start in range(0, count, _BLOCK_RECORDS)]
 
     def read(self, block: int, offset: int) -> Iterator[tuple[RawRecord, int, int]]:
         start = block * _BLOCK_RECORDS
-        for index in range(start + offset, min(start + _BLOCK_RECORDS, len(self._records))):
+        for index in range(start + offset, min(start + _BLOCK_RECORDS, len(self._reader))):
             yield RawRecord(0, index, None), _RECORD_BYTES, index - start + 1
 
     def parse(self, raws: Sequence[RawRecord]) -> list[Any]:
-        return self._records.read_records([raw.place for raw in raws])
+        return self._reader.read_records([raw.place for raw in raws])
 
     def where(self, raw: RawRecord) -> str:
-        return self._records.where(raw.place)
+        return self._reader.where(raw.place)
 
 
 Input = FileInput | DatasetInput

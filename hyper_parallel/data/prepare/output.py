@@ -146,6 +146,10 @@ class OutputFolder:
         self.local = Path(storage.cache_dir, "uploads") if self.remote else Path(self.path)
         self._receipt_ending = plan
 
+    def claim(self) -> None:
+        """Keep other datasets out of the folder before it has any receipt."""
+        self.write_json(f".receipts/claim.{self._plan}", {})
+
     def record_fastokens_mismatch(self, finding: str) -> None:
         """Tell every rank, and every later run, that the shards written so far may hold wrong ids."""
         self.write_json(f".receipts/doubt.{self._plan}", {"finding": finding})

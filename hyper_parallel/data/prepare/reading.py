@@ -23,7 +23,7 @@ from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.transform import Outcome, Transform
 
 # Raise it when some records would get other tokens under the same key. A folder without the file is of reading 1.
-READING_VERSION = 3
+READING_VERSION = 4
 # Beside the manifest and not in it, so that older releases still open the folder.
 READING_NAME = "reading.json"
 # Stands for the samples of a record that every release reads alike, which need not be tokenised.

@@ -7,6 +7,7 @@ counted from 0 through all files. A record that gave no sample has one empty row
 the record again when it is read.
 """
 
+import copy
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,7 @@ from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.fields import Fields, Sample, count_sample_targets
 from hyper_parallel.data.hashing import fingerprint, spread
+from hyper_parallel.data.layout import RecordLayout, shards_by_file
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import Metadata, SampleInfo, SampleTable, measure_sample
 from hyper_parallel.data.prepare.fastokens_switch import retry_without_fastokens
@@ -116,6 +118,13 @@ class StoreDataset(MeasuredDataset):
     def _record_number(self, index: int) -> int:
         return int(self.store.record_of[self._rows[index]])
 
+    def _lay_out(self, files: Sequence[str | None], first_records: Any, records: Any) -> RecordLayout:
+        """`record_layout`, for a subclass that knows its files."""
+        whole, stamps = copy.copy(self), [self.store.folder.name] * len(files)
+        whole._rows = Selection([(0, len(self.store.table))])
+        shards = shards_by_file(files, first_records, stamps, self.store.record_of)
+        return RecordLayout(shards, whole, self._rows.take, self._rows.count_below, records)
+
     def close(self) -> None:
         self.store.close()
 
@@ -169,6 +178,9 @@ class CachedSamples(StoreDataset):
     def fit_rows(self, limits: RowLimits) -> None:
         self._fields = limits.fields
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"raw_records": None}
+
     def _payload(self, row: int) -> np.ndarray:
         ends = self.store.array("ends.npy")
         return self.store.array(_PAYLOADS, int(ends[-1]))[ends[row - 1] if row else 0 : ends[row]]
@@ -188,6 +200,9 @@ class CachedSamples(StoreDataset):
     def record_finder(self) -> RecordFinder:
         first_rows = self.store.record_of.searchsorted(self._first_records)
         return RecordFinder(self, list(zip(self.files, self._rows.between(first_rows), strict=True)))
+
+    def record_layout(self) -> RecordLayout:
+        return self._lay_out(self.files, self._first_records, self.raw_records)
 
     def shards(self) -> Shards | None:
         if not self._rows.is_by_file or None in self.files:

@@ -21,9 +21,9 @@ from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.hub import resolve_hub_names
 from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.online.stream import StreamDataset
-from hyper_parallel.data.online.transformed import TransformedDataset
+from hyper_parallel.data.online.transformed import TransformedDataset, source_key
 from hyper_parallel.data.prepare import Preparation
-from hyper_parallel.data.prepare.inputs import DatasetInput, FileInput, Input, source_key
+from hyper_parallel.data.prepare.inputs import DatasetInput, FileInput, Input
 from hyper_parallel.data.prepare.sample_store import CachedSamples, cache_samples
 from hyper_parallel.data.prepare.scan import check_totals, report_totals
 from hyper_parallel.data.splits import SplitWeights, split_paths, split_shares
@@ -185,6 +185,7 @@ class RecordCorpus:
 
     def _with_notes(self, dataset: Dataset, notes: Mapping[str, int], source: Input) -> Dataset:
         dataset.notes, dataset.refusal = notes, self._refusal_of(source, notes, name_files(source.names))
+        dataset.raw_records = source.records
         return self._with_vocabulary(dataset)
 
     def with_transform(self, transform: Any) -> "RecordCorpus":

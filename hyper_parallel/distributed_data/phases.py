@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, check_integer, suggest
-from hyper_parallel.data.mixture.position import PhaseSettings
+from hyper_parallel.data.mixture.position import PhaseSettings, SelectionRule
+from hyper_parallel.data.mixture.sources import LONE_NAME
 from hyper_parallel.data.mixture.weights import Weights, is_used, read_weight
 from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN
 
@@ -22,12 +23,17 @@ _KEPT_RESTARTS = 4
 
 
 class Phase(NamedTuple):
-    """Holds from the first step that begins at or after `start` real tokens. What it leaves unset stays as it was."""
+    """Holds from the first step that begins at or after `start` real tokens. What it leaves unset stays as it was.
+
+    where, repeats: SQL by the name of each source, where None stands for all documents, once each.
+    """
 
     start: int
     seq_len: int | None = None
     global_batch_size: int | None = None
     weights: Weights | None = None
+    where: Mapping[str, str | None] | None = None
+    repeats: Mapping[str, str | None] | None = None
 
 
 class Change(NamedTuple):
@@ -95,8 +101,18 @@ def read_phases(given: Any) -> list[Phase]:
         if not isinstance(phase.weights, Mapping | None):
             raise ConfigError(f"{option}.weights must give sources' weights by name, such as {{web: 70, wiki: 30}}.")
         weights = {name: read_weight(f"{option}.weights.{name}", each) for name, each in (phase.weights or {}).items()}
-        phases.append(phase._replace(weights=weights))
+        where, repeats = (_read_sql(f"{option}.{name}", values.get(name)) for name in SelectionRule._fields)
+        phases.append(phase._replace(weights=weights, where=where, repeats=repeats))
     return phases
+
+
+def _read_sql(option: str, given: Any) -> dict[str, str | None]:
+    """A phase's `where` or `repeats`, by name. A lone dataset's needs none."""
+    by_name = given if isinstance(given, Mapping) else {} if given is None else {LONE_NAME: given}
+    for sql in by_name.values():
+        if not isinstance(sql, str | Real | None):
+            raise ConfigError(f'{option} must be SQL, or SQL by the name of each source, such as {{web: "score > 3"}}.')
+    return {name: None if sql in (None, "", 1, "true", "1") else str(sql) for name, sql in by_name.items()}
 
 
 def open_sources(dataset: Dataset, phases: Sequence[Phase]) -> None:
@@ -110,15 +126,20 @@ def complete_phases(first: Phase, phases: Sequence[Phase]) -> list[Phase]:
     """All phases from the first on, with every value set in each."""
     whole, names = [first], list(first.weights or ())
     for number, phase in enumerate(phases):
-        for name in (phase.weights or {}).keys() - names:
-            known = f"The sources are {', '.join(names)}." if len(names) > 1 else "Weights need data=blend."
-            raise ConfigError(f"phases.{number}.weights.{name} is no source.{suggest(name, names)} {known}")
-        last = whole[-1]
-        weights = {**(last.weights or {}), **(phase.weights or {})}
+        last, by_name = whole[-1], []
+        for option in ("weights", "where", "repeats"):
+            given = getattr(phase, option) or {}
+            for name in given.keys() - names:
+                known = "Names need data=blend." if names == [LONE_NAME] else f"The sources are {', '.join(names)}."
+                if name == LONE_NAME and option != "weights":
+                    raise ConfigError(f"In a blend, phases.{number}.{option} goes by name, as {{NAME: ...}}. {known}")
+                raise ConfigError(f"phases.{number}.{option}.{name} is no source.{suggest(name, names)} {known}")
+            by_name.append({**(getattr(last, option) or {}), **given})
+        weights, where, repeats = by_name
         if not any(map(is_used, weights.values())):
             raise ConfigError(f"phases.{number}.weights leaves every source at 0. Give one a weight.")
         sizes = int(phase.seq_len or last.seq_len or 0), int(phase.global_batch_size or last.global_batch_size or 0)
-        whole.append(Phase(phase.start, *sizes, weights))
+        whole.append(Phase(phase.start, *sizes, weights, where, repeats))
     return whole
 
 
@@ -161,6 +182,7 @@ def _hides_the_past(last: Change, change: Change) -> bool:
     """Whether the data that a replay of the steps before a change would need may be gone."""
     before, after = last.settings, change.settings
     return (last.step == change.step and last.restart is not None) or any(
-        (after.shards.get(key), after.excluded.get(key)) != (before.shards[key], before.excluded.get(key))
+        getattr(before, name).get(key) != getattr(after, name).get(key)
+        for name in ("shards", "excluded", "rules")
         for key in before.shards
     )

@@ -101,8 +101,8 @@ class RunOrder:
 
     def follow(self, mixture: Mixture) -> None:
         """Go by this mixture and by the phases that were given, whatever history a replay has followed."""
-        self.mixture, self.planner = mixture, self.planner_in(mixture)
         self.phase_schedule = PhaseSchedule([(phase.start, self.settings_of(phase, mixture)) for phase in self.phases])
+        self.mixture, self.planner = mixture, self.planner_in(mixture)
 
     def planner_for(self, seq_len: int) -> Planner:
         return cast(Planner, self.mixture.policy(seq_len))
@@ -129,7 +129,7 @@ class RunOrder:
     def settings_of(self, phase: Phase, mixture: Mixture) -> PhaseSettings:
         assert phase.seq_len and phase.global_batch_size and phase.weights
         grouped_steps = 0 if self.balance != "window" else 1 if self.planner.window else GROUPED_STEPS
-        sources = mixture.source_settings(phase.weights)
+        sources = mixture.source_settings(phase.weights, mixture.rules(phase.where or {}, phase.repeats or {}))
         return PhaseSettings(phase.seq_len, phase.global_batch_size, self.drop_last, grouped_steps, **sources)
 
     def phase_at(self, tokens: int) -> Phase:
@@ -151,7 +151,8 @@ class RunOrder:
     def passes_at(self, cursor: Cursor) -> dict[str, tuple[int, float]]:
         """`Mixture.passes`, for every open source."""
         everything = self.mixture.source_settings(dict.fromkeys(self.mixture.names, constant(1)))
-        return self.mixture.passes(cursor.undelivered(), self.settings_at(cursor)._replace(**everything))
+        settings = self.settings_at(cursor)
+        return self.mixture.passes(cursor.undelivered(), settings._replace(**everything | {"rules": settings.rules}))
 
     def has_run_out(self, cursor: Cursor) -> bool:
         """Whether a cursor stands at the start of an epoch for which no source has a pass left."""
@@ -222,13 +223,16 @@ class RunOrder:
             "max_passes": settings.max_passes,
             "exclude": to_json(settings.excluded),
             "the data": mixture.fingerprints(settings),
+            "where and repeats": to_json(settings.rules) or None,
         }
 
     def fingerprints(self, cursor: Cursor) -> dict[str, Any]:
         """What all ranks must agree on."""
         phases = {"phases": fingerprint(self.phases)} if len(self.phases) > 1 else {}
         mixture = self.mixture
-        return {**mixture.fingerprints(), **self.fixed_settings(mixture), **self._layout(cursor, mixture), **phases}
+        chosen = {f"what is chosen of {each.option}": each.table.selections for each in mixture.readers.values()}
+        data = mixture.fingerprints() | {name: fingerprint(own) for name, own in chosen.items() if own}
+        return {**data, **self.fixed_settings(mixture), **self._layout(cursor, mixture), **phases}
 
     def state(self, cursor: Cursor, mixture: Mixture | None = None) -> State:
         mixture = mixture or self.mixture
@@ -262,6 +266,7 @@ class RunOrder:
         if cursor.micro_batch:
             check_layout(saved.layout or {}, self._layout(cursor, mixture))
         self.check_grouping(cursor)
+        mixture.check_rules(cursor.window, self.settings_of(self.phase_at(cursor.total), mixture))
         current = self.fixed_settings(mixture)
         before, policy = ({name: own.get(name) for name in POLICY_SETTINGS} for own in (saved.settings, current))
         if before != policy:

@@ -9,8 +9,9 @@ import numpy as np
 from hyper_parallel.data.hashing import derive_seed, shuffled_order
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.mixture.position import RecordRange, ShardGroup, SourcePosition
-from hyper_parallel.data.mixture.readers import SourceReader, StreamReader
+from hyper_parallel.data.mixture.readers import SourceReader
 from hyper_parallel.data.mixture.sources import Mixture
+from hyper_parallel.data.mixture.stream_reader import StreamReader
 from hyper_parallel.data.mixture.weights import weights_at
 from hyper_parallel.data.online.lanes import share_among
 from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, ReadingGroup, Window

@@ -10,7 +10,7 @@ import numpy as np
 
 from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.dataset import Dataset
-from hyper_parallel.data.mixture.readers import open_reader
+from hyper_parallel.data.mixture.sources import open_reader
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.state import STATE_VERSION, State
@@ -36,7 +36,8 @@ class ChatLengths:
             metadata = survey(source) if may_hold_chats(source) else None
             if metadata is None or metadata.masked is None or not metadata.masked[metadata.tokens > 0].all():
                 return None
-            records = open_reader(source, None, 0, Sampler()).estimate_records()
+            reader = open_reader(source, None, 0, Sampler())
+            records = reader.estimate_records(reader.rule)
             sources.append((metadata.tokens, records / max(len(metadata.tokens), 1)))
         return cls(sources)
 

@@ -25,6 +25,7 @@ from hyper_parallel.data.mixture.pool import (
     spread_keys,
 )
 from hyper_parallel.data.mixture.position import (
+    EVERY_RECORD,
     Cut,
     PhaseSettings,
     PoolPosition,
@@ -35,7 +36,15 @@ from hyper_parallel.data.mixture.position import (
     from_ranges,
     to_ranges,
 )
-from hyper_parallel.data.mixture.readers import KEYS, PoolSamples, ReadRange, SizedReader, SourceReader
+from hyper_parallel.data.mixture.readers import (
+    KEYS,
+    PREVIEWED_RECORDS,
+    PoolSamples,
+    ReadRange,
+    SizedReader,
+    SourceReader,
+)
+from hyper_parallel.data.mixture.rule_change import begin_sweep
 from hyper_parallel.data.transform import SkipLimit
 from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, ReadingGroup
 
@@ -47,7 +56,8 @@ MIN_POOL_RECORDS = 4096
 WINDOW_BYTES = 256 << 20
 _MIN_SHARE_OF_BYTES = 1 / 64
 _MIN_RECORDS_READ = 64
-_PREVIEWED_RECORDS = 1024
+# Windows end early to keep a record's copies apart, but not with fewer rows than this, which would pack badly.
+MIN_ROWS_FOR_COPIES = 8
 _WARNED_RECORDS = 10
 # A pass of more records has its tokens estimated from this many.
 _COUNTED_RECORDS = 1 << 20
@@ -123,11 +133,20 @@ class SourceCursor:
         self.present = context.settings.shards[key]
         self.max_passes = context.settings.max_passes.get(key, math.inf)
         self.fim_rate = context.settings.fim[key].rate if key in context.settings.fim else 0.0
+        self.rule = context.settings.rules.get(key, EVERY_RECORD)
         self.position = saved or SourcePosition(self.present)
         self.position = self.position._replace(pools=tuple(map(self._cut_for_today, self.position.pools)))
+        if self.position.pools and not self.position.unread and any(self.rule):
+            # A migration has made one pool of the whole pass.
+            whole = self.position.pools[-1].cuts[0].ranges[0]
+            self.position = self.position._replace(unread=(RecordRange(whole.group, count_records(whole)),))
         if self.position.shards != self.present:
             self._take_in_shards()
+        if self._is_rule_new:
+            self.position = self.position._replace(pass_size=0)
         self._size_last_pass()
+        if not self.position.pools:
+            self._follow_rule()
         self.begins_pass = self._is_between_passes(self.position)
         if self.position.epoch_end is None:
             self._begin_epoch()
@@ -153,6 +172,22 @@ class SourceCursor:
 
     def _new_cut(self, *ranges: RecordRange) -> Cut:
         return Cut(self.context.settings.seq_len, ranges, fim_rate=self.fim_rate)
+
+    @property
+    def _is_rule_new(self) -> bool:
+        return any(each.group.rule != self.rule for each in self.position.unread)
+
+    def _follow_rule(self) -> None:
+        """Begin a new sweep if `where` or `repeats` has changed. This reads the open pools.
+
+        A pass that has just ended is taken up again, unless the source is about to begin its next.
+        """
+        position = self.position
+        if not self._is_rule_new:
+            return
+        is_waiting = self.has_run_out(position) or self.is_exhausted(position) or not position.records
+        if is_waiting or not self._is_between_passes(position):
+            self.position = begin_sweep(self.reader, position, list(map(self.load_pool, position.pools)), self.rule)
 
     def _take_in_shards(self) -> None:
         """Appended shards join the pass. One that was in this pass before, and was removed, waits for the next."""
@@ -186,7 +221,7 @@ class SourceCursor:
     def _begin_group(self, shards: ShardRanges, number: int) -> RecordRange:
         name = self.key + f" +{number}" * bool(number) + f" part {self.part[0]}" * (self.part[1] > 1)
         epoch = self.context.first_shuffle + self.position.pass_number
-        unread = self.reader.begin(ShardGroup(shards, name, epoch, part=self.part))
+        unread = self.reader.begin(ShardGroup(shards, name, epoch, part=self.part, rule=self.rule))
         return unread._replace(start=self.context.first_record) if self.context.first_record and not epoch else unread
 
     def _fraction_to_read(self, position: SourcePosition) -> float:
@@ -202,15 +237,15 @@ class SourceCursor:
         size = 0
         for unread in position.unread if reader.is_measured and isinstance(reader, SizedReader) else ():
             if records := len(reader.span(unread.group)):
-                count = min(records, _COUNTED_RECORDS)
-                first = reader.preview(unread._replace(start=0), self.present, count)
+                whole = RecordRange(unread.group._replace(rule=self.rule, earlier=()), 0)
+                first, count = reader.preview(whole, self.present, _COUNTED_RECORDS)
                 kept = self.context.policy(seq_len).kept_tokens(first)
                 size += (int(kept.sum()) + expected_markers(kept, seq_len, self.fim_rate)) * records // count
         self.position = position._replace(pass_size=size)
 
-    def _count_tokens_of_new_pass(self) -> None:
-        """Note where it begins. A source that is not measured takes its size from the pass before."""
-        before = self.position.pass_start
+    def _count_tokens_of_new_pass(self, is_like_last: bool) -> None:
+        """Note where it begins. A source that is not measured takes its size from a like pass before it."""
+        before = self.position.pass_start if is_like_last else None
         start = self.position.tokens + sum(int(seen.kept_tokens.sum()) for seen in self.lookaheads)
         size = 0 if before is None or self.reader.is_measured else start - before
         if not self.context.first_record:
@@ -276,10 +311,17 @@ class SourceCursor:
         cuts = self.position.pools[len(self.pools) - 1].cuts if self.pools else ()
         return any(each.is_full for cut in cuts for each in cut.ranges)
 
+    @property
+    def may_meet_copies(self) -> bool:
+        """Whether its next pool may hold copies of records that it has looked at."""
+        return self.position.pools[len(self.pools) - 1].ends_window
+
     def enter_pool(self) -> int:
         """Go into the next pool if the last one has no more pieces. Returns how many pieces wait there."""
         if not len(self._waiting):
             number = len(self.pools)
+            if not number and self.position.pools:
+                self._follow_rule()
             if number == len(self.position.pools):
                 self._open_pool()
             pools = list(self.position.pools)
@@ -317,32 +359,50 @@ class SourceCursor:
     def _open_pool(self) -> None:
         if not any(self._count_unread(self.position)):
             following = self.position.pass_number + 1
+            is_like_last = not (self._is_rule_new or any(each.group.earlier for each in self.position.unread))
             self.position = self.position._replace(pass_number=following, records=0, bad_records=0, is_empty=True)
             self.position = self.position._replace(unread=(self._begin_group(self.present, 0),))
-            self._count_tokens_of_new_pass()
+            self._count_tokens_of_new_pass(is_like_last)
         left, unread, ranges = self._count_unread(self.position), list(self.position.unread), []
         if not self.reader.is_shuffled:
             left = [size if not any(left[:number]) else 0 for number, size in enumerate(left)]
-        wanted = self._pool_size(left)
+        probed = self._max_pool_records() if self.reader.is_measured else self._max_records_read()
+        densities = [size and self.reader.density(unread[at], self.present, probed) for at, size in enumerate(left)]
+        expected = [math.ceil(size * density) for size, density in zip(left, densities, strict=True)]
+        wanted, largest = self._pool_size(expected), expected.index(max(expected))
+        apart = self._records_apart(unread[largest], densities[largest]) * sum(expected) / max(expected[largest], 1)
+        if apart < wanted:
+            is_sized = isinstance(self.reader, SizedReader)
+            wanted = -(-sum(expected) // math.ceil(sum(expected) / apart)) if is_sized else math.ceil(apart)
         for number, size in enumerate(left):
             if size:
                 max_bytes = WINDOW_BYTES * max(self.share, _MIN_SHARE_OF_BYTES) / self.part[1] * size / sum(left)
-                read = self._read(unread[number], -(-wanted * size // sum(left)), max_bytes)
+                read = self._read(unread[number], -(-wanted * size // sum(expected)), max_bytes)
                 self._count_records(read)
                 ranges.append(read.range)
-                unread[number] = unread[number]._replace(start=read.range.stop)  # type: ignore[arg-type]
+                unread[number] = read.rest
         # A stream's number of pools is not known, so its documents are spread as if this were the only one.
         sized = self.position.unread if isinstance(self.reader, SizedReader) else ()
-        pools_in_pass = max(sum(len(self.reader.span(each.group)) for each in sized) // wanted, 1)
-        pool = PoolPosition(self.position.pass_number, (self._new_cut(*ranges),), pools_in_pass)
+        in_pass = sum(len(self.reader.span(each.group)) for each in sized) * densities[largest]
+        cuts = (self._new_cut(*ranges),)
+        pool = PoolPosition(self.position.pass_number, cuts, max(int(in_pass // wanted), 1), apart < 2 * wanted)
         self.position = self.position._replace(unread=tuple(unread), pools=(*self.position.pools, pool))
+
+    def _records_apart(self, unread: RecordRange, density: float) -> float:
+        """The most records that a pool may have, so that no window holds two copies of one."""
+        apart = self.reader.records_apart(unread, density)
+        if apart == math.inf:
+            return apart
+        least_tokens = MIN_ROWS_FOR_COPIES * self.context.settings.seq_len * self.share
+        length = self.reader.guess_length(unread, self.present)
+        return max(apart, least_tokens / length if length else _MIN_RECORDS_READ, 1)
 
     def _read(self, unread: RecordRange, count: int, max_bytes: float) -> ReadRange:
         cache, reader = self.context.cache, self.reader
         if reader.is_measured:
             wanted = unread._replace(stop=unread.start + count)  # type: ignore[operator]
             samples = cache.samples(reader, self.present, wanted, None)
-            return ReadRange(wanted, samples, len(samples.ids), ())
+            return ReadRange(wanted, samples, len(samples.ids), (), RecordRange(unread.group, unread.start + count))  # type: ignore[operator]
         read = reader.read(unread, self.present, self.context.ranks, count, max_bytes)
         cache.get(range_name(reader, self.present, read.range), lambda: read.samples)
         if read.range.is_full and global_rank() == 0:
@@ -373,20 +433,24 @@ class SourceCursor:
         shared = math.ceil(max(POOL_RECORDS, self.context.window or 0) * self.share)
         return max(max(shared, MIN_POOL_RECORDS) // self.part[1], min(MIN_POOL_RECORDS, _MIN_RECORDS_READ))
 
+    def _max_records_read(self) -> int:
+        """The same for a source that must be read to be measured."""
+        window = max((self.context.window or EXCHANGE_WINDOW) // self.part[1], 1)
+        return max(math.ceil(window * self.share), min(window, _MIN_RECORDS_READ))
+
     def _pool_size(self, left: list[int]) -> int:
         """The records to read for a new pool, where each unread range has `left`."""
         reader, seq_len = self.reader, self.context.settings.seq_len
         if not reader.is_measured:
-            window = max((self.context.window or EXCHANGE_WINDOW) // self.part[1], 1)
-            most = max(math.ceil(window * self.share), min(window, _MIN_RECORDS_READ))
+            most = self._max_records_read()
             return min(most, sum(left)) if isinstance(reader, SizedReader) else most
         assert isinstance(reader, SizedReader)
         most = self._max_pool_records()
-        if max(left) > _PREVIEWED_RECORDS:
-            coming = reader.preview(self.position.unread[left.index(max(left))], self.present, _PREVIEWED_RECORDS)
+        if max(left) > PREVIEWED_RECORDS:
+            coming = reader.preview(self.position.unread[left.index(max(left))], self.present)[0]
             more_pieces = int((coming.tokens[self.context.policy(seq_len).splits(coming)] // seq_len).sum())
             fitting = self.max_pool_pieces // self.part[1] * len(coming.tokens) // max(more_pieces, 1)
-            most = min(most, max(fitting, _PREVIEWED_RECORDS))
+            most = min(most, max(fitting, PREVIEWED_RECORDS))
         # All pools of a pass get one size, so that the last is no narrower than the others.
         return -(-sum(left) // -(-sum(left) // most))
 
@@ -422,7 +486,9 @@ class SourceCursor:
         if cut.fim_rate:
             rearranged = choose_documents(self.reader.option, samples.ids, samples.metadata, cut.fim_rate)
         if cut.seq_len and (policy.takes_pieces(is_shuffled) or cut.fim_rate):
-            splits = policy.splits(samples.metadata if before is None else pool.metadata(spans))
+            splits = policy.splits(
+                samples.metadata if before is None and samples.spans is None else pool.metadata(spans)
+            )
             is_long, room = splits & policy.takes_pieces(is_shuffled), np.broadcast_to(cut.seq_len, len(lengths))
             if rearranged is not None:
                 # A document that is too long only with its markers is split under any policy, and loses nothing.
@@ -446,7 +512,7 @@ class SourceCursor:
     def coming_ranges(self, count: int) -> Iterator[RecordRange]:
         """The ranges of up to `count` further pools of this pass, if pools stay as large as the last one."""
         unread, pools = self.position.unread, self.position.pools
-        if self.reader.is_measured and len(unread) == 1 and pools:
+        if self.reader.is_measured and len(unread) == 1 and pools and not unread[0].group.chooses:
             start, left = unread[0].start, self._count_unread(self.position)[0]
             assert isinstance(start, int)
             for remaining in range(-(-left // count_records(pools[-1].cuts[0].ranges[0])), 0, -1)[:count]:

@@ -47,8 +47,8 @@ class PoolPieces(NamedTuple):
     @classmethod
     def of_whole(cls, samples: PoolSamples, first: int = 0) -> "PoolPieces":
         """One piece for each sample from the place `first` on."""
-        tokens = samples.metadata.tokens[first:]
-        return cls(np.arange(first, len(samples.ids)), np.zeros_like(tokens), tokens, samples.keys[first:])
+        starts, stops = samples.edges()
+        return cls(np.arange(first, len(samples.ids)), starts[first:], stops[first:], samples.keys[first:])
 
     def by_key(self) -> "PoolPieces":
         """Sorted by key. Pieces with equal keys keep their order."""

@@ -4,6 +4,7 @@ All are immutable. `encoding.py` writes them as JSON, so the names of their fiel
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 # Runs of consecutive shard numbers, each as (first, stop).
@@ -17,12 +18,53 @@ Offset = int | tuple[LanePlace, ...]
 WeightSchedule = tuple[tuple[float, float], ...]
 
 
+class SelectionRule(NamedTuple):
+    """A source's `where` and `repeats`, as SQL."""
+
+    where: str | None = None
+    repeats: str | None = None
+
+    def __str__(self) -> str:
+        return " and ".join(f'{name}="{text}"' for name, text in self._asdict().items() if text) or "every document"
+
+
+EVERY_RECORD = SelectionRule()
+
+
+class Rounds(NamedTuple):
+    """The rounds in which a stream's files are read in one sweep. Every record may come in any of the `shared` first.
+
+    total: it grows when a record turns up that has more copies.
+    """
+
+    current: int = 0
+    total: int = 1
+    shared: int = 1
+
+
+class Sweep(NamedTuple):
+    """A part of a pass that a change of rule has ended. See `sweeps.py`.
+
+    stop, rounds: how far it had read.
+    undelivered: the spans that it had read and not delivered, packed.
+    older_passes: earlier passes that still had such spans. The sweeps after it finish those passes too.
+    """
+
+    rule: SelectionRule
+    stop: Offset
+    rounds: Rounds = Rounds()
+    undelivered: str | None = None
+    older_passes: int = 0
+
+
 class ShardGroup(NamedTuple):
     """Shards that are shuffled together: those that a pass began with, or some that were appended during it.
 
     name, epoch: with the seed, they select the shuffle.
     strata: the number of strata in that shuffle, or 0 for the plain one.
     part: (rank, ranks) where each data-parallel rank reads its own part of the shards.
+    rule: which of their records come, and how often.
+    earlier, share_done: the sweeps over them that this pass has made under other rules, and its share that those did.
     """
 
     shards: ShardRanges
@@ -30,6 +72,29 @@ class ShardGroup(NamedTuple):
     epoch: int
     strata: int = 0
     part: tuple[int, int] = (0, 1)
+    rule: SelectionRule = EVERY_RECORD
+    rounds: Rounds = Rounds()
+    earlier: tuple[Sweep, ...] = ()
+    share_done: float = 0.0
+
+    @property
+    def chooses(self) -> bool:
+        """Whether some records may come more or less than once."""
+        return any(self.rule) or bool(self.earlier)
+
+    @property
+    def shuffle_name(self) -> str:
+        return f"{self.name} sweep {len(self.earlier)}" if self.earlier else self.name
+
+    @property
+    def passes(self) -> int:
+        """How many passes its sweep finishes."""
+        return 1 + sum(sweep.older_passes for sweep in self.earlier)
+
+    def ended_sweeps(self) -> Iterator[tuple["ShardGroup", Offset]]:
+        """The group as it was in each earlier sweep, and where that stopped."""
+        for number, sweep in enumerate(self.earlier):
+            yield self._replace(rule=sweep.rule, rounds=sweep.rounds, earlier=self.earlier[:number]), sweep.stop
 
 
 class RecordRange(NamedTuple):
@@ -80,11 +145,13 @@ class PoolPosition(NamedTuple):
     """A pool that still has pieces to give. A change of row length or of shards adds a cut.
 
     pools_in_pass: about how many pools of this size its pass has.
+    ends_window: a window that went on into the next pool could hold two copies of a record.
     """
 
     pass_number: int
     cuts: tuple[Cut, ...]
     pools_in_pass: int = 1
+    ends_window: bool = False
 
 
 class SourcePosition(NamedTuple):
@@ -187,6 +254,7 @@ class PhaseSettings(NamedTuple):
     excluded: the number of entries in the source's `exclude` list, and their fingerprint.
     by_size: no weights were given, so each source's weight is its number of records.
     groups: each comes after those that it holds.
+    rules: those of the sources that have a `where` or `repeats`.
     """
 
     seq_len: int
@@ -200,6 +268,7 @@ class PhaseSettings(NamedTuple):
     by_size: bool
     groups: tuple[SourceGroup, ...] = ()
     fim: dict[str, Fim] = {}  # noqa: RUF012  it is never changed
+    rules: dict[str, SelectionRule] = {}  # noqa: RUF012
 
     @property
     def has_limits(self) -> bool:
@@ -219,6 +288,8 @@ class SourceIdentity(NamedTuple):
     archives: the compressed files that may prove to have been cut short, packed.
     old_position: its place in an earlier release's order, packed. It is migrated once the source is opened again.
     reading: set where its records are read as the earlier release read them that began the run.
+    rule: the one that it was given, which tells apart sources of one corpus that are renamed.
+    selections: by the fingerprint of each rule that the run has used, a hash of what it chose in each shard, packed.
     """
 
     name: str
@@ -228,6 +299,8 @@ class SourceIdentity(NamedTuple):
     archives: str | None = None
     old_position: str | None = None
     reading: int | None = None
+    rule: SelectionRule = EVERY_RECORD
+    selections: dict[str, str] = {}  # noqa: RUF012
 
 
 def to_ranges(numbers: list[int]) -> ShardRanges:

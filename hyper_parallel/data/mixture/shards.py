@@ -1,15 +1,16 @@
 """A source's shards, known by their content, and what has become of them since a state was saved."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from hyper_parallel.data.dataset import Dataset, Shards
 from hyper_parallel.data.errors import StateError
-from hyper_parallel.data.hashing import derive_seed
+from hyper_parallel.data.hashing import derive_seed, fingerprint
 from hyper_parallel.data.mixture.encoding import pack, unpack_integers
-from hyper_parallel.data.mixture.position import ShardRanges, SourceIdentity, from_ranges, to_ranges
+from hyper_parallel.data.mixture.position import SelectionRule, ShardRanges, SourceIdentity, from_ranges, to_ranges
 from hyper_parallel.data.online.stream import StreamDataset
 
 # Each shard costs a state about 20 characters. A source with more counts as one shard.
@@ -60,6 +61,7 @@ class ShardTable:
     present: the shards that it has now, in the order of its listing.
     firsts: where each shard begins in today's dataset, or -1 if its content is not there.
     appended, removed: the shards that have come and gone since the state that it was resumed from.
+    selections: `SourceIdentity.selections`, with those of the rules that have been used since.
     """
 
     def __init__(self, listing: ShardListing, option: str) -> None:
@@ -68,9 +70,12 @@ class ShardTable:
         self.firsts = np.cumsum(self.sizes) - self.sizes
         self.appended: list[int] = []
         self.removed: list[int] = []
+        self.selections: dict[str, str] = {}
+        self._checked: set[SelectionRule] = set()
         self._columns: np.ndarray | None = None
         # A stream asks these once for each block, and each answer takes a pass over the shards.
         self.size_of = lru_cache(64)(self._size_of)
+        self.numbers_of = lru_cache(64)(lambda shards: np.array(from_ranges(shards)))
         self._layout = lru_cache(64)(self._lay_out)
 
     @property
@@ -91,7 +96,7 @@ class ShardTable:
         return sum(int(self.sizes[first:stop].sum()) for first, stop in shards)
 
     def _lay_out(self, shards: ShardRanges, present: ShardRanges) -> tuple[np.ndarray, ...]:
-        numbers = np.array(from_ranges(shards))
+        numbers = self.numbers_of(shards)
         sizes, firsts = self.sizes[numbers], self.firsts[numbers]
         is_present = np.isin(numbers, from_ranges(present))
         if (is_present & (firsts < 0)).any():
@@ -107,6 +112,43 @@ class ShardTable:
         numbers, starts, shifts, is_present = self._layout(shards, present)
         which = starts.searchsorted(units, "right") - 1 if len(numbers) > 1 else np.zeros(len(units), np.int64)
         return numbers[which], np.where(is_present[which], units + shifts[which], -1)
+
+    def units_of(self, shards: ShardRanges, present: ShardRanges, found: np.ndarray) -> np.ndarray:
+        """What `locate` was given for these numbers in the dataset, or -1 for those of other shards."""
+        numbers, starts, shifts, is_present = self._layout(shards, present)
+        own = np.flatnonzero(is_present & (self.sizes[numbers] > 0))
+        if not len(own):
+            return np.full(len(found), -1)
+        own = own[np.argsort((starts + shifts)[own])]
+        which = own[(starts + shifts)[own].searchsorted(found, "right") - 1]
+        offsets = found - (starts + shifts)[which]
+        return np.where((offsets >= 0) & (offsets < self.sizes[numbers][which]), starts[which] + offsets, -1)
+
+    def knows(self, rule: SelectionRule) -> bool:
+        """Whether the run has used a rule."""
+        return fingerprint(rule) in self.selections
+
+    def check_selection(self, rule: SelectionRule, fingerprints: Sequence[str]) -> None:
+        """Note what a rule chooses in each of today's shards, or refuse if a state says that it chose otherwise."""
+        if rule in self._checked:
+            return
+        present, key = self.numbers_of(self.present), fingerprint(rule)
+        if len(fingerprints) != len(present):
+            fingerprints = [fingerprint(list(fingerprints))] * len(present)
+        now, known = np.array([derive_seed(each) >> 23 | 1 for each in fingerprints]), np.zeros_like(self.sizes)
+        if key in self.selections:
+            (saved,) = unpack_integers(self.selections[key], 1)
+            known[: len(saved)] = saved
+        for place in np.flatnonzero((known[present] > 0) & (known[present] != now))[:1]:
+            shard = self.listing.names[place] if len(self.listing.names) == len(present) else ""
+            raise StateError(
+                f"The state was saved with other attributes: {rule} now chooses other documents of "
+                f"{shard and f'{shard} in '}{self.option}, so what was trained on cannot be told from what was not. "
+                "Restore them. To go on with new scores, add them as another column, and name that in where."
+            )
+        known[present] = now
+        self.selections[key] = pack(known)
+        self._checked.add(rule)
 
     def same_content(self, numbers: list[int], others: list[int]) -> np.ndarray:
         """Which of the shards `numbers` have the content of one of the `others`."""
@@ -129,10 +171,12 @@ class ShardTable:
         if saved.archives and isinstance(listing.dataset, StreamDataset):
             former = listing.dataset.before_mending(unpack_integers(saved.archives, 2))
         if former is None:
-            return _match_shards(listing, saved, self.option)
-        table = _match_shards(ShardListing(former, int(listing.sizes.sum())), saved, self.option)
-        table.columns[:, from_ranges(table.present)] = listing.columns
-        table.listing = listing
+            table = _match_shards(listing, saved, self.option)
+        else:
+            table = _match_shards(ShardListing(former, int(listing.sizes.sum())), saved, self.option)
+            table.columns[:, from_ranges(table.present)] = listing.columns
+            table.listing = listing
+        table.selections = dict(saved.selections)
         return table
 
 

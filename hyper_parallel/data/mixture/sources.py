@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import product
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,10 +13,19 @@ from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.cursor import DrawContext, SourceCursor, SplitPolicy
 from hyper_parallel.data.mixture.exclusion import check_matches
 from hyper_parallel.data.mixture.pool import PoolCache
-from hyper_parallel.data.mixture.position import PhaseSettings, Position, SourceIdentity, SourcePosition
-from hyper_parallel.data.mixture.readers import SourceReader, StreamReader, open_reader
+from hyper_parallel.data.mixture.position import (
+    EVERY_RECORD,
+    PhaseSettings,
+    Position,
+    SelectionRule,
+    SourceIdentity,
+    SourcePosition,
+)
+from hyper_parallel.data.mixture.readers import SizedReader, SourceReader
+from hyper_parallel.data.mixture.stream_reader import StreamReader
 from hyper_parallel.data.mixture.weights import Weights, constant, is_used, shares_at
 from hyper_parallel.data.mixture.window import MixedWindow, choose_pieces, end_at_budgets
+from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, ReadingGroup
 
@@ -110,21 +120,37 @@ class Mixture:
         closed = [own for name, own in limits.items() if self.blend and name not in self.blend.opened]
         check_matches({reader.option: reader.excluded(reader.exclusion) for reader in readers}, closed)
 
-    def source_settings(self, weights: Weights) -> dict[str, Any]:
-        """The fields of `PhaseSettings` that follow from these weights and today's data."""
+    def rules(self, where: Mapping[str, str | None], repeats: Mapping[str, str | None]) -> dict[str, SelectionRule]:
+        """The open sources' rules by key, where a phase has given these by name."""
+        return {
+            key: SelectionRule(where.get(name, reader.rule.where), repeats.get(name, reader.rule.repeats))
+            for key, reader in self.readers.items()
+            for name in [self.names[reader.slot]]
+        }
+
+    def source_settings(self, weights: Weights, rules: Mapping[str, SelectionRule] = {}) -> dict[str, Any]:
+        """The fields of `PhaseSettings` that follow from these weights, these rules and today's data."""
         given = {key: weights[name] for key, name in zip(self.keys, self.names, strict=True)}
         used = {key: reader for key, reader in self.readers.items() if is_used(given[key])}
+        rules = {key: rules[key] for key in used if any(rules.get(key, ()))}
+        for key in [key for key, rule in rules.items() if not used[key].estimate_records(rule)]:
+            if self.blend is None or not self.blend.optional or len(used) == 1:
+                raise _nothing_chosen(used[key], rules[key])
+            del used[key], rules[key]
         by_size = self.blend is not None and self.named_strategy is None and all(given[key] is None for key in used)
 
-        def default_weight(reader: SourceReader) -> float:
-            return max(reader.estimate_records(), 1) * min(reader.max_passes or 1, 1) if by_size else 1
+        def default_weight(key: str) -> float:
+            if not by_size:
+                return 1
+            return max(used[key].estimate_records(rules.get(key, EVERY_RECORD)), 1) * min(used[key].max_passes or 1, 1)
 
         return {
-            "weights": {key: given[key] or constant(default_weight(reader)) for key, reader in used.items()},
+            "weights": {key: given[key] or constant(default_weight(key)) for key in used},
             "max_passes": {key: reader.max_passes for key, reader in used.items() if reader.max_passes},
             "shards": {key: reader.table.present for key, reader in used.items()},
             "excluded": {key: reader.exclusion for key, reader in used.items() if reader.exclude},
             "by_size": by_size,
+            "rules": rules,
         }
 
     def stopping_strategy(self, settings: PhaseSettings) -> str:
@@ -216,6 +242,9 @@ class Mixture:
     def _check_finished_pass(self, reader: SourceReader, parts: Sequence[SourcePosition]) -> None:
         """Refuse a source whose pass gave nothing, and note a stream's size. Each of its parts has ended a pass."""
         blend, records = self.blend, sum(part.records for part in parts)
+        rules = [each.group.rule for part in parts for each in part.unread if any(each.group.rule)]
+        if rules and not records and not (blend and blend.optional):
+            raise _nothing_chosen(reader, rules[0])
         if blend is not None and all(part.is_empty for part in parts) and not blend.optional:
             raise DataError(
                 f"{reader.option} has no record to train on. Check its path and split, or set its weight to 0."
@@ -285,7 +314,12 @@ class Mixture:
 
     def identities(self) -> dict[str, SourceIdentity]:
         """What a state says of the sources, by key."""
-        own = {key: reader.table.identity._replace(name=self.name_of(key)) for key, reader in self.readers.items()}
+        own = {
+            key: reader.table.identity._replace(
+                name=self.name_of(key), rule=reader.rule, selections=dict(sorted(reader.table.selections.items()))
+            )
+            for key, reader in self.readers.items()
+        }
         return dict(sorted({**self._saved, **own}.items()))
 
     def fingerprints(self, settings: PhaseSettings | None = None) -> dict[str, str]:
@@ -310,8 +344,10 @@ class Mixture:
         by_name = {identity.name: key for key, identity in saved.items()}
         keys = {slot: by_name[name] for slot, name in enumerate(self.names) if name in by_name}
         notes = []
-        for slot, reader in readers.items():
+        # Sources of one corpus are told apart by their rules.
+        for by_rule, (slot, reader) in product((True, False), readers.items()):
             unclaimed = [] if slot in keys else [key for key in saved if key not in keys.values()]
+            unclaimed = [key for key in unclaimed if not by_rule or saved[key].rule == reader.rule]
             for key in [key for key in unclaimed if reader.table.listing.shares_content_with(saved[key])][:1]:
                 keys[slot] = key
                 notes.append(f"{reader.option} goes on from the place of {saved[key].name}, whose data it has")
@@ -334,6 +370,14 @@ class Mixture:
         self._saved = {key: identity._replace(name=names.get(key, identity.name)) for key, identity in saved.items()}
         return notes
 
+    def check_rules(self, position: Position, settings: PhaseSettings) -> None:
+        """Refuse a resumed position if a rule that its passes have followed now chooses other documents."""
+        if any(reader.table.selections for reader in self.readers.values()):
+            for cursor in (each for cursors in self.cursors(position, settings) for each in cursors):
+                for group in () if cursor.begins_pass else (each.group for each in cursor.position.unread):
+                    for rule in {group.rule, *(sweep.rule for sweep in group.earlier)} - {EVERY_RECORD}:
+                        cursor.reader.selection(rule)
+
     def describe_change(self, before: PhaseSettings, after: PhaseSettings) -> list[str]:
         """What differs between two settings, as phrases. `resume` tells of the shards."""
 
@@ -351,6 +395,7 @@ class Mixture:
                 "weights": by_name(dict.fromkeys(weights, "by size") if settings.by_size else weights),
                 "max_passes": by_name(settings.max_passes),
                 "exclude": by_name({key: _entries(count) for key, (count, _) in settings.excluded.items()}),
+                "selection": by_name(settings.rules),
             }
 
         old, new = shown(before), shown(after)
@@ -358,6 +403,26 @@ class Mixture:
         if "exclude" not in changed and before.excluded != after.excluded:
             changed.append("exclude")
         return [f"{name} {old[name]} -> {new[name]}" for name in changed]
+
+
+def open_reader(dataset: Dataset, name: str | None, slot: int, sampler: Sampler) -> SourceReader:
+    reader: SourceReader
+    if isinstance(dataset, StreamDataset):
+        reader = StreamReader(dataset, len(dataset.files.blocks), name, slot, sampler)
+        if (reader.max_passes or 0) % 1:
+            raise ConfigError(
+                f"{reader.option}.max_passes={reader.max_passes} must be whole: a stream has no known size."
+            )
+    else:
+        reader = SizedReader(dataset, len(dataset), name, slot, sampler)  # type: ignore[arg-type]
+    if dataset.gives_rows and reader.exclude:
+        raise ConfigError("data.exclude names documents, and data=gpt gives windows over them. Use train.skip_steps.")
+    return reader
+
+
+def _nothing_chosen(reader: SourceReader, rule: SelectionRule) -> EmptySplitError:
+    way_on = "Loosen it" + ", or set the source's weight to 0" * (reader.name is not None)
+    return EmptySplitError(f"{reader.option} has no document with {rule}. {way_on}. A null chooses nothing.")
 
 
 def _is_active(cursor: SourceCursor, strategy: str) -> bool:

@@ -18,6 +18,8 @@ from hyper_parallel.data.windows import LoadedRecords, ReadingGroup
 Place = tuple[int, int] | None
 # How far to read a lane: a number of records, and a place to stop at.
 Limit = tuple[float, Place]
+# A lane's records, each with the place that gives it again.
+PlacedRecords = Generator[tuple[Any, Place], None, None]
 
 
 class LaneOrder(NamedTuple):
@@ -28,6 +30,7 @@ class LaneOrder(NamedTuple):
     block_at: gives the number of the block at a position, or -1 if that block is gone.
     first_reader: the rank, modulo their number, that reads lane 0.
     hashed_part: (part, parts), to keep only the records whose hash falls in that part.
+    choose: leaves out some of a lane's records. It may add fields to the others, which stay on the rank that read them.
     """
 
     name: str
@@ -36,6 +39,7 @@ class LaneOrder(NamedTuple):
     block_at: Callable[[int], int]
     first_reader: int = 0
     hashed_part: tuple[int, int] = (0, 1)
+    choose: Callable[[PlacedRecords], PlacedRecords] | None = None
 
 
 class LaneReading(NamedTuple):
@@ -50,7 +54,7 @@ class LaneReading(NamedTuple):
 class _OpenLane:
     """It looks one record ahead, so that its end is known with its last record."""
 
-    def __init__(self, records: Generator[tuple[Any, Place], None, None], order_key: Hashable) -> None:
+    def __init__(self, records: PlacedRecords, order_key: Hashable) -> None:
         self.records, self.order_key = records, order_key
         self.next: Any
         self.place: Place
@@ -89,10 +93,11 @@ class Lanes:
         ranks: ReadingGroup,
         slot: int,
         max_bytes: float = math.inf,
-    ) -> tuple[LoadedRecords, np.ndarray, tuple[Place, ...]]:
+    ) -> tuple[LoadedRecords, np.ndarray, tuple[Place, ...], list[tuple[int, Any]]]:
         """Read and measure a number of records, or those up to a place in each lane. They come lane after lane.
 
-        Also returns each record's block position and address, as [records, 3], and the places after them.
+        Also returns each record's block position and address, as [records, 3], the places after them, and the
+        records that this rank read, each with its number.
         The reading ends early once a lane has filled its share of `max_bytes`, whichever rank reads it.
         """
         places, sizes = list(starts), [0] * len(starts)
@@ -115,8 +120,9 @@ class Lanes:
         numbered = [entry for lane, read in mine.items() for entry in enumerate(read, firsts[lane])]
         own = np.array([(number, at, record.file, record.place) for number, (at, record) in numbered], np.int64)
         (found,) = ranks.join(own.reshape(-1, 4))
-        measured = _measure_evenly([(number, record) for number, (_, record) in numbered], firsts[-1], ranks, slot)
-        return measured._replace(is_full=is_full), found[np.argsort(found[:, 0]), 1:], tuple(places)
+        records = [(number, record) for number, (_, record) in numbered]
+        measured = _measure_evenly(records, firsts[-1], ranks, slot)
+        return measured._replace(is_full=is_full), found[np.argsort(found[:, 0]), 1:], tuple(places), records
 
     def read_round(
         self,
@@ -134,7 +140,8 @@ class Lanes:
                 # It is out of the cache while it is read, so that a failed read is not mistaken for the lane's end.
                 opened = self._open.pop((order.name, lane), None)
                 if opened is None or (opened.order_key, opened.place) != (order.key, place):
-                    opened = _OpenLane(self._records(order, place, len(places)), order.key)
+                    records = self._records(order, place, len(places))
+                    opened = _OpenLane(order.choose(records) if order.choose else records, order.key)
                 read[lane], raw_bytes = opened.take(*limit, max_bytes)
                 self._open[order.name, lane] = opened
                 reports.append([lane, len(read[lane]), list(opened.place or ()), raw_bytes])
@@ -143,10 +150,8 @@ class Lanes:
             places[lane] = (place[0], place[1]) if place else None
         return [LaneReading(lane, size, raw_bytes, read.get(lane, [])) for lane, size, _, raw_bytes in reports]
 
-    def _records(
-        self, order: LaneOrder, place: tuple[int, int], lanes: int
-    ) -> Generator[tuple[Any, Place], None, None]:
-        """A lane's records from `place` on, each with the place that gives it again."""
+    def _records(self, order: LaneOrder, place: tuple[int, int], lanes: int) -> PlacedRecords:
+        """A lane's records from `place` on."""
         (part, parts), (low, high) = order.hashed_part, self.shares
         first, offset = place
         for position in range(first, order.size, lanes):
@@ -174,6 +179,6 @@ def _measure_evenly(numbered: list[tuple[int, Any]], total: int, ranks: ReadingG
     """Share the records that were read evenly among all ranks, in the order of their numbers, and measure them."""
     parcels: list[list[Any]] = [[] for _ in range(ranks.size)]
     for number, record in numbered:
-        parcels[number * ranks.size // total].append([number, list(record)])
+        parcels[number * ranks.size // total].append([number, list(record[:3])])
     arrived = sorted((entry for parcel in ranks.swap(parcels) for entry in parcel), key=lambda entry: entry[0])
     return ranks.measure(slot, [record for _, record in arrived])

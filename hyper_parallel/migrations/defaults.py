@@ -1,6 +1,7 @@
 """A run that an earlier release began keeps the documents that it had.
 
-Those releases cut `data.split` by position, and read every file of a folder, whatever it was called.
+Those releases cut `data.split` by position, read every file of a folder, whatever it was called, and read no label
+masks beside token files.
 """
 
 from typing import Any
@@ -29,8 +30,8 @@ def use_defaults(order: RunOrder, earlier: bool) -> None:
     if earlier and reopened.fingerprint() != dataset.fingerprint():
         warn_once(
             "An earlier release began this run, so it keeps the documents that it had then: data.split goes by "
-            "position, and folders are read whole. A validation loader that is built from another config object needs "
-            f"+data.{EARLIER_SPLIT}=true."
+            "position, folders are read whole, and OLMo's label masks are not read. A validation loader that is built "
+            f"from another config object needs +data.{EARLIER_SPLIT}=true."
         )
     if (limits := dataset.row_limits) is not None:
         reopened.row_limits = limits

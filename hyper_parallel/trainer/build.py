@@ -48,7 +48,13 @@ from hyper_parallel.distributed_data.state import read_values
 from hyper_parallel.distributed_data.topology import Topology, find_topology
 from hyper_parallel.migrations.configs import migrate_dataloader, migrate_packing, settings_of
 from hyper_parallel.migrations.defaults import EARLIER_SPLIT, earlier_path
-from hyper_parallel.trainer.build_dataset import SPLIT_KINDS, split_by_hash, split_by_position, with_dataset
+from hyper_parallel.trainer.build_dataset import (
+    SPLIT_KINDS,
+    assign_datasets,
+    split_by_hash,
+    split_by_position,
+    with_dataset,
+)
 from hyper_parallel.trainer.config import CONF_DIR
 from hyper_parallel.trainer.config.composition import (
     check_no_group_is_added,
@@ -82,7 +88,7 @@ class LoaderParts:
         check_choice("split", split, ONLINE_SPLIT_NAMES)
         import_plugins(cfg)
         self.cfg, self.split, self.base = cfg, split, base
-        self._given_dataset, self._given_tokenizer = dataset, tokenizer
+        self._given_tokenizer = tokenizer
         if not isinstance(cfg.cache_dir, str | Path):
             raise ConfigError(f"cache_dir={cfg.cache_dir} must be the path of a folder.")
         self.cache_dir = str(Path(cfg.cache_dir).expanduser())
@@ -90,7 +96,7 @@ class LoaderParts:
         check_choice("parallel.cp_layout", self.parallel.cp_layout, CP_LAYOUTS)
         self.storage = Target.from_config(cfg.storage, "storage").build(cache_dir=self.cache_dir)
 
-        data = plain_section(cfg.data, "data")
+        data, self._given_datasets = assign_datasets(plain_section(cfg.data, "data"), dataset)
         check_bool(f"data.{EARLIER_SPLIT}", data.pop(EARLIER_SPLIT, None) or False)
         self._allows_overlap = data.pop("allow_overlap", None) or False
         check_bool("data.allow_overlap", self._allows_overlap)
@@ -203,9 +209,7 @@ class LoaderParts:
         runtime |= {"fields": self.fields} if self.fields else {}
         if self._given_tokenizer is not None:
             runtime["tokenizer"] = self._given_tokenizer
-        if self._given_dataset is not None:
-            dataset = build(None, *with_dataset(self.data, self._given_dataset, runtime))
-        elif self.sources:
+        if self.sources:
             openers = {name: partial(build, name, source, runtime) for name, source in self.sources.items()}
             dataset = _build_dataset(
                 self.data, {**runtime, "openers": openers, "check_tokenizers": self._checks_tokenizers}
@@ -224,6 +228,9 @@ class LoaderParts:
     def _build(
         self, earlier_defaults: bool, name: str | None, config: DatasetConfig, runtime: dict[str, Any]
     ) -> Dataset:
+        if name in self._given_datasets:
+            keeps_order = self.loader.sampler_type == "single"
+            config, runtime = with_dataset(config, self._given_datasets[name], runtime, keeps_order)
         if earlier_defaults and (path := config.target.arguments.get("path")) is not None:
             config = replace(config, target=config.target.with_arguments(path=earlier_path(path)))
         if self._split_by[name] == "hash":
@@ -254,9 +261,13 @@ class LoaderParts:
             loader.rewind(loader.schedule.order.start())
 
     def _may_have_had_other_documents(self) -> bool:
-        """Whether the defaults of earlier releases matter: some source is split, or is more than a list of files."""
+        """Whether the defaults of earlier releases matter: some source is split, or is more than a list of files.
+
+        A .npy of tokens may have a label mask beside it.
+        """
         options = [config.target.arguments for config in self.sources.values() or [self.data]]
-        has_folders = not all(os.path.isfile(entry) for own in options for entry in entries_of(own.get("path")))
+        entries = [entry for own in options for entry in entries_of(own.get("path"))]
+        has_folders = not all(os.path.isfile(entry) and not entry.lower().endswith(".npy") for entry in entries)
         return has_folders or any(own.get("split") is not None or isinstance(own.get("path"), dict) for own in options)
 
     def _checks(self, dataset: Any) -> Sequence[Callable[[], None]]:
@@ -450,7 +461,8 @@ def build_dataloader(
     """This rank's loader: by `mesh`, by the given ranks, or else by torch.distributed and `cfg.parallel`.
 
     Raises `EmptySplitError` where `split` has no data. `base` goes to a dataset builder that asks for it.
-    `dataset`, a list or a `datasets.Dataset`, stands for `data.path`; a `tokenizer` or processor for its name.
+    `dataset` stands for `data.path`. It is a list, a `datasets.Dataset` or an iterable; a `DatasetDict` of these by
+    split; or a dict of any of them by source, for a blend. A `tokenizer` or processor stands for its name.
     """
     parts = LoaderParts(cfg, split, base, dataset, tokenizer)
     sizes = {name: getattr(parts.parallel, name) for name in ("tp", "cp", "pp")}

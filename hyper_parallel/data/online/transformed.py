@@ -1,18 +1,11 @@
 """Datasets of records that are read by index and transformed on each read, from files or from memory."""
 
-import base64
 import copy
-import hashlib
-import io
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.dataset import Origin, RecordDataset, RecordFinder, Shards
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.hashing import fingerprint, spread, stable_content
@@ -26,9 +19,6 @@ from hyper_parallel.data.vocabulary import Vocabulary
 
 # How many records a fingerprint reads. Stored states depend on this value.
 _PROBED_RECORDS = 16
-
-
-_ROWS_A_READ = 256
 
 
 def is_from_datasets(value: Any) -> bool:
@@ -155,95 +145,3 @@ class TransformedDataset(RecordDataset):
             data = [len(self.records), [stable_content(attempt(self._record, index)) for index in indices]]
         code = self._transform.fingerprint() + str(self.hash_split or "")
         return fingerprint("transformed", data, *self._selection.bounds, code)
-
-
-def holds_records(dataset: Any) -> bool:
-    """Whether it is a list, a tuple or a `datasets.Dataset`, whose items are taken as raw records."""
-    return type(dataset) in (list, tuple) or (is_from_datasets(dataset) and type(dataset).__name__ == "Dataset")
-
-
-class MemoryRecords:
-    """Records in a list or a `datasets.Dataset`. A list may also hold texts, lists of messages or lists of ids.
-
-    The fingerprint takes a pass over the records. That of `datasets` is not used: it follows a dataset's history, is
-    random if a step could not be hashed, and does not change when a function's globals do.
-    """
-
-    def __init__(self, dataset: Any) -> None:
-        if not len(dataset):
-            raise DataError("The dataset is empty.")
-        self._is_table = is_from_datasets(dataset)
-        self._is_stored = self._is_table and dataset.format["type"] != "custom"
-        if self._is_stored:
-            dataset = dataset.with_format(None, dataset.format["columns"])
-        # A copy of a list, so that a later append or shuffle does not reach a running loader.
-        self._rows: Any = dataset if self._is_table else list(dataset)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._record(self._rows[index])
-
-    def _record(self, row: Any) -> Any:
-        if self._is_table:
-            return {key: without_nulls(value) for key, value in row.items()}
-        if isinstance(row, str):
-            return {"text": row}
-        if isinstance(row, Mapping) or not hasattr(row, "__len__"):
-            return row
-        return {"messages" if len(row) and isinstance(row[0], Mapping) else "input_ids": row}
-
-    def _lines(self) -> Iterator[bytes]:
-        rows = self._rows
-        if self._is_stored:  # as Arrow holds them, so that no image is decoded
-            tables = rows.with_format("arrow", rows.format["columns"]).iter(_ROWS_A_READ)
-            rows = (row for table in tables for row in table.to_pylist())
-        for number, row in enumerate(rows, 1):
-            try:
-                yield json.dumps(self._record(row), default=_as_json).encode() + b"\n"
-            except (TypeError, ValueError) as error:
-                raise ConfigError(
-                    f"Record {number} of the dataset cannot be recognised by its content ({error}). "
-                    "Keep to text, numbers, bytes, arrays and images, in lists and dicts."
-                ) from None
-
-    @cached_property
-    def _digest(self) -> str:
-        hasher = hashlib.blake2b(digest_size=12)
-        for line in self._lines():
-            hasher.update(line)
-        return hasher.hexdigest()
-
-    def cache_key(self) -> str:
-        return self._digest
-
-    def fingerprint(self) -> str:
-        return self._digest
-
-    def saved(self, cache_dir: str) -> str:
-        """Save the records as JSONL in the cache, for a builder that needs files.
-
-        Bytes and images become data: URLs.
-        """
-
-        def write(folder: Path) -> None:
-            with open(folder / "records.jsonl", "wb") as file:
-                file.writelines(self._lines())
-
-        return str(cached_folder(cache_dir, "objects", self._digest, write) / "records.jsonl")
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if type(value).__module__.startswith("PIL."):
-        value.save(file := io.BytesIO(), "PNG" if value.mode in ("1", "L", "P", "RGB", "RGBA") else "TIFF")
-        value = file.getvalue()
-    if isinstance(value, bytes):
-        return "data:;base64," + base64.b64encode(value).decode()
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if type(value).__module__.partition(".")[0] in ("datetime", "decimal", "pathlib", "uuid", "pandas"):
-        return str(value)
-    raise TypeError(f"it holds a {type(value).__name__}")

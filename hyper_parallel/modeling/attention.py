@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.modeling import kernel_choice
 from hyper_parallel.modeling.attention_kernels import (
     FLEX,
     Attention,
@@ -127,7 +128,8 @@ class SampleMask:
         self.traced_bounds: Bounds | None = None
         self._bounds: dict[str, Bounds] = {}
         # The CPU has a kernel for shared prefixes only, so there they are another kind of call.
-        self.shares_on_cpu = switch.segments.prefixes is not None and switch.segments.device.type == "cpu"
+        has_gpu_kernels = switch.segments.device.type in kernel_choice.DEVICES
+        self.shares_on_cpu = switch.segments.prefixes is not None and not has_gpu_kernels
 
     def over(self, segments: Segments) -> "SampleMask":
         """The same kind of mask for other segments."""

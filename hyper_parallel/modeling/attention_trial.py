@@ -56,7 +56,7 @@ def try_kernel(attention: Attention, like: Sequence[Tensor], plain: PlainLoop, n
         for case in cases:
             trial.check(case)
         if attention.options.get("dropout"):
-            trial.check_dropout(cases[0])
+            trial.check_dropout(cases[1]._replace(spread=1.0))  # with prefixes, each pass has its own random state
 
 
 def _cases(attention: Attention, device: torch.device) -> list[_Case]:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from functools import cache, partial
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -34,6 +35,7 @@ from tests.modeling.families import (
     some_rows,
     tiny_model,
 )
+from tests.modeling.trees import saved_by_attention, tree_and_sample, turns
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -198,19 +200,23 @@ def test_dropout_is_the_kernels_and_a_checkpoint_repeats_it(model_on):
         ("lfm2", LOOP),
         ("lfm2", FLASH),
         pytest.param("gemma2", FLEX, marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_5_text", FLASH, marks=pytest.mark.exhaustive),
     ],
 )
-def test_selective_checkpointing_is_right_from_the_first_step(family, kernel, model_on, monkeypatch):
+@pytest.mark.parametrize("shared", [False, True])
+def test_selective_checkpointing_is_right_from_the_first_step(family, kernel, shared, model_on, monkeypatch):
     def save_what_is_not_overwritten(context, operator, *args, **kwargs):
         is_saved = any(word in str(operator) for word in ("mm.", "attention", "arange", "randn", "index_select"))
         return CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
 
-    expected, model = expected_gradient(family), model_on(family, torchs_flex=True).train()
+    expected, model = expected_gradient(family, shared), model_on(family, torchs_flex=True).train()
     if kernel == LOOP:
         monkeypatch.setattr(kernel_choice, "DEVICES", set())
     contexts = partial(create_selective_checkpoint_contexts, save_what_is_not_overwritten)
     model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
-    assert distance(packed_gradient(model), expected) < ROUNDING
+    assert distance(packed_gradient(model, shared), expected) < ROUNDING
+    is_cpus_own = kernel == LOOP and shared and family == "lfm2" and model.device.type == "cpu"
+    kernel = attention_kernels.CPU_FLASH if is_cpus_own else kernel
     assert describe_kernels(model)[-1].partition(": ")[2].startswith(kernel)
 
 
@@ -309,6 +315,50 @@ def test_the_flash_package_that_a_model_was_loaded_with_comes_first(flash, flash
     assert_kernels(model, [kernel])
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "kernel"),
+    [
+        ("mistral", {}, FLASH),
+        ("gemma2", ONE_CAPPED_LAYER, FLEX),
+        ("llama", {"num_hidden_layers": 1}, "flash_attention_2"),
+    ],
+)
+def test_a_kernel_keeps_only_the_trees_own_keys_for_the_backward_pass(
+    model_on, device, request, family, changes, kernel
+):
+    model = model_on(family, **changes)
+    if kernel == "flash_attention_2":
+        request.getfixturevalue("flash_package") if device.type == "cpu" else pytest.importorskip("flash_attn")
+        model.config._attn_implementation_internal = kernel
+    with torch.autocast(device.type, torch.bfloat16):
+        assert saved_by_attention(model) < 1.2
+    assert_kernels(model, [kernel])
+
+
+def test_flash_attention_gets_at_most_a_trees_keys_at_a_time_in_both_directions(flash):
+    model, rows = model_of("llama", num_hidden_layers=1), [turns(16)]
+    expected = gradient_of(model, [-logprobs_alone(model, rows).mean()])
+    packed_gradient(model, True, rows)
+    calls, flash.change = [], lambda arguments: calls.append(("out" in arguments, len(arguments["key"])))
+    assert distance(packed_gradient(model, True, rows), expected) < ROUNDING
+    tree = batches_on(model.device, True, rows)[0][0]["input_ids"].numel()
+    forward, backward = ([keys for is_backward, keys in calls if is_backward == side] for side in (False, True))
+    assert forward == backward and max(forward) <= tree < sum(forward) / 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_trees_peak_memory_on_the_gpu_is_about_that_of_one_sample_as_long(family):
+    model, peaks = model_of(family, head_dim=64, num_key_value_heads=4).to("cuda", torch.bfloat16), []
+    for batch in on_device(tree_and_sample(turns(40, 200)), model.device):
+        for _ in range(2):  # the first has the trial
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            hp.loss_share(model, *batch).backward()
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    assert peaks[0] < 1.75 * peaks[1]
+
+
 def test_flash_attention_in_float32_is_refused():
     model = tiny_model("llama")
     model.config._attn_implementation_internal = "flash_attention_2"
@@ -359,6 +409,31 @@ def test_a_layer_with_one_kernel_that_ignores_the_offsets_gets_padded_rows(flash
     cpu_kernels.install_sequence_kernels(monkeypatch, model, ignoring=[kernel])
     assert distance(packed_gradient(model), expected) < ROUNDING
     assert_kernels(model, [f"{ROWS} of one sample each ({OFFSETS} cu_seqlens and seq_idx gave", FLASH])
+
+
+@pytest.mark.parametrize(
+    ("family", "kernel", "fault"),
+    [
+        ("qwen3_5_text", "torch_chunk_gated_delta_rule", "outputs"),
+        ("bamba", "mamba2_chunk_scan", "gradients"),
+        pytest.param("qwen3_5_text", "torch_chunk_gated_delta_rule", "gradients", marks=pytest.mark.exhaustive),
+        pytest.param("bamba", "mamba2_chunk_scan", "outputs", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_layer_whose_kernel_loses_the_state_or_its_gradient_unfolds_the_tree(
+    flash, monkeypatch, family, kernel, fault
+):
+    def faulty(*args, **options):
+        for name in options.keys() & {"initial_state", "initial_states"}:
+            options[name] = None if options[name] is None or fault == "outputs" else options[name].detach()
+        return right(*args, **options)
+
+    expected, model = expected_gradient(family, True), model_of(family)
+    right = getattr(sys.modules[type(model).__module__], kernel)
+    monkeypatch.setattr(sys.modules[type(model).__module__], kernel, faulty)
+    assert distance(packed_gradient(model, shared=True), expected) < ROUNDING
+    assert_kernels(model, [ROWS, FLASH])
+    assert f"its branches gave {fault}" in describe_kernels(model)[0]
 
 
 def test_a_hybrid_without_its_packages_gets_padded_rows_and_is_told_of_the_extra(flash, logged):

@@ -28,6 +28,7 @@ class Piece(NamedTuple):
     """Tokens `start` to `stop` of a sample. `sample` is None where it failed after planning and became padding.
 
     markers: the tokens that `fim` has added, if it has rearranged `sample`.
+    place: the second half of its record's address, which is its index in a source that has a length.
     """
 
     dataset_index: int
@@ -36,6 +37,7 @@ class Piece(NamedTuple):
     origin: Origin
     sample: Any
     markers: int = 0
+    place: int = 0
 
 
 class RankStep(NamedTuple):
@@ -144,10 +146,11 @@ class Simulator:
 
         if bins.fim_seeds is not None:
             samples = rearrange_samples(samples, bins.indices, bins.fim_seeds, block.fim)
-        spans = np.stack([bins.indices, bins.starts, bins.read_stops, bins.stops], axis=1).tolist()
+        places = self.addresses(bins.indices)[:, 1]
+        spans = np.stack([bins.indices, bins.starts, bins.read_stops, bins.stops, places], axis=1).tolist()
         pieces = [
-            Piece(index, start, stop, known.origin(index), sample, end - stop)
-            for (index, start, stop, end), sample in zip(spans, samples, strict=True)
+            Piece(index, start, stop, known.origin(index), sample, end - stop, place)
+            for (index, start, stop, end, place), sample in zip(spans, samples, strict=True)
         ]
         rows = [pieces[first:stop] for first, stop in zip(bins.row_starts[:-1], bins.row_starts[1:], strict=True)]
         return RankStep(block.start.epoch, rows, batches, int(whole.tokens.sum()), targets, size, block.seq_len)

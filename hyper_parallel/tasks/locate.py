@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from omegaconf import DictConfig
 
+from hyper_parallel.data.attributes.join import JoinedDataset
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import ConfigError, check_integer, suggest
 from hyper_parallel.data.logger import printable
@@ -141,7 +142,14 @@ def _pieces(simulator: Simulator, block: Block, wanted: dict[int, DocumentSet]) 
         held[slots == slot] = documents.hold(addresses[slots == slot])
     for at in np.flatnonzero(held).tolist():
         row = int(bins.row_starts.searchsorted(at, "right")) - 1
-        origin = loader.reader.source(slots[at]).origin_at(*addresses[at].tolist())
-        origin = origin._replace(source=loader.source_names[slots[at]] if loader.source.source_names else None)
-        span = {"start": int(bins.starts[at]), "stop": int(stops[at])}
-        yield {"step": block.start.step + 1 + row // block.batch_size, **origin._asdict(), **span}
+        source, address, span = loader.reader.source(slots[at]), addresses[at].tolist(), (bins.starts[at], stops[at])
+        if isinstance(source, JoinedDataset):
+            named = {(file, entry.record) for entry, file in wanted[slots[at]].files.items()}
+            members = source.members(address[1], *span)
+            parts = [each for each in members if not named.isdisjoint([each[0][:2], (each[0].file, 0)])]
+        else:
+            parts = [(source.origin_at(*address), *span)]
+        for origin, start, stop in parts:
+            origin = origin._replace(source=loader.source_names[slots[at]] if loader.source.source_names else None)
+            step = block.start.step + 1 + row // block.batch_size
+            yield {"step": step, **origin._asdict(), "start": int(start), "stop": int(stop)}

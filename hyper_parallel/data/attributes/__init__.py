@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from os import PathLike, fspath
 from typing import Any
 
-from hyper_parallel.data.attributes.sql import Query
+from hyper_parallel.data.attributes.sql import Query, read_sql
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.layout import AttributeFiles
@@ -46,9 +46,11 @@ def with_attributes(
             raise ConfigError(f"{option}.{name} belongs to a source of documents, and not to data=gpt or a blend.")
     if isinstance(dataset, Dataset) and (paths or dataset.attribute_files is None):
         dataset.attribute_files = AttributeFiles(tuple(map(fspath, paths)), storage or Storage())
-    if join_by is not None:
-        raise ConfigError(f"{option}.join_by is not supported.")
-    return dataset
+    if join_by is None:
+        return dataset
+    from hyper_parallel.data.attributes.join import join_documents
+
+    return join_documents(dataset, join_by, read_sql(f"{option}.where", where), option)
 
 
 def select_documents(dataset: Any, where: str | None, repeats: str | None, seed: int, option: str = "data") -> Any:
@@ -57,11 +59,14 @@ def select_documents(dataset: Any, where: str | None, repeats: str | None, seed:
     Every rank calls it. One builds the index, and the others wait for it in the cache.
     """
     from hyper_parallel.data.attributes.copies import Evaluation
+    from hyper_parallel.data.attributes.join import JoinedDataset
     from hyper_parallel.data.attributes.stream import StreamCopies
 
     query = Query(option, where, repeats)
     if isinstance(dataset, StreamDataset):
         return StreamCopies(dataset, query, seed)
-    layout, files = dataset.record_layout(), dataset.attribute_files or AttributeFiles((), Storage())
     sizes = shards.sizes if (shards := dataset.shards()) else [len(dataset)]
-    return Evaluation(layout, files, query, seed, option).index([where, repeats, repeats and seed], sizes)
+    if isinstance(dataset, JoinedDataset):
+        return dataset.groups.select(where, repeats, seed, sizes)
+    files = dataset.attribute_files or AttributeFiles((), Storage())
+    return Evaluation(dataset.record_layout(), files, query, seed, option).index(sizes)

@@ -134,11 +134,20 @@ class DocumentCopies:
     """
 
     def __init__(self, planes: np.ndarray, summary: dict[str, Any], key: str | None) -> None:
-        self._planes, self.key = np.asarray(planes), key
+        self._planes, self.key = planes, key
         self.totals = Totals(*summary["totals"])
         self.counts: list[int] = summary["counts"]
         self.fingerprints: list[str] = summary["fingerprints"]
         self.tokens = self.totals.repeated_tokens
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker maps the cache's file again, and is not sent a copy of it."""
+        return vars(self) | ({"_planes": self._planes.filename} if isinstance(self._planes, np.memmap) else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not isinstance(self._planes, np.ndarray):
+            self._planes = np.load(self._planes, mmap_mode="r")
 
     @classmethod
     def join(cls, cache_dir: str, key: Any, parts: Callable[[], list[Part]], sizes: Sequence[int]) -> "DocumentCopies":
@@ -161,7 +170,7 @@ class DocumentCopies:
         # Seen as unsigned, a negative index is too large as well.
         if len(indices) and indices.view(np.uint64).max() >= self.totals.documents:
             raise IndexError(f"Indices {indices.min()} to {indices.max()} are not all among {self.totals.documents}.")
-        return np.asarray(_look_up(self._planes, indices))
+        return np.asarray(_look_up(np.asarray(self._planes), indices))
 
     def chosen(self, copy: int = 0) -> np.ndarray:
         """The sorted indices of the documents that have more than `copy` copies."""
@@ -235,9 +244,10 @@ class Evaluation:
         self._firsts = np.cumsum([0, *(shard.documents for shard in layout.shards)]).tolist()
         self._owned = layout.count_below(np.array(self._firsts)).tolist()
 
-    def index(self, key: Any, sizes: Sequence[int]) -> DocumentCopies:
-        """`key` has the query's text and its seed, and `sizes` are those of the shards that a state knows."""
-        layout, cache_dir = self._layout, self._storage.cache_dir
+    def index(self, sizes: Sequence[int]) -> DocumentCopies:
+        """`sizes` are those of the shards that a state knows, which need not be the layout's."""
+        layout, cache_dir, (where, repeats) = self._layout, self._storage.cache_dir, self._query.texts
+        key: list[Any] = [where, repeats, repeats and self._seed]
         is_cached = all(shard.stamp is not None for shard in layout.shards)
         if LENGTH in self._query.columns and not self._is_measured:
             code = Transform(layout.whole.transform).own_fingerprint
@@ -264,11 +274,13 @@ class Evaluation:
 
     def _lengths(self, start: int, stop: int) -> np.ndarray | None:
         layout = self._layout
+        if not self._is_measured and LENGTH not in self._query.columns:
+            return None
         if layout.lengths is not None:
             return layout.lengths(start, stop)
         if self._is_measured:
             return np.asarray(layout.whole.metadata(np.arange(start, stop)).tokens)
-        return record_lengths(layout.whole.load, range(start, stop)) if LENGTH in self._query.columns else None
+        return record_lengths(layout.whole.load, range(start, stop))
 
     def _batches(self, number: int) -> Iterator[Batch]:
         layout, shard, first = self._layout, self._layout.shards[number], self._firsts[number]

@@ -206,6 +206,7 @@ class Query:
     def __init__(self, option: str, where: str | None, repeats: str | None) -> None:
         self._where = Expression(f"{option}.where", where or "true")
         self._repeats = None if repeats is None else Expression(f"{option}.repeats", repeats)
+        self.texts = where, repeats
         given = [each for each, text in ((self._where, where), (self._repeats, repeats)) if each and text]
         self.name = " with ".join(each.name for each in given)
         self.columns = distinct_columns(column for each in given for column in each.columns)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +13,9 @@ from hyper_parallel.data.hashing import derive_seed, hash_integers
 from hyper_parallel.data.online.blocks import FileBlock, RawRecord
 from hyper_parallel.data.online.stream import StreamDataset
 
-_SAMPLED_RECORDS = 256
-
 
 class StreamCopies:
-    """How often a stream's records come in a pass. Making it reads the first records, to check the query."""
+    """How often a stream's records come in a pass. Making it reads the first records, to check the columns."""
 
     def __init__(self, stream: StreamDataset, query: Query, seed: int) -> None:
         self._stream, self._query, self._seed = stream, query, derive_seed(seed, "repeats")
@@ -30,15 +27,6 @@ class StreamCopies:
         self._table = lru_cache(2 * stream.interleave)(tables.table)
         self._share_key = lru_cache(1024)(self._identify)
         tables.check_columns(query.name, [*LENGTH, *FILE])
-        self.sample()
-
-    def sample(self) -> np.ndarray:
-        """The copies of the first records, from which the share that is kept can be guessed."""
-        files = self._stream.files
-        for block in files.blocks:
-            if raws := [raw for raw, _ in islice(files.read_block(block), _SAMPLED_RECORDS)]:
-                return self.copies(block, raws)
-        return np.empty(0, np.int64)
 
     def _read_block(self, block: FileBlock) -> tuple[np.ndarray, dict[Column, pa.ChunkedArray]]:
         """The places of a table's records and their columns, which its raw records do not hold."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.data.attributes.join import JoinedDataset
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.dataset import MeasuredDataset, Origin
 from hyper_parallel.data.errors import ConfigError
@@ -139,6 +140,11 @@ class RowViewer:
         source, first = self._source(piece.origin.source), 0
         # A sample of data=gpt is a window over several documents.
         documents = source.documents(piece.dataset_index) if source.documents else [(piece.origin, *piece[1:3])]
+        if isinstance(source, JoinedDataset) and piece.sample is not None:
+            members = source.members(piece.place, piece.start, piece.stop)
+            documents = [(origin._replace(source=piece.origin.source), *span) for origin, *span in members]
+            if piece.markers:  # its members' tokens are no longer in order
+                documents = [(documents[0][0], piece.start, piece.stop)]
         parts = ["fill-in-the-middle" * bool(piece.markers)] * len(documents)
         if is_group := isinstance(piece.sample, Mapping) and piece.sample.get("group_lengths") is not None:
             documents = [(piece.origin, 0, length) for length in member_lengths(piece.sample).tolist()]

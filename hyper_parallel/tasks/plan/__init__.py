@@ -16,6 +16,7 @@ from hyper_parallel.distributed_data.forecast import Forecast
 from hyper_parallel.tasks.inspect.past import read_state
 from hyper_parallel.tasks.plan.budget import foresee
 from hyper_parallel.tasks.plan.page import write_plan_page
+from hyper_parallel.tasks.plan.selections import count_selections, selection_notes
 from hyper_parallel.tasks.plan.table import one_line, print_plan
 from hyper_parallel.tasks.report import INSTALL_HINT, can_draw
 from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, unmet_budget
@@ -44,7 +45,7 @@ def run(
     `empty_rows` fill the last step or even out shards. `unbalanced_` figures are those of
     `packing.balance=none`. `targets` is None where only the tokens would tell, as under `data.eod_mask_loss`.
     `sources` has a blend's `samples`, `tokens`, `share` (in `data.weight_unit`) and `passes`, which for a stream is
-    None until its end has been seen.
+    None until its end has been seen. `selections` is what `count_selections` gives.
     """
     dp_size = training_dp_size(args) if dp_size is None else dp_size
     check_integer("task.dp_size", dp_size)
@@ -71,7 +72,9 @@ def run(
             if max_steps is None and forecast.stats.samples_read >= most:
                 break
         summary = forecast.summary()
-    summary["notes"] = _notes(summary, forecast)
+        if selections := count_selections(loader.schedule.order):
+            summary["selections"] = selections
+    summary["notes"] = _notes(summary, forecast) + selection_notes(selections)
     if estimate is not None and estimate.epoch == math.inf:
         summary["notes"].append("Only reading it all would tell where this run ends. Set train.max_tokens to plan it.")
         estimate = None

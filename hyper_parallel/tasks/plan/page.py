@@ -12,6 +12,7 @@ from hyper_parallel.distributed_data.forecast import Forecast, LengthHistogram, 
 from hyper_parallel.distributed_data.run_estimate import RunEstimate
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.tasks.plan.budget import PHASE_HEADER, RUN_HEADER, draw_run, phase_rows, run_heading, run_rows
+from hyper_parallel.tasks.plan.selections import SELECTION_HEADER, selection_rows
 from hyper_parallel.tasks.plan.table import SOURCE_HEADER, figure_rows, heading, source_rows
 from hyper_parallel.tasks.report import COLOURS, GREY, percent, render, write_template
 
@@ -39,6 +40,7 @@ def write_plan_page(
     values: dict[str, Any] = {"heading": heading(summary), "figures": figure_rows(summary)}
     if "sources" in summary:
         values |= {"source_header": SOURCE_HEADER, "sources": source_rows(summary)}
+    values |= {"selection_header": SELECTION_HEADER, "selections": selection_rows(summary)}
     if estimate is not None:
         run = summary["run"]
         tables = [(RUN_HEADER, run_rows(run)), (PHASE_HEADER, phase_rows(run))]

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from hyper_parallel.data.logger import printable
 from hyper_parallel.tasks.plan.budget import PHASE_HEADER, RUN_HEADER, phase_rows, run_heading, run_rows
+from hyper_parallel.tasks.plan.selections import SELECTION_HEADER, kept_in_words, selection_rows
 from hyper_parallel.tasks.report import percent, plural
 
 SOURCE_HEADER = ("Source", "Samples", "Tokens", "Of samples", "Of tokens", "Passes")
@@ -26,7 +27,8 @@ def heading(summary: dict[str, Any]) -> str:
 def one_line(summary: dict[str, Any]) -> str:
     extent = "" if summary["whole_epoch"] else " (part of the epoch)"
     dropped = f", {percent(summary['dropped_share'])} of tokens dropped" * bool(summary["dropped_tokens"])
-    return f"{plural(summary['steps'], 'step')}{extent}, score {summary['score']:.3f}{dropped}"
+    kept = printable(kept_in_words(summary))
+    return f"{plural(summary['steps'], 'step')}{extent}, score {summary['score']:.3f}{dropped}{kept}"
 
 
 def figure_rows(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
@@ -110,6 +112,8 @@ def print_plan(console: Console, summary: dict[str, Any]) -> None:
     console.print(figures)
     if "sources" in summary:
         _print_table(console, SOURCE_HEADER, source_rows(summary))
+    if "selections" in summary:
+        _print_table(console, SELECTION_HEADER, selection_rows(summary))
     console.print()
     for note in ["Score is useful tokens per unit of predicted time; higher is better.", *summary["notes"]]:
         console.print(Text(note))

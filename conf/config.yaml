@@ -38,12 +38,14 @@ data:
   data_transform: null   # a _target_ that turns a record into samples
   split_by: null         # unset: data.split divides each file | hash: it goes by content | position: as in Megatron
   max_passes: null       # how often the data may be gone through; in a blend, each source has its own
+  max_tokens: null       # the most tokens that it gives; likewise
   exclude: null          # a JSONL file of documents to pass over; likewise
   on_unmatched: null     # raise (unset) | skip: an entry of exclude that names no document; likewise
   attributes: null       # Parquet or JSON Lines files with a row for each document (docs/selection.md); likewise
   where: null            # SQL that chooses documents, such as "quality > 0.8 and length >= 512"; likewise
   repeats: null          # SQL for how often a document comes in a pass; a fraction is a seeded share; likewise
   join_by: null          # a column: consecutive documents with one value in it are one document; likewise
+  fim: null              # fill-in-the-middle: {rate: 0.5, spm_rate: 0.5, tokens: [prefix, middle, suffix]}; likewise
   allow_overlap: null    # true accepts a file that is trained on through two sources, or is held out too
 
 packing:

@@ -54,6 +54,7 @@ class SourceLimits(NamedTuple):
 
     skips_unmatched: an entry of `exclude` that names no document is passed over, and not refused.
     where, repeats: SQL over a document's attributes: whether it is chosen, and how often it comes in a pass.
+    max_tokens: the source stops with the piece that reaches so many.
     """
 
     max_passes: float | None = None
@@ -61,6 +62,7 @@ class SourceLimits(NamedTuple):
     skips_unmatched: bool = False
     where: str | None = None
     repeats: str | None = None
+    max_tokens: int | None = None
 
 
 class Stamp(NamedTuple):
@@ -116,7 +118,8 @@ class Dataset(ABC):
     - `gives_rows`: its samples are finished rows in a fixed order, so it takes no transform and joins no blend.
     - `is_split`: its files hold other records too, which belong to another split.
     - `row_limits`: what the loader has given to `fit_rows`.
-    - `source_limits`: its `max_passes`, `exclude`, `where` and `repeats`.
+    - `source_limits`: its `max_passes`, `max_tokens`, `exclude`, `where` and `repeats`.
+    - `fim`: the `Fim` by which the order rearranges its documents, if any.
     - `attribute_files`: what `where` and `repeats` read beside its records' own columns.
     - `raw_records`: the `RecordFiles` or the map-style dataset that a cached dataset was made from.
     - `has_groups`: its samples may be groups, as groups.py describes them.
@@ -151,6 +154,7 @@ class Dataset(ABC):
     first_position: int = 0
     drop_last: bool = False
     source_limits = SourceLimits()
+    fim: Any = None
     attribute_files: AttributeFiles | None = None
     raw_records: Any = None
     row_limits: RowLimits | None = None

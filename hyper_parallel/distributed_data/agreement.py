@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.hashing import fingerprint
+from hyper_parallel.distributed_data.state import Cursor
 from hyper_parallel.distributed_data.topology import Topology
 
 # A rank that comes later than this still finds the earlier one's plan, and compares.
@@ -36,6 +37,7 @@ class Agreement:
         self._topology, self._topic, self._advice = topology, topic, advice
         self._unanswered: str | None = None
         self._store: Any = None
+        self._plan = ""
         self.is_due = topology.dp_size > 1 or bool(topology.peers)
 
     def compare(self, plan: Mapping[str, Any]) -> None:
@@ -45,16 +47,15 @@ class Agreement:
         ranks, rank = self._topology, dist.get_rank()
         prefix = f"hyper_parallel/plans/{self._topic}/{fingerprint(sorted(ranks.peers), ranks.dp_size)}"
         self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-        ours = json.dumps(dict(_flatten(plan)), sort_keys=True)
+        ours = self._plan = json.dumps(dict(_flatten(plan)), sort_keys=True)
         begun = self._read(ranks.dp_rank).get(rank, {})
         if not begun.get(ours):
             self._write(ours, True)
-        neighbours = {(ranks.dp_rank + side) % ranks.dp_size for side in (-1, 1)}
         deadline, pause, differing, is_answered = time.monotonic() + WAIT_SECONDS, 0.005, {}, False
         # The store goes with the rank that holds it, which may have seen the difference first.
         with suppress(RuntimeError):
             while True:
-                others = [{at: each for at, each in self._read(near).items() if at != rank} for near in neighbours]
+                others = self._read_neighbours()
                 lacking = {at: plans for replica in others for at, plans in replica.items() if ours not in plans}
                 differing = {
                     at: theirs
@@ -72,6 +73,24 @@ class Agreement:
             )
         self.is_due, self._unanswered = False, None if is_answered else ours
 
+    @property
+    def has_neighbours(self) -> bool:
+        """Whether `compare` has published a plan in a job that is still running."""
+        return self._store is not None and dist.is_initialized()
+
+    def followers(self) -> list[int]:
+        """The ranks of the neighbouring replicas that have begun the plan."""
+        return [at for replica in self._read_neighbours() for at, plans in replica.items() if self._plan in plans]
+
+    def store_of_plan(self) -> Any:
+        """A part of the job's store that the ranks with this plan share."""
+        return dist.PrefixStore(fingerprint(self._plan), self._store)
+
+    def _read_neighbours(self) -> list[Plans]:
+        ranks, rank = self._topology, dist.get_rank()
+        neighbours = {(ranks.dp_rank + side) % ranks.dp_size for side in (-1, 1)}
+        return [{at: each for at, each in self._read(near).items() if at != rank} for near in neighbours]
+
     def withdraw(self) -> None:
         """Take back the last plan if no other rank has followed it."""
         plan, self._unanswered = self._unanswered, None
@@ -88,6 +107,70 @@ class Agreement:
             rank, plan, is_followed = json.loads(line)
             plans.setdefault(rank, {})[plan] = is_followed
         return plans
+
+
+class WeightAgreement:
+    """Checks that the neighbouring replicas have made the same calls of `set_weights`.
+
+    Each rank writes the step that it begins, and a digest of its weights, and waits for no answer. A rank that has just
+    set its weights waits until its neighbours have reached that step, so it also finds one that has made no call.
+    """
+
+    def __init__(self, agreement: Agreement, timeout: float) -> None:
+        self._agreement, self._timeout = agreement, timeout
+        self._reweighing: Any = None
+        # Those of today's weights, and of the ones before them. A neighbour may be one call ahead.
+        self._digests = ["", ""]
+        self._store: Any = None
+        self._neighbours: list[int] = []
+
+    def tell(self, cursor: Cursor) -> None:
+        """Say that this rank begins the step after a cursor."""
+        if cursor.reweighing != self._reweighing:
+            self._reweighing = cursor.reweighing
+            self._digests = [fingerprint(cursor.reweighing) if cursor.reweighing else "", self._digests[0]]
+        self._store = self._store or self._agreement.store_of_plan()
+        with suppress(RuntimeError):  # the store goes with the rank that holds it, which may have finished
+            self._store.set(str(dist.get_rank()), json.dumps([cursor.step, *self._digests]))
+
+    def check(self, cursor: Cursor) -> None:
+        """If the weights were set at this cursor, raise a `ConfigError` unless the neighbours have set the same."""
+        if cursor.reweighing is None or cursor.reweighing.tokens != cursor.total or cursor.micro_batch:
+            return
+        self.tell(cursor)
+        start, pause, differing, differs_since = time.monotonic(), 0.0001, None, None
+        with suppress(RuntimeError):
+            waiting = self._neighbours = self._neighbours or self._agreement.followers()
+            while told := self._unlike(waiting, cursor.step):
+                waiting, now = list(told), time.monotonic()
+                differing = next((rank for rank, step in told.items() if step >= cursor.step), None)
+                # What a neighbour wrote before it was rewound, or before a second call, may yet be replaced.
+                differs_since = None if differing is None else differs_since or now
+                if now - (differs_since or now) > WAIT_SECONDS:
+                    break
+                if differing is None and now - start > self._timeout:
+                    raise ConfigError(
+                        f"set_weights was called before step {cursor.step + 1:,}, and rank {waiting[0]} did not reach "
+                        f"that step within dataloader.exchange_timeout={self._timeout:g} s. Call it on every rank."
+                    )
+                time.sleep(pause := min(2 * pause, 0.05))
+            else:
+                return
+        if differing is not None:
+            raise ConfigError(
+                f"The ranks disagree: rank {dist.get_rank()} called set_weights before step {cursor.step + 1:,}, and "
+                f"rank {differing} gave other weights or made no call. Samples would be lost and repeated. Call it on "
+                "every rank between the same two steps, with values that were reduced or broadcast."
+            )
+
+    def _unlike(self, ranks: list[int], step: int) -> dict[int, int]:
+        """The ranks that have not confirmed this rank's weights for a step, each with the step that it stands at."""
+        found = {}
+        for rank in ranks:
+            at, *digests = json.loads(self._store.get(str(rank))) if self._store.check([str(rank)]) else [-1]
+            if at < step or self._digests[0] not in digests[: 1 + (at > step)]:
+                found[rank] = at
+        return found
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

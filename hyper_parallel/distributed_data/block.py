@@ -177,6 +177,7 @@ class Block:
         more = zip(self.keys, self.source_tokens[steps].tolist(), strict=True)
         tokens = {**start.tokens, **{key: start.tokens.get(key, 0) + count for key, count in more if count}}
         past = {"tokens": tokens, "counts_all_tokens": start.counts_all_tokens, "history": start.history}
+        past["reweighing"] = start.reweighing
         if self.following is not None and ends_epoch:
             return Cursor(start.epoch + 1, start.step + steps, 0, self.following, **past)  # type: ignore[arg-type]
         row = int(self.step_rows[steps])
@@ -193,6 +194,16 @@ class Block:
             rest=partial(window.plan.position_after, delivered) if delivered else None,
             **past,  # type: ignore[arg-type]
         )
+
+    def counted_ahead(self, steps: int, is_redrawn: bool) -> Stats:
+        """What the first `steps` have counted of their last window's other rows, which a plan from there counts again.
+
+        is_redrawn: that plan draws their pieces anew, and does not keep the rows.
+        """
+        if not (rows := self.cursor(steps).bins):
+            return Stats()
+        plan = self.windows[self.window_at(int(self.step_rows[steps]))].plan
+        return plan.stats_after(rows) if is_redrawn else Stats(tokens_read=int(plan.placed.tokens[rows:].sum()))
 
     def ungrouped(self) -> np.ndarray:
         """The tokens, costs and widths that the rows of `bins` would have without `balance=window`, as [3, rows]."""

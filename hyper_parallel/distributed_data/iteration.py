@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +12,7 @@ import torch
 from hyper_parallel.data.errors import ConfigError, check_bool, check_integer
 from hyper_parallel.distributed_data.dataset_reader import Built
 from hyper_parallel.distributed_data.device import Staged, parse_device, pin, resolve_device
-from hyper_parallel.distributed_data.pipeline import Delivery, DirectPipeline, ExchangePipeline
+from hyper_parallel.distributed_data.pipeline import Delivery, Pipeline
 from hyper_parallel.distributed_data.rank_jobs import BatchPosition
 
 StagedDelivery = tuple[Built | None, BatchPosition, Staged | None]
@@ -39,15 +39,38 @@ def check_options(
 class Iteration:
     """`depth` micro-batches are made ahead, and copied ahead to a GPU; with 0 each is made when it is asked for."""
 
-    def __init__(
-        self, pipeline: DirectPipeline | ExchangePipeline, device: torch.device, depth: int = 0, pinned: bool = False
-    ) -> None:
-        self.pipeline, self._pinned = pipeline, pinned and torch.cuda.is_available()
+    def __init__(self, pipeline: Pipeline, device: torch.device, depth: int = 0, pinned: bool = False) -> None:
+        self.pipeline, self._depth, self._pinned = pipeline, depth, pinned and torch.cuda.is_available()
         # Batches that stay on the CPU are pinned for the caller's current GPU.
-        gpu = device if device.type == "cuda" else resolve_device("cuda") if self._pinned else None
+        self._gpu = device if device.type == "cuda" else resolve_device("cuda") if self._pinned else None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" and depth else None
-        self._deliveries: Iterator[StagedDelivery] = map(self._next, repeat(iter(pipeline)))
-        self._prefetcher = Prefetcher(self._deliveries, depth, gpu) if depth else None
+        # The last is at work, and the others have been told to stop.
+        self._prefetchers: list[Prefetcher[StagedDelivery]] = []
+        self._reopen: Callable[[], Pipeline] | None = None
+        self._start(iter(pipeline))
+
+    def _start(self, deliveries: Iterator[Delivery]) -> None:
+        self._deliveries: Iterator[StagedDelivery] = map(self._next, repeat(deliveries))
+        if self._depth:
+            self._prefetchers.append(prefetcher := Prefetcher(self._deliveries, self._depth, self._gpu))
+            self._deliveries = prefetcher
+
+    def restart(self, reopen: Callable[[], Pipeline], in_background: bool) -> None:
+        """Drop what was made ahead, and go on with the pipeline that `reopen` gives. This waits for nothing.
+
+        in_background: the prefetch thread may open it. Otherwise the next `iter` does.
+        """
+        self._prefetchers = stale = [each for each in self._prefetchers if each.stop()]
+        self._reopen = reopen
+
+        def deliveries(stale: Sequence[Prefetcher[StagedDelivery]]) -> Iterator[Delivery]:
+            self._close(stale, None)
+            self.pipeline = reopen()
+            yield from self.pipeline
+
+        if in_background and self._depth:
+            self._reopen = None
+            self._start(deliveries(tuple(stale)))
 
     def _next(self, deliveries: Iterator[Delivery]) -> StagedDelivery:
         if not torch.is_inference_mode_enabled():
@@ -63,15 +86,22 @@ class Iteration:
         return built, position, None if built is None or self._stream is None else Staged(built.batch, self._stream)
 
     def __iter__(self) -> Iterator[StagedDelivery]:
-        return self._prefetcher or self._deliveries
+        if (reopen := self._reopen) is not None:
+            self.stop(None)
+            self.pipeline, self._reopen = reopen(), None
+            self._start(iter(self.pipeline))
+        return self._deliveries
 
     def stop(self, failure: BaseException | None) -> None:
-        # The thread may be waiting for the pipeline, so it is joined only once that has closed.
-        if self._prefetcher is not None:
-            self._prefetcher.stop()
+        for prefetcher in self._prefetchers:
+            prefetcher.stop()
+        self._close(self._prefetchers, failure)
+
+    def _close(self, stopped: Sequence["Prefetcher[StagedDelivery]"], failure: BaseException | None) -> None:
+        # A thread may be waiting for the pipeline, so it is joined only once that has closed.
         self.pipeline.close(failure)
-        if self._prefetcher is not None:
-            self._prefetcher.join()
+        for prefetcher in stopped:
+            prefetcher.join()
 
 
 class Prefetcher(Generic[T]):
@@ -139,9 +169,11 @@ class Prefetcher(Generic[T]):
         self._last_taken = time.perf_counter()
         return item
 
-    def stop(self) -> None:
+    def stop(self) -> bool:
+        """Returns whether the thread is still to be joined."""
         self._stop.set()
         self._has_room.set()
+        return self._thread.is_alive()
 
     def join(self) -> None:
         if self._thread is not threading.current_thread():

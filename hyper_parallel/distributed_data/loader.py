@@ -16,8 +16,9 @@ from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture.position import PhaseSettings
+from hyper_parallel.data.mixture.weights import Weight
 from hyper_parallel.data.samplers import Sampler
-from hyper_parallel.distributed_data.agreement import Agreement
+from hyper_parallel.distributed_data.agreement import Agreement, WeightAgreement
 from hyper_parallel.distributed_data.data_constructor import Constructor, PackingDataConstructor, as_constructor
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, WorkerOptions
 from hyper_parallel.distributed_data.device import Staged, resolve_device, to_device
@@ -29,6 +30,7 @@ from hyper_parallel.distributed_data.pipeline import (
     ExchangePipeline,
     JobFeed,
     JobRunner,
+    Pipeline,
     run_jobs,
     stop_workers,
     unchanged,
@@ -36,6 +38,7 @@ from hyper_parallel.distributed_data.pipeline import (
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.provenance import origins_of
 from hyper_parallel.distributed_data.rank_jobs import BatchPosition, RankJobs
+from hyper_parallel.distributed_data.route import Route
 from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.simulator import Simulator
 from hyper_parallel.distributed_data.state import Cursor
@@ -148,6 +151,9 @@ class PackingDataLoader(StatefulDataLoader):
         self._peers: Peers | None = None
         self._staged: Staged | None = None
         self._agreement = Agreement(ranks)
+        self._weight_agreement = WeightAgreement(self._agreement, exchange_timeout)
+        # Where the cursor stood before `set_weights`, until the iteration has taken the new weights up.
+        self._reweighed_at: Cursor | BatchPosition | None = None
         self.skip_steps = skip_steps
 
         generator = torch.Generator().manual_seed(derive_seed(sampler.seed, "workers", ranks.dp_rank))
@@ -185,7 +191,7 @@ class PackingDataLoader(StatefulDataLoader):
 
     @property
     def has_run_out(self) -> bool:
-        """Whether every source has reached its `max_passes`. Iterating then raises."""
+        """Whether every source has reached its `max_passes` or `max_tokens`. Iterating then raises."""
         return self.schedule.order.has_run_out(self.cursor)
 
     @property
@@ -228,6 +234,59 @@ class PackingDataLoader(StatefulDataLoader):
         check_integer("epoch", epoch, least=0)
         if epoch != self.epoch and not self.restart:
             self._move_to(self.schedule.order.start(int(epoch), self.cursor))
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each source's share of the coming step under the weights, by name. They add up to 1."""
+        return self.schedule.order.shares_by_name(self.cursor)
+
+    def set_weights(self, weights: Mapping[str, Weight]) -> None:
+        """Give sources of a blend these weights from the next step on. The others keep theirs.
+
+        Call it between steps, on every rank, and with the same values; otherwise the next step raises `ConfigError`.
+        An iteration that is under way goes on. The state keeps the weights, which hold until a later phase sets
+        them, or until a resume under other configured weights.
+        """
+        order, cursor = self.schedule.order, self.cursor
+        if self.restart or not self.source.source_names:
+            raise ConfigError("set_weights needs the training loader of data=blend, with weights for its sources.")
+        if cursor.micro_batch:
+            raise ConfigError(
+                f"set_weights was called after {cursor.micro_batch} of a step's {self.micro_batches_per_step} "
+                "micro-batches. Call it between steps."
+            )
+        reweighed = order.reweigh(cursor, weights)
+        if closed := order.closed_sources(reweighed):
+            if self._iteration is not None:
+                self._iteration.stop(None)
+            stop_workers(self)  # they would lack the source
+            self._plan_anew(cursor, in_background=False)
+            order.open_more(closed)
+        if order.settings_at(reweighed) != order.settings_at(cursor):
+            # Workers are forked by the caller's thread, and every rank must begin the same exchanges.
+            has_workers = not self.num_workers or self._iterator is not None
+            self._plan_anew(reweighed, in_background=has_workers and not self.schedule.exchanges)
+
+    def _plan_anew(self, cursor: Cursor, in_background: bool) -> None:
+        """Move to a cursor at the same step, and let an iteration go on from it."""
+        self._reweighed_at = self._reweighed_at or self._place
+        self._place, self._length = cursor, None
+        if (iteration := self._iteration) is not None:
+            is_over = isinstance(self._reweighed_at, BatchPosition) and self._reweighed_at.ends_epoch
+            reopen = partial(self._open_pipeline, cursor, iteration.pipeline.route)
+            iteration.restart(reopen, in_background and not is_over)
+
+    def _take_up_weights(self) -> bool:
+        """Take back the counts that the new plan brings again. Returns whether the epoch had ended before the call."""
+        place, self._reweighed_at, order = self._reweighed_at, None, self.schedule.order
+        if not isinstance(place, BatchPosition):
+            return False
+        before = place.block.cursor(place.steps)
+        # Where a phase has just begun, its block has done that.
+        if order.settings_at(before).keeps_rows_of(before.history[-1].settings):
+            is_redrawn = not order.settings_at(self.cursor).keeps_rows_of(before.history[-1].settings)
+            self.stats.add(place.block.counted_ahead(place.steps, is_redrawn).negated())
+        return place.ends_epoch
 
     def limit_samples(self, context: int) -> None:
         """Make a chat oversized if it is longer than a model's context. A `seq_len` or a begun run keeps its limit."""
@@ -325,34 +384,54 @@ class PackingDataLoader(StatefulDataLoader):
         if self._agreement.is_due:
             place = {"the epoch": self.epoch, "the step": self.step, "the micro-batch": self.cursor.micro_batch}
             self._agreement.compare({**self.fingerprints(), **place, "train.skip_steps": sorted(self._skip_steps)})
-        jobs = RankJobs(self.schedule, self.source, self.dp_rank, self._skip_steps)
+        self._take_up_weights()
+        # A blend's ranks tell each other of every step, so that one which has not set the weights is found out.
+        tells_steps = len(self.source_names) > 1 and not self.restart and self._agreement.has_neighbours
+        if tells_steps:
+            self._weight_agreement.check(self.cursor)
         depth = self.prefetch_batches if self.use_background_prefetcher else 0
         device = resolve_device(self.device)
-        self._iteration = iteration = Iteration(self._open_pipeline(jobs), device, depth, self.pin_memory)
+        self._iteration = iteration = Iteration(self._open_pipeline(self.cursor), device, depth, self.pin_memory)
         # Threads that are still at work when the interpreter exits would be cut off inside compiled code.
         atexit.register(self._end_iteration)
-        block, failure, begins_step = None, None, True
+        block, failure, begins_step, is_announced, deliveries = None, None, True, False, iter(iteration)
         own: Any = vars(self)  # the DataLoader's __setattr__ would take a tenth of a small micro-batch's time
         try:
-            for built, position, own["_staged"] in iteration:
-                if announce and begins_step and built is not None:
+            while True:
+                if self._reweighed_at is not None:
+                    if self._take_up_weights() and not is_announced:
+                        break
+                    if tells_steps:
+                        self._weight_agreement.check(self.cursor)
+                    deliveries = iter(iteration)
+                built, position, own["_staged"] = next(deliveries)
+                if announce and begins_step and built is not None and not is_announced:
+                    is_announced = True
                     yield self.schedule.micro_batches_of(position.block.batch_size) - self.cursor.micro_batch
                     if self._iteration is not iteration:
                         raise RuntimeError(_INTERRUPTED)
+                    if self._reweighed_at is not None:
+                        continue
+                if tells_steps and begins_step and built is not None:
+                    self._weight_agreement.tell(self.cursor)
                 own["_place"], begins_step = position, position.totals is not None
                 if built is None:
-                    self.stats.add(jobs.leftover())
-                    break
-                if position.block is not block:
+                    self.stats.add(iteration.pipeline.rank_jobs.leftover())
+                    if not is_announced:
+                        break
+                    # New weights have ended the epoch, so the step that was announced is the next one's first.
+                    self._plan_anew(self.cursor, in_background=False)
+                    continue
+                is_announced = False
+                if position.block is not block and iteration.pipeline.delivered(position):
                     block = position.block
-                    iteration.pipeline.delivered(block)
                 self.stats.lost_samples += built.lost_samples
                 self.stats.lost_tokens += built.lost_tokens
                 if position.totals is not None:
-                    position.totals.add_to(self.stats, block.batch_size)
+                    position.totals.add_to(self.stats, position.block.batch_size)
                 yield built.batch
                 if self._iteration is not iteration:
-                    if position.steps == block.steps and block.following is not None:
+                    if position.ends_epoch:
                         break
                     raise RuntimeError(_INTERRUPTED)
         except Exception as error:
@@ -364,17 +443,24 @@ class PackingDataLoader(StatefulDataLoader):
             if self._iteration is iteration and not threading.current_thread().name.startswith("hyper_parallel-"):
                 self._end_iteration(failure)
 
-    def _open_pipeline(self, jobs: RankJobs) -> DirectPipeline | ExchangePipeline:
+    def _open_pipeline(self, cursor: Cursor, earlier: Route | None = None) -> Pipeline:
+        """`earlier` is the route of a pipeline that this one replaces, with the samples that it has read."""
+        schedule, reader = self.schedule, self.reader
+        jobs = RankJobs(schedule, self.source, self.dp_rank, self._skip_steps)
         workers = partial(run_jobs, self) if self.num_workers else None
-        if not self.schedule.exchanges:
-            return DirectPipeline(self.cursor, jobs, self.reader, workers)
+        route = earlier if earlier is not None and earlier.exchanges == schedule.exchanges else None
+        if not schedule.exchanges:
+            return DirectPipeline(cursor, jobs, reader, route or Route(schedule, reader), workers)
         if self._peers is None or not self._peers.usable:
-            self._peers = Peers(self.topology.peers, self.exchange_timeout)
-        return ExchangePipeline(self.cursor, jobs, self.reader, workers, self.num_workers, self._peers, self.topology)
+            self._peers, route = Peers(self.topology.peers, self.exchange_timeout), None
+        if workers is not None and (route is None or self._iterator is None):
+            workers(())  # fork them before there are threads
+        route = route or Route(schedule, reader, self._peers, workers, self.num_workers)
+        return ExchangePipeline(cursor, jobs, reader, route, self._peers, self.topology, earlier is not None)
 
     def _move_to(self, cursor: Cursor) -> None:
         self._end_iteration()
-        self._place, self._length = cursor, None
+        self._place, self._length, self._reweighed_at = cursor, None, None
 
     def _end_iteration(self, failure: BaseException | None = None) -> None:
         iteration, self._iteration = self._iteration, None

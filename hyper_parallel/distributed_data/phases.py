@@ -2,16 +2,16 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, check_integer, suggest
-from hyper_parallel.data.mixture.position import PhaseSettings, SelectionRule
+from hyper_parallel.data.mixture.position import PhaseSettings, SelectionRule, WeightSchedule
 from hyper_parallel.data.mixture.sources import LONE_NAME
-from hyper_parallel.data.mixture.weights import Weights, is_used, read_weight
+from hyper_parallel.data.mixture.weights import SEPARATOR, Weights, is_used, read_weight
 from hyper_parallel.distributed_data.packing import MAX_SEQ_LEN
 
 MAX_BATCH_SIZE = 1 << 24
@@ -20,6 +20,9 @@ MAX_SKIPPED_STEPS = 1_000_000
 MAX_TOKENS = 1 << 62
 # Each takes a few kB of a state.
 _KEPT_RESTARTS = 4
+# A history keeps between one and two runs of the latest calls of `set_weights`. A run has so many weights, within these
+# numbers of calls.
+_WEIGHTS_A_RUN, _MIN_CALLS_A_RUN, _MAX_CALLS_A_RUN = 128, 2, 32
 
 
 class Phase(NamedTuple):
@@ -36,12 +39,26 @@ class Phase(NamedTuple):
     repeats: Mapping[str, str | None] | None = None
 
 
+class Reweighing(NamedTuple):
+    """What all calls of `set_weights` come to. It holds like a phase that starts at `tokens`, those of the last call.
+
+    weights: by source key, or by a group's name and a slash.
+    config: a fingerprint of the configured weights that they replace.
+    """
+
+    tokens: int
+    weights: dict[str, WeightSchedule]
+    config: str
+
+
 class Change(NamedTuple):
     """The settings that held after `step` steps with `tokens` in all.
 
     restart: the cursor after it, packed. The last few changes that a replay may be unable to reach have one.
     is_jump: the steps before it do not lead to it, as after `set_epoch`.
     is_migration: the steps before it were in the order of an earlier release.
+    is_call: `set_weights` made it, and it may be forgotten.
+    forgotten_until: the calls between it and this step are forgotten, so those steps cannot be replayed.
     """
 
     step: int
@@ -50,6 +67,8 @@ class Change(NamedTuple):
     restart: str | None = None
     is_jump: bool = False
     is_migration: bool = False
+    is_call: bool = False
+    forgotten_until: int = 0
 
 
 History = tuple[Change, ...]
@@ -118,8 +137,11 @@ def _read_sql(option: str, given: Any) -> dict[str, str | None]:
 def open_sources(dataset: Dataset, phases: Sequence[Phase]) -> None:
     """Open the sources that join a blend later. A loader's parts are built for the sources that are open."""
     if isinstance(dataset, BlendDataset):
+        weights = dict(dataset.weights)
         for phase in phases:
-            dataset.open_weighted(phase.weights or {})
+            weights |= phase.weights or {}
+            for name in dataset.in_use(weights):
+                dataset.open(name)
 
 
 def complete_phases(first: Phase, phases: Sequence[Phase]) -> list[Phase]:
@@ -134,6 +156,8 @@ def complete_phases(first: Phase, phases: Sequence[Phase]) -> list[Phase]:
                 if name == LONE_NAME and option != "weights":
                     raise ConfigError(f"In a blend, phases.{number}.{option} goes by name, as {{NAME: ...}}. {known}")
                 raise ConfigError(f"phases.{number}.{option}.{name} is no source.{suggest(name, names)} {known}")
+            if option != "weights":  # a group's holds for its members
+                given = {own: given[name] for name in sorted(given) for own in names if _is_in(own, name)}
             by_name.append({**(getattr(last, option) or {}), **given})
         weights, where, repeats = by_name
         if not any(map(is_used, weights.values())):
@@ -141,6 +165,10 @@ def complete_phases(first: Phase, phases: Sequence[Phase]) -> list[Phase]:
         sizes = int(phase.seq_len or last.seq_len or 0), int(phase.global_batch_size or last.global_batch_size or 0)
         whole.append(Phase(phase.start, *sizes, weights, where, repeats))
     return whole
+
+
+def _is_in(name: str, group: str) -> bool:
+    return name == group or name.startswith(group + SEPARATOR)
 
 
 class PhaseSchedule:
@@ -163,12 +191,14 @@ class PhaseSchedule:
         return PhaseSchedule([*past, (tokens, self.at(tokens)), *coming])
 
 
-def with_change(history: History, change: Change) -> History:
-    """The history with one more change, which keeps its restart point only if a replay may need that."""
-    if not (change.is_jump or (history and _hides_the_past(history[-1], change))):
-        change = change._replace(restart=None)
-    changes = [*history, change]
-    for number in [number for number, each in enumerate(changes) if each.restart][:-_KEPT_RESTARTS]:
+def with_change(history: History, change: Change, pack: Callable[[], str]) -> History:
+    """The history with one more change. `pack` gives its restart point, if a replay may need that."""
+    if change.is_jump or (history and _hides_the_past(history[-1], change)):
+        change = change._replace(restart=pack(), is_call=False)
+    changes = _with_call(history, change, pack) if change.is_call else [*history, change]
+    for number in [number for number, each in enumerate(changes) if each.restart and not each.is_call][
+        :-_KEPT_RESTARTS
+    ]:
         changes[number] = changes[number]._replace(restart=None)
     kept = changes[:1]
     for each in changes[1:]:
@@ -178,11 +208,25 @@ def with_change(history: History, change: Change) -> History:
     return tuple(kept)
 
 
+def _with_call(history: History, call: Change, pack: Callable[[], str]) -> list[Change]:
+    """A call that begins a run gets a restart point, and the calls before the run that it ends are forgotten."""
+    calls = [number for number, each in enumerate(history) if each.is_call]
+    start = max((number for number in calls if history[number].restart), default=0)
+    run = min(max(_WEIGHTS_A_RUN // len(call.settings.weights), _MIN_CALLS_A_RUN), _MAX_CALLS_A_RUN)
+    if sum(number >= start for number in calls) < run:
+        return [*history, call]
+    changes, old = [*history, call._replace(restart=pack())], [number for number in calls if number < start]
+    if old:
+        changes[old[0]] = changes[old[0]]._replace(restart=None, is_jump=True, forgotten_until=history[start].step)
+    return [each for number, each in enumerate(changes) if number not in old[1:]]
+
+
 def _hides_the_past(last: Change, change: Change) -> bool:
     """Whether the data that a replay of the steps before a change would need may be gone."""
     before, after = last.settings, change.settings
-    return (last.step == change.step and last.restart is not None) or any(
+    return (last.step == change.step and last.restart is not None and not last.is_call) or any(
         getattr(before, name).get(key) != getattr(after, name).get(key)
         for name in ("shards", "excluded", "rules")
         for key in before.shards
+        if key in after.shards or not change.is_call
     )

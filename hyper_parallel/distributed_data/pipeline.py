@@ -39,8 +39,10 @@ def _end(block: Block) -> Delivery:
 class DirectPipeline:
     """Every rank plans alone, and reads only its own samples."""
 
-    def __init__(self, cursor: Cursor, rank_jobs: RankJobs, reader: DatasetReader, run_jobs: RunJobs | None) -> None:
-        self._rank_jobs, self._reader = rank_jobs, reader
+    def __init__(
+        self, cursor: Cursor, rank_jobs: RankJobs, reader: DatasetReader, route: Route, run_jobs: RunJobs | None
+    ) -> None:
+        self.rank_jobs, self._reader, self.route = rank_jobs, reader, route
         self._positions: deque[list[BatchPosition]] = deque()
         self._error: Exception | None = None
         jobs = self._jobs(cursor)
@@ -48,10 +50,9 @@ class DirectPipeline:
 
     def _jobs(self, cursor: Cursor) -> Iterator[ReadJob]:
         try:
-            route = Route(self._rank_jobs.schedule, self._reader)
-            for block in route.blocks(cursor):
+            for block in self.route.blocks(cursor):
                 self._block = block
-                for job, positions in self._rank_jobs.jobs(block, route.samples):
+                for job, positions in self.rank_jobs.jobs(block, self.route.samples):
                     self._positions.append(positions)
                     yield job
         except Exception as error:
@@ -65,8 +66,9 @@ class DirectPipeline:
             raise self._error
         yield _end(self._block)
 
-    def delivered(self, block: Block) -> None:
+    def delivered(self, position: BatchPosition) -> bool:
         """Nothing waits for a delivery."""
+        return True
 
     def close(self, error: BaseException | None) -> None:
         """Nothing runs by itself."""
@@ -76,6 +78,8 @@ class ExchangePipeline:
     """A thread reads and exchanges one block while the one before it trains.
 
     Only a delivery starts an exchange, never the prefetcher's progress, so all ranks start the same ones.
+    is_restart: the weights have just been set, and may soon be again. So the second block is read only half way
+        through the first.
     """
 
     def __init__(
@@ -83,16 +87,14 @@ class ExchangePipeline:
         cursor: Cursor,
         rank_jobs: RankJobs,
         reader: DatasetReader,
-        run_jobs: RunJobs | None,
-        workers: int,
+        route: Route,
         peers: Peers,
         topology: Topology,
+        is_restart: bool = False,
     ) -> None:
-        self._rank_jobs, self._reader, self._peers = rank_jobs, reader, peers
+        self.rank_jobs, self._reader, self._peers = rank_jobs, reader, peers
         self._replicas = topology.peer_replicas if peers.size > 1 else (topology.dp_rank,)
-        if run_jobs is not None:
-            run_jobs(())  # fork the workers before there are threads
-        self._route = Route(rank_jobs.schedule, reader, peers, run_jobs, workers)
+        self.route, self._is_restart = route, is_restart
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._arrived: queue.SimpleQueue[tuple[list[Block], Received] | BaseException | None] = queue.SimpleQueue()
         self._wanted.put(True)
@@ -100,7 +102,7 @@ class ExchangePipeline:
         self._thread.start()
 
     def _serve(self, cursor: Cursor) -> None:
-        blocks = self._route.blocks(cursor)
+        blocks = self.route.blocks(cursor)
         try:
             while self._wanted.get():
                 self._arrived.put(self._next_exchange(blocks))
@@ -112,16 +114,16 @@ class ExchangePipeline:
     def _next_exchange(self, blocks: Iterator[Block]) -> tuple[list[Block], Received]:
         """Blocks up to one that delivers something, or to the epoch's end."""
         passed = [next(blocks)]
-        while not len(steps := self._rank_jobs.kept_steps(passed[-1])) and passed[-1].following is None:
+        while not len(steps := self.rank_jobs.kept_steps(passed[-1])) and passed[-1].following is None:
             passed.append(next(blocks))
-        block, schedule = passed[-1], self._rank_jobs.schedule
+        block, schedule = passed[-1], self.rank_jobs.schedule
         bins, dealt = schedule.dealt(block, steps, keep=True) if len(steps) else (block.bins, None)
         replica_of_row = np.full(bins.rows, -1)
         if dealt is not None:
             replica_of_row[dealt] = np.arange(schedule.dp_size)[:, None]
             replica_of_row[~np.isin(replica_of_row, self._replicas)] = -1
-        received = self._route.payloads(bins, replica_of_row, self._replicas)
-        self._route.release(block)
+        received = self.route.payloads(bins, replica_of_row, self._replicas)
+        self.route.release(block)
         return passed, received
 
     def __iter__(self) -> Iterator[Delivery]:
@@ -130,16 +132,22 @@ class ExchangePipeline:
                 raise arrival
             blocks, received = arrival
             for block in blocks:
-                for job, positions in self._rank_jobs.jobs(block, self._route.samples):
+                for job, positions in self.rank_jobs.jobs(block, self.route.samples):
                     yield from zip(self._reader.build(job, received, received.addresses), positions, strict=True)
             if block.following is not None:
                 yield _end(block)
                 return
 
-    def delivered(self, block: Block) -> None:
-        """Called with each block, when its first micro-batch is delivered."""
-        if block.following is None:
+    def delivered(self, position: BatchPosition) -> bool:
+        """Called with each micro-batch of a block as it is delivered, until it returns True."""
+        if self._is_restart:
+            steps = self.rank_jobs.kept_steps(position.block)
+            if position.steps <= steps[len(steps) // 2]:
+                return False
+        self._is_restart = False
+        if position.block.following is None:
             self._wanted.put(True)
+        return True
 
     def close(self, error: BaseException | None) -> None:
         """Finish the exchange that is under way, which the other ranks have started too."""
@@ -148,6 +156,9 @@ class ExchangePipeline:
             self._thread.join()
         if error is not None:
             self._peers.fail(error)
+
+
+Pipeline = DirectPipeline | ExchangePipeline
 
 
 def _reduce(tensor: torch.Tensor, shared_from: float) -> Any:

@@ -100,6 +100,10 @@ class BatchPosition(NamedTuple):
     micro_batch: int
     totals: StepTotals | None
 
+    @property
+    def ends_epoch(self) -> bool:
+        return self.steps == self.block.steps and self.block.following is not None
+
 
 class RankJobs:
     """Turns blocks into read jobs for `dp_rank`, each with the position after every micro-batch that it will give."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.data.mixture.pool import PoolCache
 from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.distributed_data.block import Block
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader
@@ -23,7 +24,7 @@ RunJobs = Callable[[Iterable[Any]], Iterator[Any]]
 
 
 class Route:
-    """One pass over an epoch. With no `peers`, this process reads alone.
+    """One pass over an epoch, which may go back to an earlier cursor. With no `peers`, this process reads alone.
 
     samples: what answers for the samples that the blocks name.
     """
@@ -37,14 +38,14 @@ class Route:
         workers: int = 0,
     ) -> None:
         self._schedule, self._dataset = schedule, reader.dataset
-        self._exchange = None
-        if schedule.exchanges:
+        self.exchanges, self._exchange, self._cache = schedule.exchanges, None, PoolCache()
+        if self.exchanges:
             self._exchange = Exchange(reader, peers or Peers((), 0), run_jobs, workers)
         self.samples: Samples = self._exchange or reader.dataset
 
     def blocks(self, cursor: Cursor, threads: int = 1) -> Iterator[Block]:
         """The rest of the cursor's epoch. Asking for a block forgets the samples of the one before."""
-        for block in self._schedule.blocks(cursor, self.samples, self._exchange, threads):
+        for block in self._schedule.blocks(cursor, self.samples, self._exchange, threads, self._cache):
             yield block
             self.release(block)
 

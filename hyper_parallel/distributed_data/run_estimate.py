@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,10 @@ from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.mixture.fim import expected_markers
 from hyper_parallel.data.mixture.position import PhaseSettings
 from hyper_parallel.data.mixture.sources import EACH_ONCE
-from hyper_parallel.data.mixture.weights import weights_at
+from hyper_parallel.data.mixture.weights import shares_at
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.permutation import permute
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, LoadJob
@@ -44,6 +46,7 @@ class SourceSize(NamedTuple):
     probed: int
     records: float | None
     tokens: int | None = None
+    fim_rate: float = 0.0
 
     @classmethod
     def of(cls, reader: DatasetReader, slot: int) -> "SourceSize":
@@ -68,7 +71,8 @@ class SourceSize(NamedTuple):
 
     def tokens_per_record(self, planner: Planner) -> float:
         """The mean tokens that the planner keeps of a record."""
-        kept = int(planner.kept_tokens(self.metadata).sum())
+        lengths = planner.kept_tokens(self.metadata)
+        kept = int(lengths.sum()) + expected_markers(lengths, planner.seq_len, self.fim_rate)
         if self.tokens is not None and self.records:
             return self.tokens * kept / max(int(self.metadata.tokens.sum()), 1) / self.records
         return kept / max(self.probed, 1)
@@ -114,7 +118,7 @@ class RunEstimate:
     other_tokens: those of sources that the run no longer has.
     passes: nan for a stream whose size is not known.
     repeats_at, runs_out_at: the step in which a source ends its first pass, and its last under `max_passes`, or nan.
-    is_short: every source runs out before the budget does.
+    is_short: every source runs out before the budget does, by the options `limit_names`.
     repeats_every: where an epoch's end cannot be told, the run's tokens in each pass of a source that repeats.
     samples: how many the rest of the run has. Only an estimate counts them.
     curve: points of (step, each source's tokens).
@@ -131,6 +135,7 @@ class RunEstimate:
     runs_out_at: np.ndarray
     is_exact: bool = False
     is_short: bool = False
+    limit_names: str = "max_passes"
     repeats_every: dict[str, float] = field(default_factory=dict)
     samples: float = 0
     curve: list[tuple[float, np.ndarray]] = field(default_factory=list)
@@ -167,6 +172,8 @@ class RunEstimator:
         self.mixture = self.order.mixture
         readers = list(map(self.mixture.readers.get, self.mixture.keys))
         self.sizes = [each and SourceSize.of(loader.reader, each.slot) for each in readers]
+        for reader in (each for each in readers if each and each.dataset.fim):
+            self.sizes[reader.slot] = self.sizes[reader.slot]._replace(fim_rate=reader.dataset.fim.rate)  # type: ignore[union-attr]
         self.caps = np.array([(each and each.max_passes) or math.inf for each in readers])
         self._measures: dict[int, np.ndarray] = {}
 
@@ -194,6 +201,7 @@ class RunEstimator:
             self.mixture.names, cursor.step, cursor.epoch, other, tokens, passes, *np.full((2, len(tokens)), np.nan)
         )
         run.curve.append((cursor.step, tokens.copy()))
+        run.limit_names = order.settings_at(cursor).limit_names
         return run
 
     def can_count(self, estimate: RunEstimate) -> bool:
@@ -225,9 +233,12 @@ class RunEstimator:
             run.tokens, run.passes, cursor = run.tokens + counts[steps], passes[-1], block.cursor(steps)
             run.curve.append((cursor.step, run.tokens))
         run.step, run.epoch = cursor.step, cursor.epoch
+        run_out = self.mixture.run_out(cursor.undelivered(), order.settings_at(cursor))
         for key, (done, _) in order.passes_at(cursor).items():
             if done >= self.caps[slot := self.mixture.keys.index(key)]:
                 run.runs_out_at[slot], run.passes[slot] = latest[slot], self.caps[slot]
+            elif key in run_out:
+                run.runs_out_at[slot], run.passes[slot] = latest[slot], np.minimum(run.passes[slot], self.caps[slot])
         return run
 
     def estimate_from_windows(self) -> RunEstimate:
@@ -258,13 +269,13 @@ class RunEstimator:
         goals = self._epoch_goals(run, order.settings_at(self.cursor), is_fresh=not self.cursor.epoch_step)
         while run.total < budget.tokens - 0.5 and max(run.step - budget.steps, run.epoch - budget.epochs) < -_NEAR:
             total = round(run.total)
-            settings, until = order.phase_schedule.at(total), min(self._next_turn(total), budget.tokens)
+            settings, until = order.settings_at(self.cursor, total), min(self._next_turn(total), budget.tokens)
             strategy = self.mixture.stopping_strategy(settings)
-            by_key = weights_at(settings.weights, total if until == math.inf else int(total + until) // 2)
+            going = set(compress(self.mixture.keys, ~self._is_out(run, settings)))
+            by_key = shares_at(settings, total if until == math.inf else int(total + until) // 2, going)
             sizes, lengths = self._measure(settings.seq_len)
             weights = np.array([by_key.get(key, 0.0) for key in self.mixture.keys])
             weights *= 1 if self.mixture.counts_tokens(settings) else lengths
-            weights[run.passes >= self.caps - _NEAR] = 0
             if not weights.any():
                 run.is_short = True
                 break
@@ -276,12 +287,21 @@ class RunEstimator:
             full = fill(total) if fill else self._guess_fill(weights, lengths, settings.seq_len)
             shares, open_goals = weights / weights.sum(), np.where(is_done, math.inf, goals)
             self._advance(run, settings, shares, open_goals, until - run.total, full)
-            is_done, is_out = run.passes >= goals - _NEAR, run.passes >= self.caps - _NEAR
+            is_done, is_out = run.passes >= goals - _NEAR, self._is_out(run, settings)
             if is_done[weights > 0].any() if strategy == "first_exhausted" else (is_done | is_out)[weights > 0].all():
                 run.epoch += 1
                 run.step = (math.floor if order.drop_last else math.ceil)(run.step)
                 goals = self._epoch_goals(run, settings, is_fresh=True)
         return run
+
+    def _budgets(self, run: RunEstimate, settings: PhaseSettings) -> list[tuple[np.ndarray, float]]:
+        """For each `max_tokens`: a mask of the sources that it holds for, and the tokens that it has left."""
+        masks = ((np.isin(self.mixture.keys, own.keys), own.max_tokens) for own in settings.groups if own.max_tokens)
+        return [(members, budget - run.tokens[members].sum()) for members, budget in masks]
+
+    def _is_out(self, run: RunEstimate, settings: PhaseSettings) -> np.ndarray:
+        spent = [members for members, left in self._budgets(run, settings) if left < 0.5]
+        return np.any([run.passes >= self.caps - _NEAR, *spent], axis=0)
 
     def _epoch_goals(self, run: RunEstimate, settings: PhaseSettings, is_fresh: bool) -> np.ndarray:
         """The passes at which each source has done its part of the epoch. After very many epochs there are none."""
@@ -297,7 +317,8 @@ class RunEstimator:
     def _next_turn(self, tokens: int) -> float:
         """Where the next phase starts, or the weights that follow a schedule have moved a little."""
         turns = [self.order.phase_schedule.next_start(tokens) or math.inf]
-        for points in self.order.phase_schedule.at(tokens).weights.values():
+        settings = self.order.settings_at(self.cursor, tokens)
+        for points in (*settings.weights.values(), *(group.weight for group in settings.groups if group.weight)):
             for (start, _), (stop, _) in zip([[0, 0], *points], points, strict=False):
                 if start <= tokens < stop:
                     turns.append(min(tokens + math.ceil((stop - start) / _STRETCHES_PER_SLOPE), math.ceil(stop)))
@@ -324,6 +345,7 @@ class RunEstimator:
         steps = 1 / step_tokens + epochs * (-0.5 if self.order.drop_last and epochs * step_tokens < 1 else 0.5)
         left = (np.minimum(goals, self.caps) - run.passes)[rates > 0] / known
         limits = [most, (self.budget.steps - run.step) / steps, *left]
+        limits += [rest / share for members, rest in self._budgets(run, settings) if (share := shares[members].sum())]
         tokens = min([*limits, (self.budget.epochs - run.epoch) / epochs] if epochs else limits)
         if tokens == math.inf:  # epochs of streams whose sizes are not known
             run.epoch = run.samples = math.inf
@@ -335,5 +357,6 @@ class RunEstimator:
             at[reached] = run.step + (goal - run.passes)[reached] / rates[reached] * steps
         run.tokens, run.passes = run.tokens + shares * tokens, passes
         run.step, run.epoch = run.step + tokens * steps, run.epoch + tokens * epochs
+        run.runs_out_at[np.isnan(run.runs_out_at) & (shares > 0) & self._is_out(run, settings)] = run.step
         run.samples += float((shares * tokens / lengths).sum())
         run.curve.append((run.step, run.tokens))

@@ -1,5 +1,6 @@
 """A run's order: its sources, the settings of its phases, and what a state must agree with to be resumed."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -8,13 +9,14 @@ from typing import Any, cast
 import numpy as np
 
 from hyper_parallel.data.dataset import Dataset
-from hyper_parallel.data.errors import ConfigError, StateError
+from hyper_parallel.data.errors import ConfigError, StateError, suggest
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.encoding import to_json
-from hyper_parallel.data.mixture.position import PhaseSettings
+from hyper_parallel.data.mixture.fim import MARKERS
+from hyper_parallel.data.mixture.position import PhaseSettings, WeightSchedule
 from hyper_parallel.data.mixture.sources import Mixture
-from hyper_parallel.data.mixture.weights import constant
+from hyper_parallel.data.mixture.weights import SEPARATOR, Weights, constant, is_used, read_weight, shares_at
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.balance import GROUPED_STEPS
 from hyper_parallel.distributed_data.micro_batch_balance import BALANCE_VERSION
@@ -22,6 +24,7 @@ from hyper_parallel.distributed_data.phases import (
     Change,
     Phase,
     PhaseSchedule,
+    Reweighing,
     complete_phases,
     open_sources,
     with_change,
@@ -70,6 +73,7 @@ class RunOrder:
         if any(phase.seq_len == planner.seq_len for phase in phases):
             planner = planner.with_max_length(None)
         self._given_planner = planner
+        self._given_phases, self._passed_checks = phases, list[Callable[[], None]]()
         open_sources(dataset, phases)
         mixture = self.new_mixture()
         self.phases = complete_phases(Phase(0, planner.seq_len, batch_size, mixture.weights), phases)
@@ -89,6 +93,8 @@ class RunOrder:
                 if not self.keeps_earlier_defaults:
                     raise
                 logger.warning("The run goes on as an earlier release began it. A new one would be refused: %s", error)
+            else:
+                self._passed_checks.append(check)
         self.checks = ()
 
     def new_mixture(self, saved_settings: Mapping[str, Any] = {}, kind: type[Mixture] = Mixture) -> Mixture:
@@ -103,6 +109,9 @@ class RunOrder:
         """Go by this mixture and by the phases that were given, whatever history a replay has followed."""
         self.phase_schedule = PhaseSchedule([(phase.start, self.settings_of(phase, mixture)) for phase in self.phases])
         self.mixture, self.planner = mixture, self.planner_in(mixture)
+        self._follows_history = False
+        # The settings of the last few phases that `set_weights` has changed.
+        self._reweighed: tuple[tuple[tuple[Reweighing, int], PhaseSettings], ...] = ()
 
     def planner_for(self, seq_len: int) -> Planner:
         return cast(Planner, self.mixture.policy(seq_len))
@@ -130,14 +139,104 @@ class RunOrder:
         assert phase.seq_len and phase.global_batch_size and phase.weights
         grouped_steps = 0 if self.balance != "window" else 1 if self.planner.window else GROUPED_STEPS
         sources = mixture.source_settings(phase.weights, mixture.rules(phase.where or {}, phase.repeats or {}))
+        for key in sources["fim"]:
+            self._check_fim(mixture.readers[key].option, phase.seq_len)
         return PhaseSettings(phase.seq_len, phase.global_batch_size, self.drop_last, grouped_steps, **sources)
+
+    def _check_fim(self, option: str, seq_len: int) -> None:
+        planner = self.planner
+        for is_there, other in (
+            (planner.share_prefixes, "packing.share_prefixes"),
+            (planner.takes_groups, "a source of pairs or of groups of turns"),
+            (planner.has_own_plan, f"{type(planner).__qualname__}.plan, which takes documents whole"),
+            (seq_len <= MARKERS, f"a seq_len of {seq_len}, which its markers would fill"),
+        ):
+            if is_there:
+                raise ConfigError(f"{option}.fim does not go with {other}. Unset one.")
 
     def phase_at(self, tokens: int) -> Phase:
         return next(phase for phase in reversed(self.phases) if phase.start <= tokens)
 
-    def settings_at(self, cursor: Cursor) -> PhaseSettings:
-        """Those of the step that follows a cursor."""
-        return self.phase_schedule.at(cursor.total)
+    def settings_at(self, cursor: Cursor, tokens: int | None = None) -> PhaseSettings:
+        """Those of the step that follows a cursor, or of the later one that follows so many `tokens`."""
+        tokens = cursor.total if tokens is None else tokens
+        if cursor.reweighing is None or self._follows_history:
+            return self.phase_schedule.at(tokens)
+        name, known = (cursor.reweighing, self.phase_at(tokens).start), self._reweighed
+        if (settings := next((settings for each, settings in known if each == name), None)) is None:
+            settings = self._settings_under(cursor.reweighing, tokens, self.mixture)
+            self._reweighed = (name, settings), *known[:2]
+        return settings
+
+    def _settings_under(self, reweighing: Reweighing | None, tokens: int, mixture: Mixture) -> PhaseSettings:
+        return self.settings_of(
+            self.phase_at(tokens)._replace(weights=self._weights(reweighing, tokens, mixture)), mixture
+        )
+
+    def _weights(self, reweighing: Reweighing | None, tokens: int, mixture: Mixture) -> Weights:
+        """Those of the phase after so many tokens, and those of `set_weights` that no phase has replaced since."""
+        return {**(self.phase_at(tokens).weights or {}), **self._standing(reweighing, tokens, mixture)}
+
+    def _standing(self, reweighing: Reweighing | None, tokens: int, mixture: Mixture) -> dict[str, WeightSchedule]:
+        if reweighing is None:
+            return {}
+        since = (phase for phase in self._given_phases if reweighing.tokens < phase.start <= tokens)
+        replaced = {name for phase in since for name in phase.weights or ()}
+        named = ((name, key) for name, key in _weight_keys(mixture).items() if name not in replaced)
+        return {name: reweighing.weights[key] for name, key in named if key in reweighing.weights}
+
+    def _identify_weights(self, tokens: int, mixture: Mixture) -> str:
+        """A fingerprint of the configured weights after so many tokens, which a rename does not change."""
+        keys, weights = _weight_keys(mixture), self.phase_at(tokens).weights or {}
+        return fingerprint({keys[name]: own for name, own in weights.items() if is_used(own)})
+
+    def reweigh(self, cursor: Cursor, given: Any) -> Cursor:
+        """The cursor after `set_weights(given)`."""
+        if not isinstance(given, Mapping):
+            raise ConfigError('set_weights takes weights by the name of each source, such as {"web": 3, "code": 1}.')
+        keys, tokens = _weight_keys(self.mixture), cursor.total
+        weights = self._standing(cursor.reweighing, tokens, self.mixture)
+        for name, weight in given.items():
+            if name not in keys:
+                raise ConfigError(f"set_weights: {name} is no source.{suggest(name, keys)} They are {', '.join(keys)}.")
+            weights[name] = read_weight(
+                f"set_weights: {name}", weight.tolist() if hasattr(weight, "tolist") else weight
+            )
+        by_key = {key: weights[name] for name, key in keys.items() if name in weights}
+        return cursor._replace(reweighing=Reweighing(tokens, by_key, self._identify_weights(tokens, self.mixture)))
+
+    def closed_sources(self, cursor: Cursor, mixture: Mixture | None = None) -> list[str]:
+        """The keys of those that `set_weights` has given a weight, now or in a later phase, and that are not open."""
+        mixture = mixture or self.mixture
+        if cursor.reweighing is None or mixture.blend is None or len(mixture.blend.opened) == len(mixture.names):
+            return []
+        starts = (phase.start for phase in self._given_phases if phase.weights and phase.start > cursor.total)
+        coming = (self._weights(cursor.reweighing, tokens, mixture) for tokens in (cursor.total, *starts))
+        return sorted({key for weights in coming for key in mixture.closed_among(weights)})
+
+    def open_more(self, keys: Sequence[str]) -> None:
+        """Open sources during a run, with the checks of its start. After a refusal, they are closed again."""
+        dataset, mixture = self.dataset, self.mixture
+        kind = dataset.has_groups, dataset.has_pairs, dataset.media_layout
+        try:
+            mixture.open(keys)
+            if kind != (dataset.has_groups, dataset.has_pairs, dataset.media_layout):
+                raise ConfigError(
+                    f"The loader was built without {', '.join(map(mixture.name_of, keys))}, whose samples need other "
+                    "batches. Give it a weight in the config, and call set_weights with 0 before the first step."
+                )
+            mixture.raise_refusals()
+            mixture.check_exclusions()
+            for check in self._passed_checks:
+                check()
+        except Exception:
+            mixture.forget(keys)
+            raise
+
+    def shares_by_name(self, cursor: Cursor) -> dict[str, float]:
+        weights = shares_at(self.settings_at(cursor), cursor.total)
+        total, keys = math.fsum(weights.values()), zip(self.mixture.names, self.mixture.keys, strict=True)
+        return {name: weights.get(key, 0) / total for name, key in keys}
 
     def tokens_by_name(self, cursor: Cursor) -> dict[str, int] | None:
         if not cursor.counts_all_tokens:
@@ -164,12 +263,13 @@ class RunOrder:
         position = self.mixture.start(epoch)
         past = previous or Cursor(epoch, 0, 0, position)
         # A blend that leaves an epoch early keeps its place in each source, or documents would come twice. So does a
-        # lone dataset whose passes count towards a `max_passes`.
-        keeps_place = self.mixture.blend is not None or bool(self.settings_at(past).max_passes)
+        # lone dataset whose passes count towards a limit.
+        keeps_place = self.mixture.blend is not None or self.settings_at(past).has_limits
         if keeps_place and past.step > 0 and epoch > past.epoch:
             position = past.undelivered().in_next_epoch()
         cursor = Cursor(epoch, past.step, 0, position._replace(tokens=past.total), tokens=past.tokens)
         cursor = cursor._replace(counts_all_tokens=past.counts_all_tokens, history=past.history if past.step else ())
+        cursor = cursor._replace(reweighing=past.reweighing)
         return record_change(cursor, self.settings_at(cursor), is_jump=bool(past.step or epoch))
 
     def enter(self, cursor: Cursor, settings: PhaseSettings) -> Cursor:
@@ -177,7 +277,10 @@ class RunOrder:
         before = cursor.history[-1].settings
         if settings == before:
             return cursor
-        return record_change(cursor if settings.keeps_rows_of(before) else cursor.at(cursor.undelivered()), settings)
+        cursor = cursor if settings.keeps_rows_of(before) else cursor.at(cursor.undelivered())
+        is_call = cursor.reweighing is not None and cursor.reweighing.tokens == cursor.total
+        # The length of an epoch is counted from the batch sizes in its history, so none of those is forgotten.
+        return record_change(cursor, settings, is_call=is_call and settings[:2] == before[:2])
 
     def epoch_so_far(self, cursor: Cursor) -> list[tuple[int, int, int]]:
         """The epoch's finished steps, as (steps before, steps, batch size) for each stretch of one size."""
@@ -216,13 +319,15 @@ class RunOrder:
 
     def _layout(self, cursor: Cursor, mixture: Mixture) -> dict[str, Any]:
         """All that must be the same to resume inside the step that follows a cursor."""
-        settings = self.settings_of(self.phase_at(cursor.total), mixture)
+        settings = self._settings_under(cursor.reweighing, cursor.total, mixture)
         return self.step_layout(cursor.total) | {
             "packing.seq_len": settings.seq_len,
             "the blend's weights": "by size" if settings.by_size else to_json(settings.weights),
             "max_passes": settings.max_passes,
             "exclude": to_json(settings.excluded),
             "the data": mixture.fingerprints(settings),
+            "the groups and max_tokens": to_json(settings.groups) or None,
+            "fim": to_json(settings.fim) or None,
             "where and repeats": to_json(settings.rules) or None,
         }
 
@@ -263,10 +368,16 @@ class RunOrder:
         cursor, mixture = saved.cursor, self.new_mixture(saved.settings)
         self.check_fixed_settings(saved.settings, mixture)
         notes = mixture.resume(saved.sources)
+        if (reweighing := cursor.reweighing) and reweighing.config != self._identify_weights(
+            reweighing.tokens, mixture
+        ):
+            cursor = cursor._replace(reweighing=None)
+            notes.append("the configured weights have changed, and replace those of set_weights")
+        mixture.open(self.closed_sources(cursor, mixture))
         if cursor.micro_batch:
             check_layout(saved.layout or {}, self._layout(cursor, mixture))
         self.check_grouping(cursor)
-        mixture.check_rules(cursor.window, self.settings_of(self.phase_at(cursor.total), mixture))
+        mixture.check_rules(cursor.window, self._settings_under(cursor.reweighing, cursor.total, mixture))
         current = self.fixed_settings(mixture)
         before, policy = ({name: own.get(name) for name in POLICY_SETTINGS} for own in (saved.settings, current))
         if before != policy:
@@ -302,7 +413,14 @@ class RunOrder:
                 f"Replay step {step:,} with that release, or set task.step or task.first_step to {migrated[-1] + 1} "
                 "or more."
             )
-        self.phase_schedule = self.phase_schedule.after(history, cursor.total)
+        for until in [change.forgotten_until for change in history if change.step < step <= change.forgotten_until]:
+            raise StateError(
+                f"This state keeps only the latest calls of set_weights, so it replays the steps from {until + 1:,} "
+                f"on. For step {step:,}, give a state that was saved soon after it."
+            )
+        starts = [cursor.total, *(start for start in self.phase_schedule.starts if start > cursor.total)]
+        coming = PhaseSchedule([(start, self.settings_at(cursor, start)) for start in starts])
+        self.phase_schedule, self._follows_history = coming.after(history, cursor.total), True
         if (planner := self.planner).oversized is None:  # no step that has run was refused, whatever its rows' length
             self.mixture.policy = cache(lambda seq_len: planner.resized(seq_len).with_max_length(NO_LIMIT))
         past = [change for change in history if change.step < step]
@@ -326,5 +444,11 @@ class RunOrder:
 
 def record_change(cursor: Cursor, settings: PhaseSettings, **flags: bool) -> Cursor:
     """The cursor with a `Change` to these settings added to its history."""
-    change = Change(cursor.step, cursor.total, settings, cursor.packed(), **flags)
-    return cursor._replace(history=with_change(cursor.history, change))
+    change = Change(cursor.step, cursor.total, settings, **flags)  # type: ignore[arg-type]
+    return cursor._replace(history=with_change(cursor.history, change, cursor.packed))
+
+
+def _weight_keys(mixture: Mixture) -> dict[str, str]:
+    """What a `Reweighing` calls each source and group, by name."""
+    groups = {name: name + SEPARATOR for name in mixture.blend.groups} if mixture.blend else {}
+    return dict(zip(mixture.names, mixture.keys, strict=True)) | groups

@@ -11,7 +11,7 @@ import numpy as np
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, DataError, check_integer
 from hyper_parallel.data.hashing import derive_seed, spread
-from hyper_parallel.data.mixture.pool import changed_lengths
+from hyper_parallel.data.mixture.pool import PoolCache, changed_lengths
 from hyper_parallel.data.mixture.position import PhaseSettings, Position
 from hyper_parallel.data.mixture.sources import EACH_ONCE
 from hyper_parallel.data.samplers import Sampler
@@ -96,7 +96,7 @@ class Schedule:
         """Refuse the samples that this phase or a later one cannot train whole, where their lengths are known."""
         phases, mixture = self.order.phase_schedule, self.order.mixture
         coming = [each for start, each in zip(phases.starts, phases.settings, strict=True) if start > cursor.total]
-        for settings in (phases.at(cursor.total), *coming):
+        for settings in (self.order.settings_at(cursor), *coming):
             planner, keys = mixture.policy(settings.seq_len), tuple(settings.weights)
             assert isinstance(planner, Planner)
             if (planner, keys) not in self._checked:
@@ -113,15 +113,23 @@ class Schedule:
         return batch_size // (self.dp_size * self.micro_batch_size)
 
     def blocks(
-        self, cursor: Cursor, samples: Samples, ranks: ReadingGroup | None = None, threads: int = 1
+        self,
+        cursor: Cursor,
+        samples: Samples,
+        ranks: ReadingGroup | None = None,
+        threads: int = 1,
+        cache: PoolCache | None = None,
     ) -> Iterator[Block]:
-        """The rest of the cursor's epoch. Only the last block can be empty. `threads` are for measured data."""
+        """The rest of the cursor's epoch. Only the last block can be empty. `threads` are for measured data.
+
+        cache: the pools that earlier blocks from the same `samples` have left.
+        """
         order = self.order
         self.check_lengths(cursor)
         if threads > 1:
             planner: WindowPlanner = ThreadedWindowPlanner(order.mixture, samples, threads)
         else:
-            planner = WindowPlanner(order.mixture, samples, ranks)
+            planner = WindowPlanner(order.mixture, samples, ranks, cache)
         coming: Cursor | None = cursor
         with closing(planner):
             while coming is not None:
@@ -171,7 +179,10 @@ class Schedule:
             held = held.between(rows, held.rows)
             if is_last and not is_cut:
                 counts.append((rows, count_dropped(held)))
-                yield self._check_epoch(replace(block, following=position, window_counts=counts), held.rows)
+                pooled = planner.keep_pools_of([each.plan for each in windows])
+                yield self._check_epoch(
+                    replace(block, following=position, pooled=pooled, window_counts=counts), held.rows
+                )
                 return None
 
             first, cursor = block.window_at(rows), block.cursor(block.steps)
@@ -181,8 +192,9 @@ class Schedule:
                 due += [count for count in counts if count[0] == rows][:-1]
                 if cursor.bins and not order.settings_at(cursor).keeps_rows_of(settings):
                     due.append((rows, windows[first].plan.stats_after(cursor.bins).negated()))
+            # A run that sets its weights may go back to any of the block's steps.
+            pooled = planner.keep_pools_of([each.plan for each in windows[0 if cursor.reweighing else first :]])
             windows = [each._replace(row=each.row - rows) for each in windows[first:]]
-            pooled = planner.keep_pools_of([each.plan for each in windows])
             yield replace(block, held=held, pooled=pooled, window_counts=due)
             if is_cut:
                 return cursor
@@ -261,7 +273,7 @@ class Schedule:
             return block
         if order.has_run_out(start):
             raise DataError(
-                f"Every source has reached its max_passes, after {start.total:,} tokens. "
+                f"Every source has reached its {order.settings_at(start).limit_names}, after {start.total:,} tokens. "
                 "Raise one, add data, or end the run here."
             )
         # What is left of a fraction of a pass may be less than a step.

@@ -9,7 +9,7 @@ from hyper_parallel.data.errors import StateError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.mixture.encoding import damaged_state, from_json, pack_json, to_json, unpack_json
 from hyper_parallel.data.mixture.position import PhaseSettings, Position, SourceIdentity
-from hyper_parallel.distributed_data.phases import Change, History
+from hyper_parallel.distributed_data.phases import Change, History, Reweighing
 
 STATE_FORMAT = "hyper_parallel.loader"
 STATE_VERSION = 3
@@ -48,6 +48,7 @@ class Cursor(NamedTuple):
     tokens: each source's tokens in the finished steps, by key.
     counts_all_tokens: false in a run that began before states counted tokens.
     emptied_steps: the steps of this epoch that were passed over because all their samples are excluded.
+    reweighing: the weights that `set_weights` has given.
     rest: gives the position from which just the undelivered pieces are drawn, without planning the window again.
     """
 
@@ -63,6 +64,7 @@ class Cursor(NamedTuple):
     counts_all_tokens: bool = True
     emptied_steps: int = 0
     begun: BegunStep | None = None
+    reweighing: Reweighing | None = None
     history: History = ()
     rest: Callable[[], Position] | None = None
 
@@ -81,7 +83,7 @@ class Cursor(NamedTuple):
 
     def packed(self) -> str:
         """Where its step begins, without the history, as short text for `unpack_cursor`."""
-        return pack_json(to_json(self._replace(micro_batch=0, history=(), rest=None)))
+        return pack_json(to_json(self._replace(micro_batch=0, reweighing=None, history=(), rest=None)))
 
 
 def unpack_cursor(text: str) -> Cursor:

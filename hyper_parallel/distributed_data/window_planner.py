@@ -204,9 +204,11 @@ def _mix(
 class WindowPlanner:
     """Draws and packs one window at a time, and keeps the pools that later ones need."""
 
-    def __init__(self, mixture: Mixture, samples: Samples, ranks: ReadingGroup | None) -> None:
+    def __init__(
+        self, mixture: Mixture, samples: Samples, ranks: ReadingGroup | None, cache: PoolCache | None = None
+    ) -> None:
         self.mixture, self.samples, self._ranks = mixture, samples, ranks
-        self._cache = PoolCache()
+        self._cache = cache or PoolCache()
 
     def plan(self, position: Position, settings: PhaseSettings) -> PlannedWindow:
         """The window that begins at a position. On the exchange route this is a collective."""

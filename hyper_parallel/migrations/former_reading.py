@@ -84,6 +84,6 @@ def _replace(dataset: Any, other: Any) -> None:
     told = {
         name: value
         for name, value in vars(dataset).items()
-        if name in (*ATTRIBUTES, "source_limits", "attribute_files", "row_limits", "_fields")
+        if name in (*ATTRIBUTES, "source_limits", "fim", "attribute_files", "row_limits", "_fields")
     }
     dataset.__dict__ = vars(other) | told

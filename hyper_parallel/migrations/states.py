@@ -68,6 +68,7 @@ def migrate(saved: Mapping[str, Any], schedule: Schedule, reader: DatasetReader)
         migrate_version = _migrate_version_1 if values["version"] == 1 else _migrate_version_2
         cursor, sources = migrate_version(values, cursor, mixture, schedule, reader)
 
+    cursor = cursor._replace(window=_with_tokens(cursor.window, cursor.tokens))
     # A source that is not open may have records that are read differently today.
     readings = {key: own.dataset.reading for key, own in mixture.readers.items()}
     sources = {key: own._replace(reading=readings.get(key, FORMER_READING)) for key, own in sources.items()}
@@ -79,6 +80,15 @@ def migrate(saved: Mapping[str, Any], schedule: Schedule, reader: DatasetReader)
             cursor, cursor.history[-1].settings if cursor.history else phase, is_jump=True, is_migration=True
         )
     return order.state(cursor, mixture)._replace(sources=sources)
+
+
+def _with_tokens(position: Position, tokens: Mapping[str, int]) -> Position:
+    """Earlier positions had no count of each source's tokens, which `max_tokens` goes by."""
+    count = len(position.parts)
+    parts = (
+        {key: own._replace(tokens=tokens.get(key, 0) // count) for key, own in part.items()} for part in position.parts
+    )
+    return position._replace(parts=tuple(parts))
 
 
 def _reading(mixture: Mixture, reader: DatasetReader) -> tuple[Any, Exchange | None]:

@@ -30,7 +30,7 @@ def unmet_budget(run: RunEstimate, budget: Budget) -> str | None:
         f"train.max_steps={budget.steps:,}" if budget.tokens == math.inf else f"train.max_tokens={budget.tokens:,.0f}"
     )
     return (
-        f"{wanted} cannot be met: every source has reached its max_passes after {about}{run.total:,.0f} tokens, "
+        f"{wanted} cannot be met: every source has reached its {run.limit_names} after {about}{run.total:,.0f} tokens, "
         f"at step {math.ceil(run.step):,}. Lower it, raise a max_passes, or add data."
     )
 
@@ -51,19 +51,19 @@ def describe_repeats(run: RunEstimate) -> list[str]:
         elif passes is not None and round(passes, 2) > 1:
             sentences.append(f"{subject} will be repeated: {about}{passes:,.2f} passes.")
         if source["runs_out_at_step"] is not None:
-            sentences.append(f"{subject} reaches its max_passes at {about}step {source['runs_out_at_step']:,}.")
+            sentences.append(f"{subject} reaches its {run.limit_names} at {about}step {source['runs_out_at_step']:,}.")
     return sentences
 
 
 def report_repeats(loader: Any, config: TrainConfig) -> str | None:
     """Say what will be repeated. Returns why the budget cannot be met, if it cannot."""
     budget = budget_of(config)
-    dataset = loader.source
-    if dataset.gives_rows or (budget.epochs == 1 and not dataset.source_names and not dataset.source_limits.max_passes):
+    dataset, has_limits = loader.source, any(each.has_limits for each in loader.schedule.order.phase_schedule.settings)
+    if dataset.gives_rows or (budget.epochs == 1 and not dataset.source_names and not has_limits):
         return None
     estimator = RunEstimator(loader, budget)
     run = estimator.estimate()
-    if math.isfinite(estimator.caps.min()) and estimator.can_count(run):
+    if has_limits and estimator.can_count(run):
         estimator.budget = Budget(budget.tokens * _MARGIN, budget.steps * _MARGIN, budget.epochs)
         is_close, estimator.budget = estimator.estimate().is_short, budget
         run = estimator.count() if is_close else run

@@ -23,6 +23,8 @@ from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.batching.token_constructor import build_constructor
 from hyper_parallel.data.attributes import ATTRIBUTE_KEYS, with_attributes
 from hyper_parallel.data.blend import LIMIT_KEYS, limit_keys
+from hyper_parallel.data.blend.fim_options import check_fim, with_fim
+from hyper_parallel.data.blend.nesting import flatten_sources, is_group
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_bool, check_choice, check_integer, suggest
@@ -66,6 +68,7 @@ from hyper_parallel.trainer.config.composition import (
 from hyper_parallel.trainer.config.data import (
     DataLoaderConfig,
     DatasetConfig,
+    configured_tokenizer,
 )
 from hyper_parallel.trainer.config.schema import SECTIONS, ParallelConfig, TokenizerConfig, import_plugins, read_section
 from hyper_parallel.trainer.config.target import Target, dotted_name, plain, plain_section
@@ -73,7 +76,7 @@ from hyper_parallel.trainer.fine_tuning import choose_row_length
 from hyper_parallel.trainer.overlap import check_overlap
 from hyper_parallel.trainer.tokenizer_check import check_tokenizers
 
-_RECIPE_KEYS = (*LIMIT_KEYS, *ATTRIBUTE_KEYS, "split_by")
+_RECIPE_KEYS = (*LIMIT_KEYS, *ATTRIBUTE_KEYS, "split_by", "fim")
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
 _LOADER_DEFAULTS = {name: each.default for name, each in inspect.signature(PackingDataLoader).parameters.items()}
 _LOADER_DEFAULTS["dp_size"] = 1
@@ -104,11 +107,13 @@ class LoaderParts:
         self.limits = _take_recipe_options(data, "data")
         self._split_by: dict[str | None, str | None] = {None: self.limits.pop("split_by", None)}
         self._attributes: dict[str | None, dict[str, Any]] = {None: _take_attribute_options(self.limits)}
+        self._fim: dict[str | None, Any] = {None: self.limits.pop("fim", None)}
         self.sources: dict[str, DatasetConfig] = {}
         for name, node in _blend_sources(data).items():
             values = plain_section(node, f"data.sources.{name}")
             limits = _take_recipe_options(values, f"data.sources.{name}")
             self._split_by[name] = limits.pop("split_by", self._split_by[None])
+            self._fim[name] = limits.pop("fim", None)
             self._attributes[name] = _take_attribute_options(limits)
             self.sources[name] = _source(name, values, data)
             data["sources"][name] = {key: value for key, value in values.items() if key not in _RECIPE_KEYS} | limits
@@ -217,7 +222,7 @@ class LoaderParts:
         else:
             dataset = build(None, self.data, {**runtime, "openers": {}})
         limits = {key: value for key, value in self.limits.items() if key in limit_keys(self.split)}
-        for key in (*limits, *self._attributes[None]) if dataset.source_names else ():
+        for key in (*limits, *self._attributes[None], *["fim"] * bool(self._fim[None])) if dataset.source_names else ():
             raise ConfigError(
                 f"In a blend, max_passes, exclude and the like belong to a source: data.sources.NAME.{key}."
             )
@@ -239,7 +244,9 @@ class LoaderParts:
             by_position = earlier_defaults or self._split_by[name]
             dataset = _build_dataset(split_by_position(config) if by_position else config, runtime)
         option = "data" if name is None else f"data.sources.{name}"
-        return with_attributes(dataset, option, self.storage, **self._attributes[name])
+        dataset = with_attributes(dataset, option, self.storage, **self._attributes[name])
+        fim = self._fim[name] if self.split == "train" and not dataset.source_names else None
+        return with_fim(dataset, option, fim, lambda: self._given_tokenizer or configured_tokenizer(config, self.cfg))
 
     def _reopen(self, earlier_defaults: bool) -> Dataset:
         self._note_defaults(earlier_defaults)
@@ -371,6 +378,8 @@ def _take_recipe_options(section: dict[str, Any], key: str) -> dict[str, Any]:
         elif not DatasetConfig.from_config(head, key).target.accepts(name):
             taken[name] = section.pop(name)
     check_choice(f"{key}.split_by", taken.get("split_by", "position"), SPLIT_KINDS)
+    if "fim" in taken:
+        check_fim(key, taken["fim"])
     return taken
 
 
@@ -387,8 +396,10 @@ def _blend_sources(data: dict[str, Any]) -> dict[str, Any]:
     if data.get("data_transform") is not None:
         raise ConfigError("A blend takes no data.data_transform. Set +data.sources.NAME.data_transform for a source.")
     named = plain_section(data["sources"] or {}, "data.sources")
-    data["sources"] = {name: node for name, node in named.items() if node is not None} or data["sources"]
-    return dict(data["sources"] or {})
+    data["sources"] = (
+        flatten_sources({name: node for name, node in named.items() if node is not None}) or data["sources"]
+    )
+    return {name: node for name, node in (data["sources"] or {}).items() if not is_group(node)}
 
 
 def _source(name: str, node: Any, blend: dict[str, Any]) -> DatasetConfig:

@@ -7,15 +7,17 @@ from typing import Any
 
 from hyper_parallel.data.attributes import ATTRIBUTE_KEYS, with_attributes
 from hyper_parallel.data.blend.dataset import BlendDataset
+from hyper_parallel.data.blend.fim_options import with_fim
+from hyper_parallel.data.blend.nesting import flatten_sources, is_group
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, UserError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.exclusion import read_limits
-from hyper_parallel.data.mixture.weights import is_used, read_weight
+from hyper_parallel.data.mixture.weights import SEPARATOR, is_used, read_weight
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage
 
-LIMIT_KEYS = ("max_passes", "exclude", "on_unmatched", "where", "repeats")
+LIMIT_KEYS = ("max_passes", "exclude", "on_unmatched", "where", "repeats", "max_tokens")
 
 
 def limits_in(options: Mapping[str, Any], keys: Sequence[str] = LIMIT_KEYS) -> dict[str, Any]:
@@ -32,7 +34,7 @@ def limit_keys(split_name: str) -> Sequence[str]:
 
 
 def _open_by_type(name: str, options: Mapping[str, Any], shared: Mapping[str, Any]) -> Any:
-    taken = ("type", "weight", *limits_in(options, (*LIMIT_KEYS, *ATTRIBUTE_KEYS)))
+    taken = ("type", "weight", *limits_in(options, (*LIMIT_KEYS, *ATTRIBUTE_KEYS, "fim")))
     own = {key: value for key, value in options.items() if key not in taken}
     if "type" not in options:
         raise ConfigError(f"data.sources.{name} needs a type: one of {', '.join(DATASET_REGISTRY)}.")
@@ -42,7 +44,9 @@ def _open_by_type(name: str, options: Mapping[str, Any], shared: Mapping[str, An
         raise EmptySplitError(f"It has no {shared['split_name']} split.")
     source = builder(**{**{key: value for key, value in shared.items() if key in named and value is not None}, **own})
     storage = shared["storage"] or Storage(cache_dir=shared["cache_dir"])
-    return with_attributes(source, f"data.sources.{name}", storage, **limits_in(options, (*ATTRIBUTE_KEYS, "where")))
+    source = with_attributes(source, f"data.sources.{name}", storage, **limits_in(options, (*ATTRIBUTE_KEYS, "where")))
+    fim = limits_in(options, ["fim"]).get("fim") if shared["split_name"] == "train" else None
+    return with_fim(source, f"data.sources.{name}", fim, lambda: own.get("tokenizer") or shared.get("tokenizer"))
 
 
 def _open_if_there(name: str, opener: Callable[[], Any]) -> Any:
@@ -74,13 +78,16 @@ def build_blend_dataset(
 ) -> BlendDataset:
     """Each source is `{type, weight, max_passes, exclude, ...that type's options}`; with none, demo data is blended.
 
+    One with `sources` holds those: it has a `weight` and `max_tokens`, and its other options are their defaults.
     `source_options`, such as a tokenizer, go to each source that takes them. `openers` replace the registry.
     An evaluation split gives each sample of each source once, whatever the weights and strategies.
     """
     sources = sources or {"text": {"type": "indexed", "weight": 3}, "chat": {"type": "chat", "weight": 1}}
+    sources = flatten_sources(sources)
+    members = {name: options for name, options in sources.items() if not is_group(options)}
     shared: dict[str, Any] = {"split": split, "split_name": split_name, "storage": storage, "cache_dir": cache_dir}
     shared |= {"fields": fields, **(source_options or {})}
-    opened: dict[str, Any] = {name: partial(_open_by_type, name, options, shared) for name, options in sources.items()}
+    opened: dict[str, Any] = {name: partial(_open_by_type, name, options, shared) for name, options in members.items()}
     opened |= openers or {}
     weights = {name: options.get("weight") for name, options in sources.items()}
     keys = limit_keys(split_name)
@@ -91,8 +98,10 @@ def build_blend_dataset(
     if split_name != "train":
         given = {name: weight for name, weight in weights.items() if weight is not None}
         unused = [name for name in given if not is_used(read_weight(f"data.sources.{name}.weight", given[name]))]
+        in_unused = tuple(name + SEPARATOR for name in unused if name not in members)
+        unused = [name for name in members if name in unused or name.startswith(in_unused)]
         opened |= {name: partial(_open_if_there, name, opened[name]) for name in unused}
-        weights, weight_unit = dict.fromkeys(sources, 1), "tokens"
+        weights, weight_unit = dict.fromkeys(members, 1), "tokens"
         blend_strategy, stopping_strategy = "global_interleave", "all_exhausted_without_replacement"
     return BlendDataset(
         opened,

@@ -1,6 +1,6 @@
 """Named sources of any type, read as one dataset."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.read_ahead import DiskWatch
 from hyper_parallel.data.map_style import as_dataset, is_map_style
 from hyper_parallel.data.mixture.exclusion import share_out
-from hyper_parallel.data.mixture.weights import Weight, Weights, constant, is_used, read_weight
+from hyper_parallel.data.mixture.weights import SEPARATOR, Weight, Weights, constant, is_used, read_weight
 from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.data.vocabulary import VOUCH, LargestToken, Vocabulary
 from hyper_parallel.data.windows import source_slots
@@ -43,6 +43,9 @@ class BlendDataset(Dataset):
     Otherwise a weight that is None counts as 1, and an epoch lasts until every source has been seen, unless a
     `stopping_strategy` says something else.
 
+    A name in `weights` that is no source, such as `code`, is the group of the sources `code/...`. They divide its
+    weight by their own, or by their sizes if none has one. It may have a `max_tokens` in `limits`.
+
     Sources are ordered by name. With `optional`, one that raises `EmptySplitError` is left out.
     `limits` holds what `read_limits` gives, for those that have any. `check_tokenizers=False` accepts sources of
     different vocabularies.
@@ -65,14 +68,22 @@ class BlendDataset(Dataset):
         if stopping_strategy is not None:
             check_choice("data.stopping_strategy", stopping_strategy, ONLINE_STOPPING_STRATEGIES)
         weights = dict.fromkeys(sources) if weights is None else weights
-        if weights.keys() != sources.keys() or not all(isinstance(name, str) for name in sources):
+        if not weights.keys() >= sources.keys() or not all(isinstance(name, str) for name in weights):
             raise ConfigError("Each of data.sources needs a name that is text, and a weight under that name.")
+        # The sources in each group, at any depth. A group comes before the one that holds it.
+        self.groups = {
+            group: sorted(name for name in sources if name.startswith(group + SEPARATOR))
+            for group in sorted(weights.keys() - sources.keys(), reverse=True)
+        }
+        for group in (group for group, members in self.groups.items() if not members):
+            raise ConfigError(f"data.sources.{group} is no source, and holds none. Give it one, or remove it.")
+        self.group_budgets = {name: own.max_tokens for name, own in (limits or {}).items() if name in self.groups}
         self.weight_unit, self.stopping_strategy, self.optional = weight_unit, stopping_strategy, optional
         self.sharded = blend_strategy == "local_weighted"
         self.source_names: list[str] = sorted(sources)
         self.weights = {
             name: None if weights[name] is None else read_weight(f"data.sources.{name}.weight", weights[name])
-            for name in self.source_names
+            for name in sorted(weights)
         }
         self.opened: dict[str, Any] = {}
         # A migration sets it, to adapt each source that is opened later to the state that was loaded.
@@ -83,8 +94,7 @@ class BlendDataset(Dataset):
         self.limits_by_source = share_out(limits or {}, self.source_names)
         self._limits: RowLimits | None = None
         self._disk = DiskWatch()
-        wanted = [name for name, points in self.weights.items() if is_used(points)]
-        if not wanted:
+        if not (wanted := self.in_use(self.weights)):
             raise ConfigError("Every source of the blend has weight 0. Give one of data.sources a weight.")
         for name in wanted:
             try:
@@ -110,7 +120,7 @@ class BlendDataset(Dataset):
             if source.source_names or source.gives_rows:
                 raise ConfigError(
                     f"data.sources.{name} has an order of its own, so it cannot be a source. List a blend's sources "
-                    "in this blend; data=gpt blends by data.path=[0.3,a,0.7,b]."
+                    f"in data.sources.{name}.sources; data=gpt blends by data.path=[0.3,a,0.7,b]."
                 )
             if self.after_opening is not None:
                 self.after_opening(name, source)
@@ -122,11 +132,16 @@ class BlendDataset(Dataset):
             self._describe_sources()
         return self.opened[name]
 
-    def open_weighted(self, weights: Weights) -> None:
-        """Open the sources that have a weight at some time."""
-        for name, points in weights.items():
-            if name in self.weights and is_used(points):
-                self.open(name)
+    def in_use(self, weights: Weights) -> list[str]:
+        """The sources that have a weight at some time, as do the groups that hold them."""
+        idle = {name for group, members in self.groups.items() if not is_used(weights.get(group)) for name in members}
+        return [name for name in self.source_names if is_used(weights[name]) and name not in idle]
+
+    def forget(self, names: Collection[str]) -> None:
+        """Undo the opening of these sources."""
+        for name in self.opened.keys() & names:
+            self.opened.pop(name).close()
+        self._describe_sources()
 
     def _describe_sources(self) -> None:
         sources = {f"data.sources.{name}": self.opened[name] for name in sorted(self.opened)}

@@ -1,6 +1,7 @@
 """A source's `exclude` list: documents to pass over, named as task=inspect names them."""
 
 import json
+import math
 import os
 import re
 from collections import defaultdict
@@ -32,6 +33,7 @@ def read_limits(
     on_unmatched: str = "raise",
     where: Any = None,
     repeats: Any = None,
+    max_tokens: Any = None,
 ) -> SourceLimits:
     """A dataset's `source_limits`, or an entry of a `BlendDataset`'s `limits`. `option` names its section in messages.
 
@@ -40,10 +42,12 @@ def read_limits(
     """
     if max_passes is not None:
         check_number(f"{option}.max_passes", max_passes)
+    if max_tokens is not None:
+        check_number(f"{option}.max_tokens", max_tokens)
     check_choice(f"{option}.on_unmatched", on_unmatched, ("raise", "skip"))
     entries = tuple(dict.fromkeys(read_origins(f"{option}.exclude", exclude, storage or Storage())))
     sql = read_sql(f"{option}.where", where), read_sql(f"{option}.repeats", repeats)
-    return SourceLimits(max_passes, entries, on_unmatched == "skip", *sql)
+    return SourceLimits(max_passes, entries, on_unmatched == "skip", *sql, max_tokens and math.ceil(max_tokens))
 
 
 def share_out(limits: Mapping[str, SourceLimits], names: Sequence[str]) -> dict[str, SourceLimits]:

@@ -275,6 +275,11 @@ class PhaseSettings(NamedTuple):
         """Whether a source may run out."""
         return bool(self.max_passes) or any(group.max_tokens for group in self.groups)
 
+    @property
+    def limit_names(self) -> str:
+        """The options by which it may, for messages."""
+        return "max_passes" + " or max_tokens" * any(group.max_tokens for group in self.groups)
+
     def keeps_rows_of(self, before: "PhaseSettings") -> bool:
         """Whether the rows that were planned under `before` still hold, though they may make other steps."""
         same = self._replace(drop_last=before.drop_last, excluded=before.excluded)

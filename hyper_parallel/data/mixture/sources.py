@@ -1,7 +1,7 @@
 """A dataset as the sources that a run draws windows from, and what becomes of those sources on resume."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import product
 from typing import Any, Protocol
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from hyper_parallel.data.dataset import Dataset, SourceLimits
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, StateError
+from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.cursor import DrawContext, SourceCursor, SplitPolicy
 from hyper_parallel.data.mixture.exclusion import check_matches
@@ -18,12 +19,13 @@ from hyper_parallel.data.mixture.position import (
     PhaseSettings,
     Position,
     SelectionRule,
+    SourceGroup,
     SourceIdentity,
     SourcePosition,
 )
 from hyper_parallel.data.mixture.readers import SizedReader, SourceReader
 from hyper_parallel.data.mixture.stream_reader import StreamReader
-from hyper_parallel.data.mixture.weights import Weights, constant, is_used, shares_at
+from hyper_parallel.data.mixture.weights import Weights, fill_weights, shares_at
 from hyper_parallel.data.mixture.window import MixedWindow, choose_pieces, end_at_budgets
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.samplers import Sampler
@@ -32,6 +34,7 @@ from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, ReadingG
 LONE_NAME = "data"
 EACH_ONCE = "all_exhausted_without_replacement"
 _MAX_FILES_IDENTIFIED_EARLY = 256
+_MEASURED_FOR_SIZE = 4096
 
 
 class Blend(Protocol):
@@ -44,8 +47,14 @@ class Blend(Protocol):
     weight_unit: str
     stopping_strategy: str | None
     optional: bool
+    groups: dict[str, list[str]]
+    group_budgets: dict[str, int | None]
 
     def open(self, name: str) -> Any: ...
+
+    def in_use(self, weights: Weights) -> list[str]: ...
+
+    def forget(self, names: Collection[str]) -> None: ...
 
 
 class Mixture:
@@ -130,28 +139,56 @@ class Mixture:
 
     def source_settings(self, weights: Weights, rules: Mapping[str, SelectionRule] = {}) -> dict[str, Any]:
         """The fields of `PhaseSettings` that follow from these weights, these rules and today's data."""
-        given = {key: weights[name] for key, name in zip(self.keys, self.names, strict=True)}
-        used = {key: reader for key, reader in self.readers.items() if is_used(given[key])}
+        wanted = set(self.in_use(weights))
+        used = {key: reader for key, reader in self.readers.items() if self.names[reader.slot] in wanted}
+        if not used:
+            raise ConfigError("These weights leave every source at 0. Give one a weight.")
         rules = {key: rules[key] for key in used if any(rules.get(key, ()))}
         for key in [key for key, rule in rules.items() if not used[key].estimate_records(rule)]:
             if self.blend is None or not self.blend.optional or len(used) == 1:
                 raise _nothing_chosen(used[key], rules[key])
             del used[key], rules[key]
-        by_size = self.blend is not None and self.named_strategy is None and all(given[key] is None for key in used)
-
-        def default_weight(key: str) -> float:
-            if not by_size:
-                return 1
-            return max(used[key].estimate_records(rules.get(key, EVERY_RECORD)), 1) * min(used[key].max_passes or 1, 1)
-
         return {
-            "weights": {key: given[key] or constant(default_weight(key)) for key in used},
+            **self._weigh(weights, used, rules),
             "max_passes": {key: reader.max_passes for key, reader in used.items() if reader.max_passes},
             "shards": {key: reader.table.present for key, reader in used.items()},
             "excluded": {key: reader.exclusion for key, reader in used.items() if reader.exclude},
-            "by_size": by_size,
+            "fim": {key: reader.dataset.fim for key, reader in used.items() if reader.dataset.fim},
             "rules": rules,
         }
+
+    def in_use(self, weights: Weights) -> list[str]:
+        """The names of the sources that these weights draw from at some time."""
+        return self.blend.in_use(weights) if self.blend else self.names
+
+    def _weigh(
+        self, given: Weights, used: Mapping[str, SourceReader], rules: Mapping[str, SelectionRule]
+    ) -> dict[str, Any]:
+        """`PhaseSettings.weights`, `by_size` and `groups`."""
+        blend, keys = self.blend, dict(zip(self.names, self.keys, strict=True))
+        members = {self.names[reader.slot]: [self.names[reader.slot]] for reader in used.values()}
+        for group, names in blend.groups.items() if blend else ():
+            members |= {group: own} if (own := [name for name in names if keys[name] in used]) else {}
+        may_go_by_size = blend is not None and self.named_strategy is None
+        by_size = may_go_by_size and all(given.get(name) is None for name in members)
+
+        def size_of(names: Sequence[str]) -> list[float]:
+            own = [(used[keys[name]], rules.get(keys[name], EVERY_RECORD)) for name in names]
+            in_tokens = blend and blend.weight_unit == "tokens" and all(reader.is_measured for reader, _ in own)
+            sizes = (
+                _pass_tokens(*each) if in_tokens and not by_size else each[0].estimate_records(each[1]) for each in own
+            )
+            return [max(size, 1) * min(reader.max_passes or 1, 1) for size, (reader, _) in zip(sizes, own, strict=True)]
+
+        weights = fill_weights(given, members, size_of, may_go_by_size)
+        budgets = {key: reader.dataset.source_limits.max_tokens for key, reader in used.items()}
+        groups = [SourceGroup(key, (key,), max_tokens=budget) for key, budget in budgets.items() if budget]
+        for group, names in blend.groups.items() if blend else ():
+            if blend and group in members:
+                weight, budget = None if by_size else weights[group], blend.group_budgets.get(group)
+                groups.append(SourceGroup(group, tuple(keys[name] for name in names), weight, budget))
+        by_key = {key: weights[self.names[reader.slot]] for key, reader in used.items()}
+        return {"weights": by_key, "by_size": by_size, "groups": tuple(groups)}
 
     def stopping_strategy(self, settings: PhaseSettings) -> str:
         """Unless one is named: with no weights each record comes once, and with weights every source is seen."""
@@ -328,15 +365,27 @@ class Mixture:
         return {reader.option: reader.table.listing.fingerprint for reader in used}
 
     def open(self, keys: Iterable[str]) -> None:
-        """Open sources that have no weight now, to replay a step in which they had one."""
+        """Open sources that have no weight in the config, for a step in which they have one."""
         for key in sorted(set(keys) - self.readers.keys()):
             if key not in self.keys or self.blend is None:
                 raise StateError(
                     f"At that step the run drew from {self.name_of(key)}. Give that source, with weight=0."
                 )
             self.blend.open(self.name_of(key))
-            reader = self.readers[key]
-            reader.table = reader.table.resumed(self._saved[key])
+            if key in self._saved:
+                reader = self.readers[key]
+                reader.table = reader.table.resumed(self._saved[key])
+
+    def closed_among(self, weights: Weights) -> list[str]:
+        """The keys of the sources that these weights draw from, and that are not open."""
+        opened = self.blend.opened if self.blend else self.names
+        return [self.keys[self.names.index(name)] for name in self.in_use(weights) if name not in opened]
+
+    def forget(self, keys: Collection[str]) -> None:
+        """Undo `open`."""
+        assert self.blend is not None
+        self.blend.forget(list(map(self.name_of, keys)))
+        self._readers = {slot: reader for slot, reader in self._readers.items() if self.keys[slot] not in keys}
 
     def resume(self, saved: Mapping[str, SourceIdentity]) -> list[str]:
         """Take up a state's keys and shard tables, or raise `StateError`. Returns what has changed, as phrases."""
@@ -394,6 +443,9 @@ class Mixture:
                 "global_batch_size": settings.global_batch_size,
                 "weights": by_name(dict.fromkeys(weights, "by size") if settings.by_size else weights),
                 "max_passes": by_name(settings.max_passes),
+                "groups": {own.name: own.weight[0][1] for own in settings.groups if own.weight},
+                "max_tokens": {own.name or LONE_NAME: own.max_tokens for own in settings.groups if own.max_tokens},
+                "fim": by_name(settings.fim),
                 "exclude": by_name({key: _entries(count) for key, (count, _) in settings.excluded.items()}),
                 "selection": by_name(settings.rules),
             }
@@ -411,13 +463,23 @@ def open_reader(dataset: Dataset, name: str | None, slot: int, sampler: Sampler)
         reader = StreamReader(dataset, len(dataset.files.blocks), name, slot, sampler)
         if (reader.max_passes or 0) % 1:
             raise ConfigError(
-                f"{reader.option}.max_passes={reader.max_passes} must be whole: a stream has no known size."
+                f"{reader.option}.max_passes={reader.max_passes} must be whole: a stream has no known size. "
+                f"Set {reader.option}.max_tokens."
             )
     else:
         reader = SizedReader(dataset, len(dataset), name, slot, sampler)  # type: ignore[arg-type]
     if dataset.gives_rows and reader.exclude:
         raise ConfigError("data.exclude names documents, and data=gpt gives windows over them. Use train.skip_steps.")
     return reader
+
+
+def _pass_tokens(reader: SourceReader, rule: SelectionRule) -> float:
+    """About how many a pass over a measured source has."""
+    dataset = reader.dataset
+    if tokens := reader.selection(rule).tokens if any(rule) else dataset.count_tokens():
+        return tokens
+    lengths = dataset.metadata(spread(len(dataset), _MEASURED_FOR_SIZE)).tokens
+    return int(lengths.sum()) * reader.estimate_records(rule) / max(len(lengths), 1)
 
 
 def _nothing_chosen(reader: SourceReader, rule: SelectionRule) -> EmptySplitError:

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from hyper_parallel.data.metadata import Metadata
-from hyper_parallel.data.mixture.cursor import Lookahead, SourceCursor
+from hyper_parallel.data.mixture.cursor import MIN_ROWS_FOR_COPIES, Lookahead, SourceCursor
 from hyper_parallel.data.mixture.fim import MARKERS, piece_seeds
 from hyper_parallel.data.mixture.position import Position, RecordRange, ShardRanges
 from hyper_parallel.data.mixture.readers import PoolSamples, SourceReader
@@ -87,17 +87,22 @@ def _may_enter_pool(cursor: SourceCursor, cursors: Sequence[SourceCursor], repea
     if len(cursor.pools) >= _MAX_POOLS_IN_WINDOW or cursor.is_at_byte_limit:
         return False
     if not cursor.is_at_pass_end:
-        return True
+        return not cursor.may_meet_copies or _rows_so_far(cursor, cursors) < MIN_ROWS_FOR_COPIES
     if not (repeats and cursor.may_begin_next_pass and cursor.is_exhausted(cursor.position)):
         return False
     if not (cursor.begins_pass or cursor.is_pass_shorter_than(_MIN_ROWS)):
         return False
+    return _rows_so_far(cursor, cursors) < _MIN_ROWS
+
+
+def _rows_so_far(cursor: SourceCursor, cursors: Sequence[SourceCursor]) -> float:
+    """The rows that the window would have if it ended with what the cursor has looked at."""
     tokens = sum(
         int(seen.kept_tokens.sum())
         for each in cursors
         for seen in each.first_pieces(int(each.due.searchsorted(_horizon(cursor), "right")))
     )
-    return tokens < _MIN_ROWS * cursor.context.settings.seq_len
+    return tokens / cursor.context.settings.seq_len
 
 
 class MixedWindow:
@@ -129,7 +134,7 @@ class MixedWindow:
             own = places if len(self.cursors) > 1 else slice(None)
             self._owners[own], self._units[own] = (
                 number,
-                (vars(cursor).get("piece_units", vars(cursor).get("_units")))[: len(places)],
+                cursor.piece_units[: len(places)],
             )
         described = []
         for _, places, seen, samples in self.walk():

@@ -38,9 +38,10 @@ def _longest_row(sources: Any) -> int:
     """A blend's `packing.default_seq_len`: the largest of its sources' own."""
     # With no source, the demo blend has chat in it.
     named = [each for each in sources.values() if isinstance(each, Mapping)] if isinstance(sources, Mapping) else []
+    held = [_longest_row(each["sources"]) for each in named if each.get("sources")]
     kinds = {str(each.get(key)) for each in named for key in ("type", "kind")} if sources else {"chat"}
     files = [f"data/{path.name}" for path in (CONF_DIR / "data").glob("*.yaml") if path.stem in kinds - {"blend"}]
-    return max(map(_default_row, ["config.yaml", *files]))
+    return max([*held, *map(_default_row, ["config.yaml", *files])])
 
 
 def register() -> None:

@@ -54,6 +54,7 @@ def check_overlap(
 ) -> None:
     """The mappings go by source name, which is None for a lone dataset. `opened` has the sources that are trained on.
 
+    Sources that are trained on may share files if each has its own `where`. What is held out never goes by that.
     Files are listed only where one path lies inside another, and no record is read.
     """
     claims = [claim for name, config in configs.items() for claim in _claims(name, config, split_by[name], storage)]
@@ -63,11 +64,13 @@ def check_overlap(
         if claim.split_name == "train" and claim.kind in _RECORDS and claim.options.get("document", "line") == "line":
             _refuse_two_formats(claim, opened[claim.source].record_finder().files)
     roots = [{_real(full_name(entry)[: spelled_length(entry)]) for entry in claim.entries} for claim in claims]
+    where = {name: source.source_limits.where for name, source in opened.items()}
     listed = cache(lambda number: _files(claims[number], opened, storage))
     for (first, trained), (second, other) in combinations(enumerate(claims), 2):
         if (
             trained.split_name != "train"
             or not _may_meet(trained, other)
+            or (other.split_name == "train" and where[trained.source] != where[other.source])
             or not _are_nested(roots[first], roots[second])
         ):
             continue

@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cache, cached_property, partial
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hyper_parallel.data.attributes import select_documents
 from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import ConfigError, StateError
-from hyper_parallel.data.hashing import derive_seed, hash_integers
+from hyper_parallel.data.hashing import derive_seed, hash_integers, spread
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.mixture.exclusion import DocumentSet, identify
 from hyper_parallel.data.mixture.position import Offset, RecordRange, SelectionRule, ShardGroup, ShardRanges
@@ -107,7 +107,7 @@ class SourceReader(ABC):
         self.is_shuffled = sampler.shuffles and self._can_undo
         self.table = ShardTable(ShardListing(dataset, size), self.option)
         self.max_passes, self.exclude = dataset.source_limits.max_passes, dataset.source_limits.exclude
-        self.rule = SelectionRule(*dataset.source_limits[3:5])
+        self.rule = SelectionRule(dataset.source_limits.where, dataset.source_limits.repeats)
         self._excluded: dict[str, DocumentSet] = {}
         self._selections: dict[SelectionRule, Any] = {}
 
@@ -122,7 +122,6 @@ class SourceReader(ABC):
             if self.sampler.rearranged is not None:
                 raise ConfigError("dataloader.data_rearrange_map fixes the samples, so unset data.where and repeats.")
             try:
-                select_documents = import_module("hyper_parallel.data.attributes").select_documents
                 self._selections[rule] = select_documents(self.dataset, *rule, self.sampler.seed, option=self.option)
             except ConfigError as error:
                 if not self.table.knows(rule):
@@ -284,6 +283,16 @@ class SizedReader(SourceReader):
 
     def estimate_records(self, rule: SelectionRule) -> float:
         return sum(self.counts(rule))
+
+    def sample(self, rule: SelectionRule, count: int) -> np.ndarray:
+        """The sorted indices of an even sample of a pass, or of all of one that has no more than `count` records."""
+        size, chosen = len(self.dataset), self.counts(rule)[0]
+        if any(rule) and chosen <= _MAX_LISTED:
+            indices = self.selection(rule).chosen(0)
+        else:
+            indices = np.sort(permute(np.arange(min(count * size // chosen, size)), size, derive_seed("sizes")))
+        ends = np.cumsum(self.copies(rule, indices))
+        return indices[ends.searchsorted(spread(int(ends[-1]), count), "right")]
 
     def record_keys(self, group: ShardGroup, present: ShardRanges, addresses: np.ndarray) -> np.ndarray:
         return self._positions_of(group, present, addresses[:, 1])

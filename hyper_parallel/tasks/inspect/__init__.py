@@ -146,6 +146,8 @@ def _is_in_history(key: str) -> bool:
         "balance",
         "weight",
         "max_passes",
+        "where",
+        "repeats",
     )
 
 

@@ -49,7 +49,7 @@ def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
     with ProgressDisplay() as progress:
         for name, config in sources.items():
             checks = SampleChecks(Findings(name, examples), _shortest_planner(parts, name, weights), measure, progress)
-            checks.exclude = limits[name].exclude
+            checks.exclude, checks.has_where = limits[name].exclude, bool(limits[name].where)
             checks.fields, checks.shares_pairs = Fields(extras=parts.fields), parts.shares_pairs
             if model_size is not None:
                 checks.limits["the model"] = model_size
@@ -100,7 +100,7 @@ def _check_source(
         earlier.append(found[0])
         for (key, one), (other_key, other) in [(found[0], earlier[0]), *((each, found[0]) for each in found[1:])]:
             findings.add("tokenizer", key != other_key, [f"{one}, but {other}. Their vocabularies differ."])
-    if not any(finding.is_error for finding in findings):
+    if not checks.has_where and not any(finding.is_error for finding in findings):
         checks.check_losses()
     if not checks.targets and not any(finding.is_error for finding in findings):
         findings.add(

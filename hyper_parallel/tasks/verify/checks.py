@@ -103,6 +103,7 @@ class SampleChecks:
 
     limits: each known vocabulary size, by its owner, such as "the model".
     exclude: the entries of the source's `exclude` list.
+    has_where: some samples may not be chosen, so it is left to the rehearsal to refuse those that do not fit a row.
     fields: the fields that every sample must have.
     pairs: how many of the samples are preference pairs.
     shares_pairs: training would share their prompts.
@@ -116,6 +117,7 @@ class SampleChecks:
         self.compared: dict[str, int] = {}
         self.fields, self.pairs, self.shares_pairs = Fields(), 0, False
         self.exclude: Sequence[Origin] = ()
+        self.has_where = False
         self.samples = self.tokens = self.targets = 0
         self.largest_id: int | None = None
         # What training would leave out: bad records, samples with no target, and what is too long for a row.
@@ -187,6 +189,7 @@ class SampleChecks:
         dropped = (kept == 0) & (whole > 0)
         truncated = (kept < tokens) & (left > 0)
         action = f"packing.oversized={planner.oversized or 'null'} stops at them" if stops else "they are dropped"
+        action += " if where chooses them" * self.has_where
         limit = f"packing.seq_len={planner.seq_len}"
         limit = f"a context of {planner.limit:,} tokens" if planner.goes_by_model else limit
         for kind, chosen, detail in (
@@ -197,7 +200,7 @@ class SampleChecks:
         ):
             found = np.flatnonzero(chosen)
             examples = (f"{where(at)}" + f" (length {tokens[at]:,})" * bool(tokens[at]) for at in found.tolist())
-            is_error = kind == "too_long" and stops
+            is_error = kind == "too_long" and stops and not self.has_where
             self.findings.add(kind, len(found), examples, error=is_error, detail=detail)
         self._check_refusals(metadata, where)
         self._untrained += int((whole == 0).sum())

@@ -2,34 +2,37 @@
 
 torchrun --standalone --nproc-per-node 2 examples/accelerate_loop.py outputs/accelerate --steps 5
 python examples/accelerate_loop.py outputs/accelerate --steps 10
+accelerate launch --use_deepspeed --zero_stage 2 examples/accelerate_loop.py outputs/deepspeed
 """
 
 import argparse
-from contextlib import nullcontext
+import os
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 
 import hyper_parallel as hp
+from hyper_parallel.trainer.adapters.accelerate import accumulate_gradients, configure_deepspeed
 from hyper_parallel.trainer.models import build_tiny_model
 
 
 def train(folder, steps, overrides=()):
     # First, because it makes the process group that the loader takes its rank from.
-    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    accelerator = Accelerator(
+        cpu=not (torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true")
+    )
     loader = hp.build_dataloader(hp.compose_config(list(overrides)))
     model = hp.prepare_model(build_tiny_model(dataset=loader.source))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    configure_deepspeed(accelerator, loader)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     if saved := sorted(Path(folder).glob("step-*")):
         accelerator.load_state(saved[-1])
 
     while loader.step < steps:
         for step in loader.steps():
-            for number, batch in enumerate(step, 1):
-                with nullcontext() if number == len(step) else accelerator.no_sync(model):
-                    accelerator.backward(hp.loss_share(model, *loader.get_batch(batch)) * loader.dp_size)
+            accumulate_gradients(accelerator, model, loader, step)
             optimizer.step()
             optimizer.zero_grad()
             accelerator.print(f"step {loader.step}")

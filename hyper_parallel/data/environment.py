@@ -3,12 +3,25 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numba
 
+_cores: ContextVar[int | None] = ContextVar("cores", default=None)
+
 
 def core_count() -> int:
-    return int(numba.config.NUMBA_DEFAULT_NUM_THREADS)
+    return _cores.get() or int(numba.config.NUMBA_DEFAULT_NUM_THREADS)
+
+
+@contextmanager
+def using_cores(count: int | None) -> Iterator[None]:
+    """Inside the block, work that takes a process for each core takes `count` of them. None changes nothing."""
+    token = _cores.set(count or _cores.get())
+    try:
+        yield
+    finally:
+        _cores.reset(token)
 
 
 @contextmanager

@@ -7,19 +7,49 @@ import torch
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.modeling.patch import language_model
 
 _COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
 
 
+def _coefficient(model: Any) -> float | None:
+    known = (getattr(owner, name, None) for owner in (model, model.config.get_text_config()) for name in _COEFFICIENTS)
+    return next((value for value in known if value is not None), None)
+
+
+def _mixture_of_experts(model: Any) -> Any:
+    """The transformers model inside any wrappers, if it can give its routers' logits, and else None."""
+    inner = language_model(model) if isinstance(model, torch.nn.Module) else None
+    return inner if inner is not None and hasattr(inner.config.get_text_config(), "output_router_logits") else None
+
+
+def router_loss_weight(model: Any) -> float:
+    """The coefficient of the model's load-balancing loss, or 0 if it has none."""
+    return 0.0 if (inner := _mixture_of_experts(model)) is None else _coefficient(inner) or 0.0
+
+
+def set_router_loss_weight(model: Any, weight: float | None) -> None:
+    """Replace the coefficient, unless `weight` is None. The config, which is saved with the model, keeps its own."""
+    if (inner := _mixture_of_experts(model)) is not None and weight is not None:
+        inner.router_aux_loss_coef = weight
+    elif weight:
+        raise ConfigError(
+            f"router_aux_loss_coef={weight}, but {type(model).__name__} is no mixture of experts that gives its "
+            "routers' logits. Leave it out."
+        )
+
+
+def with_router_loss(model: Any, model_inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs, with a request for the load-balancing loss if the model gives that a weight. TRL's trainers do so."""
+    return {**model_inputs, "output_router_logits": True} if router_loss_weight(model) else dict(model_inputs)
+
+
 def auxiliary_loss(model: Any, output: Any) -> torch.Tensor | None:
-    """The loss times its coefficient. A model gives one only under `config.output_router_logits`."""
+    """The loss times its coefficient. A model gives one only under `output_router_logits`."""
     loss = getattr(output, "aux_loss", None)
     if model is None or not torch.is_tensor(loss):
         return None
-    owners = (model, model.config.get_text_config())
-    known = (getattr(owner, name, None) for owner in owners for name in _COEFFICIENTS)
-    coefficient = next((value for value in known if value is not None), None)
-    if coefficient is None:
+    if (coefficient := _coefficient(model)) is None:
         raise ConfigError(
             f"{type(model).__name__} gives an auxiliary loss, and its weight is unknown. "
             "Set config.router_aux_loss_coef, or config.output_router_logits=False."

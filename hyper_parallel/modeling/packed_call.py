@@ -150,6 +150,8 @@ class PackedCall:
         kind, mask = self._form.kind, inputs.get("attention_mask")
         if kind == "packed" and (self._needs_offsets(inputs) if mask is None else mask.ndim == 4):
             kind = "rows"
+        if kind == "packed" and inputs.get("output_router_logits") and self.segments.padding.any():
+            kind = "rows"  # with no mask, the padding would count in the router's loss
         if self._inner is not None or kind == "rows":
             inputs = {name: value for name, value in inputs.items() if name not in (*OFFSETS, "prefix_parents")}
         if kind != "packed":

@@ -7,8 +7,9 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.modeling.auxiliary import with_router_loss
 from hyper_parallel.modeling.lora import adapter_off, has_adapter
-from hyper_parallel.modeling.loss import sample_logprobs
+from hyper_parallel.modeling.loss import sample_logprobs, score_targets, sum_by_sample
 from hyper_parallel.modeling.patch import unwrap
 
 # The `sample` fields that hold a reference's summed log-probabilities, as TRL names its columns.
@@ -16,13 +17,20 @@ REFERENCE_FIELDS = ("ref_chosen_logps", "ref_rejected_logps")
 
 
 def dpo_share(
-    model: Any, reference: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], beta: float = 0.1
+    model: Any,
+    reference: Any,
+    model_inputs: Mapping[str, Any],
+    loss_inputs: Mapping[str, Any],
+    beta: float = 0.1,
+    *,
+    auxiliary: bool = True,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """This micro-batch's share of the step's mean loss over pairs, and each pair's margin of reward.
 
     `reference` is a model, or None to read the `sample` fields `ref_chosen_logps` and `ref_rejected_logps`. Without
     those either, a PEFT model with its adapter off is the reference.
-    A mixture of experts' auxiliary loss is not added.
+    With `auxiliary`, a mixture of experts' load-balancing loss is added as TRL adds it, unasked by the model's config.
+    It is weighted by this micro-batch's share of the step's pairs.
     """
     if "pairs" not in loss_inputs:
         raise ConfigError("DPO needs pairs, and this micro-batch has none. Set data=preference.")
@@ -30,9 +38,13 @@ def dpo_share(
         raise ConfigError("DPO needs each answer whole, and a context slice holds a part of it. Unset parallel.cp.")
     pairs = loss_inputs["pairs"]
     known = _reference_logprobs(unwrap(model), reference, model_inputs, loss_inputs)
-    rewards = beta * (sample_logprobs(model, model_inputs, loss_inputs)[pairs] - known)
+    scores = score_targets(model, with_router_loss(model, model_inputs) if auxiliary else model_inputs, loss_inputs)
+    rewards = beta * (sum_by_sample(scores.logprobs, loss_inputs)[pairs] - known)
     margins = rewards[:, 0] - rewards[:, 1]
-    return -logsigmoid(margins).sum() / loss_inputs["num_pairs_in_batch"], margins.detach()
+    total = -logsigmoid(margins).sum()
+    if auxiliary and scores.auxiliary is not None:
+        total = total + scores.auxiliary * len(pairs)
+    return total / loss_inputs["num_pairs_in_batch"], margins.detach()
 
 
 @torch.no_grad()

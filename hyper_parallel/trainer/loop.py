@@ -14,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from hyper_parallel.data.errors import ConfigError, UserError
 from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.logger import logger
+from hyper_parallel.modeling.auxiliary import with_router_loss
 from hyper_parallel.modeling.limits import ModelLimits
-from hyper_parallel.modeling.loss import share_and_logprobs
+from hyper_parallel.modeling.loss import share_and_scores
 from hyper_parallel.modeling.patch import language_model
 from hyper_parallel.modeling.prepare import compile_layers, describe_kernels, ensure_prepared
 from hyper_parallel.trainer.config.schema import TrainConfig
@@ -154,8 +155,9 @@ class Loop:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16):
             if self._dpo is not None:
                 return self._dpo.share(model, model_inputs, loss_inputs)
-            share, logprobs = share_and_logprobs(model, model_inputs, loss_inputs, auxiliary=auxiliary)
-        by_source.add(logprobs, loss_inputs)
+            model_inputs = with_router_loss(model, model_inputs) if auxiliary else model_inputs
+            share, scores = share_and_scores(model, model_inputs, loss_inputs, auxiliary=auxiliary)
+        by_source.add(scores.each, loss_inputs)
         return share
 
     def _clip(self, model: torch.nn.Module) -> torch.Tensor:

@@ -173,20 +173,24 @@ def build_pretrained_model(
         raise ConfigError("model=pretrained needs model.name: a hub name or a folder.")
     from hyper_parallel.modeling.prepare import prepare_model
 
-    adapter, config = Lora.read(lora), load_model_config(name, trust_remote_code)
+    adapter = Lora.read(lora)
     torch.manual_seed(seed % 2**64)
-    with _loading(name):
-        model = _auto_class(config).from_pretrained(
-            name,
-            dtype=torch.float32,
-            attn_implementation=attn_implementation,
-            trust_remote_code=trust_remote_code,
-            use_safetensors=True,
-        )
+    model = load_pretrained(name, trust_remote_code=trust_remote_code, attn_implementation=attn_implementation)
     if adapter is not None:
         # Only a text model has a task type. For any other, PEFT notes the model's class beside the adapter.
-        model = adapter.wrap(model, "CAUSAL_LM" if _auto_class(config).__name__.endswith("CausalLM") else None)
+        model = adapter.wrap(model, "CAUSAL_LM" if type(model).__name__.endswith(("CausalLM", "LMHeadModel")) else None)
     return prepare_model(model, form)
+
+
+def load_pretrained(name: str, **options: Any) -> Any:
+    """The model, from safetensors files and in float32 unless the `options` of `from_pretrained` say otherwise."""
+    from transformers import AutoConfig
+
+    finding = ("trust_remote_code", "revision", "subfolder", "token", "cache_dir", "local_files_only")
+    defaults = {"use_safetensors": True} | ({} if "torch_dtype" in options else {"dtype": torch.float32})
+    with _loading(name):
+        config = AutoConfig.from_pretrained(name, **{key: options[key] for key in finding if key in options})
+        return _auto_class(config).from_pretrained(name, **defaults | options)
 
 
 def build_empty_model(name: str, trust_remote_code: bool = False) -> torch.nn.Module:

@@ -34,7 +34,9 @@ class Dpo:
                 vars(module)["attention_dropout"] = 0.0
 
     def share(self, model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:
-        share, margins = dpo_share(model, self.reference, model_inputs, loss_inputs, self._beta)
+        share, margins = dpo_share(
+            model, self.reference, model_inputs, loss_inputs, self._beta, auxiliary=torch.is_grad_enabled()
+        )
         if torch.is_grad_enabled():
             self._margins.append(margins)
         return share

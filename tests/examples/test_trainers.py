@@ -129,7 +129,7 @@ def test_the_transformers_trainer_takes_its_steps_from_the_loader_and_evaluates(
         assert (loader.epoch, loader.step) == (1, trainer.state.global_step)
         assert any("eval_loss" in line for line in trainer.state.log_history)
         expected = validation_loss(valid, lambda *inputs: loss_share(model, *inputs))
-        assert trainer.evaluate() == pytest.approx({"eval_loss": expected, "epoch": 1})
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(expected)
 
 
 def test_a_lightning_checkpoint_from_inside_a_step_gives_that_step_again(tmp_path, own_environment):

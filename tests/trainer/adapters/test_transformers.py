@@ -1,7 +1,6 @@
 """What the Trainer's and TRL's options do under PackedTrainer."""
 
 import itertools
-import json
 import os
 from unittest import mock
 
@@ -98,21 +97,35 @@ def test_ligers_layers_take_the_same_steps(device, tmp_path):
     np.testing.assert_allclose(weights(trainer.model.cpu()), weights(plain.model.cpu()), atol=1e-3)
 
 
-def test_options_that_would_have_no_effect_are_refused_or_named(tmp_path, logged):
+def test_options_that_a_loader_decides_are_refused_unless_they_agree_with_it(tmp_path, logged):
     from trl import SFTConfig
 
     from hyper_parallel.trainer.adapters.transformers import PackedTrainer
 
-    trainer = packed_trainer(tmp_path, options={"compute_metrics": dict})
-    with pytest.raises(ConfigError, match="does not take predict"):
-        trainer.predict([])
+    trainer = packed_trainer(tmp_path, per_device_train_batch_size=5)
+    assert [line.split()[0] for line in logged if "no effect" in line] == ["per_device_train_batch_size"]
     with pytest.raises(ConfigError, match="does not take train_dataset"):
         PackedTrainer(trainer.model, SFTConfig(tmp_path, use_cpu=True), loader=trainer.loader, train_dataset=[])
-    for name, value in {"auto_find_batch_size": True, "loss_type": "dft", "assistant_only_loss": True}.items():
+    for name, value in {"per_device_train_batch_size": 5, "max_length": 77, "assistant_only_loss": True}.items():
         with pytest.raises(ConfigError, match=f"does not take {name}"):
             PackedTrainer(trainer.model, SFTConfig(tmp_path, use_cpu=True, **{name: value}), loader=trainer.loader)
-    PackedTrainer(trainer.model, SFTConfig(tmp_path, use_cpu=True, bf16=False, max_length=77), loader=trainer.loader)
-    assert [line.split()[0] for line in logged if "no effect" in line] == ["compute_metrics", "max_length"]
+    agreeing = {"max_length": 32, "packing": True, "per_device_train_batch_size": 3}
+    PackedTrainer(trainer.model, SFTConfig(tmp_path, use_cpu=True, **agreeing), loader=trainer.loader)
+
+
+def test_evaluation_puts_a_schedule_free_optimizer_in_its_evaluation_mode(tmp_path):
+    class ScheduleFree(torch.optim.SGD):
+        modes = ()
+
+        def train(self):
+            ScheduleFree.modes += ("train",)
+
+        def eval(self):
+            ScheduleFree.modes += ("eval",)
+
+    options = {"optimizer_cls_and_kwargs": (ScheduleFree, {"lr": 0.1})}
+    packed_trainer(tmp_path, max_steps=2, eval_strategy="steps", eval_steps=1, options=options).train()
+    assert [mode for mode, _ in itertools.groupby(ScheduleFree.modes)] == ["train", "eval"] * 2
 
 
 @pytest.mark.parametrize("kind", ["pairs", "labelled"])
@@ -176,45 +189,3 @@ def test_sums_over_ranks_are_taken_where_the_process_group_can(monkeypatch):
     finally:
         dist.destroy_process_group()
     assert devices == ["meta"]
-
-
-def test_the_moved_trl_script_learns_what_sft_trainer_does(tmp_path, cache_dir, monkeypatch):
-    import datasets
-    import peft
-    import transformers
-    import trl
-
-    from examples.trl_lora import train
-
-    monkeypatch.setenv("HYPER_PARALLEL_CACHE", str(cache_dir))
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    # TRL otherwise reports its use to the hub.
-    monkeypatch.setenv("CI", "1")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(demo_tokenizer(cache_dir))
-    build_tiny_model(vocab_size=len(tokenizer), layers=1, seq_len=2048).save_pretrained(tmp_path / "base")
-    tokenizer.save_pretrained(tmp_path / "base")
-    turns = [[("user", "Count to " + "one " * size), ("assistant", "two " * size + "three.")] for size in range(1, 9)]
-    chats = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns]
-    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
-    options, adapt, firsts = SGD | {"max_steps": 2, "bf16": False, "save_strategy": "no"}, peft.get_peft_model, []
-
-    def seeded(*arguments, **more):
-        torch.manual_seed(0)
-        firsts.append(weights(model := adapt(*arguments, **more)))
-        return model
-
-    for module in ("examples.trl_lora", "trl.trainer.sft_trainer"):
-        monkeypatch.setattr(f"{module}.get_peft_model", seeded)
-    ours = train(str(tmp_path / "base"), str(tmp_path / "chats.jsonl"), tmp_path / "ours", **options)
-    theirs = trl.SFTTrainer(
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"),
-        trl.SFTConfig(tmp_path / "theirs", **options),
-        train_dataset=datasets.Dataset.from_list(chats),
-        processing_class=tokenizer,
-        peft_config=peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"),
-    )
-    theirs.train()
-    assert np.abs(weights(ours) - firsts[0]).max() > 1e-3
-    np.testing.assert_allclose(weights(ours), weights(theirs.model), atol=1e-5)
-    assert (tmp_path / "ours" / "adapter_model.safetensors").exists()

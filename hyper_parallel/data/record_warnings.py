@@ -24,7 +24,17 @@ UNRENDERED_ADVICE = "To keep all of it, set data.model_assets.chat_template to a
 EARLIER_REASONING = "earlier reasoning"
 # The kinds of note about records whose meaning only an option can settle. The last is data that a template leaves out.
 UNDECIDED = (
-    *("rival", "prompt_elsewhere", "lone_column", "unread_media", "unread_mask"),
+    *(
+        "rival",
+        "elsewhere",
+        "as_json",
+        "unknown_flag",
+        "unread_turns",
+        "no_media",
+        "lone_column",
+        "unread_media",
+        "unread_mask",
+    ),
     *("unread_option", "zero_label", "templated", "unread_media_option", "lost"),
 )
 
@@ -87,14 +97,27 @@ WORDINGS = {
     "option": Wording("Entries of chat_template_kwargs that the chat template does not read: {all}."),
     "unread_option": Wording("The chat template does not read these data.template_options: {all}. Unset them."),
     "as_json": Wording(
-        "A list or an object stands where text should, and is written as JSON: {all}. "
-        "To take a value out of a column, give data.keys a path, such as +data.keys.completion=answer.text."
+        "A list or an object stands in {1} of {records}, and is not plainly an answer. To take the text out of a "
+        "column, give a path, such as +data.keys.{0}={1}.0 or {1}.text; to train on its JSON, set +data.keys.{0}={1}."
     ),
+    "unknown_flag": Wording(
+        "The key {0} of messages may keep answers out of the loss in {records}. If true means to train on a turn, set "
+        "+data.keys.train={0}; if it means not to, +data.keys.masked={0}; if it is no flag, +data.keys.train=false."
+    ),
+    "unread_turns": Wording(
+        "The column {0} holds messages beside a prompt and its answer in {records}. To train on those messages, set "
+        "+data.keys.messages={0}; on the prompt and its answer, +data.keys.messages=false."
+    ),
+    "no_media": Wording(
+        "There is {0} in {records}, and the model would be given no {1}. For media, use data=omni; to train on the "
+        "text alone, set +data.keys.{1}s=false."
+    ),
+    "event": Wording("Events that hold no message, and are passed over: {all}.", False),
     "alternating": Wording("Messages that are bare texts are taken as the user's and the assistant's in turn.", False),
     "no_prompt": Wording("The prompt is empty in {records}. If another column holds it, set +data.keys.prompt=."),
-    "prompt_elsewhere": Wording(
-        "The column {0} is empty in {records} whose unused column {1} holds text. If that is the prompt, set "
-        "+data.keys.prompt={1}; to train with an empty prompt, +data.keys.prompt={0}."
+    "elsewhere": Wording(
+        "The column {0} is empty in {records} whose unused column {1} holds text. If that is the {2}, set "
+        "+data.keys.{2}={1}; to leave the {2} empty, +data.keys.{2}={0}."
     ),
     "closed": Wording("The chat template leaves a last answer open, so its stop token is added in {records}.", False),
     "templated": Wording(
@@ -102,6 +125,7 @@ WORDINGS = {
         "its completion as they are, set data.model_assets.chat_template=none; if the markup is ordinary text, set "
         "data.special_tokens=text."
     ),
+    "own_end": Wording("White space after a document's own end-of-text is dropped in {records}.", False),
     "templated_prompt": Wording("The prompt is already templated in {records}, and is not wrapped again.", False),
     "special": Wording(
         "Records hold special tokens, which are spelt as ordinary text: {all}. "

@@ -1,24 +1,30 @@
 """A run that an earlier release began goes on reading its records as that release did.
 
 Those releases took the text of a special token for that token, wrapped a templated prompt in the template again, left
-a last answer open where the template does, and trained on the records that today's release refuses. Each later state of
-such a run says so, in `SourceIdentity.reading`.
+a last answer open where the template does, gave a template calls, results and reasoning as the record had them, and
+trained on the records that today's release refuses. Each later state of such a run says so, in
+`SourceIdentity.reading`.
 """
 
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.position import SourceIdentity
 from hyper_parallel.data.mixture.sources import LONE_NAME
 from hyper_parallel.data.record_warnings import kind_of
+from hyper_parallel.data.text.conversation.form import Call, Message
+from hyper_parallel.data.text.conversation.names import LOSS_FLAGS
+from hyper_parallel.data.text.conversation.turns import MessageBuilder
 from hyper_parallel.data.text.special_tokens import SpecialTokens
 from hyper_parallel.data.vocabulary import ATTRIBUTES
 
 FORMER_READING = 2
 # The notes of the records that give other tokens today.
-_CHANGED = ("special", "templated_prompt", "templated", "closed")
+_CHANGED = ("special", "templated_prompt", "templated", "closed", "own_end")
 
 
 class _FormerSpecialTokens(SpecialTokens):
@@ -28,6 +34,42 @@ class _FormerSpecialTokens(SpecialTokens):
 
     def is_templated(self, text: str) -> bool:
         return False
+
+    def up_to_own_end(self, text: str, notes: set[str]) -> str:
+        return text
+
+
+class _FormerMessages(MessageBuilder):
+    """Takes each turn as it stands. What it does not know becomes JSON, or is dropped."""
+
+    def usual_turns(self, item: Mapping[str, Any]) -> None:
+        return None
+
+    def check_json(self, value: Any, subject: str, option: str, is_answer: bool, is_named: bool) -> None:
+        return None
+
+    def set_reasoning(self, message: Message, reasoning: str) -> None:
+        message |= {"reasoning_content": reasoning, "thinking": reasoning}
+        if message["content"] and "tool_calls" in message:
+            del message["thinking"]
+
+    def whole_answer(self, turns: list[Any]) -> list[Any]:
+        return turns[-1:]
+
+    def finish(self, tools: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+        return tools
+
+    def _parsed(self, calls: list[Call]) -> list[Call]:
+        return calls
+
+    def _ends_in_calls(self) -> bool:
+        return False
+
+    def _meanings(self, turn: Mapping[str, Any]) -> dict[str, bool | None]:
+        return {key: LOSS_FLAGS.get(str(key).lower()) for key in turn}
+
+    def _check_empty(self, others: list[Mapping[str, Any]]) -> None:
+        return None
 
 
 def restore_readings(dataset: Any, sources: Mapping[str, SourceIdentity] | None) -> None:
@@ -72,11 +114,25 @@ def _restore(dataset: Any) -> None:
     splits = getattr(transform.tokenizer, "split_special_tokens", False)
     # Only a dataset that was measured ahead knows whether any of its records is read differently.
     may_differ = notes is None or today.identity or splits or any(kind_of(each) in _CHANGED for each in notes)
-    if notes is not None and may_differ:
-        _replace(dataset, corpus.mapping())
+    if (reader := getattr(transform, "chat_reader", None)) is not None:
+        reader.layouts, reader.builder = (), _FormerMessages
+        if transform.template is not None:
+            transform.template.rearranges = False
+    if notes is not None and (may_differ or reader is not None):
+        former = corpus.mapping()
+        if may_differ := may_differ or not _has_same_samples(dataset, former):
+            _replace(dataset, former)
+        else:
+            former.close()
     if may_differ or was_refused:
         dataset.reading, dataset.refusal = FORMER_READING, None
         logger.info("This run was begun by an earlier release, and goes on reading its records as that release did.")
+
+
+def _has_same_samples(one: Any, other: Any) -> bool:
+    if one.fingerprint() != other.fingerprint():
+        return False
+    return np.array_equal(*(each.metadata(np.arange(len(each))).tokens for each in (one, other)))
 
 
 def _replace(dataset: Any, other: Any) -> None:

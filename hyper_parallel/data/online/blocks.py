@@ -118,6 +118,7 @@ class ReadOptions:
     csv_quotes: bool | None
     document: str = "line"
     skips: bool = True
+    reads_logs: bool = False
 
     def __post_init__(self) -> None:
         check_integer("data.max_record_bytes", self.max_record_bytes)
@@ -136,7 +137,7 @@ class ReadOptions:
     def identity(self) -> dict[str, Any]:
         """The options that go into fingerprints. Those at their default are left out, so a new one changes no state."""
         changed = (each.name for each in fields(self) if getattr(self, each.name) != each.default)
-        options = {name: getattr(self, name) for name in changed if name not in ("columns", "skips")}
+        options = {name: getattr(self, name) for name in changed if name not in ("columns", "skips", "reads_logs")}
         return options | {"csv_quotes": self.reads_quotes}
 
     @property

@@ -28,6 +28,7 @@ from hyper_parallel.data.online.blocks import (
 )
 from hyper_parallel.data.online.columns import check_lone_column, match_columns
 from hyper_parallel.data.online.csv_reader import CsvReader
+from hyper_parallel.data.online.event_log import EVENTS, ChatJsonReader
 from hyper_parallel.data.online.json_reader import JsonReader, parse_json
 from hyper_parallel.data.online.listing import FileFormat, file_format, find_files
 from hyper_parallel.data.online.tar_reader import TarReader
@@ -60,6 +61,7 @@ class RecordFiles:
     skips: false raises at a record over `max_record_bytes` as soon as it is, without passing over the rest of it.
     document: what a record of a text file is: a line, a paragraph or the file.
     optional_columns: these join `columns`, and so the cache key, only where the first table of a format has them.
+        With `events` among them, a JSON log gives a record for each thread, and a JSON list is a record's `messages`.
     """
 
     # The sizes that truncated archives had before they were replaced. Only fingerprints use them: see `before_mending`.
@@ -82,8 +84,9 @@ class RecordFiles:
     ) -> None:
         delimiter = "\t" if csv_delimiter in ("tab", "\\t") else csv_delimiter
         wanted = tuple(columns) if columns else None
+        table = delimiter, csv_header_line, csv_quotes
         self.options = ReadOptions(
-            wanted, max_record_bytes, block_bytes, delimiter, csv_header_line, csv_quotes, document, skips
+            wanted, max_record_bytes, block_bytes, *table, document, skips, EVENTS in optional_columns
         )
         self.storage = storage or Storage()
         self.files = find_files(path, self.storage, document=document)
@@ -121,7 +124,8 @@ class RecordFiles:
             return DocumentReader(*arguments)
         if form.name == "tar":
             return TarReader(*arguments)
-        return {"json": JsonReader, "csv": CsvReader, "text": TextReader}[form.name](*arguments)
+        json_reader = ChatJsonReader if self.options.reads_logs else JsonReader
+        return {"json": json_reader, "csv": CsvReader, "text": TextReader}[form.name](*arguments)
 
     @cached_property
     def _fingerprint(self) -> str:
@@ -202,7 +206,7 @@ class RecordFiles:
         elif self.formats[file].name == "json":
             # A byte-order mark and a line end may lie outside the record.
             is_whole_file = not self.formats[file].compression and len(data) + 5 >= self.files[file].size
-            record = parse_json(data, self.options.columns, is_whole_file)
+            record = parse_json(data, self.options.columns, is_whole_file, self.options.reads_logs)
             if "text" not in record and self.options.columns and self.options.columns[:2] == ("text", "input_ids"):
                 check_lone_column(record, lambda: cast(JsonReader, self._reader(file)).lone_column)
         else:

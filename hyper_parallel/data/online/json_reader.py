@@ -24,7 +24,17 @@ _DECODER = json.JSONDecoder(strict=False)
 _NESTING = frozenset({dict, list})
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "results", "train")
-_CHAT_COLUMNS = ("messages", "conversations", "prompt", "instruction", "question")
+_CHAT_COLUMNS = (
+    "messages",
+    "conversations",
+    "prompt",
+    "instruction",
+    "question",
+    "history",
+    "steps",
+    "input",
+    "attempts",
+)
 
 _GAP = re.compile(rb"[\s,]*+")
 _STRING_BODY = rb'[^"\\\n]*+(?:\\.[^"\\\n]*+)*+'
@@ -33,7 +43,10 @@ _TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"%s")*+' % _STRING_BODY)
 _IN_SCALAR = re.compile(rb'[^\s,"\[\]{}]*+')
 
 
-def parse_json(data: bytes, columns: tuple[str, ...] | None, is_whole_file: bool) -> dict[str, Any]:
+def parse_json(
+    data: bytes, columns: tuple[str, ...] | None, is_whole_file: bool, is_chat: bool = False
+) -> dict[str, Any]:
+    """One record. With `is_chat`, a list is a conversation's messages."""
     text = decode(data)
     try:
         record = _DECODER.decode(text)
@@ -44,6 +57,8 @@ def parse_json(data: bytes, columns: tuple[str, ...] | None, is_whole_file: bool
         raise RecordError(f"it is nested more than {MAX_DEPTH} levels deep.") from None
     except ValueError:
         raise RecordError("it holds a number with thousands of digits.") from None
+    if is_chat and isinstance(record, list):
+        record = {"messages": record}
     if not isinstance(record, dict):
         raise RecordError(
             f'it is {excerpt(text.strip())}, and a record must be a JSON object such as {{"text": "..."}}.'
@@ -82,7 +97,7 @@ def _check_wrapper(record: dict[str, Any], columns: tuple[str, ...]) -> None:
         return
     for key, value in record.items():
         listed = isinstance(value, list) and value and isinstance(value[0], dict)
-        if listed and (key in _WRAPPERS or has_wanted(tuple(value[0]), columns)):
+        if listed and "role" not in value[0] and (key in _WRAPPERS or has_wanted(tuple(value[0]), columns)):
             raise RecordError(
                 f"it is one object that wraps a list of records under {excerpt(key)}. "
                 "Save that list as the whole file, or as a record a line."

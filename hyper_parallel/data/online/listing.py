@@ -20,7 +20,7 @@ from hyper_parallel.data.storage.paths import (
 )
 
 FILE_FORMATS = ONLINE_FILE_FORMATS | {".ndjson": "json", ".tsv": "csv", ".txt": "text", ".feather": "arrow"}
-FILE_FORMATS[".tar"] = "tar"
+FILE_FORMATS |= {".tar": "tar", ".traj": "json"}
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
 # The endings of prose and source code. In a folder, only these are read as paragraphs or whole files.

@@ -68,7 +68,7 @@ class IndexedRecords:
 
     def __init__(self, files: RecordFiles, cache_dir: str | None = None) -> None:
         self.files = files
-        key = fingerprint(INDEX_VERSION, files.cache_key())
+        key = fingerprint(INDEX_VERSION, files.cache_key(), *["logs"] * files.options.reads_logs)
         self._folder = cached_folder(
             cache_dir or default_cache_dir(), "records", key, self._build, needs=lambda _: ("index", "records")
         )

@@ -14,10 +14,12 @@ from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, s
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.record_warnings import EARLIER_REASONING, kind_of, note, subject_of
 from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation
-from hyper_parallel.data.text.conversation.turns import content_text
+from hyper_parallel.data.text.conversation.form import content_text
 from hyper_parallel.data.text.encoder import Encoder, Span, check_unicode
-from hyper_parallel.data.text.template_marks import REASONING, TAG, MarkedMessages, tag_pattern
-from hyper_parallel.data.text.template_probing import ADVICE, ProbedTemplate, TurnLayout
+from hyper_parallel.data.text.template_habits import TemplateHabits
+from hyper_parallel.data.text.template_layout import ADVICE, TurnLayout
+from hyper_parallel.data.text.template_marks import EARLIER_PREAMBLES, REASONING, TAG, MarkedMessages, tag_pattern
+from hyper_parallel.data.text.template_probing import FRAME_MARKS, ProbedTemplate
 
 # What a template that prints today's date is told, so that the same record gives the same tokens on any day.
 TEMPLATE_DATE = "2025-01-01"
@@ -43,6 +45,8 @@ _MESSAGE_KEY = re.compile(
     r"""|['"](\w+)['"] in \w*(?:message|msg)"""
 )
 _MOST_VARIANTS = 64
+# The variables by which a generation prompt lets the model reason.
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 _TOOLS = (
@@ -98,6 +102,7 @@ class _Renderer:
 
     def __init__(self, tokenizer: Any, source: str, options: Mapping[str, Any]) -> None:
         self.source, self.probed = source, ProbedTemplate(tokenizer, source, options)
+        self.habits = TemplateHabits(self.probed)
         self._end_of_text = tokenizer.eos_token or ""
 
     @cached_property
@@ -106,11 +111,11 @@ class _Renderer:
 
     @cached_property
     def _source_tags(self) -> re.Pattern[str]:
-        return tag_pattern(self.source, [])
+        return tag_pattern(self.source, FRAME_MARKS)
 
     @cached_property
     def _layout_tags(self) -> re.Pattern[str]:
-        return tag_pattern(self.source, [self._end_of_text, *self.layout.stops])
+        return tag_pattern(self.source, [self._end_of_text, *self.layout.stops, *FRAME_MARKS])
 
     def _closed(self, text: str, start: int, stop: int, answer: Mapping[str, Any]) -> tuple[str, Span]:
         """The text and the span of its last answer, with the token by which the model would end that answer."""
@@ -133,7 +138,7 @@ class _Renderer:
         except RecordError:
             pieces, unrendered = None, frozenset()
         if train_on == EACH_TURN:  # each earlier turn has a sample of its own
-            unrendered -= {EARLIER_REASONING}
+            unrendered -= {EARLIER_REASONING, EARLIER_PREAMBLES}
         if tools and not probed.renders_tools:
             unrendered |= {"tools"}
         closes = closes and messages[-1]["role"] == "assistant" and not self.layout.closes_last_turn
@@ -153,6 +158,26 @@ class _Renderer:
             text, targets[-1] = self._closed(text, *targets[-1], messages[-1])
         return Rendering(text, targets, unrendered)
 
+    def prompt(self, conversation: Conversation, count: int, variables: Mapping[str, Any]) -> str:
+        probed = self.probed
+        history = probed.adapt(conversation._replace(messages=conversation.messages[:count]))
+        return probed.apply(history, probed.tools_of(conversation), True, variables)
+
+    def render_turn(self, conversation: Conversation, variables: Mapping[str, Any], closes: bool) -> Rendering | None:
+        """The generation prompt and then the last answer. None if that has reasoning, which the prompt rules out."""
+        rendering, (*history, answer) = self.render(conversation, EACH_TURN, variables, closes), conversation.messages
+        if not rendering.spans or not history or history[-1]["role"] == "assistant":
+            return rendering
+        text, ((start, stop), *later), unrendered, _ = rendering
+        reasons = "reasoning_content" in answer and "reasoning" not in unrendered
+        reasons = reasons or any(tag in content_text(answer) for tag in (FRAME_MARKS[1], "</think>"))
+        prompt = self.prompt(conversation, len(history), variables)
+        if (found := self.layout.after_prompt(text, (start, stop), prompt, reasons)) is None:
+            return None
+        shift = len(found[0]) - len(text)
+        spans = [(found[1], stop + shift), *((first + shift, last + shift) for first, last in later)]
+        return Rendering(found[0], spans, unrendered)
+
 
 class ChatTemplate:
     """Renders conversations as `tokenizer.apply_chat_template` does, and finds the assistant's part.
@@ -160,6 +185,8 @@ class ChatTemplate:
     `tokenizer` may be a processor. `template` is Jinja source, or None for the tokenizer's or processor's own.
     `date` is what the template takes for today, and `options` are further variables of the template.
     `source` is the template as a tokenizer's `chat_template` would hold it.
+
+    A conversation is first rearranged where the template could not hold it: see `template_habits.py`.
 
     It needs no generation tags, and costs two renderings and one tokenisation however many turns there are.
     A target runs from after a turn's header and generation prompt through its end-of-turn token. In the rarer cases:
@@ -197,11 +224,12 @@ class ChatTemplate:
             raise ConfigError(f"The chat template must be Jinja source, or hold one named default. Set {_OPTION}.")
         self.source = given
         self._renderers = [
-            _Renderer(self.tokenizer, _with_date(named[name], day), self.options)
+            _Renderer(self.tokenizer, with_date(named[name], day), self.options)
             for name in ("default", "tool_use")
             if name in named
         ]
         self._variants: dict[str, _Renderer] = {}
+        self.rearranges = True
         sources = " ".join(renderer.source for renderer in self._renderers)
         self._keys = {key for found in _MESSAGE_KEY.findall(sources) for key in found}
         self._variables = set(re.findall(r"\w+", sources)).difference(_RESERVED)
@@ -244,24 +272,43 @@ class ChatTemplate:
         if not conversation.messages:
             return Rendering("", [])
         renderer, variables = self._choose(conversation)
-        rendering = renderer.render(conversation, train_on, variables, closes)
+        arranged, origins = self._arrange(renderer, conversation)
+        if origins and train_on == "last":  # the last answer may have become several turns
+            last = max((at for at, each in enumerate(conversation.messages) if each["role"] == "assistant"), default=-1)
+            earlier = {at for at, origin in enumerate(origins) if origin != last}
+            arranged, train_on = arranged._replace(untrained=arranged.untrained | earlier), "assistant"
+        rendering = renderer.render(arranged, train_on, variables, closes)
         return rendering._replace(spans=[]) if conversation.is_rejected else rendering
 
+    def _arrange(self, renderer: _Renderer, conversation: Conversation) -> tuple[Conversation, list[int] | None]:
+        return renderer.habits.arrange(conversation) if self.rearranges else (conversation, None)
+
     def render_turns(self, conversation: Conversation, closes: bool = False) -> list[Rendering]:
-        """For each answer that is trained on, the conversation as it stood when that answer was written."""
+        """For each answer that is trained on, the prompt that the model was given, and then that answer."""
         renderer, variables = self._choose(conversation)
-        messages = conversation.messages
-        return [
-            renderer.render(conversation._replace(messages=messages[: at + 1]), EACH_TURN, variables, closes)
-            for at, message in enumerate(messages)
-            if message["role"] == "assistant" and at not in conversation.untrained
-        ]
+        if not self.rearranges:
+            return [renderer.render(each, EACH_TURN, variables, closes) for each in _up_to_answers(conversation)]
+        return [self._render_turn(each, closes) for each in _up_to_answers(renderer.habits.in_order(conversation)[0])]
+
+    def _render_turn(self, conversation: Conversation, closes: bool) -> Rendering:
+        renderer, variables = self._choose(conversation)
+        if rendering := renderer.render_turn(renderer.habits.with_reasoning(conversation), variables, closes):
+            return rendering
+        # An answer with reasoning was written with reasoning switched on, unless the user says otherwise.
+        switches = self._variables.intersection(_THINKING_SWITCHES)
+        if switches and switches.isdisjoint({*variables, *self.options}):
+            options = {**variables, **dict.fromkeys(switches, True)}
+            return self._render_turn(conversation._replace(options=options), closes)
+        raise RecordError(
+            f"message {len(conversation.messages)} has reasoning, and the template's generation prompt leaves no place "
+            "for it. Switch reasoning on in data.template_options, or set data.train_on=assistant."
+        )
 
     def render_prompt(self, conversation: Conversation, count: int) -> str:
         """The text that a model would be given in order to answer the first `count` messages."""
         renderer, variables = self._choose(conversation)
-        probed = renderer.probed
-        return probed.apply(probed.adapt(conversation)[:count], probed.tools_of(conversation), True, variables)
+        arranged, origins = self._arrange(renderer, conversation)
+        return renderer.prompt(arranged, sum(each < count for each in origins) if origins else count, variables)
 
     def _choose(self, conversation: Conversation) -> tuple[_Renderer, dict[str, Any]]:
         """The renderer for a conversation, and those of the conversation's variables that the template reads."""
@@ -327,6 +374,14 @@ class ChatTemplate:
         """A digest of what decides the text and the targets."""
         sources = [renderer.source for renderer in self._renderers]
         return fingerprint(MASK_VERSION, sources, self.options, self.tokenizer.special_tokens_map, bool(self._escaped))
+
+
+def _up_to_answers(conversation: Conversation) -> list[Conversation]:
+    return [
+        conversation._replace(messages=conversation.messages[: at + 1])
+        for at, message in enumerate(conversation.messages)
+        if message["role"] == "assistant" and at not in conversation.untrained
+    ]
 
 
 def build_chat_template(
@@ -402,7 +457,7 @@ def _check_date(date: str) -> datetime.date:
         raise ConfigError(f"data.template_date={date} must be a date such as {TEMPLATE_DATE}, or today.") from None
 
 
-def _with_date(source: str, day: datetime.date) -> str:
+def with_date(source: str, day: datetime.date) -> str:
     """Make `strftime_now` give a fixed day. This takes a macro, because templates cannot be passed a function."""
     if "strftime_now" not in source:
         return source

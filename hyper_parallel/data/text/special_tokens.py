@@ -64,6 +64,13 @@ class SpecialTokens:
     def _notes(self, text: str, literals: Sequence[int]) -> set[str]:
         return {note("special", found[0]) for at in literals if (found := self._pattern.match(text, at))}
 
+    def up_to_own_end(self, text: str, notes: set[str]) -> str:
+        """A document without the white space after its own end-of-text, after which it would get a second."""
+        if not self._end or self._end not in text[-256:] or not text.rstrip().endswith(self._end):
+            return text
+        notes.add(note("own_end"))
+        return text.rstrip()
+
     def in_document(self, text: str, start: str, notes: set[str]) -> tuple[int, ...] | None:
         """Where a document's literal tokens begin, or None if the tokenizer can read it as it is.
 

@@ -17,6 +17,7 @@ from hyper_parallel.data.text.conversation.names import ROLES, WRITTEN_CALLS
 CONTENT, REASONING, CALL, ARGUMENT = range(4)
 TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
 
+EARLIER_PREAMBLES = "the text beside earlier calls (data.train_on=each_turn may keep it)"
 _LOSSES = {"system": "system messages", "user": "user messages", "assistant": "answers", "tool": "tool results"}
 
 
@@ -86,6 +87,8 @@ class MarkedMessages:
             # What a template cuts out of an answer at one of its tags is reasoning that was written inline.
             elif kind == REASONING or (role == "assistant" and number in self._edges):
                 lost.add("reasoning" if message == len(self.messages) - 1 else EARLIER_REASONING)
+            elif "tool_calls" in self.messages[message] and message < len(self.messages) - 1:
+                lost.add(EARLIER_PREAMBLES)
             else:
                 lost.add(_LOSSES[ROLES[role]])
         return frozenset(lost)

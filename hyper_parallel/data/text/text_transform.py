@@ -14,7 +14,15 @@ from hyper_parallel.data.groups import join_group
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.online.columns import check_lone_column
-from hyper_parallel.data.online.record_values import check_record, column_names, find_column, is_from_csv, list_columns
+from hyper_parallel.data.online.event_log import EVENTS
+from hyper_parallel.data.online.record_values import (
+    check_record,
+    column_names,
+    dig,
+    find_column,
+    is_from_csv,
+    list_columns,
+)
 from hyper_parallel.data.record_warnings import (
     UNDECIDED,
     RecordWarnings,
@@ -34,8 +42,9 @@ from hyper_parallel.data.text.chat_template import (
     is_one_exchange,
     join_pair,
 )
-from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation, check_keys, check_roles, read_conversation
-from hyper_parallel.data.text.conversation.turns import content_text
+from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation, ConversationReader, check_keys, check_roles
+from hyper_parallel.data.text.conversation.form import content_text
+from hyper_parallel.data.text.conversation.media import check_text_alone
 from hyper_parallel.data.text.encoder import Encoder, check_unicode
 from hyper_parallel.data.text.special_tokens import SpecialTokens
 from hyper_parallel.data.text.tokenised import (
@@ -176,7 +185,7 @@ def _column_notes(columns: tuple[Any, ...], used: str) -> list[str]:
 
 
 class _Document(NamedTuple):
-    """A text with special tokens that are to be spelt, and where those begin."""
+    """A text that is not tokenised as it stands, and where the special tokens begin that are to be spelt."""
 
     text: str
     literals: tuple[int, ...]
@@ -185,8 +194,9 @@ class _Document(NamedTuple):
 class PlaintextTransform(_BatchedTransform):
     """One document a record: the tokenizer's start token if it adds one, the text, and end-of-text, each once.
 
-    The text is in the column `text_key`. Unset, it is in `text`, or in a record's only column if that is so for most
-    of the first 100 of its file. Blank text gives no sample; a null, a number or half a surrogate pair is a bad record.
+    The text is in the column `text_key`, in which a dot leads into a column. Unset, it is in `text`, or in a record's
+    only column if that is so for most of the first 100 of its file. Blank text gives no sample; a null, a number or
+    half a surrogate pair is a bad record.
     A record with `input_ids` is read as `IdentityDataTransform` reads it, unless `text_key` names its text.
     """
 
@@ -205,6 +215,8 @@ class PlaintextTransform(_BatchedTransform):
         self.lone_column: str | None = None
         self.columns: list[str] | None = ["text", *TOKEN_COLUMNS] if text_key in (None, "input_ids") else [text_key]
         self.optional_columns = self.optional_columns if len(self.columns) > 1 else ()
+        self._head, _, self._path = (text_key or "").partition(".")
+        self.columns += [self._head] * bool(self._path)
 
     def fingerprint(self) -> str:
         options = self.text_key, self._start, *self.specials.identity
@@ -217,6 +229,12 @@ class PlaintextTransform(_BatchedTransform):
 
     def _read(self, record: Mapping[str, Any], notes: set[str]) -> str | _Document | list[Sample]:
         column = find_column(record, self.text_key or "text")
+        if column is None and self._path and (head := find_column(record, self._head)) is not None:
+            column = f"{head}.{self._path}"
+            record = {
+                **{key: each for key, each in record.items() if key != head},
+                column: dig(record[head], self._path),
+            }
         if is_tokenised(record) and (self.text_key is None or column in (None, "input_ids")):
             source = (column, record[column], f"data.text_key={column}") if column and not self.text_key else None
             return self._identity.read_beside(record, notes, source, "data.text_key=input_ids")
@@ -240,8 +258,9 @@ class PlaintextTransform(_BatchedTransform):
             raise RecordError(f"its column {column} is {found}, not text.{hint}")
         check_unicode(text)
         notes.update(_column_notes(tuple(record), column))
-        if literals := self.specials.in_document(text, self._start_text, notes):
-            return _Document(text, literals)
+        trimmed = self.specials.up_to_own_end(text, notes) if text[-1:].isspace() else text
+        if (literals := self.specials.in_document(trimmed, self._start_text, notes)) or len(trimmed) < len(text):
+            return _Document(trimmed, literals or ())
         return text if text and not text.isspace() else []
 
     def _encode(self, texts: list[str | _Document]) -> list[list[Sample]]:
@@ -291,6 +310,9 @@ class TextConversationTransform(_BatchedTransform):
         self.record_warnings = chat_warnings(on_unrendered)
         self.tokenizer, self.train_on, self.on_unrendered = tokenizer, train_on, on_unrendered
         self.keys, self.roles = check_keys(keys), check_roles(roles)
+        self.chat_reader = ConversationReader(self.keys, self.roles)
+        if not any(map(self.keys.get, ("messages", "prompt", "completion", "chosen"))):
+            self.optional_columns = (*self.optional_columns, EVENTS)
         # Read every column: chat files are narrow, and an error must be able to list what is there.
         self.columns: list[str] | None = None
         self.unrendered: Counter[str] = Counter()
@@ -313,11 +335,15 @@ class TextConversationTransform(_BatchedTransform):
     def _read(self, record: Mapping[str, Any], notes: set[str]) -> Any:
         if is_tokenised(record) and not self._names_its_text(record):
             return self._identity.read_beside(record, notes, self._source_of_ids(record), "+data.keys.messages=false")
-        conversation = read_conversation(record, self.keys, self.roles)
+        drawn = [self._draw(each, record, notes) for each in self.chat_reader.conversations(record)]
+        return tuple(filter(None, drawn)) or []
+
+    def _draw(self, conversation: Conversation, record: Mapping[str, Any], notes: set[str]) -> list[Rendering]:
+        """The renderings of one conversation that have a target."""
         notes.update(self.template.notes(conversation) if self.template else conversation.notes)
         if not conversation.messages or conversation.is_rejected:
             return []
-        self._check_text(conversation)
+        self._check_text(conversation, record, notes)
         joins = self._joins or (self.template is None and conversation.is_pair)
         ends = self._ends_if_templated(conversation, joins, notes)
 
@@ -332,7 +358,7 @@ class TextConversationTransform(_BatchedTransform):
             return [template.render(each, self.train_on, closes)]
 
         renderings = self._render(draw, [conversation], ends, notes)
-        return tuple(each for each in renderings if each.spans) or []
+        return [each for each in renderings if each.spans]
 
     def _ends_if_templated(self, conversation: Conversation, joins: bool, notes: set[str]) -> list[str] | None:
         """None, unless the prompt is already templated: then the tokens that may end its answer, beside end-of-text."""
@@ -376,10 +402,10 @@ class TextConversationTransform(_BatchedTransform):
     def _needed_template(self) -> ChatTemplate:
         return self.template or build_chat_template(None, self.tokenizer)
 
-    def _check_text(self, conversation: Conversation) -> None:
-        for number, message in enumerate(conversation.messages, 1):
-            if not isinstance(message["content"], str) and any(part["type"] != "text" for part in message["content"]):
-                raise RecordError(f"message {number} holds an image, a video or audio. Use data=omni.")
+    def _check_text(
+        self, conversation: Conversation, record: Mapping[str, Any] | None = None, notes: set[str] | None = None
+    ) -> None:
+        check_text_alone(conversation, record or {}, self.keys, set() if notes is None else notes)
 
     def _names_its_text(self, record: Mapping[str, Any]) -> bool:
         return any(find_column(record, name) for place in ("messages", "prompt") if (name := self.keys.get(place)))
@@ -388,7 +414,7 @@ class TextConversationTransform(_BatchedTransform):
         if self.keys.get("messages") is False:
             return None
         with suppress(RecordError):
-            text = read_conversation(record, self.keys, self.roles).text()
+            text = self.chat_reader.conversation(record).text()
             return "conversation", text, "data.keys.messages or data.keys.prompt to its column"
         column = find_column(record, "text")
         return None if column is None else (column, record[column], f"data=text data.text_key={column}")
@@ -402,8 +428,14 @@ class TextConversationTransform(_BatchedTransform):
             logger.warning("%s", unrendered_warning(self.unrendered, "conversations so far in this process"))
 
     def _encode(self, waiting: list[Any]) -> list[list[Sample]]:
-        made = [[sample for each in own for sample in masked_samples(*each)] for own in self._encode_each(waiting)]
-        return [[join_group(samples)] if samples and self.has_groups else samples for samples in made]
+        """Each record waits with the renderings of each of its conversations."""
+        encoded = iter(self._encode_each([renderings for own in waiting for renderings in own]))
+
+        def samples_of_next() -> list[Sample]:
+            samples = [sample for each in next(encoded) for sample in masked_samples(*each)]
+            return [join_group(samples)] if samples and self.has_groups else samples
+
+        return [[sample for _ in own for sample in samples_of_next()] for own in waiting]
 
     def _encode_each(self, waiting: Sequence[Sequence[Rendering]]) -> list[list[tuple[np.ndarray, np.ndarray]]]:
         """The ids and the mask of each record's renderings."""

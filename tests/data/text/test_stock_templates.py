@@ -199,7 +199,11 @@ def verdict_of(name):
         elif rendering is not None:
             text, spans, *_ = rendering
             found = list(faults_by_definition(case, text, spans))
-            if "call" not in case and case != "empty result" and text != own_text(name, CASES[case]):
+            is_own = text == own_text(name, CASES[case])
+            # Reasoning is moved to where the template keeps it. test_template_habits.py parses it back.
+            if not is_own and "reasoning" in case and "Own4" in text:
+                is_own = text == rendering_of(name, "reasoning").text
+            if "call" not in case and case != "empty result" and not is_own:
                 found.append("is not the tokenizer's own text")
             twin_text, twin = twin_of(name, case)
             if twin_text not in (None, text) and name in NAMED:

@@ -1,12 +1,15 @@
-"""Reads a record in any common chat format as messages and tools. `names.py` lists the formats' names.
+"""Reads a record in any common layout as typed conversations, which `form.py` describes.
+
+`layouts.py` finds a record's conversations, `columns.py` the turns of each, and `turns.py` builds their messages, with
+`items.py` for each vendor's kinds of turn. What fits none of them is refused.
 
 A slot is a key of `data.keys`, such as prompt or system. Each is filled from the first of its columns that holds
-something. A null, an empty cell and NaN hold nothing. A number or an object in place of text becomes its JSON, so that
+something. A null, an empty cell and NaN hold nothing. A number or a structured answer becomes its JSON, so that
 JSON, CSV and Parquet give the same samples.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice
 from hyper_parallel.data.online.record_values import (
@@ -20,15 +23,24 @@ from hyper_parallel.data.online.record_values import (
 )
 from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.text.conversation.columns import ColumnFinder, RawConversation, TurnFinder
-from hyper_parallel.data.text.conversation.names import REASONING_KEYS, REASONING_SETTINGS, ROLES, USUAL_KEYS
+from hyper_parallel.data.text.conversation.form import Conversation, Message, Preference, View, content_text
+from hyper_parallel.data.text.conversation.layouts import LAYOUTS
+from hyper_parallel.data.text.conversation.names import (
+    MEDIA_KEYS,
+    REASONING_KEYS,
+    REASONING_SETTINGS,
+    ROLES,
+    USUAL_KEYS,
+)
 from hyper_parallel.data.text.conversation.parts import part_kind, read_tools, reasoning_text
-from hyper_parallel.data.text.conversation.turns import BareTurn, Message, MessageBuilder, content_text, set_reasoning
+from hyper_parallel.data.text.conversation.turns import BareTurn, MessageBuilder
 
 __all__ = [
     "REASONING_KEYS",
     "TRAIN_ON",
     "USUAL_KEYS",
     "Conversation",
+    "ConversationReader",
     "Message",
     "Preference",
     "check_keys",
@@ -40,54 +52,13 @@ __all__ = [
 TRAIN_ON = ("assistant", "last", "all")
 
 
-class Conversation(NamedTuple):
-    """Messages in the form that chat templates read.
-
-    A message has a `role` of ROLE_SUPPORTED and a `content`: a string, or a list of parts whose `type` is text,
-    image, video or audio. It may have `reasoning_content`, `tool_calls`, and any other key of the record's.
-    """
-
-    messages: list[Message]
-    tools: list[dict[str, Any]] | None = None
-    # Messages that the record keeps out of the loss: by a flag, or as part of a prompt.
-    untrained: frozenset[int] = frozenset()
-    # A bare prompt and completion, which mean something without a template too.
-    is_pair: bool = False
-    # Messages with tool calls whose content is "" because they had none. Some templates tell the two apart.
-    contentless: frozenset[int] = frozenset()
-    # The record's label marks its answer as bad, so nothing of it is a target.
-    is_rejected: bool = False
-    # The record's own variables for the template.
-    options: Mapping[str, Any] | None = None
-    # By message, the record's word for its role, for a template that knows that word.
-    own_roles: Mapping[int, str] | None = None
-    # How the record was understood: see data/record_warnings.py.
-    notes: frozenset[str] = frozenset()
-
-    def text(self) -> str:
-        """The reasoning and the content of all messages, with line breaks between them."""
-        texts = []
-        for message in self.messages:
-            texts += [message["reasoning_content"]] if "reasoning_content" in message else []
-            texts.append(content_text(message))
-        return "\n".join(texts)
-
-
-class Preference(NamedTuple):
-    """Two whole conversations whose first `shared` messages are the same, and are untrained."""
-
-    chosen: Conversation
-    rejected: Conversation
-    shared: int
-
-
 def check_keys(keys: Mapping[str, Any] | None) -> dict[str, Any]:
     """Check `data.keys`. Each value is a column, a dotted path into one, or false to leave that slot empty."""
     if keys is not None and not isinstance(keys, Mapping):
         raise ConfigError(f"data.keys={keys!r} must be a mapping, such as {{prompt: query, completion: reply}}.")
     given = {field: name for field, name in (keys or {}).items() if name is not None}
     for field, name in given.items():
-        check_choice("A key of data.keys", field, USUAL_KEYS)
+        check_choice("A key of data.keys", field, (*USUAL_KEYS, *MEDIA_KEYS))
         if (not isinstance(name, str) or not name) and (name is not False or field in ("role", "content")):
             raise ConfigError(f"data.keys.{field}={name!r} must be a column's name.")
     return given
@@ -102,6 +73,55 @@ def check_roles(roles: Mapping[Any, str] | None) -> dict[str, str]:
     return {str(name).strip().lower(): role for name, role in (roles or {}).items()}
 
 
+class ConversationReader:
+    """Reads records under `data.keys` and `data.roles`. It leaves them as they were, and a bad one is a RecordError."""
+
+    def __init__(self, keys: Mapping[str, Any] | None = None, roles: Mapping[str, str] | None = None) -> None:
+        self.keys, self.roles = keys or {}, roles or {}
+        self.layouts, self.builder = LAYOUTS, MessageBuilder
+
+    def conversations(self, record: Mapping[str, Any]) -> list[Conversation]:
+        """The record's conversation, or one for each thread of a trace. Of a preference pair, the chosen side."""
+        read = []
+        for view in self._views(record):
+            finder, turns, turn_finder = self._open(view)
+            read.append(_read(finder, turns, turn_finder.conversation())[0])
+        return read
+
+    def conversation(self, record: Mapping[str, Any]) -> Conversation:
+        return _only(self.conversations(record))
+
+    def preference(self, record: Mapping[str, Any], as_texts: bool = False) -> Preference:
+        """Both sides of a preference record. With `as_texts`, two bare texts are not searched for turns."""
+        check_record(record)
+        sides = []
+        for is_chosen in (True, False):
+            finder, turns, turn_finder = self._open(View(record))
+            raw = turn_finder.pair(as_texts)
+            answer = raw.answer if is_chosen else raw.rejected
+            sides.append(_read(finder, turns, raw._replace(answer=answer, is_context=True), is_chosen))
+        (chosen, shared), (rejected, _) = sides
+        return Preference(chosen, rejected, shared)
+
+    def _views(self, record: Any) -> list[View]:
+        check_record(record)
+        for columns, layout in self.layouts:
+            if (columns is None or not record.keys().isdisjoint(columns)) and (views := layout(record, self.keys)):
+                return views
+        return [View(record)]
+
+    def _open(self, view: View) -> tuple[ColumnFinder, MessageBuilder, TurnFinder]:
+        notes, keys = set(view.notes), {**self.keys, **view.keys} if view.keys else self.keys
+        finder, turns = ColumnFinder(view.record, keys, notes), self.builder(keys, self.roles, notes)
+        return finder, turns, TurnFinder(finder, turns)
+
+
+def _only(conversations: list[Conversation]) -> Conversation:
+    if len(conversations) > 1:
+        raise RecordError(f"it holds {len(conversations)} conversations. Give each thread a record of its own.")
+    return conversations[0]
+
+
 def read_conversation(
     record: Mapping[str, Any], keys: Mapping[str, Any] | None = None, roles: Mapping[str, str] | None = None
 ) -> Conversation:
@@ -109,8 +129,7 @@ def read_conversation(
 
     `keys` and `roles` are those of `data=chat`. The record is left as it was. One that cannot be read is a RecordError.
     """
-    finder, turns, turn_finder = _open(record, keys, roles)
-    return _read(finder, turns, turn_finder.conversation())[0]
+    return ConversationReader(keys, roles).conversation(record)
 
 
 def read_preference(
@@ -119,24 +138,7 @@ def read_preference(
     roles: Mapping[str, str] | None = None,
     as_texts: bool = False,
 ) -> Preference:
-    """Read both sides of a preference record. With `as_texts`, two bare texts are not searched for turns."""
-    sides = []
-    for is_chosen in (True, False):
-        finder, turns, turn_finder = _open(record, keys, roles)
-        raw = turn_finder.pair(as_texts)
-        answer = raw.answer if is_chosen else raw.rejected
-        sides.append(_read(finder, turns, raw._replace(answer=answer, is_context=True), is_chosen))
-    (chosen, shared), (rejected, _) = sides
-    return Preference(chosen, rejected, shared)
-
-
-def _open(
-    record: Any, keys: Mapping[str, Any] | None, roles: Mapping[str, str] | None
-) -> tuple[ColumnFinder, MessageBuilder, TurnFinder]:
-    check_record(record)
-    notes: set[str] = set()
-    finder, turns = ColumnFinder(record, keys or {}, notes), MessageBuilder(keys or {}, roles or {}, notes)
-    return finder, turns, TurnFinder(finder, turns)
+    return ConversationReader(keys, roles).preference(record, as_texts)
 
 
 def _read(
@@ -155,9 +157,9 @@ def _read(
         shared = len(turns.messages) if is_history else shared
     messages = turns.messages
     if is_chosen:
-        _add_reasoning(finder, messages)
-    options = _options(finder)
-    tools = read_tools(finder.first("tools")) or turns.tools or read_tools(options.pop("tools", None))
+        _add_reasoning(finder, turns)
+    options = turns.options | _options(finder)
+    tools = turns.finish(read_tools(finder.first("tools")) or turns.tools or read_tools(options.pop("tools", None)))
     is_rejected = _is_rejected(finder)
     finder.note_unused()
     conversation = Conversation(
@@ -217,8 +219,9 @@ def _mask(finder: ColumnFinder, turns: MessageBuilder, given: Sequence[Any], his
     return [True] * len(given)
 
 
-def _add_reasoning(finder: ColumnFinder, messages: list[Message]) -> None:
+def _add_reasoning(finder: ColumnFinder, turns: MessageBuilder) -> None:
     """A column of reasoning belongs to the last answer, unless that has its own."""
+    messages = turns.messages
     found = [
         each
         for each in finder.all("reasoning")
@@ -236,7 +239,7 @@ def _add_reasoning(finder: ColumnFinder, messages: list[Message]) -> None:
         finder.ignore(found[0])
     elif "reasoning_content" not in last and "</think>" not in written:
         finder.take("reasoning", found[0], found)
-        set_reasoning(last, reasoning)
+        turns.set_reasoning(last, reasoning)
 
 
 def _options(finder: ColumnFinder) -> dict[str, Any]:

@@ -76,7 +76,8 @@ class ColumnFinder:
         self.record, self.keys, self.notes = record, keys, notes
         self._names = _candidates(tuple(record), tuple(keys.items()))
         self._taken = {ONLINE_SOURCE_PATH_KEY}
-        self._empty_prompt: ColumnValue | None = None
+        # The slots that came out empty, with their columns.
+        self._empty: dict[str, str] = {}
         for slot in ("messages", "prompt", "completion", "chosen"):
             if keys.get(slot) and self._find(keys[slot]) is None:
                 raise RecordError(f"it has no column {keys[slot]} (data.keys.{slot}); {list_columns(record)}.")
@@ -138,11 +139,10 @@ class ColumnFinder:
         """Parse a list or an object in a CSV record, which can hold one only as text."""
         return structure_of(value) if isinstance(value, str) and is_from_csv(self.record) else value
 
-    def note_no_prompt(self) -> None:
-        """Unless the user has named the empty column, any unused one that holds words may then be the prompt."""
-        self.notes.add(note("no_prompt"))
-        if "prompt" not in self.keys:
-            self._empty_prompt = next(filter(None, map(self._find, self._names["prompt"])), None)
+    def note_empty(self, slot: str) -> None:
+        """Unless the user has named the empty column, any unused one that holds words may then be meant."""
+        if slot not in self.keys and (found := next(filter(None, map(self._find, self._names[slot])), None)):
+            self._empty[slot] = found.column
 
     def note_unused(self) -> None:
         for column, value in self.record.items():
@@ -154,8 +154,8 @@ class ColumnFinder:
             return
         if not any(taken.startswith(f"{column}.") for taken in self._taken):
             self.notes.add(note("unused", column))
-            if self._empty_prompt and isinstance(value, str) and len(value.split()) > 1:
-                self.notes.add(note("prompt_elsewhere", self._empty_prompt.column, column))
+            if self._empty and isinstance(value, str) and len(value.split()) > 1:
+                self.notes.update(note("elsewhere", empty, column, slot) for slot, empty in self._empty.items())
         elif isinstance(value := structure_of(value), Mapping):
             for key, inner in value.items():
                 self._note_unused(f"{column}.{key}", inner)
@@ -206,14 +206,14 @@ class TurnFinder:
         """The turns of a record that must have both answers. An empty text counts as an answer, and a null does not."""
         finder = self._finder
         answers, chosen, rejected = self._answer_columns()
-        sides = [self._turns_in(each[0], "assistant", set()) for each in (chosen, rejected) if each]
+        sides = [self._turns_in(each[0], "assistant", True) for each in (chosen, rejected) if each]
         if len(sides) == 2 and not finder.all("messages") and not finder.has("prompt"):
             texts = [finder.structured(each[0].value) for each in (chosen, rejected)]
             if all(isinstance(text, str) for text in texts) and (as_texts or len(sides[0]) == 1):
                 finder.take("chosen", chosen[0])
                 finder.take("rejected", rejected[0])
                 return _from_texts(*texts)
-        asked = [turn for each in finder.all("prompt")[:1] for turn in self._turns_in(each, "user", set())]
+        asked = [turn for each in finder.all("prompt")[:1] for turn in self._turns_in(each, "user")]
         raw = self.conversation()
         if len(sides) == 2 and all(map(self._is_whole, sides)):
             better, worse = sides
@@ -278,7 +278,12 @@ class TurnFinder:
                 finder.notes.add(note("replaced", other.column))
                 return self._with_answer(turns[:-1], True, other)
             finder.ignore(other)
-        return RawConversation(turns[:-1], turns[-1:], self._rejected()[-1:])
+        return RawConversation(turns[:-1], turns[-1:], self._other_answer())
+
+    def _other_answer(self) -> list[Any]:
+        """The rejected answer beside messages that end in the chosen one. Its column may repeat their history."""
+        rejected = self._rejected()
+        return rejected[-1:] if self._is_whole(rejected) else self._turns.whole_answer(rejected)
 
     def _is_answered(self, turns: Sequence[Any]) -> bool:
         return bool(turns) and self._turns.role_of(turns[-1]) == "assistant"
@@ -318,6 +323,7 @@ class TurnFinder:
         prefers = bool(chosen) and (not answers or is_worse or bool(finder.keys.get("chosen")))
         picked = picked or (chosen[0] if prefers else next(iter(answers), None))
         if picked is None:
+            finder.note_empty("completion")
             return RawConversation(history, [BareTurn("assistant", "")], self._rejected(), is_context)
         is_chosen = picked in chosen
         answer = self._answer(picked)
@@ -337,7 +343,7 @@ class TurnFinder:
         if not rejected:
             return []
         self._finder.ignore(rejected[0], "rejected_column")
-        return self._turns_in(rejected[0], "assistant", set())
+        return self._turns_in(rejected[0], "assistant")
 
     def _answer(self, found: ColumnValue) -> list[Any]:
         value = found.value
@@ -347,24 +353,28 @@ class TurnFinder:
                 f"its {found.column} holds two texts, which may be a chosen and a rejected answer. To train on the "
                 f"first, set +data.keys.completion={found.column}.0; on the list, +data.keys.completion={found.column}."
             )
-        return self._turns_in(found, "assistant", self._finder.notes)
+        return self._turns_in(found, "assistant", True)
 
-    def _turns_in(self, found: ColumnValue, role: str, notes: set[str]) -> list[Any]:
-        """The messages that a column holds, or else its value as one turn of `role`."""
+    def _turns_in(self, found: ColumnValue, role: str, is_used: bool = False, slot: str = "prompt") -> list[Any]:
+        """The messages that a column holds, or else its value as one turn of `role`. `slot` is that of a user's."""
         value, turns = self._finder.structured(found.value), self._turns
-        if turns.has_role(value) and turns.role_of(value) and len(value) > 1:
+        if (turns.has_role(value) and turns.role_of(value) and len(value) > 1) or turns.is_item(value):
             return [value]
         if isinstance(value, list | tuple) and (value or not isinstance(found.value, str)):
             # Beside messages may stand the bare calls and reasoning of OpenAI's Responses.
             is_turns = all(
-                turns.has_role(each) or (part_kind(each, typed=True) and turns.role_of(each)) for each in value
+                turns.has_role(each) or turns.is_item(each) or (part_kind(each, typed=True) and turns.role_of(each))
+                for each in value
             )
             if is_turns:
                 return list(value)
             if all(part_kind(each, typed=True) or (part_kind(each) and len(each) == 1) for each in value):
                 return [BareTurn(role, value)]
-        if isinstance(found.value, list | tuple | Mapping):
-            notes.add(note("as_json", f"the column {found.column}"))
+        if is_used and isinstance(found.value, list | tuple | Mapping):
+            if role == "assistant":
+                slot = next((each for each in ("chosen", "rejected") if found.name in USUAL_KEYS[each]), "completion")
+            is_named = found.name in self._finder.keys.values()
+            turns.check_json(value, f"its {found.column}", f"{slot}={found.column}", role == "assistant", is_named)
         text = as_text(found.value, f"its {found.column}")
         if found.name in ("chosen", "rejected") and (start := _SPEAKER.match(text)) and start[1] == "Human":
             pieces = _SPEAKER.split(text)[1:]
@@ -375,7 +385,7 @@ class TurnFinder:
 
     def _have_same_content(self, first: Sequence[Any], second: Sequence[Any]) -> bool:
         def contents(turns: Sequence[Any]) -> list[Any]:
-            read = MessageBuilder(self._finder.keys, self._turns.roles, set())
+            read = type(self._turns)(self._finder.keys, self._turns.roles, set())
             for turn in turns:
                 read.add(turn)
             return [(message["content"], message.get("tool_calls")) for message in read.messages[-1:]]
@@ -385,7 +395,7 @@ class TurnFinder:
     def _from_prompt(self) -> RawConversation:
         finder, keys = self._finder, self._finder.keys
         chosen = self._answer_columns()[1]
-        stands_alone = bool(chosen) and len(self._turns_in(chosen[0], "assistant", set())) > 1
+        stands_alone = bool(chosen) and len(self._turns_in(chosen[0], "assistant")) > 1
         if not stands_alone and not (finder.has("prompt") and (finder.has("completion") or finder.has("chosen"))):
             hint = " For plain text, use data=text." * (find_column(finder.record, "text") is not None)
             raise RecordError(
@@ -404,7 +414,8 @@ class TurnFinder:
         is_bare_turn = len(asked) == 1 and isinstance(asked[0], BareTurn)
         raw = self._with_answer([*history, *asked], not is_bare_turn)
         if is_bare_turn and not asked[0].content and not stands_alone:
-            finder.note_no_prompt()
+            finder.notes.add(note("no_prompt"))
+            finder.note_empty("prompt")
         is_named = bool(keys.get("prompt")) or (
             find_column(finder.record, "prompt") is not None and (not prompts or prompts[0].name in ("prompt", "input"))
         )
@@ -420,7 +431,7 @@ class TurnFinder:
         joined = [each for each in prompts[1:] if prompts[0].name == "instruction" and each.name in QUESTIONS][:1]
         asked: list[Any] = [BareTurn("user", "")]
         if prompts:
-            asked = self._turns_in(prompts[0], "user", finder.notes)
+            asked = self._turns_in(prompts[0], "user", True)
             is_bare_turn = len(asked) == 1 and isinstance(asked[0], BareTurn)
             finder.take("prompt", prompts[0], [each for each in prompts if each.name != "input" and each not in joined])
             if not is_bare_turn:
@@ -428,7 +439,7 @@ class TurnFinder:
         inputs = [each for each in finder.all("input") if each.column not in answer_columns]
         contents = [asked[0].content]
         for slot, found in [*(("input", each) for each in inputs[:1]), *(("prompt", each) for each in joined)]:
-            (turn, *_) = self._turns_in(found, "user", finder.notes) or [None]
+            (turn, *_) = self._turns_in(found, "user", True, slot) or [None]
             if not isinstance(turn, BareTurn):
                 continue
             finder.take(slot, found, inputs if slot == "input" else None)

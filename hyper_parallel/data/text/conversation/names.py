@@ -1,4 +1,6 @@
-"""The names that vendors and frameworks give to columns, roles and parts. Most new formats only add to these."""
+"""The names that vendors and frameworks give to columns, roles and parts."""
+
+import re
 
 from hyper_parallel.data.constants import MODALITY, ROLE_SUPPORTED
 
@@ -25,7 +27,11 @@ USUAL_KEYS = {
     "template_options": ("chat_template_kwargs",),
     "role": ("role", "from", "speaker", "author"),
     "content": ("content", "value", "text", "parts", "message", "refusal"),
+    # A message's flag of a private name: one that is true where it is trained on, and one that is true where it is not.
+    "train": (),
+    "masked": (),
 }
+MEDIA_KEYS = tuple(f"{modality}s" for modality in sorted(MODALITY))
 # Common words, which are taken for messages only in a record that has no prompt and completion.
 LOOSE_MESSAGES = ("contents", "dialog", "dialogue", "turns", "chat")
 # An instruction says what to do with these, so the prompt holds both.
@@ -68,6 +74,27 @@ LOSS_FLAGS = {
     **dict.fromkeys(("loss_weight", "loss_scale", "step_loss_mask"), False),
     "masked": True,
 }
+# Any other flag says what it means only if its name is one of these words, between words that change nothing.
+FLAG_WORDS = ("train", "trained", "training", "trainable", "loss", "learn", "supervise", "supervised")
+FLAG_NEGATIONS = ("no", "not", "non", "dont", "skip", "ignore", "exclude", "disable", "without")
+FLAG_FILLERS = (
+    *("do", "is", "has", "should", "use", "used", "compute", "calculate", "calc", "apply", "enable", "include", "with"),
+    *("on", "in", "for", "from", "this", "turn", "message", "step", "need", "needs", "require", "requires", "to"),
+)
+# A key of a message whose name holds one of these may well decide its loss.
+FLAG_NAME = re.compile(r"(?i)(?<![a-z])(train|loss|mask|weight|learn|supervis|label|target|ignore|skip|exclude|keep)")
+# These flags are known to say something else.
+OTHER_FLAGS = ("toxic", "redacted", "end_turn", "partial", "is_error", "example", "is_final", "synthetic", "deleted")
+# A key that says something about a turn, and so does not hold its text.
+ABOUT_A_TURN = re.compile(
+    r"(?i)(.*_)?(id|name|type|kind|role|agent|model|provider|api|reason|status|phase|time|date|timestamp|at|lang"
+    r"|language|channel|recipient|signature|version|country|state|ip|hash|source|object|tier|fingerprint)"
+    r"|.*(?-i:Id|Name|Reason|Signature)"
+)
+# An object with one of these keys holds an answer, or several, and is not itself the answer.
+HOLDERS = ("messages", "conversations", "choices", "candidates", "completions", "responses", "replies", "tool_calls")
+ANSWER_KEYS = ("text", "content", "value", "response", "completion", "output", "generation", "parts")
+MERITS = ("score", "rank", "rating", "reward", "preferenceLabel")
 CALLS_KEYS = ("tool_calls", "function_call", "toolCalls")
 # Calls and schemas that a message holds as text, for a template that prints them as they are.
 WRITTEN_CALLS, WRITTEN_TOOLS = "function_calls", ("functions", "tools")
@@ -105,7 +132,8 @@ PART_KINDS = {
 # Where a vendor's part keeps its medium, and what data=omni calls that.
 MEDIA_SOURCES = {
     **dict.fromkeys(("source.data", "source.bytes", "data"), "base64"),
-    **dict.fromkeys(("source.url", "source.s3Location.uri", "fileUri", "file_uri", "value"), "url"),
+    **dict.fromkeys(("source.url", "source.s3Location.uri", "fileUri", "file_uri", "value", "content"), "url"),
+    "source.path": "path",
 }
 
 TOOL_GROUPS = ("functionDeclarations", "function_declarations", "toolSpec")

@@ -3,7 +3,7 @@
 import ast
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from hyper_parallel.data.constants import MODALITY
 from hyper_parallel.data.errors import RecordError
@@ -18,20 +18,30 @@ from hyper_parallel.data.online.record_values import (
     structure_of,
 )
 from hyper_parallel.data.record_warnings import note
+from hyper_parallel.data.text.conversation.form import Call, Content, Function, Part
 from hyper_parallel.data.text.conversation.names import (
+    ANSWER_KEYS,
     BOOKKEEPING,
     CALL_ARGUMENTS,
     CALL_IDS,
     CALL_NAMES,
+    HOLDERS,
     MEDIA_SOURCES,
+    MERITS,
     PART_KINDS,
     RESULT_BODIES,
+    ROLES,
     TEXT_BODIES,
     TOOL_GROUPS,
     TOOL_SCHEMAS,
 )
 
-Content = str | list[dict[str, Any]]
+# What a vendor's part says of how its medium is stored.
+_STORAGE = ("mimeType", "mime_type", "media_type", "format", "source_type")
+_BESIDE_AN_ANSWER = (
+    *("id", "model", "usage", "finish_reason", "stop_reason", "answer_start", "aliases", "normalized_aliases"),
+    *("normalized_value", "reasoning", "reasoning_content", "thinking", *MERITS),
+)
 
 
 def part_kind(part: Any, typed: bool = False) -> str | None:
@@ -53,17 +63,52 @@ def holds_parts(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(map(is_part, value))
 
 
+def _is_candidate(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(first_key(value, keys) for keys in (MERITS, (*ANSWER_KEYS, "answer")))
+
+
+def held_turns(value: Any, depth: int = 3) -> str | None:
+    """What a list or an object holds that must not become text: messages, items or candidates; or else None."""
+    if isinstance(value, Mapping):
+        if str(value.get("role") or value.get("from")).lower() in ROLES and len(value) > 1:
+            return "messages"
+        if part_kind(value, typed=True) in ("call", "result", "reasoning") or first_key(value, CALL_IDS[:-1]):
+            return "calls or results"
+        if any(isinstance(dig(value.get(key), "0"), Mapping) and key != "choices" for key in HOLDERS if key in value):
+            return "messages or candidates"
+    elif not isinstance(value, list | tuple):
+        return None
+    elif len(value) > 1 and all(map(_is_candidate, value)):
+        return "candidates"
+    inner = value.values() if isinstance(value, Mapping) else value
+    return next(filter(None, (held_turns(each, depth - 1) for each in inner)), None) if depth else None
+
+
+def is_structured_answer(value: Any) -> bool:
+    """Whether a list or an object plainly is the answer. Texts in a list may be alternatives, and `text` may be it."""
+    if isinstance(value, Mapping):
+        return not first_key(value, ANSWER_KEYS) or not value.keys() <= {*ANSWER_KEYS, *_BESIDE_AN_ANSWER}
+    return not any(
+        isinstance(each, str) or (isinstance(each, Mapping) and not is_structured_answer(each)) for each in value
+    )
+
+
 class ContentParts:
     """Splits a message's content into text and media, reasoning, calls, tools, and results as tool messages."""
 
     def __init__(self, content: Any, notes: set[str]) -> None:
         self._notes = notes
-        self._shown: list[dict[str, Any]] = []
+        self._shown: list[Part] = []
         self._text = ""
         self.reasoning: list[str] = []
-        self.calls: list[dict[str, Any]] = []
+        self.calls: list[Call] = []
         self.results: list[dict[str, Any]] = []
         self.tools: list[dict[str, Any]] = []
+        # An object that is no part, and so has become its JSON.
+        self.json: Mapping[str, Any] | None = None
+        if isinstance(content, str):
+            self._text = content
+            return
         if isinstance(content, Mapping):
             if isinstance(content.get("parts"), list):
                 content = content["parts"]
@@ -75,7 +120,7 @@ class ContentParts:
         else:
             self._text = as_text(content, "has a content that")
             if isinstance(content, Mapping):
-                notes.add(note("as_json", "a message's content"))
+                self.json = content
 
     @property
     def content(self) -> Content:
@@ -114,7 +159,7 @@ class ContentParts:
         elif kind == "hidden":
             self._notes.add(note("part", name))
         else:
-            self._shown.append(_medium(kind, part, inner))
+            self._shown.append(_medium(kind, name, part))
 
     def _body(self, part: Mapping[str, Any], kind: str) -> str:
         key = next((key for key in TEXT_BODIES if not is_blank(part.get(key))), None) or first_key(part, TEXT_BODIES)
@@ -148,18 +193,23 @@ def reasoning_text(value: Any, notes: set[str]) -> str:
     return "\n\n".join([*parts.reasoning, *(part["text"] for part in parts.content if isinstance(part, dict))])
 
 
-def _medium(kind: str, part: dict[str, Any], inner: Mapping[str, Any]) -> dict[str, Any]:
+def _medium(kind: str, name: str, part: Part) -> Part:
+    """A medium's part under the usual keys. `name` is its type as the record spells it. Its options stay."""
+    inner = part[name] if isinstance(part.get(name), Mapping) else part
     if kind == "file":
         mime = str(inner.get("mimeType") or inner.get("mime_type"))
         if (kind := mime.partition("/")[0]) not in MODALITY:
             raise RecordError(f"has a file of type {mime!r:.60}; use text, image, video or audio.")
     for path, key in MEDIA_SOURCES.items():
-        if isinstance(source := dig(inner, path), str | bytes):
-            return {"type": kind, "bytes" if isinstance(source, bytes) else key: source}
+        if isinstance(source := dig(inner, path), str | bytes) or (path == "content" and isinstance(source, list)):
+            used = (name, path.partition(".")[0], *_STORAGE)
+            options = {each: value for each, value in (part | dict(inner)).items() if each not in used}
+            key = "bytes" if isinstance(source, bytes) else kind if isinstance(source, list) else key
+            return {each: value for each, value in options.items() if value is not None} | {"type": kind, key: source}
     part = part | {"type": kind}
-    if (link := part.pop(f"{kind}_url", None)) is not None:
-        part["url"] = link.get("url") if isinstance(link, Mapping) else link
-    return part
+    if isinstance(link := part.pop(f"{kind}_url", None), Mapping):
+        return {key: value for key, value in link.items() if value is not None} | part
+    return part if link is None else part | {"url": link}
 
 
 def unused_keys(kind: str, owner: Mapping[str, Any], used: Iterable[str | None]) -> list[str]:
@@ -168,12 +218,19 @@ def unused_keys(kind: str, owner: Mapping[str, Any], used: Iterable[str | None])
     return [note(kind, key) for key in left if key not in BOOKKEEPING and not is_blank(owner[key])]
 
 
-def read_calls(calls: Any, notes: set[str]) -> list[dict[str, Any]]:
+def read_calls(calls: Any, notes: set[str]) -> list[Call]:
     calls = from_json(calls, "has a tool call that")
     return [_read_call(call, notes) for call in (calls if isinstance(calls, list | tuple) else [calls]) if calls]
 
 
-def _read_call(call: Any, notes: set[str]) -> dict[str, Any]:
+def _read_call(call: Any, notes: set[str]) -> Call:
+    """One call, whose arguments may still be JSON."""
+    if type(call) is dict and len(call) == 3 and call.get("type") == "function" and type(call.get("id")) is str:
+        function = call.get("function")
+        is_usual = type(function) is dict and len(function) == 2 and type(function.get("arguments")) in (str, dict)
+        if is_usual and function["arguments"] and type(name := function.get("name")) is str and name.strip():
+            own: Function = {"name": name, "arguments": function["arguments"]}
+            return {"id": call["id"], "type": "function", "function": own}
     if not isinstance(call := structure_of(call), Mapping):
         raise RecordError("has a tool call with no function name.")
     fields = dict(call)
@@ -188,11 +245,11 @@ def _read_call(call: Any, notes: set[str]) -> dict[str, Any]:
         raise RecordError("has a tool call whose arguments are neither an object nor a JSON string.")
     notes.update(unused_keys("call_key", fields, (name_key, arguments_key, "function", *CALL_IDS)))
     # Where a call has both, its result names the call_id.
-    identity = {"id": call.get("call_id") or call[id_key]} if id_key else {}
-    return identity | {"type": "function", "function": {"name": fields[name_key], "arguments": arguments}}
+    read: Call = {"type": "function", "function": {"name": fields[name_key], "arguments": cast(Any, arguments)}}
+    return {"id": call.get("call_id") or call[id_key], **read} if id_key else read
 
 
-def parse_written_calls(text: str) -> list[dict[str, Any]] | None:
+def parse_written_calls(text: str) -> list[Call] | None:
     """Parse tool calls from JSON, or from lines such as `tide(port="Leith")`. Any other text gives None."""
     try:
         if not isinstance(calls := structure_of(text), str):

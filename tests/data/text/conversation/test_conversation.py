@@ -51,7 +51,8 @@ def test_an_instruction_takes_its_input_history_and_system_prompt():
 def test_sharegpt_calls_and_bare_tools_take_the_form_that_templates_read():
     turns = [{"from": "function_call", "value": json.dumps(CALL["function"])}, {"from": "observation", "value": "1"}]
     conversation = read_conversation({"conversations": turns, "tools": '[{"name": "f"}]'})
-    assert conversation.messages == [A | {"content": "", "tool_calls": [CALL]}, {"role": "tool", "content": "1"}]
+    result = {"role": "tool", "content": "1", "name": "f"}
+    assert conversation.messages == [A | {"content": "", "tool_calls": [CALL]}, result]
     assert conversation.tools == [{"type": "function", "function": {"name": "f"}}]
 
 

@@ -14,7 +14,7 @@ from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.online.record_values import check_record, list_columns, structure_of
 from hyper_parallel.data.record_warnings import lost_data
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
-from hyper_parallel.data.text.chat_template import TEMPLATE_DATE, ChatTemplate, _with_date
+from hyper_parallel.data.text.chat_template import TEMPLATE_DATE, ChatTemplate, with_date
 from hyper_parallel.data.text.conversation import read_conversation
 from hyper_parallel.data.text.tokenised import is_tokenised, masked_samples, read_tokenised
 from hyper_parallel.data.vocabulary import is_processor
@@ -59,7 +59,7 @@ class SftTransform:
         sources = training_template or (self.template.source if self.template else {})
         day = datetime.date.fromisoformat(TEMPLATE_DATE)
         self._sources = {
-            name: _with_date(source, day)
+            name: with_date(source, day)
             for name, source in (sources if isinstance(sources, Mapping) else {"default": sources}).items()
         }
 

@@ -39,7 +39,7 @@ def export_model(model: Any, run: Path, args: Any, dataset: Dataset, weights: An
         with _replacing(run / name) as partial:
             yield partial
             if processor is not None:
-                _save_processor(processor, partial)
+                _save_processor(processor, getattr(layout_of(dataset).processor, "grids", None), partial)
             elif tokenizer is not None:
                 tokenizer.save_pretrained(partial)
 
@@ -109,15 +109,13 @@ def _assets(model: Any, args: Any, dataset: Dataset) -> tuple[Any, Any]:
         return tokenizer, None
 
 
-def _save_processor(processor: Any, folder: Path) -> None:
-    """Save the processor. Its video processor was never loaded, so those settings are copied from the original."""
-    from hyper_parallel.data.omni.loading import read_config
+def _save_processor(processor: Any, grids: Any, folder: Path) -> None:
+    """Its video processor was never loaded, so its settings are the original's, as `grids` changed them."""
+    from hyper_parallel.data.omni.loading import video_config
 
     processor.save_pretrained(folder)
-    name, file = processor.tokenizer.name_or_path, "video_preprocessor_config.json"
-    video = read_config(name, "processor_config.json").get("video_processor") or read_config(name, file)
-    if video := video or read_config(name, "preprocessor_config.json"):
-        (folder / file).write_text(json.dumps(video, indent=2), encoding="utf-8")
+    if video := video_config(processor) | (grids.options if grids else {}):
+        (folder / "video_preprocessor_config.json").write_text(json.dumps(video, indent=2), encoding="utf-8")
 
 
 def template_to_export(args: Any, dataset: Dataset) -> Any:

@@ -162,7 +162,8 @@ class LoaderParts:
         """The planner with the built-in loop's defaults for this data. A run that is resumed keeps its `state`'s."""
         planner, chosen = self.planner, dict[str, Any]()
         saved = None if state is None else settings_of(read_values(state))
-        if dataset.has_pairs and self.shares_pairs and (saved is None or "packing.share_prefixes" in saved):
+        are_text_pairs = dataset.has_pairs and dataset.media_layout is None
+        if are_text_pairs and self.shares_pairs and (saved is None or "packing.share_prefixes" in saved):
             chosen["share_prefixes"] = True
         if not self._has_seq_len:
             batch_size = self.cfg.dataloader.global_batch_size

@@ -75,6 +75,7 @@ class VideoGrids:
     A step is the frames that share a patch. Qwen2-VL counts a video's steps, Qwen2.5-VL spaces their positions by
     seconds, and Qwen3-VL writes the time before each.
 
+    options: those of `data.processor_options` that its video processor would take.
     frames: an image processor with the video processor's settings.
     tokens_per_second: Qwen2.5-VL's positions a second. It is the model's setting, and None if that is unknown.
     """
@@ -85,6 +86,7 @@ class VideoGrids:
         given = {key: value for key, value in {**saved, **options}.items() if value is not None}
         if self.family == QWEN3:  # its video processor reads neither
             given = {key: value for key, value in given.items() if key not in ("min_pixels", "max_pixels")}
+        self.options = {key: given[key] for key in options if key in given and key != "tokens_per_second"}
         settings = _VIDEO_DEFAULTS[self.family] | given
         own = {key: value for key, value in images.to_dict().items() if key not in ("min_pixels", "max_pixels")}
         settings |= {"size": dict(settings["size"])} if "size" in settings else {}

@@ -95,6 +95,11 @@ class WithFields:
             if all(sample.get(name) is not None for sample in samples):
                 values = [_numbers(name, sample[name]) for sample in samples]
             else:
+                if self.has_pairs and len(samples) > 1 and name.startswith("ref_"):
+                    raise RecordError(
+                        f"it gives {len(samples)} pairs, and fields.{name} is the reference's value for only one. "
+                        "Write a record for each pair, or unset that field."
+                    )
                 given = _numbers(name, _column(record, name))
                 is_whole = kind == "sample" or not given.ndim
                 values = [given] * len(samples) if is_whole else self._divide(name, given, record, samples)

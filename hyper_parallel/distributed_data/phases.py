@@ -226,7 +226,7 @@ def _hides_the_past(last: Change, change: Change) -> bool:
     before, after = last.settings, change.settings
     return (last.step == change.step and last.restart is not None and not last.is_call) or any(
         getattr(before, name).get(key) != getattr(after, name).get(key)
-        for name in ("shards", "excluded", "rules")
+        for name in ("shards", "excluded")
         for key in before.shards
         if key in after.shards or not change.is_call
     )

@@ -5,21 +5,21 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import DataError
-from hyper_parallel.data.hashing import derive_seed
+from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.mixture.fim import expected_markers
-from hyper_parallel.data.mixture.position import PhaseSettings
+from hyper_parallel.data.mixture.position import EVERY_RECORD, PhaseSettings, SelectionRule
+from hyper_parallel.data.mixture.readers import SizedReader, SourceReader
 from hyper_parallel.data.mixture.sources import EACH_ONCE
+from hyper_parallel.data.mixture.stream_reader import StreamReader
 from hyper_parallel.data.mixture.weights import shares_at
-from hyper_parallel.data.online.stream import StreamDataset
-from hyper_parallel.data.permutation import permute
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, LoadJob
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.run_order import RunOrder
@@ -49,25 +49,26 @@ class SourceSize(NamedTuple):
     fim_rate: float = 0.0
 
     @classmethod
-    def of(cls, reader: DatasetReader, slot: int) -> "SourceSize":
-        source: Any = reader.source(slot)
-        if isinstance(source, StreamDataset):
-            items, total, is_rough = source.first_records
-            records = None if is_rough else total
+    def of(cls, loading: DatasetReader, reader: SourceReader, rule: SelectionRule) -> "SourceSize":
+        """Of what a rule chooses, with every copy."""
+        source, records = reader.dataset, reader.estimate_records(rule)
+        fim_rate, is_known = source.fim.rate if source.fim else 0.0, True
+        if isinstance(reader, StreamReader):
+            items, _, is_rough = source.first_records
+            chosen = np.repeat(np.arange(len(items)), reader.first_copies(rule))
+            items = [items[at] for at in chosen[spread(len(chosen), _READ)]] or items
+            is_known = not is_rough and len(chosen) > 0
         else:
-            is_cheap = isinstance(source, MeasuredDataset) and not source.counts_by_reading
-            most = _MEASURED if is_cheap else _MEASURED_BY_READING if isinstance(source, MeasuredDataset) else _READ
-            indices = np.sort(permute(np.arange(min(most, len(source))), len(source), derive_seed("sizes")))
-            if isinstance(source, MeasuredDataset):
-                return cls(
-                    source.metadata(indices),
-                    len(indices),
-                    len(source),
-                    source.count_tokens() if len(indices) < len(source) else None,
-                )
-            items, records = indices.tolist(), len(source)
-        table = reader.load(LoadJob(slot, items)).table
-        return cls(table.metadata(np.arange(len(table))), len(items), records)
+            assert isinstance(reader, SizedReader)
+            most = _READ if not reader.is_measured else _MEASURED_BY_READING if source.counts_by_reading else _MEASURED
+            indices = reader.sample(rule, most)
+            if reader.is_measured:
+                count = source.count_tokens if rule == EVERY_RECORD else lambda: reader.selection(rule).tokens
+                tokens = count() if len(indices) < records else None
+                return cls(source.metadata(indices), len(indices), records, tokens, fim_rate)
+            items = indices.tolist()
+        table = loading.load(LoadJob(reader.slot, items)).table
+        return cls(table.metadata(np.arange(len(table))), len(items), records if is_known else None, None, fim_rate)
 
     def tokens_per_record(self, planner: Planner) -> float:
         """The mean tokens that the planner keeps of a record."""
@@ -170,39 +171,58 @@ class RunEstimator:
         self.loader, self.budget, self.cursor = loader, budget, loader.cursor
         self.order: RunOrder = loader.schedule.order
         self.mixture = self.order.mixture
-        readers = list(map(self.mixture.readers.get, self.mixture.keys))
-        self.sizes = [each and SourceSize.of(loader.reader, each.slot) for each in readers]
-        for reader in (each for each in readers if each and each.dataset.fim):
-            self.sizes[reader.slot] = self.sizes[reader.slot]._replace(fim_rate=reader.dataset.fim.rate)  # type: ignore[union-attr]
+        self._readers = self.mixture.readers
+        readers = map(self._readers.get, self.mixture.keys)
         self.caps = np.array([(each and each.max_passes) or math.inf for each in readers])
-        self._measures: dict[int, np.ndarray] = {}
+        self._size_of = cache(lambda key, rule: SourceSize.of(loader.reader, self._readers[key], rule))
+        self._measure_source = cache(self._find_measures)
 
-    def _measure(self, seq_len: int) -> np.ndarray:
+    def _find_measures(self, key: str, rule: SelectionRule, seq_len: int) -> tuple[float, float]:
+        if key not in self._readers:
+            return math.nan, 1
+        size, planner = self._size_of(key, rule), self.order.planner_for(seq_len)
+        return size.tokens_per_pass(planner) or math.nan, size.tokens_per_record(planner) or 1
+
+    def _measure(self, settings: PhaseSettings) -> np.ndarray:
         """For each source: tokens per pass (nan if unknown), and mean tokens per record, as [2, sources]."""
-        if seq_len not in self._measures:
-            planner = self.order.planner_for(seq_len)
-            sizes = [
-                (each.tokens_per_pass(planner) or None, each.tokens_per_record(planner) or 1) if each else (None, 1)
-                for each in self.sizes
-            ]
-            self._measures[seq_len] = np.array(sizes, float).T
-        return self._measures[seq_len]
+        rules = ((key, settings.rules.get(key, EVERY_RECORD)) for key in self.mixture.keys)
+        return np.array([self._measure_source(key, rule, settings.seq_len) for key, rule in rules], float).T
+
+    def _share_of_pass(self, key: str, done: int, settings: PhaseSettings) -> float:
+        """How far a source whose rule has changed is beyond `done` passes, as if each rule narrowed the widest."""
+        parts = [part[key] for part in self.cursor.undelivered().parts if key in part and part[key].pass_number == done]
+        groups = [each.group for part in parts for each in part.unread]
+        rules = {each.rule for group in groups for each in (group, *group.earlier)}
+        rules.add(settings.rules.get(key, EVERY_RECORD))
+        size = np.max([self._measure_source(key, rule, settings.seq_len)[0] for rule in rules])
+        return np.minimum(sum(part.tokens - (part.pass_start or 0) for part in parts) / size, 1)
 
     def _begin(self) -> RunEstimate:
         cursor, order = self.cursor, self.order
         tokens = np.array([cursor.tokens.get(key, 0) for key in self.mixture.keys], float)
-        passes = tokens / self._measure(order.settings_at(cursor).seq_len)[0]
+        settings = order.settings_at(cursor)
+        passes = tokens / self._measure(settings)[0]
         for key, (done, scale) in order.passes_at(cursor).items():
             slot = self.mixture.keys.index(key)
             passes[slot] = np.clip(passes[slot] * scale, done, done + 1)
+            if any(change.settings.rules.get(key) != settings.rules.get(key) for change in cursor.history):
+                passes[slot] = done + self._share_of_pass(key, done, settings)
         passes[tokens == 0] = 0
         other = cursor.total - int(tokens.sum())
         run = RunEstimate(
             self.mixture.names, cursor.step, cursor.epoch, other, tokens, passes, *np.full((2, len(tokens)), np.nan)
         )
         run.curve.append((cursor.step, tokens.copy()))
-        run.limit_names = order.settings_at(cursor).limit_names
+        run.limit_names = settings.limit_names
         return run
+
+    def _enter(self, run: RunEstimate, before: PhaseSettings, settings: PhaseSettings) -> PhaseSettings:
+        """Returns `settings`. Where they choose more of a source, what it has given is a smaller share of its pass."""
+        if before.rules != settings.rules:
+            old, new = (self._measure(settings._replace(rules=each.rules))[0] for each in (before, settings))
+            was_used = np.isin(self.mixture.keys, list(before.weights.keys() & settings.weights.keys()))
+            run.passes = run.passes - np.where(was_used & (new > old), (run.passes + _NEAR) % 1 * (1 - old / new), 0)
+        return settings
 
     def can_count(self, estimate: RunEstimate) -> bool:
         most = _COUNTED_BY_READING if self.loader.schedule.exchanges else COUNTED_SAMPLES
@@ -212,7 +232,7 @@ class RunEstimator:
         """The exact figures, from planning every window."""
         run, budget, order, cursor = self._begin(), self.budget, self.order, self.cursor
         run.is_exact, latest = True, np.full(len(run.names), np.nan)
-        blocks = Simulator(self.loader).blocks(cursor)
+        blocks, settings = Simulator(self.loader).blocks(cursor), order.settings_at(cursor)
         while cursor.total < budget.tokens and cursor.step < budget.steps and cursor.epoch < budget.epochs:
             if order.has_run_out(cursor):
                 run.is_short = True
@@ -222,7 +242,8 @@ class RunEstimator:
             steps = int(
                 min(counts.sum(axis=1).searchsorted(budget.tokens - cursor.total), block.steps, budget.steps - first)
             )
-            passes = run.passes + np.where(counts > 0, counts / self._measure(block.seq_len)[0], 0)[: steps + 1]
+            settings = self._enter(run, settings, order.settings_at(block.start))
+            passes = run.passes + np.where(counts > 0, counts / self._measure(settings)[0], 0)[: steps + 1]
             ends_first = (run.passes < 1 - _NEAR) & (passes[-1] >= 1 - _NEAR)
             run.repeats_at[ends_first] = first + (passes >= 1 - _NEAR).argmax(axis=0)[ends_first]
             latest = np.where(counts[steps] > 0, first + (counts >= counts[steps]).argmax(axis=0), latest)
@@ -247,7 +268,7 @@ class RunEstimator:
         sampled: dict[str, tuple[float, SampleLengths]] = {}
 
         def kind_at(tokens: int) -> str:
-            return repr((phases.at(tokens).seq_len, phases.at(tokens).weights))
+            return repr((phases.at(tokens).seq_len, phases.at(tokens).weights, phases.at(tokens).rules))
 
         for tokens in phases.starts:
             if kind_at(tokens) not in sampled and len(sampled) < _SAMPLED_PHASES:
@@ -266,14 +287,16 @@ class RunEstimator:
     def estimate(self, fill: Callable[[int], float] | None = None) -> RunEstimate:
         """As if the sources flowed evenly. `fill` says how full rows are after so many tokens; else that is guessed."""
         run, budget, order = self._begin(), self.budget, self.order
-        goals = self._epoch_goals(run, order.settings_at(self.cursor), is_fresh=not self.cursor.epoch_step)
+        settings = order.settings_at(self.cursor)
+        goals = self._epoch_goals(run, settings, is_fresh=not self.cursor.epoch_step)
         while run.total < budget.tokens - 0.5 and max(run.step - budget.steps, run.epoch - budget.epochs) < -_NEAR:
             total = round(run.total)
-            settings, until = order.settings_at(self.cursor, total), min(self._next_turn(total), budget.tokens)
+            settings = self._enter(run, settings, order.settings_at(self.cursor, total))
+            until = min(self._next_turn(total), budget.tokens)
             strategy = self.mixture.stopping_strategy(settings)
             going = set(compress(self.mixture.keys, ~self._is_out(run, settings)))
             by_key = shares_at(settings, total if until == math.inf else int(total + until) // 2, going)
-            sizes, lengths = self._measure(settings.seq_len)
+            sizes, lengths = self._measure(settings)
             weights = np.array([by_key.get(key, 0.0) for key in self.mixture.keys])
             weights *= 1 if self.mixture.counts_tokens(settings) else lengths
             if not weights.any():
@@ -334,7 +357,7 @@ class RunEstimator:
         fill: float,
     ) -> None:
         """Go on by `most` tokens, or until the budget ends or a source reaches its goal in passes."""
-        sizes, lengths = self._measure(settings.seq_len)
+        sizes, lengths = self._measure(settings)
         step_tokens = settings.global_batch_size * settings.seq_len * fill
         rates = np.where(shares > 0, shares / sizes, 0)
         known = rates[rates > 0]

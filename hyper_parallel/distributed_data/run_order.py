@@ -377,7 +377,7 @@ class RunOrder:
         if cursor.micro_batch:
             check_layout(saved.layout or {}, self._layout(cursor, mixture))
         self.check_grouping(cursor)
-        mixture.check_rules(cursor.window, self._settings_under(cursor.reweighing, cursor.total, mixture))
+        mixture.check_rules(cursor.undelivered(), self._settings_under(cursor.reweighing, cursor.total, mixture))
         current = self.fixed_settings(mixture)
         before, policy = ({name: own.get(name) for name in POLICY_SETTINGS} for own in (saved.settings, current))
         if before != policy:

@@ -12,7 +12,8 @@ from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, DataError, check_integer
 from hyper_parallel.data.hashing import derive_seed, spread
 from hyper_parallel.data.mixture.pool import PoolCache, changed_lengths
-from hyper_parallel.data.mixture.position import PhaseSettings, Position
+from hyper_parallel.data.mixture.position import EVERY_RECORD, PhaseSettings, Position
+from hyper_parallel.data.mixture.readers import SizedReader
 from hyper_parallel.data.mixture.sources import EACH_ONCE
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.windows import ReadingGroup
@@ -83,9 +84,16 @@ class Schedule:
         for reader in self.order.mixture.readers.values() if planner.strategy == "concat" else ():
             if reader.is_measured:
                 planner.check_concat(reader.dataset.metadata(spread(len(reader.dataset), _CHECKED_SAMPLES)))
-        self.truncation = None if planner.keep_all else TruncationReports(dataset, planner)
+        self.truncation = None if planner.keep_all else TruncationReports(dataset, planner, self._chosen)
         self._evens_out = bool(dataset.source_names) and not (self.is_sharded or planner.keep_all)
-        self._checked: set[tuple[Planner, tuple[str, ...]]] = set()
+        self._checked: set[tuple[Planner, tuple[Any, ...]]] = set()
+
+    def _chosen(self, name: str | None, count: int) -> np.ndarray | None:
+        """A sample of the indices that a source's first rule chooses, or None if it has none."""
+        key = self.order.mixture.keys[0 if name is None else self.order.mixture.names.index(name)]
+        reader, phases = self.order.mixture.readers[key], self.order.phase_schedule.settings
+        rule = next((each.rules.get(key) for each in phases if key in each.weights), None)
+        return reader.sample(rule, count) if rule and isinstance(reader, SizedReader) else None
 
     @property
     def planner(self) -> Planner:
@@ -97,11 +105,13 @@ class Schedule:
         phases, mixture = self.order.phase_schedule, self.order.mixture
         coming = [each for start, each in zip(phases.starts, phases.settings, strict=True) if start > cursor.total]
         for settings in (self.order.settings_at(cursor), *coming):
-            planner, keys = mixture.policy(settings.seq_len), tuple(settings.weights)
+            planner = mixture.policy(settings.seq_len)
+            rules = tuple((key, settings.rules.get(key, EVERY_RECORD)) for key in settings.weights)
             assert isinstance(planner, Planner)
-            if (planner, keys) not in self._checked:
-                check_lengths([reader for key, reader in mixture.readers.items() if key in keys], planner)
-                self._checked.add((planner, keys))
+            if (planner, rules) not in self._checked:
+                readers = mixture.readers
+                check_lengths({readers[key]: rule for key, rule in rules}, planner)
+                self._checked.add((planner, rules))
 
     @property
     def exchanges(self) -> bool:

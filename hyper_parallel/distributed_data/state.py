@@ -1,13 +1,20 @@
 """A loader's cursor, and the stored state that holds it."""
 
-import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import StateError
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.mixture.encoding import damaged_state, from_json, pack_json, to_json, unpack_json
+from hyper_parallel.data.mixture.encoding import (
+    damaged_state,
+    from_json,
+    pack_json,
+    read_json,
+    to_json,
+    unpack_json,
+    write_json,
+)
 from hyper_parallel.data.mixture.position import PhaseSettings, Position, SourceIdentity
 from hyper_parallel.distributed_data.phases import Change, History, Reweighing
 
@@ -121,7 +128,7 @@ class State(NamedTuple):
             "format": STATE_FORMAT,
             "version": STATE_VERSION,
             **{name: getattr(cursor, name) for name in _NUMBERS},
-            **{name: json.dumps(nested[name], sort_keys=name == "window", separators=(",", ":")) for name in _NESTED},
+            **{name: write_json(nested[name], sort_keys=name == "window") for name in _NESTED},
         }
 
     @classmethod
@@ -151,7 +158,7 @@ def read_values(saved: Any) -> dict[str, Any]:
 
 def _read_value(saved: Mapping[str, Any], name: str) -> Any:
     with suppress(KeyError, TypeError, ValueError):
-        value = json.loads(saved[name]) if name in _NESTED else saved[name]
+        value = read_json(saved[name]) if name in _NESTED else saved[name]
         if name in _NUMBERS and type(value) is int and value >= 0:
             return value
         if name in _NESTED and (isinstance(value, dict) or (value is None and name in ("grouping", "layout"))):

@@ -1,6 +1,6 @@
 """Long samples before the first step: the refusal of those that cannot be whole, and what a named policy loses."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.logger import global_rank, logger, printable
 from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.mixture.position import SelectionRule
 from hyper_parallel.data.mixture.readers import SourceReader
 from hyper_parallel.data.record_warnings import NOTABLE_SHARE
 from hyper_parallel.data.windows import Window, source_slots
@@ -42,16 +43,17 @@ def may_hold_chats(source: Dataset) -> bool:
     return bool(columns) if isinstance(source, MeasuredDataset) else any(each.any() for each in columns)
 
 
-def check_lengths(readers: Collection[SourceReader], planner: Planner) -> None:
-    """Refuse measured sources that hold a sample which the planner would refuse. Plain text costs no pass."""
+def check_lengths(rules: Mapping[SourceReader, SelectionRule], planner: Planner) -> None:
+    """Refuse measured sources whose rule chooses a sample which the planner would refuse. Plain text costs no pass."""
     if planner.oversized not in (None, "error") or (planner.limit == NO_LIMIT and planner.max_patches is None):
         return
     total = refused = longest = 0
-    for reader in (each for each in readers if each.is_measured and may_hold_chats(each.dataset)):
-        source = reader.dataset
-        total += len(source)
+    for reader in (each for each in rules if each.is_measured and may_hold_chats(each.dataset)):
+        source, rule = reader.dataset, rules[reader]
         for first in range(0, len(source), _CHECKED_AT_ONCE):
             indices = np.arange(first, min(first + _CHECKED_AT_ONCE, len(source)))
+            indices = indices[reader.selection(rule).copies(indices) > 0] if any(rule) else indices
+            total += len(indices)
             if reader.exclude:
                 indices = indices[~reader.excluded(reader.exclusion).hold(np.stack([0 * indices, indices], axis=1))]
             places, lengths = planner.find_refused(Window(indices, source.metadata(indices)), source)
@@ -147,9 +149,12 @@ class TruncationReports:
     """The reports of a dataset, by the name of each source. Rank 0 warns of any that is over 1%.
 
     A source that is measured only as it is read is judged by what was read to open it, and then by the first window.
+
+    chosen: for a source's name and a count, a sample of the indices that its `where` chooses, or None for all.
     """
 
-    def __init__(self, dataset: Dataset, planner: Any) -> None:
+    def __init__(self, dataset: Dataset, planner: Any, chosen: Callable[[str | None, int], np.ndarray | None]) -> None:
+        self._chosen = chosen
         self.found: dict[str | None, TruncationReport] = {}
         self._planner, self._unmeasured = planner, dict[int, str | None]()
         self._waiting: dict[str | None, MeasuredDataset] = {}
@@ -158,7 +163,7 @@ class TruncationReports:
             if isinstance(source, MeasuredDataset):
                 self._waiting[name] = source
                 continue
-            if isinstance(source, RecordDataset) and source.surveyed:
+            if isinstance(source, RecordDataset) and source.surveyed and not source.source_limits.where:
                 rows = np.arange(len(source.surveyed))
                 self._add(name, source.surveyed.metadata(rows), rows, source.surveyed.count_targets, False)
             if name not in self.found or not self.found[name].is_notable:
@@ -176,9 +181,11 @@ class TruncationReports:
 
     def _measure(self, name: str | None, source: MeasuredDataset) -> None:
         read = source.__getitem__ if source.has_groups and self._planner.takes_groups else None
-        indices = spread(len(source), _MEASURED_BY_READING if source.counts_by_reading or read else _MEASURED)
+        most = _MEASURED_BY_READING if source.counts_by_reading or read else _MEASURED
+        indices = spread(len(source), most) if (chosen := self._chosen(name, most)) is None else chosen
+        is_whole = len(indices) < most or len(indices) == len(source)
         counter = None if source.counts_by_reading else source.count_targets
-        self._add(name, source.metadata(indices), indices, counter, len(indices) == len(source), read)
+        self._add(name, source.metadata(indices), indices, counter, is_whole, read)
 
     @property
     def wants_window(self) -> bool:

@@ -18,7 +18,7 @@ from hyper_parallel.data.mixture.pool import PoolCache
 from hyper_parallel.data.mixture.position import PhaseSettings, Position
 from hyper_parallel.data.mixture.sources import Mixture
 from hyper_parallel.data.mixture.window import MixedWindow
-from hyper_parallel.data.windows import ReadingGroup, Window, source_slots
+from hyper_parallel.data.windows import ReadingGroup, Window
 from hyper_parallel.distributed_data.planner import Planner, Samples, in_dataset
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.distributed_data.stats import Stats, count_packed
@@ -50,7 +50,10 @@ class PlannedWindow:
             pieces = pieces._replace(metadata=replace(pieces.metadata, **columns))
         # The rows of concat are in the order of their tokens, which is mixed already.
         mixes = planner.strategy != "concat" and not planner.has_own_plan and len(window.cursors) > 1
-        placed = pack_parts(pieces, window.lengths, window.part_bounds, planner, samples, mixes, window.leads())
+        owners = np.empty(len(window.lengths), np.int64) if mixes else None
+        for number, places in enumerate(window.places) if owners is not None else ():
+            owners[places] = number  # type: ignore[index]
+        placed = pack_parts(pieces, window.lengths, window.part_bounds, planner, samples, owners, window.leads())
         if excluded is not None and excluded[placed.indices].any():
             placed = planner.mark_excluded(placed, pieces, excluded, samples)
         return cls(window, placed, planner, planner.count_lost_targets(pieces, placed, samples))
@@ -111,13 +114,14 @@ def pack_parts(
     bounds: Sequence[int],
     planner: Planner,
     samples: Samples,
-    mixes: bool,
+    owners: np.ndarray | None = None,
     leads: np.ndarray | None = None,
 ) -> Bins:
     """`Planner.pack` for each rank's part of a window, with the parts' rows in turn.
 
     lengths: for each piece, that of its whole sample.
-    mixes: order each part's rows so that any run of them holds the sources in the same shares.
+    owners: each piece's source, numbered in the order of their keys, which a rename keeps. If given, each part's rows
+        are ordered so that any run of them holds the sources in the same shares.
     leads: what `MixedWindow.leads` gives.
     """
     parts = []
@@ -127,8 +131,8 @@ def pack_parts(
             placed = _pack_by_own_plan(own, lengths[first:stop], planner, samples)
         else:
             placed = planner.pack(own, samples)
-        if mixes and placed.rows:
-            sources, sizes = source_slots(own.indices)[placed.indices], placed.stops - placed.starts
+        if owners is not None and placed.rows:
+            sources, sizes = owners[first + placed.indices] - owners[first:stop].min(), placed.stops - placed.starts
             totals = np.bincount(sources, sizes)
             ahead = np.zeros(len(totals), np.int64)
             ahead[sources] = 0 if leads is None else leads[first + placed.indices]

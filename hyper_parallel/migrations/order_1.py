@@ -274,7 +274,7 @@ class FirstOrder:
         for parts in self._blend_windows() if self.mixture.blend else self._lone_windows():
             taken, bounds = _Taken.concatenate(parts), np.cumsum([0, *(len(part.indices) for part in parts)]).tolist()
             pieces = Window(taken.indices, taken.metadata)
-            placed = pack_parts(pieces, taken.metadata.tokens, bounds, self.planner, self.samples, mixes=False)
+            placed = pack_parts(pieces, taken.metadata.tokens, bounds, self.planner, self.samples)
             yield OldWindow(pieces, placed, taken.pools, taken.places)
 
     def _lone_windows(self) -> Iterator[list[_Taken]]:

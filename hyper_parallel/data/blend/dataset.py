@@ -88,8 +88,8 @@ class BlendDataset(Dataset):
         self.opened: dict[str, Any] = {}
         # A migration sets it, to adapt each source that is opened later to the state that was loaded.
         self.after_opening: Callable[[str, Any], None] | None = None
-        # The records in a pass over each stream, once one has been completed.
-        self.stream_sizes: dict[str, int] = {}
+        # The records in a pass over each source, as the order last saw it. A stream's are known once it has ended one.
+        self.pass_sizes: dict[str, int] = {}
         self._unopened, self._check_tokenizers = dict(sources), check_tokenizers
         self.limits_by_source = share_out(limits or {}, self.source_names)
         self._limits: RowLimits | None = None
@@ -248,7 +248,7 @@ class BlendDataset(Dataset):
         described = {}
         for slot, name in enumerate(self.source_names):
             source: Any = self.opened.get(name)
-            size = len(source) if isinstance(source, Sized) else self.stream_sizes.get(name)
+            size = self.pass_sizes.get(name, len(source) if isinstance(source, Sized) else None)
             described[name] = {
                 "samples": samples[slot],
                 "tokens": tokens[slot],

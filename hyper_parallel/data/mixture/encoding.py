@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import zlib
 from functools import cache
 from types import UnionType
@@ -12,6 +13,8 @@ import numpy as np
 from hyper_parallel.data.errors import StateError
 
 _MAX_BYTES = 1 << 28
+# Every range of a pass holds its earlier sweeps, and so the same long texts.
+_SHARED_TEXT = re.compile(r'(?<="undelivered":")[^"]+')
 _field_types = cache(get_type_hints)
 
 
@@ -58,12 +61,29 @@ def unpack_integers(text: str, rows: int) -> np.ndarray:
     return np.ascontiguousarray(_decompress(text).reshape(8, -1).T).view("<i8").reshape(rows, -1)
 
 
+def write_json(value: Any, sort_keys: bool = True) -> str:
+    """Compact JSON, in which a shared text that came before is replaced by `#` and its number."""
+    seen: dict[str, str] = {}
+
+    def shorten(found: re.Match[str]) -> str:
+        is_new, name = found[0] not in seen, seen.setdefault(found[0], f"#{len(seen)}")
+        return found[0] if is_new else name
+
+    return _SHARED_TEXT.sub(shorten, json.dumps(value, sort_keys=sort_keys, separators=(",", ":")))
+
+
+def read_json(text: str) -> Any:
+    texts = [each for each in _SHARED_TEXT.findall(text) if not each.startswith("#")]
+    named = {f"#{number}": each for number, each in enumerate(texts)}
+    return json.loads(_SHARED_TEXT.sub(lambda found: named.get(found[0], found[0]), text))
+
+
 def pack_json(value: Any) -> str:
-    return _compress(json.dumps(value, sort_keys=True).encode())
+    return _compress(write_json(value).encode())
 
 
 def unpack_json(text: str) -> Any:
-    return json.loads(_decompress(text).tobytes())
+    return read_json(_decompress(text).tobytes().decode())
 
 
 def damaged_state(part: str = "window") -> StateError:

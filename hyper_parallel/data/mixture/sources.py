@@ -43,7 +43,7 @@ class Blend(Protocol):
     weights: Weights
     opened: dict[str, Any]
     limits_by_source: dict[str, SourceLimits]
-    stream_sizes: dict[str, int]
+    pass_sizes: dict[str, int]
     weight_unit: str
     stopping_strategy: str | None
     optional: bool
@@ -252,6 +252,9 @@ class Mixture:
             _is_epoch_over(cursors, own, self._spent(cursors, part, own, settings), strategy)
             for cursors, part, own in zip(by_part, position.parts, moved, strict=True)
         )
+        for each in by_part[0] if self.blend else ():
+            if isinstance(each.reader, SizedReader):
+                self.blend.pass_sizes[each.reader.name] = sum(each.reader.counts(each.rule))  # type: ignore[union-attr,index]
         for of_source in zip(*by_part, strict=True):
             # One source's cursors, in the parts that have any of its records.
             places = [(each, own.get(each.key, each.position)) for each, own in zip(of_source, moved, strict=True)]
@@ -288,7 +291,7 @@ class Mixture:
             )
         if isinstance(reader, StreamReader):
             if blend is not None and reader.name is not None:
-                blend.stream_sizes[reader.name] = records
+                blend.pass_sizes[reader.name] = records
             elif not records and reader.dataset.shares != (0, 1):
                 raise EmptySplitError(
                     f"data.split gives {reader.dataset.split_name} no record. Raise its weight, or add data."

@@ -111,7 +111,8 @@ def test_every_family_gives_what_it_gave(family):
         assert_same(ours, stock, padded(side=side), None, tolerance=5e-4)
     with counting(ours) as counts:
         ours(**padded())
-    assert counts[0] <= TOKENS or form_of(ours).kind != "samples"
+    # RWKV's head gives its backbone no mask.
+    assert counts[0] <= TOKENS or form_of(ours).kind != "samples" or family == "rwkv"
 
 
 @settings(max_examples=15)

@@ -138,7 +138,7 @@ def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=Path(__file__).resolve().parents[2] / "shared" / "data")
-    parser.add_argument("--batches", type=int, default=8, help="of four pairs each")
+    parser.add_argument("--batches", type=int, default=4, help="of four pairs each")
     parser.add_argument("--layers", type=int, default=6)
     parser.add_argument("--only", nargs="+", choices=["DPO", "Reward", "GRPO"], default=["DPO", "Reward", "GRPO"])
     parser.add_argument("--head-at-targets", action="store_true")

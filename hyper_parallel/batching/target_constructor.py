@@ -13,7 +13,7 @@ from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.fields import EXTRA, Fields
 from hyper_parallel.data.groups import GROUP_KEYS, member_lengths
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
-from hyper_parallel.distributed_data.packing.prefixes import sort_by_prefix
+from hyper_parallel.distributed_data.packing.prefixes import lay_out_tree, sort_by_prefix
 from hyper_parallel.distributed_data.schema import PackingBinPlan, SampleKey
 
 _SHARABLE = {"input_ids", "labels", "position_ids", "cu_seq_lens", "packing_length"}
@@ -120,29 +120,23 @@ def share_rows(
     Samples keep their numbers, but are laid out sorted by their ids. `prefix_parents` gives the column of each token's
     predecessor, or -1 for a first token.
     """
-    orders = [sort_by_prefix([ids for ids, _ in row]) for row in rows]
-    used = [sum(len(ids) for ids, _ in row) - int(order.common.sum()) for row, order in zip(rows, orders, strict=True)]
+    trees = [lay_out_tree(sort_by_prefix([ids for ids, _ in row]), [len(ids) for ids, _ in row]) for row in rows]
+    used = [len(own_parents) for _, own_parents in trees]
     width = max(least_width, *used)
     ids, positions = np.full((len(rows), width), pad_id, np.int64), np.empty((len(rows), width), np.int64)
     parents = np.tile(np.arange(width) - 1, (len(rows), 1))
     places, targets, ends = [], [], []
-    for number, (row, order) in enumerate(zip(rows, orders, strict=True)):
-        paths, path, column = {}, _NONE, 0
-        for sample, common in zip(order.order.tolist(), order.common.tolist(), strict=True):
-            own = row[sample][0][common:]
-            if len(own) and own.min() < 0:
+    for number, (row, (paths, own_parents), column) in enumerate(zip(rows, trees, used, strict=True)):
+        parents[number, :column], parents[number, column : column + 1] = own_parents, -1
+        positions[number, column:] = np.arange(width - column)
+        for path, (own_ids, labels) in zip(paths, row, strict=True):
+            if own_ids.min() < 0:
                 raise ConfigError("Samples with media cannot share their beginnings. Set packing.share_prefixes=false.")
-            columns = np.arange(column, column + len(own))
-            ids[number, columns], positions[number, columns] = own, columns - column + common
-            parents[number, columns[:1]] = path[common - 1] if common else -1
-            paths[sample] = path = np.concatenate([path[:common], columns])
-            column += len(own)
-        positions[number, column:], parents[number, column : column + 1] = np.arange(width - column), -1
-        for sample, (_, labels) in enumerate(row):
+            ids[number, path], positions[number, path] = own_ids, np.arange(len(path))
             is_target = labels[1:] != IGNORE_INDEX
-            places.append(number * width + paths[sample][:-1][is_target])
+            places.append(number * width + path[:-1][is_target])
             targets.append(labels[1:][is_target])
-            ends.append(number * width + paths[sample][-1])
+            ends.append(number * width + path[-1])
     counts = np.array(list(map(len, targets)), np.int64)
     return {
         "input_ids": ids,

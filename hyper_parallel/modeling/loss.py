@@ -57,13 +57,6 @@ def loss_share(
     return share_and_scores(model, model_inputs, loss_inputs, auxiliary=auxiliary)[0]
 
 
-def share_and_logprobs(
-    model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any], *, auxiliary: bool = True
-) -> tuple[torch.Tensor, torch.Tensor]:
-    share, scores = share_and_scores(model, model_inputs, loss_inputs, auxiliary=auxiliary)
-    return share, scores.each
-
-
 def share_and_scores(
     model: Any,
     model_inputs: Mapping[str, Any],

@@ -63,20 +63,22 @@ def _is_classifier(model: torch.nn.Module) -> bool:
 
 
 def compile_layers(model: Model, **options: Any) -> Model:
-    """Compile each decoder layer for the calls with packed rows. `options` go to `torch.compile`.
+    """Compile each decoder layer for the calls with packed rows, and repacked ones. `options` go to `torch.compile`.
 
     A layer whose attention has one of torch's kernels is one graph, which serves samples of any lengths. Rows of a
     second width compile once more, for all widths. On a GPU, the first micro-batch of each kind gets one more forward
     pass, which chooses the kernels. Call this after `prepare_model`, and before or after DDP or FSDP2. The same object
     comes back, with the same names of weights.
     """
-    packed_forward = ensure_prepared(model)[1]
-    if not (layers := decoder_layers(packed_forward.model)):
+    root = unwrap(model)
+    if not (layers := decoder_layers(root)):
         raise ConfigError(
-            f"{type(packed_forward.model).__name__} has no torch.nn.ModuleList of layers to compile one by one. "
+            f"{type(root).__name__} has no torch.nn.ModuleList of layers to compile one by one. "
             "Leave it uncompiled, or give the whole model to torch.compile."
         )
-    packed_forward.compile(layers, options)
+    repacks = {each for each in map(PackedForward.found_on, root.modules()) if isinstance(each, Repack)}
+    for packed_forward in repacks if repacks and not _gives_logits(root) else {*repacks, ensure_prepared(root)[1]}:
+        packed_forward.compile(layers, options)
     return model
 
 

@@ -107,9 +107,9 @@ class Repack(PackedForward):
         mask, tokens = inputs.get("attention_mask"), inputs.get("input_ids", inputs.get("inputs_embeds"))
         if not torch.is_tensor(mask) or tokens is None or mask.shape != tokens.shape[:2]:
             return False
-        if inputs.get("use_cache") or self._option(inputs, "output_attentions") or "seq_idx" in inputs:
+        if inputs.get("use_cache") or inputs.get("is_causal") is False or self._option(inputs, "output_attentions"):
             return False
-        if self._option(inputs, "is_causal") is False:
+        if "seq_idx" in inputs or "prefix_parents" in inputs:
             return False
         has_placeholders = any(name.endswith(("_token_id", "_token_index")) for name in _media_of(self.model.config))
 
@@ -121,8 +121,9 @@ class Repack(PackedForward):
         return all(is_known(name, value) for name, value in inputs.items())
 
     def _option(self, inputs: Mapping[str, Any], name: str) -> Any:
+        """The call's value, or else the config's."""
         value = inputs.get(name)
-        return getattr(self.configs[0], name, None) if value is None else value
+        return getattr(self.model.config, name, getattr(self.configs[0], name, None)) if value is None else value
 
     def _follow_changes(self, layers: list[torch.nn.Module]) -> None:
         """Prove the backbone again if it has a new class of layer. torch's wrappers and basic layers change nothing."""
@@ -137,7 +138,7 @@ class Repack(PackedForward):
         """The position of each place, as the padded call would have it. None if the result depends on more."""
         kind, config, (rows, width) = kind_of_padding(real), self.configs[0], real.shape
         # A window spans a number of columns, and the probe's rows are too short to show that.
-        has_window = any((getattr(config, name, None) or width) < width for name in WINDOWS)
+        has_window = any(isinstance(size := getattr(config, name, None), int) and size < width for name in WINDOWS)
         if kind not in self._countings or (kind == "holes" and has_window):
             warn_once(
                 f"{type(self.model).__name__} computes a batch with its padding, since no way was proven to give the "

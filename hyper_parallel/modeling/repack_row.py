@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.distributed_data.device import on_host, upload
-from hyper_parallel.distributed_data.packing.prefixes import common_length, sort_by_prefix
+from hyper_parallel.distributed_data.packing.prefixes import PrefixOrder, common_length, lay_out_tree, sort_by_prefix
 from hyper_parallel.modeling.segments import moved
 
 # Inputs and outputs that hold media, which a model finds by the order of their placeholders, and not by their row.
@@ -45,32 +45,24 @@ class PackedRow:
 
     def __init__(self, real: np.ndarray, inputs: Mapping[str, Any], shares: bool) -> None:
         self._real, self._device = real, inputs["position_ids"].device
-        self._ends = np.cumsum(lengths := real.sum(1)[real.any(1)])
-        order, common = self._common_beginnings(inputs) if shares else (np.arange(len(lengths)), lengths * 0)
-        # For each real token, its place in the row. For each place, its predecessor.
-        self._places, parents = np.empty(self._ends[-1], np.int64), np.arange(lengths.sum() - common.sum()) - 1
-        path, self.width = self._places[:0], 0
-        for end, length, shared in zip(self._ends[order], lengths[order], common, strict=True):
-            if shared < length:
-                parents[self.width] = path[shared - 1] if shared else -1
-            path = np.concatenate([path[:shared], np.arange(self.width, self.width + length - shared)])
-            self._places[end - length : end] = path
-            self.width += int(length - shared)
+        lengths = real.sum(1)[real.any(1)]
+        order = self._by_prefix(inputs, lengths) if shares else PrefixOrder(np.arange(len(lengths)), lengths * 0)
+        paths, parents = lay_out_tree(order, lengths.tolist())
+        self._places, self.width = np.concatenate(paths), len(parents)
         sources = np.empty(self.width, np.int64)
         sources[self._places] = np.flatnonzero(real)
         self.inputs = self._take(inputs, upload(sources, self._device)) | self._boundaries(parents)
 
-    def _common_beginnings(self, inputs: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    def _by_prefix(self, inputs: Mapping[str, Any], lengths: np.ndarray) -> PrefixOrder:
         """An order of the rows that have tokens, and how many each shares with the one before it."""
-        positions = on_host(inputs["position_ids"]).numpy().reshape(-1, *self._real.shape)
-        ids, *axes = (
-            np.split(each[self._real], self._ends[:-1]) for each in (on_host(inputs["input_ids"]).numpy(), *positions)
-        )
+        tokens, positions = (on_host(inputs[name]).numpy() for name in ("input_ids", "position_ids"))
+        padded = (tokens, *positions.reshape(-1, *tokens.shape))
+        ids, *axes = (np.split(each[self._real], lengths.cumsum()[:-1]) for each in padded)
         order, common = sort_by_prefix(ids)
         for number, (before, row) in enumerate(pairwise(order), 1):
             shared = min(common[number], *(common_length(axis[before], axis[row]) for axis in axes))
-            common[number] = shared if shared >= _LEAST_SHARED * len(ids[row]) else 0
-        return order, common
+            common[number] = shared if shared >= _LEAST_SHARED * lengths[row] else 0
+        return PrefixOrder(order, common)
 
     def _take(self, inputs: Mapping[str, Any], sources: torch.Tensor) -> dict[str, Any]:
         taken = {**inputs, "attention_mask": None, "use_cache": False}

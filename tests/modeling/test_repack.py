@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.logger import warn_once
-from hyper_parallel.modeling.prepare import form_of
+from hyper_parallel.modeling.prepare import compile_layers, form_of
 from tests.modeling.families import (
     DENSE,
     IMAGE,
@@ -207,6 +207,19 @@ def test_checkpointed_layers_see_their_own_batch_again_after_other_calls(family,
     assert distance(found, expected) < 1e-4
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("compile", [compile_layers, torch.compile])
+def test_a_compiled_model_gives_the_same(compile):
+    torch.compiler.reset()
+    (ours, stock), graphs = with_and_without(tiny_model("llama").train()), []
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    ours = compile(ours, backend=lambda graph, _: graphs.append(graph) or graph)
+    for inputs in (padded(), padded(SAMPLES[:3], "left")):
+        assert distance(*(gradient_of(model, [loss_of(model, inputs)]) for model in (ours, stock))) < 1e-4
+        assert not ours(**inputs).logits[inputs["attention_mask"] == 0].any()
+    assert graphs
+
+
 def test_autocast_rounds_no_more_than_before(llamas):
     exact = gradient_of(llamas[1], [loss_of(llamas[1], padded())])
     with torch.autocast("cpu", torch.bfloat16), counting(llamas[0]) as counts:
@@ -390,33 +403,41 @@ def test_what_cannot_be_repacked_is_refused(build, options, message):
         hp.prepare_model(build(), repack=True, **options)
 
 
-def _errors_on_ranks(family):
+def _errors_on_ranks(family, has_lora):
     import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     # In its second call, one rank repacks and the other has nothing to gain.
     batches = [[padded(), padded(SAMPLES[:3], "left")], [padded(SAMPLES[1:]), padded(SAMPLES[:1])]]
-    stock, mesh, results = tiny_model(family), init_device_mesh("cpu", (2,)), []
+    adapt = adapted if has_lora else lambda model: model
+    stock, mesh, results = adapt(tiny_model(family)), init_device_mesh("cpu", (2,)), []
     expected = gradient_of(stock, [loss_of(stock, batch) / 2 for own in batches for batch in own])
     for is_sharded in (False, True):
-        model = wrapped = hp.prepare_model(tiny_model(family).train(), repack=True)
+        model = wrapped = adapt(hp.prepare_model(tiny_model(family), repack=True)).train()
         model.gradient_checkpointing_enable({"use_reentrant": False})
         if is_sharded:
-            for module in (*model.model.layers, model):
+            for module in (*model.get_decoder().layers, model):
                 fully_shard(module, mesh=mesh)
         else:
             wrapped = torch.nn.parallel.DistributedDataParallel(model)
         with counting(model) as counts:
             for batch in batches[dist.get_rank()]:
                 loss_of(wrapped, batch).backward()
-        found = [(each.grad.full_tensor() if is_sharded else each.grad).flatten() for each in model.parameters()]
+        gradients = [each.grad for each in model.parameters() if each.requires_grad]
+        found = [(each.full_tensor() if is_sharded else each).flatten() for each in gradients]
         results.append((distance(torch.cat(found), expected), counts[0]))
     return results
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", pytest.param("lfm2", marks=pytest.mark.exhaustive)])
-def test_ddp_and_fsdp2_get_the_gradient_of_the_padded_batches(family):
-    for results in run_ranks(2, _errors_on_ranks, family):
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("llama", False),
+        *(pytest.param(each, marks=pytest.mark.exhaustive) for each in [("lfm2", False), ("llama", True)]),
+    ],
+)
+def test_ddp_and_fsdp2_get_the_gradient_of_the_padded_batches(case):
+    for results in run_ranks(2, _errors_on_ranks, *case):
         assert all(error < 1e-4 and tokens <= TREE for error, tokens in results), results

@@ -43,6 +43,20 @@ def common_with_previous(prefixes: PrefixOrder, places: np.ndarray) -> np.ndarra
     return np.append(0, np.minimum.reduceat(np.append(prefixes.common, 0), bounds)[::2]) if len(bounds) else places * 0
 
 
+def lay_out_tree(prefixes: PrefixOrder, lengths: Sequence[int]) -> tuple[list[np.ndarray], np.ndarray]:
+    """Put sequences in one row, in that order, with their common prefixes once.
+
+    Returns the places of each sequence's tokens, and each place's predecessor, or -1 for a first token.
+    """
+    parents = np.arange(sum(lengths) - prefixes.common.sum()) - 1
+    paths, path, end = [parents[:0]] * len(lengths), parents[:0], 0
+    for number, common in zip(prefixes.order.tolist(), prefixes.common.tolist(), strict=True):
+        own = np.arange(end, end := end + lengths[number] - common)
+        parents[own[:1]] = path[common - 1] if common else -1
+        paths[number] = path = np.concatenate([path[:common], own])
+    return paths, parents
+
+
 def tree_size(sequences: Sequence[np.ndarray]) -> int:
     """The number of tokens in the sequences, with each shared token counted once."""
     return sum(map(len, sequences)) - int(sort_by_prefix(sequences).common.sum())

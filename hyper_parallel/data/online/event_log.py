@@ -25,7 +25,10 @@ WRAPPERS = ("message", "payload", "item", "raw_item", "llm_message", "msg", "dat
 MAX_LOG_BYTES = 1 << 30
 
 _SPEAKERS = ("user", "assistant", "human", "ai")
-_OF_A_RECORD = {"messages", "conversations", "conversation", "prompt", "instruction", "question", "chosen", "replies"}
+_OF_A_RECORD = {
+    *("messages", "conversations", "conversation", "contents", "dialog", "dialogue", "turns", "chat", "replies"),
+    *("prompt", "instruction", "question", "query", "problem", "input", "chosen", "steps", "trajectory", EVENTS),
+}
 _THREAD = re.compile(
     r"(session|conversation|conv|thread|chat|dialog|dialogue|trace|trajectory|episode|message_tree)_?id"
 )
@@ -76,6 +79,9 @@ class ThreadSorter:
         if parent in self._sessions and "uuid" in event:  # a session that is resumed goes on under a new id
             self._session = self._sessions[parent]
         elif named is not None:
+            if self._session is None:  # the events so far led up to it
+                self._numbers = {(str(named), side): number for (_, side), number in self._numbers.items()}
+                self._sessions = dict.fromkeys(self._sessions, str(named))
             self._session = str(named)
         if own is not None:
             self._sessions[own] = self._session

@@ -234,7 +234,9 @@ class ChatTemplate:
         self._keys = {key for found in _MESSAGE_KEY.findall(sources) for key in found}
         self._variables = set(re.findall(r"\w+", sources)).difference(_RESERVED)
         self._escaped = None
-        if getattr(self.tokenizer, "sanitize_control_tokens", False):
+        # A release of transformers that lacks this setting still keeps it among the tokenizer's arguments.
+        saved = getattr(self.tokenizer, "init_kwargs", {}).get("sanitize_control_tokens")
+        if getattr(self.tokenizer, "sanitize_control_tokens", saved):
             self._escaped = tag_pattern("", filter(str.strip, self.tokenizer.get_added_vocab()))
 
     def check(self, train_on: str = "assistant") -> None:

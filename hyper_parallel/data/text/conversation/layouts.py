@@ -9,7 +9,7 @@ from typing import Any
 
 from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.online.event_log import EVENTS, is_event, names_thread
-from hyper_parallel.data.online.record_values import dig, find_column, first_key, is_blank, structure_of
+from hyper_parallel.data.online.record_values import column_names, dig, find_column, first_key, is_blank, structure_of
 from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.text.conversation.form import View
 from hyper_parallel.data.text.conversation.items import is_openhands, is_responses_item, unwrapped
@@ -130,7 +130,7 @@ def _trace(record: Record, keys: Mapping[str, Any]) -> list[View] | None:
             continue
         is_usual = column == "messages" or "messages" in keys
         is_log = column == EVENTS or _is_log(items)
-        if is_usual:
+        if is_usual or column_names(record) == [EVENTS]:
             return _threads(record, column, items) if is_log else None
         if _has(record, "messages", "chosen") or not any(isinstance(each, dict) and is_event(each) for each in items):
             continue

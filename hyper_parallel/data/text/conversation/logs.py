@@ -61,6 +61,8 @@ def _read_thread(events: list[tuple[int, Item]]) -> list[tuple[list[Any], tuple[
         if own is not None:
             ends[own] = branch, len(branch) if turns else length
     read = [_whole_messages(branch) for branch in branches if branch]
+    if any({"assistant"} <= set(map(_role, branch)) <= {"assistant", "tool"} for branch in read):
+        raise RecordError(f"the thread of event {events[0][0]} has answers and no question. Keep a thread in one file.")
     if not any(_role(turn) == "tool" or turn.get("tool_calls") for branch in read for turn in branch):
         for kind, number in passed.items():
             if _OF_A_TOOL.search(kind):

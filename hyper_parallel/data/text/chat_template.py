@@ -12,7 +12,7 @@ import numpy as np
 
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, suggest
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.record_warnings import EARLIER_REASONING, kind_of, note, subject_of
+from hyper_parallel.data.record_warnings import EARLIER_REASONING, note
 from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation
 from hyper_parallel.data.text.conversation.form import content_text
 from hyper_parallel.data.text.encoder import Encoder, Span, check_unicode
@@ -231,8 +231,10 @@ class ChatTemplate:
         self._variants: dict[str, _Renderer] = {}
         self.rearranges = True
         sources = " ".join(renderer.source for renderer in self._renderers)
-        self._keys = {key for found in _MESSAGE_KEY.findall(sources) for key in found}
+        keys = {key for found in _MESSAGE_KEY.findall(sources) for key in found}
+        self._read_keys = {note("message_key", key) for key in keys}
         self._variables = set(re.findall(r"\w+", sources)).difference(_RESERVED)
+        self._unread_options = {note("unread_option", name) for name in self.options if name not in self._variables}
         self._escaped = None
         # A release of transformers that lacks this setting still keeps it among the tokenizer's arguments.
         saved = getattr(self.tokenizer, "init_kwargs", {}).get("sanitize_control_tokens")
@@ -344,12 +346,11 @@ class ChatTemplate:
 
     def notes(self, conversation: Conversation) -> set[str]:
         """The conversation's notes under this template, which may read keys and options that others ignore."""
-        notes = {
-            each for each in conversation.notes if kind_of(each) != "message_key" or subject_of(each) not in self._keys
-        }
-        notes.update(note("unread_option", name) for name in self.options if name not in self._variables)
-        options = conversation.options or {}
-        return notes | {note("option", name) for name in options if name not in self._variables and options[name] != ""}
+        notes = self._unread_options | (conversation.notes - self._read_keys)
+        for name, value in (conversation.options or {}).items():
+            if name not in self._variables and value != "":
+                notes.add(note("option", name))
+        return notes
 
     @cached_property
     def markup(self) -> str | None:

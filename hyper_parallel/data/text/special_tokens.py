@@ -163,6 +163,6 @@ def _texts(conversations: Sequence[Conversation]) -> Iterator[str]:
             else:
                 yield from (part.get("text", "") for part in content)
             if len(message) > 2:
-                yield str({**message, "content": None})
+                yield from (str(value) for key, value in message.items() if key != "content")
         if each.tools or each.options:
             yield str((each.tools, each.options))

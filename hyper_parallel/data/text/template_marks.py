@@ -56,7 +56,7 @@ class MarkedMessages:
         parts = marked_text.split(self._fence)
         plain, numbers = parts[::2], parts[1::2]
         missing = set(map(str, range(len(self._owners)))).symmetric_difference(numbers)
-        if not all(number.isdecimal() and int(number) < len(self._owners) for number in missing):
+        if missing and not all(number.isdecimal() and int(number) < len(self._owners) for number in missing):
             return None, frozenset()
         lost = self._name_losses(map(int, missing)) if missing else frozenset()
         places = list(accumulate(map(len, plain)))

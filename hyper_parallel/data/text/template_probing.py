@@ -138,7 +138,7 @@ class ProbedTemplate:
     def tools_of(self, conversation: Conversation) -> list[dict[str, Any]] | None:
         """The conversation's tools, or else those that a message holds under a key which this template ignores."""
         for message in () if conversation.tools else conversation.messages:
-            for key in WRITTEN_TOOLS:
+            for key in WRITTEN_TOOLS if len(message) > 2 else ():
                 if message.get(key) and not self._prints(message["role"], key):
                     with suppress(RecordError):
                         return read_tools(message[key])

@@ -178,8 +178,7 @@ def _read(
 
 def _add_system(finder: ColumnFinder, turns: MessageBuilder, first: Any) -> bool:
     """Add the system prompt from its column, unless the turns start with one. Return whether it was added."""
-    found = [each for each in finder.all("system") if each.value]
-    if not found:
+    if not (found := finder.all("system")) or not (found := [each for each in found if each.value]):
         return False
     if turns.role_of(first) == "system":
         if found[0].value in (first.values() if isinstance(first, Mapping) else first):
@@ -221,10 +220,12 @@ def _mask(finder: ColumnFinder, turns: MessageBuilder, given: Sequence[Any], his
 
 def _add_reasoning(finder: ColumnFinder, turns: MessageBuilder) -> None:
     """A column of reasoning belongs to the last answer, unless that has its own."""
+    if not (columns := finder.all("reasoning")):
+        return
     messages = turns.messages
     found = [
         each
-        for each in finder.all("reasoning")
+        for each in columns
         if isinstance(each.value, str | list) and str(each.value).strip().lower() not in (*REASONING_SETTINGS, "", "[]")
     ]
     if not found or not messages or messages[-1]["role"] != "assistant":
@@ -243,7 +244,9 @@ def _add_reasoning(finder: ColumnFinder, turns: MessageBuilder) -> None:
 
 
 def _options(finder: ColumnFinder) -> dict[str, Any]:
-    options = from_json(finder.first("template_options"), "its chat_template_kwargs")
+    if (given := finder.first("template_options")) is None:
+        return {}
+    options = from_json(given, "its chat_template_kwargs")
     if not is_blank(options) and not isinstance(options, Mapping):
         raise RecordError(f"its chat_template_kwargs must be an object, not of type {type(options).__name__}.")
     return {str(name): value for name, value in (options or {}).items() if value is not None}

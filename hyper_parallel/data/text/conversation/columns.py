@@ -69,6 +69,11 @@ def _candidates(columns: tuple[Any, ...], keys: tuple[tuple[str, Any], ...]) -> 
     }
 
 
+@lru_cache(maxsize=256)
+def _column_note(column: str, slot: str) -> str:
+    return note("column", f"{column} → {slot}")
+
+
 class ColumnFinder:
     """Finds one record's columns by slot. It remembers which were taken, so that the rest can be reported."""
 
@@ -89,6 +94,9 @@ class ColumnFinder:
         column = find_column(self.record, head) if path else None
         value = None if column is None else dig(self.record[column], path)
         return None if value is None else ColumnValue(name, f"{column}.{path}", value)
+
+    def may_have(self, slot: str) -> bool:
+        return bool(self._names[slot])
 
     def has(self, slot: str) -> bool:
         """Whether the record has a column for the slot, even an empty one."""
@@ -112,7 +120,7 @@ class ColumnFinder:
     def take(self, slot: str, found: ColumnValue, rivals: list[ColumnValue] | None = None) -> Any:
         """Use a column for the slot and return its value. Note any of `rivals` that could be meant instead."""
         self._taken.add(found.column)
-        self.notes.add(note("column", f"{found.column} → {slot}"))
+        self.notes.add(_column_note(found.column, slot))
         for rival in rivals or ():
             if rival.column not in self._taken and not is_blank(rival.value):
                 self._taken.add(rival.column)
@@ -307,6 +315,8 @@ class TurnFinder:
         return RawConversation(history, better, worse, True)
 
     def _answer_columns(self) -> tuple[list[ColumnValue], list[ColumnValue], list[ColumnValue]]:
+        if not self._finder.may_have("chosen") and not self._finder.may_have("rejected"):
+            return self._finder.all("completion"), [], []
         # A number or a flag under these names is a vote, and no answer; unless both are numbers.
         chosen, rejected = (
             [each for each in self._finder.all(slot) if not isinstance(each.value, bool)]
@@ -358,6 +368,8 @@ class TurnFinder:
     def _turns_in(self, found: ColumnValue, role: str, is_used: bool = False, slot: str = "prompt") -> list[Any]:
         """The messages that a column holds, or else its value as one turn of `role`. `slot` is that of a user's."""
         value, turns = self._finder.structured(found.value), self._turns
+        if type(value) is str and found.name not in ("chosen", "rejected"):
+            return [BareTurn(role, value)]
         if (turns.has_role(value) and turns.role_of(value) and len(value) > 1) or turns.is_item(value):
             return [value]
         if isinstance(value, list | tuple) and (value or not isinstance(found.value, str)):

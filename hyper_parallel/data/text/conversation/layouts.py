@@ -118,7 +118,9 @@ def _is_log(items: list[Any]) -> bool:
 
 def _trace(record: Record, keys: Mapping[str, Any]) -> list[View] | None:
     """Messages or events under an agent's name for them, and SWE-agent's several attempts at one task."""
-    if keys.get("messages") is False or (_is_named(keys) and not keys.get("messages")):
+    if keys and (keys.get("messages") is False or (_is_named(keys) and not keys.get("messages"))):
+        return None
+    if type(usual := record.get("messages")) is list and _objects(usual) and not keys and not _is_log(usual):
         return None
     if (attempts := record.get("attempts")) and not keys.get("messages") and dig(attempts, "0.history"):
         return [view for each in _objects(attempts) for view in _trace(each, keys) or ()]

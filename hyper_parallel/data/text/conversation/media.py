@@ -34,14 +34,17 @@ def check_text_alone(
             if marker and f"</{(modality := marker[marker.lastindex or 0])}>" not in text:
                 found.append((f"the marker <{modality}>", modality))
     for noted in conversation.notes:
-        if (kind := kind_of(noted)) in ("unused", "message_key") and (named := _COLUMN.fullmatch(subject_of(noted))):
+        if noted.startswith(("unused\t", "message_key\t")) and (named := _COLUMN.fullmatch(subject_of(noted))):
+            kind = kind_of(noted)
             owners = [record] if kind == "unused" else conversation.messages
             if any(_is_medium(each.get(named[0])) for each in owners):
                 found.append((f"the {'column' if kind == 'unused' else 'key'} {named[0]}", named[1].lower()))
     for modality in MODALITY if keys else ():
         if (column := keys.get(f"{modality}s")) and not is_blank(record.get(column)):
             found.append((f"the column {column}", modality))
-    notes.update(note("no_media", *each) for each in found if keys.get(f"{each[1]}s") is not False)
+    for what, modality in found:
+        if keys.get(f"{modality}s") is not False:
+            notes.add(note("no_media", what, modality))
 
 
 def _is_medium(value: Any) -> bool:

@@ -276,7 +276,9 @@ class _JsonConstants(ast.NodeTransformer):
 
 
 def read_tools(tools: Any) -> list[dict[str, Any]] | None:
-    tools = from_json(tools or [], "its tools")
+    if not tools:
+        return None
+    tools = from_json(tools, "its tools")
     if isinstance(tools, Mapping) and (isinstance(tools.get("name"), str) or first_key(tools, TOOL_GROUPS)):
         tools = [tools]
     schemas = []

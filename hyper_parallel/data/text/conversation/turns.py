@@ -136,7 +136,8 @@ class MessageBuilder:
         if type(turn) is dict and self._is_usual and self._add_usual(turn, trained):
             return
         if isinstance(turn, BareTurn):
-            self._add(turn.role, turn.content, {}, trained)
+            if self.roles or not self._add_usual(turn._asdict(), trained):
+                self._add(turn.role, turn.content, {}, trained)
         elif isinstance(turn, list | tuple) and len(turn) == 2:
             self._add("user", turn[0], {}, trained)
             if not is_missing(turn[1]):

@@ -16,7 +16,8 @@ from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.mixture.fim import expected_markers
 from hyper_parallel.data.mixture.position import EVERY_RECORD, PhaseSettings, SelectionRule
-from hyper_parallel.data.mixture.readers import SizedReader, SourceReader
+from hyper_parallel.data.mixture.readers import SourceReader
+from hyper_parallel.data.mixture.sized_reader import SizedReader
 from hyper_parallel.data.mixture.sources import EACH_ONCE
 from hyper_parallel.data.mixture.stream_reader import StreamReader
 from hyper_parallel.data.mixture.weights import shares_at

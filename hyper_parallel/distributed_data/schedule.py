@@ -13,7 +13,7 @@ from hyper_parallel.data.errors import ConfigError, DataError, check_integer
 from hyper_parallel.data.hashing import derive_seed, spread
 from hyper_parallel.data.mixture.pool import PoolCache, changed_lengths
 from hyper_parallel.data.mixture.position import EVERY_RECORD, PhaseSettings, Position
-from hyper_parallel.data.mixture.readers import SizedReader
+from hyper_parallel.data.mixture.sized_reader import SizedReader
 from hyper_parallel.data.mixture.sources import EACH_ONCE
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.windows import ReadingGroup

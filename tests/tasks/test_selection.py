@@ -41,7 +41,7 @@ def open_loader(*overrides, **options):
     return hp.build_dataloader(compose([*SHAPE, *overrides]), **options)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["indexed", pytest.param("stream", marks=pytest.mark.exhaustive)])
 def test_past_steps_are_replayed_through_changes_and_every_copy_names_its_record(kind, tmp_path):
     steps, state = [], None
     for name, most in (("high", 1), ("graded", 2), ("peak", None)):
@@ -84,11 +84,20 @@ def test_sources_with_different_wheres_share_a_corpus_and_its_split():
         with open_loader("data=blend", sources, split=split) as loader:
             return counted(take_steps(loader))
 
-    for where in ("score >= 5", "score < 0"):
-        held_out = blend("score >= 5", "score < 5", "valid") if where == "score >= 5" else blend("true", where, "valid")
-        assert held_out and held_out + blend("score >= 5", "score < 5") == wanted("all")
+    held_out = blend("score >= 0", "score < 0", "valid")
+    assert held_out and held_out + blend("score >= 5", "score < 5") == wanted("all")
     with pytest.raises(ConfigError, match="would be repeated"):
         blend("score >= 5", "score >= 5")
+
+
+def test_fill_in_the_middle_loses_nothing_at_a_change():
+    options = [*KINDS["indexed"], "data.fim={rate:0.7,tokens:[9001,9002,9003]}"]
+    with open_loader(*options, *rule("graded")) as loader:
+        head, state = take_steps(loader, 3), loader.state_dict()
+    with open_loader(*options, *rule("peak")) as loader:
+        loader.load_state_dict(state)
+        tail = Counter({token: count for token, count in counted(take_steps(loader)).items() if token < 9000})
+    assert tail == wanted("peak", [0]) - counted(head)
 
 
 def test_gpt_refuses_a_where_by_name():

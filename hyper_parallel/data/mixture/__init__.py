@@ -10,5 +10,8 @@ their weights (`window`). `sources` ties these together.
 A position (`position`) says which pieces are done in terms of their keys alone. It therefore stays true when the
 weights, the row length, the shards or the number of ranks change.
 
+Under `where` and `repeats` the shuffle still runs over all records, and the readers pass over those that are not
+chosen. If the rule changes within a pass, `rule_change` closes the open pools and `sweeps` counts what is still owed.
+
 Stored states depend on every choice that is made in this package. A change to one needs a migration.
 """

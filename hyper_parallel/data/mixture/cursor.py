@@ -8,21 +8,20 @@ Only sums, products and quotients of floats are used, which round alike on every
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from hyper_parallel.data.logger import global_rank, logger, warn_once
 from hyper_parallel.data.metadata import Metadata
-from hyper_parallel.data.mixture.fim import MARKERS, choose_documents, expected_markers
+from hyper_parallel.data.mixture.fim import expected_markers
 from hyper_parallel.data.mixture.pool import (
     Pool,
     PoolCache,
     PoolPieces,
-    random_keys,
+    SplitPolicy,
+    cut_pool,
     range_name,
-    split_spans,
-    spread_keys,
 )
 from hyper_parallel.data.mixture.position import (
     EVERY_RECORD,
@@ -38,13 +37,12 @@ from hyper_parallel.data.mixture.position import (
 )
 from hyper_parallel.data.mixture.readers import (
     KEYS,
-    PREVIEWED_RECORDS,
     PoolSamples,
     ReadRange,
-    SizedReader,
     SourceReader,
 )
 from hyper_parallel.data.mixture.rule_change import begin_sweep
+from hyper_parallel.data.mixture.sized_reader import PREVIEWED_RECORDS, SizedReader
 from hyper_parallel.data.transform import SkipLimit
 from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, ReadingGroup
 
@@ -61,21 +59,6 @@ MIN_ROWS_FOR_COPIES = 8
 _WARNED_RECORDS = 10
 # A pass of more records has its tokens estimated from this many.
 _COUNTED_RECORDS = 1 << 20
-
-
-class SplitPolicy(Protocol):
-    """What a planner will do with samples that are longer than its rows."""
-
-    seq_len: int
-
-    def kept_tokens(self, metadata: Metadata) -> np.ndarray:
-        """How many tokens of each sample it trains on."""
-
-    def splits(self, metadata: Metadata) -> np.ndarray:
-        """Which samples it cuts into pieces."""
-
-    def takes_pieces(self, is_shuffled: bool) -> bool:
-        """Whether the order should cut those samples, and not hand them over whole."""
 
 
 @dataclass(frozen=True)
@@ -366,27 +349,31 @@ class SourceCursor:
         left, unread, ranges = self._count_unread(self.position), list(self.position.unread), []
         if not self.reader.is_shuffled:
             left = [size if not any(left[:number]) else 0 for number, size in enumerate(left)]
-        probed = self._max_pool_records() if self.reader.is_measured else self._max_records_read()
-        densities = [size and self.reader.density(unread[at], self.present, probed) for at, size in enumerate(left)]
-        expected = [math.ceil(size * density) for size, density in zip(left, densities, strict=True)]
-        wanted, largest = self._pool_size(expected), expected.index(max(expected))
-        apart = self._records_apart(unread[largest], densities[largest]) * sum(expected) / max(expected[largest], 1)
-        if apart < wanted:
-            is_sized = isinstance(self.reader, SizedReader)
-            wanted = -(-sum(expected) // math.ceil(sum(expected) / apart)) if is_sized else math.ceil(apart)
+        counts, pool = self._plan_pool(left)
         for number, size in enumerate(left):
             if size:
                 max_bytes = WINDOW_BYTES * max(self.share, _MIN_SHARE_OF_BYTES) / self.part[1] * size / sum(left)
-                read = self._read(unread[number], -(-wanted * size // sum(expected)), max_bytes)
+                read = self._read(unread[number], counts[number], max_bytes)
                 self._count_records(read)
                 ranges.append(read.range)
                 unread[number] = read.rest
-        # A stream's number of pools is not known, so its documents are spread as if this were the only one.
-        sized = self.position.unread if isinstance(self.reader, SizedReader) else ()
-        in_pass = sum(len(self.reader.span(each.group)) for each in sized) * densities[largest]
-        cuts = (self._new_cut(*ranges),)
-        pool = PoolPosition(self.position.pass_number, cuts, max(int(in_pass // wanted), 1), apart < 2 * wanted)
+        pool = pool._replace(cuts=(self._new_cut(*ranges),))
         self.position = self.position._replace(unread=tuple(unread), pools=(*self.position.pools, pool))
+
+    def _plan_pool(self, left: list[int]) -> tuple[list[int], PoolPosition]:
+        """How much to read of each unread range, which has `left`, and the new pool's position without its cut."""
+        reader, unread, is_sized = self.reader, self.position.unread, isinstance(self.reader, SizedReader)
+        most = self._max_pool_records() if reader.is_measured else self._max_records_read()
+        densities = [size and reader.density(each, self.present, most) for each, size in zip(unread, left, strict=True)]
+        records = [math.ceil(size * density) for size, density in zip(left, densities, strict=True)]
+        wanted, total, largest = self._pool_size(records), sum(records), records.index(max(records))
+        apart = self._records_apart(unread[largest], densities[largest]) * total / max(records[largest], 1)
+        if apart < wanted:
+            wanted = -(-total // math.ceil(total / apart)) if is_sized else math.ceil(apart)
+        # A stream's number of pools is not known, so its documents are spread as if this were the only one.
+        in_pass = sum(len(reader.span(each.group)) for each in unread) * densities[largest] * is_sized
+        pool = PoolPosition(self.position.pass_number, (), max(int(in_pass // wanted), 1), apart < 2 * wanted)
+        return [size and -(-wanted * size // total) for size in left], pool
 
     def _records_apart(self, unread: RecordRange, density: float) -> float:
         """The most records that a pool may have, so that no window holds two copies of one."""
@@ -400,9 +387,10 @@ class SourceCursor:
     def _read(self, unread: RecordRange, count: int, max_bytes: float) -> ReadRange:
         cache, reader = self.context.cache, self.reader
         if reader.is_measured:
-            wanted = unread._replace(stop=unread.start + count)  # type: ignore[operator]
+            rest = unread._replace(start=unread.start + count)  # type: ignore[operator]
+            wanted = unread._replace(stop=rest.start)
             samples = cache.samples(reader, self.present, wanted, None)
-            return ReadRange(wanted, samples, len(samples.ids), (), RecordRange(unread.group, unread.start + count))  # type: ignore[operator]
+            return ReadRange(wanted, samples, len(samples.ids), (), rest)
         read = reader.read(unread, self.present, self.context.ranks, count, max_bytes)
         cache.get(range_name(reader, self.present, read.range), lambda: read.samples)
         if read.range.is_full and global_rank() == 0:
@@ -470,44 +458,7 @@ class SourceCursor:
         return self.context.cache.get(name, make)
 
     def _cut_pool(self, position: PoolPosition, before: Pool | None, added: list[PoolSamples]) -> Pool:
-        """Make the pieces of a pool's last cut, from what the cut before it has left and the samples that it adds."""
-        cut, is_shuffled = position.cuts[-1], self.reader.is_shuffled
-        samples = PoolSamples.concatenate(added if before is None else [before.samples, *added])
-        spans = PoolPieces.of_whole(samples, 0 if before is None else len(before.samples.ids))
-        if before is not None:
-            spans = PoolPieces.concatenate([before.remainder(position.cuts[-2].progress), spans])
-            if is_shuffled:
-                spans = spans._replace(keys=random_keys(samples.ids, spans, len(position.cuts)))
-        lengths = spans.stops - spans.starts
-        pool = Pool(samples, spans, int(lengths.sum()) if cut.tokens is None else cut.tokens)
-
-        policy = self.context.policy(cut.seq_len)
-        rearranged = None
-        if cut.fim_rate:
-            rearranged = choose_documents(self.reader.option, samples.ids, samples.metadata, cut.fim_rate)
-        if cut.seq_len and (policy.takes_pieces(is_shuffled) or cut.fim_rate):
-            splits = policy.splits(
-                samples.metadata if before is None and samples.spans is None else pool.metadata(spans)
-            )
-            is_long, room = splits & policy.takes_pieces(is_shuffled), np.broadcast_to(cut.seq_len, len(lengths))
-            if rearranged is not None:
-                # A document that is too long only with its markers is split under any policy, and loses nothing.
-                is_chosen = rearranged[spans.samples]
-                room = room - MARKERS * is_chosen
-                is_long |= is_chosen & (lengths > room) & (splits | (lengths <= cut.seq_len))
-            if is_long.any():
-                counts = np.where(is_long, -(-lengths // room), 1)
-                pieces, numbers = split_spans(spans, counts, np.repeat(room, counts) if cut.fim_rate else cut.seq_len)
-                if is_shuffled:
-                    moved, long_counts = np.repeat(is_long, counts), counts[is_long]
-                    rotations = random_keys(samples.ids, spans.select(is_long), 0) / KEYS
-                    by_piece = numbers[moved], np.repeat(long_counts, long_counts), np.repeat(rotations, long_counts)
-                    rows = pool.tokens / cut.seq_len
-                    pieces.keys[moved] = spread_keys(
-                        pieces.select(moved), *by_piece, rows, rows * position.pools_in_pass
-                    )
-                spans = pieces
-        return pool._replace(pieces=spans.by_key(), rearranged=rearranged)
+        return cut_pool(position, before, added, self.reader, self.context.policy(position.cuts[-1].seq_len))
 
     def coming_ranges(self, count: int) -> Iterator[RecordRange]:
         """The ranges of up to `count` further pools of this pass, if pools stay as large as the last one."""

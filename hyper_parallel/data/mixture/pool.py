@@ -7,7 +7,7 @@ been removed.
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from hyper_parallel.data.errors import StateError
 from hyper_parallel.data.hashing import hash_integers
 from hyper_parallel.data.metadata import Metadata, expand_ranges
 from hyper_parallel.data.mixture.encoding import pack, unpack_bits, unpack_integers
-from hyper_parallel.data.mixture.fim import MARKERS
-from hyper_parallel.data.mixture.position import Progress, RecordRange, ShardRanges
+from hyper_parallel.data.mixture.fim import MARKERS, choose_documents
+from hyper_parallel.data.mixture.position import PoolPosition, Progress, RecordRange, ShardRanges
 from hyper_parallel.data.mixture.readers import KEYS, PoolSamples, SourceReader
 from hyper_parallel.data.windows import ReadingGroup
 
@@ -27,6 +27,21 @@ from hyper_parallel.data.windows import ReadingGroup
 _OPEN_SHARE_OF_PASS = 1 / 8
 _MIN_ROWS_APART, _MAX_ROWS_APART = 64, 1024
 _ABOVE_ALL_KEYS = 1 << 62
+
+
+class SplitPolicy(Protocol):
+    """What a planner will do with samples that are longer than its rows."""
+
+    seq_len: int
+
+    def kept_tokens(self, metadata: Metadata) -> np.ndarray:
+        """How many tokens of each sample it trains on."""
+
+    def splits(self, metadata: Metadata) -> np.ndarray:
+        """Which samples it cuts into pieces."""
+
+    def takes_pieces(self, is_shuffled: bool) -> bool:
+        """Whether the order should cut those samples, and not hand them over whole."""
 
 
 class PoolPieces(NamedTuple):
@@ -146,6 +161,45 @@ def changed_lengths() -> StateError:
         "The state's window no longer packs as it did, so the data's lengths or order have changed "
         "since it was saved. Restore the data, or start a new run."
     )
+
+
+def cut_pool(
+    position: PoolPosition, before: Pool | None, added: list[PoolSamples], reader: SourceReader, policy: SplitPolicy
+) -> Pool:
+    """Make the pieces of a pool's last cut, from what the cut before it has left and the samples that it adds."""
+    cut, is_shuffled = position.cuts[-1], reader.is_shuffled
+    samples = PoolSamples.concatenate(added if before is None else [before.samples, *added])
+    spans = PoolPieces.of_whole(samples, 0 if before is None else len(before.samples.ids))
+    if before is not None:
+        spans = PoolPieces.concatenate([before.remainder(position.cuts[-2].progress), spans])
+        if is_shuffled:
+            spans = spans._replace(keys=random_keys(samples.ids, spans, len(position.cuts)))
+    lengths = spans.stops - spans.starts
+    pool = Pool(samples, spans, int(lengths.sum()) if cut.tokens is None else cut.tokens)
+
+    rearranged = None
+    if cut.fim_rate:
+        rearranged = choose_documents(reader.option, samples.ids, samples.metadata, cut.fim_rate)
+    if cut.seq_len and (policy.takes_pieces(is_shuffled) or cut.fim_rate):
+        are_whole = before is None and samples.spans is None
+        splits = policy.splits(samples.metadata if are_whole else pool.metadata(spans))
+        is_long, room = splits & policy.takes_pieces(is_shuffled), np.broadcast_to(cut.seq_len, len(lengths))
+        if rearranged is not None:
+            # A document that is too long only with its markers is split under any policy, and loses nothing.
+            is_chosen = rearranged[spans.samples]
+            room = room - MARKERS * is_chosen
+            is_long |= is_chosen & (lengths > room) & (splits | (lengths <= cut.seq_len))
+        if is_long.any():
+            counts = np.where(is_long, -(-lengths // room), 1)
+            pieces, numbers = split_spans(spans, counts, np.repeat(room, counts) if cut.fim_rate else cut.seq_len)
+            if is_shuffled:
+                moved, long_counts = np.repeat(is_long, counts), counts[is_long]
+                rotations = random_keys(samples.ids, spans.select(is_long), 0) / KEYS
+                by_piece = numbers[moved], np.repeat(long_counts, long_counts), np.repeat(rotations, long_counts)
+                rows = pool.tokens / cut.seq_len
+                pieces.keys[moved] = spread_keys(pieces.select(moved), *by_piece, rows, rows * position.pools_in_pass)
+            spans = pieces
+    return pool._replace(pieces=spans.by_key(), rearranged=rearranged)
 
 
 def split_spans(spans: PoolPieces, counts: np.ndarray, seq_len: int | np.ndarray) -> tuple[PoolPieces, np.ndarray]:

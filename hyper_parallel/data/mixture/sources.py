@@ -11,9 +11,9 @@ from hyper_parallel.data.dataset import Dataset, SourceLimits
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, StateError
 from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.mixture.cursor import DrawContext, SourceCursor, SplitPolicy
+from hyper_parallel.data.mixture.cursor import DrawContext, SourceCursor
 from hyper_parallel.data.mixture.exclusion import check_matches
-from hyper_parallel.data.mixture.pool import PoolCache
+from hyper_parallel.data.mixture.pool import PoolCache, SplitPolicy
 from hyper_parallel.data.mixture.position import (
     EVERY_RECORD,
     PhaseSettings,
@@ -23,7 +23,8 @@ from hyper_parallel.data.mixture.position import (
     SourceIdentity,
     SourcePosition,
 )
-from hyper_parallel.data.mixture.readers import SizedReader, SourceReader
+from hyper_parallel.data.mixture.readers import SourceReader
+from hyper_parallel.data.mixture.sized_reader import SizedReader
 from hyper_parallel.data.mixture.stream_reader import StreamReader
 from hyper_parallel.data.mixture.weights import Weights, fill_weights, shares_at
 from hyper_parallel.data.mixture.window import MixedWindow, choose_pieces, end_at_budgets

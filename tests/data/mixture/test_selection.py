@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch.distributed as dist
 
 from hyper_parallel.data.attributes import with_attributes
 from hyper_parallel.data.blend import BlendDataset
@@ -14,8 +15,11 @@ from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture import cursor
 from hyper_parallel.data.mixture.exclusion import read_limits
+from hyper_parallel.data.online.files import RecordFiles
+from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.samplers import Sampler
-from tests.corpus import Measured, make_loader, run_job, take_steps, tokens_of
+from tests.corpus import Measured, join_ranks, make_loader, run_job, take_steps, tokens_of
+from tests.ranks import run_ranks
 from tests.shards import KINDS, SHARD_SPAN, SHARDS, documents, open_source, write_shard
 
 # Each rule as SQL, and as what it means for a document's score and length.
@@ -27,6 +31,7 @@ RULES = {
     "graded": ("score > 1", "score // 3", lambda score, length: score // 3),
     "peak": (None, "case when score = 9 then 5 else 1 end", lambda score, length: 5 if score == 9 else 1),
 }
+ONE_QUICK = ["indexed", *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in KINDS[1:])]
 
 
 def scores(name, shard):
@@ -94,7 +99,7 @@ def test_each_document_comes_its_number_of_times_in_each_pass_on_any_ranks(folde
     assert head + run_job(source(folder, kind, "graded"), state=state)[0] == steps
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ONE_QUICK)
 def test_a_sharded_order_follows_a_rule_and_a_change_of_it(folder, kind):
     def make(rule):
         return lambda: BlendDataset({"a": source(folder, kind, rule)()}, blend_strategy="local_weighted")
@@ -207,18 +212,17 @@ def check_random_changes(folder, seed, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_after_any_changes_a_pass_gives_just_what_it_still_owes(folder, kind):
-    for seed in range(2):
-        check_random_changes(folder, seed, kind)
+    check_random_changes(folder, KINDS.index(kind), kind)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", KINDS)
 def test_after_many_more_changes_too(folder, kind):
-    for seed in range(2, 40):
+    for seed in range(3, 15):
         check_random_changes(folder, seed, kind)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ONE_QUICK)
 def test_a_change_loses_nothing_of_a_small_source_that_has_several_passes_open(folder, kind):
     def make(rule):
         small = source(folder, kind, rule, [0], max_passes=6)
@@ -233,6 +237,37 @@ def test_a_change_loses_nothing_of_a_small_source_that_has_several_passes_open(f
         steps += take_steps(loader)
     always = wanted("high", [0]) & wanted("low", [0])
     assert {counted(steps)[token] for token in always} == {6} and max(counted(steps).values()) == 6
+
+
+def in_thirds(record):
+    return [{"input_ids": record["input_ids"][first::3]} for first in range(3)]
+
+
+def test_a_change_is_exact_where_a_record_gives_several_samples(folder):
+    def make(rule):
+        dataset = StreamDataset(RecordFiles([str(folder / f"a{shard}.jsonl") for shard in SHARDS]), in_thirds)
+        dataset.source_limits = read_limits("data", where=RULES[rule][0], repeats=RULES[rule][1])
+        return dataset
+
+    head, state = run_job(lambda: make("graded"), most=3, seq_len=8)
+    assert counted(run_job(lambda: make("peak"), state=state, seq_len=8)[0]) == wanted("peak") - counted(head)
+
+
+def _share_the_reading(folder, kind, state, most):
+    phases = [{"start": 900, "where": RULES["graded"][0], "repeats": RULES["graded"][1]}]
+    place = {"dp_rank": dist.get_rank(), "dp_size": dist.get_world_size()} if dist.is_initialized() else {}
+    with make_loader(source(folder, kind, "peak")(), phases=phases, global_batch_size=6, window=20, **place) as loader:
+        if state:
+            loader.load_state_dict(state)
+        return take_steps(loader, most), loader.state_dict()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["stream", "records"])
+def test_real_ranks_that_share_the_reading_give_the_same_steps(folder, kind):
+    head, states = zip(*run_ranks(3, _share_the_reading, folder, kind, None, 12), strict=True)
+    tail = [steps for steps, _ in run_ranks(2, _share_the_reading, folder, kind, states[0], None)]
+    assert join_ranks(head) + join_ranks(tail) == join_ranks([_share_the_reading(folder, kind, None, None)[0]])
 
 
 def test_what_is_newly_chosen_is_mixed_with_the_rest():

@@ -20,6 +20,7 @@ from hyper_parallel.modeling.packed_call import Form, position_axes
 from hyper_parallel.modeling.packed_forward import CACHES, WINDOWS, PackedForward
 from hyper_parallel.modeling.patch import is_pretrained, language_model
 from hyper_parallel.modeling.proof import differ, proving
+from hyper_parallel.modeling.repack_images import RowImages
 from hyper_parallel.modeling.repack_row import MEDIA, PackedRow, kind_of_padding, token_dim
 
 # The masks that each kind of padding is proven on.
@@ -95,8 +96,9 @@ class Repack(PackedForward):
         positions = self._positions(inputs, real)
         if positions is None or self._pools_padding(inputs, real):
             return None
-        shares = self.form.shares and not self._is_noisy(layers) and _is_only_text(inputs)
-        row = PackedRow(real, inputs | {"position_ids": positions}, shares)
+        images = RowImages.of(inputs, getattr(self.model.config, "image_token_id", None), real)
+        shares = self.form.shares and not self._is_noisy(layers) and not self._uncompared(inputs, images)
+        row = PackedRow(real, inputs | {"position_ids": positions}, shares, images if shares else None)
         return row if row.width < real.size else None
 
     def _is_plain_batch(self, inputs: Mapping[str, Any]) -> bool:
@@ -169,6 +171,13 @@ class Repack(PackedForward):
         is_read = np.ones_like(real) if "input_ids" not in inputs else on_host(inputs["input_ids"]).numpy() != pad_id
         return not real[np.arange(len(real)), (columns * is_read).argmax(1)].all()
 
+    def _uncompared(self, inputs: Mapping[str, Any], images: RowImages | None) -> set[str]:
+        """The inputs that may set rows apart whose ids, positions and images are equal."""
+        compared = {"input_ids", "attention_mask", "position_ids", *(images.parts if images else ())}
+        if position_axes(self.model) > 1:  # there they only give the positions, and elsewhere a mask
+            compared.add("mm_token_type_ids")
+        return {name for name, value in inputs.items() if torch.is_tensor(value)} - compared
+
     def _is_noisy(self, layers: list[torch.nn.Module]) -> bool:
         """Whether equal tokens would get different states, which sharing would make the same."""
         return any(getattr(layer, name, 0) for layer in layers if layer.training for name in self._rates[type(layer)])
@@ -229,12 +238,6 @@ def _reads_rows(layer: torch.nn.Module) -> bool:
 
 def _media_of(config: Any) -> list[str]:
     return [name for name in (*vars(config), *config.attribute_map) if MEDIA.match(name)]
-
-
-def _is_only_text(inputs: Mapping[str, Any]) -> bool:
-    """Whether ids and positions decide a token's state. Equal embeddings may still each need their own gradient."""
-    tensors = {name for name, value in inputs.items() if torch.is_tensor(value)}
-    return tensors <= {"input_ids", "attention_mask", "position_ids"}
 
 
 def _restart(positions: np.ndarray, real: np.ndarray) -> bool:

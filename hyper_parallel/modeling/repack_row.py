@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.distributed_data.device import on_host, upload
 from hyper_parallel.distributed_data.packing.prefixes import PrefixOrder, common_length, lay_out_tree, sort_by_prefix
+from hyper_parallel.modeling.repack_images import RowImages
 from hyper_parallel.modeling.segments import moved
 
 # Inputs and outputs that hold media, which a model finds by the order of their placeholders, and not by their row.
@@ -41,27 +42,37 @@ class PackedRow:
     real: [rows, width], true at the tokens that are no padding.
     inputs: of the padded call, with `position_ids` for every row.
     shares: whether rows that begin with the same ids at the same positions hold those tokens once.
+    images: the media among `inputs`, if rows with media share.
     """
 
-    def __init__(self, real: np.ndarray, inputs: Mapping[str, Any], shares: bool) -> None:
+    def __init__(
+        self, real: np.ndarray, inputs: Mapping[str, Any], shares: bool, images: RowImages | None = None
+    ) -> None:
         self._real, self._device = real, inputs["position_ids"].device
         lengths = real.sum(1)[real.any(1)]
-        order = self._by_prefix(inputs, lengths) if shares else PrefixOrder(np.arange(len(lengths)), lengths * 0)
+        order = self._by_prefix(inputs, images) if shares else PrefixOrder(np.arange(len(lengths)), lengths * 0)
         paths, parents = lay_out_tree(order, lengths.tolist())
         self._places, self.width = np.concatenate(paths), len(parents)
         sources = np.empty(self.width, np.int64)
         sources[self._places] = np.flatnonzero(real)
         self.inputs = self._take(inputs, upload(sources, self._device)) | self._boundaries(parents)
+        if images is not None:
+            rows = (
+                row for row, shared in zip(*order, strict=True) if images.placeholders[row, real[row]][shared:].any()
+            )
+            self.inputs |= images.of_rows(list(rows))
 
-    def _by_prefix(self, inputs: Mapping[str, Any], lengths: np.ndarray) -> PrefixOrder:
+    def _by_prefix(self, inputs: Mapping[str, Any], images: RowImages | None) -> PrefixOrder:
         """An order of the rows that have tokens, and how many each shares with the one before it."""
         tokens, positions = (on_host(inputs[name]).numpy() for name in ("input_ids", "position_ids"))
-        padded = (tokens, *positions.reshape(-1, *tokens.shape))
-        ids, *axes = (np.split(each[self._real], lengths.cumsum()[:-1]) for each in padded)
+        padded = (tokens if images is None else images.mark(tokens), *positions.reshape(-1, *tokens.shape))
+        ids, *axes = ([row[real] for row, real in zip(each, self._real, strict=True) if real.any()] for each in padded)
         order, common = sort_by_prefix(ids)
         for number, (before, row) in enumerate(pairwise(order), 1):
             shared = min(common[number], *(common_length(axis[before], axis[row]) for axis in axes))
-            common[number] = shared if shared >= _LEAST_SHARED * lengths[row] else 0
+            if (is_image := ids[row] < 0)[shared:].any():  # a row shares all of its images, or none
+                shared = min(shared, is_image.argmax())
+            common[number] = shared if shared >= _LEAST_SHARED * len(ids[row]) else 0
         return PrefixOrder(order, common)
 
     def _take(self, inputs: Mapping[str, Any], sources: torch.Tensor) -> dict[str, Any]:

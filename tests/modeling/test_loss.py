@@ -67,7 +67,10 @@ ROLLOUTS = [{"input_ids": [5, 6, 7, *answer]} for answer in ([8, 9], [8, 10, 11]
 
 
 # Gemma 2 caps its logits, Granite scales them, and `given` makes all of them.
-@pytest.mark.parametrize(("family", "form"), [("gemma2", None), ("granite", None), ("llama", "given")])
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [("gemma2", None), pytest.param("granite", None, marks=pytest.mark.exhaustive), ("llama", "given")],
+)
 def test_log_probabilities_and_entropies_at_a_temperature_are_those_of_whole_logits(family, form, monkeypatch):
     monkeypatch.setattr("hyper_parallel.modeling.head.chunk_size", lambda *_: 5)
     model = hp.prepare_model(tiny_model(family), form=form)

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import pytest
@@ -49,6 +50,20 @@ def with_and_without(model):
     return hp.prepare_model(copy.deepcopy(model), repack=True), model
 
 
+@cache
+def _prepared(family):
+    return with_and_without(tiny_model(family))
+
+
+def both(family, trains=False):
+    """Copies of a model that repacks and of one that does not, which spares each test the proof."""
+    return [copy.deepcopy(model).train(trains) for model in _prepared(family)]
+
+
+def wider(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 @contextmanager
 def counting(model):
     """The number of tokens that each call embeds."""
@@ -81,7 +96,7 @@ def assert_same(ours, stock, inputs, tokens, tolerance=1e-4):
 
 @pytest.fixture(scope="module")
 def llamas():
-    return with_and_without(tiny_model("llama"))
+    return both("llama")
 
 
 @pytest.mark.parametrize(
@@ -91,20 +106,18 @@ def llamas():
         # Its positions are the columns, so rows with unequal left padding do not begin alike.
         ("gpt2", {"right": TREE, "left": 29, "holes": 16}),
         # Its positions skip the padding, and its head calls the decoder directly.
-        ("opt", {"right": TREE, "left": TREE, "holes": TREE}),
+        wider("opt", {"right": TREE, "left": TREE, "holes": TREE}),
         # Holes count towards its window.
-        ("mistral", {"right": TREE, "left": TREE, "holes": PADDED}),
+        wider("mistral", {"right": TREE, "left": TREE, "holes": PADDED}),
     ],
 )
 def test_any_padding_gives_the_same_logits_and_gradients_from_fewer_tokens(family, tokens):
-    ours, stock = with_and_without(tiny_model(family))
+    ours, stock = both(family)
     for side, count in tokens.items():
         assert_same(ours, stock, padded(side=side), count)
 
 
-@pytest.mark.parametrize(
-    "family", [each if each == "lfm2" else pytest.param(each, marks=pytest.mark.exhaustive) for each in TEXT]
-)
+@pytest.mark.parametrize("family", [wider(each) for each in TEXT])
 def test_every_family_gives_what_it_gave(family):
     ours, stock = with_and_without(tiny_model(family, use_cache=False))
     for side in ("right", "left", "holes"):
@@ -126,7 +139,7 @@ def test_any_mask_gives_the_same_states_and_zeros_in_the_padding(llamas, rows):
 
 
 def test_given_positions_are_kept_and_only_equal_ones_are_shared():
-    ours, stock = with_and_without(tiny_model("gpt2"))
+    ours, stock = both("gpt2")
     inputs = padded(side="left")
     counted = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
     assert_same(ours, stock, inputs | {"position_ids": counted}, TREE)
@@ -134,12 +147,13 @@ def test_given_positions_are_kept_and_only_equal_ones_are_shared():
     assert_same(ours, stock, padded() | {"position_ids": torch.arange(5, 15)[None]}, TREE)
 
 
+@pytest.mark.exhaustive
 def test_rows_past_a_long_ropes_original_length_keep_the_frequencies_of_the_padded_batch():
-    ours, stock = with_and_without(tiny_model("phi3"))
+    ours, stock = both("phi3")
     assert_same(ours, stock, padded([*SAMPLES, list(range(40, 54))]), 6 * 14)
 
 
-@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("side", ["right", wider("left")])
 def test_a_classifier_scores_each_row_as_before(side):
     torch.manual_seed(0)
     stock = transformers.AutoModelForSequenceClassification.from_config(tiny_model("llama").config)
@@ -163,7 +177,7 @@ def adapted(model, method="LoraConfig", **options):
 @pytest.mark.parametrize("is_prepared_first", [False, True])
 def test_an_adapter_gives_the_same_when_it_is_on_and_when_it_is_off(is_prepared_first):
     if is_prepared_first:
-        ours, stock = map(adapted, with_and_without(tiny_model("llama")))
+        ours, stock = map(adapted, both("llama"))
     else:
         ours, stock = with_and_without(adapted(tiny_model("llama")))
     assert_same(ours, stock, padded(), TREE)
@@ -174,9 +188,9 @@ def test_an_adapter_gives_the_same_when_it_is_on_and_when_it_is_off(is_prepared_
     assert loss_of(ours.eval(), by_row) == loss_of(stock.eval(), by_row)
 
 
-@pytest.mark.parametrize("method", ["PromptTuningConfig", "PrefixTuningConfig"])
+@pytest.mark.parametrize("method", ["PromptTuningConfig", wider("PrefixTuningConfig")])
 def test_virtual_tokens_learn_the_same(method):
-    ours, stock = (adapted(each, method, num_virtual_tokens=3) for each in with_and_without(tiny_model("llama")))
+    ours, stock = (adapted(each, method, num_virtual_tokens=3) for each in both("llama"))
     assert_same(ours, stock, padded(side="left"), None)
 
 
@@ -190,16 +204,16 @@ class Smearing(torch.nn.Module):
 
 
 def test_a_layer_that_is_added_later_is_proven_at_the_next_call():
-    ours, stock = with_and_without(tiny_model("llama"))
+    ours, stock = both("llama")
     for model in (ours, stock):
         model.model.layers[0].mlp = Smearing(model.model.layers[0].mlp)
     assert_same(ours, stock, padded(), None)
     assert_same(ours, stock, padded(side="left"), PADDED)
 
 
-@pytest.mark.parametrize(("family", "reentrant"), [("llama", False), ("lfm2", True)])
+@pytest.mark.parametrize(("family", "reentrant"), [("llama", False), wider("lfm2", True)])
 def test_checkpointed_layers_see_their_own_batch_again_after_other_calls(family, reentrant):
-    ours, stock = with_and_without(tiny_model(family).train())
+    ours, stock = both(family, trains=True)
     ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
     # The first has no padding, and the shape of the second's row.
     batches = [padded([list(range(40, 40 + TREE))]), padded(), padded(SAMPLES[:3], "left"), padded(SAMPLES[:1])]
@@ -211,7 +225,7 @@ def test_checkpointed_layers_see_their_own_batch_again_after_other_calls(family,
 @pytest.mark.parametrize("compile", [compile_layers, torch.compile])
 def test_a_compiled_model_gives_the_same(compile):
     torch.compiler.reset()
-    (ours, stock), graphs = with_and_without(tiny_model("llama").train()), []
+    (ours, stock), graphs = both("llama", trains=True), []
     ours.gradient_checkpointing_enable({"use_reentrant": False})
     ours = compile(ours, backend=lambda graph, _: graphs.append(graph) or graph)
     for inputs in (padded(), padded(SAMPLES[:3], "left")):
@@ -228,21 +242,37 @@ def test_autocast_rounds_no_more_than_before(llamas):
     assert counts == [TREE] and 1e-4 < ours < 1.5 * stock
 
 
-@pytest.mark.parametrize(
-    "family",
-    [each if each in ("qwen2_vl", "gemma3") else pytest.param(each, marks=pytest.mark.exhaustive) for each in VISION],
-)
-def test_rows_with_equal_ids_keep_their_own_images(family):
-    ours, stock = with_and_without(tiny_model(family))
-    samples = some_rows(family, [[10, 7, 7]])[0]
-    samples[2]["input_ids"] = samples[1]["input_ids"]
-    names = samples[0].keys() - {"input_ids", "labels", "position_ids", "token_type_ids"}
-    media = {name: torch.tensor(np.concatenate([sample[name] for sample in samples])) for name in names}
+@pytest.mark.parametrize("family", [each if each == "qwen2_vl" else wider(each) for each in VISION])
+def test_rows_share_an_image_only_where_it_is_the_same(family):
+    ours, stock = both(family)
+    pictures = some_rows(family, [[7, 7]])[0]
+    names = pictures[0].keys() - {"input_ids", "labels", "position_ids", "token_type_ids"}
+    types = {"gemma3": ["token_type_ids"], "qwen2_vl": ["mm_token_type_ids"]}.get(family, [])
+    # Its pixels have the same sum as the first one's.
+    pictures[0]["pixel_values"] = pictures[0]["pixel_values"].round()
+    pictures.append(pictures[0] | {"pixel_values": pictures[0]["pixel_values"][..., ::-1]})
+
+    def batch(samples, shown, side="right"):
+        inputs = padded(samples, side)
+        media = {name: torch.tensor(np.concatenate([pictures[each][name] for each in shown])) for name in names}
+        return inputs | media | dict.fromkeys(types, (inputs["input_ids"] == IMAGE).long())
+
+    prompt = [5, *[IMAGE] * 4, 6]
+    samples = [[*prompt, 9, 9], [*prompt, 8], [*prompt, 7], [*prompt, 8], [4, *prompt]]
     for side in ("right", "left"):
-        inputs = padded([np.where(each["input_ids"] < 0, IMAGE, each["input_ids"]).tolist() for each in samples], side)
-        types = {"gemma3": ["token_type_ids"], "qwen2_vl": ["mm_token_type_ids"]}.get(family, [])
-        assert_same(ours, stock, inputs | media | dict.fromkeys(types, (inputs["input_ids"] == IMAGE).long()), 24)
+        # Gemma 3's mask lets an image's tokens see each other, and no tokens are shared under such a mask.
+        assert_same(ours, stock, batch(samples, [0, 1, 0, 2, 0], side), 36 if family == "gemma3" else 28)
+    # As many images as rows, but not one for each.
+    assert_same(ours, stock, batch([prompt + prompt, [5, 6], prompt], [0, 1, 0]), 20)
     assert_same(ours, stock, padded(), TREE)
+
+
+@pytest.mark.exhaustive
+def test_rows_that_differ_between_their_images_share_none_of_them():
+    ours, stock = both("idefics3")
+    samples = [[5, *[IMAGE] * 4, between, *[IMAGE] * 4, last] for between, last in [(6, 8), (7, 8), (6, 9)]]
+    pixels = torch.randn(1, 2, 3, 8, 8).repeat(3, 1, 1, 1, 1)
+    assert_same(ours, stock, padded(samples) | {"pixel_values": pixels}, 11 + 10 + 1)
 
 
 def test_embeddings_lose_their_padding_and_each_row_gets_its_own_gradient(llamas):
@@ -265,7 +295,7 @@ def test_every_layers_states_come_in_the_padded_shape(llamas, return_dict):
     torch.testing.assert_close(found[2], tuple(each * mask for each in expected[2]), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["mixtral", pytest.param("qwen3_next", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("family", ["mixtral", wider("qwen3_next")])
 def test_a_routers_loss_counts_a_shared_token_for_each_of_its_rows(family):
     ours, stock = with_and_without(tiny_model(family, output_router_logits=True))
     with counting(ours) as counts:
@@ -278,10 +308,10 @@ def test_a_routers_loss_counts_a_shared_token_for_each_of_its_rows(family):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: tiny_model("gpt2"),
         lambda: tiny_model("llama", attention_dropout=0.5),
-        lambda: tiny_model("mixtral", router_jitter_noise=0.5),
-        lambda: adapted(tiny_model("llama"), lora_dropout=0.5, init_lora_weights=False),
+        wider(lambda: tiny_model("gpt2")),
+        wider(lambda: tiny_model("mixtral", router_jitter_noise=0.5)),
+        wider(lambda: adapted(tiny_model("llama"), lora_dropout=0.5, init_lora_weights=False)),
     ],
 )
 def test_under_dropout_the_padding_goes_and_equal_rows_draw_their_own(build):
@@ -294,7 +324,10 @@ def test_under_dropout_the_padding_goes_and_equal_rows_draw_their_own(build):
 def test_dropout_that_a_trainer_turns_off_later_lets_rows_share():
     from trl.trainer.utils import disable_dropout_in_model
 
-    ours, stock = with_and_without(tiny_model("gpt2").train())
+    ours, stock = both("gpt2", trains=True)
+    with counting(ours) as counts:
+        ours(**padded())
+    assert counts == [TOKENS]
     disable_dropout_in_model(ours)
     assert_same(ours, stock.eval(), padded(), TREE)
 
@@ -303,7 +336,7 @@ def test_neftune_keeps_the_scale_of_its_noise():
     from transformers.integrations.neftune import activate_neftune
 
     losses = []
-    for model in with_and_without(tiny_model("llama").train()):
+    for model in both("llama", trains=True):
         activate_neftune(model, 5.0)
         torch.manual_seed(0)
         losses.append(loss_of(model, padded()))
@@ -363,15 +396,16 @@ def test_it_generates_saves_and_loads_as_before(llamas, tmp_path):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_repacks_with_weights_of_its_own(duplicate):
-    original, stock = with_and_without(tiny_model("llama"))
+    original, stock = both("llama")
     loss_of(original, padded()).backward()
     copied = duplicate(original)
     torch.nn.init.zeros_(original.model.norm.weight)
     assert_same(copied, stock, padded(), TREE)
 
 
-def test_the_same_model_also_takes_packed_rows():
-    (ours, stock), rows = with_and_without(tiny_model("lfm2")), some_rows()
+@pytest.mark.parametrize("family", ["llama", wider("lfm2")])
+def test_the_same_model_also_takes_packed_rows(family):
+    (ours, stock), rows = both(family), some_rows()
     ((model_inputs, loss_inputs),), expected = micro_batches(rows, 4), logprobs_alone(stock, rows)
     hp.check_model(ours, model_inputs)
     logprobs = ours(**model_inputs).logits.log_softmax(2).gather(2, loss_inputs["shift_labels"].clamp(min=0)[..., None])
@@ -380,6 +414,7 @@ def test_the_same_model_also_takes_packed_rows():
     assert_same(ours, stock, padded() | {"position_ids": torch.arange(10)[None]}, TREE)
 
 
+@pytest.mark.exhaustive
 def test_an_encoder_that_pools_each_row_runs_as_before():
     config = transformers.BertConfig(**DENSE)
     assert_same(*with_and_without(transformers.BertForSequenceClassification(config).eval()), padded(), PADDED)
@@ -387,7 +422,7 @@ def test_an_encoder_that_pools_each_row_runs_as_before():
 
 def test_a_model_that_cannot_gain_says_so_and_runs_as_before(logged):
     warn_once.cache_clear()
-    assert_same(*with_and_without(tiny_model("bloom")), padded(), PADDED)
+    assert_same(*both("bloom"), padded(), PADDED)
     assert any("BloomModel computes a batch with its padding" in line for line in logged)
 
 
@@ -414,7 +449,7 @@ def _errors_on_ranks(family, has_lora):
     stock, mesh, results = adapt(tiny_model(family)), init_device_mesh("cpu", (2,)), []
     expected = gradient_of(stock, [loss_of(stock, batch) / 2 for own in batches for batch in own])
     for is_sharded in (False, True):
-        model = wrapped = adapt(hp.prepare_model(tiny_model(family), repack=True)).train()
+        model = wrapped = adapt(both(family)[0]).train()
         model.gradient_checkpointing_enable({"use_reentrant": False})
         if is_sharded:
             for module in (*model.get_decoder().layers, model):
@@ -431,13 +466,7 @@ def _errors_on_ranks(family, has_lora):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case",
-    [
-        ("llama", False),
-        *(pytest.param(each, marks=pytest.mark.exhaustive) for each in [("lfm2", False), ("llama", True)]),
-    ],
-)
-def test_ddp_and_fsdp2_get_the_gradient_of_the_padded_batches(case):
-    for results in run_ranks(2, _errors_on_ranks, *case):
+@pytest.mark.parametrize(("family", "has_lora"), [("llama", False), wider("lfm2", False), wider("llama", True)])
+def test_ddp_and_fsdp2_get_the_gradient_of_the_padded_batches(family, has_lora):
+    for results in run_ranks(2, _errors_on_ranks, family, has_lora):
         assert all(error < 1e-4 and tokens <= TREE for error, tokens in results), results

@@ -79,7 +79,7 @@ def train(name, family, has_lora, repack, tokenizer, folder):
     return [entry["loss"] for entry in trainer.state.log_history[:2]], gradients, sum(counts)
 
 
-QUICK = [("DPO", "llama", False), ("KTO", "llama", True), ("GRPO", "llama", False), ("Reward", "llama", False)]
+QUICK = [("DPO", "llama", False), ("KTO", "llama", False), ("GRPO", "llama", False), ("Reward", "llama", False)]
 WIDER = [
     *((name, "llama", not has_lora) for name, _, has_lora in QUICK),
     *((name, "llama", False) for name in ("RLOO", "SFT", "Distillation")),

@@ -19,6 +19,8 @@ _MAX_POOLS_IN_WINDOW = 32
 # both it and that pass have fewer rows than this, which would pack badly.
 _MIN_ROWS = 32
 _MAX_GROWN_PIECES = 1 << 20
+# One change of a blend is often followed by another, so the window after it has only so many steps, or pieces.
+_STEPS_AFTER_CHANGE, _MIN_PIECES_AFTER_CHANGE = 20, 2048
 
 
 def choose_pieces(cursors: Sequence[SourceCursor], size: int, repeats: bool, min_tokens: int = 0) -> np.ndarray:
@@ -56,6 +58,18 @@ def choose_pieces(cursors: Sequence[SourceCursor], size: int, repeats: bool, min
         behind.look(size - count if is_lone else min(len(behind.due) + 16, size))
     owners = np.repeat(np.arange(len(cursors)), [len(cursor.due) for cursor in cursors])
     return (owners if is_lone else owners[np.argsort(due, kind="stable")])[: min(count, size)]
+
+
+def size_after_change(cursors: Sequence[SourceCursor], parts: int) -> int:
+    """The pieces in a part of the window that follows a change, judged by the mean lengths in the open pools."""
+    context, shares, lengths = cursors[0].context, [cursor.share for cursor in cursors], []
+    for cursor in cursors:
+        cursor.enter_pool()
+        pool = cursor.pools[-1][0]
+        lengths.append(max(pool.tokens, 1) / max(len(pool.pieces.keys), 1))
+    mean = 1 / math.fsum(np.divide(shares, lengths)) if context.by_tokens else math.fsum(np.multiply(shares, lengths))
+    tokens = _STEPS_AFTER_CHANGE * context.settings.global_batch_size * context.settings.seq_len / parts
+    return max(math.ceil(tokens / mean), _MIN_PIECES_AFTER_CHANGE)
 
 
 def end_at_budgets(

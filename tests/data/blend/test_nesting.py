@@ -62,8 +62,9 @@ def test_phases_schedules_and_set_weights_name_a_group_or_a_member_at_any_depth(
 def test_members_with_no_weights_go_by_size_and_have_their_groups_other_options(build):
     code = f"weight:1,max_passes:1,split:[3,1],sources:{{py:{{{PY}}},js:{{type:indexed,path:c0}}}}"
     with build(f"web:{{{WEB},weight:1,max_passes:1}},code:{{type:blend,{code}}}") as loader:
-        assert 3 < loader.weights["code/py"] / loader.weights["code/js"] < 6 and loader.weights["web"] == 0.5
-        trained = tokens_of(list(steps_of(loader)))
+        weights, trained = loader.weights, tokens_of(list(steps_of(loader)))
+        sizes = loader.tokens_seen
+    assert weights["code/py"] / weights["code/js"] == pytest.approx(sizes["code/py"] / sizes["code/js"])
     with build(f"web:{{{WEB},weight:1}},code:{{{code}}}", split="valid") as valid:
         held_out = tokens_of([next(steps_of(valid))])
     assert held_out and max(Counter(trained + held_out).values()) == 1

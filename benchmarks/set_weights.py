@@ -1,6 +1,7 @@
 """What `loader.set_weights` costs, and what frequent calls do to throughput, packing and the shares reached.
 
-Times are CPU time, on rank 0 of 8. The weights drift at random, by about 5% a call.
+Times are CPU time, on rank 0 of 8. A call's is the training thread's. That of the next step is all threads', since the
+training thread waits for them. The weights drift at random, by about 5% a call.
 """
 
 import argparse
@@ -36,9 +37,9 @@ def run(loader, weights, steps, every, away=0.0):
             loader.set_weights(given)
             calls.append(time.thread_time() - began)
             time.sleep(away)
-        began = time.thread_time()
+        began = time.process_time()
         list(next(coming))
-        waits += [time.thread_time() - began] * bool(is_call)
+        waits += [time.process_time() - began] * bool(is_call)
         wanted += (loader.stats.tokens - before) * weights / weights.sum()
         before = loader.stats.tokens
     seconds, stats = time.process_time() - start, loader.stats
@@ -63,8 +64,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a tenth of the steps")
     steps = 30 if parser.parse_args().quick else 300
-    print(f"{steps} steps of {ROWS} rows of {SEQ_LEN}. Milliseconds are the training thread's: median (most).")
-    print(f"{'':<44}{'call, ms':>14}{'next step, ms':>16}{'CPU ms':>10}{'padding':>10}{'length':>8}", end="")
+    print(f"{steps} steps of {ROWS} rows of {SEQ_LEN}. Milliseconds of CPU: median (most).")
+    print(f"{'':<44}{'call, ms':>14}{'next step, ms':>16}{'ms a step':>10}{'padding':>10}{'length':>8}", end="")
     print(f"{'misplaced':>10}{'state kB':>9}")
     with tempfile.TemporaryDirectory() as folder:
         write_corpus(f"{folder}/pair", 200_000, with_tokens=False)
@@ -73,7 +74,8 @@ def main():
         for kind, count, length in (("indexed", 100, steps), ("indexed", 5, steps), ("stream", 5, steps // 3)):
             weights, path = 1 / np.arange(1, count + 1), f"{folder}/{'pair' if kind == 'indexed' else 'stream.jsonl'}"
             for every, name in ((0, "never"), (10, "every 10 steps"), (1, "every step")):
-                print(f"{f'{count} {kind} sources, {name}':<44}{run(build(kind, path, weights), weights, length, every)}")
+                row = run(build(kind, path, weights), weights, length, every)
+                print(f"{f'{count} {kind} sources, {name}':<44}{row}")
             if count == 100:
                 row = run(build(kind, path, weights), weights, 30, 3, away=0.5)
                 print(f"{'  with other work between call and step':<44}{row}")

@@ -162,7 +162,7 @@ def test_names_go_by_the_tokenizer_and_a_blend_rearranges_one_source_and_none_of
     text = "{type:text,path:text.jsonl,split:[3,1],fim:{rate:1,spm_rate:0,tokens:[w30,w31,w32]}}"
     cfg = configure("data=blend", f"+data.sources={{a:{text},b:{{type:chat,path:chat.jsonl}}}}", TOKENIZER, fim=None)
     with hp.build_dataloader(cfg) as loader, hp.build_dataloader(cfg, "valid") as valid:
-        batches, plain = list(loader), list(samples_in(next(iter(valid))))[0]
+        batches, plain = list(loader), next(samples_in(next(iter(valid))))
     samples = [sample for batch in batches for sample in samples_in(batch)]
     markers = list(loader.source.opened["a"].fim[2:5])
     moved = [sample for sample in samples if markers[0] in sample]

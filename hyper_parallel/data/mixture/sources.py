@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
 from itertools import product
 from typing import Any, Protocol
 
@@ -27,7 +28,7 @@ from hyper_parallel.data.mixture.readers import SourceReader
 from hyper_parallel.data.mixture.sized_reader import SizedReader
 from hyper_parallel.data.mixture.stream_reader import StreamReader
 from hyper_parallel.data.mixture.weights import Weights, fill_weights, shares_at
-from hyper_parallel.data.mixture.window import MixedWindow, choose_pieces, end_at_budgets
+from hyper_parallel.data.mixture.window import MixedWindow, choose_pieces, end_at_budgets, size_after_change
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, ReadingGroup
@@ -87,6 +88,7 @@ class Mixture:
         # What a state has said of the sources, which it must say again of those that are not open now.
         self._saved: dict[str, SourceIdentity] = {}
         self._readers: dict[int, SourceReader] = {}
+        self._pass_tokens = cache(_pass_tokens)
         self._check_sampler()
 
     def _check_sampler(self) -> None:
@@ -177,7 +179,8 @@ class Mixture:
             own = [(used[keys[name]], rules.get(keys[name], EVERY_RECORD)) for name in names]
             in_tokens = blend and blend.weight_unit == "tokens" and all(reader.is_measured for reader, _ in own)
             sizes = (
-                _pass_tokens(*each) if in_tokens and not by_size else each[0].estimate_records(each[1]) for each in own
+                self._pass_tokens(*each) if in_tokens and not by_size else each[0].estimate_records(each[1])
+                for each in own
             )
             return [max(size, 1) * min(reader.max_passes or 1, 1) for size, (reader, _) in zip(sizes, own, strict=True)]
 
@@ -243,7 +246,7 @@ class Mixture:
             total = math.fsum(weights.values())
             for cursor in active:
                 cursor.share = weights[cursor.key] / total
-            owners = self._choose_pieces(active, settings)
+            owners = self._choose_pieces(active, settings, position.is_rest)
             budgets = [(group.keys, group.tokens_left(part, self.parts)) for group in settings.groups]
             budgets += [((each.key,), each.position.tokens_left(each.max_passes)) for each in active]
             chosen.append((active, end_at_budgets(active, owners, budgets)))
@@ -265,12 +268,14 @@ class Mixture:
                 self._check_finished_pass(of_source[0].reader, [at for _, at in places])
         return window
 
-    def _choose_pieces(self, cursors: Sequence[SourceCursor], settings: PhaseSettings) -> np.ndarray:
+    def _choose_pieces(self, cursors: Sequence[SourceCursor], settings: PhaseSettings, is_rest: bool) -> np.ndarray:
         is_measured = all(cursor.reader.is_measured for cursor in cursors)
         size = max((self.window or (DIRECT_WINDOW if is_measured else EXCHANGE_WINDOW)) // self.parts, 1)
         min_tokens = 0
         if is_measured and settings.grouped_steps > 1:
             min_tokens = settings.grouped_steps * settings.global_batch_size * settings.seq_len
+        elif is_measured and is_rest and cursors:
+            size = min(size, size_after_change(cursors, self.parts))
         elif is_measured and len(cursors) == 1 and self.window is None and self.parts == 1:
             size = self._fit_to_pool(cursors[0], size)
         return choose_pieces(cursors, size, self.stopping_strategy(settings) == "all_exhausted", min_tokens)
@@ -480,7 +485,8 @@ def open_reader(dataset: Dataset, name: str | None, slot: int, sampler: Sampler)
 def _pass_tokens(reader: SourceReader, rule: SelectionRule) -> float:
     """About how many a pass over a measured source has."""
     dataset = reader.dataset
-    if tokens := reader.selection(rule).tokens if any(rule) else dataset.count_tokens():
+    tokens = reader.selection(rule).tokens if any(rule) else dataset.count_tokens()
+    if tokens and (any(rule) or len(dataset) > _MEASURED_FOR_SIZE):
         return tokens
     lengths = dataset.metadata(spread(len(dataset), _MEASURED_FOR_SIZE)).tokens
     return int(lengths.sum()) * reader.estimate_records(rule) / max(len(lengths), 1)

@@ -221,7 +221,7 @@ class DocumentColumns:
         names = pa.array([run.file for run in shard.runs], pa.string())
         for arrays, size in side_by_side(columns, stop - start):
             if self._wants_file:
-                runs, _ = locate_records(shard, records, np.arange(start, start + size))
+                runs = np.zeros(size, np.int64) + locate_records(shard, records, start, start + size)[0]
                 arrays[FILE] = pa.DictionaryArray.from_arrays(runs, names) if shard.name else pa.nulls(size)
             yield arrays, size
             start += size
@@ -232,12 +232,16 @@ def record_numbers(shard: RecordShard) -> np.ndarray | None:
     return shard.record_numbers() if shard.record_numbers and shard.documents != shard.records else None
 
 
-def locate_records(shard: RecordShard, records: np.ndarray | None, documents: np.ndarray) -> tuple[Any, Any]:
-    """For some of a shard's documents: the run that each lies in, and the number of its record in that run's file."""
-    numbers = documents if records is None else records[documents]
+def locate_records(shard: RecordShard, records: np.ndarray | None, start: int, stop: int) -> tuple[Any, np.ndarray]:
+    """For a shard's documents `start` to `stop`: the run that each lies in, and its record's number in that run's file.
+
+    Where the shard has one run, that is given as one 0 for all.
+    """
+    numbers = np.arange(start, stop) if records is None else records[start:stop].copy()
     starts = np.cumsum([0, *(run.size for run in shard.runs[:-1])])
-    runs = starts[1:].searchsorted(numbers, "right") if len(starts) > 1 else np.zeros(len(numbers), np.int32)
-    return runs, numbers + (np.array([run.first for run in shard.runs]) - starts)[runs]
+    runs = starts[1:].searchsorted(numbers, "right") if len(starts) > 1 else 0
+    numbers += (np.array([run.first for run in shard.runs]) - starts)[runs]
+    return runs, numbers
 
 
 def _by_document(arrays: Iterator[pa.Array], records: np.ndarray) -> Iterator[pa.Array]:

@@ -21,7 +21,7 @@ from hyper_parallel.data.attributes.tables import ATTRIBUTES_VERSION, IS_BAD
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.dataset import MeasuredDataset
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.hashing import derive_seed, fingerprint, hash_integers
+from hyper_parallel.data.hashing import derive_seed, fingerprint
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.layout import AttributeFiles, RecordLayout, RecordRun
 from hyper_parallel.data.online.files import RecordFiles
@@ -43,18 +43,51 @@ def _look_up(planes: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return copies
 
 
-def _pack(copies: np.ndarray, offset: int = 0) -> np.ndarray:
-    """Bit planes, as [bits of the largest value, bytes], which begin with `offset` zeros."""
-    padded = np.concatenate([np.zeros(offset, copies.dtype), copies])
-    planes = [np.packbits(padded & 1 << bit, bitorder="little") for bit in range(int(copies.max()).bit_length())]
-    return np.array(planes, np.uint8).reshape(len(planes), (len(padded) + 7) // 8)
+@kernel
+def _round(values: np.ndarray, identities: np.ndarray, key: np.uint64, copies: np.ndarray) -> int:
+    """Round each value up with the chance of its fraction, by `hash_integers` of its identity.
+
+    Returns the position of the first value that is out of bounds, or -1.
+    """
+    for i in range(len(values)):
+        if not 0 <= values[i] <= MAX_COPIES:
+            return i
+        mixed = np.uint64(identities[i]) * np.uint64(0x9E3779B97F4A7C15) + key
+        mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        uniform, whole = np.int64((mixed ^ (mixed >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53, np.int64(values[i])
+        copies[i] = whole + (uniform < values[i] - whole)
+    return -1
 
 
-def _unpack(planes: np.ndarray, start: int, stop: int) -> np.ndarray:
-    copies = np.zeros(stop - start, np.uint8 if len(planes) <= 8 else np.uint16)
-    for bit, plane in enumerate(planes[:, start // 8 : (stop + 7) // 8]):
-        copies |= np.unpackbits(plane, bitorder="little")[start % 8 :][: stop - start].astype(copies.dtype) << bit
-    return copies
+@kernel
+def _count(copies: np.ndarray, lengths: np.ndarray, documents: np.ndarray, tokens: np.ndarray) -> None:
+    """Add each document, and its length, to the totals of those with as many copies."""
+    for i in range(len(copies)):
+        documents[copies[i]] += 1
+        tokens[copies[i]] += lengths[i]
+
+
+@kernel
+def _move_bits(source: np.ndarray, start: int, count: int, target: np.ndarray, at: int) -> None:
+    """Copy `count` bits of each plane from bit `start` to bit `at` of `target`, which is zero there.
+
+    Both need a spare byte after those bits.
+    """
+    for plane in range(len(source)):
+        old, new = source[plane, start >> 3 :], target[plane, at >> 3 :]
+        for i in range((count + 7) >> 3):
+            bits = (np.int64(old[i]) | np.int64(old[i + 1]) << 8) >> (start & 7) & (1 << min(count - 8 * i, 8)) - 1
+            new[i] |= np.uint8(bits << (at & 7) & 255)
+            new[i + 1] |= np.uint8(bits << (at & 7) >> 8)
+
+
+def _pack(copies: np.ndarray) -> np.ndarray:
+    """Bit planes, as [bits of the largest value, bytes], with a spare byte."""
+    planes = np.zeros((int(copies.max()).bit_length(), (len(copies) + 7) // 8 + 1), np.uint8)
+    for bit, plane in enumerate(planes):
+        plane[:-1] = np.packbits(copies & 1 << bit != 0, bitorder="little")
+    return planes
 
 
 class Totals(NamedTuple):
@@ -93,13 +126,11 @@ class Tally:
         for copies, lengths, nulls in (batch for batch in batches if len(batch.copies)):
             np.save(file, _pack(copies))
             self.sizes.append(len(copies))
-            chosen, is_once = int(np.count_nonzero(copies)), copies.max() <= 1
-            counts = [len(copies) - chosen, chosen] if is_once else np.bincount(copies)
-            self.histogram[: len(counts)] += counts
-            tokens: list[Any] = [None] * 3
-            if lengths is not None:
-                repeated = int(np.dot(lengths, copies))
-                tokens = [int(lengths.sum()), repeated if is_once else int(np.dot(lengths, copies > 0)), repeated]
+            by_copies = np.zeros_like(self.histogram)
+            known = np.zeros(len(copies), np.int64) if lengths is None else lengths
+            _count(copies.astype(np.uint16, copy=False), known, self.histogram, by_copies)
+            tokens: list[Any] = [by_copies.sum(), by_copies[1:].sum(), by_copies @ np.arange(len(by_copies))]
+            tokens = [None if lengths is None else int(each) for each in tokens]
             self.totals = self.totals.plus([len(copies), nulls, *tokens])
 
     def summary(self) -> dict[str, Any]:
@@ -191,36 +222,33 @@ def _join(parts: Sequence[Part], sizes: Sequence[int]) -> tuple[np.ndarray, dict
         totals = totals.plus(summary["totals"])
         histogram[: len(summary["histogram"])] += np.array(summary["histogram"], np.int64)
     counts = np.trim_zeros(totals.documents - np.cumsum(histogram), "b").tolist()
-    planes, first = np.zeros((max(len(counts).bit_length(), 1), totals.documents // 64 * 8 + 8), np.uint8), 0
+    planes, first = np.zeros((max(len(counts).bit_length(), 1), totals.documents // 64 * 8 + 16), np.uint8), 0
     for summary, opener in parts:
         with opener() as file:
             for size in summary["sizes"]:
-                own = _pack(_unpack(np.load(file), 0, size), first % 8)
-                planes[: len(own), first // 8 : first // 8 + own.shape[1]] |= own
+                _move_bits(np.load(file), 0, size, planes, first)
                 first += size
 
     def identify(start: int, stop: int) -> str:
-        firsts = range(start, stop, 1 << 22)
-        return fingerprint([fingerprint(_pack(_unpack(planes, at, min(at + (1 << 22), stop)))) for at in firsts])
+        own = np.zeros((len(planes), (stop - start + 7) // 8 + 1), np.uint8)
+        _move_bits(planes, start, stop - start, own, 0)
+        # Other shards decide how many planes there are.
+        return fingerprint([[bit, fingerprint(plane)] for bit, plane in enumerate(own) if plane.any()])
 
     prints = [identify(*edges) for edges in pairwise(np.cumsum([0, *sizes]).tolist())]
     return planes, {"totals": totals, "counts": counts, "fingerprints": prints}
 
 
-def round_copies(values: np.ndarray, draws: Callable[[np.ndarray], np.ndarray], subject: str, place: str) -> np.ndarray:
-    """Whole copies from what `Query.evaluate` gave. `draws` gives a uniform uint64 for some positions in `values`."""
+def round_copies(values: np.ndarray, identify: Callable[[], np.ndarray], seed: int, subject: str) -> np.ndarray:
+    """Whole copies from what `Query.evaluate` gave. `identify` gives an int64 for each document, which seeds its share."""
     if values.dtype == bool:
         return values.view(np.uint8)
-    if not 0 <= values.min() <= values.max() <= MAX_COPIES:
-        wrong = values[~((values >= 0) & (values <= MAX_COPIES))][0]
+    copies = np.empty(len(values), np.uint16)
+    if (wrong := _round(values, identify(), np.uint64(derive_seed(seed, "repeats")), copies)) >= 0:
         raise ConfigError(
-            f"{subject} gives {wrong:g} repeats in {place}, and they must be from 0 to {MAX_COPIES}. "
+            f"{subject} gives {values[wrong]:g} repeats, and they must be from 0 to {MAX_COPIES}. "
             "Bound them with least() and greatest()."
         )
-    copies = values.astype(np.uint16)
-    if len(partial_at := np.flatnonzero(copies != values)):
-        uniform = (draws(partial_at) >> np.uint64(11)) / (1 << 53)
-        copies[partial_at] += uniform < values[partial_at] - copies[partial_at]
     return copies
 
 
@@ -291,17 +319,18 @@ class Evaluation:
         records, place = record_numbers(shard), shard.name or "the dataset"
         keys = cache(lambda: np.array(list(map(self._share_key, shard.runs)), np.int64))
 
-        def draws(start: int, lengths: Any, positions: np.ndarray) -> np.ndarray:
-            runs, numbers = locate_records(shard, records, start + positions)
-            if self._is_known_by_name(shard.runs[0]):
-                numbers += lengths[positions] << 32
-            return hash_integers(numbers + keys()[runs], derive_seed(self._seed, "repeats"))
+        def identify(start: int, stop: int, lengths: Any) -> np.ndarray:
+            runs, numbers = locate_records(shard, records, start, stop)
+            numbers += keys()[runs]
+            return numbers + (lengths << 32) if self._is_known_by_name(shard.runs[0]) else numbers
 
         for arrays, size in self._columns.read(number, start, last + 1, bad=not self._is_measured):
             if (lengths := self._lengths(first + start, first + start + size)) is not None:
                 arrays[LENGTH] = lengths
             values, is_null = self._query.evaluate(arrays, size, place)
-            copies = round_copies(values, partial(draws, start, lengths), self._query.name, place)
+            copies = round_copies(
+                values, partial(identify, start, start + size, lengths), self._seed, f"In {place}, {self._query.name}"
+            )
             if not self._is_measured:
                 copies, lengths = with_bad_records(copies, arrays), None
                 is_null = None if is_null is None else is_null & (copies == 0)

@@ -213,8 +213,8 @@ class Query:
         # A case evaluates `repeats` only for the chosen documents, and gives null where `where` does.
         self._sql = f"select {self._where.sql} from documents"
         if self._repeats is not None:
-            value = f"case {self._where.sql} when true then {self._repeats.sql}::double when false then 0 end"
-            self._sql = f"select {self._where.sql}, {value} from documents"
+            value = f"case __chosen when true then {self._repeats.sql}::double when false then 0 end"
+            self._sql = f"select __chosen, {value} from (select *, {self._where.sql} as __chosen from documents)"
 
     def _run(self, arrays: Mapping[Column, Any]) -> Any:
         """A JSON column that has only nulls or empty lists here has no type, so it gets one that fits the SQL.

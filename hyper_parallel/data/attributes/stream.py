@@ -9,7 +9,7 @@ import pyarrow as pa
 from hyper_parallel.data.attributes.copies import record_lengths, round_copies, with_bad_records
 from hyper_parallel.data.attributes.sql import FILE, LENGTH, Column, Query
 from hyper_parallel.data.attributes.tables import RecordTables, columns_of
-from hyper_parallel.data.hashing import derive_seed, hash_integers
+from hyper_parallel.data.hashing import derive_seed
 from hyper_parallel.data.online.blocks import FileBlock, RawRecord
 from hyper_parallel.data.online.stream import StreamDataset
 
@@ -18,7 +18,7 @@ class StreamCopies:
     """How often a stream's records come in a pass. Making it reads the first records, to check the columns."""
 
     def __init__(self, stream: StreamDataset, query: Query, seed: int) -> None:
-        self._stream, self._query, self._seed = stream, query, derive_seed(seed, "repeats")
+        self._stream, self._query, self._seed = stream, query, seed
         self._columns = [column for column in query.columns if column not in (LENGTH, FILE)]
         tables = RecordTables(stream.files, self._columns, stream.files.storage)
         self._files = tables.records
@@ -66,11 +66,9 @@ class StreamCopies:
         if LENGTH in self._query.columns:
             arrays[LENGTH] = record_lengths(self._stream.load, records)
         values, _ = self._query.evaluate(arrays, len(records), path)
-
-        def draws(positions: np.ndarray) -> np.ndarray:
-            return hash_integers(places[positions] + self._share_key(block.file), self._seed)
-
-        return with_bad_records(round_copies(values, draws, self._query.name, path), arrays).astype(np.int64)
+        subject = f"In {path}, {self._query.name}"
+        copies = round_copies(values, lambda: places + self._share_key(block.file), self._seed, subject)
+        return with_bad_records(copies, arrays).astype(np.int64)
 
 
 def _take(array: pa.Array | pa.ChunkedArray, rows: np.ndarray) -> pa.Array:

@@ -56,6 +56,9 @@ NEUTRAL = {
 }
 LOSSY = {
     "exclude": ["data.exclude=[{file:FILE,record:3}]"],
+    "where": ["data.where='length % 5 > 0'"],
+    "repeats": ["data.repeats='length % 3 * 0.75'"],
+    "join_by": ["data.join_by=score"],
     "hash split": ["data.split=[3,1]", "data.split_by=hash"],
     "skip_steps": ["train.skip_steps=[2]"],
     "concat": ["packing.strategy=concat"],
@@ -161,7 +164,7 @@ def check(data, options):
     if data != "gpt":
         cfg.task = compose(["task=locate", f"task.file={file_of(data)}"]).task
         records = {piece["record"] for piece in run_job(cfg, "run")["pieces"]}
-        if "blend" not in data and not {"hash split", "short rows"} & set(options):
+        if "blend" not in data and not {"hash split", "short rows", "where", "repeats"} & set(options):
             assert records == set(range(1, 49)) - ({3} if "exclude" in options else set())
 
 

@@ -285,7 +285,8 @@ class LoaderParts:
 
         def overlap() -> None:
             if not self._allows_overlap and opened.keys() <= configs.keys():
-                check_overlap(configs, self._split_by, opened, self.storage)
+                join_by = {name: options.get("join_by") for name, options in self._attributes.items()}
+                check_overlap(configs, self._split_by, join_by, opened, self.storage)
 
         def tokenizers() -> None:
             assets = self.data.to_dict()["model_assets"].get("tokenizer") or {}

@@ -49,6 +49,7 @@ class _Claim(NamedTuple):
 def check_overlap(
     configs: Mapping[Any, DatasetConfig],
     split_by: Mapping[Any, str | None],
+    join_by: Mapping[Any, str | None],
     opened: Mapping[Any, Dataset],
     storage: Storage,
 ) -> None:
@@ -58,6 +59,8 @@ def check_overlap(
     Files are listed only where one path lies inside another, and no record is read.
     """
     claims = [claim for name, config in configs.items() for claim in _claims(name, config, split_by[name], storage)]
+    # A joined document takes all its members into the split of the first.
+    claims = [claim._replace(rule=(claim.rule, join_by.get(claim.source))) for claim in claims]
     claims = [claim for claim in claims if claim.split_name != "train" or claim.source in opened]
     claims.sort(key=lambda claim: claim.split_name != "train")
     for claim in claims:
@@ -79,7 +82,8 @@ def check_overlap(
             effect = "they would be repeated" if other.split_name == "train" else "held-out data would be trained on"
             raise ConfigError(
                 f"Both {trained} and {other} take the same documents from {files}, so {effect}. Give them different "
-                "files, or parts of one data.split. If you mean it, set data.allow_overlap=true."
+                f"files, or parts of one data.split{' with one join_by' * any(join_by.values())}. "
+                "If you mean it, set data.allow_overlap=true."
             )
 
 

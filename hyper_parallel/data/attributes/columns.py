@@ -16,6 +16,7 @@ from hyper_parallel.data.attributes.tables import (
     Arrays,
     AttributeTable,
     RecordTables,
+    attribute_file,
     no_such_column,
     side_by_side,
 )
@@ -76,18 +77,13 @@ class DocumentColumns:
             self._sources.setdefault((run.file, run.kept), run)
 
     def _list(self, path: str) -> list[AttributeTable]:
-        found = self._storage.find(path)
-        names = {file.path: file.path.rpartition("/")[2] for file in found}
-        tables = []
-        for file in found:
-            form = file_format(file.path)
-            if form is None or form.name in ("text", "tar") or _NOT_ATTRIBUTES.fullmatch(names[file.path]):
-                continue
-            if form.name == "parquet":
-                tables.append(AttributeTable.of_parquet(file, self._storage))
-            else:
-                records = RecordFiles(file.path, storage=self._storage)
-                tables.append(RecordTables(records, self._columns, self._storage, is_strict=True).table(0))
+        tables = [
+            attribute_file(file, self._columns, self._storage)
+            for file in self._storage.find(path)
+            if (form := file_format(file.path)) is not None
+            and form.name not in ("text", "tar")
+            and not _NOT_ATTRIBUTES.fullmatch(file.path.rpartition("/")[2])
+        ]
         if not tables:
             raise DataError(f"{self._option}.attributes={path} matches no Parquet or JSON Lines file.")
         return tables

@@ -240,7 +240,7 @@ def _join(parts: Sequence[Part], sizes: Sequence[int]) -> tuple[np.ndarray, dict
 
 
 def round_copies(values: np.ndarray, identify: Callable[[], np.ndarray], seed: int, subject: str) -> np.ndarray:
-    """Whole copies from what `Query.evaluate` gave. `identify` gives an int64 for each document, which seeds its share."""
+    """Whole copies from what `Query.evaluate` gave. `identify` gives the int64 that seeds each one's share."""
     if values.dtype == bool:
         return values.view(np.uint8)
     copies = np.empty(len(values), np.uint16)
@@ -283,10 +283,12 @@ class Evaluation:
         stamps = [[key, *shard[:4], self._split_stamp(number)] for number, shard in enumerate(layout.shards)]
 
         def parts() -> list[Part]:
-            # All counts are checked before any shard is evaluated.
-            keys = [[stamp, self._columns.shard_stamp(number)] for number, stamp in enumerate(stamps)]
-            found = []
-            with ProgressDisplay(len(keys)) as progress:
+            """All counts are checked before any shard is evaluated."""
+            keys, found = [], []
+            with ProgressDisplay(len(stamps)) as progress:
+                for number, stamp in enumerate(stamps):
+                    progress.show(f"Reading attributes: shard {number + 1:,} of {len(stamps):,}", number)
+                    keys.append([stamp, self._columns.shard_stamp(number)])
                 for number, own in enumerate(keys):
                     progress.show(f"Choosing documents: shard {number + 1:,} of {len(keys):,}", number)
                     found.append(stored_part(cache_dir, own if is_cached else None, partial(self._batches, number)))

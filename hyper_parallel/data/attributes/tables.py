@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -165,7 +165,7 @@ class AttributeTable:
     """
 
     def __init__(self, name: str, stamp: Any, opener: Callable[[], BinaryIO]) -> None:
-        self.name, self.stamp, self._opener = name, stamp, opener
+        self.name, self.stamp, self.opener = name, stamp, opener
 
     @classmethod
     def of_parquet(cls, file: FileInfo, storage: Storage) -> "AttributeTable":
@@ -173,7 +173,7 @@ class AttributeTable:
 
     @contextmanager
     def _open(self, **options: Any) -> Iterator[pq.ParquetFile]:
-        with self._opener() as source:
+        with self.opener() as source:
             try:
                 yield pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 20, **options)
             except UserError:
@@ -346,6 +346,17 @@ class RecordTables:
 
     def _copy(self, number: int, name: str, out: Any) -> None:
         write_columns(self.batches(number, bad=True), [IS_BAD], {"names": self._names(number)}, out, name)
+
+
+def attribute_file(file: FileInfo, columns: Sequence[Column], storage: Storage) -> AttributeTable:
+    """A file of attributes in any format of records. It is not opened until its table is read."""
+
+    @cache
+    def table() -> AttributeTable:
+        return RecordTables(RecordFiles(file.path, storage=storage), columns, storage, is_strict=True).table(0)
+
+    own = AttributeTable.of_parquet(file, storage)
+    return own if file.path.endswith(".parquet") else AttributeTable(own.name, own.stamp, lambda: table().opener())
 
 
 def side_by_side(columns: Mapping[Column, Iterator[pa.Array]], rows: int) -> Iterator[Arrays]:

@@ -127,6 +127,7 @@ def test_damaged_attributes_are_refused_by_their_place(folder, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["pairs", "cached", "stream"])
+@pytest.mark.sweep(every=2)
 def test_a_misspelt_column_gets_the_list_of_columns(folder, kind):
     with pytest.raises(ConfigError, match=r"qualty.* n, quality, metadata.lang, length, file. Did you mean quality"):
         copies(dataset(folder, kind), "qualty > 0.5")
@@ -139,6 +140,7 @@ def test_attribute_files_add_to_the_columns_of_raw_records(folder, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["cached", "stream"])
+@pytest.mark.sweep(every=2)
 def test_the_cells_of_a_csv_file_are_text(tmp_path, kind):
     (tmp_path / "a.csv").write_text("input_ids,score\n" + "".join(f'"[{n + 1}, 1]",{n / 10}\n' for n in range(6)))
     data = dataset(tmp_path, kind, path=str(tmp_path / "a.csv"))
@@ -163,6 +165,7 @@ FROM_WORDS = [each for n in GOOD for each in (n, n + 100)[: n % 3]]
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+@pytest.mark.sweep(every=2)
 def test_a_prepared_folder_finds_its_kept_columns_where_records_give_no_or_several_documents(tmp_path, ending):
     raw, output = write_words(tmp_path / "raw", ending), tmp_path / "out"
     for rank in (1, 0):

@@ -47,6 +47,7 @@ def pairs(folder):
     ("kind", "path"),
     [("pairs", "pairs")] + [(kind, path) for kind in ("cached", "uncached", "stream") for path in ("jsonl", "parquet")],
 )
+@pytest.mark.sweep(every=2)
 def test_every_kind_of_dataset_gives_the_same_copies(folder, kind, path):
     data = dataset(folder, kind, path=str(folder / path))
     assert copies(data, WHERE, REPEATS) == EXPECTED
@@ -62,13 +63,14 @@ def test_records_in_memory_have_their_own_columns(folder):
 @pytest.mark.parametrize(
     ("kind", "split_by"), [("pairs", None), ("pairs", "hash"), ("uncached", None), ("cached", None)]
 )
+@pytest.mark.sweep(every=4)
 def test_a_documents_split_does_not_depend_on_where(folder, kind, split_by):
     options = {"split": [6, 3, 1], "split_by": split_by}
     for name in ("train", "valid"):
         owned = {ids[0] - 1 for ids in samples(dataset(folder, kind, name, **options))}
         data = dataset(folder, kind, name, where=WHERE, repeats=REPEATS, **options)
         assert copies(data, WHERE, REPEATS) == {n: count for n, count in EXPECTED.items() if n in owned}
-        assert data.source_limits[-2:] == (WHERE, REPEATS if name == "train" else None)
+        assert (data.source_limits.where, data.source_limits.repeats) == (WHERE, REPEATS if name == "train" else None)
 
 
 def test_the_totals_count_documents_and_tokens(folder):
@@ -96,7 +98,8 @@ def test_a_null_or_a_nan_chooses_nothing_and_is_counted(tmp_path):
         assert list(copies(data, "quality is null")) == [3, 4, 5]
 
 
-@pytest.mark.parametrize("kind", ["pairs", "cached", "stream"])
+@pytest.mark.parametrize("kind", ["stream", "pairs", "cached"])
+@pytest.mark.sweep(every=3)
 def test_a_fraction_is_a_seeded_share_that_other_shards_and_thresholds_do_not_move(tmp_path, kind):
     shards = [range(400), range(400, 800)]
     both = dataset(write_corpus(tmp_path / "both", shards), kind)
@@ -132,6 +135,7 @@ def test_only_an_added_or_rescored_shard_is_evaluated(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["uncached", "stream"])
+@pytest.mark.sweep(every=2)
 def test_where_does_not_hide_a_record_that_cannot_be_parsed(tmp_path, kind):
     path = write_rows(tmp_path / "jsonl" / "a.jsonl", [record(0), record(1)])
     path.write_text(path.read_text() + "{broken\n")
@@ -148,6 +152,12 @@ def test_repeats_outside_their_bounds_are_refused(folder, repeats):
 
 
 @pytest.mark.parametrize("option", ["attributes", "join_by"])
+@pytest.mark.sweep(every=2)
 def test_a_stream_refuses_what_needs_record_numbers(folder, option):
     with pytest.raises(ConfigError, match=f"data.{option} needs each record's number"):
         dataset(folder, "stream", **{option: "n"})
+
+
+def test_cached_samples_with_fields_have_their_records_columns(folder):
+    data = LoaderParts(config(folder, "cached", "+fields.quality=sample", split=[1, 1]), "valid").dataset()
+    assert copies(data, WHERE, REPEATS) == {n: EXPECTED[n] for ids in samples(data) if (n := ids[0] - 1) in EXPECTED}

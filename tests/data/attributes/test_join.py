@@ -57,6 +57,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["pairs", "cached", "uncached"])
+@pytest.mark.sweep(every=2)
 def test_consecutive_documents_with_one_value_are_one(folder, kind):
     data = dataset(folder, kind, join_by="repo", where="true")
     assert samples(data) == samples(pickle.loads(pickle.dumps(data))) == list(map(joined, GROUPS))
@@ -67,6 +68,7 @@ def test_consecutive_documents_with_one_value_are_one(folder, kind):
 
 
 @pytest.mark.parametrize("split_by", [None, "hash"])
+@pytest.mark.sweep(every=2)
 def test_a_joined_document_lies_in_one_split(folder, split_by):
     options = {"join_by": "repo", "split": [5, 3, 2], "split_by": split_by}
     splits = [samples(dataset(folder, "pairs", name, **options)) for name in ("train", "valid", "test")]
@@ -74,6 +76,7 @@ def test_a_joined_document_lies_in_one_split(folder, split_by):
 
 
 @pytest.mark.parametrize("kind", ["pairs", "uncached"])
+@pytest.mark.sweep(every=2)
 def test_only_the_documents_that_where_chooses_are_joined(folder, kind):
     data = dataset(folder, kind, join_by="repo", where="quality > 0.7")
     kept = [own for group in GROUPS if (own := [n for n in group if quality(n) > 0.7])]
@@ -107,6 +110,7 @@ def test_any_span_has_its_members_tokens_and_targets(masked, spans):
 
 
 @pytest.mark.parametrize("kind", ["pairs", "uncached"])
+@pytest.mark.sweep(every=2)
 def test_members_are_one_sample_and_any_of_them_excludes_it(folder, kind):
     file = "s1.bin" if kind == "pairs" else "s1.jsonl"
     overrides = "packing.seq_len=64", "dataloader.provenance=true"
@@ -135,6 +139,7 @@ def test_a_run_goes_on_with_a_new_shard_unless_that_changes_a_joined_document(tm
 
 
 @pytest.mark.parametrize("kind", ["pairs", "uncached"])
+@pytest.mark.sweep(every=2)
 def test_inspect_and_locate_name_each_members_own_record(folder, tmp_path, kind):
     file = "s1.bin" if kind == "pairs" else "s1.jsonl"
     cfg = config(folder, kind, *SMALL, "task=locate", f"task.file={file}", "task.record=2", join_by="repo")
@@ -150,6 +155,15 @@ def test_inspect_and_locate_name_each_members_own_record(folder, tmp_path, kind)
 @pytest.mark.parametrize(
     ("join_by", "message"), [("rep", "Did you mean repo"), ("length", "name of a column"), ("metadata", "has lists")]
 )
+@pytest.mark.sweep(every=3)
 def test_a_wrong_column_is_refused(folder, join_by, message):
     with pytest.raises(ConfigError, match=message):
         dataset(folder, "pairs", join_by=join_by)
+
+
+def test_sources_that_join_one_split_corpus_differently_are_refused(folder):
+    source = {"type": "text", "path": f"{folder}/jsonl", "split": [9, 1]}
+    cfg = hp.compose_config(["data=blend", f"cache_dir={folder}/cache", *SMALL])
+    cfg.data.sources = {"a": source | {"where": "stars < 9", "join_by": "repo"}, "b": source | {"where": "stars >= 9"}}
+    with pytest.raises(ConfigError, match=r"held-out data would be trained on.* with one join_by"):
+        next(iter(hp.build_dataloader(cfg)))

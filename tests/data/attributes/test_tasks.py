@@ -19,9 +19,10 @@ def tokens(numbers):
     return sorted(n + 1 for n in numbers for _ in range(length(n)))
 
 
-def test_a_plan_shows_what_each_where_keeps(tmp_path, capsys):
+@pytest.mark.parametrize("report", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_a_plan_shows_what_each_where_keeps(tmp_path, capsys, report):
     write_corpus(tmp_path, make=lambda n: record(n) | {"odd": n % 2 == 1 or None})
-    cfg = hp.compose_config(["data=blend", "task=plan", f"cache_dir={tmp_path}/cache", *SMALL])
+    cfg = hp.compose_config(["data=blend", "task=plan", f"task.report={report}", f"cache_dir={tmp_path}/cache", *SMALL])
     pairs = {"type": "indexed", "path": f"{tmp_path}/pairs", "attributes": f"{tmp_path}/scores/*.parquet"}
     cfg.data.sources = {
         "web": pairs | {"where": "quality > 0.5 or '<b>' = ''", "repeats": 2},
@@ -36,7 +37,7 @@ def test_a_plan_shows_what_each_where_keeps(tmp_path, capsys):
     shown = " ".join(capsys.readouterr().out.split())
     assert f"49 49.0% {web['tokens']}" in shown and "web from token 200 leaves out 50 documents" in shown
     assert f"web keeps 49 documents (49.0%) and {web['tokens']} tokens" in one_line(summary)
-    assert "web: quality &gt; 0.5 or &#39;&lt;b&gt;" in (tmp_path / "plan/plan.html").read_text()
+    assert not report or "web: quality &gt; 0.5 or &#39;&lt;b&gt;" in (tmp_path / "plan/plan.html").read_text()
 
 
 def test_kept_columns_choose_the_documents_of_a_prepared_folder(tmp_path):

@@ -26,6 +26,7 @@ EARLIER_REASONING = "earlier reasoning"
 UNDECIDED = (
     *(
         "rival",
+        "rated",
         "elsewhere",
         "as_json",
         "unknown_flag",
@@ -43,7 +44,7 @@ class Wording(NamedTuple):
     """The message for one kind of note.
 
     `text` is a format string. `{0}`, `{1}`, ... are a note's subjects, `{records}` is its count, and `{all}` lists the
-    subjects of all notes of the kind.
+    subjects of all notes of the kind. `{total}` adds them up, where each is a number in one record.
     """
 
     text: str
@@ -66,6 +67,7 @@ WORDINGS = {
     "frame_list": Wording(
         "A video is given as its frames in {records}: data.fps a second, unless its part says.", False
     ),
+    "grounded": Wording("Names and boxes are filled in from the column objects in {records}.", False),
     "video_marker": Wording("The marker <image> stands for a video in {records}.", False),
     "rival": Wording(
         "The columns {0} and {1} could both be the {2}, and differ in {records}. "
@@ -78,6 +80,15 @@ WORDINGS = {
         "If it means something else, set +data.keys.label=false."
     ),
     "equal": Wording("The chosen and the rejected answer are the same in {records}, which are left out."),
+    "rated": Wording(
+        "The column {0} rates the only answer in {records}, so bad answers would be trained on too. For the best of "
+        "each prompt, gather its answers in one record, as lists under responses and scores; to train on every "
+        "record, set +data.keys.score=false."
+    ),
+    "ranked": Wording("Several answers are ranked in {records}.", False),
+    "tied": Wording("Pairs of answers that tie are left out: {total} in {records}."),
+    "unranked": Wording("An answer has no rank, or no other to be compared with, in {records}, and is left out."),
+    "no_best": Wording("A prompt has no best answer in {records}, since all tie or have no rank, and is left out."),
     "joined": Wording(
         "The prompt and the answers are bare texts in {records}, and are joined without the tokenizer's chat "
         "template. To make conversations of them, set data.model_assets.chat_template=tokenizer."
@@ -109,8 +120,8 @@ WORDINGS = {
         "+data.keys.messages={0}; on the prompt and its answer, +data.keys.messages=false."
     ),
     "no_media": Wording(
-        "There is {0} in {records}, and the model would be given no {1}. For media, use data=omni; to train on the "
-        "text alone, set +data.keys.{1}s=false."
+        "There is {0} in {records}, and the model would be given no {1}. For media, use data=omni, with "
+        "data.pairs=true for pairs; to train on the text alone, set +data.keys.{1}s=false."
     ),
     "event": Wording("Events that hold no message, and are passed over: {all}.", False),
     "alternating": Wording("Messages that are bare texts are taken as the user's and the assistant's in turn.", False),
@@ -254,10 +265,20 @@ def remarks(counts: Mapping[str, int], records: int | None = None) -> list[Remar
             more = f" and {len(own) - _MOST_LISTED:,} more" * (len(own) > _MOST_LISTED)
             found.append(Remark(kind, printable(text.format(all=", ".join(listed) + more)), is_warning, counts[own[0]]))
             continue
+        if own and "{total}" in text:
+            count = sum(counts[each] for each in own)
+            sentence = text.format(total=f"{total_of(counts, kind):,}", records=_records(count))
+            found.append(Remark(kind, sentence, is_warning, count))
+            continue
         for each in own[:_MOST_LISTED]:
             sentence = text.format(*each.split(_BETWEEN)[1:], records=_records(counts[each]))
             found.append(Remark(kind, printable(sentence), is_warning, counts[each]))
     return found
+
+
+def total_of(counts: Mapping[str, int], kind: str) -> int:
+    """The sum over all records of a kind of note whose subject is a number."""
+    return sum(int(subject_of(each)) * count for each, count in counts.items() if kind_of(each) == kind)
 
 
 def _records(count: int) -> str:

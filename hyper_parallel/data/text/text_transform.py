@@ -335,7 +335,7 @@ class TextConversationTransform(_BatchedTransform):
     def _read(self, record: Mapping[str, Any], notes: set[str]) -> Any:
         if is_tokenised(record) and not self._names_its_text(record):
             return self._identity.read_beside(record, notes, self._source_of_ids(record), "+data.keys.messages=false")
-        drawn = [self._draw(each, record, notes) for each in self.chat_reader.conversations(record)]
+        drawn = [self._draw(each, record, notes) for each in self.chat_reader.conversations(record, notes)]
         return tuple(filter(None, drawn)) or []
 
     def _draw(self, conversation: Conversation, record: Mapping[str, Any], notes: set[str]) -> list[Rendering]:

@@ -1,7 +1,7 @@
 """Reads a record in any common layout as typed conversations, which `form.py` describes.
 
-`layouts.py` finds a record's conversations, `columns.py` the turns of each, and `turns.py` builds their messages, with
-`items.py` for each vendor's kinds of turn. What fits none of them is refused.
+`layouts.py` and `rankings.py` find a record's conversations, `columns.py` the turns of each, and `turns.py` builds
+their messages, with `items.py` for each vendor's kinds of turn. What fits none of them is refused.
 
 A slot is a key of `data.keys`, such as prompt or system. Each is filled from the first of its columns that holds
 something. A null, an empty cell and NaN hold nothing. A number or a structured answer becomes its JSON, so that
@@ -9,7 +9,7 @@ JSON, CSV and Parquet give the same samples.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice
 from hyper_parallel.data.online.record_values import (
@@ -25,6 +25,7 @@ from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.text.conversation.columns import ColumnFinder, RawConversation, TurnFinder
 from hyper_parallel.data.text.conversation.form import Conversation, Message, Preference, View, content_text
 from hyper_parallel.data.text.conversation.layouts import LAYOUTS
+from hyper_parallel.data.text.conversation.merits import RANKING_KEYS
 from hyper_parallel.data.text.conversation.names import (
     MEDIA_KEYS,
     REASONING_KEYS,
@@ -33,6 +34,7 @@ from hyper_parallel.data.text.conversation.names import (
     USUAL_KEYS,
 )
 from hyper_parallel.data.text.conversation.parts import part_kind, read_tools, reasoning_text
+from hyper_parallel.data.text.conversation.rankings import best_answers, ranked_pairs
 from hyper_parallel.data.text.conversation.turns import BareTurn, MessageBuilder
 
 __all__ = [
@@ -50,6 +52,7 @@ __all__ = [
 ]
 
 TRAIN_ON = ("assistant", "last", "all")
+_Read = TypeVar("_Read")
 
 
 def check_keys(keys: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -58,7 +61,7 @@ def check_keys(keys: Mapping[str, Any] | None) -> dict[str, Any]:
         raise ConfigError(f"data.keys={keys!r} must be a mapping, such as {{prompt: query, completion: reply}}.")
     given = {field: name for field, name in (keys or {}).items() if name is not None}
     for field, name in given.items():
-        check_choice("A key of data.keys", field, (*USUAL_KEYS, *MEDIA_KEYS))
+        check_choice("A key of data.keys", field, (*USUAL_KEYS, *RANKING_KEYS, *MEDIA_KEYS))
         if (not isinstance(name, str) or not name) and (name is not False or field in ("role", "content")):
             raise ConfigError(f"data.keys.{field}={name!r} must be a column's name.")
     return given
@@ -80,10 +83,13 @@ class ConversationReader:
         self.keys, self.roles = keys or {}, roles or {}
         self.layouts, self.builder = LAYOUTS, MessageBuilder
 
-    def conversations(self, record: Mapping[str, Any]) -> list[Conversation]:
-        """The record's conversation, or one for each thread of a trace. Of a preference pair, the chosen side."""
+    def conversations(self, record: Mapping[str, Any], notes: set[str] | None = None) -> list[Conversation]:
+        """The record's conversation, or one for each thread of a trace. Of a pair or a ranking, the best side.
+
+        `notes` is told what a ranking leaves out, which may be everything.
+        """
         read = []
-        for view in self._views(record):
+        for view in self._views(record, set() if notes is None else notes):
             finder, turns, turn_finder = self._open(view)
             read.append(_read(finder, turns, turn_finder.conversation())[0])
         return read
@@ -91,24 +97,31 @@ class ConversationReader:
     def conversation(self, record: Mapping[str, Any]) -> Conversation:
         return _only(self.conversations(record))
 
-    def preference(self, record: Mapping[str, Any], as_texts: bool = False) -> Preference:
-        """Both sides of a preference record. With `as_texts`, two bare texts are not searched for turns."""
+    def preferences(
+        self, record: Mapping[str, Any], as_texts: bool = False, notes: set[str] | None = None
+    ) -> list[Preference]:
+        """The record's pair, or each of a ranking's. With `as_texts`, two bare texts are not searched for turns."""
         check_record(record)
+        views = ranked_pairs(record, self.keys, set() if notes is None else notes) if self.layouts else None
+        return [self._pair(view, as_texts) for view in ([View(record)] if views is None else views)]
+
+    def _pair(self, view: View, as_texts: bool) -> Preference:
         sides = []
         for is_chosen in (True, False):
-            finder, turns, turn_finder = self._open(View(record))
+            finder, turns, turn_finder = self._open(view)
             raw = turn_finder.pair(as_texts)
             answer = raw.answer if is_chosen else raw.rejected
             sides.append(_read(finder, turns, raw._replace(answer=answer, is_context=True), is_chosen))
         (chosen, shared), (rejected, _) = sides
         return Preference(chosen, rejected, shared)
 
-    def _views(self, record: Any) -> list[View]:
+    def _views(self, record: Any, notes: set[str]) -> list[View]:
         check_record(record)
         for columns, layout in self.layouts:
             if (columns is None or not record.keys().isdisjoint(columns)) and (views := layout(record, self.keys)):
                 return views
-        return [View(record)]
+        views = best_answers(record, self.keys, notes) if self.layouts else None
+        return [View(record)] if views is None else views
 
     def _open(self, view: View) -> tuple[ColumnFinder, MessageBuilder, TurnFinder]:
         notes, keys = set(view.notes), {**self.keys, **view.keys} if view.keys else self.keys
@@ -116,10 +129,10 @@ class ConversationReader:
         return finder, turns, TurnFinder(finder, turns)
 
 
-def _only(conversations: list[Conversation]) -> Conversation:
-    if len(conversations) > 1:
-        raise RecordError(f"it holds {len(conversations)} conversations. Give each thread a record of its own.")
-    return conversations[0]
+def _only(read: list[_Read], kind: str = "conversations") -> _Read:
+    if len(read) != 1:
+        raise RecordError(f"it holds {len(read)} {kind}, and only one can be read here.")
+    return read[0]
 
 
 def read_conversation(
@@ -138,7 +151,7 @@ def read_preference(
     roles: Mapping[str, str] | None = None,
     as_texts: bool = False,
 ) -> Preference:
-    return ConversationReader(keys, roles).preference(record, as_texts)
+    return _only(ConversationReader(keys, roles).preferences(record, as_texts), "pairs")
 
 
 def _read(

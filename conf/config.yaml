@@ -17,7 +17,7 @@ defaults:
 seed: 1234                   # of the order, and of model=tiny
 cache_dir: ${hp.cache_dir:}  # demo data, tokens, remote files: $HYPER_PARALLEL_CACHE, or ~/.cache/hyper_parallel
 plugins: []                  # modules to import, so that they can register formats
-phases: []                   # each {start: tokens, seq_len, global_batch_size, weights}; see docs/recipes.md
+phases: []                   # each {start: tokens, seq_len, global_batch_size, weights, where, repeats}; see docs/recipes.md
 fields: {}                   # values for the loss: +fields.advantage=sample, +fields.old_logprobs=token
 
 storage:

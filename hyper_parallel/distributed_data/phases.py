@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
+from hyper_parallel.data.attributes.sql import read_sql
 from hyper_parallel.data.blend.dataset import BlendDataset
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, check_integer, suggest
@@ -128,10 +129,7 @@ def read_phases(given: Any) -> list[Phase]:
 def _read_sql(option: str, given: Any) -> dict[str, str | None]:
     """A phase's `where` or `repeats`, by name. A lone dataset's needs none."""
     by_name = given if isinstance(given, Mapping) else {} if given is None else {LONE_NAME: given}
-    for sql in by_name.values():
-        if not isinstance(sql, str | Real | None):
-            raise ConfigError(f'{option} must be SQL, or SQL by the name of each source, such as {{web: "score > 3"}}.')
-    return {name: None if sql in (None, "", 1, "true", "1") else str(sql) for name, sql in by_name.items()}
+    return {name: None if sql in (1, "true") else read_sql(option, sql) for name, sql in by_name.items()}
 
 
 def open_sources(dataset: Dataset, phases: Sequence[Phase]) -> None:

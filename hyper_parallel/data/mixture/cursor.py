@@ -217,8 +217,10 @@ class SourceCursor:
         position, reader, seq_len = self.position, self.reader, self.context.settings.seq_len
         if position.pass_size or position.pass_start is None or not 0 < self.max_passes - position.pass_number < 1:
             return
+        if not (reader.is_measured and isinstance(reader, SizedReader)):
+            return
         size = 0
-        for unread in position.unread if reader.is_measured and isinstance(reader, SizedReader) else ():
+        for unread in position.unread:
             if records := len(reader.span(unread.group)):
                 whole = RecordRange(unread.group._replace(rule=self.rule, earlier=()), 0)
                 first, count = reader.preview(whole, self.present, _COUNTED_RECORDS)

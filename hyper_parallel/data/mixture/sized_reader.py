@@ -95,7 +95,8 @@ class SizedReader(SourceReader):
 
     def _coming(self, group: ShardGroup, present: ShardRanges, start: int, stop: int) -> ComingRecords:
         if not group.chooses:
-            return ComingRecords(*self._present(group, present, np.arange(start, stop)))
+            positions, shards, indices = self._present(group, present, np.arange(start, stop))
+            return ComingRecords(positions, shards, indices)
         if not group.earlier:
             return ComingRecords(*self._chosen(group, present, start, stop))
         # Late in a pass most chosen records have been delivered, so they are judged a part at a time.

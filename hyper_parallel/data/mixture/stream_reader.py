@@ -134,7 +134,8 @@ class StreamReader(SourceReader):
                 for number, *span in np.stack(owed, axis=1).tolist():
                     spans.setdefault(number, []).append(span)
                 for number, own in spans.items():
-                    yield ChosenRecord(*records[number], own), places[number]
+                    file, place, data = records[number]
+                    yield ChosenRecord(file, place, data, own), places[number]
 
     def _owed_in_round(
         self, group: ShardGroup, present: ShardRanges, records: list[RawRecord], places: np.ndarray

@@ -10,10 +10,13 @@ data:
   path: null  # the record files (a glob keeps other text files out), a folder, URL or list; null: demo media
   split: null  # train, valid and test weights, such as [969,30,1]
   train_on: assistant  # or last, all
+  pairs: false  # read pairs and rankings, as data=preference does
   keys: {}  # other column names, as under data=chat; also images, videos, audios and caption
   roles: {}  # other names of roles, as under data=chat
   on_unrendered: refuse  # or warn, error: as under data=chat
   special_tokens: auto  # or text, keep: as under data=chat
+  template_date: "2025-01-01"  # as under data=chat
+  template_options: null  # as under data=chat
   media_root: null  # the folder or URL under which relative paths lie; null: beside each record's file
   caption_prompt: ""  # what the user says in a record that has only media and a caption
   processor_options: {}  # replace the processor's saved settings: +data.processor_options.max_pixels=200704

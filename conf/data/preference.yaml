@@ -1,5 +1,5 @@
 # @package _global_
-# Pairs of a chosen and a rejected answer, as texts or as messages in any vendor's form.
+# Pairs of a chosen and a rejected answer, or rankings of several, as texts or as messages in any vendor's form.
 defaults:
   - _self_
   - /chat_options@data

@@ -1,9 +1,9 @@
 """A run that an earlier release began goes on reading its records as that release did.
 
 Those releases took the text of a special token for that token, wrapped a templated prompt in the template again, left
-a last answer open where the template does, gave a template calls, results and reasoning as the record had them, and
-trained on the records that today's release refuses. Each later state of such a run says so, in
-`SourceIdentity.reading`.
+a last answer open where the template does, gave a template calls, results and reasoning as the record had them, knew
+no rankings and no options of media, and trained on the records that today's release refuses. Each later state of such a
+run says so, in `SourceIdentity.reading`.
 """
 
 from collections.abc import Collection, Mapping
@@ -12,9 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.position import SourceIdentity
 from hyper_parallel.data.mixture.sources import LONE_NAME
+from hyper_parallel.data.omni.options import OPTION_KEYS
+from hyper_parallel.data.omni.references import MediaLocator
 from hyper_parallel.data.record_warnings import kind_of
 from hyper_parallel.data.text.conversation.form import Call, Message
 from hyper_parallel.data.text.conversation.names import LOSS_FLAGS
@@ -72,6 +75,22 @@ class _FormerMessages(MessageBuilder):
         return None
 
 
+class _FormerLocator(MediaLocator):
+    """Under `data.on_error=skip`, such a run goes on without the videos that it could not read."""
+
+    def extract(self, *arguments: Any, **options: Any) -> Any:
+        conversation, references = super().extract(*arguments, **options)
+        if not conversation.notes.isdisjoint(("frame_list", "video_marker")):
+            raise RecordError("its video is in a form that the release which began this run did not read.")
+        return conversation, references
+
+
+def _restore_media(transform: Any) -> None:
+    transform.locator.__class__, transform.locator.ignored = _FormerLocator, sorted(OPTION_KEYS)
+    if transform.processor.name != "Qwen2VLProcessor":
+        transform.processor.tokens.pop("video", None)
+
+
 def restore_readings(dataset: Any, sources: Mapping[str, SourceIdentity] | None) -> None:
     """Make the datasets of a state's `sources` read as they did. None stands for a state of an earlier release."""
     names = set(dataset.source_names or [LONE_NAME])
@@ -118,6 +137,8 @@ def _restore(dataset: Any) -> None:
         reader.layouts, reader.builder = (), _FormerMessages
         if transform.template is not None:
             transform.template.rearranges = False
+    if hasattr(transform, "locator"):
+        _restore_media(transform)
     if notes is not None and (may_differ or reader is not None):
         former = corpus.mapping()
         if may_differ := may_differ or not _has_same_samples(dataset, former):
@@ -142,4 +163,4 @@ def _replace(dataset: Any, other: Any) -> None:
         for name, value in vars(dataset).items()
         if name in (*ATTRIBUTES, "source_limits", "fim", "attribute_files", "row_limits", "_fields")
     }
-    dataset.__dict__ = vars(other) | told
+    dataset.__class__, dataset.__dict__ = type(other), vars(other) | told

@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, StateError
 from hyper_parallel.data.logger import global_rank, logger
+from hyper_parallel.data.record_warnings import total_of
 from hyper_parallel.distributed_data.agreement import Agreement
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
 from hyper_parallel.distributed_data.stats import shares_of
@@ -294,7 +295,11 @@ def _count_data(loop: Loop, seconds: float) -> dict[str, Any]:
         loop.waited, seconds, counts["lost_samples"], counts["lost_tokens"]
     )
     copies = world_size() // loader.dp_size
+    sources = loader.source.opened.values() if loader.source.source_names else [loader.source]
+    # Only a source that was read ahead knows its ties. For any other, task=verify counts them.
+    ties = sum(total_of(source.notes or {}, "tied") for source in sources)
     return counts | {
+        **({"tied_pairs": ties} if ties else {}),
         "lost_samples": int(lost_samples) // copies,
         "lost_tokens": int(lost_tokens) // copies,
         "skipped_records": counts.get("skipped_records", 0) + loader.source.skipped_records,

@@ -141,6 +141,8 @@ def print_summary(summary: dict[str, Any]) -> None:
         rows.append(("Predicted idle", idle))
     if summary["skipped_records"]:
         rows.append(("Skipped records", f"{summary['skipped_records']:,}"))
+    if "tied_pairs" in summary:
+        rows.append(("Tied pairs", f"{summary['tied_pairs']:,} in the data, which are left out"))
     if summary["lost_samples"]:
         rows.append(("Lost samples", f"{summary['lost_samples']:,}, with {summary['lost_tokens']:,} tokens"))
     for name, counts in summary.get("sources", {}).items():

@@ -19,7 +19,7 @@ from hyper_parallel.data.online.record_index import IndexedRecords
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights, split_paths, split_shares
 from hyper_parallel.data.storage import Storage, default_cache_dir
-from hyper_parallel.data.text.chat_template import templates_of
+from hyper_parallel.data.text.chat_template import TEMPLATE_DATE, templates_of
 from hyper_parallel.data.text.corpus import check_options_are_used
 from hyper_parallel.data.text.preview import name_files
 from hyper_parallel.data.transform import Transform, skip_limit
@@ -30,6 +30,7 @@ _ABOUT_MEDIA = re.compile(r"(^its |^it has |refuses its |<)(image|video|audio)|m
 _TRANSFORM_OPTIONS = (
     *("train_on", "keys", "roles", "fps", "max_frames", "max_pixels", "max_seconds"),
     *("allow_urls", "patch_cost", "second_cost", "on_unrendered", "special_tokens", "ignore_media_options"),
+    *("template_date", "template_options"),
 )
 
 
@@ -39,10 +40,13 @@ def build_omni_dataset(
     path: Any = None,
     split: SplitWeights = None,
     train_on: str = "assistant",
+    pairs: bool = False,
     keys: Mapping[str, Any] | None = None,
     roles: Mapping[str, str] | None = None,
     on_unrendered: str = "refuse",
     special_tokens: str = "auto",
+    template_date: str = TEMPLATE_DATE,
+    template_options: Mapping[str, Any] | None = None,
     media_root: str | None = None,
     caption_prompt: str = "",
     processor_options: Mapping[str, Any] | None = None,
@@ -118,6 +122,8 @@ def build_omni_dataset(
     if data_transform is not None:
         unused = _TRANSFORM_OPTIONS + ("processor_options",) * (processor is None)
         check_options_are_used({name: options[name] for name in unused}, build_omni_dataset.__kwdefaults__ or {})
+    if pairs and path is None:
+        raise ConfigError("data.pairs=true has no demo data. Set data.path.")
     path = demo_path(cache_dir, processor) if path is None else path
     tokenizer = processor.tokenizer if processor else tokenizer
     inputs = (processor.token_ids if processor else {}) | _token_ids("input", input_token_ids, tokenizer)
@@ -128,6 +134,7 @@ def build_omni_dataset(
         path,
         storage=storage,
         columns=adapter.columns,
+        optional_columns=adapter.optional_columns,
         max_record_bytes=max_record_bytes,
         csv_delimiter=csv_delimiter,
         csv_header_line=csv_header_line,

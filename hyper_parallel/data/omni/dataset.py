@@ -13,7 +13,9 @@ from hyper_parallel.data.dataset import Origin, RowLimits
 from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError
 from hyper_parallel.data.fields import Fields, MediaLayout, Sample
+from hyper_parallel.data.groups import member_lengths, members
 from hyper_parallel.data.hashing import derive_seed, fingerprint, spread
+from hyper_parallel.data.layout import RecordLayout
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import SampleInfo, SampleTable, count_placeholders, measure_sample
 from hyper_parallel.data.online.blocks import RawRecord
@@ -52,6 +54,9 @@ def _measure(sample: Sample) -> SampleMeasure:
     info = measure_sample(sample)
     ids = np.asarray(sample["input_ids"], np.int64)
     positions = np.asarray(sample.get("position_ids")).shape
+    if sample.get("is_pair") and info.uncut:  # a pair is cut at one length on both sides
+        ends = (measure_sample({"input_ids": side}).uncut for side in members(ids, member_lengths(sample)))
+        info = info._replace(uncut=min(2 * max(ends), len(ids)))
     return SampleMeasure(
         info._replace(encoder_cost=int(sample.get("encoder_cost", count_placeholders(ids)))),
         derive_seed(ids, info.target_spans),
@@ -209,7 +214,9 @@ def _for_display(sample: Sample, token_ids: Mapping[str, int]) -> Sample:
     kept = (ids >= 0) | (np.diff(ids, prepend=0) != 0)
     for modality, token in token_ids.items():
         ids = np.where(ids == TYPE2INDEX["input"][modality], token, ids)
-    return {"input_ids": ids[kept], "labels": sample["labels"][kept]}
+    shown = {"input_ids": ids[kept], "labels": sample["labels"][kept]}
+    lengths = [int(each.sum()) for each in members(kept, member_lengths(sample))]
+    return shown | ({"group_lengths": lengths, "is_pair": True} if sample.get("is_pair") else {})
 
 
 class OmniCorpus(NamedTuple):
@@ -235,6 +242,7 @@ class OmniDataset(StoreDataset):
         super().__init__(measured.store, records)
         self.measured, self.media_layout = measured, layout
         self.skipped_records = sum(index in records for index in measured.errors)
+        self.declare_groups(measured.transform.function)
         self._failed: set[int] = set()
         self._fields = Fields(None, layout.field_dims)
 
@@ -247,6 +255,10 @@ class OmniDataset(StoreDataset):
 
     def origin(self, index: int) -> Origin:
         return self.measured.records.origin(self._record_number(index))
+
+    def record_layout(self) -> RecordLayout:
+        records = self.measured.records
+        return self._lay_out([file.path for file in records.files.files], records.first_records(), records.files)
 
     def record(self, index: int) -> dict[str, Any]:
         """The record that a sample is made from."""

@@ -276,7 +276,7 @@ def _footage(stream: Any, length: _StreamLength) -> Footage:
     frames = length.frames or max(round(length.seconds * rate), 1)
     # A header's rate may be only nominal, and frame numbers must not lead past the end.
     is_true = abs(frames - length.seconds * rate) <= 1
-    return Footage(length.seconds, frames, rate if is_true else frames / length.seconds)
+    return Footage(length.seconds, frames, rate if is_true else frames / length.seconds, is_counted=bool(length.frames))
 
 
 def _is_fragmented(file: BinaryIO) -> bool:

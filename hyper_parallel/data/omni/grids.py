@@ -14,9 +14,10 @@ from transformers.image_utils import IMAGENET_STANDARD_MEAN, IMAGENET_STANDARD_S
 from hyper_parallel.data.constants import TYPE2INDEX
 from hyper_parallel.data.errors import MediaError, RecordError
 from hyper_parallel.data.omni.decoder import Clip
-from hyper_parallel.data.omni.loading import read_config, video_config
+from hyper_parallel.data.omni.loading import video_config
 from hyper_parallel.data.omni.options import MediaOptions
 from hyper_parallel.data.omni.sampling import FrameRule, FrameTimes
+from hyper_parallel.data.processor_files import read_config
 
 QWEN2, QWEN2_5, QWEN3 = GRID_PROCESSORS = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
 GRID_FIELDS = {"image": "image_grid_thw", "video": "video_grid_thw"}

@@ -1,30 +1,18 @@
 """Loads a model's processor without its video processor, which would need torchvision."""
 
 import copy
-import json
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES, processor_class_from_name
-from transformers.utils import cached_file
 
 from hyper_parallel.data.errors import ConfigError, suggest
+from hyper_parallel.data.processor_files import processor_class, read_config
 from hyper_parallel.data.vocabulary import is_processor
 
-_FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json", "config.json")
 # The settings that only videos have. The last is the model's own, for a processor with no config.json beside it.
 _VIDEO_SETTINGS = ("min_frames", "cap_pixels_per_frame", "max_video_tokens", "tokens_per_second")
-
-
-def read_config(name: str, file: str) -> dict[str, Any]:
-    """Read a JSON file of a folder or a hub repository. A missing file gives an empty dict."""
-    path = cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-    return json.loads(Path(path).read_text(encoding="utf-8")) if path else {}
 
 
 def video_config(processor: Any, or_images: bool = True) -> dict[str, Any]:
@@ -35,18 +23,6 @@ def video_config(processor: Any, or_images: bool = True) -> dict[str, Any]:
     saved = read_config(name, "processor_config.json").get("video_processor")
     saved = saved or read_config(name, "video_preprocessor_config.json")
     return saved or (read_config(name, "preprocessor_config.json") if or_images else {})
-
-
-def processor_class(name: str) -> Any:
-    """The class that the files of `name` ask for, or None for a model of text alone."""
-    for file in _FILES:
-        config = read_config(name, file)
-        wanted = config.get("processor_class") or PROCESSOR_MAPPING_NAMES.get(config.get("model_type"))
-        wanted = wanted or config.get("image_processor_type", "").removesuffix("Fast").replace("ImageProc", "Proc")
-        found = processor_class_from_name(wanted) if wanted else None
-        if found is not None and issubclass(found, transformers.ProcessorMixin):
-            return found
-    return None
 
 
 def load_processor(tokenizer: Any, options: Mapping[str, Any] | None = None) -> Any:

@@ -9,7 +9,7 @@ from hyper_parallel.data.online.record_values import is_blank
 from hyper_parallel.data.record_warnings import note
 
 SIZE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width", "total_pixels")
-_SECONDS = ("video_start", "video_end")
+CLIP_ENDS = ("video_start", "video_end")
 _ALIASES = {
     **{"sample_fps": "fps", "num_frames": "nframes"},
     **{"startOffset": "video_start", "start_offset": "video_start"},
@@ -55,6 +55,8 @@ class MediaOptions(NamedTuple):
 
 
 NO_OPTIONS = MediaOptions()
+# Every key that changes what is taken from a medium.
+OPTION_KEYS = (*MediaOptions._fields, *_ALIASES, *_NESTED, "detail", "index", "objects")
 _TAKEN = {"image": SIZE_OPTIONS[:-1], "video": MediaOptions._fields, "audio": ()}
 
 
@@ -76,7 +78,7 @@ def read_options(modality: str, given: Mapping[str, Any], ignored: Collection[st
             raise RecordError(f"its {modality} gives {name} twice, the second time as {key}. Remove one.")
     notes.update(note("media_option", name) for name in values)
     options = MediaOptions(**values)
-    for low, high in (("min_pixels", "max_pixels"), ("min_frames", "max_frames"), _SECONDS):
+    for low, high in (("min_pixels", "max_pixels"), ("min_frames", "max_frames"), CLIP_ENDS):
         if values.get(low, 0) > values.get(high, math.inf):
             raise RecordError(f"its {modality}'s {low}={values[low]} is above its {high}={values[high]}.")
     if (options.resized_height is None) != (options.resized_width is None):
@@ -87,10 +89,10 @@ def read_options(modality: str, given: Mapping[str, Any], ignored: Collection[st
 def _number(modality: str, key: str, name: str, value: Any) -> float:
     try:
         # Gemini writes a time as "6.5s".
-        number = float(value.removesuffix("s") if isinstance(value, str) and name in _SECONDS else value)
+        number = float(value.removesuffix("s") if isinstance(value, str) and name in CLIP_ENDS else value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    is_count = name not in ("fps", *_SECONDS)
+    is_count = name not in ("fps", *CLIP_ENDS)
     is_in_range = number >= 1 if is_count else number > 0 or (number == 0 and name == "video_start")
     most = MAX_FRAMES if name in ("nframes", "min_frames") else 2**40
     if isinstance(value, bool) or not is_in_range or number > most:

@@ -91,7 +91,7 @@ class MediaProcessor:
                 text, patches = self.grids.measure(shape, options)
                 return Expansion(text, patches // self.images.merge_size**2, patches)
             if self.is_grid and modality == "image":
-                height, width = picture_size(self.images, *shape, options)
+                height, width = picture_size(self.images, shape[0], shape[1], options)
                 return self._grid_expansion(height * width // self.images.patch_size**2)
             key = modality, self._shape_class(modality, shape)
         if key not in self._expansions:

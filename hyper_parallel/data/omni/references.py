@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from hyper_parallel.data.constants import MODALITY, ONLINE_SOURCE_PATH_KEY, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, MediaError, RecordError
 from hyper_parallel.data.logger import printable
-from hyper_parallel.data.omni.options import NO_OPTIONS, MediaOptions, read_options
+from hyper_parallel.data.omni.options import CLIP_ENDS, NO_OPTIONS, MediaOptions, read_options
 from hyper_parallel.data.online.record_values import column_names, dig, find_column, is_missing, structure_of
 from hyper_parallel.data.online.tar_reader import MEMBER_KEY, is_member
 from hyper_parallel.data.record_warnings import note
@@ -293,24 +293,28 @@ class MediaLocator:
                     f"{len(waiting[modality])} in its {modality}s list. Give one for each. Text that only mentions "
                     f"<{modality}> belongs in a part of type text. +data.keys.{modality}s= names another column."
                 )
-        references = []
+        references, ignored = [], self.ignored or ()
         taken: dict[str, set[int]] = {modality: set() for modality in MODALITIES}
 
         def located(part: Mapping[str, Any]) -> Mapping[str, Any]:
             modality, given = part["type"], _beside_source(part, part["type"])
             index = given.pop("index", None)
             if (value := _own_source(part)) is None:
-                index = len(taken[modality]) if index is None else index
+                index = len(taken[modality]) if index is None or "index" in ignored else index
                 if index not in range(len(waiting[modality])) or index in taken[modality]:
                     raise RecordError(f"the index of its {modality} parts must name each of its {modality}s once.")
                 taken[modality].add(index)
                 value = waiting[modality][int(index)]
             if isinstance(value, Mapping) and not is_member(value):
                 given = _beside_source(value, modality) | given
+            if modality == "video":  # a table has a clip's ends in columns
+                ends = {name: record[name] for name in CLIP_ENDS if name in record}
+                given = ends | given
+                notes.difference_update(note("unused", name) for name in ends)
             reference = self.locate(record, modality, value)
             if isinstance(reference.source, FrameList):
                 notes.add(note("frame_list"))
-            options = read_options(modality, given, self.ignored or (), notes) if given else NO_OPTIONS
+            options = read_options(modality, given, ignored, notes) if given else NO_OPTIONS
             references.append(reference._replace(options=options))
             # Some templates look for the key, and others for the type.
             return {"type": modality, modality: modality}

@@ -13,12 +13,16 @@ _EPSILON = 1e-6
 
 
 class Footage(NamedTuple):
-    """What there is to choose from. A list of frames is taken whole, since its author has sampled it already."""
+    """What there is to choose from. A list of frames is taken whole, since its author has sampled it already.
+
+    is_counted: the container gives `frames`, which is otherwise worked out from the rate.
+    """
 
     seconds: float
     frames: int
     rate: float
     is_listed: bool = False
+    is_counted: bool = True
 
 
 class FrameTimes(NamedTuple):
@@ -59,13 +63,13 @@ class FrameRule(NamedTuple):
             wanted = round((end - start) * fps) if by_seconds else int(available / footage.rate * fps)
             most = min(options.max_frames or max(max_frames, options.min_frames or 1), max(max_frames, MAX_FRAMES))
             count = min(max(available if footage.is_listed else wanted, options.min_frames or self.min_frames), most)
-            count = min(count, available)
+            count = min(count, available) if footage.is_counted or not by_seconds else count
             count = count if footage.is_listed else count - count % self.multiple or count
         if by_seconds:
             times = start + np.arange(count) * ((end - start) / count)
             return FrameTimes(tuple(times.tolist()), count / (end - start))
         if self.spacing == "ends":
-            numbers = np.linspace(first, first + available - 1, count).round()
+            numbers = np.linspace(first, first + available - 1, count).round().astype(np.int64)
         else:
             numbers = first + np.arange(count) * available // count
         return FrameTimes(tuple((numbers / footage.rate).tolist()), count / available * footage.rate)

@@ -14,6 +14,7 @@ from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage, default_cache_dir
 from hyper_parallel.data.text.chat_template import TEMPLATE_DATE
 from hyper_parallel.data.text.corpus import RecordCorpus
+from hyper_parallel.data.text.media_handover import omni_options
 
 
 @DATASET_REGISTRY.register("indexed")
@@ -105,7 +106,7 @@ def build_online_chat_mapping_dataset(
 
     The arguments are those of `data=text` and of `TextConversationTransform`.
     """
-    return RecordCorpus(kind="chat", **locals()).mapping()
+    return _conversations("chat", locals())
 
 
 @DATASET_REGISTRY.register("preference")
@@ -136,7 +137,16 @@ def build_preference_dataset(
     fields: Mapping[str, str] | None = None,
 ) -> Dataset:
     """`data=preference`: pairs of a chosen and a rejected answer to one history, with the options of `data=chat`."""
-    return RecordCorpus(kind="preference", **locals()).mapping()
+    return _conversations("preference", locals())
+
+
+def _conversations(kind: str, options: Mapping[str, Any]) -> Dataset:
+    corpus = RecordCorpus(kind=kind, **options)
+    if (own := omni_options(kind, options, corpus)) is None:
+        return corpus.mapping()
+    dataset = DATASET_REGISTRY.get("omni")(**own)
+    dataset.corpus = corpus  # a run that an earlier release began goes on without the media
+    return dataset
 
 
 @DATASET_REGISTRY.register("stream")

@@ -208,7 +208,7 @@ class RecordCorpus:
                 "Give it one that returns a string which changes with any of its records."
             )
         return Preparation(
-            self._input(),
+            self.input(),
             self.transform,
             assets=self._assets(),
             storage=self._storage,
@@ -223,7 +223,7 @@ class RecordCorpus:
     def keeps_whole_samples(self) -> bool:
         return bool(self._fields) or declared_groups(self.transform)[0]
 
-    def _input(self) -> Input:
+    def input(self) -> Input:
         """The input for a scan over all the records."""
         if self._is_built_in:
             self._bare_transform.record_warnings.is_quiet = True  # the totals are logged after the scan
@@ -269,7 +269,7 @@ class RecordCorpus:
         return self._with_notes(cached, preparation.notes, preparation.source)
 
     def _cached_samples(self) -> Dataset:
-        source, transform = self._input(), Transform(self.transform)
+        source, transform = self.input(), Transform(self.transform)
         key = [Transform(self._bare_transform).prepared_key(), self._assets(), self._fields]
         folder = cache_samples(
             source, transform, key, self._cache_dir, self._skip_limit, lambda: self.learn_shapes(source)
@@ -286,7 +286,7 @@ class RecordCorpus:
     def learn_shapes(self, source: Input | None = None) -> None:
         """Take each field's shape from the first records, so that every reader refuses the same other shapes."""
         if self._fields:
-            self.transform.learn_shapes(preview_records(source or self._input(), Transform(self.transform)).samples)
+            self.transform.learn_shapes(preview_records(source or self.input(), Transform(self.transform)).samples)
 
     def stream(self, interleave: int) -> Dataset:
         dataset = StreamDataset(self.files(), self.transform, interleave=interleave, **self._split, **self._errors)

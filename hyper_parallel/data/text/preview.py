@@ -77,7 +77,7 @@ class _PreviewScan(RecordScan[list[Sample]]):
 
 
 def _preview_records(source: Input, transform: Transform) -> Preview:
-    raws, is_whole = _first_records(source)
+    raws, is_whole = first_records(source)
     try:
         with transform.uncounted():
             samples, counts = _PreviewScan(source, transform).process(Chunk(raws))
@@ -86,7 +86,7 @@ def _preview_records(source: Input, transform: Transform) -> Preview:
     return Preview(len(raws) - len(counts.errors), is_whole, counts.notes, counts.dropped, samples, counts.unrendered)
 
 
-def _first_records(source: Input) -> tuple[list[RawRecord], bool]:
+def first_records(source: Input) -> tuple[list[RawRecord], bool]:
     """The records to preview, and whether they are all that there are."""
     raws: list[RawRecord] = []
     room = _BYTES
@@ -123,7 +123,7 @@ def log_preview(
     warnings = [each.text for each in said if each.is_warning]
     if preview.unrendered:
         warnings.append(unrendered_warning(preview.unrendered))
-    explained = sum(count for each, count in notes.items() if kind_of(each) in ("rejected", "equal"))
+    explained = sum(count for each, count in notes.items() if kind_of(each) in ("rejected", "equal", "tied", "no_best"))
     if preview.dropped - explained > NOTABLE_SHARE * preview.records:
         warnings.append(
             f"{preview.dropped:,} of {extent} ({preview.dropped / preview.records:.1%}) are dropped as empty or "

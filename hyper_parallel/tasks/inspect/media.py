@@ -21,13 +21,16 @@ class Medium(NamedTuple):
     pictures: list[bytes]
 
 
-def media_of(dataset: Any, index: int) -> list[Medium]:
+def media_of(dataset: Any, index: int, is_rejected: bool = False) -> list[Medium]:
     """A user's own transform does not tell where its media are, so it gives none."""
     transform = dataset.measured.transform.function
     if not isinstance(transform, OmniTransform):
         return []
     record = dataset.record(index)
-    _, references = transform.reader.read(record)
+    if transform.has_pairs:
+        references = list(transform.reader.read_pairs(record, set())[1][is_rejected])
+    else:
+        references = transform.reader.read(record)[1]
     return [_describe(reference, transform.decoder) for reference in references]
 
 

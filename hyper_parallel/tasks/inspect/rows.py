@@ -168,7 +168,7 @@ class RowViewer:
             if isinstance(source, OmniDataset) and not start:
                 from hyper_parallel.tasks.inspect.media import media_of
 
-                shown.media = media_of(source, piece.dataset_index % MAX_SAMPLES)
+                shown.media = media_of(source, piece.dataset_index % MAX_SAMPLES, part == "rejected")
             first = span.stop
             yield shown
 

@@ -23,6 +23,7 @@ from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.text.corpus import RecordCorpus
+from hyper_parallel.data.text.media_handover import omni_options
 from hyper_parallel.data.transform import Transform, skip_limit
 from hyper_parallel.tasks.verify.checks import SampleChecks
 from hyper_parallel.tasks.verify.records import scan_dataset, scan_files
@@ -50,6 +51,11 @@ def scan_source(checks: SampleChecks, parts: LoaderParts, config: DatasetConfig,
     paths = [options["path"]]
     if isinstance(options["path"], Mapping):
         paths = [for_split(path, name) for name, path in options["path"].items() if path is not None]
+    if kind in ("chat", "preference"):
+        corpus = RecordCorpus(**{"kind": kind, **options, "path": paths[0], "split": None})
+        with suppress(DataError):  # the scan reports it
+            if own := omni_options(kind, options, corpus):
+                kind, options, paths = "omni", own, paths if options["source"] is None else [own["path"]]
     if kind in ("indexed", "gpt", "omni") and options.get("data_transform") is None:
         refuse_extras(parts.fields, kind)
     if kind in ("indexed", "gpt"):

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError, RecordError
 from hyper_parallel.data.omni.decoder import Clip, MediaDecoder
 from hyper_parallel.data.omni.demo import write_video
@@ -22,8 +23,11 @@ from hyper_parallel.data.omni.processor import MediaProcessor
 from hyper_parallel.data.omni.references import MediaReference
 from hyper_parallel.data.omni.sampling import Footage, FrameRule
 from hyper_parallel.data.text import build_tokenizer
+from hyper_parallel.tasks.cli import run_job
+from hyper_parallel.trainer.models import build_tiny_model
 from tests.data.omni.media import chat, noise, qwen_folder, write_records
 from tests.data.omni.test_processor import check_packed_equals_unpacked, text
+from tests.tasks.configs import compose
 from tests.versions import is_older
 
 CASES = Path(__file__).parent / "cases"
@@ -145,8 +149,10 @@ def with_part(tmp_path, **part):
     )
 
 
-def test_a_clip_has_only_its_own_seconds(build):
+def test_a_clip_has_only_its_own_seconds(tmp_path, build):
     assert colours(build(str(CASES / "video_clip.jsonl"))) == "bbbb"
+    record = chat("<video>", "A.", video=str(CASES / "red_then_blue.mp4"), video_start=1, video_end=3)
+    assert colours(build(write_records(tmp_path / "a.jsonl", [record]))) == "rr"
 
 
 @pytest.mark.parametrize(
@@ -290,3 +296,24 @@ def test_a_video_whose_container_counts_no_frames_has_the_same_ones(tmp_path):
             [round(np.mean(each) / 4) for each in decoder.frames(MediaReference("video", str(tmp_path / name)))]
         )
     assert numbers == [[0, 15, 30, 44, 59]] * 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_task_takes_video_and_the_model_is_saved_with_the_settings_that_it_learnt(tmp_path, cache_dir, kind):
+    paths = ",".join(str(CASES / f"{name}.jsonl") for name in ("video_clip", "video_frames", "grounding"))
+    size = {"shortest_edge": 4096, "longest_edge": 40000}
+    options = ["data=omni", f"data.path=[{paths}]", f"cache_dir={cache_dir}", "dataloader.global_batch_size=1"]
+    options += [f"tokenizer.name={qwen_folder(tmp_path / 'model', cache_dir, kind)}", "packing.seq_len=256"]
+    options += [f"+data.processor_options.size.{name}={value}" for name, value in size.items()]
+    plan, verified, inspected = (
+        run_job(compose([*options, f"task={task}"]), tmp_path / task) for task in ("plan", "verify", "inspect")
+    )
+    assert plan["targets"] == verified["targets"] == inspected["targets"] and verified["fit"]
+    assert "4 frames, from" in Path(inspected["page"]).read_text()
+    with hp.build_dataloader(compose(options)) as loader:
+        build_tiny_model(dataset=loader.source).save_pretrained(tmp_path / "model")
+    pretrained = ["model=pretrained", f"model.name={tmp_path}/model", "train.max_steps=3"]
+    trained = run_job(compose([*options, *pretrained]), tmp_path / "run")
+    assert trained["loss"] < trained["first_loss"]
+    assert json.loads((Path(trained["model"]) / "video_preprocessor_config.json").read_text())["size"] == size

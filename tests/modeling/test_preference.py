@@ -70,6 +70,34 @@ def by_us(path, settings):
     return results
 
 
+def test_a_mixture_of_experts_gets_trls_auxiliary_loss(tmp_path, monkeypatch):
+    datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
+    monkeypatch.setenv("CI", "1")  # TRL otherwise reports its use to the hub
+    tokenizer = parts()[0]
+    model = tiny_model("mixtral", vocab_size=len(tokenizer), num_hidden_layers=1, router_aux_loss_coef=0.5)
+    ours, reference = copy.deepcopy(model), copy.deepcopy(model)
+    config = trl.DPOConfig(str(tmp_path), use_cpu=True, bf16=False, gradient_checkpointing=False, max_length=None)
+    records = datasets.Dataset.from_list(RECORDS)
+    trainer = trl.DPOTrainer(model, copy.deepcopy(model), config, train_dataset=records, processing_class=tokenizer)
+    (batch,) = trainer.get_train_dataloader()
+    expected = trainer.compute_loss(model, batch)
+    cfg = hp.compose_config(
+        [
+            "data=preference",
+            f"cache_dir={tmp_path}",
+            "packing.seq_len=256",
+            "dataloader.micro_batch_size=8",
+            "dataloader.global_batch_size=8",
+        ]
+    )
+    with hp.build_dataloader(cfg, dataset=RECORDS, tokenizer=tokenizer) as loader:
+        (inputs,) = map(loader.get_batch, loader)
+    share, _ = dpo_share(ours, reference, *inputs)
+    assert share.item() == pytest.approx(expected.item()) and share > np.log(2) + 0.5
+    assert distance(gradient_of(ours, [share]), gradient_of(model, [expected])) < 1e-4
+    assert dpo_share(ours, reference, *inputs, auxiliary=False)[0].item() == pytest.approx(np.log(2))
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_loss_and_the_gradient_are_those_of_trl(tmp_path_factory, tmp_path, ranks):
     loss, gradient = by_trl(tmp_path_factory.getbasetemp())

@@ -24,8 +24,26 @@ SFT_VERSION = 1
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
+def is_prompt_completion(record: Mapping[str, Any]) -> bool:
+    return "prompt" in record and "completion" in record
+
+
+def _chat_columns(record: Mapping[str, Any]) -> tuple[str, ...]:
+    if is_prompt_completion(record):
+        return "prompt", "completion"
+    return ("messages" if "messages" in record else "conversations",)
+
+
 def is_conversational(record: Mapping[str, Any]) -> bool:
-    return any(isinstance(record.get(name), list) for name in ("prompt", "messages", "conversations"))
+    return any(isinstance(record.get(name), list) for name in _chat_columns(record))
+
+
+def has_media_parts(record: Mapping[str, Any]) -> bool:
+    """Whether a message's content holds an image, a video or audio."""
+    columns = (record[name] for name in _chat_columns(record) if isinstance(record.get(name), list))
+    contents = (message.get("content") for column in columns for message in column if isinstance(message, Mapping))
+    parts = (part for content in contents if isinstance(content, list) for part in content if isinstance(part, Mapping))
+    return any(str(part.get("type")).startswith(("image", "video", "audio", "input_audio")) for part in parts)
 
 
 class SftTransform:
@@ -83,7 +101,7 @@ class SftTransform:
 
     def _read_text(self, record: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
         """The ids, those of the prompt alone if there is one, and which ids may be targets."""
-        names = ("prompt", "completion") if "prompt" in record else (self._text_field,)
+        names = ("prompt", "completion") if is_prompt_completion(record) else (self._text_field,)
         for name in names:
             if not isinstance(record.get(name), str):
                 raise UndecidedRecordError(
@@ -97,17 +115,18 @@ class SftTransform:
 
     def _read_chat(self, record: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
         """The same as `_read_text`, for a conversation."""
-        names = (
-            ("prompt", "completion")
-            if "prompt" in record
-            else ("messages" if "messages" in record else "conversations",)
-        )
+        names = _chat_columns(record)
         if self.template is None or not all(isinstance(record.get(name), list) for name in names):
             raise RecordError("it mixes texts and lists of messages, with the first record or within itself.")
+        if has_media_parts(record):
+            raise UndecidedRecordError(
+                "it holds an image, a video or audio, and the first record has none. Give every record an images "
+                "column, which may be empty, and pass the model's processor as processing_class."
+            )
         messages = [message for name in names for message in record[name]]
         tools, options = structure_of(record.get("tools")) or None, record.get("chat_template_kwargs") or {}
         chat = {"messages": messages, "tools": tools, "chat_template_kwargs": options}
-        prompt_turns = len(record["prompt"]) if "prompt" in record else 0
+        prompt_turns = len(record["prompt"]) if is_prompt_completion(record) else 0
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             messages = read_conversation(chat).messages
         if tools or any(len(message) > 2 or message["role"] not in ("user", "assistant") for message in messages):

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.modeling.loss import loss_share
-from hyper_parallel.trainer.feed import check_even_steps
+from hyper_parallel.trainer.feed import check_even_steps, check_ranks
 
 
 def configure_deepspeed(accelerator: Any, loader: Any) -> None:
@@ -21,6 +21,7 @@ def configure_deepspeed(accelerator: Any, loader: Any) -> None:
         return
     import deepspeed
 
+    check_ranks(loader, accelerator.num_processes)
     check_even_steps(loader, "DeepSpeed")
     config, count = plugin.deepspeed_config, loader.micro_batches_per_step
     zero = config.get("zero_optimization", {})

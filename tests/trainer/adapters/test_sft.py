@@ -239,6 +239,42 @@ def test_without_trl_it_takes_training_arguments_and_a_list_and_cuts_nothing(bas
     assert (args.max_steps, trainer.args.max_steps) == (-1, 1)
 
 
+@pytest.mark.parametrize("kind", ["generator", exhaustive("iterable"), exhaustive("splits"), exhaustive("formatted")])
+def test_other_kinds_of_dataset_lose_no_record(base, kind):
+    table = datasets.Dataset.from_list([record | {"prompt": "unused"} for record in RECORDS["messages"]])
+    args = trl.SFTConfig(str(base / "out"), **SETTINGS, max_steps=1)
+    given = {"generator": iter(table), "iterable": table.to_iterable_dataset(), "splits": {"train": table}}
+    expected = trainer_of(PackedTrainer, base)
+    tokenizer = expected.processing_class
+    formatting = {"formatting_func": lambda record: tokenizer.apply_chat_template(record["messages"], tokenize=False)}
+    trainer = PackedTrainer(base, args, None, given.get(kind, table), **formatting if kind == "formatted" else {})
+    assert samples_in(trainer.loader) == samples_in(expected.loader)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("completion_only", [False, True])
+def test_images_give_the_ids_and_pixels_of_trl_and_no_placeholder_is_a_target(tmp_path, cache_dir, completion_only):
+    from PIL import Image
+
+    with hp.build_dataloader(hp.compose_config(["data=omni", f"cache_dir={cache_dir}"])) as loader:
+        model, processor = build_tiny_model(dataset=loader.source), loader.source.media_layout.processor.processor
+    images = [[Image.new("RGB", (56, 56 + 28 * number), (number * 40, 0, 0))] for number in range(3)]
+    records = [
+        {"prompt": turns[:1], "completion": turns[1:], "images": own} for turns, own in zip(TURNS, images, strict=False)
+    ]
+    settings = {"completion_only_loss": completion_only, "per_device_train_batch_size": 1}
+    ours, theirs = both(tmp_path, records, {"processing_class": processor}, model, **settings)
+    for batch, expected in zip(ours.loader, theirs.get_train_dataloader(), strict=True):
+        model_inputs, loss_inputs = ours.loader.get_batch(batch)
+        for name in ("input_ids", "pixel_values"):
+            torch.testing.assert_close(model_inputs[name], expected[name])
+        # The processor's added tokens are an image's marks. The line break after the last turn is left aside.
+        labels = expected["labels"].masked_fill(expected["labels"] >= processor.tokenizer.vocab_size, -100)
+        assert loss_inputs["labels"][0, 1:-1].equal(labels[0, 1:-1])
+    ours.train()
+    assert len(logs(ours, "loss")) == 3
+
+
 def test_records_that_trl_would_misread_or_refuse_are_read_as_under_data_chat(base):
     names = {"user": "human", "assistant": "gpt"}
     shared = [{"conversations": [{"from": names[m["role"]], "value": m["content"]} for m in turns]} for turns in TURNS]

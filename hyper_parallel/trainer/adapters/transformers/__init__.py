@@ -36,7 +36,7 @@ from hyper_parallel.trainer.adapters.transformers.batches import (
     split_inputs,
 )
 from hyper_parallel.trainer.adapters.transformers.options import SftOptions, check_options, trl_fields
-from hyper_parallel.trainer.adapters.transformers.sft_loaders import SftLoaders
+from hyper_parallel.trainer.adapters.transformers.sft_loaders import SftLoaders, peek
 from hyper_parallel.trainer.feed import check_even_steps, check_ranks
 from hyper_parallel.trainer.launch.ranks import add_up
 from hyper_parallel.trainer.models import config_context
@@ -114,7 +114,8 @@ class PackedTrainer(Trainer):
         if loader is None:
             # NEFTune scales its noise by a row's width, and the form `packed` makes a mask of that width squared.
             joins = not args.neftune_noise_alpha and (model is None or getattr(form_of(model), "kind", "") != "packed")
-            self._sft_loaders = SftLoaders(args, sft, processing_class, train_dataset, formatting_func, joins)
+            first, train_dataset = peek(train_dataset)
+            self._sft_loaders = SftLoaders(args, sft, processing_class, first, formatting_func, joins)
             loader = self._sft_loaders.build(train_dataset, trains=True)
         self.loader, self._chat_template, self._router_loss_weight = loader, chat_template, sft.router_aux_loss_coef
         epoch_steps = self._follow_loader(model, args, valid_loader)

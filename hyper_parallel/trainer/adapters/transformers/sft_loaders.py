@@ -1,8 +1,8 @@
 """Builds loaders that give the samples, targets and batch sizes that `SFTTrainer` would."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from omegaconf import OmegaConf, flag_override
@@ -11,7 +11,8 @@ from transformers import TrainingArguments
 from hyper_parallel.data.environment import using_cores
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.logger import warn_once
-from hyper_parallel.data.text.sft import SftTransform, is_conversational
+from hyper_parallel.data.text.sft import SftTransform, has_media_parts, is_conversational, is_prompt_completion
+from hyper_parallel.data.vocabulary import is_processor
 from hyper_parallel.distributed_data.data_constructor import PackingDataConstructor
 from hyper_parallel.distributed_data.schema import PackingBinPlan, SampleKey
 from hyper_parallel.trainer.adapters.transformers.options import SftOptions
@@ -19,7 +20,7 @@ from hyper_parallel.trainer.build import build_dataloader, compose_config
 
 _OVERSIZED = {"bfd": "truncate", "bfd_split": "split"}
 _BALANCE = {"random": "step", "sequential": "none", "group_by_length": "window", "batch_rebalance": "lockstep"}
-_MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
+_IMAGE_COLUMNS, _OTHER_MEDIA_COLUMNS = {"image", "images"}, {"video", "videos", "audio", "audios"}
 # With no max_length, a sample of any length has a row of its own, and this only scales the loader's estimates.
 _NOMINAL_LENGTH = 2048
 
@@ -44,7 +45,7 @@ class UnpaddedConstructor(PackingDataConstructor):
 
 
 class SftLoaders:
-    """Makes a loader of each dataset that the trainer is given. The training set's first record tells their kind.
+    """Makes a loader of each dataset that the trainer is given. The `first` training record tells their kind.
 
     Without `packing`, a row of the loader is one sample, so that batch sizes count samples as they do in TRL.
     `joins` then saves the padding, by laying a micro-batch's rows end to end.
@@ -55,23 +56,24 @@ class SftLoaders:
         args: TrainingArguments,
         options: SftOptions,
         processing_class: Any,
-        train_dataset: Any,
+        first: Mapping[str, Any],
         formatting_func: Callable[[Any], str] | None,
         joins: bool,
     ) -> None:
         self._args, self._options, self._processing_class, self._joins = args, options, processing_class, joins
         reading = dict(options.dataset_kwargs or {})
         self._is_prepared = reading.pop("skip_prepare_dataset", False)
-        first = _first_record(train_dataset)
-        self._has_media = not _MEDIA_COLUMNS.isdisjoint(first)
+        self._has_media = not _IMAGE_COLUMNS.isdisjoint(first) or (
+            is_processor(processing_class) and (not _OTHER_MEDIA_COLUMNS.isdisjoint(first) or has_media_parts(first))
+        )
         self._completion_only = options.completion_only_loss
         if self._completion_only is None:
-            self._completion_only = "prompt" in first and "completion" in first
+            self._completion_only = is_prompt_completion(first)
         if formatting_func is not None and "input_ids" not in first and not self._completion_only:
             if "messages" in first and self._only_applies_the_template(formatting_func, first):
                 formatting_func = None
             else:
-                first = _formatted(formatting_func, options.dataset_text_field, first)
+                first = {options.dataset_text_field: formatting_func(first)}
         self._formatting_func, self._first = formatting_func, first
         for is_wrong, fault in self._faults(reading):
             if is_wrong:
@@ -109,6 +111,11 @@ class SftLoaders:
                 "completion_only_loss needs a prompt and a completion, or a completion_mask, and the first record has "
                 "neither. Leave it out. For the answers in messages, set assistant_only_loss.",
             ),
+            (
+                options.dataset_text_field != "text" and (is_conversational(first) or is_prompt_completion(first)),
+                f"dataset_text_field={options.dataset_text_field} would not be read, since the records also have "
+                "messages, or a prompt and a completion. Leave it out, or remove those columns.",
+            ),
             (packs and options.max_length is None, "packing fills rows of max_length tokens. Set max_length."),
             (
                 packs and options.packing_strategy not in _OVERSIZED,
@@ -121,7 +128,7 @@ class SftLoaders:
         """`by_sample` makes a batch size count samples whatever `eval_packing` says, which bounds the logits."""
         args, options = self._args, self._options
         packs = options.packing if trains or options.eval_packing is None else options.eval_packing
-        keeps_order = args.train_sampling_strategy == "sequential" or not isinstance(dataset, Sized)
+        keeps_order = args.train_sampling_strategy == "sequential" or not isinstance(dataset, Sized)  # as in TRL
         size = args.per_device_train_batch_size if trains else args.per_device_eval_batch_size
         length = None if self._is_prepared and not (packs or self._has_media) else options.max_length
         context = getattr(args, "dataloader_multiprocessing_context", None)
@@ -163,12 +170,13 @@ class SftLoaders:
     def _format(self, dataset: Any) -> Any:
         if self._formatting_func is None:
             return dataset
-        change = partial(_formatted, self._formatting_func, self._options.dataset_text_field)
-        if not hasattr(dataset, "map"):
-            return list(map(change, dataset))
-        # Not from the cache of `datasets`, which misses a change to the function's globals.
-        fresh = {"load_from_cache_file": False} if isinstance(dataset, Sized) else {}
-        return dataset.map(change, remove_columns=list(_first_record(dataset)), **fresh)
+        if isinstance(dataset, Mapping):
+            return {name: self._format(own) for name, own in dataset.items()}
+        return map(self._formatted, dataset)
+
+    def _formatted(self, record: Any) -> dict[str, Any]:
+        assert self._formatting_func is not None
+        return {self._options.dataset_text_field: self._formatting_func(record)}
 
     def _transform(self) -> SftTransform:
         options, template = self._options, None
@@ -187,13 +195,20 @@ class SftLoaders:
         )
 
 
-def _formatted(formatting_func: Callable[[Any], str], column: str, record: Any) -> dict[str, Any]:
-    return {column: formatting_func(record)}
+def peek(dataset: Any) -> tuple[Mapping[str, Any], Any]:
+    """The first record of a dataset, or of a dict of them, and the dataset to read from now on.
 
-
-def _first_record(dataset: Any) -> Mapping[str, Any]:
-    """The first record of a dataset, or of the training split in a dict of them. It is empty if there is none."""
-    first = next(iter(dataset.get("train", ()) if isinstance(dataset, Mapping) else dataset), {})
-    if isinstance(first, list) and first and isinstance(first[0], Mapping):
-        return {"messages": first}
-    return first if isinstance(first, Mapping) else {}
+    That is another object only for a generator, which has given up its record.
+    """
+    if isinstance(dataset, Mapping):
+        name = "train" if "train" in dataset else next(iter(dataset), None)
+        if name is None:
+            return {}, dataset
+        first, own = peek(dataset[name])
+        return first, dataset if own is dataset[name] else {**dataset, name: own}
+    head = list(itertools.islice(records := iter(dataset), 1))
+    first = head[0] if head else {}
+    first = {"messages": first} if isinstance(first, list) and first and isinstance(first[0], Mapping) else first
+    return first if isinstance(first, Mapping) else {}, itertools.chain(
+        head, records
+    ) if records is dataset else dataset

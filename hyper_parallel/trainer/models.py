@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hyper_parallel.data.blend.fim_options import largest_marker
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, check_integer
 from hyper_parallel.data.logger import logger
@@ -71,7 +72,7 @@ def find_vocab_size(dataset: Any, args: Any = None) -> int:
         return len(build_tokenizer(args.tokenizer.name, trust_remote_code=args.tokenizer.trust_remote_code))
     if (found := dataset.largest_token_id() if isinstance(dataset, Dataset) else None) is None:
         raise ConfigError("The data does not tell the size of its vocabulary. Set model.vocab_size or tokenizer.name.")
-    largest, is_exact = found
+    largest, is_exact = max(found[0], largest_marker(dataset)), found[1]  # the markers of `fim` are in no file
     # A sample of the data may have missed the last few ids, so it gets room above its largest.
     size = (largest // 256 + (1 if is_exact else 2)) * 256
     logger.info(f"The largest token id seen is {largest}, so the model gets {size} ids. model.vocab_size overrides it.")

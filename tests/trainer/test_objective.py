@@ -11,7 +11,7 @@ from hyper_parallel.modeling.preference import dpo_share
 from hyper_parallel.tasks.cli import run_job
 from tests.distributed_data.test_prefix_index import Stored, some_pairs
 from tests.modeling.families import tiny_model
-from tests.runs import read_metrics
+from tests.runs import read_metrics, train
 
 PAIRS = ["data._target_=tests.trainer.test_objective.pairs", "packing.seq_len=64", "dataloader.global_batch_size=12"]
 PAIRS += ["model.vocab_size=1000", "model.hidden_size=16", "model.layers=1", "dataloader.micro_batch_size=12"]
@@ -71,3 +71,15 @@ def test_the_loop_does_not_train_on_answers_that_a_field_labels_bad(tmp_path, ca
     overrides += [f"cache_dir={cache_dir}"]
     with pytest.raises(ConfigError, match="only a field" if column == "liked" else f"fields.{column} keeps"):
         run_job(hp.compose_config(overrides), tmp_path / "run")
+
+
+def mixture_of_experts(weight):
+    return tiny_model("mixtral", vocab_size=64, num_hidden_layers=1, router_aux_loss_coef=weight)
+
+
+def test_the_loop_adds_a_routers_loss_with_the_configs_weight_except_in_validation(tmp_path):
+    options = ["model=none", "model._target_=tests.trainer.test_objective.mixture_of_experts", "data.split=[8,2,0]"]
+    options += ["train.max_steps=1", "train.lr=0", "dataloader.micro_batch_size=6"]
+    without, added = (train(tmp_path / str(weight), *options, f"+model.weight={weight}") for weight in (0, 0.5))
+    # The loss is 2 where each token goes to two evenly used experts, and more otherwise.
+    assert 1 <= added["loss"] - without["loss"] < 1.5 and added["valid_loss"] == without["valid_loss"]

@@ -407,3 +407,15 @@ def test_the_example_trains_and_saves_an_adapter(base, tmp_path, monkeypatch):
     np.testing.assert_array_equal(
         weights(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")), weights(model)
     )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_next", "jamba", "granitemoehybrid", "lfm2", "gpt2"])
+def test_other_families_take_trls_steps(base, family):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    model = tiny_model(family, vocab_size=len(tokenizer))
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    settings = {"per_device_train_batch_size": 4, "learning_rate": 0.05}
+    assert_same_training(*both(base, "text pairs", {"processing_class": tokenizer}, model, **settings))

@@ -171,6 +171,11 @@ class PackedTrainer(Trainer):
         set_router_loss_weight(model, self._router_loss_weight)
         return model
 
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        # A callback may have set the blend's weights since the step's end.
+        self.state.stateful_callbacks[STATE_KEY] = self.loader.state_dict()
+        super()._save_checkpoint(*arguments, **options)
+
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         # `model_init` makes a new model for each run.
         keep_chat_template(self.model, self.processing_class, self.loader.source, self._chat_template)

@@ -19,6 +19,7 @@ from hyper_parallel.data.mixture.sources import LONE_NAME
 from hyper_parallel.data.omni.options import OPTION_KEYS
 from hyper_parallel.data.omni.references import MediaLocator
 from hyper_parallel.data.record_warnings import kind_of
+from hyper_parallel.data.text.conversation.flags import allows_training
 from hyper_parallel.data.text.conversation.form import Call, Message
 from hyper_parallel.data.text.conversation.names import LOSS_FLAGS
 from hyper_parallel.data.text.conversation.turns import MessageBuilder
@@ -68,8 +69,9 @@ class _FormerMessages(MessageBuilder):
     def _ends_in_calls(self) -> bool:
         return False
 
-    def _meanings(self, turn: Mapping[str, Any]) -> dict[str, bool | None]:
-        return {key: LOSS_FLAGS.get(str(key).lower()) for key in turn}
+    def _is_trained(self, turn: Message, parts: list[Mapping[str, Any]]) -> bool:
+        flags = [key for key in turn if str(key).lower() in LOSS_FLAGS]
+        return False not in [allows_training(turn.pop(key), LOSS_FLAGS[key.lower()]) for key in flags]
 
     def _check_empty(self, others: list[Mapping[str, Any]]) -> None:
         return None

@@ -10,7 +10,7 @@ from tests.stored.former_reading import samples_in
 from tests.stored.former_traces import RUNS, build
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [x if x == "chat" else pytest.param(x, marks=pytest.mark.exhaustive) for x in RUNS])
 def test_the_rest_of_the_epoch_comes_once(name, tmp_path):
     case = json.loads((HERE / "v2_former_traces.json").read_text())[name]
     # A cache is built before the state is seen, and one kind of these records is bad today.

@@ -12,15 +12,16 @@ from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.online.event_log import WRAPPERS
 from hyper_parallel.data.online.record_values import dig, first_key, is_blank, structure_of
 from hyper_parallel.data.text.conversation.calls import FREE_TEXT
+from hyper_parallel.data.text.conversation.flags import flags_of
 from hyper_parallel.data.text.conversation.names import (
     CALL_ARGUMENTS,
     CALL_IDS,
     CALL_NAMES,
     CALL_ROLES,
     CALLS_KEYS,
-    FLAG_NAME,
     JOINED_CALL_ROLES,
     REASONING_KEYS,
+    RESULT_BODIES,
     ROLES,
     USUAL_KEYS,
 )
@@ -40,6 +41,8 @@ _OUTCOMES = ("output", "outputs", "result", "results", "tools", "error")
 # The server runs these within a response, so no later item holds their results.
 _HOSTED = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call")
 _SILENT = ("mcp_approval_request", "mcp_approval_response", "compaction_trigger")
+_ARGUMENTS = re.compile(r"(?i)(args|arguments|params|parameters|input)(_json)?$")
+_BODY = re.compile(r"(?i)(output|result|response|content|observation)s?$")
 _OTHER_ROLES = {"toolresult": "tool", "gemini": "assistant"}
 _OTHER_REASONING = ("thought", "thoughts", "reasoning_details", "thinking_blocks")
 
@@ -63,10 +66,6 @@ def _without(item: Item, *keys: str) -> dict[str, Any]:
     return {key: value for key, value in item.items() if key not in keys}
 
 
-def _flags(item: Item) -> dict[str, Any]:
-    return {key: value for key, value in item.items() if FLAG_NAME.search(str(key))}
-
-
 def _call(name: Any, arguments: Any, identity: Any, **more: Any) -> Item:
     call = {"id": identity, "name": name, "arguments": arguments}
     return {"role": "assistant", "tool_calls": [call], JOINS: True, **more}
@@ -76,12 +75,20 @@ def _result(body: Any, identity: Any) -> Item:
     return {"role": "tool", "content": "" if body is None else body, "tool_call_id": identity}
 
 
+def _respelt(item: Item, usual: tuple[str, ...], pattern: re.Pattern[str]) -> Item:
+    """The item with a key such as `tool_input` under the first of its `usual` names, if it has none of those."""
+    key = next((key for key in item if pattern.search(str(key)) and not is_blank(item[key])), None)
+    return item if key is None or first_key(item, usual) else _without(item, key) | {usual[0]: item[key]}
+
+
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if is_blank(value) else [value]
 
 
 def unwrapped(event: Item) -> Item | None:
     """The message or item inside an event, as Claude Code, Codex and the agent SDKs log them."""
+    if "role" not in event and isinstance(content := event.get("content"), dict) and "parts" in content:
+        return content if "role" in content else None
     key = next((key for key in WRAPPERS if isinstance(event.get(key), dict)), None)
     if key is None or event.get("content") is not None:
         return None
@@ -97,7 +104,7 @@ def _event(item: Item) -> list[Item] | None:
         return None
     more = _listed(item.get("extended_content"))
     content = {"content": [*_listed(inner.get("content")), *more]} if more else {}
-    return [{**inner, **content, **_flags(item)}]
+    return [{**inner, **content, **flags_of(item)}]
 
 
 def _response(item: Item) -> list[Item] | None:
@@ -133,10 +140,10 @@ def _responses(item: Item) -> list[Item] | None:
     assert isinstance(kind, str)
     if kind == "reasoning":
         text = item.get("content") or item.get("summary")
-        return [{"role": "assistant", "reasoning_content": text, JOINS: True, **_flags(item)}] if text else []
+        return [{"role": "assistant", "reasoning_content": text, JOINS: True, **flags_of(item)}] if text else []
     if kind in _SILENT:
         return []
-    identity, flags = item.get("call_id") or item.get("id"), _flags(item)
+    identity, flags = item.get("call_id") or item.get("id"), flags_of(item)
     outcome = next((item[key] for key in _OUTCOMES if not is_blank(item.get(key))), None)
     if kind.endswith("_output"):
         if dig(outcome, "type") == "computer_screenshot":
@@ -181,7 +188,7 @@ def _harmony(item: Item) -> list[Item] | None:
         text = dig(first, "text") if first else item.get("content")
         is_function = str(recipient).startswith("functions.") or isinstance(structure_of(text), dict)
         name = str(recipient).removeprefix("functions.")
-        return [_call(name, text if is_function else {FREE_TEXT: text}, None, **_flags(item))]
+        return [_call(name, text if is_function else {FREE_TEXT: text}, None, **flags_of(item))]
     if channel == "analysis":
         return [_without(rest, "content") | {"reasoning_content": item.get("content"), JOINS: True}]
     return [rest]
@@ -279,16 +286,15 @@ def _flat_call(item: Item) -> list[Item] | None:
     ):
         if not first_key(item, CALL_NAMES) or first_key(item, CALLS_KEYS):
             return None
+        item = _respelt(item, CALL_ARGUMENTS, _ARGUMENTS)
         call = {key: item[key] for key in (*CALL_NAMES, *CALL_ARGUMENTS, *CALL_IDS) if key in item}
         rest = _without(item, *call, "from", "type")
         if not first_key(call, CALL_ARGUMENTS) and (key := first_key(item, ("content", "value"))):
             inner = structure_of(rest.pop(key))
             call |= inner if isinstance(inner, dict) and inner.get("name") == call.get("name") else {"arguments": inner}
         return [rest | {"role": "assistant", "tool_calls": [call], JOINS: True}]
-    if ROLES.get(role) != "tool" or first_key(item, USUAL_KEYS["content"]):
-        return None
-    key = first_key(item, ("output", "result", "response"))
-    return [_without(item, key) | {"content": item[key]}] if key else None
+    turn = _respelt(item, USUAL_KEYS["content"], _BODY) if ROLES.get(role) == "tool" else item
+    return None if turn is item else [turn]
 
 
 def _spellings(item: Item) -> list[Item] | None:
@@ -331,6 +337,10 @@ def _calls(item: Item) -> list[Item] | None:
             call = {"id": call.get("id"), "name": custom.get("name"), "arguments": {FREE_TEXT: custom.get("input")}}
         elif call.get("function_name"):
             call = _without(call, "function_name", "extra") | {"name": call["function_name"]}
+        if isinstance(function := call.get("function"), dict):
+            call = call | {"function": _respelt(function, CALL_ARGUMENTS, _ARGUMENTS)}
+        else:
+            call = _respelt(call, CALL_ARGUMENTS, _ARGUMENTS)
         if outcome := first_key(call, ("result", "output")):
             results.append(_result(call[outcome], call.get(first_key(call, CALL_IDS) or "")))
             call = _without(call, "result", "output")
@@ -351,11 +361,17 @@ def _block(part: Any) -> Any:
         body = part.get("content", part.get("output"))
         body = [_without(each, "encrypted_content") if isinstance(each, dict) else each for each in _listed(body)]
         return {"type": "tool_result", "tool_use_id": part.get(first_key(part, CALL_IDS) or ""), "content": body}
-    return part
+    if not isinstance(kind, str) or isinstance(part.get(kind), dict):
+        return part
+    if part_kind(part) == "call":
+        return _respelt(part, CALL_ARGUMENTS, _ARGUMENTS)
+    return _respelt(part, RESULT_BODIES, _BODY) if part_kind(part) == "result" else part
 
 
 def _blocks(item: Item) -> list[Item] | None:
     """An answer during which the server ran tools holds their results, and so is several turns."""
+    if "role" not in item and (part := _block(item)) is not item:  # a block with no message around it
+        return [part]
     if not isinstance(content := item.get("content"), list):
         return None
     parts = list(map(_block, content))
@@ -363,7 +379,7 @@ def _blocks(item: Item) -> list[Item] | None:
     cut = next((at for at, part in enumerate(parts) if is_answer and part_kind(part) == "result"), None)
     if cut is None:
         return None if parts == content else [{**item, "content": parts}]
-    after = {"role": "assistant", "content": parts[cut + 1 :], **_flags(item)}
+    after = {"role": "assistant", "content": parts[cut + 1 :], **flags_of(item)}
     turns = [{**item, "content": parts[:cut]}, {"role": "tool", "content": [parts[cut]]}, after]
     return [turn for turn in turns if turn["content"]]
 

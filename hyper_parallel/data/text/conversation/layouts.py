@@ -11,6 +11,7 @@ from hyper_parallel.data.errors import RecordError
 from hyper_parallel.data.online.event_log import EVENTS, is_event, names_thread
 from hyper_parallel.data.online.record_values import column_names, dig, find_column, first_key, is_blank, structure_of
 from hyper_parallel.data.record_warnings import note
+from hyper_parallel.data.text.conversation.flags import flags_of
 from hyper_parallel.data.text.conversation.form import View
 from hyper_parallel.data.text.conversation.items import is_openhands, is_responses_item, unwrapped
 from hyper_parallel.data.text.conversation.logs import read_log
@@ -20,7 +21,7 @@ Record = Mapping[str, Any]
 Layout = Callable[[Record, Mapping[str, Any]], list[View] | None]
 
 # Where agents keep their messages or events. SWE-agent has the first two, and the messages are in the first.
-_TRACES = ("history", "trajectory", EVENTS, "items", "trace", "transcript", "steps", "chat_history", "log")
+_TRACES = ("history", "trajectory", "traj", EVENTS, "items", "trace", "transcript", "steps", "chat_history", "log")
 _REQUESTS = ("request", "body", "responses_create_params")
 
 
@@ -65,7 +66,7 @@ def _atif_step(step: Any, number: int) -> list[Record]:
     if source not in ("system", "user", "agent"):
         raise RecordError(f"step {number} has the source {source!r:.60}, and not system, user or agent.")
     turn = {"role": "assistant" if source == "agent" else source, "content": step.get("message")}
-    turn |= {key: step[key] for key in ("reasoning_content", "tool_calls") if step.get(key)}
+    turn |= {key: step[key] for key in ("reasoning_content", "tool_calls") if step.get(key)} | flags_of(step)
     if step.get("is_copied_context") or step.get("llm_call_count") == 0:  # no model wrote it in this run
         turn["train"] = False
     turns = [turn] if source != "system" or turn["content"] else []

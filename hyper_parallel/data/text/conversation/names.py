@@ -79,10 +79,10 @@ FLAG_WORDS = ("train", "trained", "training", "trainable", "loss", "learn", "sup
 FLAG_NEGATIONS = ("no", "not", "non", "dont", "skip", "ignore", "exclude", "disable", "without")
 FLAG_FILLERS = (
     *("do", "is", "has", "should", "use", "used", "compute", "calculate", "calc", "apply", "enable", "include", "with"),
-    *("on", "in", "for", "from", "this", "turn", "message", "step", "need", "needs", "require", "requires", "to"),
+    *("on", "in", "for", "from", "this", "turn", "message", "need", "needs", "require", "requires", "to"),
 )
-# A key of a message whose name holds one of these may well decide its loss.
-FLAG_NAME = re.compile(r"(?i)(?<![a-z])(train|loss|mask|weight|learn|supervis|label|target|ignore|skip|exclude|keep)")
+# A key of a message in whose name a word begins with one of these may well decide its loss.
+FLAG_NAME = re.compile(r"\b(train|loss|mask|weight|learn|supervis|label|target|ignore|skip|exclude|keep)")
 # These flags are known to say something else.
 OTHER_FLAGS = ("toxic", "redacted", "end_turn", "partial", "is_error", "example", "is_final", "synthetic", "deleted")
 # A key that says something about a turn, and so does not hold its text.

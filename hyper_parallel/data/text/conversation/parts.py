@@ -223,14 +223,21 @@ def read_calls(calls: Any, notes: set[str]) -> list[Call]:
     return [_read_call(call, notes) for call in (calls if isinstance(calls, list | tuple) else [calls]) if calls]
 
 
+def is_usual_call(call: Any) -> bool:
+    """Whether it is in OpenAI's form, with nothing missing and nothing more."""
+    if type(call) is not dict or len(call) != 3 or call.get("type") != "function" or type(call.get("id")) is not str:
+        return False
+    if type(function := call.get("function")) is not dict or len(function) != 2:
+        return False
+    name, arguments = function.get("name"), function.get("arguments")
+    return type(name) is str and bool(name.strip() and arguments) and type(arguments) in (str, dict)
+
+
 def _read_call(call: Any, notes: set[str]) -> Call:
     """One call, whose arguments may still be JSON."""
-    if type(call) is dict and len(call) == 3 and call.get("type") == "function" and type(call.get("id")) is str:
-        function = call.get("function")
-        is_usual = type(function) is dict and len(function) == 2 and type(function.get("arguments")) in (str, dict)
-        if is_usual and function["arguments"] and type(name := function.get("name")) is str and name.strip():
-            own: Function = {"name": name, "arguments": function["arguments"]}
-            return {"id": call["id"], "type": "function", "function": own}
+    if is_usual_call(call):
+        own: Function = {"name": call["function"]["name"], "arguments": call["function"]["arguments"]}
+        return {"id": call["id"], "type": "function", "function": own}
     if not isinstance(call := structure_of(call), Mapping):
         raise RecordError("has a tool call with no function name.")
     fields = dict(call)

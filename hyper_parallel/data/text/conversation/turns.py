@@ -9,7 +9,7 @@ from hyper_parallel.data.errors import RecordError, suggest
 from hyper_parallel.data.online.record_values import find_column, is_missing, list_columns
 from hyper_parallel.data.record_warnings import kind_of, note, subject_of
 from hyper_parallel.data.text.conversation.calls import as_functions, parse_arguments, tie_results
-from hyper_parallel.data.text.conversation.flags import excluding_value, pop_flags, unknown_flags
+from hyper_parallel.data.text.conversation.flags import flags_of, parts_allow_training, pop_flags, unknown_flags
 from hyper_parallel.data.text.conversation.form import Call, Message, Turn, content_text
 from hyper_parallel.data.text.conversation.items import JOINS, OPTIONS, TOOLS, read_item
 from hyper_parallel.data.text.conversation.names import (
@@ -31,6 +31,7 @@ from hyper_parallel.data.text.conversation.parts import (
     held_turns,
     holds_parts,
     is_structured_answer,
+    is_usual_call,
     part_kind,
     read_calls,
     read_tools,
@@ -39,6 +40,7 @@ from hyper_parallel.data.text.conversation.parts import (
 )
 
 _READ_KEYS = ("role", "content", "tool_calls", WRITTEN_CALLS, *REASONING_KEYS)
+_NOT_CONTENT = (*MODALITY, *MEDIA_KEYS, *WRITTEN_TOOLS, *REASONING_KEYS)
 _OF_A_RESULT, _OF_CALLS = {"role", "content", "tool_call_id", "name"}, {"role", "content", "tool_calls"}
 
 
@@ -165,9 +167,7 @@ class MessageBuilder:
         calls = turn.get("tool_calls")
         if role != "assistant" or turn.keys() != _OF_CALLS or not calls or type(calls) is not list:
             return False
-        if self._ends_in_calls() or not all(
-            type(each) is dict and len(each) == 3 and "function" in each for each in calls
-        ):
+        if self._ends_in_calls() or not all(map(is_usual_call, calls)):
             return False
         self._append(turn | {"tool_calls": self._parsed(read_calls(calls, self._notes))}, trained)
         return True
@@ -182,15 +182,14 @@ class MessageBuilder:
         """Whether calls that come next are parallel to those of the last turn."""
         return bool(self.messages) and "tool_calls" in self.messages[-1]
 
-    def _meanings(self, turn: Mapping[str, Any]) -> dict[str, bool | None]:
-        """For each of a turn's keys, the value that keeps it out of the loss, if it is a flag."""
-        named = {self.keys.get("train"): False, self.keys.get("masked"): True}
-        return {key: named.get(key, excluding_value(key)) for key in turn}
+    def _is_trained(self, turn: Message, parts: list[Mapping[str, Any]]) -> bool:
+        """What the flags of a turn say, which are taken out of it, and those of an answer's parts."""
+        return pop_flags(turn, self.keys) and parts_allow_training(parts)
 
     def _check_empty(self, others: list[Mapping[str, Any]]) -> None:
-        """A turn has come out empty. `others` are its unused keys, and its parts."""
+        """A turn has come out empty. `others` are its unused keys, and its text parts."""
         for key, value in (each for other in others for each in other.items()):
-            is_text = isinstance(value, str) and value.strip() and key not in (*MODALITY, *MEDIA_KEYS, *WRITTEN_TOOLS)
+            is_text = isinstance(value, str) and value.strip() and key not in _NOT_CONTENT
             if is_text and not ABOUT_A_TURN.fullmatch(str(key)) and "content" not in self.keys:
                 raise RecordError(
                     f"is empty, and its unused key {key!s:.60} holds text. If that is its content, set "
@@ -242,7 +241,7 @@ class MessageBuilder:
             self._add("user", rest.pop("parts"), rest, trained, "parts")
         elif role := self.role_of(rest):
             # An item of OpenAI's Responses: a part with no message around it.
-            flags = {key: rest.pop(key) for key, meaning in self._meanings(rest).items() if meaning is not None}
+            flags = {key: rest.pop(key) for key in flags_of(rest)}
             self._add(role, [rest], flags, trained, "parts", continues=role == "assistant")
         else:
             raise RecordError(f"has no role; {list_columns(turn)}. Name the key with +data.keys.role=.")
@@ -260,7 +259,8 @@ class MessageBuilder:
     ) -> None:
         """Add one turn. `key` is where its content was, and `rest` has its other keys, which the message keeps."""
         alias, notes = self._checked_role(given), self._notes
-        role, trained = ROLES[alias], pop_flags(rest, self._meanings(rest)) and trained
+        role, given_parts = ROLES[alias], [each for each in _as_list(content) if part_kind(each)]
+        trained = self._is_trained(rest, given_parts if role == "assistant" else []) and trained
         written = next(filter(None, (rest.pop(key, None) for key in CALLS_KEYS)), None)
         if not isinstance(rest.get(WRITTEN_CALLS, ""), str):
             written = written or rest.pop(WRITTEN_CALLS)
@@ -284,12 +284,14 @@ class MessageBuilder:
 
         message = rest | {"role": role, "content": parts.content}
         self._has_other_keys |= bool(rest)
-        if not (calls or reasoning or parts.reasoning or parts.results or rest.get(WRITTEN_CALLS) or _shows(message)):
-            self._check_empty([rest, *(each for each in _as_list(content) if isinstance(each, Mapping))])
+        if not (calls or parts.results or rest.get(WRITTEN_CALLS) or _shows(message)):
+            self._check_empty(
+                [rest, *(each for each in given_parts if part_kind(each) == "text" and not each.get("thought"))]
+            )
         if calls:
             message["tool_calls"] = calls
+        message |= {key: reasoning for key in REASONING_KEYS if not isinstance(rest.get(key, ""), str)}
         if reasoning:
-            message |= {key: reasoning for key in REASONING_KEYS if not isinstance(rest.get(key, ""), str)}
             message["reasoning_content"] = reasoning
         if any(parts.reasoning):
             self.set_reasoning(message, "\n\n".join(dict.fromkeys(filter(None, [reasoning, *parts.reasoning]))))

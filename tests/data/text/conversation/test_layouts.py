@@ -182,6 +182,17 @@ LAYOUTS = {
             *({"role": "tool_call", "name": "f", "args": {"x": 1}}, {"role": "tool_result", "output": "1"}, A),
         ]
     },
+    "bare blocks of private spelling": {
+        "events": [
+            *(
+                S,
+                {"type": "user", "content": "q"},
+                {"author": "fisher", "content": {"role": "model", "parts": [THINKING, text("w")]}},
+            ),
+            {"type": "tool_use", "tool_name": "f", "tool_input": {"x": 1}},
+            *({"type": "tool_result", "tool_name": "f", "tool_output": "1"}, {"type": "assistant", "content": "a"}),
+        ]
+    },
     "results inside calls": {
         "messages": [
             *(S, {"type": "user", "content": "q"}),
@@ -333,6 +344,8 @@ def test_results_are_tied_to_their_calls_by_id_or_name_or_place(turns):
         ({"messages": [Q, says("assistant", "", reply="Cod.")]}, "message 2 is empty, and its unused key reply"),
         ({"messages": [says("user", [text("") | {"body": "q"}]), A]}, "message 1 is empty, and its unused key body"),
         ({"events": [event("2", "1", "assistant", "a")]}, "has answers and no question"),
+        ({"messages": [Q, {"role": "assistant", "thought": "r", "action": "ls"}]}, "its unused key action"),
+        ({"messages": [Q, says("assistant", [text("a") | {"train": False}, text("b")])]}, "only some of its parts"),
         ({"steps": [*STEPS, {"source": "oracle", "message": "x"}]}, "step 5 has the source 'oracle'"),
         ({"events": [Q, {"type": "tool.execution", "data": {}}, A]}, "event 2 is of type 'tool.execution'"),
     ],
@@ -351,6 +364,12 @@ def flagged(key, *values):
 )
 def test_a_flag_whose_name_says_what_it_means_is_honoured(key, excluding):
     assert read_conversation(flagged(key, excluding, not excluding)).untrained == {1}
+    for record in (
+        {"steps": [STEPS[1], STEPS[3] | {key: excluding}]},
+        {"events": [Q, {"type": "message", "message": A, key: excluding}]},
+        {"messages": [Q, says("assistant", [text("a") | {key: excluding}])]},
+    ):
+        assert read_conversation(record).untrained == {1}
 
 
 @pytest.mark.parametrize(
@@ -358,6 +377,7 @@ def test_a_flag_whose_name_says_what_it_means_is_honoured(key, excluding):
     [
         (flagged("mask", True, False), {"train=mask": "a", "masked=mask": "a", "train=false": "a a"}),
         (flagged("backprop", False, True), {"train=backprop": "a"}),
+        (flagged("meta", {"train": False}, {"train": True}), {"train=meta.train": "a"}),
         (flagged("train_detail", [{"begin": 0}]), {"train=false": "a"}),
         ({"prompt": "q", "answer": ["x", "y"]}, {"completion=answer.0": "x", "completion=answer": '["x", "y"]'}),
         ({"prompt": "q", "answer": {"text": "x", "answer_start": 1}}, {"completion=answer.0": None}),
@@ -387,6 +407,7 @@ def test_what_only_an_option_can_settle_is_refused_until_it_does(chat, tokenizer
     "record",
     [
         flagged("toxic", True, False),
+        {"messages": [Q, says("assistant", [{"type": "redacted_thinking", "data": "x"}]), A]},
         {"prompt": "q", "answer": {"name": "Cod", "fins": [1, 2], "type": "phone_call"}},
         {"prompt": "q", "answer": [{"entity": "Cod", "text": "cod"}]},
         {"prompt": "q", "answer": {"question": "Fish?", "choices": ["Cod", "Oak"]}},

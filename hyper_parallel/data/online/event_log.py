@@ -118,15 +118,21 @@ class ChatJsonReader(JsonReader):
         return self.layout != "array" and self._holds_events(self)
 
     def read(self, block: FileBlock, offset: int) -> Iterator[tuple[int, Any, int]]:
-        """A thread has the place of its first event."""
+        """A thread's place is its number, by the order of first events."""
         if not self._is_log:
             yield from super().read(block, offset)
         elif block.start == 0:
-            yield from ((place, data, place + 1) for place, data in self._threads() if place >= offset)
+            yield from ((number, data, number) for number, data in enumerate(self._threads(), 1) if number > offset)
 
-    def _threads(self) -> list[tuple[int, dict[str, Any]]]:
+    def number(self, place: int) -> int:
+        return place if self._is_log else super().number(place)
+
+    def where(self, place: int) -> str:
+        return f"thread {place}" if self._is_log else super().where(place)
+
+    def _threads(self) -> list[dict[str, Any]]:
         sorter, thread, total = ThreadSorter(), 0, 0
-        places, sizes, events, faults = dict[int, int](), dict[int, int](), dict[int, list[Any]](), dict[int, str]()
+        sizes, events, faults = dict[int, int](), dict[int, list[Any]](), dict[int, str]()
         try:
             for data, first, after, number in self.scan(0, float("inf"), 1):
                 if (total := total + after - first) > MAX_LOG_BYTES:
@@ -139,8 +145,7 @@ class ChatJsonReader(JsonReader):
                     thread = sorter.thread_of(event := parse_json(data, None, False))
                     events.setdefault(thread, []).append(event)
                 except RecordError as error:  # it most likely belongs to the thread before it
-                    faults.setdefault(thread, f"its thread has a bad event at {self.unit()} {number}: {error}")
-                places.setdefault(thread, number if self.form.compression else first)
+                    faults.setdefault(thread, f"it has a bad event at {self.unit()} {number}: {error}")
                 sizes[thread] = sizes.get(thread, 0) + after - first
         except RecordTooLargeError as error:
             where = f"{self.unit()} {error.number} of {self.file.path}"
@@ -150,10 +155,10 @@ class ChatJsonReader(JsonReader):
             if thread in faults:
                 return {FAULT_KEY: faults[thread].rstrip(".")}
             if sizes[thread] > self.options.max_record_bytes:
-                return self.options.oversized("its thread")
+                return self.options.oversized()
             return _reply_tree(events[thread]) or {EVENTS: events[thread]}
 
-        return [(place, record(thread)) for thread, place in places.items()]
+        return list(map(record, sizes))
 
 
 def _reply_tree(events: list[Any]) -> dict[str, Any] | None:

@@ -75,16 +75,16 @@ def test_rows_of_messages_are_gathered_by_their_conversation(targets, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
-def test_a_thread_is_a_record_at_its_first_line_and_reading_resumes_after_any(tmp_path, name):
-    data = "".join(json.dumps(each) + "\n" for each in interleaved(3)[1:]).encode()
+def test_a_thread_is_a_record_and_reading_resumes_after_any(tmp_path, name):
+    data = "".join(json.dumps(each) + "\n" for each in interleaved(3)).encode()
     (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     files = RecordFiles(str(tmp_path / name), block_bytes=64, optional_columns=[event_log.EVENTS])
     read = [each for block in files.blocks for each in files.read_block(block)]
-    assert [(files.origin(raw).record, len(raw.data["events"])) for raw, _ in read] == [(1, 2), (2, 2), (3, 2)]
+    assert [(files.origin(raw).record, len(raw.data["events"])) for raw, _ in read] == [(1, 3), (2, 2), (3, 2)]
     for at, (_, offset) in enumerate(read):
         assert list(files.read_block(files.blocks[0], offset)) == read[at + 1 :]
     plain = RecordFiles(str(tmp_path / name))
-    assert len([each for block in plain.blocks for each in plain.read_block(block)]) == 6
+    assert len([each for block in plain.blocks for each in plain.read_block(block)]) == 7
 
 
 def test_a_bad_line_spoils_its_thread_and_a_huge_log_is_refused(targets, tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ from hyper_parallel.modeling.patch import (
 from hyper_parallel.modeling.segments import Segments
 from hyper_parallel.modeling.sequence_layers import rotate_by_sample, run_by_sample
 
-WINDOWS = ("sliding_window", "attention_chunk_size")
+_WINDOWS = ("sliding_window", "attention_chunk_size")
 CACHES = ("cache", "past_key_values", "cache_params")
 
 
@@ -195,7 +195,7 @@ class PackedForward:
         has_kernels = segments is not None and segments.device.type in kernel_choice.DEVICES
         if self._compiled is None or self.form.kind != "samples" or not has_kernels:
             return None
-        windows = (getattr(config, name, None) for config in self.configs for name in WINDOWS)
+        windows = (getattr(config, name, None) for config in self.configs for name in _WINDOWS)
         are_local = tuple(size < length_class(segments.shape[1]) for size in windows if isinstance(size, int))
         return are_local, frozenset(call.inputs), segments.device, autocast_type(segments.device), self.model.training
 

@@ -17,17 +17,17 @@ from hyper_parallel.data.fields import has_weights
 from hyper_parallel.data.logger import warn_once
 from hyper_parallel.distributed_data.device import on_host, upload
 from hyper_parallel.modeling.packed_call import Form, position_axes
-from hyper_parallel.modeling.packed_forward import CACHES, WINDOWS, PackedForward
+from hyper_parallel.modeling.packed_forward import CACHES, PackedForward
 from hyper_parallel.modeling.patch import is_pretrained, language_model
 from hyper_parallel.modeling.proof import differ, proving
 from hyper_parallel.modeling.repack_images import RowImages
 from hyper_parallel.modeling.repack_row import MEDIA, PackedRow, kind_of_padding, token_dim
 
-# The masks that each kind of padding is proven on.
+# The masks that each kind of padding is proven on. Holes are left alone: a loss reads the state at a hole's end as the
+# prediction of the next token, and that state depends on the tokens before it.
 _PROBE_MASKS = {
     "right": ["11111111111", "11111110000", "11100000000"],
     "left": ["11111111111", "00001111111", "00111100000"],
-    "holes": ["11111111111", "11100011111", "01101110000"],
 }
 # The two ways in which models give a padded batch positions. Under the first, more rows begin alike.
 _COUNTINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -139,13 +139,9 @@ class Repack(PackedForward):
     def _positions(self, inputs: Mapping[str, Any], real: np.ndarray) -> torch.Tensor | None:
         """The position of each place, as the padded call would have it. None if the result depends on more."""
         kind, config, (rows, width) = kind_of_padding(real), self.configs[0], real.shape
-        # A window spans a number of columns, and the probe's rows are too short to show that.
-        has_window = any(isinstance(size := getattr(config, name, None), int) and size < width for name in WINDOWS)
-        if kind not in self._countings or (kind == "holes" and has_window):
-            warn_once(
-                f"{type(self.model).__name__} computes a batch with its padding, since no way was proven to give the "
-                f"same result without it ({'the mask has holes' if kind == 'holes' else f'{kind} padding'})."
-            )
+        if kind not in self._countings:
+            what = "padding between a row's tokens" if kind == "holes" else f"{kind} padding"
+            warn_once(f"{type(self.model).__name__} does not repack batches with {what}, as the result may differ.")
             return None
         positions = inputs.get("position_ids")
         if positions is None and position_axes(self.model) > 1 and any(map(MEDIA.match, inputs)):
@@ -215,7 +211,7 @@ def _prove_countings(backbone: Any, form: Form) -> dict[str, str]:
 
 
 def _modules_in(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """`model.modules()` takes ten times as long, which every call would pay."""
+    """`model.modules()` without the names that it builds, which would slow every call."""
     found = [model]
     for module in found:
         found += (child for child in module._modules.values() if child is not None)

@@ -76,7 +76,7 @@ class PackedRow:
         return PrefixOrder(order, common)
 
     def _take(self, inputs: Mapping[str, Any], sources: torch.Tensor) -> dict[str, Any]:
-        taken = {**inputs, "attention_mask": None, "use_cache": False}
+        taken: dict[str, Any] = {**inputs, "attention_mask": None, "use_cache": False}
         for name, value in taken.items():
             is_tokens = torch.is_tensor(value) and not MEDIA.match(name)
             if is_tokens and (dim := token_dim(name, value, self._real.shape)) is not None:

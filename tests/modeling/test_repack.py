@@ -102,13 +102,11 @@ def llamas():
 @pytest.mark.parametrize(
     ("family", "tokens"),
     [
-        ("llama", {"right": TREE, "left": TREE, "holes": 16}),
+        ("llama", {"right": TREE, "left": TREE, "holes": PADDED}),
         # Its positions are the columns, so rows with unequal left padding do not begin alike.
-        ("gpt2", {"right": TREE, "left": 29, "holes": 16}),
+        ("gpt2", {"right": TREE, "left": 29}),
         # Its positions skip the padding, and its head calls the decoder directly.
-        wider("opt", {"right": TREE, "left": TREE, "holes": TREE}),
-        # Holes count towards its window.
-        wider("mistral", {"right": TREE, "left": TREE, "holes": PADDED}),
+        wider("opt", {"right": TREE, "left": TREE}),
     ],
 )
 def test_any_padding_gives_the_same_logits_and_gradients_from_fewer_tokens(family, tokens):
@@ -120,7 +118,7 @@ def test_any_padding_gives_the_same_logits_and_gradients_from_fewer_tokens(famil
 @pytest.mark.parametrize("family", [wider(each) for each in TEXT])
 def test_every_family_gives_what_it_gave(family):
     ours, stock = with_and_without(tiny_model(family, use_cache=False))
-    for side in ("right", "left", "holes"):
+    for side in ("right", "left"):
         assert_same(ours, stock, padded(side=side), None, tolerance=5e-4)
     with counting(ours) as counts:
         ours(**padded())
@@ -129,9 +127,9 @@ def test_every_family_gives_what_it_gave(family):
 
 
 @settings(max_examples=15)
-@given(st.lists(st.lists(st.sampled_from([0, 5, 5, 6]), min_size=6, max_size=6), min_size=1, max_size=4))
-def test_any_mask_gives_the_same_states_and_zeros_in_the_padding(llamas, rows):
-    ids = torch.tensor(rows)
+@given(st.lists(st.tuples(st.integers(0, 2), st.lists(st.integers(5, 6), max_size=4)), min_size=1, max_size=4))
+def test_padding_on_both_sides_and_empty_rows_give_the_same_states_and_zeros_in_the_padding(llamas, rows):
+    ids = torch.tensor([([0] * left + tokens + [0] * 6)[:6] for left, tokens in rows])
     with torch.no_grad(), counting(llamas[0]) as counts:
         found, expected = (model.model(ids, ids != 0).last_hidden_state for model in llamas)
     torch.testing.assert_close(found[ids != 0], expected[ids != 0], atol=1e-4, rtol=1e-4)
@@ -191,7 +189,8 @@ def test_an_adapter_gives_the_same_when_it_is_on_and_when_it_is_off(is_prepared_
 @pytest.mark.parametrize("method", ["PromptTuningConfig", wider("PrefixTuningConfig")])
 def test_virtual_tokens_learn_the_same(method):
     ours, stock = (adapted(each, method, num_virtual_tokens=3) for each in both("llama"))
-    assert_same(ours, stock, padded(side="left"), None)
+    for side in ("right", "left"):
+        assert_same(ours, stock, padded(side=side), None)
 
 
 class Smearing(torch.nn.Module):
@@ -352,6 +351,7 @@ def test_neftune_keeps_the_scale_of_its_noise():
         {"attention_mask": None},
         {"attention_mask": 2 * padded()["attention_mask"]},
         {"attention_mask": torch.ones(5, 1, 10, 10, dtype=torch.bool)},
+        padded(side="holes"),
         {"position_ids": torch.arange(10)[None] % 4},
         {"an_input_of_each_row": torch.ones(5)},
         padded([[3, 4, 5], [6, 7, 8]]),
@@ -423,7 +423,7 @@ def test_an_encoder_that_pools_each_row_runs_as_before():
 def test_a_model_that_cannot_gain_says_so_and_runs_as_before(logged):
     warn_once.cache_clear()
     assert_same(*both("bloom"), padded(), PADDED)
-    assert any("BloomModel computes a batch with its padding" in line for line in logged)
+    assert any("BloomModel does not repack batches with right padding" in line for line in logged)
 
 
 @pytest.mark.parametrize(

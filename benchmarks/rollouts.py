@@ -126,7 +126,10 @@ def sharing(name, work, options):
         steps_of(model, [(np.r_[1, ids], np.r_[1, own]) for ids, own in ends], 64, share, options)[0][0]()
     (shared,), tree = steps_of(model, samples, SEQ_LEN, True, options)
     apart, tokens = steps_of(model, samples, tree, False, options)
-    seconds = best_time(shared, options), sum(best_time(step, options) for step in apart)
+    # The sides take turns, so that a busy moment hurts both alike.
+    once = SimpleNamespace(device=options.device, repeats=1)
+    best = np.min([[best_time(step, once) for step in (shared, *apart)] for _ in range(options.repeats)], axis=0)
+    seconds = best[0], best[1:].sum()
     speed, targets = seconds[1] / seconds[0], sum((own >= 0).sum() for _, own in samples)
     ids = np.arange(tree)
     (plain,), _ = steps_of(model, [(ids, np.where(ids < tree - targets, -100, ids))], tree, False, options)

@@ -117,7 +117,7 @@ def _passes(query_edges: Tensor, key_edges: Tensor, passes: Tensor, key_places: 
         yield _Pass(slice(query, query_stop), places, (*edges, *longest))
 
 
-def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+def _joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     """`torch.cat`, which would copy a lone part."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
@@ -249,7 +249,7 @@ def _flash(
                 **_flash_options(scale, window),
             )
             results.append((output, logsumexp, random_state.view(torch.int64)))
-    output, logsumexp, random_state = map(joined, zip(*results, strict=True), (0, 1, 0))
+    output, logsumexp, random_state = map(_joined, zip(*results, strict=True), (0, 1, 0))
     if sinks is not None:
         output, logsumexp = _with_sinks(output, logsumexp, sinks)
     return output.contiguous(), logsumexp.contiguous(), random_state
@@ -279,10 +279,11 @@ def _flash_backward(
                 **_flash_options(scale, window),
             )
             of_queries.append(of_query)
-            for total in totals:
-                total.index_add_(0, each.key_places, of_keys.pop(0).float())
+            if each.key_places is not None:
+                for total in totals:
+                    total.index_add_(0, each.key_places, of_keys.pop(0).float())
     of_key, of_value = (each.to(key.dtype).contiguous() for each in totals or of_keys)
-    return joined(of_queries).contiguous(), of_key, of_value
+    return _joined(of_queries).contiguous(), of_key, of_value
 
 
 @_flash.register_fake
@@ -399,7 +400,7 @@ def _transformers_flash(attention: Attention, states: Sequence[Tensor], bounds: 
     for each in _passes(*bounds[:4]):
         attend = partial(_call_package, attention, each.offsets)
         outputs.append(with_copied_keys(attend, (query[each.queries], key, value), each.key_places))
-    return joined(outputs)
+    return _joined(outputs)
 
 
 def _call_package(attention: Attention, offsets: Sequence[Any], *states: Tensor) -> Tensor:

@@ -115,8 +115,8 @@ class Segments:
 
     @cached_property
     def tree(self) -> PrefixTree:
-        predecessors = [prefix[-1] if len(prefix) else -1 for prefix in self.prefixes or [()] * len(self.lengths)]
-        return PrefixTree.of(self.starts, np.array(predecessors), int(self.lengths.sum()))
+        predecessors = np.where(self.before > 0, self.paths[self.path_edges[:-1] + self.before - 1], -1)
+        return PrefixTree.of(self.starts, predecessors, int(self.lengths.sum()))
 
     @computed_once
     def edges(self) -> torch.Tensor:

@@ -158,7 +158,7 @@ def _try_way(
     in_branches = (everywhere.movedim(1, -1) * (gains == 1)).movedim(-1, 1)
     for direction in [everywhere, in_branches] if carries else [everywhere]:
         found_gradients, expected_gradients = (
-            torch.autograd.grad(output, [states, *weights], direction, retain_graph=True, materialize_grads=True)
+            torch.autograd.grad(output, [states, *weights], direction, retain_graph=carries, materialize_grads=True)
             for output in (found, expected)
         )
         for chosen in (gains > 1, gains == 1):

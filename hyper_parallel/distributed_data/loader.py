@@ -255,8 +255,9 @@ class PackingDataLoader(StatefulDataLoader):
                 f"set_weights was called after {cursor.micro_batch} of a step's {self.micro_batches_per_step} "
                 "micro-batches. Call it between steps."
             )
-        reweighed = order.reweigh(cursor, weights)
-        if closed := order.closed_sources(reweighed):
+        run_weights = order.weights_in(order.mixture)
+        reweighed = cursor._replace(reweighing=run_weights.after_call(cursor.reweighing, cursor.total, weights))
+        if closed := run_weights.closed_sources(reweighed.reweighing, cursor.total):
             if self._iteration is not None:
                 self._iteration.stop(None)
             stop_workers(self)  # they would lack the source
@@ -404,7 +405,9 @@ class PackingDataLoader(StatefulDataLoader):
                     if tells_steps:
                         self._weight_agreement.check(self.cursor)
                     deliveries = iter(iteration)
-                built, position, own["_staged"] = next(deliveries)
+                if (delivery := next(deliveries, None)) is None:  # another thread has closed the loader
+                    break
+                built, position, own["_staged"] = delivery
                 if announce and begins_step and built is not None and not is_announced:
                     is_announced = True
                     yield self.schedule.micro_batches_of(position.block.batch_size) - self.cursor.micro_batch

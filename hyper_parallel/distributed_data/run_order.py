@@ -9,14 +9,14 @@ from typing import Any, cast
 import numpy as np
 
 from hyper_parallel.data.dataset import Dataset
-from hyper_parallel.data.errors import ConfigError, StateError, suggest
+from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.encoding import to_json
 from hyper_parallel.data.mixture.fim import MARKERS
-from hyper_parallel.data.mixture.position import PhaseSettings, WeightSchedule
+from hyper_parallel.data.mixture.position import PhaseSettings
 from hyper_parallel.data.mixture.sources import Mixture
-from hyper_parallel.data.mixture.weights import SEPARATOR, Weights, constant, is_used, read_weight, shares_at
+from hyper_parallel.data.mixture.weights import constant, shares_at
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.balance import GROUPED_STEPS
 from hyper_parallel.distributed_data.micro_batch_balance import BALANCE_VERSION
@@ -30,6 +30,7 @@ from hyper_parallel.distributed_data.phases import (
     with_change,
 )
 from hyper_parallel.distributed_data.planner import NO_LIMIT, OVERSIZED, POLICY_SETTINGS, Planner
+from hyper_parallel.distributed_data.reweighing import RunWeights
 from hyper_parallel.distributed_data.state import Cursor, State, check_layout, check_settings, unpack_cursor
 from hyper_parallel.distributed_data.truncation import may_hold_chats
 
@@ -169,50 +170,11 @@ class RunOrder:
         return settings
 
     def _settings_under(self, reweighing: Reweighing | None, tokens: int, mixture: Mixture) -> PhaseSettings:
-        return self.settings_of(
-            self.phase_at(tokens)._replace(weights=self._weights(reweighing, tokens, mixture)), mixture
-        )
+        weights = self.weights_in(mixture).at(reweighing, tokens)
+        return self.settings_of(self.phase_at(tokens)._replace(weights=weights), mixture)
 
-    def _weights(self, reweighing: Reweighing | None, tokens: int, mixture: Mixture) -> Weights:
-        """Those of the phase after so many tokens, and those of `set_weights` that no phase has replaced since."""
-        return {**(self.phase_at(tokens).weights or {}), **self._standing(reweighing, tokens, mixture)}
-
-    def _standing(self, reweighing: Reweighing | None, tokens: int, mixture: Mixture) -> dict[str, WeightSchedule]:
-        if reweighing is None:
-            return {}
-        since = (phase for phase in self._given_phases if reweighing.tokens < phase.start <= tokens)
-        replaced = {name for phase in since for name in phase.weights or ()}
-        named = ((name, key) for name, key in _weight_keys(mixture).items() if name not in replaced)
-        return {name: reweighing.weights[key] for name, key in named if key in reweighing.weights}
-
-    def _identify_weights(self, tokens: int, mixture: Mixture) -> str:
-        """A fingerprint of the configured weights after so many tokens, which a rename does not change."""
-        keys, weights = _weight_keys(mixture), self.phase_at(tokens).weights or {}
-        return fingerprint({keys[name]: own for name, own in weights.items() if is_used(own)})
-
-    def reweigh(self, cursor: Cursor, given: Any) -> Cursor:
-        """The cursor after `set_weights(given)`."""
-        if not isinstance(given, Mapping):
-            raise ConfigError('set_weights takes weights by the name of each source, such as {"web": 3, "code": 1}.')
-        keys, tokens = _weight_keys(self.mixture), cursor.total
-        weights = self._standing(cursor.reweighing, tokens, self.mixture)
-        for name, weight in given.items():
-            if name not in keys:
-                raise ConfigError(f"set_weights: {name} is no source.{suggest(name, keys)} They are {', '.join(keys)}.")
-            weights[name] = read_weight(
-                f"set_weights: {name}", weight.tolist() if hasattr(weight, "tolist") else weight
-            )
-        by_key = {key: weights[name] for name, key in keys.items() if name in weights}
-        return cursor._replace(reweighing=Reweighing(tokens, by_key, self._identify_weights(tokens, self.mixture)))
-
-    def closed_sources(self, cursor: Cursor, mixture: Mixture | None = None) -> list[str]:
-        """The keys of those that `set_weights` has given a weight, now or in a later phase, and that are not open."""
-        mixture = mixture or self.mixture
-        if cursor.reweighing is None or mixture.blend is None or len(mixture.blend.opened) == len(mixture.names):
-            return []
-        starts = (phase.start for phase in self._given_phases if phase.weights and phase.start > cursor.total)
-        coming = (self._weights(cursor.reweighing, tokens, mixture) for tokens in (cursor.total, *starts))
-        return sorted({key for weights in coming for key in mixture.closed_among(weights)})
+    def weights_in(self, mixture: Mixture) -> RunWeights:
+        return RunWeights(mixture, self._given_phases)
 
     def open_more(self, keys: Sequence[str]) -> None:
         """Open sources during a run, with the checks of its start. After a refusal, they are closed again."""
@@ -368,12 +330,11 @@ class RunOrder:
         cursor, mixture = saved.cursor, self.new_mixture(saved.settings)
         self.check_fixed_settings(saved.settings, mixture)
         notes = mixture.resume(saved.sources)
-        if (reweighing := cursor.reweighing) and reweighing.config != self._identify_weights(
-            reweighing.tokens, mixture
-        ):
+        weights = self.weights_in(mixture)
+        if cursor.reweighing and cursor.reweighing.config != weights.identify(cursor.reweighing.tokens):
             cursor = cursor._replace(reweighing=None)
             notes.append("the configured weights have changed, and replace those of set_weights")
-        mixture.open(self.closed_sources(cursor, mixture))
+        mixture.open(weights.closed_sources(cursor.reweighing, cursor.total))
         if cursor.micro_batch:
             check_layout(saved.layout or {}, self._layout(cursor, mixture))
         self.check_grouping(cursor)
@@ -446,9 +407,3 @@ def record_change(cursor: Cursor, settings: PhaseSettings, **flags: bool) -> Cur
     """The cursor with a `Change` to these settings added to its history."""
     change = Change(cursor.step, cursor.total, settings, **flags)  # type: ignore[arg-type]
     return cursor._replace(history=with_change(cursor.history, change, cursor.packed))
-
-
-def _weight_keys(mixture: Mixture) -> dict[str, str]:
-    """What a `Reweighing` calls each source and group, by name."""
-    groups = {name: name + SEPARATOR for name in mixture.blend.groups} if mixture.blend else {}
-    return dict(zip(mixture.names, mixture.keys, strict=True)) | groups

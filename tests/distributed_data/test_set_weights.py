@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.distributed_data import agreement
 from tests.corpus import Measured, join_ranks, make_loader, rows_of, some_lengths, tokens_of
-from tests.distributed_data.test_phases import blend, replayed, run, steps_of
+from tests.distributed_data.test_phases import KIND_PAIRS, PACKINGS, blend, replayed, run, steps_of
 from tests.ranks import run_ranks
 from tests.shards import SOURCE_SPAN, tokens_in, write_shards
 
@@ -90,6 +92,27 @@ def test_weights_hold_from_the_next_step_and_resume_on_other_ranks_with_no_token
     assert head + job(make, CALLS, state=state, ranks=1, **options)[0] == steps
     with make_loader(make(), **options) as loader:
         assert [replayed(loader, state, step) for step in (2, 6, 8)] == [steps[1], steps[5], steps[7]]
+
+
+@pytest.mark.exhaustive
+@settings(max_examples=40)
+@given(
+    KIND_PAIRS,
+    PACKINGS,
+    st.dictionaries(st.integers(0, 20), st.sampled_from([(0, 1), (1, 0), (1, 9), (5, 1), (2, 2)])),
+    st.sampled_from([{}, {"seq_len": 8}, {"global_batch_size": 6}, {"weights": {"a": 1, "b": 3}}]),
+    st.integers(1, 20),
+)
+def test_whatever_is_set_and_wherever_the_run_stops_every_token_comes_once(folder, kinds, packing, pairs, phase, stop):
+    calls = {step: dict(zip("ab", pair, strict=True)) for step, pair in (pairs | {21: (1, 1)}).items()}
+    make, options = blend(folder, kinds, (1, 1), max_passes=1), {"global_batch_size": 2, **packing}
+    options["phases"] = [{"start": 200, **phase}]
+    steps = job(make, calls, use_background_prefetcher=True, **options)[0]
+    assert tokens_of(steps) == tokens_in("a") + tokens_in("b")
+    head, state = job(make, calls, stop, ranks=2, **options)
+    tail, state = job(make, calls, state=state, **options)
+    with make_loader(make(), **options) as loader:
+        assert head + tail == steps and replayed(loader, state, stop) == steps[stop - 1]
 
 
 def test_a_call_gives_the_rows_of_the_same_change_as_a_phase_and_one_that_changes_nothing_does_nothing():

@@ -12,7 +12,7 @@ from hyper_parallel.data.blend.nesting import flatten_sources, is_group
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, UserError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.exclusion import read_limits
-from hyper_parallel.data.mixture.weights import SEPARATOR, is_used, read_weight
+from hyper_parallel.data.mixture.weights import SEPARATOR, is_used, read_weight, source_option
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import SplitWeights
 from hyper_parallel.data.storage import Storage
@@ -37,16 +37,16 @@ def _open_by_type(name: str, options: Mapping[str, Any], shared: Mapping[str, An
     taken = ("type", "weight", *limits_in(options, (*LIMIT_KEYS, *ATTRIBUTE_KEYS, "fim")))
     own = {key: value for key, value in options.items() if key not in taken}
     if "type" not in options:
-        raise ConfigError(f"data.sources.{name} needs a type: one of {', '.join(DATASET_REGISTRY)}.")
+        raise ConfigError(f"{source_option(name)} needs a type: one of {', '.join(DATASET_REGISTRY)}.")
     builder = DATASET_REGISTRY.get(options["type"])
     named = inspect.signature(builder).parameters
     if shared["split_name"] != "train" and "split_name" not in named:
         raise EmptySplitError(f"It has no {shared['split_name']} split.")
     source = builder(**{**{key: value for key, value in shared.items() if key in named and value is not None}, **own})
     storage = shared["storage"] or Storage(cache_dir=shared["cache_dir"])
-    source = with_attributes(source, f"data.sources.{name}", storage, **limits_in(options, (*ATTRIBUTE_KEYS, "where")))
+    source = with_attributes(source, source_option(name), storage, **limits_in(options, (*ATTRIBUTE_KEYS, "where")))
     fim = limits_in(options, ["fim"]).get("fim") if shared["split_name"] == "train" else None
-    return with_fim(source, f"data.sources.{name}", fim, lambda: own.get("tokenizer") or shared.get("tokenizer"))
+    return with_fim(source, source_option(name), fim, lambda: own.get("tokenizer") or shared.get("tokenizer"))
 
 
 def _open_if_there(name: str, opener: Callable[[], Any]) -> Any:
@@ -92,12 +92,12 @@ def build_blend_dataset(
     weights = {name: options.get("weight") for name, options in sources.items()}
     keys = limit_keys(split_name)
     limits = {
-        name: read_limits(f"data.sources.{name}", **limits_in(options, keys), storage=storage)
+        name: read_limits(source_option(name), **limits_in(options, keys), storage=storage)
         for name, options in sources.items()
     }
     if split_name != "train":
         given = {name: weight for name, weight in weights.items() if weight is not None}
-        unused = [name for name in given if not is_used(read_weight(f"data.sources.{name}.weight", given[name]))]
+        unused = [name for name in given if not is_used(read_weight(f"{source_option(name)}.weight", given[name]))]
         in_unused = tuple(name + SEPARATOR for name in unused if name not in members)
         unused = [name for name in members if name in unused or name.startswith(in_unused)]
         opened |= {name: partial(_open_if_there, name, opened[name]) for name in unused}

@@ -13,7 +13,15 @@ from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.read_ahead import DiskWatch
 from hyper_parallel.data.map_style import as_dataset, is_map_style
 from hyper_parallel.data.mixture.exclusion import share_out
-from hyper_parallel.data.mixture.weights import SEPARATOR, Weight, Weights, constant, is_used, read_weight
+from hyper_parallel.data.mixture.weights import (
+    SEPARATOR,
+    Weight,
+    Weights,
+    constant,
+    is_used,
+    read_weight,
+    source_option,
+)
 from hyper_parallel.data.permutation import MAX_SAMPLES
 from hyper_parallel.data.vocabulary import VOUCH, LargestToken, Vocabulary
 from hyper_parallel.data.windows import source_slots
@@ -76,13 +84,13 @@ class BlendDataset(Dataset):
             for group in sorted(weights.keys() - sources.keys(), reverse=True)
         }
         for group in (group for group, members in self.groups.items() if not members):
-            raise ConfigError(f"data.sources.{group} is no source, and holds none. Give it one, or remove it.")
+            raise ConfigError(f"{source_option(group)} is no source, and holds none. Give it one, or remove it.")
         self.group_budgets = {name: own.max_tokens for name, own in (limits or {}).items() if name in self.groups}
         self.weight_unit, self.stopping_strategy, self.optional = weight_unit, stopping_strategy, optional
         self.sharded = blend_strategy == "local_weighted"
         self.source_names: list[str] = sorted(sources)
         self.weights = {
-            name: None if weights[name] is None else read_weight(f"data.sources.{name}.weight", weights[name])
+            name: None if weights[name] is None else read_weight(f"{source_option(name)}.weight", weights[name])
             for name in sorted(weights)
         }
         self.opened: dict[str, Any] = {}
@@ -116,11 +124,11 @@ class BlendDataset(Dataset):
             try:
                 source = as_dataset(given if is_map_style(given) or not callable(given) else given())
             except ConfigError as error:
-                raise type(error)(f"In data.sources.{name}: {error}") from error
+                raise type(error)(f"In {source_option(name)}: {error}") from error
             if source.source_names or source.gives_rows:
                 raise ConfigError(
-                    f"data.sources.{name} has an order of its own, so it cannot be a source. List a blend's sources "
-                    f"in data.sources.{name}.sources; data=gpt blends by data.path=[0.3,a,0.7,b]."
+                    f"{source_option(name)} has an order of its own, so it cannot be a source. List a blend's sources "
+                    f"in {source_option(name)}.sources; data=gpt blends by data.path=[0.3,a,0.7,b]."
                 )
             if self.after_opening is not None:
                 self.after_opening(name, source)
@@ -144,7 +152,7 @@ class BlendDataset(Dataset):
         self._describe_sources()
 
     def _describe_sources(self) -> None:
-        sources = {f"data.sources.{name}": self.opened[name] for name in sorted(self.opened)}
+        sources = {source_option(name): self.opened[name] for name in sorted(self.opened)}
         vocabularies = {name: Vocabulary.declared_by(source) for name, source in sources.items()}
         self.declare_vocabulary(Vocabulary.merge(vocabularies, _different_tokenizers, False, self._check_tokenizers))
         paired = {source.has_pairs: name for name, source in sources.items()}

@@ -85,23 +85,27 @@ def largest_marker(dataset: Dataset) -> int:
     return max((max(each.fim.prefix, each.fim.middle, each.fim.suffix) for each in sources if each.fim), default=0)
 
 
-def _probe(dataset: Any, option: str) -> list[np.ndarray]:
-    """The ids of a few documents, which must be plain text."""
+def _probe(dataset: Any, option: str) -> list[tuple[int, int]]:
+    """The first and the last id of a few documents, which must be plain text."""
     if isinstance(dataset, MeasuredDataset):
         indices = spread(len(dataset), _PROBED)
         check_plain(option, metadata := dataset.metadata(indices))
-        samples = list(dataset.read(indices, np.zeros_like(indices), metadata.tokens))
+        # Only the first and the last token of each, since a document may be a whole file.
+        indices, lengths = indices[metadata.tokens > 0], metadata.tokens[metadata.tokens > 0]
+        firsts, lasts = (list(dataset.read(indices, starts, starts + 1)) for starts in (0 * lengths, lengths - 1))
     else:
         is_stream = isinstance(dataset, StreamDataset)
         items = dataset.first_records.records[:_PROBED] if is_stream else spread(len(dataset), _PROBED).tolist()
-        samples = [sample for own in dataset.load(items) if not isinstance(own, Exception) for sample in own]
+        firsts = lasts = [each for own in dataset.load(items) if not isinstance(own, Exception) for each in own]
+    samples: list[Any] = firsts + lasts
     if not all(isinstance(sample, Mapping) and "input_ids" in sample for sample in samples):
         raise ConfigError(f"{option}.fim rearranges input_ids, which these samples lack. Unset it.")
     table = SampleTable.of(list(map(measure_sample, samples)))
     check_plain(option, table.metadata(np.arange(len(table))))
     if fields := sorted({name for each in samples for name, value in each.items() if np.ndim(value)} - {"input_ids"}):
         raise ConfigError(f"{option}.fim moves input_ids alone, and these samples also have {fields[0]}. Unset one.")
-    return [np.asarray(sample["input_ids"]) for sample in samples if len(sample["input_ids"])]
+    ends = ((first["input_ids"], last["input_ids"]) for first, last in zip(firsts, lasts, strict=True))
+    return [(int(first[0]), int(last[-1])) for first, last in ends if len(first)]
 
 
 def _find_id(option: str, token: str | int, tokenizer: Any) -> int:
@@ -117,12 +121,12 @@ def _find_id(option: str, token: str | int, tokenizer: Any) -> int:
     return found
 
 
-def _find_end(documents: Sequence[np.ndarray], place: int, tokenizer: Any, name: str) -> int:
+def _find_end(documents: Sequence[tuple[int, int]], place: int, tokenizer: Any, name: str) -> int:
     """The token that marks a document's start or end, or -1.
 
     It is the one that most documents have at that place, unless the tokenizer knows it as a word.
     """
-    token, count = (Counter(int(ids[place]) for ids in documents).most_common(1) or [(-1, 0)])[0]
+    token, count = (Counter(ends[place] for ends in documents).most_common(1) or [(-1, 0)])[0]
     token = token if count > max(len(documents) / 2, 1) else -1
     if tokenizer is None or token in (*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()):
         return token

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError
-from hyper_parallel.data.mixture.weights import SEPARATOR
+from hyper_parallel.data.mixture.weights import SEPARATOR, source_option
 
 _OF_GROUP = ("weight", "max_tokens")
 _OF_BLEND = ("weight_unit", "blend_strategy", "stopping_strategy")
@@ -34,11 +34,11 @@ def flatten_sources(sources: Mapping[str, Any], depth: int = 0) -> dict[str, Any
 
 def _members(name: str, options: Mapping[str, Any], depth: int) -> dict[str, Any]:
     for key in options.keys() & _OF_BLEND:
-        raise ConfigError(f"data.sources.{name}.{key} holds for a whole blend. Set data.{key}.")
+        raise ConfigError(f"{source_option(name)}.{key} holds for a whole blend. Set data.{key}.")
     members = options["sources"]
     if not isinstance(members, Mapping) or not all(isinstance(own, Mapping | None) for own in members.values()):
-        raise ConfigError(f"data.sources.{name}.sources must give each source's options by its name.")
+        raise ConfigError(f"{source_option(name)}.sources must give each source's options by its name.")
     if depth >= _MAX_DEPTH:
-        raise ConfigError(f"data.sources.{name} is nested more than {_MAX_DEPTH} deep.")
+        raise ConfigError(f"{source_option(name)} is nested more than {_MAX_DEPTH} deep.")
     shared = {key: value for key, value in options.items() if key not in ("type", "sources", *_OF_GROUP)}
     return {f"{name}{SEPARATOR}{member}": {**shared, **own} for member, own in members.items() if own is not None}

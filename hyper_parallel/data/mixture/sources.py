@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cache
 from itertools import product
 from typing import Any, Protocol
 
@@ -10,7 +9,6 @@ import numpy as np
 
 from hyper_parallel.data.dataset import Dataset, SourceLimits
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, StateError
-from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.cursor import DrawContext, SourceCursor
 from hyper_parallel.data.mixture.exclusion import check_matches
@@ -20,14 +18,14 @@ from hyper_parallel.data.mixture.position import (
     PhaseSettings,
     Position,
     SelectionRule,
-    SourceGroup,
     SourceIdentity,
     SourcePosition,
 )
 from hyper_parallel.data.mixture.readers import SourceReader
+from hyper_parallel.data.mixture.shares import SourceShares
 from hyper_parallel.data.mixture.sized_reader import SizedReader
 from hyper_parallel.data.mixture.stream_reader import StreamReader
-from hyper_parallel.data.mixture.weights import Weights, fill_weights, shares_at
+from hyper_parallel.data.mixture.weights import Weights, shares_at
 from hyper_parallel.data.mixture.window import MixedWindow, choose_pieces, end_at_budgets, size_after_change
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.samplers import Sampler
@@ -36,7 +34,6 @@ from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, ReadingG
 LONE_NAME = "data"
 EACH_ONCE = "all_exhausted_without_replacement"
 _MAX_FILES_IDENTIFIED_EARLY = 256
-_MEASURED_FOR_SIZE = 4096
 
 
 class Blend(Protocol):
@@ -88,7 +85,7 @@ class Mixture:
         # What a state has said of the sources, which it must say again of those that are not open now.
         self._saved: dict[str, SourceIdentity] = {}
         self._readers: dict[int, SourceReader] = {}
-        self._pass_tokens = cache(_pass_tokens)
+        self._shares = SourceShares(self.blend)
         self._check_sampler()
 
     def _check_sampler(self) -> None:
@@ -142,7 +139,7 @@ class Mixture:
 
     def source_settings(self, weights: Weights, rules: Mapping[str, SelectionRule] = {}) -> dict[str, Any]:
         """The fields of `PhaseSettings` that follow from these weights, these rules and today's data."""
-        wanted = set(self.in_use(weights))
+        wanted = set(self.blend.in_use(weights) if self.blend else self.names)
         used = {key: reader for key, reader in self.readers.items() if self.names[reader.slot] in wanted}
         if not used:
             raise ConfigError("These weights leave every source at 0. Give one a weight.")
@@ -151,48 +148,15 @@ class Mixture:
             if self.blend is None or not self.blend.optional or len(used) == 1:
                 raise _nothing_chosen(used[key], rules[key])
             del used[key], rules[key]
+        by_size = self.blend is not None and self.named_strategy is None
         return {
-            **self._weigh(weights, used, rules),
+            **self._shares.settings(weights, used, rules, dict(zip(self.names, self.keys, strict=True)), by_size),
             "max_passes": {key: reader.max_passes for key, reader in used.items() if reader.max_passes},
             "shards": {key: reader.table.present for key, reader in used.items()},
             "excluded": {key: reader.exclusion for key, reader in used.items() if reader.exclude},
             "fim": {key: reader.dataset.fim for key, reader in used.items() if reader.dataset.fim},
             "rules": rules,
         }
-
-    def in_use(self, weights: Weights) -> list[str]:
-        """The names of the sources that these weights draw from at some time."""
-        return self.blend.in_use(weights) if self.blend else self.names
-
-    def _weigh(
-        self, given: Weights, used: Mapping[str, SourceReader], rules: Mapping[str, SelectionRule]
-    ) -> dict[str, Any]:
-        """`PhaseSettings.weights`, `by_size` and `groups`."""
-        blend, keys = self.blend, dict(zip(self.names, self.keys, strict=True))
-        members = {self.names[reader.slot]: [self.names[reader.slot]] for reader in used.values()}
-        for group, names in blend.groups.items() if blend else ():
-            members |= {group: own} if (own := [name for name in names if keys[name] in used]) else {}
-        may_go_by_size = blend is not None and self.named_strategy is None
-        by_size = may_go_by_size and all(given.get(name) is None for name in members)
-
-        def size_of(names: Sequence[str]) -> list[float]:
-            own = [(used[keys[name]], rules.get(keys[name], EVERY_RECORD)) for name in names]
-            in_tokens = blend and blend.weight_unit == "tokens" and all(reader.is_measured for reader, _ in own)
-            sizes = (
-                self._pass_tokens(*each) if in_tokens and not by_size else each[0].estimate_records(each[1])
-                for each in own
-            )
-            return [max(size, 1) * min(reader.max_passes or 1, 1) for size, (reader, _) in zip(sizes, own, strict=True)]
-
-        weights = fill_weights(given, members, size_of, may_go_by_size)
-        budgets = {key: reader.dataset.source_limits.max_tokens for key, reader in used.items()}
-        groups = [SourceGroup(key, (key,), max_tokens=budget) for key, budget in budgets.items() if budget]
-        for group, names in blend.groups.items() if blend else ():
-            if blend and group in members:
-                weight, budget = None if by_size else weights[group], blend.group_budgets.get(group)
-                groups.append(SourceGroup(group, tuple(keys[name] for name in names), weight, budget))
-        by_key = {key: weights[self.names[reader.slot]] for key, reader in used.items()}
-        return {"weights": by_key, "by_size": by_size, "groups": tuple(groups)}
 
     def stopping_strategy(self, settings: PhaseSettings) -> str:
         """Unless one is named: with no weights each record comes once, and with weights every source is seen."""
@@ -385,11 +349,6 @@ class Mixture:
                 reader = self.readers[key]
                 reader.table = reader.table.resumed(self._saved[key])
 
-    def closed_among(self, weights: Weights) -> list[str]:
-        """The keys of the sources that these weights draw from, and that are not open."""
-        opened = self.blend.opened if self.blend else self.names
-        return [self.keys[self.names.index(name)] for name in self.in_use(weights) if name not in opened]
-
     def forget(self, keys: Collection[str]) -> None:
         """Undo `open`."""
         assert self.blend is not None
@@ -480,16 +439,6 @@ def open_reader(dataset: Dataset, name: str | None, slot: int, sampler: Sampler)
     if dataset.gives_rows and reader.exclude:
         raise ConfigError("data.exclude names documents, and data=gpt gives windows over them. Use train.skip_steps.")
     return reader
-
-
-def _pass_tokens(reader: SourceReader, rule: SelectionRule) -> float:
-    """About how many a pass over a measured source has."""
-    dataset = reader.dataset
-    tokens = reader.selection(rule).tokens if any(rule) else dataset.count_tokens()
-    if tokens and (any(rule) or len(dataset) > _MEASURED_FOR_SIZE):
-        return tokens
-    lengths = dataset.metadata(spread(len(dataset), _MEASURED_FOR_SIZE)).tokens
-    return int(lengths.sum()) * reader.estimate_records(rule) / max(len(lengths), 1)
 
 
 def _nothing_chosen(reader: SourceReader, rule: SelectionRule) -> EmptySplitError:

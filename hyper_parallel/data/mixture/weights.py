@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -15,6 +15,11 @@ Weight = float | Sequence[Sequence[float]]
 Weights = Mapping[str, WeightSchedule | None]
 # Between the name of a group and that of its member.
 SEPARATOR = "/"
+
+
+def source_option(name: str | None) -> str:
+    """The key of a source's section in the config. A lone dataset has no name."""
+    return "data" if name is None else "data.sources." + name.replace(SEPARATOR, ".sources.")
 
 
 def constant(weight: float) -> WeightSchedule:
@@ -46,27 +51,6 @@ def _is_in_range(number: Any) -> bool:
 def is_used(schedule: WeightSchedule | None) -> bool:
     """Whether a source with this weight is drawn from at any time."""
     return schedule is None or any(value for _, value in schedule)
-
-
-def fill_weights(
-    given: Weights, members: Mapping[str, Sequence[str]], size_of: Callable[[Sequence[str]], list[float]], by_size: bool
-) -> dict[str, WeightSchedule]:
-    """A weight for each name. One that was left out is 1 beside others, and where all were left out it is a size.
-
-    members: by the name of each source and group in use, its sources. A group comes before the one that holds it.
-    size_of: gives the sizes of some sources, in one unit.
-    by_size: that rule holds for those in no group too.
-    """
-    groups = [name for name, own in members.items() if name not in own]
-    siblings: dict[str | None, list[str]] = {}
-    for name in members:
-        siblings.setdefault(next((each for each in groups if name.startswith(each + SEPARATOR)), None), []).append(name)
-    weights = {name: given.get(name) or constant(1) for name in members}
-    for holder, names in siblings.items():
-        if (holder or by_size) and all(given.get(name) is None for name in names):
-            sizes = iter(size_of([source for name in names for source in members[name]]))
-            weights |= {name: constant(math.fsum(next(sizes) for _ in members[name])) for name in names}
-    return weights
 
 
 def weights_at(schedules: Mapping[str, WeightSchedule], tokens: int) -> dict[str, float]:

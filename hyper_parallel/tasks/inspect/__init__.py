@@ -138,6 +138,8 @@ def _find(simulator: Simulator, start: Cursor, step: int, history: RunLog | None
 
 def _is_in_history(key: str) -> bool:
     """Whether a state's history would hide an override of this key."""
+    if key.startswith("data.") and {"fim", "max_tokens"} & {*key.split(".")}:
+        return True
     return key.rpartition(".")[2] in (
         "phases",
         "seq_len",

@@ -6,13 +6,14 @@ The modules that need Arrow are imported only by a run that has these options.
 """
 
 from collections.abc import Sequence
-from os import PathLike, fspath
+from os import PathLike
 from typing import Any
 
 from hyper_parallel.data.attributes.sql import Query, read_sql
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.layout import AttributeFiles
+from hyper_parallel.data.logger import global_rank, warn_once
 from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.online.stream import StreamDataset
 from hyper_parallel.data.storage import Storage
@@ -45,7 +46,7 @@ def with_attributes(
         if dataset.gives_rows or dataset.source_names:
             raise ConfigError(f"{option}.{name} belongs to a source of documents, and not to data=gpt or a blend.")
     if isinstance(dataset, Dataset) and (paths or dataset.attribute_files is None):
-        dataset.attribute_files = AttributeFiles(tuple(map(fspath, paths)), storage or Storage())
+        dataset.attribute_files = AttributeFiles(tuple(map(str, paths)), storage or Storage())
     if join_by is None:
         return dataset
     from hyper_parallel.data.attributes.join import join_documents
@@ -67,6 +68,13 @@ def select_documents(dataset: Any, where: str | None, repeats: str | None, seed:
         return StreamCopies(dataset, query, seed)
     sizes = shards.sizes if (shards := dataset.shards()) else [len(dataset)]
     if isinstance(dataset, JoinedDataset):
-        return dataset.groups.select(where, repeats, seed, sizes)
-    files = dataset.attribute_files or AttributeFiles((), Storage())
-    return Evaluation(dataset.record_layout(), files, query, seed, option).index(sizes)
+        found = dataset.groups.select(where, repeats, seed, sizes)
+    else:
+        files = dataset.attribute_files or AttributeFiles((), Storage())
+        found = Evaluation(dataset.record_layout(), files, query, seed, option).index(sizes)
+    if found.totals.nulls and global_rank() == 0:
+        warn_once(
+            f"{query.name} gives null for {found.totals.nulls:,} documents, which are left out. To keep them, or to "
+            "leave them out without this warning, give the column a value with coalesce()."
+        )
+    return found

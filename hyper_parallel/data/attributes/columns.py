@@ -17,6 +17,7 @@ from hyper_parallel.data.attributes.tables import (
     AttributeTable,
     RecordTables,
     attribute_file,
+    copy_to_cache,
     no_such_column,
     side_by_side,
 )
@@ -122,12 +123,13 @@ class DocumentColumns:
     def _rows(self) -> dict[Column, Callable[[int], ShardRows]]:
         """For each column, what gives its rows for the shard of a number."""
         rows = {}
+        copy_to_cache(table for tables in self._entries for table in tables if self._columns)
         for column in self._columns:
             having = [tables for tables in self._entries if any(table.has(column) for table in tables)]
             if having:
                 rows[column] = self._match([table for tables in having for table in tables], column)
         if rest := [column for column in self._columns if column not in rows]:
-            own = self._own_tables(rest)
+            copy_to_cache(own := self._own_tables(rest))
             for column in rest:
                 if not any(table.has(column) for table in own):
                     firsts = [tables[0] for tables in (*self._entries, own) if tables]

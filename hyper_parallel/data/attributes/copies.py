@@ -152,7 +152,7 @@ def stored_part(cache_dir: str, key: Any, batches: Callable[[], Iterable[Batch]]
             (folder / "summary.json").write_text(json.dumps(Tally(batches(), file).summary()))
 
     folder = cached_folder(cache_dir, "attributes", fingerprint(ATTRIBUTES_VERSION, "part", key), build)
-    return json.loads((folder / "summary.json").read_bytes()), partial(open, folder / "planes", "rb")
+    return json.loads((folder / "summary.json").read_bytes()), lambda: open(folder / "planes", "rb")
 
 
 class DocumentCopies:
@@ -284,11 +284,8 @@ class Evaluation:
 
         def parts() -> list[Part]:
             """All counts are checked before any shard is evaluated."""
-            keys, found = [], []
-            with ProgressDisplay(len(stamps)) as progress:
-                for number, stamp in enumerate(stamps):
-                    progress.show(f"Reading attributes: shard {number + 1:,} of {len(stamps):,}", number)
-                    keys.append([stamp, self._columns.shard_stamp(number)])
+            keys, found = [[stamp, self._columns.shard_stamp(number)] for number, stamp in enumerate(stamps)], []
+            with ProgressDisplay(len(keys)) as progress:
                 for number, own in enumerate(keys):
                     progress.show(f"Choosing documents: shard {number + 1:,} of {len(keys):,}", number)
                     found.append(stored_part(cache_dir, own if is_cached else None, partial(self._batches, number)))

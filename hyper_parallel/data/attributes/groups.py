@@ -71,7 +71,7 @@ class DocumentGroups:
     def __getstate__(self) -> dict[str, Any]:
         """Workers only read. They map what is in the cache again, and are not sent a copy of it."""
         arrays = {name: getattr(self, name) for name in ("_edges", "_owned")}
-        paths = {name: Path(array.filename) for name, array in arrays.items() if isinstance(array, np.memmap)}
+        paths = {name: Path(str(array.filename)) for name, array in arrays.items() if isinstance(array, np.memmap)}
         return vars(self) | paths | {"_members": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -83,7 +83,7 @@ class DocumentGroups:
             return make()
         name, cache_dir = fingerprint(ATTRIBUTES_VERSION, "groups", key), self._files.storage.cache_dir
         folder = cached_folder(cache_dir, "attributes", name, lambda into: np.save(into / "array.npy", make()))
-        return np.load(folder / "array.npy", mmap_mode="r")  # type: ignore[no-any-return]
+        return np.load(folder / "array.npy", mmap_mode="r")
 
     def _find_edges(self, layout: RecordLayout, values: DocumentColumns) -> np.ndarray:
         """The first member of every group of any split, and then the number of documents. A null joins nothing."""

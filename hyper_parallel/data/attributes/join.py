@@ -61,7 +61,7 @@ class JoinedDataset(Dataset):
         return list(self.groups.members(np.array([index]))[0].tolist())
 
     def origin(self, index: int) -> Origin:
-        return self._whole.origin(self._members_of(index)[0])  # type: ignore[no-any-return]
+        return self._whole.origin(self._members_of(index)[0])
 
     def members(self, index: int, start: int, stop: int) -> list[tuple[Origin, int, int]]:
         """The members that these tokens of a joined document come from, each with the start and stop of its part."""
@@ -98,7 +98,7 @@ class JoinedDataset(Dataset):
         return dict(self._whole.named_tokenizers())
 
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken | None:
-        return self._whole.largest_token_id(max_tokens)  # type: ignore[no-any-return]
+        return self._whole.largest_token_id(max_tokens)
 
     def close(self) -> None:
         self._whole.close()
@@ -168,11 +168,11 @@ class JoinedTokens(JoinedDataset, MeasuredDataset):
     def count_tokens(self) -> int | None:
         """For a split it is estimated from the split's share of the groups."""
         tokens = self._whole.count_tokens()
-        return tokens and tokens * len(self) // self.groups.total  # type: ignore[no-any-return]
+        return tokens and tokens * len(self) // self.groups.total
 
     def stamp_lengths(self) -> Stamp | None:
         stamp = self._whole.stamp_lengths()
-        return stamp and stamp._replace(key=[stamp.key, self.groups.identify(self._shard_edges)])  # type: ignore[no-any-return]
+        return stamp and stamp._replace(key=[stamp.key, self.groups.identify(self._shard_edges)])
 
 
 class JoinedRecords(JoinedDataset, RecordDataset):
@@ -195,7 +195,9 @@ class JoinedRecords(JoinedDataset, RecordDataset):
         if not (samples := [sample for outcome in outcomes for sample in outcome]):
             return []
         for sample in samples:
-            fields = sample.items() if isinstance(sample, Mapping) and "input_ids" in sample else [("no input_ids", [])]
+            fields: Any = (
+                sample.items() if isinstance(sample, Mapping) and "input_ids" in sample else [("no input_ids", [])]
+            )
             for name in (name for name, value in fields if name not in _TOKEN_FIELDS and np.ndim(value)):
                 raise DataError(f"join_by joins only token ids and loss masks, and a sample has {name}.")
         ids = [np.asarray(sample["input_ids"], np.int64) for sample in samples]

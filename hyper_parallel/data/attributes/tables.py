@@ -9,7 +9,7 @@ import io
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import islice
@@ -24,13 +24,16 @@ import pyarrow.parquet as pq
 from hyper_parallel.data.attributes.sql import Column, nest
 from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
+from hyper_parallel.data.environment import core_count
 from hyper_parallel.data.errors import ConfigError, DataError, UserError, suggest
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.online.columns import SAMPLED_RECORDS, list_names
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.transformed import TransformedDataset, source_key
+from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.paths import FileInfo
+from hyper_parallel.data.workers import ordered_map
 
 # Raise it when the same files would give other columns or other copies.
 ATTRIBUTES_VERSION = 1
@@ -42,6 +45,7 @@ _CONTAINERS = ("attributes", "metadata")
 _PARSED_RECORDS, _CONVERTED_RECORDS = 256, 1 << 15
 # A column that none of these first records of these files has is taken to be misspelt.
 _SEARCHED_FILES, _SEARCHED_RECORDS = 16, 4096
+_BYTES_WORTH_WORKERS = 4 << 20
 _NOTES = b"hyper_parallel"
 _ABSENT = object()
 
@@ -63,7 +67,7 @@ def _value(record: Any, paths: Sequence[Column]) -> Any:
     for path in paths:
         value = record
         for name in path:
-            if not isinstance(value, dict | Mapping) or (key := name if name in value else _key(value, name)) is None:
+            if not isinstance(value, (dict, Mapping)) or (key := _key(value, name)) is None:
                 break
             value = value[key]
         else:
@@ -162,10 +166,11 @@ class AttributeTable:
 
     stamp: JSON values that change with the file, or None if there are none.
     opener: gives its content as Parquet.
+    copied_bytes: what the first use of `opener` may have to parse, to copy its columns to the cache.
     """
 
-    def __init__(self, name: str, stamp: Any, opener: Callable[[], BinaryIO]) -> None:
-        self.name, self.stamp, self.opener = name, stamp, opener
+    def __init__(self, name: str, stamp: Any, opener: Callable[[], BinaryIO], copied_bytes: int = 0) -> None:
+        self.name, self.stamp, self.opener, self.copied_bytes = name, stamp, opener, copied_bytes
 
     @classmethod
     def of_parquet(cls, file: FileInfo, storage: Storage) -> "AttributeTable":
@@ -210,7 +215,7 @@ class AttributeTable:
     def _locate(self, column: Column) -> tuple[Column, Column] | None:
         """The column's path in the schema, and the keys that then lead through maps."""
         for path in _paths(column):
-            kind, found = pa.struct(self._footer.schema), []
+            kind, found = pa.struct(self._footer.schema), list[str]()
             for name in path:
                 if not pa.types.is_struct(kind) or (key := _key([field.name for field in kind], name)) is None:
                     break
@@ -271,12 +276,14 @@ class RecordTables:
         self._columns, self._storage, self._is_strict = list(columns), storage, is_strict
 
     def table(self, number: int) -> AttributeTable:
-        records, stamp = self.records, None
+        records, size = self.records, 0
+        stamp: Any
         if isinstance(records, RecordFiles):
             table = AttributeTable.of_parquet(records.files[number], records.storage)
             if self._is_parquet(number):
                 return table
             name, stamp = table.name, [table.stamp, records.options.identity(), self._is_strict]
+            size = records.files[number].size
         else:
             name, key = "the dataset", source_key(records)
             stamp = key and [type(records).__qualname__, key]
@@ -294,7 +301,7 @@ class RecordTables:
         def build(folder: Path) -> None:
             self._copy(number, name, folder / "columns.parquet")
 
-        return AttributeTable(name, stamp, opener)
+        return AttributeTable(name, stamp, opener, size)
 
     def _parse(self, number: int) -> Iterator[Any]:
         records = self.records
@@ -356,7 +363,19 @@ def attribute_file(file: FileInfo, columns: Sequence[Column], storage: Storage) 
         return RecordTables(RecordFiles(file.path, storage=storage), columns, storage, is_strict=True).table(0)
 
     own = AttributeTable.of_parquet(file, storage)
-    return own if file.path.endswith(".parquet") else AttributeTable(own.name, own.stamp, lambda: table().opener())
+    if file.path.lower().endswith(".parquet"):
+        return own
+    return AttributeTable(own.name, own.stamp, lambda: table().opener(), file.size)
+
+
+def copy_to_cache(tables: Iterable[AttributeTable]) -> None:
+    """Make the copies that these tables need, on all cores."""
+    waiting = [table for table in tables if table.copied_bytes]
+    workers = core_count() if sum(table.copied_bytes for table in waiting) > _BYTES_WORTH_WORKERS else 1
+    done = ordered_map(lambda at: waiting[at].opener().close(), range(len(waiting)), workers, "Run again.")
+    with ProgressDisplay(len(waiting)) as progress, closing(done):
+        for at, _ in done:
+            progress.show(f"Reading attributes: file {at + 1:,} of {len(waiting):,}", at + 1)
 
 
 def side_by_side(columns: Mapping[Column, Iterator[pa.Array]], rows: int) -> Iterator[Arrays]:

@@ -15,9 +15,9 @@ from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.layout import kept_columns_path
 from hyper_parallel.data.prepare.inputs import Input
 from hyper_parallel.data.prepare.output import OutputFolder
-from hyper_parallel.data.prepare.scan import ordered_map
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.workers import ordered_map
 
 
 class KeptColumns:

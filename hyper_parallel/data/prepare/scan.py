@@ -5,30 +5,20 @@ samples (`sample_store.py`), the sizes of samples with media (`omni/dataset.py`)
 (`text/preview.py`), and the checks of `task=verify`.
 """
 
-import gc
-import logging
-import multiprocessing
-import os
-import signal
-import sys
-import threading
 import time
 from abc import ABC, abstractmethod
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing, contextmanager
-from itertools import islice
+from collections import Counter
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from hyper_parallel.data.environment import environment
 from hyper_parallel.data.errors import DataError, RecordError, UndecidedRecordError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.prepare.inputs import Chunk, Input
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.record_warnings import unrendered_warning
 from hyper_parallel.data.transform import Outcome, SkipLimit, Transform
+from hyper_parallel.data.workers import ordered_map
 
 T = TypeVar("T")
 
@@ -181,84 +171,3 @@ def report_totals(totals: Mapping[str, int], errors: Sequence[str], unrendered: 
         logger.warning("%s", unrendered_warning(unrendered))
     if totals["skipped"]:
         logger.warning("Skipped %d bad records, such as:\n  %s", totals["skipped"], "\n  ".join(errors))
-
-
-# How many items may be waiting for each worker.
-_AHEAD = 4
-# In a worker, the function that it applies.
-_function: Callable[[Any], Any]
-
-
-def ordered_map(
-    function: Callable[[Any], Any], items: Iterable[Any], workers: int, advice: str, *, quiet: bool = False
-) -> Generator[tuple[Any, Any], None, None]:
-    """Yield each item with `function(item)`, in order. Closing the generator ends the workers.
-
-    Only a bounded number of items is held at once. Workers are forked, so `function` is never pickled and nothing is
-    imported again.
-
-    advice: what a user can do if a worker dies.
-    quiet: whether workers log only errors.
-    """
-    items = iter(items)
-    if multiprocessing.current_process().daemon:  # such as a DataLoader's worker, which may have no children
-        workers = 1
-    # The library's own threads do not survive a fork, and the workers already fill the cores.
-    with environment(TOKENIZERS_PARALLELISM="false"), _frozen_heap():
-        # The first item runs here: a small input needs no workers, and they inherit whatever it set up.
-        for item in islice(items, 1 if workers > 1 else None):
-            yield item, function(item)
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function, quiet))
-        pending: deque[tuple[Any, Future[Any]]] = deque()
-        try:
-            while True:
-                for item in islice(items, _AHEAD * workers - len(pending)):
-                    pending.append((item, pool.submit(_call, item)))
-                if not pending:
-                    return
-                item, future = pending.popleft()
-                yield item, future.result()
-        except BrokenProcessPool as error:
-            raise DataError(f"A worker process died, perhaps for want of memory. {advice}") from error
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _frozen_heap() -> Iterator[None]:
-    """Hide existing objects from the garbage collector, which waiting items would make scan them again and again."""
-    is_ours = not gc.get_freeze_count()
-    if is_ours:
-        gc.freeze()
-    try:
-        yield
-    finally:
-        if is_ours:
-            gc.unfreeze()
-
-
-def _start_worker(function: Callable[[Any], Any], quiet: bool) -> None:
-    global _function
-    _function = function
-    # Otherwise each collection walks, and so copies, every object of the parent.
-    gc.freeze()
-    if quiet:
-        logger.setLevel(logging.ERROR)
-    # Torch's threads do not survive a fork either.
-    if (torch := sys.modules.get("torch")) is not None:
-        torch.set_num_threads(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    # An orphan would wait for work forever, holding the cache's lock.
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
-
-
-def _call(item: Any) -> Any:
-    return _function(item)

@@ -27,6 +27,7 @@ def record(n):
     return {
         "input_ids": [n + 1] * length(n),
         "n": n,
+        "site": "abc"[n % 3],
         "quality": quality(n),
         "metadata": {"lang": ["en", "fr"][n % 2]},
     }

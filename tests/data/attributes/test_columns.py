@@ -48,6 +48,13 @@ def test_files_are_matched_to_shards(folder, tmp_path, names, shards):
     assert chosen(folder / "pairs", write_scores(tmp_path, names, shards), "quality > 0.5") == GOOD
 
 
+@pytest.mark.exhaustive
+def test_files_are_copied_by_several_processes(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("hyper_parallel.data.attributes.tables._BYTES_WORTH_WORKERS", 0)
+    write_scores(tmp_path, ["s0.jsonl", "s1.jsonl", "s2.jsonl"])
+    assert chosen(folder / "pairs", tmp_path, "quality > 0.5") == GOOD
+
+
 def test_names_win_over_order_and_folders_tell_equal_names_apart(tmp_path):
     for name, numbers in (("2024/0_text_document", range(10)), ("2023/0_text_document", range(10, 20))):
         write_pair(tmp_path / "pairs" / name, numbers)
@@ -129,7 +136,9 @@ def test_damaged_attributes_are_refused_by_their_place(folder, tmp_path):
 @pytest.mark.parametrize("kind", ["pairs", "cached", "stream"])
 @pytest.mark.sweep(every=2)
 def test_a_misspelt_column_gets_the_list_of_columns(folder, kind):
-    with pytest.raises(ConfigError, match=r"qualty.* n, quality, metadata.lang, length, file. Did you mean quality"):
+    with pytest.raises(
+        ConfigError, match=r"qualty.* n, site, quality, metadata.lang, length, file. Did you mean quality"
+    ):
         copies(dataset(folder, kind), "qualty > 0.5")
 
 
@@ -169,14 +178,22 @@ FROM_WORDS = [each for n in GOOD for each in (n, n + 100)[: n % 3]]
 def test_a_prepared_folder_finds_its_kept_columns_where_records_give_no_or_several_documents(tmp_path, ending):
     raw, output = write_words(tmp_path / "raw", ending), tmp_path / "out"
     for rank in (1, 0):
-        prepare(raw, output, Words(), shard_bytes=2000, keep_columns=["quality", "metadata.lang"], rank=rank, ranks=2)
+        prepare(
+            raw,
+            output,
+            Words(),
+            shard_bytes=2000,
+            keep_columns=["quality", "metadata.lang", "site"],
+            rank=rank,
+            ranks=2,
+        )
     assert len(IndexedDataset(str(output)).pairs) > 3
     assert chosen(output, None, "quality > 0.5") == FROM_WORDS
-    assert chosen(output, None, "quality > 0.5 and lang = 'fr'") == [n for n in FROM_WORDS if n % 2]
+    assert chosen(output, None, "quality > 0.5 and lang = 'fr' and site <> 'a'") == [n for n in FROM_WORDS if n % 2]
     assert chosen(output, None, "file like '%s1.%'") == [each for n in SHARDS[1] for each in (n, n + 100)[: n % 3]]
     held_out = set(chosen(output, None, "true", split=[1, 1], split_name="valid"))
     assert chosen(output, None, "quality > 0.5", split=[1, 1]) == [n for n in FROM_WORDS if n not in held_out]
-    assert pq.read_table(output / "prepared-00001.attributes.parquet").column_names == ["metadata", "quality"]
+    assert pq.read_table(output / "prepared-00001.attributes.parquet").column_names == ["metadata", "quality", "site"]
 
 
 def test_a_prepared_folder_takes_attributes_by_its_raw_files_or_by_its_documents(tmp_path):

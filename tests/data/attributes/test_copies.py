@@ -51,6 +51,7 @@ def pairs(folder):
 def test_every_kind_of_dataset_gives_the_same_copies(folder, kind, path):
     data = dataset(folder, kind, path=str(folder / path))
     assert copies(data, WHERE, REPEATS) == EXPECTED
+    assert list(copies(data, "site = 'b' and n < 20")) == list(range(1, 20, 3))
     assert list(copies(data, "file like '%/s1.%'")) == list(SHARDS[1])
 
 
@@ -88,7 +89,7 @@ def test_the_documents_with_more_than_some_copies_are_listed(folder, most, copy)
         assert found.chosen(level).tolist() == np.flatnonzero(expected > level).tolist()
 
 
-def test_a_null_or_a_nan_chooses_nothing_and_is_counted(tmp_path):
+def test_a_null_or_a_nan_chooses_nothing_and_is_counted(tmp_path, logged):
     scores = {3: None, 4: float("nan"), 5: None}
     write_corpus(tmp_path, [range(8)], lambda n: record(n) | {"quality": scores.get(n, n / 10)})
     for data in (pairs(tmp_path), dataset(tmp_path, "cached")):
@@ -96,6 +97,7 @@ def test_a_null_or_a_nan_chooses_nothing_and_is_counted(tmp_path):
             found = select_documents(data, where, repeats, 0)
             assert (found.chosen().tolist(), found.totals.nulls) == ([2, 6, 7], 3)
         assert list(copies(data, "quality is null")) == [3, 4, 5]
+    assert any("gives null for 3 documents" in message for message in logged)
 
 
 @pytest.mark.parametrize("kind", ["stream", "pairs", "cached"])

@@ -1,13 +1,15 @@
 """An expression is one deterministic expression over one document's columns."""
 
+import os
+
 import pyarrow as pa
 import pytest
 
-from hyper_parallel.data.attributes.sql import Query
+from hyper_parallel.data.attributes.sql import Query, _database
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.mixture.exclusion import read_limits
 
-pytest.importorskip("duckdb")
+duckdb = pytest.importorskip("duckdb")
 
 
 @pytest.mark.parametrize(
@@ -29,7 +31,7 @@ def test_the_columns_of_an_expression_are_found(where, columns):
     [
         *((text, "not one SQL expression") for text in ("a >", "a, b", "a; select 1", "a) or (b", "a from t", "a;")),
         *((f"{call} > 0", "not deterministic") for call in ("random()", "now()", "current_date", "uuid()", "today()")),
-        ("day > ago(interval 1 day)", "not deterministic"),
+        ("day > pg_postmaster_start_time()", "not deterministic"),
         ("a > avg(a)", "looks beyond one document"),
         ("unnest(a) > 0", "looks beyond one document"),
         ("row_number() over () < 5", "a window function"),
@@ -42,6 +44,15 @@ def test_the_columns_of_an_expression_are_found(where, columns):
 def test_anything_else_is_refused(where, message):
     with pytest.raises(ConfigError, match=rf"data.where=.*{message}"):
         Query("data", where, None).evaluate({("a",): pa.array([1, 2])}, 2, "s0")
+
+
+def test_the_database_reads_no_file_and_keeps_its_settings(tmp_path):
+    (tmp_path / "a.csv").write_text("a\n1\n")
+    with _database(os.getpid()).cursor() as cursor:
+        with pytest.raises(duckdb.PermissionException):
+            cursor.execute("select * from read_csv(?)", [str(tmp_path / "a.csv")])
+        with pytest.raises(duckdb.Error, match="locked"):
+            cursor.execute("set autoload_known_extensions = true")
 
 
 def test_repeats_are_evaluated_only_for_the_chosen_documents():

@@ -80,7 +80,7 @@ def unknown_flags(messages: Sequence[Message], keys: set[str]) -> set[str]:
     Such a key is named like a loss flag, or is true of some answers and false of others. One that only tells answers
     from the other turns changes nothing.
     """
-    notes = set()
+    notes: set[str] = set()
     said = [each for each in messages if each["role"] == "assistant"]
     for key in keys.difference(OTHER_FLAGS):
         answers = [each.get(key) for each in said]

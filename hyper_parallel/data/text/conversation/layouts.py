@@ -137,8 +137,9 @@ def _trace(record: Record, keys: Mapping[str, Any]) -> list[View] | None:
             return _threads(record, column, items) if is_log else None
         if _has(record, "messages", "chosen") or not any(isinstance(each, dict) and is_event(each) for each in items):
             continue
-        if _has(record, "prompt") and (_has(record, "completion") or "output" in record):
-            return None if column.endswith("history") else [View(record, notes=(note("unread_turns", column),))]
+        is_history = column.endswith("history") and not record.keys().isdisjoint(USUAL_KEYS["completion"])
+        if _has(record, "prompt") and (is_history or _has(record, "completion")):
+            return None if is_history else [View(record, notes=(note("unread_turns", column),))]
         if is_log:
             return _threads(record, column, items)
         follows_prompt = items[0].get("role") == "assistant" and _has(record, "prompt")

@@ -47,10 +47,10 @@ def batches_of(loader):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--documents", type=float, default=20, help="in millions; 24 MB of disk each")
-    parser.add_argument("--quick", action="store_true", help="2M documents, and shorter runs")
+    parser.add_argument("--documents", type=float, default=2, help="in millions; 1.5 GB of page cache each")
+    parser.add_argument("--quick", action="store_true", help="shorter runs")
     options = parser.parse_args()
-    documents, steps = (2_000_000, 400) if options.quick else (int(options.documents * 1e6), 2000)
+    documents, steps = int(options.documents * 1e6), 400 if options.quick else 2000
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         write_corpus(f"{folder}/corpus", documents, with_tokens=False)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from hyper_parallel.batching.context_slices import ContextSlices
 from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
 from hyper_parallel.data.fields import (
@@ -100,6 +101,8 @@ class GetBatch:
             return on_device.get(id(value), value)
 
         model_inputs, loss_inputs = self._split({**batch, **copies})
+        if (index := model_inputs.get("cp_token_index")) is not None and (slices := ContextSlices.of(index)):
+            slices.note(moved(index))
         return (
             {name: moved(value) for name, value in model_inputs.items()},
             {name: moved(value) for name, value in loss_inputs.items()},
@@ -209,7 +212,9 @@ class GetBatch:
     def _slice_context(self, fields: Inputs) -> None:
         rows, width = fields["input_ids"].shape
         edges = fields["cu_seq_lens"].numpy(force=True)
-        taken = context_columns(rows, width, edges, self.cp_rank, self.cp_size, self.cp_layout)
+        owners = context_owners(rows, width, edges, self.cp_size, self.cp_layout)
+        slices = ContextSlices(owners[:, :width].ravel(), self.cp_rank, self.cp_size, dict(fields))
+        taken = np.nonzero(owners == self.cp_rank)[1].reshape(rows, -1)
         columns = torch.from_numpy(taken).to(fields["input_ids"].device, non_blocking=True)
         added = max(int(taken.max()) + 1 - width, 0)
         for name in self.token_fields & fields.keys():
@@ -217,6 +222,7 @@ class GetBatch:
             fields[name] = whole.gather(-1, columns.expand(*whole.shape[:-1], -1))
         firsts = torch.arange(rows, device=columns.device)[:, None] * width
         fields["cp_token_index"] = (firsts + columns).masked_fill(columns >= width, -1)
+        slices.note(fields["cp_token_index"])
 
 
 def _without_padding(ids: torch.Tensor) -> torch.Tensor:
@@ -308,8 +314,15 @@ def context_columns(
 ) -> np.ndarray:
     """The columns of each row that one context-parallel rank takes: [rows, n], ascending, with n equal on all ranks.
 
-    A column of `width` or more is padding, added so that the row divides evenly. Only `per_document` reads
-    `cu_seq_lens`, the segment ends over the flattened rows.
+    A column of `width` or more is padding, added so that the row divides evenly.
+    """
+    return np.nonzero(context_owners(rows, width, cu_seq_lens, cp_size, layout) == cp_rank)[1].reshape(rows, -1)
+
+
+def context_owners(rows: int, width: int, cu_seq_lens: np.ndarray | None, cp_size: int, layout: str) -> np.ndarray:
+    """The rank of each token, in rows that are padded until they divide evenly.
+
+    Only `per_document` reads `cu_seq_lens`, the segment ends over the flattened rows.
     """
     chunks = 2 * cp_size if layout == "zigzag" else cp_size
     chunk = -(-width // chunks)
@@ -320,9 +333,10 @@ def context_columns(
         owners = np.pad(owners, ((0, 0), (0, chunk * chunks - width)), constant_values=-1)
         spare = owners < 0
         owners[spare] = np.arange(np.count_nonzero(spare)) % cp_size
-        return np.nonzero(owners == cp_rank)[1].reshape(rows, chunk)
-    taken = [cp_rank, chunks - 1 - cp_rank] if layout == "zigzag" else [cp_rank]
-    return np.tile(np.concatenate([np.arange(number * chunk, (number + 1) * chunk) for number in taken]), (rows, 1))
+        return owners
+    numbers = np.arange(chunks)
+    ranks = np.minimum(numbers, chunks - 1 - numbers) if layout == "zigzag" else numbers
+    return np.tile(np.repeat(ranks, chunk), (rows, 1))
 
 
 def _document_owners(edges: np.ndarray, cp_size: int) -> np.ndarray:

@@ -278,7 +278,7 @@ class Evaluation:
         key: list[Any] = [where, repeats, repeats and self._seed]
         is_cached = all(shard.stamp is not None for shard in layout.shards)
         if LENGTH in self._query.columns and not self._is_measured:
-            code = Transform(layout.whole.transform).own_fingerprint
+            code = Transform(getattr(layout.whole, "transform", None)).own_fingerprint
             key, is_cached = [key, code and code()], is_cached and code is not None
         stamps = [[key, *shard[:4], self._split_stamp(number)] for number, shard in enumerate(layout.shards)]
 

@@ -142,6 +142,7 @@ def test_a_misspelt_column_gets_the_list_of_columns(folder, kind):
         copies(dataset(folder, kind), "qualty > 0.5")
 
 
+@pytest.mark.exhaustive
 def test_attribute_files_add_to_the_columns_of_raw_records(folder, tmp_path):
     write_scores(tmp_path, ["s0.jsonl", "s1.jsonl", "s2.jsonl"], make=lambda n: {"toxic": n > 50})
     data = dataset(folder, "cached", attributes=str(tmp_path))
@@ -196,6 +197,7 @@ def test_a_prepared_folder_finds_its_kept_columns_where_records_give_no_or_sever
     assert pq.read_table(output / "prepared-00001.attributes.parquet").column_names == ["metadata", "quality", "site"]
 
 
+@pytest.mark.exhaustive
 def test_a_prepared_folder_takes_attributes_by_its_raw_files_or_by_its_documents(tmp_path):
     prepare(write_words(tmp_path / "raw"), output := tmp_path / "out", Words(), shard_bytes=2000)
     by_record = write_scores(tmp_path / "records", ["s0.jsonl", "s1.jsonl", "s2.jsonl"])

@@ -47,7 +47,7 @@ def pairs(folder):
     ("kind", "path"),
     [("pairs", "pairs")] + [(kind, path) for kind in ("cached", "uncached", "stream") for path in ("jsonl", "parquet")],
 )
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=3)
 def test_every_kind_of_dataset_gives_the_same_copies(folder, kind, path):
     data = dataset(folder, kind, path=str(folder / path))
     assert copies(data, WHERE, REPEATS) == EXPECTED
@@ -55,6 +55,7 @@ def test_every_kind_of_dataset_gives_the_same_copies(folder, kind, path):
     assert list(copies(data, "file like '%/s1.%'")) == list(SHARDS[1])
 
 
+@pytest.mark.exhaustive
 def test_records_in_memory_have_their_own_columns(folder):
     for cache in (True, False):
         data = LoaderParts(config(folder, "cached", path=None, cache=cache), dataset=list(map(record, range(100))))
@@ -160,6 +161,7 @@ def test_a_stream_refuses_what_needs_record_numbers(folder, option):
         dataset(folder, "stream", **{option: "n"})
 
 
+@pytest.mark.exhaustive
 def test_cached_samples_with_fields_have_their_records_columns(folder):
     data = LoaderParts(config(folder, "cached", "+fields.quality=sample", split=[1, 1]), "valid").dataset()
     assert copies(data, WHERE, REPEATS) == {n: EXPECTED[n] for ids in samples(data) if (n := ids[0] - 1) in EXPECTED}

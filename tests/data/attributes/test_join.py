@@ -124,6 +124,7 @@ def test_members_are_one_sample_and_any_of_them_excludes_it(folder, kind):
     assert sorted(found) == [joined(own) for own in GROUPS if 31 not in own]
 
 
+@pytest.mark.exhaustive
 def test_a_run_goes_on_with_a_new_shard_unless_that_changes_a_joined_document(tmp_path):
     def loader(name, shards):
         write_corpus(tmp_path / name, shards, with_repo)

@@ -40,6 +40,7 @@ def test_a_plan_shows_what_each_where_keeps(tmp_path, capsys, report):
     assert not report or "web: quality &gt; 0.5 or &#39;&lt;b&gt;" in (tmp_path / "plan/plan.html").read_text()
 
 
+@pytest.mark.exhaustive
 def test_kept_columns_choose_the_documents_of_a_prepared_folder(tmp_path):
     write_corpus(tmp_path)
     prepare = "task=prepare", f"task.output={tmp_path}/out", "task.keep_columns=[quality]", "task.workers=1"

@@ -7,19 +7,16 @@ from typing import Any
 
 from hyper_parallel.data.constants import ONLINE_SOURCE_PATH_KEY
 from hyper_parallel.data.errors import ConfigError, DataError, RecordError, check_choice
-from hyper_parallel.data.omni.references import (
+from hyper_parallel.data.omni.columns import (
     MODALITIES,
     ListedMedia,
-    MediaLocator,
-    MediaReference,
-    TarSlice,
     as_media,
-    count_parts,
     listed_media,
     named_value,
     unread_error,
     unread_media,
 )
+from hyper_parallel.data.omni.references import MediaLocator, MediaReference, TarSlice, count_parts
 from hyper_parallel.data.online.record_values import (
     check_record,
     column_names,
@@ -140,8 +137,7 @@ class RecordReader:
         check_record(record)
         record = self._with_file_beside(record)
         listed, worse = listed_media(record, self._media_keys), _rejected_media(record)
-        taken = {column for each in (*listed.values(), *worse.values()) for column in each.columns}
-        taken = taken.difference(self._text_keys.values())
+        taken = _columns_of(listed, worse).difference(self._text_keys.values())
         has_media = any(each.values for each in listed.values())
         try:
             conversations = read({column: value for column, value in record.items() if column not in taken}, has_media)
@@ -157,17 +153,13 @@ class RecordReader:
             for number, conversation in enumerate(conversations)
         ]
         references = tuple(each for _, own in extracted for each in own)
-        unread = self._unread(
-            record, {column for each in (*listed.values(), *worse.values()) for column in each.columns}, references
-        )
+        unread = self._unread(record, _columns_of(listed, worse), references)
         used = {column: name for name, each in listed.items() if each.values for column in each.columns}
-        explained = {
-            note("unused", column) for column in (*unread, *used, *_members_read(record, references))
-        } | _OWN_LISTS
+        explained = {note("unused", column) for column in (*unread, *used, *_members_read(record, references))}
         notes = {note("column", f"{column} → {modality}s") for column, modality in used.items()}
         notes.update(note("rejected_column", each.columns[0]) for each in worse.values())
         notes.update(note("other_column" if _ORIGIN.fullmatch(name) else "unread_media", name) for name in unread)
-        conversations = [each._replace(notes=each.notes - explained | notes) for each, _ in extracted]
+        conversations = [each._replace(notes=each.notes - explained - _OWN_LISTS | notes) for each, _ in extracted]
         return conversations, [tuple(own) for _, own in extracted]
 
     def _with_file_beside(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -227,6 +219,10 @@ class RecordReader:
 def _is_conversation(record: Mapping[str, Any]) -> bool:
     """Whether the record has messages, a prompt or an answer, which take precedence over any caption."""
     return any(not is_blank(named_value(record, name)[1]) for key in _CONVERSATION_KEYS for name in USUAL_KEYS[key])
+
+
+def _columns_of(*listings: Mapping[str, ListedMedia]) -> set[str]:
+    return {column for listed in listings for each in listed.values() for column in each.columns}
 
 
 def _rejected_media(record: Mapping[str, Any]) -> dict[str, ListedMedia]:

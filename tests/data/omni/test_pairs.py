@@ -84,7 +84,8 @@ def test_dpo_on_packed_pairs_with_images_equals_each_side_alone(tmp_path, cache_
         expected = -torch.nn.functional.logsigmoid(rewards[:, :1] - rewards[:, 1:]).mean()
         parameters = list(model.parameters())
         gradients = torch.autograd.grad(expected, parameters, materialize_grads=True)
-        model, reference = hp.prepare_model(model), hp.prepare_model(reference)
+        if kind:  # proving a model takes seconds
+            model, reference = hp.prepare_model(model), hp.prepare_model(reference)
         loss = sum(dpo_share(model, reference, *loader.get_batch(batch))[0] for batch in loader)
         assert loader.stats.steps == 1
     torch.testing.assert_close(loss, expected)
@@ -110,6 +111,7 @@ def test_a_column_of_images_reaches_the_model_with_a_processor_and_is_refused_wi
     assert text.media_layout is None and not text.refusal
 
 
+@pytest.mark.exhaustive
 def test_images_in_a_table_in_parts_and_in_memory_give_the_same_pair(tmp_path, cache_dir, vision_tokenizer):
     image = {"bytes": encoded(noise(56, 56)), "path": None}
     record = {"question": "What?", "chosen": "A dot.", "rejected": "A cod.", "image": image, "image_path": "old/1.jpg"}
@@ -142,6 +144,7 @@ def test_the_rejected_side_may_have_other_images(tmp_path, build, settings, visi
     assert not build(path).refusal and build(path)[0]["image_grid_thw"][:, 2].tolist() == [4]
 
 
+@pytest.mark.exhaustive
 def test_a_pair_that_is_cut_keeps_the_whole_image_on_both_sides(settings):
     with hp.build_dataloader(compose([*settings, "packing.seq_len=50", "packing.oversized=cut"])) as loader:
         batches = list(loader)
@@ -149,6 +152,7 @@ def test_a_pair_that_is_cut_keeps_the_whole_image_on_both_sides(settings):
     assert all(4 * (each["input_ids"] == -200).sum() == len(each.get("pixel_values", ())) for each in batches)
 
 
+@pytest.mark.exhaustive
 def test_where_chooses_all_the_pairs_of_a_record(settings):
     pytest.importorskip("duckdb")
     with hp.build_dataloader(compose([*settings, "data.where='len(images) = 0'"])) as loader:
@@ -156,6 +160,7 @@ def test_where_chooses_all_the_pairs_of_a_record(settings):
     assert sum(len(each["pairs"]) for each in batches) == 4 and not any("pixel_values" in each for each in batches)
 
 
+@pytest.mark.exhaustive
 def test_a_blend_of_pairs_with_and_without_images_resumes_on_other_ranks(tmp_path, settings):
     text = write_records(
         tmp_path / "b.jsonl", [{"question": f"{n}?", "chosen": "Yes.", "rejected": "No."} for n in range(9)]

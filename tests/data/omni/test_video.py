@@ -41,6 +41,10 @@ needs_todays_qwen = pytest.mark.skipif(
 )
 
 
+def wider(*cases):
+    return [pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.exhaustive) for case in cases]
+
+
 def own_video_processor(kind, **settings):
     """transformers' class, with Pillow and torch in place of its three calls of torchvision."""
     from transformers.video_processing_utils import BaseVideoProcessor
@@ -112,7 +116,9 @@ def test_packed_videos_equal_each_alone_under_their_own_processor_and_model(tmp_
 
 
 @needs_todays_qwen
-@pytest.mark.parametrize("settings", [None, {}, {"cap_pixels_per_frame": True, "max_video_tokens": 40}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, *wider(None, {"cap_pixels_per_frame": True, "max_video_tokens": 40})], ids=str
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_video_has_the_frames_and_the_size_that_its_own_processor_gives(tmp_path, cache_dir, kind, settings):
     from transformers.video_utils import VideoMetadata
@@ -163,9 +169,11 @@ def test_a_clip_has_only_its_own_seconds(tmp_path, build):
         ({"video_end": 4, "fps": "1"}, "rr"),
         ({"video_start": 8, "video_end": 99}, "bb"),
         ({"videoMetadata": {"startOffset": "3s", "endOffset": "7s"}}, "rrbb"),
-        ({"nframes": 4}, "rb"),
-        ({"max_frames": 4}, "rb"),
-        ({"fps": 0.1, "min_frames": 4}, "rb"),
+        *wider(
+            ({"nframes": 4}, "rb"),
+            ({"max_frames": 4}, "rb"),
+            ({"fps": 0.1, "min_frames": 4}, "rb"),
+        ),
     ],
     ids=str,
 )
@@ -226,11 +234,13 @@ def test_the_cases_of_listed_frames_and_of_an_image_under_content(build, vision_
         ({"type": "image"}, [1, 12, 18]),
         ({"type": "image", "detail": "high", "width": 300}, [1, 12, 18]),
         ({"type": "image", "max_pixels": 56 * 84}, [1, 4, 6]),
-        ({"type": "image", "min_pixels": 400 * 600}, [1, 30, 44]),
-        ({"type": "image", "resized_height": 110, "resized_width": 30}, [1, 8, 2]),
-        ({"type": "video", "max_pixels": 56 * 84}, [2, 4, 6]),
-        ({"type": "video", "total_pixels": 2 * 56 * 84}, [2, 4, 6]),
-        ({"type": "video", "resized_height": 56, "resized_width": 28}, [2, 4, 2]),
+        *wider(
+            ({"type": "image", "min_pixels": 400 * 600}, [1, 30, 44]),
+            ({"type": "image", "resized_height": 110, "resized_width": 30}, [1, 8, 2]),
+            ({"type": "video", "max_pixels": 56 * 84}, [2, 4, 6]),
+            ({"type": "video", "total_pixels": 2 * 56 * 84}, [2, 4, 6]),
+            ({"type": "video", "resized_height": 56, "resized_width": 28}, [2, 4, 2]),
+        ),
     ],
     ids=str,
 )
@@ -256,15 +266,17 @@ def test_an_option_that_cannot_be_followed_is_refused_until_it_is_ignored(tmp_pa
     ("part", "message"),
     [
         ({"fps": 0}, "fps is 0, and must be a positive number"),
-        ({"fps": float("inf")}, "fps is inf"),
-        ({"video_start": "soon"}, "video_start is 'soon'"),
-        ({"video_start": 7, "video_end": 3}, "video_start=7.0 is above"),
-        ({"video_start": 12}, "lasts 10.00 s, and has no frame"),
-        ({"nframes": 700}, "frames to choose from"),
-        ({"nframes": 10**6}, "up to 768"),
-        ({"resized_height": 56}, "Give both"),
-        ({"resized_height": 10**6, "resized_width": 10**6}, "over 64,000,000 pixels"),
-        ({"video": [str(CASES / "dot.png"), "gone.png"]}, "gone.png"),
+        *wider(
+            ({"fps": float("inf")}, "fps is inf"),
+            ({"video_start": "soon"}, "video_start is 'soon'"),
+            ({"video_start": 7, "video_end": 3}, "video_start=7.0 is above"),
+            ({"video_start": 12}, "lasts 10.00 s, and has no frame"),
+            ({"nframes": 700}, "frames to choose from"),
+            ({"nframes": 10**6}, "up to 768"),
+            ({"resized_height": 56}, "Give both"),
+            ({"resized_height": 10**6, "resized_width": 10**6}, "over 64,000,000 pixels"),
+            ({"video": [str(CASES / "dot.png"), "gone.png"]}, "gone.png"),
+        ),
     ],
     ids=str,
 )

@@ -25,7 +25,7 @@ from hyper_parallel.data.text.conversation.merits import (
 from hyper_parallel.data.text.conversation.names import CALLS_KEYS, REASONING_KEYS, ROLES, USUAL_KEYS
 from hyper_parallel.data.text.conversation.reply_trees import Turn, best_branches, root_of, tree_pairs
 
-_LISTS = ("completions", "responses", "answers", "candidates", "generations", "outputs", "summaries", "choices")
+_LISTS = ("completions", "responses", "answers", "candidates", "generations", "outputs", "summaries")
 _NUMBERED = re.compile(
     r"(response|answer|output|completion|generation|candidate|summary|conversation|messages|human_ref|rejected)"
     r"(?:[ _-]?(\d{1,2})|[ _-]([a-h]))"
@@ -117,7 +117,7 @@ def _ranking(record: Mapping[str, Any], keys: Mapping[str, Any], notes: set[str]
     columns = _columns(tuple(record), keys.get("answers"), keys.get("rejected"))
     if keys.get("answers") and not columns.lists:
         raise RecordError(f"it has no column {keys['answers']} (data.keys.answers).")
-    if any(not is_blank(record[column]) for column in columns.rejected) and not keys.get("answers"):
+    if columns.rejected and not keys.get("answers") and any(not is_blank(record[each]) for each in columns.rejected):
         return _several_rejected(record, keys, columns)
     if not (columns.lists or columns.numbered):
         if _RATING in columns.by_name and "score" not in keys and not is_blank(record[columns.by_name[_RATING]]):
@@ -205,7 +205,9 @@ def _alternatives(value: Any, keys: Mapping[str, Any], are_turns: bool) -> list[
     if all(isinstance(each, str | list) for each in value):
         return value
     is_plain = all(
-        _role(each, keys) == "assistant" and not any(map(each.get, (*CALLS_KEYS, "channel", "recipient")))
+        _role(each, keys) == "assistant"
+        and any(map(each.get, (keys.get("content"), *USUAL_KEYS["content"])))
+        and not any(map(each.get, (*CALLS_KEYS, "channel", "recipient")))
         for each in value
     )
     return [[each] for each in value] if is_plain and len(value) > 1 and not are_turns else [value]

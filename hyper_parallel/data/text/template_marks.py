@@ -74,7 +74,7 @@ class MarkedMessages:
                 before, after = self._edges[number]
                 start -= len(before) if self._text.endswith(before, 0, start) else 0
                 stop += len(after) if self._text.startswith(after, stop) else 0
-            pieces.append(MessageSpan(start, stop, message, kind))
+            pieces.append(tuple.__new__(MessageSpan, (start, stop, message, kind)))  # twice as fast as its constructor
         return pieces, lost
 
     def _name_losses(self, numbers: Iterable[int]) -> frozenset[str]:
@@ -94,7 +94,10 @@ class MarkedMessages:
         return frozenset(lost)
 
     def _mark_message(self, message: Message, index: int) -> Message:
-        marked, content = dict(message), message.get("content")
+        content = message.get("content")
+        if len(message) == 2 and type(content) is str:
+            return {**message, "content": self._mark(content, index, CONTENT)}
+        marked = dict(message)
         if isinstance(content, str):
             marked["content"] = self._mark(content, index, CONTENT)
         elif content:

@@ -114,8 +114,12 @@ class ProbedTemplate:
 
     def adapt(self, conversation: Conversation) -> list[Message]:
         """The messages, changed only where the template could not read them as they are."""
-        messages = []
+        messages: list[Message] = []
+        takes_strings = not self._no_strings and not conversation.own_roles
         for index, message in enumerate(conversation.messages):
+            if takes_strings and len(message) == 2 and type(message["content"]) is str:
+                messages.append(message)
+                continue
             content, role = message["content"], message["role"]
             if isinstance(content, str):
                 if role in self._no_strings:
@@ -137,8 +141,8 @@ class ProbedTemplate:
 
     def tools_of(self, conversation: Conversation) -> list[dict[str, Any]] | None:
         """The conversation's tools, or else those that a message holds under a key which this template ignores."""
-        for message in () if conversation.tools else conversation.messages:
-            for key in WRITTEN_TOOLS if len(message) > 2 else ():
+        for message in () if conversation.tools else [each for each in conversation.messages if len(each) > 2]:
+            for key in WRITTEN_TOOLS:
                 if message.get(key) and not self._prints(message["role"], key):
                     with suppress(RecordError):
                         return read_tools(message[key])

@@ -160,14 +160,15 @@ def _read(
     """The conversation, and how many of its messages are its history."""
     given = [*raw.history, *raw.answer]
     has_system = bool(given) and _add_system(finder, turns, given[0])
-    shared = 0
-    for number, (turn, trained) in enumerate(zip(given, _mask(finder, turns, given, len(raw.history)), strict=True)):
-        is_history = number < len(raw.history)
+    shared, history = 0, len(raw.history)
+    context = history if raw.is_context else 0
+    for number, (turn, trained) in enumerate(zip(given, _mask(finder, turns, given, history), strict=True)):
         try:
-            turns.add(turn, trained and not (is_history and raw.is_context))
+            turns.add(turn, trained and number >= context)
         except RecordError as error:
             raise RecordError(f"message {number + 1} {error}") from None
-        shared = len(turns.messages) if is_history else shared
+        if number + 1 == history:
+            shared = len(turns.messages)
     messages = turns.messages
     if is_chosen:
         _add_reasoning(finder, turns)

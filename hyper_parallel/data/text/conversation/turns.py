@@ -161,6 +161,9 @@ class MessageBuilder:
         role = turn.get("role")
         if type(turn.get("content")) is not str or role not in ROLE_SUPPORTED:
             return False
+        if len(turn) == 2 and trained and not self._last_is_only_reasoning:
+            self.messages.append(turn.copy())
+            return True
         if len(turn) == 2 or (role == "tool" and turn.keys() <= _OF_A_RESULT and None not in turn.values()):
             self._append(dict(turn), trained)
             return True

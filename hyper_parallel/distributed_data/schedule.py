@@ -109,8 +109,8 @@ class Schedule:
             rules = tuple((key, settings.rules.get(key, EVERY_RECORD)) for key in settings.weights)
             assert isinstance(planner, Planner)
             if (planner, rules) not in self._checked:
-                readers = mixture.readers
-                check_lengths({readers[key]: rule for key, rule in rules}, planner)
+                readers = mixture.readers  # a replay does not open the sources that joined after its step
+                check_lengths({readers[key]: rule for key, rule in rules if key in readers}, planner)
                 self._checked.add((planner, rules))
 
     @property

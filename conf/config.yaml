@@ -24,6 +24,7 @@ storage:
   _target_: hyper_parallel.data.storage.Storage
   options: {}      # for the object store's client, such as an endpoint or a profile; never credentials
   mode: range      # range | download
+  cache_size: null # for a node's blocks of token files, such as 200GB; 0 for none. Unset: 64GiB, less on a small disk
   concurrency: 32  # requests under way at once
   retries: 5       # further attempts once the client has given up
   backoff: 0.5     # seconds before the first of them; doubled each time

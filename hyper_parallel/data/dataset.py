@@ -14,6 +14,8 @@ from hyper_parallel.data.fields import Fields, MediaLayout, Sample
 from hyper_parallel.data.groups import declared_groups
 from hyper_parallel.data.layout import AttributeFiles, RecordLayout, shards_by_file
 from hyper_parallel.data.metadata import Metadata, SampleTable
+from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.storage.block_cache import ByteRange
 from hyper_parallel.data.vocabulary import ATTRIBUTES, LargestToken, Vocabulary
 
 # A file, and a stretch of indices whose records come from it in rising order.
@@ -86,6 +88,20 @@ class TokenSpans(NamedTuple):
         if self.mask is None:
             return {"input_ids": ids}
         return {"input_ids": ids, "labels": np.where(self.mask[span], ids, IGNORE_INDEX)}
+
+
+class RemoteTokens(NamedTuple):
+    """Where a dataset's tokens lie in an object store. Samples with neighbouring indices are neighbours there too.
+
+    record_bytes: a sample's bytes on average.
+    index_bytes: those of the index and mask files, which every node copies.
+    locate: gives the bytes of the spans (indices, starts, stops), without those that lie on a disk.
+    """
+
+    storage: Storage
+    record_bytes: float
+    index_bytes: int
+    locate: Callable[[np.ndarray, np.ndarray, np.ndarray], list[ByteRange]]
 
 
 class RowLimits(NamedTuple):
@@ -177,6 +193,10 @@ class Dataset(ABC):
 
     def shards(self) -> Shards | None:
         """The parts that may come and go on resume. None where it is known only as a whole."""
+        return None
+
+    def remote_tokens(self) -> RemoteTokens | None:
+        """What lets a loader read it in blocks. None unless it reads tokens from an object store by ranges."""
         return None
 
     def origin_at(self, group: int, place: int) -> Origin:

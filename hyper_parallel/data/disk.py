@@ -1,8 +1,9 @@
-"""Writing to a local disk safely: atomic renames, a lock for each output folder, and errors for a full disk."""
+"""Writing to a local disk safely: atomic renames, a lock for each output folder, a full disk, and sizes."""
 
 import errno
 import fcntl
 import os
+import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -103,3 +104,20 @@ def disk_errors(folder: str | Path, option: str) -> Iterator[None]:
         raise StoreError(
             f"Cannot write to {folder}: {error}. Make room there, or set {option} to another folder, and run again."
         ) from error
+
+
+_PREFIXES = ("", "K", "M", "G", "T", "P")
+
+
+def read_size(option: str, size: str | float | None) -> int | None:
+    """The bytes that a size such as 500GB stands for. None for None and for `none`."""
+    if size in (None, "none"):
+        return None
+    if not (found := re.fullmatch(r"(\d+(?:\.\d*)?(?:E\+?\d\d?)?) ?(?:([KMGTP])(I)?)?B?", str(size).upper())):
+        raise ConfigError(f"{option}={size} must be a size, such as 500GB or 2TiB, or none.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** _PREFIXES.index(found[2] or ""))
+
+
+def format_size(size: int) -> str:
+    power = min((len(str(size)) - 1) // 3, len(_PREFIXES) - 1)
+    return f"{size / 1000**power:.{bool(power):d}f} {_PREFIXES[power]}B"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.cache import cached_folder
-from hyper_parallel.data.dataset import MeasuredDataset, Origin, RecordFinder, Shards, Stamp, TokenSpans
+from hyper_parallel.data.dataset import MeasuredDataset, Origin, RecordFinder, RemoteTokens, Shards, Stamp, TokenSpans
 from hyper_parallel.data.errors import EmptySplitError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.kernel import kernel
@@ -105,6 +105,12 @@ class HashSplitDataset(MeasuredDataset):
 
     def read_tokens(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> TokenSpans:
         return self.whole.read_tokens(self._in_whole(indices), starts, stops)
+
+    def remote_tokens(self) -> RemoteTokens | None:
+        # A small split has too few documents in any block.
+        if 2 * len(self) < len(self.whole) or (remote := self.whole.remote_tokens()) is None:
+            return None
+        return remote._replace(locate=lambda indices, *spans: remote.locate(self._in_whole(indices), *spans))
 
     def count_targets(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         return self.whole.count_targets(self._in_whole(indices), starts, stops)

@@ -1,6 +1,7 @@
 """Reads and writes files on a local disk, or behind an fsspec URL such as s3:// or msc://."""
 
 import glob
+import math
 import os
 import re
 import shutil
@@ -12,9 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from hyper_parallel.data.cache import cached_folder
-from hyper_parallel.data.disk import atomic_file
+from hyper_parallel.data.disk import atomic_file, read_size
 from hyper_parallel.data.errors import ConfigError, DataError, check_choice, check_integer, check_number
 from hyper_parallel.data.hashing import fingerprint, spread
+from hyper_parallel.data.storage.block_cache import BlockCache, ByteRange
 from hyper_parallel.data.storage.local import LocalFile, Stream, explained
 from hyper_parallel.data.storage.paths import (
     File,
@@ -35,6 +37,9 @@ if TYPE_CHECKING:
 MODES = ("range", "download")
 # A fingerprint's bounded sample. Stored states depend on these.
 _SAMPLED_FILES, _PROBES, _PROBE_BYTES = 16, 4, 4096
+# A block has about this many records, in 4 KiB to 8 MiB. That is a quarter of what a stratum has in use, so the blocks
+# that cover those records hold about 1.25 times their bytes.
+_BLOCK_RECORDS = 128
 
 
 def default_cache_dir() -> str:
@@ -63,7 +68,12 @@ class Storage:
     - `retries`: further attempts once the client has given up, each with a warning.
     - `backoff`: the seconds before the first of them, doubled each time up to 30, less up to half at random. A reply's
       `Retry-After` or `RateLimit` adds up to five minutes, except through gcsfs, which does not pass them on.
+    - `cache_size`: the most that a node keeps of the blocks of token files, such as 200GB. With 0 or `none`, only
+      ranges are read. None leaves it to `BlockCache.default_size`.
     """
+
+    # Not 0 in what `for_records` gives.
+    block_bytes = 0
 
     def __init__(
         self,
@@ -73,6 +83,7 @@ class Storage:
         concurrency: int = 32,
         retries: int = 5,
         backoff: float = 0.5,
+        cache_size: str | float | None = None,
     ) -> None:
         check_options(options)
         check_choice("storage.mode", mode, MODES)
@@ -84,6 +95,18 @@ class Storage:
         if cache_dir and is_remote(cache_dir):
             raise ConfigError(f"cache_dir={redact(name_of(cache_dir))} must be a folder on this machine, not a URL.")
         self.cache_dir = absolute(cache_dir or default_cache_dir())
+        self.cache_size = None if cache_size is None else read_size("storage.cache_size", cache_size) or 0
+        self.blocks = BlockCache(self.cache_dir, repr(self.options))
+
+    def for_records(self, record_bytes: float) -> "Storage":
+        """A copy whose `read_ranges` first looks among the cached blocks, of the size that suits such records."""
+        storage = copy(self)
+        storage.block_bytes = 1 << min(max(round(math.log2(_BLOCK_RECORDS * record_bytes + 1)), 12), 23)
+        return storage
+
+    def load_block(self, block: ByteRange, cache_size: int) -> None:
+        """Bring a block into the node's cache, if the disk has room."""
+        self.blocks.load(block, lambda: self._objects.read_ranges([block])[0], cache_size)
 
     @cached_property
     def _objects(self) -> "ObjectStore":
@@ -176,8 +199,21 @@ class Storage:
             else:
                 parts |= self._read_local(known, spans)
         if remote:
-            parts.update(zip(remote, self._objects.read_ranges(list(remote.values())), strict=True))
+            parts.update(zip(remote, self._read_remote(list(remote.values())), strict=True))
         return [parts[position] for position in range(len(ranges))]
+
+    def _read_remote(self, ranges: Sequence[tuple[FileInfo, int, int]]) -> list[bytes]:
+        if not self.block_bytes or self.cache_size == 0:
+            return self._objects.read_ranges(ranges)
+        found, missing = [], []
+        for each in ranges:
+            found.append(own := list[bytes | None]())
+            for block, start, stop in ByteRange(*each).by_block(self.block_bytes):
+                own.append(self.blocks.read(block, start, stop))
+                if own[-1] is None:
+                    missing.append((block.file, start, stop))
+        fetched = iter(self._objects.read_ranges(missing))
+        return [b"".join(next(fetched) if part is None else part for part in own) for own in found]
 
     def is_ranged(self, file: File) -> bool:
         """Whether reads of this file are requests for byte ranges."""

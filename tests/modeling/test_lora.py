@@ -3,6 +3,7 @@
 import itertools
 import math
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -85,6 +86,14 @@ def test_dpo_takes_its_reference_from_the_model_with_its_adapter_off(base, tmp_p
         == pytest.approx(math.log(2))
     )
     assert_same_run(tmp_path / "off", tmp_path / "copied")
+
+
+@pytest.mark.exhaustive
+def test_compiled_layers_follow_the_adapter_as_it_is_turned_off_and_on(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("hyper_parallel.trainer.loop.compile_layers", partial(hp.compile_layers, backend="aot_eager"))
+    for name in ("false", "true"):
+        train(base, tmp_path / name, 3, *PREFERENCES, f"train.compile={name}", "train.eval_steps=0")
+    assert_same_run(tmp_path / "true", tmp_path / "false")
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,6 @@ def mixture_of_experts(weight):
 def test_the_loop_adds_a_routers_loss_with_the_configs_weight_except_in_validation(tmp_path):
     options = ["model=none", "model._target_=tests.trainer.test_objective.mixture_of_experts", "data.split=[8,2,0]"]
     options += ["train.max_steps=1", "train.lr=0", "dataloader.micro_batch_size=6"]
-    without, added = (train(tmp_path / str(weight), *options, f"+model.weight={weight}") for weight in (0, 0.5))
+    without, added = (train(tmp_path / str(weight), *options, f"+model.weight={weight}") for weight in (0.0, 0.5))
     # The loss is 2 where each token goes to two evenly used experts, and more otherwise.
     assert 1 <= added["loss"] - without["loss"] < 1.5 and added["valid_loss"] == without["valid_loss"]

@@ -18,6 +18,7 @@ def test_the_decay_takes_the_runs_last_share_and_begins_after_the_warm_up():
             TrainConfig(**options)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("budget", ["train.epochs=2", "train.max_tokens=1500", "train.max_steps=9"])
 def test_the_shares_are_of_the_whole_run_under_any_budget_and_after_a_resume(tmp_path, budget):
     options = [*BIGRAM, budget, "train.lr=1", "train.warmup_ratio=0.25", "train.decay_ratio=1", "train.save_every=4"]

@@ -105,7 +105,7 @@ def exhaustive(*values):
     [
         ("chat pairs", {"max_length": 60}),
         ("tools", {"assistant_only_loss": True, "chat_template_path": QWEN3}),
-        ("text pairs", {}),
+        exhaustive("text pairs", {}),
         exhaustive("messages", {}),
         exhaustive("messages", {"assistant_only_loss": True, "chat_template_path": QWEN3, "max_length": None}),
         exhaustive("chat pairs", {"completion_only_loss": False}),
@@ -132,7 +132,7 @@ def test_each_sample_has_the_ids_and_the_targets_that_trl_gives_it(base, records
 def test_a_lora_script_takes_the_same_steps_and_logs_the_same_figures_with_no_padding(base):
     lora = {"peft_config": peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")}
     # An untrained model with tied weights predicts the token that it was given, so repeats make it partly right.
-    ours, theirs = both(base, "chat pairs", lora, per_device_train_batch_size=3, num_train_epochs=2)
+    ours, theirs = both(base, "chat pairs", lora, per_device_train_batch_size=3, max_steps=4)
     assert_same_training(ours, theirs, ("loss", "grad_norm", "num_tokens", "mean_token_accuracy", "entropy", "epoch"))
     assert 0 < logs(ours, "mean_token_accuracy")[0] < 1
     assert all(batch["input_ids"].numel() == batch["packing_length"].sum() for batch in ours.loader)
@@ -190,6 +190,7 @@ def test_compute_metrics_and_predict_get_a_row_for_each_sample(base):
     np.testing.assert_array_equal(predicted.label_ids, theirs.predict(theirs.eval_dataset["a"]).label_ids)
 
 
+@pytest.mark.exhaustive
 def test_metrics_by_batch_are_told_which_batch_is_the_last(base):
     def count(prediction, compute_result):
         seen.append((len(prediction.inputs["input_ids"]), compute_result))
@@ -275,6 +276,7 @@ def test_images_give_the_ids_and_pixels_of_trl_and_no_placeholder_is_a_target(tm
     assert len(logs(ours, "loss")) == 3
 
 
+@pytest.mark.exhaustive
 def test_records_that_trl_would_misread_or_refuse_are_read_as_under_data_chat(base):
     names = {"user": "human", "assistant": "gpt"}
     shared = [{"conversations": [{"from": names[m["role"]], "value": m["content"]} for m in turns]} for turns in TURNS]
@@ -290,6 +292,7 @@ def test_tool_calls_that_the_template_would_leave_out_are_refused(base, tmp_path
         trainer_of(PackedTrainer, base, "tools", chat_template_path=str(path))
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     ("name", "value"),
     {

@@ -56,8 +56,8 @@ class PackedTrainer(Trainer):
     process group. It sets `gradient_accumulation_steps` and `ignore_data_skip` on `args`. `processing_class`, by
     default the data's tokenizer, is given the data's chat template. Of several, `chat_template` names the one.
 
-    An unset `max_steps` follows from `num_train_epochs` and the first epoch's length. With `max_steps` set, logs count
-    whole epochs. The loader's state is kept in each checkpoint's `trainer_state.json`. The model's `generation_config`
+    An unset `max_steps` follows from `num_train_epochs` and the first epoch's length. With `max_steps` and a `loader`,
+    logs count whole epochs. The loader's state is kept in each checkpoint's `trainer_state.json`. The model's `generation_config`
     is made to stop at the template's end of turn.
 
     `label_smoothing_factor`, `compute_loss_func`, `compute_metrics` and `predict()` make logits for every token. The
@@ -90,7 +90,7 @@ class PackedTrainer(Trainer):
             from trl import SFTConfig
 
             args = SFTConfig()
-        given = {"data_collator": data_collator, "train_dataset": train_dataset, "formatting_func": formatting_func}
+        given = {"data_collator": data_collator, "train_dataset": train_dataset, "formatting_func": formatting_func, "chat_template": chat_template}
         check_options(args, given, loader, valid_loader)
         sft, self._is_sft = SftOptions.of(args), loader is None or bool(trl_fields(args))
         set_seed(args.seed)  # for the weights of an adapter, and of new tokens
@@ -117,6 +117,7 @@ class PackedTrainer(Trainer):
             first, train_dataset = peek(train_dataset)
             self._sft_loaders = SftLoaders(args, sft, processing_class, first, formatting_func, joins)
             loader = self._sft_loaders.build(train_dataset, trains=True)
+            chat_template = trained_template(loader.source, "chat_template_path")
         self.loader, self._chat_template, self._router_loss_weight = loader, chat_template, sft.router_aux_loss_coef
         epoch_steps = self._follow_loader(model, args, valid_loader)
         if eval_dataset is not None and valid_loader is not None:
@@ -154,11 +155,12 @@ class PackedTrainer(Trainer):
         if isinstance(getattr(model, "config", None), PretrainedConfig) and (context := config_context(model.config)):
             for each in filter(None, (loader, valid_loader)):
                 each.limit_samples(context)
-        if args.max_steps <= 0:
+        if args.max_steps <= 0 or self._sft_loaders is not None:
             try:
                 epoch_steps = len(loader) / loader.micro_batches_per_step
             except TypeError:
                 raise ConfigError("This data has no length that is known ahead. Set max_steps.") from None
+        if args.max_steps <= 0:
             args.max_steps = math.ceil(args.num_train_epochs * epoch_steps)
         args.gradient_accumulation_steps, args.ignore_data_skip = loader.micro_batches_per_step, True
         if args.use_liger_kernel:
@@ -181,7 +183,7 @@ class PackedTrainer(Trainer):
         keep_chat_template(self.model, self.processing_class, self.loader.source, self._chat_template)
         super()._save(output_dir, state_dict)
         config = getattr(self.model, "generation_config", None)
-        if self.processing_class is not None and config is not None and self.args.should_save:
+        if self._chat_template is not None and config is not None and self.args.should_save:
             config.save_pretrained(output_dir or self.args.output_dir)  # PEFT saves none with an adapter
 
     def get_train_dataloader(self) -> Any:

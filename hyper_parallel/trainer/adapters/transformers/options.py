@@ -104,6 +104,7 @@ def check_options(args: TrainingArguments, arguments: dict[str, Any], loader: An
     if args.gradient_checkpointing_kwargs and "selective" in args.gradient_checkpointing_kwargs:
         refused["gradient_checkpointing_kwargs"] = "Leave its 'selective' out: whole layers are checkpointed."
     if loader is None:
+        refused["chat_template"] = "Set the chat_template of processing_class, or chat_template_path."
         refused["ignore_data_skip"] = "Leave it out: a resume finds its place in the data without replaying it."
     else:
         refused |= {name: f"With loader=, {setting} decides. Leave it out." for name, setting in _LEARNT.items()}

@@ -1,7 +1,7 @@
 """PEFT's LoRA on a transformers model. PEFT is imported only when an adapter is asked for."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from importlib.util import find_spec
@@ -15,9 +15,9 @@ class Lora:
     """The `model.lora` section, which `conf/model/pretrained.yaml` describes."""
 
     r: int
-    alpha: float | None = None
+    alpha: Any = None
     dropout: float = 0.0
-    targets: str | Sequence[str] = "all-linear"
+    targets: str | list[str] = "all-linear"
 
     @classmethod
     def read(cls, section: Any) -> "Lora | None":

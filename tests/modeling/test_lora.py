@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import hyper_parallel as hp
 from hyper_parallel.data.errors import ConfigError, StateError
+from hyper_parallel.modeling.prepare import compile_layers
 from hyper_parallel.tasks.cli import run_job
 from hyper_parallel.trainer.models import build_pretrained_model, build_tiny_model
 from tests.examples.training import samples_of
@@ -90,7 +91,7 @@ def test_dpo_takes_its_reference_from_the_model_with_its_adapter_off(base, tmp_p
 
 @pytest.mark.exhaustive
 def test_compiled_layers_follow_the_adapter_as_it_is_turned_off_and_on(base, tmp_path, monkeypatch):
-    monkeypatch.setattr("hyper_parallel.trainer.loop.compile_layers", partial(hp.compile_layers, backend="aot_eager"))
+    monkeypatch.setattr("hyper_parallel.trainer.loop.compile_layers", partial(compile_layers, backend="aot_eager"))
     for name in ("false", "true"):
         train(base, tmp_path / name, 3, *PREFERENCES, f"train.compile={name}", "train.eval_steps=0")
     assert_same_run(tmp_path / "true", tmp_path / "false")

@@ -81,5 +81,6 @@ def test_the_loop_adds_a_routers_loss_with_the_configs_weight_except_in_validati
     options = ["model=none", "model._target_=tests.trainer.test_objective.mixture_of_experts", "data.split=[8,2,0]"]
     options += ["train.max_steps=1", "train.lr=0", "dataloader.micro_batch_size=6"]
     without, added = (train(tmp_path / str(weight), *options, f"+model.weight={weight}") for weight in (0.0, 0.5))
-    # The loss is 2 where each token goes to two evenly used experts, and more otherwise.
-    assert 1 <= added["loss"] - without["loss"] < 1.5 and added["valid_loss"] == without["valid_loss"]
+    # The loss is 2 where each token goes to two evenly used experts.
+    assert added["loss"] - without["loss"] == pytest.approx(0.5 * 2, abs=0.1)
+    assert added["valid_loss"] == without["valid_loss"]

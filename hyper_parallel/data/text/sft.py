@@ -74,7 +74,7 @@ class SftTransform:
         self._tokenizer = processing_class.tokenizer if is_processor(processing_class) else processing_class
         self._id_limit = len(self._tokenizer)
         self.template = ChatTemplate(processing_class) if is_chat else None
-        sources = training_template or (self.template.source if self.template else {})
+        sources: Any = training_template or (self.template.source if self.template else {})
         day = datetime.date.fromisoformat(TEMPLATE_DATE)
         self._sources = {
             name: with_date(source, day)

@@ -57,8 +57,8 @@ class PackedTrainer(Trainer):
     default the data's tokenizer, is given the data's chat template. Of several, `chat_template` names the one.
 
     An unset `max_steps` follows from `num_train_epochs` and the first epoch's length. With `max_steps` and a `loader`,
-    logs count whole epochs. The loader's state is kept in each checkpoint's `trainer_state.json`. The model's `generation_config`
-    is made to stop at the template's end of turn.
+    logs count whole epochs. The loader's state is kept in each checkpoint's `trainer_state.json`. The model's
+    `generation_config` is made to stop at the template's end of turn.
 
     `label_smoothing_factor`, `compute_loss_func`, `compute_metrics` and `predict()` make logits for every token. The
     last two get a row for each sample, and `compute_loss_func` must divide its sum by `num_items_in_batch`. A
@@ -90,7 +90,12 @@ class PackedTrainer(Trainer):
             from trl import SFTConfig
 
             args = SFTConfig()
-        given = {"data_collator": data_collator, "train_dataset": train_dataset, "formatting_func": formatting_func, "chat_template": chat_template}
+        given = {
+            "data_collator": data_collator,
+            "train_dataset": train_dataset,
+            "formatting_func": formatting_func,
+            "chat_template": chat_template,
+        }
         check_options(args, given, loader, valid_loader)
         sft, self._is_sft = SftOptions.of(args), loader is None or bool(trl_fields(args))
         set_seed(args.seed)  # for the weights of an adapter, and of new tokens

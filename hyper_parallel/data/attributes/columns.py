@@ -28,7 +28,8 @@ from hyper_parallel.data.online.listing import file_format
 
 # What a file's name may have beside the part that it shares with its attributes.
 _ENDINGS = re.compile(
-    r"(_\w+?_document|\.(attributes|parquet|jsonl?|ndjson|arrow|feather|[ct]sv|txt|tar|gz|gzip|zstd?|bin|ds|npy))+$",
+    r"(_\w+?_document|\.(attributes|parquet|jsonl?|ndjson|arrow|feather|[ct]sv|txt|tar|bin|m?ds|npy"
+    r"|gz|gzip|zstd?|bz2|br|snappy))+$",
     re.IGNORECASE,
 )
 _NOT_ATTRIBUTES = re.compile(r"_.*|manifest\.json|reading\.json|dataset_infos?\.json|state\.json")

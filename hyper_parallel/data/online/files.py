@@ -31,6 +31,7 @@ from hyper_parallel.data.online.csv_reader import CsvReader
 from hyper_parallel.data.online.event_log import EVENTS, ChatJsonReader
 from hyper_parallel.data.online.json_reader import JsonReader, parse_json
 from hyper_parallel.data.online.listing import FileFormat, file_format, find_files
+from hyper_parallel.data.online.mds_reader import MdsReader
 from hyper_parallel.data.online.tar_reader import TarReader
 from hyper_parallel.data.online.text_reader import CHUNK_BYTES, DocumentReader, TextReader, decompress, document_text
 from hyper_parallel.data.storage import Storage
@@ -113,7 +114,7 @@ class RecordFiles:
         vars(self).update(state)
         self._reader = lru_cache(_KEPT_READERS)(self._make_reader)
 
-    def _make_reader(self, file: int) -> "TextReader | ParquetReader | ArrowReader | TarReader":
+    def _make_reader(self, file: int) -> "TextReader | ParquetReader | ArrowReader | TarReader | MdsReader":
         form = self.formats[file]
         arguments = (self.files[file], form, self.storage, self.options)
         if form.name in ("parquet", "arrow"):
@@ -122,8 +123,8 @@ class RecordFiles:
             return ParquetReader(*arguments) if form.name == "parquet" else ArrowReader(*arguments)
         if self.options.document != "line":
             return DocumentReader(*arguments)
-        if form.name == "tar":
-            return TarReader(*arguments)
+        if form.name in ("tar", "mds"):
+            return TarReader(*arguments) if form.name == "tar" else MdsReader(*arguments)
         json_reader = ChatJsonReader if self.options.reads_logs else JsonReader
         return {"json": json_reader, "csv": CsvReader, "text": TextReader}[form.name](*arguments)
 
@@ -178,11 +179,11 @@ class RecordFiles:
         )
 
     def estimate_rows(self) -> float | None:
-        """The rows in all files, judged by the footers of the first few. None unless all of them are Parquet."""
-        if any(form.name != "parquet" for form in self.formats):
+        """The rows in all files, judged by the counts in the first few. None unless all are Parquet or MDS."""
+        if any(form.name not in ("parquet", "mds") for form in self.formats):
             return None
         probed = self.files[:_PROBED_FOOTERS]
-        rows = sum(cast("ParquetReader", self._reader(file)).count_rows() for file in range(len(probed)))
+        rows = sum(cast("ParquetReader | MdsReader", self._reader(file)).count_rows() for file in range(len(probed)))
         return rows * sum(file.size for file in self.files) / sum(file.size for file in probed)
 
     def read_block(self, block: FileBlock, offset: int = 0) -> Iterator[tuple[RawRecord, int]]:

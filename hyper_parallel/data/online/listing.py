@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from hyper_parallel.data.constants import ONLINE_FILE_FORMATS
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.logger import tell_once, warn_once
+from hyper_parallel.data.mds.folder import find_shards
+from hyper_parallel.data.mds.shard import SHARD_ENDING
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.paths import (
     FileInfo,
@@ -20,7 +22,7 @@ from hyper_parallel.data.storage.paths import (
 )
 
 FILE_FORMATS = ONLINE_FILE_FORMATS | {".ndjson": "json", ".tsv": "csv", ".txt": "text", ".feather": "arrow"}
-FILE_FORMATS |= {".tar": "tar", ".traj": "json"}
+FILE_FORMATS |= {".tar": "tar", ".traj": "json", ".mds": "mds"}
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
 # The endings of prose and source code. In a folder, only these are read as paragraphs or whole files.
@@ -62,13 +64,14 @@ class FileFormat(NamedTuple):
 
 def file_format(path: str, document: str = "line") -> FileFormat | None:
     """The format by the file's ending, in any case, or None. Unless `document` is `line`, every file is text."""
-    stem, ending = splitext(basename(path).lower())
+    # An MDS shard has codecs of its own, which its reader undoes.
+    stem, ending = splitext(SHARD_ENDING.sub(".mds", basename(path).lower()))
     compression = COMPRESSIONS.get(ending)
     if compression:
         ending = splitext(stem)[1]
     name = FILE_FORMATS.get(ending) if document == "line" else "text"
     # Tables compress their own parts, and cannot be read without seeking.
-    if name is None or (compression and name in ("parquet", "arrow", "tar")):
+    if name is None or (compression and name in ("parquet", "arrow", "tar", "mds")):
         return None
     return FileFormat(name, ending, compression)
 
@@ -77,8 +80,8 @@ def find_files(path: Any, storage: Storage, on_fault: OnFault = stop_at, documen
     """The data files of a file, glob or folder, sorted; or of a list of these, in the list's order.
 
     In a folder or a glob, notes, media, leftovers and unknown endings are passed over, and the log says so. Data that
-    cannot be read, such as .bz2, is an error. Of a folder saved by `datasets`, only the shards are read. A file that is
-    found through a link too is read once, under its own name. Files of another split are left out.
+    cannot be read, such as .bz2, is an error. Of a folder saved by `datasets` or as MDS, only the shards are read. A
+    file that is found through a link too is read once, under its own name. Files of another split are left out.
     """
     listing = PathListing[FileInfo](
         lambda file: [file.path],
@@ -88,7 +91,7 @@ def find_files(path: Any, storage: Storage, on_fault: OnFault = stop_at, documen
     )
     if document != "line":
         return listing.gather(path, lambda entry: _find_documents(entry, storage, document), on_fault)
-    return listing.gather(path, lambda entry: _find(entry, storage), on_fault)
+    return listing.gather(path, lambda entry: _find(entry, storage, on_fault), on_fault)
 
 
 def _find_documents(path: str, storage: Storage, document: str) -> list[FileInfo]:
@@ -132,8 +135,11 @@ def _matches(path: str, storage: Storage) -> list[FileInfo]:
     return found
 
 
-def _find(path: str, storage: Storage) -> list[FileInfo]:
-    found, root = _matches(path, storage), full_name(path)
+def _find(path: str, storage: Storage, on_fault: OnFault) -> list[FileInfo]:
+    mds, found = find_shards(path, _matches(path, storage), storage, on_fault)
+    root = full_name(path)
+    if mds is not None and not any(file_format(file.path) or _UNREADABLE_DATA.fullmatch(file.path) for file in found):
+        return mds
     if found[0].path == root:
         if file_format(root) is None:
             raise ConfigError(f"data.path={path} is not in a format that can be read. {_KNOWN}")
@@ -145,7 +151,7 @@ def _find(path: str, storage: Storage) -> list[FileInfo]:
     # img2dataset and WebDataset describe their shards in files beside them.
     shards = {file.path[:-4] for file in found if file.path.lower().endswith(".tar")}
     leftovers |= {file for file in found if shards and _describes_shards(file.path, shards)}
-    files, unknown = [], []
+    files, unknown = list(mds or ()), []
     doubtful = [file.path for file in sorted(leftovers) if file_format(file.path)]
     for file in _without_saved_extras([file for file in found if file not in leftovers], path, storage):
         name = basename(file.path)
@@ -171,7 +177,7 @@ def _find(path: str, storage: Storage) -> list[FileInfo]:
         raise DataError(f"data.path={path} holds no data file{f', only {unknown[:5]}' if unknown else ''}. {_KNOWN}")
     if unknown:
         warn_once(f"data.path={path}: passed over {len(unknown)} files of no known format, such as {unknown[:5]}.")
-    if others := len(found) - len(files) - len(unknown) - len(doubtful):
+    if others := len(found) + len(mds or ()) - len(files) - len(unknown) - len(doubtful):
         tell_once(f"data.path={path}: passed over {others} files that hold no records, such as notes and media.")
     _warn_of_mixtures(files, path)
     return files

@@ -10,6 +10,7 @@ run: .venv/.core
 
 test: SELECTION := -m "not exhaustive"
 test-all: SELECTION := --hypothesis-profile thorough
+test-all: .venv/.drills
 # The tests start many processes, which would each compile the source where Python is told to keep no bytecode.
 test test-all: .venv/.dev
 	$(BIN)/python -m compileall -q hyper_parallel
@@ -36,7 +37,8 @@ docs: .venv/.dev
 	$(BIN)/python -m mkdocs build --strict
 
 bench: .venv/.bench
-	for name in loader cold tokens resume planning packing balance prepare chat stream blend recipes gpt storage omni context_parallel model_step rollouts preference scale; do \
+	for name in loader cold tokens resume planning packing balance prepare chat stream blend recipes gpt storage omni context_parallel model_step rollouts preference repack \
+			selection chosen set_weights scale; do \
 		echo "== $$name"; $(BIN)/python benchmarks/$$name.py $(ARGS) || exit 1; \
 	done
 
@@ -64,6 +66,10 @@ $(BIN)/pip:
 	$(PIP) --editable '.[dev]'
 	$(PIP) --no-deps torchtitan
 	touch $@ .venv/.core
+
+.venv/.drills: .venv/.dev
+	$(PIP) --no-build-isolation --editable '.[dev,drills]'
+	touch $@
 
 .venv/.bench: .venv/.dev
 	$(PIP) --editable '.[dev,bench]'

@@ -56,6 +56,7 @@ nav:
       - prepare.md
   - Runs:
       - recipes.md
+      - selection.md
       - packing.md
       - training.md
       - resume.md

@@ -122,7 +122,7 @@ def _read_card(url: str, storage: Storage) -> dict[str, Mapping[str, Any]]:
 def _choose_config(name: re.Match[str], card: Mapping[str, Mapping[str, Any]]) -> Mapping[str, Any]:
     card = card or {"default": {}}
     defaults = [own for own, each in card.items() if len(card) == 1 or own == "default" or each.get("default")]
-    wanted = name["config"] or (defaults[0] if len(defaults) == 1 else None)
+    wanted = name["config"] or (defaults[0] if len(defaults) == 1 else "")
     if wanted not in card:
         fault = f"has no config {wanted}.{suggest(wanted, card)}" if wanted else "has no default config."
         raise ConfigError(
@@ -139,7 +139,7 @@ def _choose_config(name: re.Match[str], card: Mapping[str, Mapping[str, Any]]) -
 
 def _patterns(data_files: Any) -> dict[str, list[str]]:
     """The globs of each split, from any of the forms that a card's `data_files` may have."""
-    entries = [data_files] if isinstance(data_files, str) else data_files
+    entries: Any = [data_files] if isinstance(data_files, str) else data_files
     by_split = {"train": entries} if isinstance(entries[0], str) else {each["split"]: each["path"] for each in entries}
     return {str(own): [path] if isinstance(path, str) else path for own, path in by_split.items()}
 

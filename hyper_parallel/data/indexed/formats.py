@@ -14,7 +14,7 @@ from hyper_parallel.data.constants import INDEX_DTYPE_CODES, INDEX_HEADER, INDEX
 from hyper_parallel.data.errors import DataError, NewerFormatError, from_stored
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.memory_map import map_watched
+from hyper_parallel.data.storage.memory_map import map_files
 
 # The header, the version, the dtype's code, the sequence count and the document-index count.
 INDEX_PREAMBLE = struct.Struct("<9sQBQQ")
@@ -57,7 +57,7 @@ class IndexFile:
         self.path = path = os.fspath(path)
         if content is None:
             size = os.path.getsize(path)
-            content = map_watched([(path, size)])[0][:size]
+            content = map_files([(path, size)])[0][:size]
         if not INDEX_HEADER.startswith(content[: len(INDEX_HEADER)].tobytes()):
             raise DataError(f"{path} is not a Megatron index: it does not begin with MMIDIDX. task=prepare writes one.")
         if len(content) < INDEX_PREAMBLE.size:
@@ -96,13 +96,13 @@ class IndexFile:
     def needs_mask(self) -> bool:
         return self.modes is not None and self.modes[0] == self.modes[-1] == MASKED_MODE
 
-    def check_bin(self, path: str, size: int) -> None:
+    def check_bin(self, path: str, size: int, has_gaps: bool = False) -> None:
         if size < self.bin_size:
             raise DataError(
                 f"{path} is truncated, or belongs to another index: it has {size:,} bytes, "
                 f"and {self.path} needs {self.bin_size:,}. {MEND}"
             )
-        if size > self.bin_size:
+        if size > self.bin_size and not has_gaps:
             raise DataError(
                 f"{path} does not match {self.path}: it has {size:,} bytes, "
                 f"and the index covers {self.bin_size:,}. {MEND}"

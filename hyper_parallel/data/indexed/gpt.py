@@ -153,8 +153,8 @@ class GPTDataset(MeasuredDataset):
             reader.close()
 
 
-# Each corpus takes up to ten mappings, of the 65,530 that Linux allows a process by default.
-MAX_CORPORA = 4096
+# Megatron numbers corpora with an int16.
+MAX_CORPORA = 32_766
 _LARGEST_ID = (1 << 63) - 1
 
 

@@ -11,14 +11,15 @@ from hyper_parallel.data.cache import cached_folder
 from hyper_parallel.data.dataset import Origin
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.indexed.read_ahead import Column, DiskWatch, ReadAhead
+from hyper_parallel.data.indexed.mapped_pairs import copy_spans
+from hyper_parallel.data.indexed.read_ahead import Column, ColumnReader, DiskWatch
 from hyper_parallel.data.indexed.reader import IndexedDataset
 from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.kernel import kernel
-from hyper_parallel.data.metadata import expand_ranges
 from hyper_parallel.data.splits import ByPosition, SplitWeights, split_range
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.memory_map import map_watched
+from hyper_parallel.data.storage.file_set import FileSet
+from hyper_parallel.data.storage.memory_map import map_array
 
 TABLES_VERSION = 1
 # Megatron numbers sequences with an int32. The other limit stops a mistyped num_samples before it fills the memory.
@@ -128,7 +129,7 @@ def _shuffle(values: np.ndarray, cut: int | None, random: np.random.RandomState)
 
 
 class StoredTables:
-    """The tables that `build` gives, made once per cache and mapped read-only, holding no file descriptor.
+    """The tables that `build` gives, made once per cache, and read as a `FileSet` is, holding no file descriptor.
 
     Keys come from the data's fingerprint, so a corpus that moves keeps its tables.
     """
@@ -139,32 +140,49 @@ class StoredTables:
                 np.save(folder / f"{name}.npy", table)
 
         self._folder = cached_folder(cache_dir, "gpt", f"v{TABLES_VERSION}-{key}", save)
-        self._mapped: dict[str, np.ndarray] = {}
-        self._ahead: dict[str, ReadAhead] = {}
+        self._open: dict[str, tuple[ColumnReader, np.dtype, tuple[int, ...]]] = {}
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._mapped:
-            path = self._folder / f"{name}.npy"
-            try:
-                header = np.lib.format.open_memmap(path, "r")
-            except (OSError, ValueError, EOFError):
-                raise self.stale(f"{path.name} is missing or damaged") from None
-            memory = map_watched([(str(path), header.offset + header.nbytes)])[0]
-            self._ahead[name] = ReadAhead(memory, [Column(header.offset, 8 * header.strides[0])])
-            self._mapped[name] = memory[header.offset :][: header.nbytes].view(header.dtype).reshape(header.shape)
-        return self._mapped[name]
+        """A whole table, which stays mapped only while it is used."""
+        try:
+            return map_array(self._folder / f"{name}.npy")
+        except (OSError, ValueError, EOFError):
+            raise self.stale(f"{name}.npy is missing or damaged") from None
+
+    def _reader(self, name: str) -> tuple[ColumnReader, np.dtype, tuple[int, ...]]:
+        if name not in self._open:
+            table, storage = self[name], Storage()
+            file = storage.info(self._folder / f"{name}.npy")
+            rows = Column(file.size - table.nbytes, 8 * table.strides[0])
+            self._open[name] = ColumnReader(FileSet([file], storage), [rows], 1), table.dtype, table.shape
+        return self._open[name]
 
     def take(self, name: str, firsts: np.ndarray, counts: np.ndarray) -> Generator[None, None, np.ndarray]:
         """Return ranges of a table's rows, concatenated, as int64. It yields once, after starting the read-ahead."""
-        table = self[name]
-        if firsts.min() < 0 or counts.min() < 1 or (firsts + counts).max() > len(table):
+        reader, _, shape = self._reader(name)
+        if firsts.min() < 0 or counts.min() < 1 or (firsts + counts).max() > shape[0]:
             raise self.stale(f"they point outside {name}.npy")
-        self._ahead[name].request(np.zeros(len(firsts), np.int64), firsts, counts)
+        reader.request(np.zeros(len(firsts), np.int64), firsts, counts)
         yield
-        return table[expand_ranges(firsts, counts)].astype(np.int64)
+        return self._rows(name, firsts, counts)
+
+    def look_up(self, name: str, indices: np.ndarray) -> np.ndarray:
+        """Single rows, as int64."""
+        if indices.view(np.uint64).max() >= self._reader(name)[2][0]:
+            raise self.stale(f"they point outside {name}.npy")
+        return self._rows(name, indices, np.ones_like(indices))
+
+    def _rows(self, name: str, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        reader, dtype, shape = self._reader(name)
+        memory, at = reader.read(np.zeros(len(firsts), np.int64), firsts, counts, ahead=False)
+        ends = counts.cumsum()
+        rows = np.empty((ends[-1], *shape[1:]), dtype)
+        width = rows.strides[0]
+        copy_spans(memory, at[:, 0] + firsts * width, counts * width, (ends - counts) * width, rows.view("u1").ravel())
+        return rows.astype(np.int64)
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_mapped": {}, "_ahead": {}}
+        return self.__dict__ | {"_open": {}}
 
     def stale(self, fault: str) -> DataError:
         return DataError(f"The tables in {self._folder} are unusable: {fault}. Delete that folder to build them again.")
@@ -199,23 +217,31 @@ class GPTCorpus:
             raise ConfigError(f"{self.name} has over {MAX_SEQUENCES:,} sequences. List its parts in data.path.")
         self.ranged = any(storage.is_ranged(pair.bin) for pair in self.sequences.pairs)
 
-        files = self.sequences.index_files
-        owned = split_range(split, split_name, sum(len(index.lengths) for index in files))
-        self._parts: list[tuple[int, slice]] = []
-        self.tokens = first = 0
-        for number, index in enumerate(files):
-            low, high = max(owned.start - first, 0), min(owned.stop - first, len(index.lengths))
-            if low < high:
-                self._parts.append((number, slice(low, high)))
-                # Sequences lie end to end, so two offsets count the tokens without a pass over the index.
-                between = (int(index.pointers[high - 1]) - int(index.pointers[low])) // index.dtype.itemsize
-                self.tokens += between + int(index.lengths[high - 1])
-            first += len(index.lengths)
+        table = self.sequences.table
+        owned, firsts = split_range(split, split_name, table.count), np.cumsum(table.sizes) - table.sizes
+        lows, highs = ((edge - firsts).clip(0, table.sizes).tolist() for edge in (owned.start, owned.stop))
+        self._parts = [
+            (number, slice(*own)) for number, own in enumerate(zip(lows, highs, strict=True)) if own[0] < own[1]
+        ]
+        self.tokens = sum(self._count_tokens(*part) for part in self._parts)
         self.fingerprint = fingerprint(self.sequences.fingerprint(), self.tokens)
 
+    def _count_tokens(self, number: int, part: slice) -> int:
+        table = self.sequences.table
+        if part.stop - part.start == table.sizes[number]:
+            return int(table.headers["tokens"][number])
+        index, last = table.index_file(number), part.stop - 1
+        if table.pairs[number].has_gaps:
+            return int(index.lengths[part].sum(dtype=np.int64))
+        # Sequences lie end to end, so two offsets count the tokens without a pass over the index.
+        between = (int(index.pointers[last]) - int(index.pointers[part.start])) // index.dtype.itemsize
+        return between + int(index.lengths[last])
+
     def lengths(self) -> np.ndarray:
-        parts = [self.sequences.index_files[number].lengths[part] for number, part in self._parts]
-        lengths = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        lengths, first = np.empty(len(self.sequences), np.int32), 0
+        for number, part in self._parts:
+            own = self.sequences.table.index_file(number).lengths[part]
+            lengths[first : (first := first + len(own))] = own
         if lengths.min() < 0 or lengths.sum(dtype=np.int64) != self.tokens:
             self.sequences.check()
             raise ConfigError(f"The lengths and offsets in the index of {self.name} disagree. Copy it again.")
@@ -258,7 +284,7 @@ class CorpusWindows:
 
         It is a generator that yields before each wait for the disk, so that `_run_interleaved` can overlap the waits.
         """
-        windows = self.tables["shuffle"][indices].astype(np.int64)
+        windows = self.tables.look_up("shuffle", indices)
         edges = yield from self.tables.take("starts", windows, np.full(len(windows), 2))
         first, offset, last, last_offset = edges.reshape(-1, 4).T.copy()
         counts = last - first + 1
@@ -309,7 +335,7 @@ class BlendedWindows:
         return self._size
 
     def read(self, indices: np.ndarray) -> np.ndarray:
-        sources, samples = self.tables["sources"][indices], self.tables["samples"][indices]
+        sources, samples = self.tables.look_up("sources", indices), self.tables.look_up("samples", indices)
         present = np.unique(sources).tolist()
         parts, is_cold = [self.parts[source] for source in present], self._disk.was_used()
         found = _run_interleaved([self.parts[source].find(samples[sources == source], is_cold) for source in present])
@@ -324,7 +350,8 @@ class BlendedWindows:
         return windows
 
     def documents(self, index: int) -> list[tuple[Origin, int, int]]:
-        return self.parts[self.tables["sources"][index]].documents(int(self.tables["samples"][index]))
+        source, sample = (int(self.tables.look_up(name, np.array([index]))[0]) for name in ("sources", "samples"))
+        return self.parts[source].documents(sample)
 
 
 def _run_interleaved(searches: Sequence[Generator[None, None, SequenceSpans]]) -> list[SequenceSpans]:

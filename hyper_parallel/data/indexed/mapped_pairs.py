@@ -1,36 +1,24 @@
-"""Memory-mapped .bin/.idx pairs: finds where documents or sequences lie, and copies their tokens."""
+"""Open .bin/.idx pairs: finds where documents or sequences lie, and copies their tokens.
 
-from collections.abc import Sequence
-from functools import partial
+The kernels take `memory` and `at` as `ColumnReader.read` gives them.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 
+from hyper_parallel.data.constants import INDEX_DTYPE_CODES
 from hyper_parallel.data.errors import DataError
-from hyper_parallel.data.indexed.formats import (
-    INDEX_PREAMBLE,
-    MEND,
-    NO_MASK,
-    IndexFile,
-    count_bits,
-    mask_layout,
-)
-from hyper_parallel.data.indexed.pairs import Pair
-from hyper_parallel.data.indexed.read_ahead import Column, ReadAhead, TrackingReadAhead
+from hyper_parallel.data.indexed.formats import INDEX_PREAMBLE, MEND, NO_MASK, count_bits
+from hyper_parallel.data.indexed.pair_table import ABSENT, PairTable
+from hyper_parallel.data.indexed.read_ahead import Column, ColumnReader, ReadAhead, TrackingReadAhead
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.memory_map import map_watched, page_by_page
+from hyper_parallel.data.storage.file_set import FileSet
 
-ABSENT = -1
-# A name that ends in _at is a byte of `memory`, or ABSENT. `shift` is log2 of a token's bytes.
+# `shift` is log2 of a token's bytes.
 LAYOUT = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            *("lengths_at", "pointers_at", "documents_at", "bin_at", "bits_at", "counts_at"),
-            *("sequences", "documents", "bin_size", "shift"),
-        )
-    ]
+    [(name, np.int64) for name in ("sequences", "documents", "bin_size", "shift", "has_mask", "has_gaps")]
 )
 
 
@@ -67,35 +55,35 @@ def find_files(firsts: np.ndarray, items: np.ndarray, files: np.ndarray) -> None
 @kernel
 def find_sequences(
     memory: np.ndarray,
+    at: np.ndarray,
     layout: np.ndarray,
     files: np.ndarray,
     documents: np.ndarray,
     lows: np.ndarray,
     highs: np.ndarray,
-) -> int:
-    """Fill in each document's range of sequences. Returns the first that is out of order with its neighbours, or -1."""
+) -> tuple[int, np.ndarray]:
+    """Fill in each document's range of sequences.
+
+    Returns the first that is out of order with its neighbours, or -1; and those that are empty or follow one that is.
+    """
+    suspects, count = np.empty_like(files), 0
     for i in range(len(files)):
-        pair, document = layout[np.uint64(files[i])], documents[i]
-        at = pair.documents_at
-        low, high = _int64(memory, at + 8 * document), _int64(memory, at + 8 * document + 8)
-        before = _int64(memory, at + 8 * max(document - 1, 0))
-        after = _int64(memory, at + 8 * min(document + 2, pair.documents))
+        pair, document, first = layout[np.uint64(files[i])], documents[i], at[i, 0]
+        low, high = _int64(memory, first + 8 * document), _int64(memory, first + 8 * document + 8)
+        before = _int64(memory, first + 8 * max(document - 1, 0))
+        after = _int64(memory, first + 8 * min(document + 2, pair.documents))
         if not 0 <= before <= low <= high <= after <= pair.sequences:
-            return i
-        if low in (high, before):
-            # A zeroed stretch looks like empty documents and then a long one, so look further back.
-            step = 2
-            while step <= document:
-                if _int64(memory, at + 8 * (document - step)) > low:
-                    return i
-                step *= 2
+            return i, suspects[:0]
+        if low in (high, before) and document > 1:
+            suspects[count], count = i, count + 1
         lows[i], highs[i] = low, high
-    return -1
+    return -1, suspects[:count]
 
 
 @kernel
 def find_tokens(
     memory: np.ndarray,
+    at: np.ndarray,
     layout: np.ndarray,
     files: np.ndarray,
     lows: np.ndarray,
@@ -104,37 +92,41 @@ def find_tokens(
     lengths: np.ndarray,
     targets: np.ndarray,
 ) -> int:
-    """Fill in each range of sequences' first token in its .bin, its length, and its stored target count.
+    """Fill in each range of sequences' first byte in its .bin, its length, and its stored target count.
 
     Returns the first range whose sequences do not lie end to end inside the .bin, or -1.
     """
     for i in range(len(files)):
         pair, low, high = layout[np.uint64(files[i])], lows[i], highs[i]
-        start = end = _int64(memory, pair.pointers_at + 8 * low) if low < high else np.int64(0)
-        if not 0 <= start <= pair.bin_size or start & ((1 << pair.shift) - 1):
+        lengths_at, pointers_at = at[i, 0], at[i, 1]
+        start = end = _int64(memory, pointers_at + 8 * low) if low < high else np.int64(0)
+        if not 0 <= start <= pair.bin_size or (
+            high > low + 1 if pair.has_gaps else start & ((1 << pair.shift) - 1) > 0
+        ):
             return i
         for sequence in range(low, high):
-            length = _int32(memory, pair.lengths_at + 4 * sequence)
+            length = _int32(memory, lengths_at + 4 * sequence)
             end += np.int64(length) << pair.shift
             last = sequence + 1 == pair.sequences
-            following = pair.bin_size if last else _int64(memory, pair.pointers_at + 8 * sequence + 8)
-            if length < 0 or end != following or end > pair.bin_size:
+            following = pair.bin_size if last else _int64(memory, pointers_at + 8 * sequence + 8)
+            if length < 0 or (end != following and not (pair.has_gaps and end < following)) or end > pair.bin_size:
                 return i
-        positions[i], lengths[i], targets[i] = start >> pair.shift, (end - start) >> pair.shift, NO_MASK
-        if pair.counts_at != ABSENT and high == low + 1:
-            targets[i] = _int32(memory, pair.counts_at + 4 * low)
+        positions[i], lengths[i], targets[i] = start, (end - start) >> pair.shift, NO_MASK
+        if pair.has_mask and high == low + 1:
+            targets[i] = _int32(memory, at[i, 2] + 4 * low)
             if not NO_MASK <= targets[i] < max(lengths[i], 1):
                 return i
     return -1
 
 
 @kernel
-def find_lengths(memory: np.ndarray, layout: np.ndarray, files: np.ndarray, sequences: np.ndarray) -> np.ndarray:
-    """The stored length of each sequence, unchecked."""
-    lengths = np.empty_like(sequences)
-    for i in range(len(files)):
-        lengths[i] = _int32(memory, layout[np.uint64(files[i])].lengths_at + 4 * sequences[i])
-    return lengths
+def find_entries(memory: np.ndarray, at: np.ndarray, numbers: np.ndarray, width: int) -> np.ndarray:
+    """The integers of `width` bytes at these places of the first column, unchecked."""
+    entries = np.empty_like(numbers)
+    for i in range(len(numbers)):
+        first = at[i, 0] + width * numbers[i]
+        entries[i] = _int32(memory, first) if width == 4 else _int64(memory, first)
+    return entries
 
 
 @kernel
@@ -161,7 +153,7 @@ _LARGE_INDEX = 1 << 24
 
 
 class ItemLocations(NamedTuple):
-    """For each item: its pair, its number in that pair, its first token in the .bin, its length, and its targets.
+    """For each item: its pair, its number in that pair, its first byte in the .bin, its length, and its targets.
 
     `targets` is `NO_MASK` for an item without a loss mask.
     """
@@ -176,73 +168,49 @@ class ItemLocations(NamedTuple):
 class MappedPairs:
     """Open pairs, whose items (documents or sequences) are numbered consecutively across all pairs.
 
-    Opening checks only what takes constant time per pair. Index entries are checked when they are read.
+    Index entries are checked when they are read.
     """
 
-    def __init__(self, pairs: Sequence[Pair], unit: str, storage: Storage) -> None:
-        self._pairs, self._unit, self._storage = pairs, unit, storage
-        ranged = [storage.is_ranged(pair.bin) for pair in pairs]
-        files = [file for pair in pairs for file in (pair.idx, pair.mask) if file]
-        files += [pair.bin for pair, remote in zip(pairs, ranged, strict=True) if not remote]
-        self._memory, starts, self._watch = map_watched([(storage.local_path(file), file.size) for file in files])
-        at = {file.path: start for file, start in zip(files, starts, strict=True)}
-        with page_by_page(self._memory):
-            self.index_files = [IndexFile(p.idx.path, self._memory[at[p.idx.path] :][: p.idx.size]) for p in pairs]
-            rows = [self._lay_out(pair, index, at) for pair, index in zip(pairs, self.index_files, strict=True)]
-            self.token_count = sum(index.token_count for index in self.index_files)
-        self._layout = layout = np.array(rows, LAYOUT)
-        self.sizes = counts = self._layout[f"{unit}s"]
-        self.count = int(counts.sum())
-        self._firsts = np.cumsum(counts) - counts
-        self.masked = any(pair.mask for pair in pairs)
+    def __init__(self, table: PairTable, storage: Storage) -> None:
+        self._pairs, self._unit, self._storage, self.masked = table.pairs, table.unit, storage, table.masked
+        pairs, headers = table.pairs, table.headers
+        self._firsts = np.cumsum(table.sizes) - table.sizes
+        self._is_ranged = ranged = np.array([pair.bin.path[0] != "/" and storage.is_ranged(pair.bin) for pair in pairs])
 
         # Pairs of one kind, the same dtype and both local or both remote, are read by one kernel call.
-        kinds = [(index.dtype, remote) for index, remote in zip(self.index_files, ranged, strict=True)]
-        self._kinds = list(dict.fromkeys(kinds))
-        self._kind_of_file = np.array([self._kinds.index(kind) for kind in kinds])
-        self._first_token = self._layout["bin_at"] >> self._layout["shift"]
+        kinds, self._kind_of_file = np.unique(2 * headers["dtype"] + ranged, return_inverse=True)
+        self._kinds = [(np.dtype(INDEX_DTYPE_CODES[kind // 2]), kind % 2 == 1) for kind in kinds.tolist()]
         self._dtype = np.result_type(*(dtype for dtype, _ in self._kinds))
+        self._shifts = np.array([dtype.itemsize.bit_length() - 1 for dtype, _ in self._kinds])[self._kind_of_file]
+
+        self._layout = layout = np.empty(len(pairs), LAYOUT)
+        sequences, has_mask = headers["sequences"], headers["bits_at"] != ABSENT
+        layout["sequences"], layout["documents"], layout["shift"] = sequences, headers["documents"], self._shifts
+        layout["bin_size"], layout["has_gaps"] = [pair.bin.size for pair in pairs], [pair.has_gaps for pair in pairs]
+        layout["has_mask"] = has_mask
+
+        # The index comes first to the process's mappings: every rank reads all of it, and only its own tokens.
+        self._index = FileSet([pair.idx for pair in pairs] + [pair.mask for pair in pairs if pair.mask], storage)
+        self._bins = FileSet([pairs[number].bin for number in np.flatnonzero(~ranged).tolist()], storage)
+        lengths_at = self._index.starts[: len(pairs)] + INDEX_PREAMBLE.size
+        bin_at, mask_at = np.full(len(pairs), ABSENT), np.zeros(len(pairs), np.int64)
+        bin_at[~ranged], mask_at[has_mask] = self._bins.starts, self._index.starts[len(pairs) :]
+
+        is_large = table.count > _LARGE_INDEX
+        is_plain = not self.masked and (self._unit == "sequence" or (sequences == headers["documents"]).all())
+        # Where items are one sequence each, planning can read the lengths alone: a fifth of the bytes, in one place.
+        self.plans_by_lengths = is_plain and (is_large or self._index.memory is None)
+
+        def of_index(*columns: Column) -> ColumnReader:
+            return ColumnReader(self._index, columns, len(pairs), TrackingReadAhead if is_large else ReadAhead)
 
         # An entry is checked against its neighbours, so they are read with it.
-        sequences = [Column(layout["lengths_at"], 32), Column(layout["pointers_at"], 64, after=8)]
-        index_end = max(at[file.path] + file.size for pair in pairs for file in (pair.idx, pair.mask) if file)
-        of_index = partial(TrackingReadAhead, size=index_end) if self.count > _LARGE_INDEX else ReadAhead
-        self._lengths_ahead = of_index(self._memory, sequences[:1], len(pairs))
-        is_plain = not self.masked and (unit == "sequence" or (layout["sequences"] == layout["documents"]).all())
-        # In a large index whose items are one sequence each, planning reads the lengths alone: a fifth of the bytes.
-        self.plans_by_lengths = is_plain and self.count > _LARGE_INDEX
-        self._documents_ahead, self._sequences_ahead, self._tokens_ahead, self._bits_ahead = (
-            kind(self._memory, columns, len(pairs))
-            for kind, columns in (
-                (of_index, [Column(layout["documents_at"], 64, before=8, after=16)]),
-                (of_index, sequences + [Column(layout["counts_at"], 32)] * self.masked),
-                (ReadAhead, [Column(layout["bin_at"], 8 << layout["shift"])]),
-                (ReadAhead, [Column(layout["bits_at"], 1)]),
-            )
-        )
-
-    def _lay_out(self, pair: Pair, index: IndexFile, at: dict[str, int]) -> tuple[int, ...]:
-        index.check_bin(pair.bin.path, pair.bin.size)
-        if self._unit == "document":
-            index.check_document_ends()
-        sequences, documents = len(index.lengths), len(index.document_starts) - 1
-        if pair.shard and (pair.shard.documents, pair.shard.tokens) != (documents, index.token_count):
-            raise DataError(f"{pair.idx.path} does not match the manifest of its folder. {MEND}")
-        if index.needs_mask and not pair.mask:
-            raise DataError(
-                f"{pair.prefix}.mask is missing, so the prompts in {pair.bin.path} would be trained on. Copy it too."
-            )
-        bits_at = counts_at = ABSENT
-        if pair.mask:
-            start = at[pair.mask.path]
-            content = self._memory[start : start + pair.mask.size]
-            bits_at, counts_at = (start + offset for offset in mask_layout(pair.mask.path, content, index))
-        lengths_at = at[pair.idx.path] + INDEX_PREAMBLE.size
-        return (
-            *(lengths_at, lengths_at + 4 * sequences, lengths_at + 12 * sequences),
-            *(at.get(pair.bin.path, ABSENT), bits_at, counts_at),
-            *(sequences, documents, pair.bin.size, index.dtype.itemsize.bit_length() - 1),
-        )
+        lengths, pointers = Column(lengths_at, 32), Column(lengths_at + 4 * sequences, 64, after=8)
+        self._lengths = of_index(lengths)
+        self._documents = of_index(Column(lengths_at + 12 * sequences, 64, before=8, after=16))
+        self._sequences = of_index(lengths, pointers, *[Column(mask_at + headers["counts_at"], 32)] * self.masked)
+        self._bits = ColumnReader(self._index, [Column(mask_at + headers["bits_at"], 1)], len(pairs))
+        self._bytes = ColumnReader(self._bins, [Column(bin_at, 8)], len(pairs))
 
     def number(self, items: np.ndarray) -> np.ndarray:
         """Return each item's pair, and overwrite `items`, which must be in range, with their numbers in those pairs."""
@@ -253,16 +221,15 @@ class MappedPairs:
 
     def look_ahead(self, items: np.ndarray) -> None:
         """Start reading the first index entries that `locate` will need. This overwrites `items`."""
-        ahead = self._documents_ahead if self._unit == "document" else self._sequences_ahead
-        ahead = self._lengths_ahead if self.plans_by_lengths else ahead
+        ahead = self._documents if self._unit == "document" else self._sequences
+        ahead = self._lengths if self.plans_by_lengths else ahead
         ahead.request(self.number(items), items, np.ones(len(items), np.int64))
 
     def lengths(self, items: np.ndarray) -> np.ndarray:
         """Where it `plans_by_lengths`, the items' lengths. `locate` checks them against the other entries later."""
-        self._watch.check()
+        self._index.check()
         files = self.number(numbers := items.copy())
-        self._lengths_ahead.request(files, numbers, np.ones(len(items), np.int64))
-        lengths = find_lengths(self._memory, self._layout, files, numbers)
+        lengths = find_entries(*self._lengths.read(files, numbers, np.ones(len(items), np.int64)), numbers, 4)
         # An item that looks empty is never read, so it is checked now.
         if (is_empty := lengths <= 0).any():
             lengths[is_empty] = self.locate(items[is_empty]).lengths
@@ -278,12 +245,15 @@ class MappedPairs:
     def locate(self, items: np.ndarray) -> ItemLocations:
         """Find the items and check their index entries. This overwrites `items`, as `number` does."""
         if len(items) > 1:  # for one item it would cost more than the read
-            self._watch.check()
+            self._index.check()
+            self._bins.check()
         files = self.number(items)
         lows, highs, *found = (np.empty(len(items), np.int64) for _ in range(5))
         if self._unit == "document":
-            self._documents_ahead.request(files, items, np.ones(len(items), np.int64))
-            damaged = find_sequences(self._memory, self._layout, files, items, lows, highs)
+            entries = self._documents.read(files, items, np.ones(len(items), np.int64))
+            damaged, suspects = find_sequences(*entries, self._layout, files, items, lows, highs)
+            if len(suspects):
+                damaged = self._find_zeroed(suspects, files, items, lows)
         else:
             damaged, lows[:], highs[:] = -1, items, items + 1
         if damaged < 0 and self.plans_by_lengths and (is_other := (lows != items) | (highs != items + 1)).any():
@@ -292,8 +262,8 @@ class MappedPairs:
                 f"{items[is_other.argmax()] + 1} is not the sequence of that number. {MEND}"
             )
         if damaged < 0:
-            self._sequences_ahead.request(files, lows, highs - lows)
-            damaged = find_tokens(self._memory, self._layout, files, lows, highs, *found)
+            entries = self._sequences.read(files, lows, highs - lows)
+            damaged = find_tokens(*entries, self._layout, files, lows, highs, *found)
         if damaged >= 0:
             pair = self._pairs[files[damaged]]
             raise DataError(
@@ -302,28 +272,47 @@ class MappedPairs:
             )
         return ItemLocations(files, items, *found)
 
+    def _find_zeroed(self, suspects: np.ndarray, files: np.ndarray, documents: np.ndarray, lows: np.ndarray) -> int:
+        """A zeroed stretch looks like empty documents and then a long one, so look further back for one, or -1."""
+        earlier = documents[suspects, None] - (2 << np.arange(int(documents[suspects].max()).bit_length()))
+        which, earlier = suspects[np.nonzero(earlier >= 0)[0]], earlier[earlier >= 0]
+        entries = self._documents.read(files[which], earlier, np.ones_like(earlier), ahead=False)
+        damaged = which[find_entries(*entries, earlier, 8) > lows[which]]
+        return int(damaged[0]) if len(damaged) else -1
+
+    def byte_ranges(
+        self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each span's start and stop in its .bin, in bytes."""
+        shifts = self._shifts[places.files]
+        firsts = places.positions + (starts << shifts)
+        return firsts, firsts + (counts << shifts)
+
     def read_ahead(self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray) -> None:
-        """Start reading the spans' tokens and masks from local files. Call it before `tokens` and `mask`."""
-        positions = places.positions + starts
-        self._tokens_ahead.request(places.files, positions, counts)
+        """Start reading the spans' tokens and masks from local files."""
+        firsts, stops = self.byte_ranges(places, starts, counts)
+        self._bytes.request(places.files, firsts, stops - firsts)
         if self.masked:
-            self._bits_ahead.request(places.files, positions, counts * (places.targets != NO_MASK))
+            self._bits.request(places.files, self._first_bits(places, starts), counts * (places.targets != NO_MASK))
 
     def tokens(self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """The spans' tokens, concatenated, and checked to be integers of at least 0."""
         tokens = np.empty(offsets[-1], self._dtype)
-        positions = places.positions + starts
-        fetched = self._fetch(places.files, positions, counts)
+        firsts, stops = self.byte_ranges(places, starts, counts)
+        fetched = self._fetch(places.files, firsts, stops)
         for kind, (dtype, remote) in enumerate(self._kinds):
             chosen = np.flatnonzero(self._kind_of_file[places.files] == kind) if len(self._kinds) > 1 else slice(None)
-            sizes = counts[chosen]
+            sizes = (stops - firsts)[chosen]
+            packed = sizes.cumsum() - sizes
             if remote:
-                source = np.frombuffer(b"".join(fetched.get(i, b"") for i in np.arange(len(counts))[chosen]), dtype)
-                firsts = np.cumsum(sizes) - sizes
+                own = np.frombuffer(b"".join(fetched.get(i, b"") for i in np.arange(len(counts))[chosen]), dtype)
             else:
-                source = self._memory.view(dtype)
-                firsts = self._first_token[places.files[chosen]] + positions[chosen]
-            copy_spans(source, firsts, sizes, offsets[:-1][chosen], tokens)
+                # Bytes are copied, since tokens may be unaligned in their file.
+                memory, at = self._bytes.read(places.files[chosen], firsts[chosen], sizes)
+                own = tokens if len(self._kinds) == 1 else np.empty(counts[chosen].sum(), dtype)
+                copy_spans(memory, at[:, 0] + firsts[chosen], sizes, packed, own.view(np.uint8))
+            if own is not tokens:
+                copy_spans(own, packed // dtype.itemsize, counts[chosen], offsets[:-1][chosen], tokens)
         if tokens.dtype.kind == "f":
             self._refuse(~((tokens >= 0) & (tokens < 2**53) & (tokens == np.floor(tokens))), tokens, places, offsets)
             return tokens.astype(np.int64)
@@ -331,14 +320,13 @@ class MappedPairs:
             self._refuse(tokens < 0, tokens, places, offsets)
         return tokens
 
-    def _fetch(self, files: np.ndarray, positions: np.ndarray, counts: np.ndarray) -> dict[int, bytes]:
+    def _fetch(self, files: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> dict[int, bytes]:
         """The bytes of each remote span, from one call to the storage."""
         if not any(remote for _, remote in self._kinds):
             return {}
-        chosen = np.flatnonzero((self._layout["bin_at"][files] == ABSENT) & (counts > 0))
-        files, shifts = files[chosen], self._layout["shift"][files[chosen]]
-        starts, stops = positions[chosen] << shifts, (positions + counts)[chosen] << shifts
-        ranges = list(zip([self._pairs[file].bin for file in files], starts.tolist(), stops.tolist(), strict=True))
+        chosen = np.flatnonzero(self._is_ranged[files] & (stops > starts))
+        bins = [self._pairs[file].bin for file in files[chosen]]
+        ranges = list(zip(bins, starts[chosen].tolist(), stops[chosen].tolist(), strict=True))
         pieces = self._storage.read_ranges(ranges)
         for (file, start, stop), piece in zip(ranges, pieces, strict=True):
             if len(piece) != stop - start:
@@ -362,7 +350,7 @@ class MappedPairs:
         if not len(chosen):
             return None
         mask = np.ones(offsets[-1], bool)
-        copy_bits(self._memory, self._first_bits(places, starts)[chosen], counts[chosen], offsets[chosen], mask)
+        copy_bits(*self._read_bits(places, starts, counts, chosen), counts[chosen], offsets[chosen], mask)
         return mask
 
     def count_targets(
@@ -374,10 +362,17 @@ class MappedPairs:
         targets = np.where(masked, places.targets, after_first)
         chosen = np.flatnonzero(masked & ((counts < places.lengths) | recount))
         if len(chosen):
-            self._bits_ahead.request(places.files[chosen], (places.positions + starts)[chosen], counts[chosen])
-            firsts = self._first_bits(places, starts)[chosen] + 1
-            targets[chosen] = count_bits(self._memory, firsts, after_first[chosen])
+            memory, firsts = self._read_bits(places, starts, counts, chosen)
+            targets[chosen] = count_bits(memory, firsts + 1, after_first[chosen])
         return targets
 
     def _first_bits(self, places: ItemLocations, starts: np.ndarray) -> np.ndarray:
-        return 8 * self._layout["bits_at"][places.files] + places.positions + starts
+        return (places.positions >> self._shifts[places.files]) + starts
+
+    def _read_bits(
+        self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray, chosen: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Bytes that hold the masks of the chosen spans, and each one's first bit there."""
+        firsts = self._first_bits(places, starts)[chosen]
+        memory, at = self._bits.read(places.files[chosen], firsts, counts[chosen])
+        return memory, 8 * at[:, 0] + firsts

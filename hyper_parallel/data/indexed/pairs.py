@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hyper_parallel.data.errors import ConfigError, DataError, EmptyDataError
+from hyper_parallel.data.errors import DataError, EmptyDataError
 from hyper_parallel.data.indexed.formats import SHARD_NAME, Manifest, ManifestShard
 from hyper_parallel.data.indexed.token_files import TokenFile, TokenOptions, find_token_files, warn_of_token_files
 from hyper_parallel.data.indexed.token_index import index_token_files
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.paths import FileInfo, OnFault, PathListing, stop_at
 
-# A pair takes up to three mappings, of the 65,530 that Linux allows a process by default.
-MAX_PAIRS = 20_000
 _ENDINGS = (".idx", ".bin", ".mask")
 # The manifest of each prepared folder, and its shards by name.
 _Folders = dict[str, tuple[Manifest, dict[str, ManifestShard]]]
@@ -21,7 +19,8 @@ class Pair(NamedTuple):
     """A .bin and its .idx. `manifest` and `shard` are set if task=prepare wrote them.
 
     For another tool's token file, `bin` is that file, `idx` and `mask` are in the cache, and `tokenizer` is the name
-    that its metadata give.
+    that its metadata give. With `has_gaps`, other bytes lie around its sequences, which need not be aligned; each
+    document is then one sequence, and there is no mask.
     """
 
     idx: FileInfo
@@ -30,6 +29,7 @@ class Pair(NamedTuple):
     manifest: Manifest | None = None
     shard: ManifestShard | None = None
     tokenizer: str | None = None
+    has_gaps: bool = False
 
     @property
     def prefix(self) -> str:
@@ -59,8 +59,6 @@ def find_pairs(
     )
     folders: _Folders = {}
     items = listing.gather(path, lambda entry: list(_items_of(entry, storage, folders, on_fault)), on_fault)
-    if len(items) > MAX_PAIRS:
-        raise ConfigError(f"data.path names {len(items):,} pairs, over the limit of {MAX_PAIRS:,}. Merge some of them.")
     token_files = [item for item in items if isinstance(item, TokenFile)]
     indexes = index_token_files(token_files, token_options or TokenOptions(), storage, on_fault)
     indexed = {

@@ -16,6 +16,7 @@ import numpy as np
 from numba import types
 
 from hyper_parallel.data.kernel import kernel
+from hyper_parallel.data.storage.file_set import THIS_THREAD, FileSet, getrusage
 from hyper_parallel.data.storage.memory_map import never_read_around
 
 _PAGE, _WILLNEED = mmap.PAGESIZE, mmap.MADV_WILLNEED
@@ -29,10 +30,8 @@ _REPEAT_NANOSECONDS = 10**9
 _FILE, _STOP, _DIGEST, _TIME, _DISK_USE, _TOUCHED = range(6)
 # For `TrackingReadAhead`: the fewest spans that it takes on, and the pages after which it forgets all.
 _LARGE_READ, _REMEMBERED_PAGES = 1024, 1 << 17
-_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
-_getrusage = types.ExternalFunction("getrusage", types.intc(types.intc, types.intp))
 
 
 class Column(NamedTuple):
@@ -45,6 +44,15 @@ class Column(NamedTuple):
     bits: np.ndarray | int
     before: int = 0
     after: int = 0
+
+
+def _as_table(columns: Sequence[Column], files: int) -> np.ndarray:
+    """The columns as [files, columns, fields]."""
+    table = np.empty((files, len(columns), 4), np.int64)
+    for number, column in enumerate(columns):
+        for field, values in enumerate(column):
+            table[:, number, field] = values
+    return table
 
 
 class DiskWatch:
@@ -62,7 +70,7 @@ class DiskWatch:
 @kernel
 def _own_disk_use(usage: np.ndarray) -> int:
     """What `DiskWatch` counts, for this thread. `usage` is room for a struct rusage."""
-    _getrusage(_THIS_THREAD, usage.ctypes.data)
+    getrusage(THIS_THREAD, usage.ctypes.data)
     return usage[9] + usage[11]
 
 
@@ -78,6 +86,18 @@ def _bytes_of(column: np.ndarray, first: int, stop: int) -> tuple[int, int]:
     if at < 0 or stop <= first:
         return 0, 0
     return at + (first * bits >> 3) - before, at + ((stop * bits + 7) >> 3) + after
+
+
+@kernel
+def _spans_of(columns: np.ndarray, files: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The byte ranges of the entries as [2, ranges], with a range for each column of each span."""
+    width = columns.shape[1]
+    spans = np.empty((2, len(files) * width), np.int64)
+    for i in range(len(files)):
+        for column in range(width):
+            at = i * width + column
+            spans[0, at], spans[1, at] = _bytes_of(columns[files[i], column], firsts[i], firsts[i] + counts[i])
+    return spans
 
 
 @kernel
@@ -128,13 +148,7 @@ def _find_missing(
             last[_TOUCHED] += memory[middle] if middle >= 0 else 0
         if _own_disk_use(usage) == before:
             return nothing
-    spans = np.empty((2, len(files) * width), np.int64)
-    for number in range(spans.shape[1]):
-        i = number // width
-        spans[0, number], spans[1, number] = _bytes_of(
-            columns[files[i], number % width], firsts[i], firsts[i] + counts[i]
-        )
-    return spans
+    return _spans_of(columns, files, firsts, counts)
 
 
 @kernel
@@ -154,10 +168,7 @@ class ReadAhead:
     """
 
     def __init__(self, memory: np.ndarray, columns: Sequence[Column], files: int = 1) -> None:
-        self._memory, self._columns = memory, np.empty((files, len(columns), 4), np.int64)
-        for number, column in enumerate(columns):
-            for field, values in enumerate(column):
-                self._columns[:, number, field] = values
+        self._memory, self._columns = memory, _as_table(columns, files)
         self._last = np.full(6, -1)
 
     def request(self, files: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> None:
@@ -196,22 +207,22 @@ def _note_pages(
 
 
 class TrackingReadAhead(ReadAhead):
-    """Reads ahead in a large index, the first `size` bytes of `memory`, and remembers the pages that it has read.
+    """Reads ahead in a large index, and remembers the pages that it has read.
 
     A stratified shuffle reads a few new pages among many recent ones, so trying a few spans would miss them.
     """
 
-    def __init__(self, memory: np.ndarray, columns: Sequence[Column], files: int, size: int) -> None:
+    def __init__(self, memory: np.ndarray, columns: Sequence[Column], files: int) -> None:
         super().__init__(memory, columns, files)
-        self._index, self._seen, self._count = memory[:size], np.empty(0, np.uint8), 0
+        self._seen, self._count = np.empty(0, np.uint8), 0
 
     def request(self, files: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> None:
         if len(files) < _LARGE_READ or (firsts[1:_TRIED] == firsts[: _TRIED - 1] + counts[: _TRIED - 1]).all():
             return super().request(files, firsts, counts)
         if not 0 < self._count <= _REMEMBERED_PAGES:
-            self._seen, self._count = np.zeros(len(self._index) // _PAGE // 4 + 1, np.uint8), 0
+            self._seen, self._count = np.zeros(len(self._memory) // _PAGE // 4 + 1, np.uint8), 0
             # Short of memory, a page may go again before it is touched. Reading around it would evict the others.
-            never_read_around(self._index)
+            never_read_around(self._memory)
         pages = np.empty(len(files) // 2, np.int64)
         found, is_old = _note_pages(self._columns, files, firsts, counts, self._seen, pages)
         self._count += len(pages) if found < 0 else found
@@ -220,3 +231,37 @@ class TrackingReadAhead(ReadAhead):
         super().request(files[is_old], firsts[is_old], counts[is_old])
         starts = np.sort(pages[:found]) * _PAGE
         _advise_all(self._memory, starts, starts + _PAGE - 1)
+
+
+class ColumnReader:
+    """Gives kernels the entries of `columns` in a `FileSet`, whether or not that is mapped. Columns have `rows` files.
+
+    read_ahead: what reads ahead in a mapped set.
+    """
+
+    def __init__(
+        self, files: FileSet, columns: Sequence[Column], rows: int, read_ahead: type[ReadAhead] = ReadAhead
+    ) -> None:
+        self._files, self._columns = files, _as_table(columns, rows)
+        self._at = self._columns[:, :, 0].copy()
+        self._ahead = None if files.memory is None else read_ahead(files.memory, columns, rows)
+
+    def request(self, rows: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> None:
+        """Start reading `counts` entries from `firsts` in each of `rows`. They must all exist."""
+        if self._ahead is not None:
+            self._ahead.request(rows, firsts, counts)
+
+    def read(
+        self, rows: np.ndarray, firsts: np.ndarray, counts: np.ndarray, ahead: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Bytes that hold those entries, and as [spans, columns] the byte there at which entry 0 would begin.
+
+        Only those entries may be looked at. With `ahead` they are requested first.
+        """
+        at = self._at.take(rows, axis=0)
+        if self._files.memory is None:
+            memory, shifts = self._files.read(*_spans_of(self._columns, rows, firsts, counts))
+            return memory, at + shifts.reshape(at.shape)
+        if ahead:
+            self.request(rows, firsts, counts)
+        return self._files.memory, at

@@ -15,15 +15,16 @@ from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.indexed.formats import MEND, NO_MASK, IndexFile, Manifest
 from hyper_parallel.data.indexed.mapped_pairs import ItemLocations, MappedPairs
+from hyper_parallel.data.indexed.pair_table import PairTable
 from hyper_parallel.data.indexed.pairs import Pair, find_pairs
 from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.layout import RecordLayout, RecordRun, RecordShard, kept_columns_path
-from hyper_parallel.data.metadata import Metadata
+from hyper_parallel.data.metadata import Metadata, expand_ranges
 from hyper_parallel.data.splits import FileSplit, Selection, SplitWeights, split_paths
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
 
-_SCAN_ITEMS = 1 << 16
+_SCAN_ITEMS, _PROBED_SHARDS = 1 << 16, 1 << 10
 
 
 class IndexedDataset(MeasuredDataset):
@@ -56,20 +57,23 @@ class IndexedDataset(MeasuredDataset):
         self.unit = unit
         self._storage = storage or Storage()
         self.pairs = find_pairs(path, self._storage, token_options=token_options)
+        self.table = PairTable(self.pairs, unit, self._storage)
         self._mapped: MappedPairs | None = None
-        if not self._open.count:
+        if not self.table.count:
             raise EmptyDataError(f"data.path={path} holds no {unit}s.")
-        self._selection = rule.of_ranges(self._ranges_by_file(rule), self._open.count)
-        self.is_split = len(self) < self._open.count
+        self._selection = rule.of_ranges(self._ranges_by_file(rule), self.table.count)
+        self.is_split = len(self) < self.table.count
+        by_manifest = {id(pair.manifest): pair for pair in self.pairs}.values()
         self.declare_vocabulary(
-            Vocabulary.merge({pair.prefix: Vocabulary.declared_by(pair.manifest) for pair in self.pairs})
+            Vocabulary.merge({pair.prefix: Vocabulary.declared_by(pair.manifest) for pair in by_manifest})
         )
         self.skipped_records = sum(pair.shard.skipped for pair in self.pairs if pair.shard)
+        self._mapped = self._open  # a mapped file may be deleted from now on, and forked workers share the mapping
 
     def _ranges_by_file(self, rule: FileSplit) -> Iterator[np.ndarray]:
         """The start and stop of each stretch of documents that the split owns."""
         first, by_folder = 0, {}
-        for pair, size in zip(self.pairs, self._open.sizes.tolist(), strict=True):
+        for pair, size in zip(self.pairs, self.table.sizes.tolist(), strict=True):
             if pair.manifest is None or pair.shard is None:
                 yield np.add(rule.of_file(pair.bin.path, size), first)
             else:
@@ -92,18 +96,18 @@ class IndexedDataset(MeasuredDataset):
     def _open(self) -> MappedPairs:
         mapped = self._mapped
         if mapped is None:
-            mapped = self._mapped = MappedPairs(self.pairs, self.unit, self._storage)
+            mapped = self._mapped = MappedPairs(self.table, self._storage)
         return mapped
 
     @property
     def index_files(self) -> list[IndexFile]:
-        """The parsed .idx of each pair, whatever the split."""
-        return self._open.index_files
+        """The parsed .idx of each pair, whatever the split. Each takes a mapping; `table.index_file` gives one."""
+        return [self.table.index_file(number) for number in range(len(self.pairs))]
 
     @property
     def masked(self) -> bool:
         """Whether any pair has loss masks."""
-        return self._open.masked
+        return self.table.masked
 
     def close(self) -> None:
         self._mapped = None
@@ -133,7 +137,8 @@ class IndexedDataset(MeasuredDataset):
         return places, starts, stops - starts
 
     def _gather(self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray) -> TokenSpans:
-        self._open.read_ahead(places, starts, counts)
+        if self.masked:  # the two waits overlap
+            self._open.read_ahead(places, starts, counts)
         offsets = np.zeros(len(counts) + 1, np.int64)
         np.cumsum(counts, out=offsets[1:])
         spans = places, starts, counts, offsets
@@ -188,14 +193,14 @@ class IndexedDataset(MeasuredDataset):
 
     def count_tokens(self) -> int:
         """The number of tokens. For a split it is estimated from the split's share of the samples."""
-        return self._open.token_count * len(self) // self._open.count
+        return self.table.token_count * len(self) // self.table.count
 
     def named_tokenizers(self) -> dict[str, str]:
         return {pair.tokenizer: pair.bin.path for pair in self.pairs if pair.tokenizer}
 
     def record_finder(self) -> RecordFinder:
         stretches: list[tuple[str | None, int]] = []
-        for pair, size in zip(self.pairs, self._open.sizes.tolist(), strict=True):
+        for pair, size in zip(self.pairs, self.table.sizes.tolist(), strict=True):
             if pair.manifest is None or pair.shard is None:
                 stretches.append((pair.bin.path, size))
                 continue
@@ -207,9 +212,9 @@ class IndexedDataset(MeasuredDataset):
 
     def record_layout(self) -> RecordLayout:
         whole = copy.copy(self)
-        whole._mapped, whole._selection = self._open, Selection([(0, self._open.count)])
+        whole._mapped, whole._selection = self._open, Selection([(0, self.table.count)])
         shards, totals = [], {}
-        for pair, size in zip(self.pairs, self._open.sizes.tolist(), strict=True):
+        for pair, size in zip(self.pairs, self.table.sizes.tolist(), strict=True):
             runs, numbers = [RecordRun(pair.bin.path, 0, size, size)], None
             if pair.manifest is not None and pair.shard is not None:
                 if (folder := pair.prefix.rpartition("/")[0]) not in totals:
@@ -231,43 +236,49 @@ class IndexedDataset(MeasuredDataset):
         if self.shards_are_files:
             shards = Shards.of_ranges(self.record_finder().ranges, list)
         else:
-            ranges = self._selection.between(np.cumsum([0, *self._open.sizes.tolist()]))
+            ranges = self._selection.between(np.cumsum([0, *self.table.sizes.tolist()]))
             shards = Shards([pair.prefix for pair in self.pairs], list(map(len, ranges)), list)
         return shards._replace(identify=partial(self._identify_shards, shards.sizes))
 
     def _identify_shards(self, sizes: list[int]) -> list[str]:
-        firsts = np.cumsum([0, *sizes]).tolist()
-        probes = [first + spread(size, 4) for first, size in zip(firsts, sizes, strict=False)]
-        indices = np.concatenate(probes)
+        def read() -> bytes:
+            edges = np.cumsum([0, *sizes])
+            parts = (edges[at : at + _PROBED_SHARDS + 1] for at in range(0, len(sizes), _PROBED_SHARDS))
+            return " ".join(each for part in parts for each in self._probe_shards(part[:-1], np.diff(part))).encode()
+
+        return self.table.remember(["shards", self._selection.bounds, np.array(sizes)], read).decode().split()
+
+    def _probe_shards(self, firsts: np.ndarray, sizes: np.ndarray) -> Iterator[str]:
+        indices, probes = _spread_over(firsts, sizes, 4)
         stops = np.minimum(self.metadata(indices).tokens, 256)
         tokens, offsets, _ = self.read_tokens(indices, np.zeros_like(stops), stops)
-        edges, prints = offsets[np.cumsum([0, *map(len, probes)])], []
-        for at, size in enumerate(sizes):
-            measured = self._open.locate(self._items(firsts[at] + spread(size, 256)))
-            own = tokens[edges[at] : edges[at + 1]].astype(np.int64)
-            prints.append(fingerprint(size, measured.lengths, measured.targets, own))
-        return prints
+        indices, edges = _spread_over(firsts, sizes, 256)
+        measured = self._open.locate(self._items(indices))
+        by_shard = (np.split(column, edges) for column in (measured.lengths, measured.targets))
+        return map(fingerprint, sizes.tolist(), *by_shard, np.split(tokens.astype(np.int64), offsets[probes]))
 
     def fingerprint(self) -> str:
         """A digest of the documents, which does not depend on their dtype or on how they are divided into pairs."""
+        key = ["fingerprint", self._selection.bounds]
+        return self.table.remember(key, lambda: self._probe_documents().encode()).decode()
+
+    def _probe_documents(self) -> str:
         measured = self._open.locate(self._items(spread(len(self), 1024)))
         indices = spread(len(self), 64)
         stops = np.minimum(self.metadata(indices).tokens, 1024)
         tokens, _, mask = self.read_tokens(indices, np.zeros_like(stops), stops)
-        sizes = [self._selection.key, len(self), self._open.count, self._open.token_count]
+        sizes = [self._selection.key, len(self), self.table.count, self.table.token_count]
         return fingerprint("indexed", sizes, measured.lengths, measured.targets, tokens.astype(np.int64), mask)
 
     def stamp_lengths(self) -> Stamp | None:
-        indexes = (file for pair in self.pairs for file in (pair.idx, pair.mask) if file)
-        files = [file._replace(stamp=self._storage.version(file)) for file in indexes]
-        key = [self.unit, *self._selection.bounds, files]
+        key = [self.unit, *self._selection.bounds, self.table.version]
         return Stamp(key, str(self._storage.cache_dir)) if type(self) is IndexedDataset else None
 
     def largest_token_id(self, max_tokens: int = 1 << 26) -> LargestToken:
         """The largest id in all pairs, whatever the split, from about `max_tokens` tokens at most."""
-        exact = max(self._open.token_count, self._open.count) <= max_tokens
+        exact = max(self.table.token_count, self.table.count) <= max_tokens
         largest = 0
-        for items in self._all_items() if exact else [spread(self._open.count, min(max_tokens, 1024))]:
+        for items in self._all_items() if exact else [spread(self.table.count, min(max_tokens, 1024))]:
             places = self._open.locate(items)
             counts = places.lengths if exact else np.minimum(places.lengths, max_tokens // len(items))
             largest = max(largest, int(self._gather(places, np.zeros_like(counts), counts).tokens.max(initial=0)))
@@ -285,8 +296,16 @@ class IndexedDataset(MeasuredDataset):
                 )
 
     def _all_items(self) -> Iterator[np.ndarray]:
-        for start in range(0, self._open.count, _SCAN_ITEMS):
-            yield np.arange(start, min(start + _SCAN_ITEMS, self._open.count))
+        for start in range(0, self.table.count, _SCAN_ITEMS):
+            yield np.arange(start, min(start + _SCAN_ITEMS, self.table.count))
+
+
+def _spread_over(firsts: np.ndarray, sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """`first + spread(size, most)` for each shard, end to end, and where each shard's end."""
+    taken = np.minimum(sizes, most)
+    steps = expand_ranges(np.zeros_like(taken), taken)
+    firsts, sizes, gaps = (np.repeat(each, taken) for each in (firsts, sizes, np.maximum(taken - 1, 1)))
+    return firsts + steps * (sizes - 1) // gaps, np.cumsum(taken)
 
 
 def _records_by_source(manifest: Manifest) -> Counter[int]:

@@ -1,4 +1,4 @@
-"""Maps many files into one array, and reports by name a file that shrinks while it is mapped."""
+"""Maps many files into one array, counts a process's mappings, and names a file that shrinks while it is mapped."""
 
 import ctypes
 import mmap
@@ -7,15 +7,28 @@ import signal
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from hyper_parallel.data.errors import DataError, StoreError
 from hyper_parallel.data.logger import printable
+from hyper_parallel.data.storage.local import explained
+from hyper_parallel.data.storage.paths import FileInfo, changed
 
 # A read looks at this many files, in turn: asking a shared disk about thousands each time would be too slow.
 _CHECKED_AT_ONCE = 8
+
+
+def _allowed_mappings() -> int:
+    with suppress(OSError, ValueError):
+        return int(Path("/proc/sys/vm/max_map_count").read_bytes())
+    return 65_530
+
+
+# Half of the system's limit is left to libraries, threads and the allocator.
+MAX_MAPPED_FILES = _allowed_mappings() // 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.signal.argtypes, _libc.signal.restype = (ctypes.c_int, ctypes.c_void_p), ctypes.c_void_p
@@ -48,6 +61,8 @@ class MapWatch:
     def __init__(self, region: mmap.mmap, files: Sequence[MappedFile]) -> None:
         self.files, self._turn = files, 0
         _watches[region] = self
+        _mapped.add(len(files))
+        weakref.finalize(region, _mapped.add, -len(files)).atexit = False
         _handle_bus_errors()
 
     def check(self) -> None:
@@ -60,6 +75,21 @@ class MapWatch:
                 raise StoreError(fault)
 
 
+class _Count:
+    """The files that are mapped. A mapping may be collected in any thread and at any time, so this takes no lock."""
+
+    value = 0
+
+    def add(self, count: int) -> None:
+        self.value += count
+
+
+def has_room_for(files: int) -> bool:
+    """Whether so many more files may be mapped and kept."""
+    return not files or _mapped.value + files <= MAX_MAPPED_FILES
+
+
+_mapped = _Count()
 _watches: "weakref.WeakKeyDictionary[mmap.mmap, MapWatch]" = weakref.WeakKeyDictionary()
 
 
@@ -99,12 +129,19 @@ def map_files(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int]]:
 
     One array lets one kernel call read from any number of files. They are unmapped with its last view.
     """
-    memory, starts, _ = map_watched(files)
+    memory, _ = map_watched([FileInfo(path, size, "") for path, size in files])
     # A miss reads up to megabytes around itself, which warms files that fit in memory. In those that do not,
     # a shuffle evicts all that unread, so there each miss reads one page.
     if len(memory) > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
         never_read_around(memory)
-    return memory, starts
+    return memory, page_starts([size for _, size in files])[:-1].tolist()
+
+
+def map_array(path: str | Path) -> np.ndarray:
+    """The read-only array in a .npy file. Unlike NumPy's own mapping, it holds no descriptor."""
+    header = np.lib.format.open_memmap(path, "r")
+    memory, _ = map_watched([FileInfo(str(path), header.offset + header.nbytes, "")])
+    return memory[header.offset :][: header.nbytes].view(header.dtype).reshape(header.shape)
 
 
 def never_read_around(memory: np.ndarray) -> None:
@@ -126,30 +163,38 @@ def _advise(memory: np.ndarray, advice: int) -> None:
     _libc.madvise(ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory)), advice)
 
 
-def map_watched(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int], MapWatch]:
-    """Like `map_files`, but it leaves read-ahead to the caller, and also returns the mapping's `MapWatch`."""
-    starts, end = [], 0
-    for _, size in files:
-        starts.append(end)
-        end += -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+def page_starts(sizes: Sequence[int]) -> np.ndarray:
+    """Where files of these sizes begin if each begins a page, and then where the last one's pages end."""
+    return np.cumsum(-(-np.array([0, *sizes], np.int64) // mmap.PAGESIZE) * mmap.PAGESIZE)
+
+
+def map_watched(files: Sequence[FileInfo]) -> tuple[np.ndarray, MapWatch]:
+    """Like `map_files`, but it leaves read-ahead to the caller, and checks each file's stamp unless that is empty."""
+    *starts, end = page_starts([file.size for file in files]).tolist()
     try:
         # Address space only: pages that cannot be written are not charged as memory.
-        region = mmap.mmap(-1, end + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+        region = mmap.mmap(-1, end or mmap.PAGESIZE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     except OSError as error:
         raise DataError(f"Cannot map {end:,} bytes of indexed files: {error.strerror}. Raise `ulimit -v`.") from error
     memory, mapped = np.frombuffer(region, np.uint8), []
-    for (path, size), start in zip(files, starts, strict=True):
+    address = memory.ctypes.data
+    for file, start in zip(files, starts, strict=True):
         try:
-            mapped.append(_map_at(memory.ctypes.data + start, path, size))
-        except OSError as error:
-            raise DataError(f"Cannot map {path}: {error.strerror}.") from error
-    return memory, starts, MapWatch(region, mapped)
+            mapped.append(_map_at(address + start, *file))
+        except OSError:
+            with explained(file.path):
+                raise
+    return memory, MapWatch(region, mapped)
 
 
-def _map_at(address: int, path: str, size: int) -> MappedFile:
-    with open(path, "rb", buffering=0) as file:
-        if (status := os.fstat(file.fileno())).st_size != size:
-            raise DataError(f"{path} changed size while it was in use. Start again once it is written.")
-        if size and _mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, file.fileno(), 0) != address:
+def _map_at(address: int, path: str, size: int, stamp: str) -> MappedFile:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        status = os.fstat(descriptor)
+        if status.st_size != size or stamp not in ("", str(status.st_mtime_ns)):
+            raise changed(path)
+        if size and _mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    finally:
+        os.close(descriptor)
     return MappedFile(path, size, status.st_ino)

@@ -169,6 +169,11 @@ class PackingDataLoader(StatefulDataLoader):
             )
 
     @property
+    def cp_group(self) -> Any:
+        """The context ranks' process group for `prepare_model`, or None without `parallel.cp`. Each must read it."""
+        return self.topology.cp_group()
+
+    @property
     def cursor(self) -> Cursor:
         """The place after the last micro-batch that was delivered, for `rewind`."""
         place = self._place

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch.distributed as dist
@@ -13,13 +14,16 @@ from hyper_parallel.data.errors import ConfigError, check_integer
 from hyper_parallel.data.logger import logger
 from hyper_parallel.distributed_data.slurm import step_task
 
+# For each default process group, the groups that were made in it, by their ranks.
+_CONTEXT_GROUPS: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
+
 
 @dataclass(frozen=True)
 class Topology:
     """A process's place in the job.
 
     `peers` are the global ranks that read together, and `peer_replicas` their data-parallel ranks. With no peers, the
-    loader works alone and needs no process group.
+    loader works alone and needs no process group. `context_ranks` are those that hold the slices of its rows.
     """
 
     dp_rank: int = 0
@@ -28,6 +32,7 @@ class Topology:
     cp_size: int = 1
     peers: tuple[int, ...] = ()
     peer_replicas: tuple[int, ...] = ()
+    context_ranks: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         for kind, rank, size in (("dp", self.dp_rank, self.dp_size), ("cp", self.cp_rank, self.cp_size)):
@@ -35,6 +40,21 @@ class Topology:
             check_integer(f"{kind}_rank", rank, least=0)
             if rank >= size:
                 raise ConfigError(f"{kind}_rank={rank} must be below {kind}_size={size}.")
+
+    def cp_group(self) -> Any:
+        """The process group of the context ranks, or None if there is one. They make it together, at the first call."""
+        if self.cp_size == 1:
+            return None
+        if not self.context_ranks or self.context_ranks != tuple(sorted(self.context_ranks)):
+            raise ConfigError(
+                "The loader knows the context ranks only from torch.distributed or a mesh, in ascending order. "
+                "Give hp.prepare_model your own process group, whose ranks are in the order of cp_rank."
+            )
+        # Never the default group, in which a data-parallel wrapper reduces gradients in an order of its own.
+        groups = _CONTEXT_GROUPS.setdefault(dist.group.WORLD, {})
+        if self.context_ranks not in groups:
+            groups[self.context_ranks] = dist.new_group(list(self.context_ranks), use_local_synchronization=True)
+        return groups[self.context_ranks]
 
 
 def find_topology(
@@ -93,10 +113,11 @@ def _world_size() -> int:
 
 def _from_grid(grid: np.ndarray) -> Topology:
     """This process's topology in a grid of global ranks, [replica, context slice, copy]."""
-    dp_rank, cp_rank, _ = np.argwhere(grid == dist.get_rank())[0].tolist()
+    dp_rank, cp_rank, copy = np.argwhere(grid == dist.get_rank())[0].tolist()
     replicas = np.repeat(np.arange(len(grid)), grid[0].size)
     peers = tuple(grid.ravel().tolist()) if grid.size > 1 else ()
-    return Topology(dp_rank, grid.shape[0], cp_rank, grid.shape[1], peers, tuple(replicas.tolist()))
+    context_ranks = tuple(grid[dp_rank, :, copy].tolist()) if grid.shape[1] > 1 else ()
+    return Topology(dp_rank, grid.shape[0], cp_rank, grid.shape[1], peers, tuple(replicas.tolist()), context_ranks)
 
 
 _WORDS = {

@@ -5,10 +5,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.distributed_data.device import upload
 from hyper_parallel.modeling import kernel_choice
 from hyper_parallel.modeling.attention_kernels import (
     FLEX,
@@ -21,12 +23,16 @@ from hyper_parallel.modeling.attention_kernels import (
     with_copied_keys,
 )
 from hyper_parallel.modeling.attention_trial import try_kernel
+from hyper_parallel.modeling.context import TOKEN_TYPES, Reach
 from hyper_parallel.modeling.kernel_choice import autocast_type, choice_of, choose
 from hyper_parallel.modeling.segments import OFFSETS, Segments, computed_once, moved
 
 NAME = "hyper_parallel"
 # Options of a layer that describe the whole micro-batch, and so no sample of it.
-_MICRO_BATCH_OPTIONS = ("position_ids", *OFFSETS)
+_MICRO_BATCH_OPTIONS = ("position_ids", *OFFSETS, *TOKEN_TYPES)
+# A decoder layer keeps about 16 values for each value of its queries. Where the keys and values from other context
+# ranks would add more than this many, the backward pass fetches them again.
+_MOST_KEPT = 2
 
 
 class KernelUse(NamedTuple):
@@ -113,6 +119,7 @@ class SampleMask:
 
     request: the arguments with which transformers asked for the mask.
     traced_bounds: what a compiled layer gives its kernel, or None where attention stays outside the graph.
+    reach: on a context slice, the keys that its queries see. The segments of `switch` then count among those.
     """
 
     def __init__(self, switch: AttentionSwitch, request: dict[str, Any]) -> None:
@@ -122,9 +129,19 @@ class SampleMask:
         # A mask that is not causal looks tokens up by their place in the row, as when an image's tokens see each other.
         self.is_causal = request.get("allow_is_causal_skip", True) or request["mask_function"] is causal_mask_function
         self.locality, size = Locality(), request.get("local_size")
-        if size is not None and size < length_class(switch.segments.shape[1]):
+        self._context = context = switch.segments.context
+        if size is not None and size < length_class((context.whole if context else switch.segments).shape[1]):
             is_chunk = size == getattr(switch.config, "attention_chunk_size", None)
             self.locality = Locality(chunk=size) if is_chunk else Locality(window=size)
+        self.reach: Reach | None = None
+        if context is not None:
+            if not (self.is_causal or context.has_whole_types):
+                raise ConfigError(
+                    "This model's mask depends on places in the row, and not through token types, so it cannot take "
+                    "context slices. Unset parallel.cp."
+                )
+            self.reach = context.reach(self.locality, self.is_causal)
+            self.switch = switch = switch._replace(segments=self.reach.segments)
         self.traced_bounds: Bounds | None = None
         self._bounds: dict[str, Bounds] = {}
         # The CPU has a kernel for shared prefixes only, so there they are another kind of call.
@@ -151,23 +168,26 @@ class SampleMask:
     def by_segment(self) -> list[torch.Tensor | None]:
         """Each segment's own mask. It is None for padding, and where transformers needs none."""
         segments = self.switch.segments
-        places = zip(segments.lengths.tolist(), segments.before.tolist(), segments.starts.tolist(), strict=True)
-        return [
-            None if skip else self._of_segment(*place) for place, skip in zip(places, segments.padding, strict=True)
-        ]
+        return [None if skip else self._of_segment(number) for number, skip in enumerate(segments.padding)]
 
-    def _of_segment(self, length: int, before: int, start: int) -> torch.Tensor | None:
-        """The mask for the last `length` tokens of a sample that has `before` more."""
-        if before and not self.is_causal:
-            raise ConfigError(
-                "This model's mask depends on places in the row, so its samples cannot share their prefixes. "
-                "Set packing.share_prefixes=false."
-            )
-        row, column = (0, 0) if self.is_causal else divmod(start, self.switch.segments.shape[1])
-        allows = self.request["mask_function"]
+    def _of_segment(self, number: int) -> torch.Tensor | None:
+        """The mask for a segment's tokens, which come last among its keys."""
+        segments, allows = self.switch.segments, self.request["mask_function"]
+        length, before = int(segments.lengths[number]), int(segments.before[number])
+        row, columns = 0, None
+        if not self.is_causal:
+            places, width = segments.paths[slice(*segments.path_edges[number : number + 2])], segments.shape[1]
+            if self.reach is not None:
+                places, width = np.maximum(self.reach.places[places], 0), self._context.whole.shape[1]
+            elif before:
+                raise ConfigError(
+                    "This model's mask depends on places in the row, so its samples cannot share their prefixes. "
+                    "Set packing.share_prefixes=false."
+                )
+            row, columns = int(places[0]) // width, upload(places % width, segments.device)
 
         def shifted(batch: Any, head: Any, query: Any, key: Any) -> Any:
-            return allows(batch + row, head, query + column, key + column)
+            return allows(batch + row, head, *((query, key) if columns is None else (columns[query], columns[key])))
 
         sizes = {"batch_size": 1, "q_length": length, "q_offset": before, "kv_length": before + length}
         request = self.request | sizes | {"attention_mask": None, "mask_function": shifted}
@@ -214,12 +234,18 @@ def _attend_eagerly(module: Any, query: Any, key: Any, value: Any, mask: Any, op
         )
     function = _attention_function(switch.plain, module)
     kernel = _choose_kernel(attention, mask, states, function) if switch.kernels.allowed else None
+    exchange, own_keys = mask.reach and mask.reach.exchange, states[1:]
+    if exchange is not None:
+        states[1:] = exchange(*own_keys)
     if kernel is not None:
         output = run_kernel(kernel, attention, states, mask.bounds(kernel).to(query.device))
     else:
         # Under autocast, an eager function chooses the precision of each step itself.
-        states = _by_token(query, key, value, cast=False) if switch.plain == "eager" else states
-        output = _loop(partial(function, module, **attention.options), states, mask)
+        is_uncast = switch.plain == "eager" and exchange is None
+        given = _by_token(query, key, value, cast=False) if is_uncast else states
+        output = _loop(partial(function, module, **attention.options), given, mask)
+    if exchange is not None and exchange.load * (key.numel() + value.numel()) > _MOST_KEPT * query.numel():
+        exchange.repeat_in_backward(own_keys, states[1:], output)
     return output.unflatten(0, segments.shape), None
 
 

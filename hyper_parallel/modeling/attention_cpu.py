@@ -1,4 +1,4 @@
-"""Attention over shared prefixes on the CPU, with torch's flash kernel and no copy of any key.
+"""Attention over shared prefixes and context slices on the CPU, with torch's flash kernel and no copy of any key.
 
 A node of the tree is attended to in two calls: by itself, causally, and by all the tokens below it at once. A query's
 results are merged by their log-sum-exps. Given the merged ones, the kernel's backward pass is exact for each call.
@@ -6,6 +6,7 @@ results are merged by their log-sum-exps. Given the merged ones, the kernel's ba
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,12 +14,19 @@ from hyper_parallel.modeling.segments import Segments
 
 
 def rectangles_of(segments: Segments) -> Tensor:
-    """The calls, as rows of (first query, end of queries, first key, end of keys). The padding has no queries."""
-    tree, calls = segments.tree, []
+    """The calls, as rows of (first query, end of queries, first key, end of keys, causal). Padding has no queries."""
+    calls = []
+    if segments.key_starts is not None:
+        runs = np.stack([segments.starts, segments.key_starts, segments.lengths, segments.before], 1)
+        for start, key, length, before in runs[~segments.padding].tolist():
+            calls += [(start, start + length, key, key + length, True)]
+            calls += [(start, start + length, key - before, key, False)] * (before > 0)
+        return torch.tensor(calls, device="cpu")
+    tree = segments.tree
     padding = segments.padding[segments.starts.searchsorted(tree.starts, "right") - 1]
     nodes = zip(tree.starts.tolist(), (tree.starts + tree.lengths).tolist(), strict=True)
     for node, below, is_padding in zip(nodes, tree.descendants(), padding, strict=True):
-        calls += [(*queries, *node) for queries in (below if is_padding else [node, *below])]
+        calls += [(*queries, *node, queries == node) for queries in (below if is_padding else [node, *below])]
     return torch.tensor(calls, device="cpu")
 
 
@@ -31,13 +39,13 @@ class TreeAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, rectangles: Tensor, scale: float) -> Tensor:
-        calls = [(slice(*each[:2]), slice(*each[2:])) for each in rectangles.tolist()]
+        calls = [(slice(*each[:2]), slice(*each[2:4]), bool(each[4])) for each in rectangles.tolist()]
         output = torch.zeros_like(query, dtype=torch.promote_types(query.dtype, torch.float32))
         logsumexp = output.new_full(query.shape[:2], -torch.inf)
-        for queries, keys in calls:
+        for queries, keys, is_causal in calls:
             states = _by_head(query, queries), _by_head(key, keys), _by_head(value, keys)
             part, own = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *states, is_causal=queries == keys, scale=scale
+                *states, is_causal=is_causal, scale=scale
             )
             logsumexp[queries] = torch.logaddexp(logsumexp[queries], own[0].T)
             share = (own[0].T - logsumexp[queries]).exp()[..., None]
@@ -53,11 +61,11 @@ class TreeAttention(torch.autograd.Function):
         query, key, value, output, logsumexp = ctx.saved_tensors
         tensors = gradient.contiguous(), query, key, value, output, logsumexp
         totals = [torch.zeros_like(each, dtype=logsumexp.dtype) for each in (query, key, value)]
-        for queries, keys in ctx.calls:
+        for queries, keys, is_causal in ctx.calls:
             parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *map(_by_head, tensors, (queries, queries, keys, keys, queries, queries)),
                 dropout_p=0.0,
-                is_causal=queries == keys,
+                is_causal=is_causal,
                 scale=ctx.scale,
             )
             for total, part, place in zip(totals, parts, (queries, keys, keys), strict=True):

@@ -48,6 +48,11 @@ class Locality(NamedTuple):
     window: int | None = None
     chunk: int | None = None
 
+    def behind(self, positions: np.ndarray) -> np.ndarray:
+        """How many earlier keys the queries at these positions see."""
+        behind = positions % self.chunk if self.chunk else positions
+        return np.minimum(behind, self.window - 1) if self.window else behind
+
 
 class Attention(NamedTuple):
     """One call of a layer: the implementation that the model was loaded with, and the options that the layer passes."""
@@ -324,25 +329,27 @@ _flash.register_autograd(_flash_gradients, setup_context=_save_for_flash_gradien
 
 
 def _flex_blocks(segments: Segments, locality: Locality) -> tuple[Tensor, ...]:
-    """Three numbers for each token, and then the eight tensors of a `BlockMask`.
+    """Two numbers for each query, two for each key, and then the eight tensors of a `BlockMask`.
 
-    The numbers are those of `PrefixTree.preorder`: that of the first key that the token sees, its own, and its end.
-    All is worked out on the host from the segments. `create_block_mask` would test every pair of query and key.
+    The numbers are those of `PrefixTree.preorder`: that of the first key that a query sees, its own, a key's own, and
+    its end. All is worked out on the host. `create_block_mask` would test every pair of query and key.
     """
-    numbers, ends = segments.tree.preorder()
+    if segments.key_starts is None:
+        numbers, ends = segments.tree.preorder()
+        own = numbers
+    else:  # each sample's keys lie side by side
+        numbers, own = np.arange(segments.paths.max() + 1), expand_ranges(segments.key_starts, segments.lengths)
+        ends = np.full_like(numbers, len(numbers))
     positions = expand_ranges(segments.before, segments.lengths)
-    behind = positions % locality.chunk if locality.chunk else positions
-    behind = np.minimum(behind, locality.window - 1) if locality.window else behind
+    behind = locality.behind(positions)
     first = numbers[segments.paths[np.repeat(segments.path_edges[:-1], segments.lengths) + positions - behind]]
-    fill = -len(numbers) % _FLEX_BLOCK
-    arrays = [np.pad(each, (0, fill), "edge") for each in (first, numbers, ends)]
-    firsts, own, ends = (each.reshape(-1, _FLEX_BLOCK) for each in arrays)
+    arrays = [np.pad(each, (0, -len(each) % _FLEX_BLOCK), "edge") for each in (first, own, numbers, ends)]
     # Blocks of queries go down, and blocks of keys across.
-    lowest, highest = own.min(1, keepdims=True), own.max(1, keepdims=True)
-    touched = (firsts.min(1, keepdims=True) <= highest.T) & (highest >= lowest.T) & (lowest < ends.max(1))
-    full = (firsts.max(1, keepdims=True) <= lowest.T) & (lowest >= highest.T) & (highest < ends.min(1))
-    if fill:
-        full[-1] = full[:, -1] = False
+    firsts, queries, keys, ends = (each.reshape(-1, _FLEX_BLOCK) for each in arrays)
+    lowest, highest = queries.min(1, keepdims=True), queries.max(1, keepdims=True)
+    touched = (firsts.min(1, keepdims=True) <= keys.max(1)) & (highest >= keys.min(1)) & (lowest < ends.max(1))
+    full = (firsts.max(1, keepdims=True) <= keys.min(1)) & (lowest >= keys.max(1)) & (highest < ends.min(1))
+    full[len(own) // _FLEX_BLOCK :] = full[:, len(numbers) // _FLEX_BLOCK :] = False
     for chosen in (touched & ~full, full, (touched & ~full).T, full.T):
         arrays += [chosen.sum(1)[None, None], np.argsort(~chosen, axis=1, kind="stable")[None, None]]
     return tuple(upload(np.ascontiguousarray(array, np.int32), segments.device) for array in arrays)
@@ -352,10 +359,10 @@ def _flex(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, blocks: Any, scale: float, softcap: float | None
 ) -> Tensor:
     """From states of [1, heads, tokens, size] to an output of [tokens, heads, size]."""
-    first, numbers, ends, *lists = blocks
+    first, queries, keys, ends, *lists = blocks
 
     def sees(batch: Tensor, head: Tensor, query_place: Tensor, key_place: Tensor) -> Tensor:
-        own, other = numbers[query_place], numbers[key_place]
+        own, other = queries[query_place], keys[key_place]
         return (first[query_place] <= other) & (other <= own) & (own < ends[key_place])
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, query_place: Tensor, key_place: Tensor) -> Tensor:

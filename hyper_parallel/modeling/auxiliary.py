@@ -1,12 +1,15 @@
 """A mixture of experts' auxiliary loss. Each micro-batch's is weighted by its share of the step's targets."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.distributed_data.device import upload
+from hyper_parallel.modeling.context import ContextSlice
 from hyper_parallel.modeling.patch import language_model
 
 _COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
@@ -21,6 +24,10 @@ def _mixture_of_experts(model: Any) -> Any:
     """The transformers model inside any wrappers, if it can give its routers' logits, and else None."""
     inner = language_model(model) if isinstance(model, torch.nn.Module) else None
     return inner if inner is not None and hasattr(inner.config.get_text_config(), "output_router_logits") else None
+
+
+def gives_router_logits(model: Any) -> bool:
+    return _mixture_of_experts(model) is not None
 
 
 def router_loss_weight(model: Any) -> float:
@@ -55,6 +62,30 @@ def auxiliary_loss(model: Any, output: Any) -> torch.Tensor | None:
             "Set config.router_aux_loss_coef, or config.output_router_logits=False."
         )
     return coefficient * loss
+
+
+def balancing_loss(
+    model: Any, router_logits: Sequence[torch.Tensor], is_real: torch.Tensor, add_up: Callable[..., torch.Tensor]
+) -> torch.Tensor:
+    """The Switch Transformer's loss, from sums over tokens, which `add_up` extends to all context ranks."""
+    top_k, sums = model.config.get_text_config().num_experts_per_tok, []
+    for logits in router_logits:
+        probabilities = logits.to(is_real.device).flatten(0, -2).softmax(1)
+        chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k).indices, 1)
+        by_expert = [(each.float() * is_real[:, None]).sum(0) for each in (chosen, probabilities)]
+        sums.append(torch.stack([*by_expert, is_real.sum().expand(len(by_expert[0]))]))
+    choices, probabilities, tokens = add_up(torch.stack(sums).sum(0))
+    return len(choices) * (choices * probabilities / tokens.clamp(min=1) ** 2).sum()
+
+
+def widen_auxiliary_loss(model: Any, output: Any, context: ContextSlice) -> None:
+    """Replace the auxiliary loss of a slice by that of its whole micro-batch, which is no mean of the slices'."""
+    if not torch.is_tensor(own := getattr(output, "aux_loss", None)):
+        return
+    is_real = upload((context.places >= 0).astype(np.float32), own.device)
+    output.aux_loss = balancing_loss(model, output.router_logits, is_real, context.group.add_up)
+    if getattr(output, "loss", None) is not None:
+        output.loss = output.loss + (_coefficient(model) or 0.0) * (output.aux_loss - own)
 
 
 def share_of_step(targets: torch.Tensor, num_items_in_batch: Any) -> torch.Tensor:

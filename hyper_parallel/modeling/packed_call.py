@@ -11,6 +11,8 @@ from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.distributed_data.device import host_copy, on_host, upload
 from hyper_parallel.modeling.attention_kernels import is_flash
+from hyper_parallel.modeling.context import ContextSlice
+from hyper_parallel.modeling.context_group import ContextGroup
 from hyper_parallel.modeling.linear_head import LogitTransform
 from hyper_parallel.modeling.patch import ForwardPatch
 from hyper_parallel.modeling.segments import OFFSETS, SampleRows, Segments, moved
@@ -118,15 +120,24 @@ class PackedCall:
     inner: the transformers model in `model`, if there is one.
     scored: the targets, if the loss makes the call.
     segments: None if the inputs are not packed samples.
+    context: None unless they are a context slice.
     """
 
     def __init__(
-        self, model: Any, inner: Any, form: Form, args: tuple[Any, ...], inputs: Mapping[str, Any], scored: Any
+        self,
+        model: Any,
+        inner: Any,
+        form: Form,
+        args: tuple[Any, ...],
+        inputs: Mapping[str, Any],
+        scored: Any,
+        cp_group: ContextGroup | None,
     ) -> None:
         self.args, self.inputs, self._inner, self._form = args, dict(inputs), inner, form
         self.targets: Any = _targets_in(inputs) if scored is None else scored
         self.is_scored = scored is not None
         self.segments: Any = None
+        self.context: ContextSlice | None = None
         self.head: ForwardPatch | None = None
         self._given: Any = None
         self._rows: SampleRows | None = None
@@ -139,12 +150,30 @@ class PackedCall:
             return
         named = dict(zip(["input_ids"], args, strict=False)) | self.inputs
         has_tokens = any(named.get(name) is not None for name in ("input_ids", "inputs_embeds"))
-        segments = Segments.of(named, self.targets) if has_tokens and "cp_token_index" not in named else None
+        if "cp_token_index" in named:
+            self._take_slice(type(model).__name__, named, cp_group)
+            return
+        segments = Segments.of(named, self.targets) if has_tokens else None
         if segments is None:
             self._check_as_given(type(model).__name__)
         elif self.is_scored or segments.are_packed or segments.padding.any():
             self.segments = self._given = segments
             self.args, self.inputs = (), dict(fit_positions(model, self._lay_out(named)))
+
+    def _take_slice(self, name: str, inputs: dict[str, Any], cp_group: ContextGroup | None) -> None:
+        if cp_group is None:
+            raise ConfigError(
+                f"{name} gets one context slice of parallel.cp, and would not see the others. Call hp.prepare_model("
+                "model, cp_group=loader.cp_group), or if the model attends across slices itself, give form='given'."
+            )
+        if inputs.get("labels") is not None and inputs.get("shift_labels") is None:
+            raise ConfigError("The labels of a context slice cannot be shifted. Give the model shift_labels too.")
+        if inputs.get("attention_mask") is not None:
+            raise ConfigError("A context slice takes no attention_mask, since its samples are known. Leave it out.")
+        self.context = ContextSlice(inputs.pop("cp_token_index"), cp_group)
+        self.segments = self._given = self.context.segments()
+        inputs = self.context.with_whole_types(inputs) if self._inner.config.sub_configs else inputs
+        self.args, self.inputs = (), dict(fit_positions(self._inner, self._lay_out(inputs)))
 
     def _lay_out(self, inputs: dict[str, Any]) -> dict[str, Any]:
         kind, mask = self._form.kind, inputs.get("attention_mask")
@@ -195,11 +224,6 @@ class PackedCall:
         mask, inner = self.inputs.get("attention_mask"), self._inner
         config: Any = None if inner is None else inner.config.get_text_config()
         advice = "If the model does handle that, call hp.prepare_model(model, form='given')."
-        if "cp_token_index" in self.inputs:
-            raise ConfigError(
-                f"{name} gets one context slice of parallel.cp, and cannot be proven to attend across the slices and "
-                f"within each sample. transformers' own attention does not. {advice}"
-            )
         if self.is_scored and mask is not None and getattr(mask, "ndim", 0) == 4 and inner is not None:
             is_local = any(getattr(config, each, None) for each in ("sliding_window", "attention_chunk_size"))
             if (

@@ -7,6 +7,7 @@ again. Under `rows` the input's shape varies, which compiles once more, for dyna
 """
 
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from hyper_parallel.modeling import kernel_choice
 from hyper_parallel.modeling.attention import KernelUse, length_class, switch_off, switch_on
 from hyper_parallel.modeling.attention_kernels import compiled
-from hyper_parallel.modeling.auxiliary import rescale_auxiliary_loss
+from hyper_parallel.modeling.auxiliary import rescale_auxiliary_loss, widen_auxiliary_loss
+from hyper_parallel.modeling.context_group import ContextGroup
+from hyper_parallel.modeling.context_media import encoding_once
 from hyper_parallel.modeling.head import LogprobsRequest
 from hyper_parallel.modeling.kernel_choice import autocast_type, choices_in
 from hyper_parallel.modeling.packed_call import Form, PackedCall
@@ -86,11 +89,19 @@ class PackedForward:
 
     watches: whether it also takes over direct calls with packed rows.
     fused: whether layers may get fused kernels.
+    cp_group: the ranks that hold the other slices of a micro-batch.
     request: set by the loss, for the one call that follows.
     """
 
-    def __init__(self, model: torch.nn.Module, form: Form, watches: bool, fused: bool = True) -> None:
-        self.model, self.form, self.watches, self._fused = model, form, watches, fused
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        form: Form,
+        watches: bool,
+        fused: bool = True,
+        cp_group: ContextGroup | None = None,
+    ) -> None:
+        self.model, self.form, self.watches, self._fused, self.cp_group = model, form, watches, fused, cp_group
         self.inner = language_model(model)
         self.configs = text_configs(self.inner)
         self.request: LogprobsRequest | None = None
@@ -145,7 +156,8 @@ class PackedForward:
         call = self._begin(args, inputs)
         try:
             setup, kind = self._choose_setup(forward, call)
-            output = forward(*call.args, **call.inputs)
+            with nullcontext() if call.context is None else encoding_once(self.inner, call.context):
+                output = forward(*call.args, **call.inputs)
         finally:
             self._end(call)
         if kind is not None:
@@ -155,7 +167,8 @@ class PackedForward:
     @torch._disable_dynamo
     def _begin(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> PackedCall:
         request, self.request = self.request, None
-        call = PackedCall(self.model, self.inner, self.form, args, inputs, None if request is None else request.targets)
+        targets = None if request is None else request.targets
+        call = PackedCall(self.model, self.inner, self.form, args, inputs, targets, self.cp_group)
         if request is not None and request.transform is not None:
             head = unwrap(self.inner.get_output_embeddings())
             call.head = ForwardPatch.on(head)
@@ -193,7 +206,7 @@ class PackedForward:
         """What may make a layer ask for another kernel. None if no kernel is traced into a compiled layer."""
         segments = call.segments
         has_kernels = segments is not None and segments.device.type in kernel_choice.DEVICES
-        if self._compiled is None or self.form.kind != "samples" or not has_kernels:
+        if self._compiled is None or self.form.kind != "samples" or not has_kernels or call.context is not None:
             return None
         windows = (getattr(config, name, None) for config in self.configs for name in _WINDOWS)
         are_local = tuple(size < length_class(segments.shape[1]) for size in windows if isinstance(size, int))
@@ -220,6 +233,8 @@ class PackedForward:
         is_tree = isinstance(output, torch.Tensor | tuple | list | dict)
         values = output if is_tree else getattr(output, "__dict__", {})
         if call is not None:
+            if call.context is not None:
+                widen_auxiliary_loss(self.inner, output, call.context)
             rescale_auxiliary_loss(self.inner, output, call.inputs, call.targets)
             moved = tree_map(call.put_back, values) if call.moves_tokens else values
             if is_tree:

@@ -11,6 +11,8 @@ from hyper_parallel.data.errors import ConfigError, check_bool, check_choice
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
 from hyper_parallel.modeling.attention_kernels import is_flash
+from hyper_parallel.modeling.context_group import ContextGroup
+from hyper_parallel.modeling.context_proof import fault_when_divided
 from hyper_parallel.modeling.kernel_choice import describe_choices
 from hyper_parallel.modeling.packed_call import KINDS, Form, position_axes
 from hyper_parallel.modeling.packed_forward import PackedForward
@@ -25,7 +27,7 @@ _UNCHECKED = "If you know that it keeps packed samples apart, call hp.prepare_mo
 _ONE_SCORE = "A classifier scores a whole row, so give it padded batches, after hp.prepare_model(model, repack=True)."
 
 
-def prepare_model(model: Model, form: str | None = None, *, repack: bool = False) -> Model:
+def prepare_model(model: Model, form: str | None = None, *, repack: bool = False, cp_group: Any = None) -> Model:
     """Prove a form of input right for this model, and use the fastest whenever it is called with packed rows.
 
     The same object comes back, with the same weights and names; any other call runs as before. Call it after the last
@@ -37,6 +39,9 @@ def prepare_model(model: Model, form: str | None = None, *, repack: bool = False
     With `repack`, the model's backbone also takes a padded batch, as any trainer gives it: it drops the padding,
     computes equal beginnings once, and returns its states in the padded shape, with zeros in the padding. The model may
     then have any head, such as a classifier's.
+
+    With `cp_group`, which is `loader.cp_group`, the model takes the context slices of `parallel.cp`, and gets what it
+    needs of a divided sample from the group's other ranks. They must all make the same calls and backward passes.
     """
     check_bool("repack", repack)
     if form is not None:
@@ -45,11 +50,15 @@ def prepare_model(model: Model, form: str | None = None, *, repack: bool = False
         raise ConfigError(f"prepare_model takes a torch.nn.Module, not a {type(model).__name__}.")
     if repack and form not in (None, "samples"):
         raise ConfigError(f"repack=True needs the form samples, and saves nothing under form={form}. Leave one out.")
+    if cp_group is not None and not isinstance(cp_group, dist.ProcessGroup):
+        raise ConfigError(f"cp_group must be a process group such as loader.cp_group, not a {type(cp_group).__name__}.")
+    if cp_group is not None and (repack or form not in (None, "samples")):
+        raise ConfigError(f"cp_group does not go with {'repack=True' if repack else f'form={form}'}. Leave one out.")
     root = unwrap(model)
     if repack:
         Repack(backbone_of(root), partial(_proven_form, kind=form), pools=_is_classifier(root))
     if not repack or _gives_logits(root):
-        _attach(root, form, watches=True)
+        _attach(root, form, watches=True, cp_group=None if cp_group is None else ContextGroup(cp_group))
     return model
 
 
@@ -105,8 +114,9 @@ def ensure_prepared(model: Any) -> tuple[Any, PackedForward]:
     if (packed_forward := PackedForward.found_on(root)) is not None and packed_forward.is_in_place:
         return model, packed_forward
     # An adapter may have been put around a prepared model, or Liger may have replaced its `forward`.
-    watches = any(inner.watches for inner in map(PackedForward.found_on, root.modules()) if inner is not None)
-    return model, _attach(root, None, watches)
+    earlier = list(filter(None, map(PackedForward.found_on, root.modules())))
+    cp_group = next(filter(None, (each.cp_group for each in earlier)), None)
+    return model, _attach(root, None, any(each.watches for each in earlier), cp_group)
 
 
 class _Function(torch.nn.Module):
@@ -121,8 +131,22 @@ class _Function(torch.nn.Module):
 _as_module = lru_cache(maxsize=1)(_Function)
 
 
-def _attach(model: torch.nn.Module, kind: str | None, watches: bool) -> PackedForward:
-    return PackedForward(model, _proven_form(model, kind), watches)
+def _attach(model: torch.nn.Module, kind: str | None, watches: bool, cp_group: ContextGroup | None) -> PackedForward:
+    form = _proven_form(model, kind)
+    if cp_group is not None:
+        _prove_divided(model, form)
+    return PackedForward(model, form, watches, cp_group=cp_group)
+
+
+def _prove_divided(model: torch.nn.Module, form: Form) -> None:
+    for seed in _SEEDS:
+        with proving(model, seed) as proof:
+            if (fault := fault_when_divided(proof, form)) is None:
+                return
+    raise ConfigError(
+        f"{type(language_model(model) or model).__name__} cannot take context slices: {fault}. Unset parallel.cp, or "
+        "if the model attends across slices itself, call hp.prepare_model(model, form='given') with no cp_group."
+    )
 
 
 def _proven_form(model: torch.nn.Module, kind: str | None) -> Form:
@@ -185,6 +209,8 @@ def _fault_of_inputs(root: torch.nn.Module, inputs: Mapping[str, Any]) -> str | 
     model, mask, is_flat = language_model(root), inputs.get("attention_mask"), "cu_seq_lens_q" in inputs
     if "prefix_parents" in inputs:
         return "it knows nothing of shared prefixes"
+    if "cp_token_index" in inputs and language_model(root) is not None:
+        return "it does not see the other context slices, for which it needs cp_group=loader.cp_group"
     if model is None:
         return None
     config = text_configs(model)[0]

@@ -45,6 +45,8 @@ class Segments:
 
     padding: which segments need not be computed.
     prefixes: where samples share their beginnings, the flat places of the tokens that come before each segment.
+    key_starts: where each segment's own keys begin, if other slices' keys lie in between. Then `prefixes` count so too.
+    context: the `ContextSlice`, if these are a slice's segments.
     """
 
     shape: tuple[int, int]
@@ -52,6 +54,8 @@ class Segments:
     padding: np.ndarray
     device: torch.device
     prefixes: list[np.ndarray] | None = None
+    key_starts: np.ndarray | None = None
+    context: Any = None
 
     @classmethod
     def of(cls, inputs: Mapping[str, Any], targets: torch.Tensor | None = None) -> "Segments | None":
@@ -94,7 +98,8 @@ class Segments:
         """For each segment in turn, the flat places of its prefix and then its own. They are the keys that it sees."""
         if self.prefixes is None:
             return np.arange(self.lengths.sum())
-        ranges = zip(self.prefixes, self.starts, self.starts + self.lengths, strict=True)
+        starts = self.starts if self.key_starts is None else self.key_starts
+        ranges = zip(self.prefixes, starts, starts + self.lengths, strict=True)
         return np.concatenate([part for prefix, start, stop in ranges for part in (prefix, np.arange(start, stop))])
 
     @cached_property
@@ -104,11 +109,11 @@ class Segments:
 
     @cached_property
     def passes(self) -> list[slice]:
-        """Runs of segments whose paths together are no longer than the micro-batch.
+        """Runs of segments whose paths together are no longer than the micro-batch, or than the longest path.
 
         A kernel that needs each segment's keys side by side gets copies of one run's at a time.
         """
-        firsts, tokens = [0], self.lengths.sum()
+        firsts, tokens = [0], max(self.lengths.sum(), np.diff(self.path_edges).max())
         while firsts[-1] < len(self.lengths):
             firsts.append(int(np.searchsorted(self.path_edges, self.path_edges[firsts[-1]] + tokens, "right")) - 1)
         return [slice(*pair) for pair in pairwise(firsts)]

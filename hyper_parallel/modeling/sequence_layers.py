@@ -2,21 +2,26 @@
 
 Such a layer is always right on rows of one whole sample each, for which a tree of shared prefixes is unfolded. Two
 faster ways are used where a trial shows that they give the same: offsets, and on a tree, carrying the state.
+On a context slice it first gathers each divided sample, up to the slice's last token of it.
 """
 
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from hyper_parallel.distributed_data.device import on_host, upload
 from hyper_parallel.modeling import kernel_choice
 from hyper_parallel.modeling.attention import SampleMask
+from hyper_parallel.modeling.attention_kernels import Locality
 from hyper_parallel.modeling.carried_state import carrying_state, kernels_of
+from hyper_parallel.modeling.context import TOKEN_TYPES
 from hyper_parallel.modeling.kernel_choice import TOLERANCE, autocast_type, choose, compare
 from hyper_parallel.modeling.patch import gathers_weights
 from hyper_parallel.modeling.probe_model import make_probe_layer
@@ -51,11 +56,39 @@ def run_by_sample(
     leaves, structure = tree_flatten((args, kwargs))
     if not any(is_per_token(leaf, segments.shape) for leaf in leaves):
         return forward(*args, **kwargs)
+    if segments.context is not None and segments.context.is_divided:
+        return _on_gathered(layer, segments, fused, forward, args, kwargs)
     if fused and (way := _choose_way(layer, segments, leaves, structure)) is not None:
         return _WAYS[way](layer, forward, segments, leaves, structure)
     # If each call is a collective, all ranks must make as many, whatever samples they have.
     rows = segments.in_one_group if gathers_weights(layer) else segments.grouped_by_length
     return _in_rows(forward, rows, leaves, structure)
+
+
+def _on_gathered(
+    layer: torch.nn.Module, segments: Segments, fused: bool, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Run the layer on this slice's tokens and all that come before them, and keep the results for the slice's."""
+    _, places, exchange = segments.context.reach(Locality())
+    gathered = segments.context.segments_at(places, (1, len(places)))
+
+    def gather(name: str, leaf: Any) -> Any:
+        if not is_per_token(leaf, segments.shape):
+            return leaf
+        # A model may leave out a mask that has no padding, so only some ranks would send one.
+        if "mask" in name and leaf.ndim == 2:
+            return moved(gathered.real_tokens(), leaf.device).to(leaf.dtype)
+        return exchange(leaf.flatten(0, 1))[0][None]
+
+    def keep_own(leaf: Any) -> Any:
+        if not is_per_token(leaf, gathered.shape):
+            return leaf
+        return leaf[0].index_select(0, moved(exchange.own, leaf.device)).unflatten(0, segments.shape)
+
+    names = chain(list(inspect.signature(type(layer).forward).parameters)[1:], repeat(""))
+    args = [tree_map(partial(gather, name), value) for value, name in zip(args, names, strict=False)]
+    kwargs = {name: tree_map(partial(gather, name), value) for name, value in kwargs.items() if name not in TOKEN_TYPES}
+    return tree_map(keep_own, run_by_sample(layer, gathered, fused, forward, *args, **kwargs))
 
 
 def _offset_names(layer: torch.nn.Module) -> list[str]:
@@ -195,9 +228,13 @@ def rotate_by_sample(
     """Run a rotary embedding on one sample at a time, since it chooses its frequencies by the largest position."""
     if position_ids.shape[-2:] != segments.shape:
         return forward(x, position_ids, *args, **kwargs)
-    outputs = []
-    for own in position_ids.flatten(-2).unsqueeze(-2).split(segments.lengths.tolist(), -1):
+    outputs, largest = [], segments.context and segments.context.largest_positions().tolist()
+    for number, own in enumerate(position_ids.flatten(-2).unsqueeze(-2).split(segments.lengths.tolist(), -1)):
         # A dynamic embedding keeps the frequencies of a longer sample until it is shown a short one.
         forward(x, torch.zeros_like(own[..., :1]), *args, **kwargs)
-        outputs.append(forward(x, own, *args, **kwargs))
+        if largest is None:
+            outputs.append(forward(x, own, *args, **kwargs))
+        else:  # the sample's end may lie in another slice
+            output = forward(x, pad(own, (0, 1), value=largest[number]), *args, **kwargs)
+            outputs.append(tree_map(lambda each: each[..., :-1, :], output))
     return tree_map(lambda *parts: torch.cat(parts, -2).squeeze(-3).unflatten(-2, segments.shape), *outputs)

@@ -463,8 +463,8 @@ def seen_keys(segments, window=None, chunk=None):
 @pytest.mark.parametrize("locality", [{}, {"window": 200}, {"chunk": 300}])
 def test_the_blocks_for_flex_attention_cover_what_each_query_sees(locality):
     bounds = attention_kernels.Bounds.of(SHARING_SEGMENTS, attention_kernels.Locality(**locality), FLEX)
-    allowed, lists = seen_keys(SHARING_SEGMENTS, **locality), bounds.blocks[3:]
-    first, own, ends = (each[:1000] for each in bounds.blocks[:3])
+    allowed, lists = seen_keys(SHARING_SEGMENTS, **locality), bounds.blocks[4:]
+    first, own, ends = (each[:1000] for each in bounds.blocks[:1] + bounds.blocks[2:4])
     assert allowed.equal((first[:, None] <= own) & (own <= own[:, None]) & (own[:, None] < ends))
     expected = create_block_mask(lambda b, h, query, key: allowed[query, key], None, None, *allowed.shape, device="cpu")
     found = BlockMask(allowed.shape, *lists, BLOCK_SIZE=(128, 128), mask_mod=None)

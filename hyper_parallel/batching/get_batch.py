@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from hyper_parallel.batching.context_slices import ContextSlices
+from hyper_parallel.batching.sample_placement import place_samples
 from hyper_parallel.data.constants import IGNORE_INDEX, PAD_TOKEN_ID, TYPE2INDEX
 from hyper_parallel.data.errors import ConfigError, check_bool, check_choice, check_integer
 from hyper_parallel.data.fields import (
@@ -22,6 +23,7 @@ from hyper_parallel.data.fields import (
     slice_padding,
 )
 from hyper_parallel.data.kernel import kernel
+from hyper_parallel.distributed_data.cost import AttentionCost
 from hyper_parallel.distributed_data.device import host_copy, on_host, upload
 
 Inputs = dict[str, Any]
@@ -46,10 +48,12 @@ class GetBatch:
     - `cp_rank`, `cp_size`, `cp_layout`: this rank's slice of every row. Rows are first padded until they divide, with
       -100 in labels, -1 in `token_types` and `mm_token_type_ids`, and otherwise 0. `cp_token_index` gives each token's
       place among the whole micro-batch's B·S, which `cu_seq_lens_q/k` still describe, or -1 for added padding.
+      Under `per_sample` a slice is one row, whose width differs from rank to rank, and no rank takes the rows' padding.
+    - `attention_ratio`: that of `AttentionCost`, by which `per_sample` evens out the ranks' work.
     - `media_token_ids`: placeholder id to the model's own id.
     - `position_axes`: 3 for a model with M-RoPE; by default the dataset's.
 
-    To put gathered slices back in order:
+    To put gathered slices back in order (under `per_sample`, this gives the samples' tokens without padding):
 
     ```python
     places = torch.cat([index.flatten() for index in gathered_indices])  # each rank's cp_token_index
@@ -63,18 +67,21 @@ class GetBatch:
         flatten: bool = False,
         cp_rank: int = 0,
         cp_size: int = 1,
-        cp_layout: str = "contiguous",
+        cp_layout: str | None = None,
         media_token_ids: Mapping[int, int] | None = None,
         position_axes: int | None = None,
         field_dims: FieldDims | None = None,
         dataset: Any = None,
+        attention_ratio: int = AttentionCost().attention_ratio,
     ) -> None:
         check_bool("dataloader.get_batch.flatten", flatten)
         check_integer("parallel.cp", cp_size)
         check_integer("cp_rank", cp_rank, least=0, most=cp_size - 1)
+        cp_layout = "contiguous" if cp_layout is None else cp_layout
         check_choice("parallel.cp_layout", cp_layout, CP_LAYOUTS)
         layout = layout_of(dataset)
         self.flatten, self.cp_rank, self.cp_size, self.cp_layout = flatten, cp_rank, cp_size, cp_layout
+        self.attention_ratio = AttentionCost(attention_ratio).attention_ratio
         self.media_token_ids = dict(media_token_ids or {})
         for placeholder, token in self.media_token_ids.items():
             if placeholder not in _PLACEHOLDERS:
@@ -212,17 +219,30 @@ class GetBatch:
     def _slice_context(self, fields: Inputs) -> None:
         rows, width = fields["input_ids"].shape
         edges = fields["cu_seq_lens"].numpy(force=True)
-        owners = context_owners(rows, width, edges, self.cp_size, self.cp_layout)
-        slices = ContextSlices(owners[:, :width].ravel(), self.cp_rank, self.cp_size, dict(fields))
-        taken = np.nonzero(owners == self.cp_rank)[1].reshape(rows, -1)
-        columns = torch.from_numpy(taken).to(fields["input_ids"].device, non_blocking=True)
-        added = max(int(taken.max()) + 1 - width, 0)
+        if self.cp_layout == "per_sample":
+            owners = sample_owners(edges, _padding_of(fields), self.cp_size, self.attention_ratio)
+            own = np.flatnonzero(owners == self.cp_rank)
+            places = own[None] if len(own) else np.full((1, 1), -1)
+        else:
+            padded = context_owners(rows, width, edges, self.cp_size, self.cp_layout)
+            owners, columns = padded[:, :width].ravel(), np.nonzero(padded == self.cp_rank)[1].reshape(rows, -1)
+            places = np.where(columns < width, np.arange(rows)[:, None] * width + columns, -1)
+        slices = ContextSlices(owners, self.cp_rank, self.cp_size, dict(fields))
+        index = torch.from_numpy(places).to(fields["input_ids"].device, non_blocking=True)
         for name in self.token_fields & fields.keys():
-            whole = pad(fields[name], (0, added), value=slice_padding(name)) if added else fields[name]
-            fields[name] = whole.gather(-1, columns.expand(*whole.shape[:-1], -1))
-        firsts = torch.arange(rows, device=columns.device)[:, None] * width
-        fields["cp_token_index"] = (firsts + columns).masked_fill(columns >= width, -1)
-        slices.note(fields["cp_token_index"])
+            # The place -1 reads the padding that is added at the end.
+            fields[name] = pad(fields[name].flatten(-2), (0, 1), value=slice_padding(name))[..., index]
+        fields["cp_token_index"] = index
+        slices.note(index)
+
+
+def _padding_of(fields: Inputs) -> np.ndarray:
+    """Which places of the flattened rows lie past their row's samples, and predict nothing."""
+    is_padding = ~fields["loss_mask"].numpy(force=True).ravel()
+    if "packing_length" not in fields:
+        return np.zeros_like(is_padding)
+    used = fields["packing_length"].numpy(force=True).reshape(-1, 1)
+    return is_padding & (np.arange(len(is_padding) // len(used)) >= used).ravel()
 
 
 def _without_padding(ids: torch.Tensor) -> torch.Tensor:
@@ -306,7 +326,7 @@ def _count(value: torch.Tensor | int) -> int:
     return int(on_host(value) if isinstance(value, torch.Tensor) else value)
 
 
-CP_LAYOUTS = ("contiguous", "zigzag", "per_document")
+CP_LAYOUTS = ("contiguous", "zigzag", "per_document", "per_sample")
 
 
 def context_columns(
@@ -320,7 +340,7 @@ def context_columns(
 
 
 def context_owners(rows: int, width: int, cu_seq_lens: np.ndarray | None, cp_size: int, layout: str) -> np.ndarray:
-    """The rank of each token, in rows that are padded until they divide evenly.
+    """The rank of each token, in rows that are padded until they divide evenly. Not for `per_sample`.
 
     Only `per_document` reads `cu_seq_lens`, the segment ends over the flattened rows.
     """
@@ -337,6 +357,16 @@ def context_owners(rows: int, width: int, cu_seq_lens: np.ndarray | None, cp_siz
     numbers = np.arange(chunks)
     ranks = np.minimum(numbers, chunks - 1 - numbers) if layout == "zigzag" else numbers
     return np.tile(np.repeat(ranks, chunk), (rows, 1))
+
+
+def sample_owners(cu_seq_lens: np.ndarray, is_padding: np.ndarray, cp_size: int, attention_ratio: int) -> np.ndarray:
+    """The rank of each token of the flattened rows under `per_sample`, or -1 in the segments that are all padding."""
+    lengths = np.diff(cu_seq_lens)
+    is_sample = np.diff(np.append(0, np.cumsum(~is_padding))[cu_seq_lens]) > 0
+    runs, ranks = place_samples(lengths[is_sample], cp_size, attention_ratio)
+    owners = np.full(len(is_padding), -1)
+    owners[np.repeat(is_sample, lengths)] = np.repeat(ranks, runs)
+    return owners
 
 
 def _document_owners(edges: np.ndarray, cp_size: int) -> np.ndarray:

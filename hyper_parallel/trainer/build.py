@@ -96,7 +96,8 @@ class LoaderParts:
             raise ConfigError(f"cache_dir={cfg.cache_dir} must be the path of a folder.")
         self.cache_dir = str(Path(cfg.cache_dir).expanduser())
         self.parallel = read_section(ParallelConfig, cfg.parallel, "parallel")
-        check_choice("parallel.cp_layout", self.parallel.cp_layout, CP_LAYOUTS)
+        if self.parallel.cp_layout is not None:
+            check_choice("parallel.cp_layout", self.parallel.cp_layout, CP_LAYOUTS)
         self.storage = Target.from_config(cfg.storage, "storage").build(cache_dir=self.cache_dir)
 
         data, self._given_datasets = assign_datasets(plain_section(cfg.data, "data"), dataset)
@@ -183,12 +184,21 @@ class LoaderParts:
         is_sliced = self.parallel.cp > 1 or self.cfg.dataloader.get_batch.get("flatten")
         return not (has_own_fields or is_sliced or self.planner.strategy == "concat" or self.planner.pad_multiple > 1)
 
-    def _build_planner(self, **chosen: Any) -> Any:
-        ratio = self.cfg.packing.attention_ratio
-        if ratio == "auto":
-            from hyper_parallel.trainer.models import model_attention_ratio
+    def cp_layout(self, for_loop: bool) -> str:
+        """A `get_batch` of the user's own slices for itself, and may not know `per_sample`."""
+        is_shipped = self.loader.get_batch is not None and self.loader.get_batch.callable is GetBatch
+        return self.parallel.cp_layout or ("per_sample" if for_loop and is_shipped else "contiguous")
 
-            ratio = model_attention_ratio(self.cfg)
+    @cached_property
+    def attention_ratio(self) -> Any:
+        if self.cfg.packing.attention_ratio != "auto":
+            return self.cfg.packing.attention_ratio
+        from hyper_parallel.trainer.models import model_attention_ratio
+
+        return model_attention_ratio(self.cfg)
+
+    def _build_planner(self, **chosen: Any) -> Any:
+        ratio = self.attention_ratio
         cost_model = self.cost_model and self.cost_model.build_callback(attention_ratio=ratio)
         return self.packing.build(
             cost_model=cost_model, attention_ratio=ratio, keep_all=self.split != "train", **chosen
@@ -317,7 +327,7 @@ class LoaderParts:
             "media_token_ids": dataset.media_token_ids,
             "cp_rank": topology.cp_rank,
             "cp_size": topology.cp_size,
-            "cp_layout": self.parallel.cp_layout,
+            "cp_layout": self.cp_layout(for_loop),
         }
         pack_fn = _callback(self.slots.get("pack_fn"), shared) or default_pack_fn
         collate_fn = _callback(self.loader.collate_fn, shared) or default_collate_fn
@@ -328,7 +338,7 @@ class LoaderParts:
             raise ConfigError(
                 "fields needs the built-in dataloader.pack_fn, collate_fn and constructor, and not data=gpt."
             )
-        get_batch = _callback(self.loader.get_batch, shared)
+        get_batch = _callback(self.loader.get_batch, shared | {"attention_ratio": self.attention_ratio})
         if planner.share_prefixes and isinstance(get_batch, GetBatch):
             get_batch.check_sharing()
         if self.split == "train":

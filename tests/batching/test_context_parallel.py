@@ -34,8 +34,10 @@ def test_slices_put_together_equal_the_whole_batch(lengths, cp_size, layout, fla
     whole = dict.__or__(*GetBatch(**options)(batch))
     slices = [dict.__or__(*GetBatch(cp_rank=rank, cp_size=cp_size, **options)(batch)) for rank in range(cp_size)]
 
-    places = torch.stack([part["cp_token_index"] for part in slices]).flatten()
-    assert sorted(places[places >= 0].tolist()) == list(range(batch["input_ids"].numel()))
+    places = torch.cat([part["cp_token_index"].flatten() for part in slices])
+    is_held = (batch["input_ids"] != -1) | (layout != "per_sample")
+    assert sorted(places[places >= 0].tolist()) == is_held.flatten().nonzero().flatten().tolist()
+    assert layout == "per_sample" or len({part["input_ids"].shape for part in slices}) == 1
     for name in SLICED & whole.keys():
         joined = torch.cat([part[name].flatten(-2) for part in slices], -1)
         assert torch.equal(joined[..., places >= 0], whole[name].flatten(-2)[..., places[places >= 0]])

@@ -117,12 +117,15 @@ class TokenizerConfig:
 
 @dataclass
 class ParallelConfig:
-    """The `parallel` section: the tensor, context and pipeline parallel sizes, and how rows are sliced."""
+    """The `parallel` section: the tensor, context and pipeline parallel sizes, and how rows are sliced.
+
+    An unset `cp_layout` is `per_sample` in the built-in loop, and `contiguous` for a program's own kernels.
+    """
 
     tp: int = 1
     cp: int = 1
     pp: int = 1
-    cp_layout: str = "contiguous"
+    cp_layout: str | None = None
 
 
 @dataclass

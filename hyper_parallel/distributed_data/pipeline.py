@@ -5,10 +5,11 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import repeat
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,14 +19,18 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from hyper_parallel.data.errors import UserError
 from hyper_parallel.data.serialization import tensor_from_bytes, tensor_to_bytes
 from hyper_parallel.distributed_data.block import Block
+from hyper_parallel.distributed_data.block_reader import BlockReader, spans_of
 from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, LoadJob, ReadJob
 from hyper_parallel.distributed_data.exchange import Received
 from hyper_parallel.distributed_data.peers import Peers
-from hyper_parallel.distributed_data.rank_jobs import BatchPosition, RankJobs
+from hyper_parallel.distributed_data.planner import Samples
+from hyper_parallel.distributed_data.rank_jobs import BatchPosition, JobGroup, RankJobs
 from hyper_parallel.distributed_data.route import Route, RunJobs
+from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.distributed_data.state import Cursor
 from hyper_parallel.distributed_data.topology import Topology
 
+T = TypeVar("T")
 # The last delivery has no micro-batch: its position is the epoch's end, for when the final steps were skipped.
 Delivery = tuple[Built | None, BatchPosition]
 # A tensor crosses in shared memory and holds a file descriptor for as long as it lives; a small one is cheaper copied.
@@ -37,12 +42,18 @@ def _end(block: Block) -> Delivery:
 
 
 class DirectPipeline:
-    """Every rank plans alone, and reads only its own samples."""
+    """Every rank plans alone, and reads only its own samples. A `block_reader` fetches for one job group ahead."""
 
     def __init__(
-        self, cursor: Cursor, rank_jobs: RankJobs, reader: DatasetReader, route: Route, run_jobs: RunJobs | None
+        self,
+        cursor: Cursor,
+        rank_jobs: RankJobs,
+        reader: DatasetReader,
+        route: Route,
+        run_jobs: RunJobs | None,
+        block_reader: BlockReader | None = None,
     ) -> None:
-        self.rank_jobs, self._reader, self.route = rank_jobs, reader, route
+        self.rank_jobs, self._reader, self.route, self._block_reader = rank_jobs, reader, route, block_reader
         self._positions: deque[list[BatchPosition]] = deque()
         self._error: Exception | None = None
         jobs = self._jobs(cursor)
@@ -50,14 +61,21 @@ class DirectPipeline:
 
     def _jobs(self, cursor: Cursor) -> Iterator[ReadJob]:
         try:
-            for block in self.route.blocks(cursor):
-                self._block = block
-                for job, positions in self.rank_jobs.jobs(block, self.route.samples):
-                    self._positions.append(positions)
-                    yield job
+            if self._block_reader is None:
+                jobs = self._each(self.rank_jobs.jobs, cursor)
+            else:
+                jobs = _fetched_ahead(self._each(self.rank_jobs.job_groups, cursor), self._block_reader)
+            for job, positions in jobs:
+                self._positions.append(positions)
+                yield job
         except Exception as error:
             # Workers plan ahead, and the batches before the fault must still come.
             self._error = error
+
+    def _each(self, of_block: Callable[[Block, Samples], Iterator[T]], cursor: Cursor) -> Iterator[T]:
+        for block in self.route.blocks(cursor):
+            self._block = block
+            yield from of_block(block, self.route.samples)
 
     def __iter__(self) -> Iterator[Delivery]:
         for result in self._results:
@@ -71,7 +89,27 @@ class DirectPipeline:
         return True
 
     def close(self, error: BaseException | None) -> None:
-        """Nothing runs by itself."""
+        """Only a fetch of blocks runs by itself."""
+        if self._block_reader is not None:
+            self._block_reader.finish_fetch()
+
+
+def _fetched_ahead(
+    groups: Iterator[JobGroup], block_reader: BlockReader
+) -> Iterator[tuple[ReadJob, list[BatchPosition]]]:
+    """The groups' jobs, once their blocks are in the cache and the next group's are on their way."""
+    ready: list[tuple[ReadJob, list[BatchPosition]]] = []
+    try:
+        for group in groups:
+            fetched = block_reader.begin_fetch(spans_of(group.all_rows()))
+            earlier, ready = ready, []
+            yield from earlier
+            fetched.result()
+            ready = group.jobs
+    except Exception:
+        yield from ready
+        raise
+    yield from ready
 
 
 class ExchangePipeline:
@@ -91,46 +129,60 @@ class ExchangePipeline:
         peers: Peers,
         topology: Topology,
         is_restart: bool = False,
+        block_reader: BlockReader | None = None,
     ) -> None:
-        self.rank_jobs, self._reader, self._peers = rank_jobs, reader, peers
+        self.rank_jobs, self._reader, self._peers, self._block_reader = rank_jobs, reader, peers, block_reader
         self._replicas = topology.peer_replicas if peers.size > 1 else (topology.dp_rank,)
         self.route, self._is_restart = route, is_restart
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._arrived: queue.SimpleQueue[tuple[list[Block], Received] | BaseException | None] = queue.SimpleQueue()
+        self._arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._wanted.put(True)
         self._thread = threading.Thread(target=self._serve, args=(cursor,), name="hyper_parallel-exchange", daemon=True)
         self._thread.start()
 
     def _serve(self, cursor: Cursor) -> None:
-        blocks = self.route.blocks(cursor)
+        exchanges = self._exchanges(cursor)
         try:
             while self._wanted.get():
-                self._arrived.put(self._next_exchange(blocks))
+                self._arrived.put(next(exchanges))
         except BaseException as error:
             self._peers.fail(error)
             self._arrived.put(error)
         self._arrived.put(None)
+
+    def _exchanges(self, cursor: Cursor) -> Iterator[Any]:
+        return map(self._next_exchange, repeat(self.route.blocks(cursor)))
 
     def _next_exchange(self, blocks: Iterator[Block]) -> tuple[list[Block], Received]:
         """Blocks up to one that delivers something, or to the epoch's end."""
         passed = [next(blocks)]
         while not len(steps := self.rank_jobs.kept_steps(passed[-1])) and passed[-1].following is None:
             passed.append(next(blocks))
-        block, schedule = passed[-1], self.rank_jobs.schedule
-        bins, dealt = schedule.dealt(block, steps, keep=True) if len(steps) else (block.bins, None)
+        sent = self._rows_to_send(passed[-1], steps, keep=True)
+        received = self.route.payloads(*sent)
+        if self._block_reader is not None:
+            received.dataset = self._block_reader.send(*sent, self._peers)
+        self.route.release(passed[-1])
+        return passed, received
+
+    def _rows_to_send(self, block: Block, steps: np.ndarray, keep: bool) -> tuple[Bins, np.ndarray, Sequence[int]]:
+        """Rows that hold those of some steps, the replica of each or -1, and the replica of each peer."""
+        schedule = self.rank_jobs.schedule
+        bins, dealt = schedule.dealt(block, steps, keep) if len(steps) else (block.bins, None)
         replica_of_row = np.full(bins.rows, -1)
         if dealt is not None:
             replica_of_row[dealt] = np.arange(schedule.dp_size)[:, None]
             replica_of_row[~np.isin(replica_of_row, self._replicas)] = -1
-        received = self.route.payloads(bins, replica_of_row, self._replicas)
-        self.route.release(block)
-        return passed, received
+        return bins, replica_of_row, self._replicas
 
-    def __iter__(self) -> Iterator[Delivery]:
+    def _arrivals(self) -> Iterator[Any]:
         while (arrival := self._arrived.get()) is not None:
             if isinstance(arrival, BaseException):
                 raise arrival
-            blocks, received = arrival
+            yield arrival
+
+    def __iter__(self) -> Iterator[Delivery]:
+        for blocks, received in self._arrivals():
             for block in blocks:
                 for job, positions in self.rank_jobs.jobs(block, self.route.samples):
                     yield from zip(self._reader.build(job, received, received.addresses), positions, strict=True)
@@ -156,6 +208,38 @@ class ExchangePipeline:
             self._thread.join()
         if error is not None:
             self._peers.fail(error)
+
+
+class RelayPipeline(ExchangePipeline):
+    """The direct route on several nodes that read a store in blocks. It exchanges one job group at a time."""
+
+    def __init__(self, *arguments: Any, block_reader: BlockReader) -> None:
+        # The first position of each group whose delivery has not begun.
+        self._firsts: deque[BatchPosition] = deque()
+        super().__init__(*arguments, block_reader=block_reader)
+
+    def _exchanges(self, cursor: Cursor) -> Iterator[tuple[JobGroup, Any]]:
+        assert self._block_reader is not None
+        for block in self.route.blocks(cursor):
+            for group in self.rank_jobs.job_groups(block, self.route.samples):
+                yield group, self._block_reader.send(*self._rows_to_send(block, group.steps, keep=False), self._peers)
+        yield JobGroup(block, np.empty(0, np.int64), []), None
+
+    def __iter__(self) -> Iterator[Delivery]:
+        for group, samples in self._arrivals():
+            if not group.jobs:
+                yield _end(group.block)
+                return
+            self._firsts.append(group.jobs[0][1][0])
+            for job, positions in group.jobs:
+                yield from zip(self._reader.build(job, samples), positions, strict=True)
+
+    def delivered(self, position: BatchPosition) -> bool:
+        """A group's first micro-batch starts the next exchange."""
+        if self._firsts and position is self._firsts[0]:
+            self._firsts.popleft()
+            self._wanted.put(True)
+        return False
 
 
 Pipeline = DirectPipeline | ExchangePipeline

@@ -105,6 +105,19 @@ class BatchPosition(NamedTuple):
         return self.steps == self.block.steps and self.block.following is not None
 
 
+class JobGroup(NamedTuple):
+    """The fewest jobs that end with a step. `steps` are the block's steps that they cover, the same on every rank."""
+
+    block: Block
+    steps: np.ndarray
+    jobs: list[tuple[ReadJob, list[BatchPosition]]]
+
+    def all_rows(self) -> Bins:
+        """The rows of those steps, for all ranks."""
+        size = self.block.batch_size
+        return self.block.bins.take((self.steps[:, None] * size + np.arange(size)).ravel())
+
+
 class RankJobs:
     """Turns blocks into read jobs for `dp_rank`, each with the position after every micro-batch that it will give."""
 
@@ -152,6 +165,16 @@ class RankJobs:
                 own = mine.between(start * rows, stop * rows)
                 job = ReadJob(own, targets[start:stop], block.seq_len, step_samples[start:stop], block.fim)
                 yield job, positions[start:stop]
+
+    def job_groups(self, block: Block, samples: Samples) -> Iterator[JobGroup]:
+        """`jobs`, in groups."""
+        jobs = []
+        for job in self.jobs(block, samples):
+            jobs.append(job)
+            if job[1][-1].totals is not None:
+                ends = [each.steps for _, positions in jobs for each in positions if each.totals is not None]
+                yield JobGroup(block, np.array(ends) - 1, jobs)
+                jobs = []
 
     def extra_counts(self, block: Block, kept: list[int]) -> dict[int, Stats]:
         """`Block.counts` for the kept steps. Those of a skipped step, with its tokens as dropped, go to the next."""

@@ -104,6 +104,10 @@ class Storage:
         storage.block_bytes = 1 << min(max(round(math.log2(_BLOCK_RECORDS * record_bytes + 1)), 12), 23)
         return storage
 
+    def node_cache_size(self) -> int:
+        """`cache_size`, or its default on this machine."""
+        return self.blocks.default_size() if self.cache_size is None else self.cache_size
+
     def load_block(self, block: ByteRange, cache_size: int) -> None:
         """Bring a block into the node's cache, if the disk has room."""
         self.blocks.load(block, lambda: self._objects.read_ranges([block])[0], cache_size)

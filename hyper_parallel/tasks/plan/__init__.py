@@ -12,7 +12,9 @@ from rich.console import Console
 from hyper_parallel.data.errors import check_bool, check_integer
 from hyper_parallel.data.logger import printable
 from hyper_parallel.data.progress import ProgressDisplay
+from hyper_parallel.distributed_data.block_choice import remote_sources
 from hyper_parallel.distributed_data.forecast import Forecast
+from hyper_parallel.distributed_data.store_forecast import StoreForecast
 from hyper_parallel.tasks.inspect.past import read_state
 from hyper_parallel.tasks.plan.budget import foresee
 from hyper_parallel.tasks.plan.page import write_plan_page
@@ -30,12 +32,17 @@ from hyper_parallel.trainer.run_folder import run_folder, single_process
 SAMPLES_TO_READ = 20_000
 # A budget may be far larger than what can be planned window by window.
 SAMPLES_BESIDE_A_BUDGET = 2_000_000
+RANKS_A_NODE = 8
 _NOTABLE_SHARE = 0.02
 
 
 @single_process
 def run(
-    args: DictConfig, dp_size: int | None = None, max_steps: int | None = None, report: bool = True
+    args: DictConfig,
+    dp_size: int | None = None,
+    max_steps: int | None = None,
+    report: bool = True,
+    nodes: int | None = None,
 ) -> dict[str, Any]:
     """Print and return the first epoch's counts, and under `run` those of the whole run if it has a budget or phases.
 
@@ -45,13 +52,17 @@ def run(
     `empty_rows` fill the last step or even out shards. `unbalanced_` figures are those of
     `packing.balance=none`. `targets` is None where only the tokens would tell, as under `data.eod_mask_loss`.
     `sources` has a blend's `samples`, `tokens`, `share` (in `data.weight_unit`) and `passes`, which for a stream is
-    None until its end has been seen. `selections` is what `count_selections` gives.
+    None until its end has been seen. `selections` is what `count_selections` gives. `store` is
+    `StoreForecast.summary`, where tokens are read from an object store.
     """
     dp_size = training_dp_size(args) if dp_size is None else dp_size
     check_integer("task.dp_size", dp_size)
     if max_steps is not None:
         check_integer("task.max_steps", max_steps)
     check_bool("task.report", report)
+    copies = args.parallel.tp * args.parallel.cp * args.parallel.pp
+    nodes = -(-dp_size * copies // RANKS_A_NODE) if nodes is None else nodes
+    check_integer("task.nodes", nodes)
 
     config, estimate = TrainConfig(**plain(args.train, "train")), None
     state = None if config.resume is None else read_state(Path(config.resume).expanduser(), "train.resume")
@@ -74,7 +85,15 @@ def run(
         summary = forecast.summary()
         if selections := count_selections(loader.schedule.order):
             summary["selections"] = selections
-    summary["notes"] = _notes(summary, forecast) + selection_notes(selections)
+        store_notes = []
+        if sources := remote_sources(loader.schedule, loader.schedule.order.start()):
+            store = StoreForecast(loader, sources, nodes, copies)
+            extent = summary if estimate is None or estimate.epoch == math.inf else whole_run
+            for _ in store.run(extent["steps"], SAMPLES_TO_READ if forecast.reads else math.inf):
+                progress.show(f"Counting requests to the store: {store.steps:,} steps")
+            summary["store"] = store.summary(extent["tokens"]) | {"steps": extent["steps"]}
+            store_notes = list(filter(None, [store.choice.advice()]))
+    summary["notes"] = _notes(summary, forecast) + selection_notes(selections) + store_notes
     if estimate is not None and estimate.epoch == math.inf:
         summary["notes"].append("Only reading it all would tell where this run ends. Set train.max_tokens to plan it.")
         estimate = None

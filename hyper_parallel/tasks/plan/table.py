@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hyper_parallel.data.disk import format_size
 from hyper_parallel.data.logger import printable
 from hyper_parallel.tasks.plan.budget import PHASE_HEADER, RUN_HEADER, phase_rows, run_heading, run_rows
 from hyper_parallel.tasks.plan.selections import SELECTION_HEADER, kept_in_words, selection_rows
@@ -76,6 +77,27 @@ def figure_rows(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
         idle("Idle share", "idle_share", "once a step"),
         idle("Idle in lockstep", "lockstep_idle_share", "at every micro-batch"),
         ("Score", f"{summary['score']:.3f}", f"{summary['unbalanced_score']:.3f} without balancing"),
+        *(_store_rows(summary["store"]) if "store" in summary else ()),
+    ]
+
+
+def _store_rows(store: dict[str, Any]) -> list[tuple[str, str, str]]:
+    nodes, counted = store["nodes"], store["estimated_after_step"]
+    extent = f"in {plural(store['steps'], 'step')}" + (f", estimated from the first {counted:,}" if counted else "")
+    caches = f"{plural(nodes, 'node')} with {format_size(store['cache_size'])} of cache"
+    return [
+        (
+            "Requests to the store",
+            f"{store['requests']:,}",
+            f"{extent}; {store['requests'] // nodes:,} a node, on {caches}",
+        ),
+        (
+            "Bytes from the store",
+            format_size(store["bytes"]),
+            f"{store['bytes'] / max(store['bytes_used'], 1):.2f} times those used; "
+            f"{format_size(store['bytes'] // nodes)} a node, "
+            f"and each copies {format_size(store['index_bytes'])} of index",
+        ),
     ]
 
 

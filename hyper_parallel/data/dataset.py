@@ -14,8 +14,6 @@ from hyper_parallel.data.fields import Fields, MediaLayout, Sample
 from hyper_parallel.data.groups import declared_groups
 from hyper_parallel.data.layout import AttributeFiles, RecordLayout, shards_by_file
 from hyper_parallel.data.metadata import Metadata, SampleTable
-from hyper_parallel.data.storage import Storage
-from hyper_parallel.data.storage.block_cache import ByteRange
 from hyper_parallel.data.vocabulary import ATTRIBUTES, LargestToken, Vocabulary
 
 # A file, and a stretch of indices whose records come from it in rising order.
@@ -93,15 +91,16 @@ class TokenSpans(NamedTuple):
 class RemoteTokens(NamedTuple):
     """Where a dataset's tokens lie in an object store. Samples with neighbouring indices are neighbours there too.
 
+    storage: the `Storage` that reads them, with its `block_bytes`.
     record_bytes: a sample's bytes on average.
     index_bytes: those of the index and mask files, which every node copies.
-    locate: gives the bytes of the spans (indices, starts, stops), without those that lie on a disk.
+    locate: gives a `ByteRange` for each of the spans (indices, starts, stops), except those that lie on a disk.
     """
 
-    storage: Storage
+    storage: Any
     record_bytes: float
     index_bytes: int
-    locate: Callable[[np.ndarray, np.ndarray, np.ndarray], list[ByteRange]]
+    locate: Callable[[np.ndarray, np.ndarray, np.ndarray], list[Any]]
 
 
 class RowLimits(NamedTuple):

@@ -136,7 +136,7 @@ def _files(claim: _Claim, opened: Mapping[Any, Dataset], storage: Storage) -> se
         with suppress(UserError):  # it is reported when that split is opened
             if claim.kind in _TOKENS:
                 tokens = TokenOptions(options.get("token_dtype"), options.get("eod_id"), claim.kind == "gpt")
-                files += [pair.bin.path for pair in find_pairs(entry, storage, token_options=tokens)]
+                files += [pair.name for pair in find_pairs(entry, storage, token_options=tokens)]
             else:
                 files += [file.path for file in find_files(entry, storage, document=options.get("document", "line"))]
     exclude = opened[claim.source].source_limits.exclude if claim.split_name == "train" else ()

@@ -5,8 +5,15 @@ from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import DataError, EmptyDataError
 from hyper_parallel.data.indexed.formats import SHARD_NAME, Manifest, ManifestShard
-from hyper_parallel.data.indexed.token_files import TokenFile, TokenOptions, find_token_files, warn_of_token_files
-from hyper_parallel.data.indexed.token_index import index_token_files
+from hyper_parallel.data.indexed.token_files import (
+    FORMATS,
+    TokenFile,
+    TokenOptions,
+    find_token_files,
+    warn_of_token_files,
+)
+from hyper_parallel.data.indexed.token_index import MDS_ENDING, TokenIndex, index_token_files
+from hyper_parallel.data.mds.folder import find_shards
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.paths import FileInfo, OnFault, PathListing, stop_at
 
@@ -20,7 +27,7 @@ class Pair(NamedTuple):
 
     For another tool's token file, `bin` is that file, `idx` and `mask` are in the cache, and `tokenizer` is the name
     that its metadata give. With `has_gaps`, other bytes lie around its sequences, which need not be aligned; each
-    document is then one sequence, and there is no mask.
+    document is then one sequence. If the tokens had to be copied to the cache, `source` is the file that they are from.
     """
 
     idx: FileInfo
@@ -30,14 +37,20 @@ class Pair(NamedTuple):
     shard: ManifestShard | None = None
     tokenizer: str | None = None
     has_gaps: bool = False
+    source: str | None = None
+
+    @property
+    def name(self) -> str:
+        """The file that the user knows the tokens by."""
+        return self.source or self.bin.path
 
     @property
     def prefix(self) -> str:
-        return self.bin.path.removesuffix(".bin")
+        return self.name.removesuffix(".bin")
 
     @property
     def paths(self) -> list[str]:
-        return [self.bin.path, self.idx.path]
+        return [self.name, self.idx.path]
 
 
 def find_pairs(
@@ -61,13 +74,17 @@ def find_pairs(
     items = listing.gather(path, lambda entry: list(_items_of(entry, storage, folders, on_fault)), on_fault)
     token_files = [item for item in items if isinstance(item, TokenFile)]
     indexes = index_token_files(token_files, token_options or TokenOptions(), storage, on_fault)
-    indexed = {
-        file: Pair(index.idx, file.tokens, index.mask, tokenizer=index.tokenizer) for file, index in indexes.items()
-    }
+    indexed = {file: _as_pair(file, index) for file, index in indexes.items()}
     pairs = [pair for item in items if (pair := item if isinstance(item, Pair) else indexed.get(item))]
     if token_files and not pairs and on_fault is stop_at:
         raise EmptyDataError(f"data.path={path} holds no documents.")
     return pairs
+
+
+def _as_pair(file: TokenFile, index: TokenIndex) -> Pair:
+    if index.copy:
+        return Pair(index.idx, index.copy, index.mask, source=file.tokens.path)
+    return Pair(index.idx, file.tokens, index.mask, tokenizer=index.tokenizer, has_gaps=file.ending == MDS_ENDING)
 
 
 def _items_of(entry: str, storage: Storage, folders: _Folders, on_fault: OnFault) -> Sequence[Pair | TokenFile]:
@@ -78,16 +95,20 @@ def _items_of(entry: str, storage: Storage, folders: _Folders, on_fault: OnFault
     # A prefix wins over a folder of its name, but a wildcard means both.
     if not found or (stem == entry and any(mark in entry for mark in "*?[")):
         found += storage.find(entry)
+    shards, found = find_shards(entry, found, storage, on_fault)
+    mds = [TokenFile(shard, MDS_ENDING) for shard in shards or ()]
+    if shards is not None and not any(file.path.lower().endswith((*FORMATS, *_ENDINGS)) for file in found):
+        return mds
     files = {file.path: file for file in found}
     prefixes = sorted({path[:-4] for path in files if path.endswith((".bin", ".idx"))})
     is_prepared = any(SHARD_NAME.fullmatch(prefix.rpartition("/")[2]) for prefix in prefixes)
     if is_prepared or any(path.endswith((".idx", ".mask")) for path in files):
         warn_of_token_files(entry, files)
     elif (token_files := find_token_files(entry, found, storage, on_fault)) is not None:
-        return token_files
+        return mds + token_files
     if not prefixes and found:
         raise DataError(
-            f"data.path={entry} holds no .bin/.idx pair and no .ds, .npy or .bin of tokens, "
+            f"data.path={entry} holds no .bin/.idx pair and no .ds, .npy, .mds or .bin of tokens, "
             f"only files such as {found[0].path}. "
             "For raw files use data=text or data=chat; for an unfinished task=prepare, run it again."
         )
@@ -106,7 +127,7 @@ def _items_of(entry: str, storage: Storage, folders: _Folders, on_fault: OnFault
     for folder in sorted(whole_folders):
         for absent in sorted({f"{folder}/{name}" for name in folders[folder][1]} - present):
             on_fault(DataError(f"{absent}.idx is missing, though the manifest lists it. Copy the whole folder."))
-    return pairs
+    return [*mds, *pairs]
 
 
 def _pair_at(prefix: str, files: dict[str, FileInfo], storage: Storage, folders: _Folders) -> Pair:

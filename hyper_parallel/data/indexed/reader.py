@@ -75,7 +75,7 @@ class IndexedDataset(MeasuredDataset):
         first, by_folder = 0, {}
         for pair, size in zip(self.pairs, self.table.sizes.tolist(), strict=True):
             if pair.manifest is None or pair.shard is None:
-                yield np.add(rule.of_file(pair.bin.path, size), first)
+                yield np.add(rule.of_file(pair.name, size), first)
             else:
                 if (folder := pair.prefix.rpartition("/")[0]) not in by_folder:
                     by_folder[folder] = _records_by_shard(pair.manifest, rule)
@@ -181,7 +181,7 @@ class IndexedDataset(MeasuredDataset):
         items = self._items(np.array([index]))
         pair, item = self.pairs[self._open.number(items)[0]], int(items[0])
         if pair.manifest is None or pair.shard is None:
-            return Origin(pair.bin.path, item + 1)
+            return Origin(pair.name, item + 1)
         if pair.shard.documents > pair.shard.records:
             file = self._storage.info(f"{pair.prefix}.records")
             item = int.from_bytes(self._storage.read_ranges([(file, 8 * item, 8 * item + 8)])[0], "little")
@@ -196,13 +196,13 @@ class IndexedDataset(MeasuredDataset):
         return self.table.token_count * len(self) // self.table.count
 
     def named_tokenizers(self) -> dict[str, str]:
-        return {pair.tokenizer: pair.bin.path for pair in self.pairs if pair.tokenizer}
+        return {pair.tokenizer: pair.name for pair in self.pairs if pair.tokenizer}
 
     def record_finder(self) -> RecordFinder:
         stretches: list[tuple[str | None, int]] = []
         for pair, size in zip(self.pairs, self.table.sizes.tolist(), strict=True):
             if pair.manifest is None or pair.shard is None:
-                stretches.append((pair.bin.path, size))
+                stretches.append((pair.name, size))
                 continue
             stops = self._first_documents(pair, np.cumsum([count for _, _, count in pair.shard.runs]))
             files = (pair.manifest.sources[source] for source, _, _ in pair.shard.runs)
@@ -215,7 +215,7 @@ class IndexedDataset(MeasuredDataset):
         whole._mapped, whole._selection = self._open, Selection([(0, self.table.count)])
         shards, totals = [], {}
         for pair, size in zip(self.pairs, self.table.sizes.tolist(), strict=True):
-            runs, numbers = [RecordRun(pair.bin.path, 0, size, size)], None
+            runs, numbers = [RecordRun(pair.name, 0, size, size)], None
             if pair.manifest is not None and pair.shard is not None:
                 if (folder := pair.prefix.rpartition("/")[0]) not in totals:
                     totals[folder] = _records_by_source(pair.manifest)

@@ -11,9 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.constants import INDEX_HEADER, INDEX_VERSION
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.formats import (
+    DTYPE_CODES,
+    INDEX_PREAMBLE,
     MASK_HEADER,
     MASK_PREAMBLE,
     MASK_VERSION,
@@ -23,6 +26,7 @@ from hyper_parallel.data.indexed.formats import (
     count_bits,
     write_sequences,
 )
+from hyper_parallel.data.indexed.mds_tokens import MdsTokens
 from hyper_parallel.data.indexed.token_files import (
     COPY_AGAIN,
     FORMATS,
@@ -33,6 +37,7 @@ from hyper_parallel.data.indexed.token_files import (
     mask_offset,
 )
 from hyper_parallel.data.logger import warn_once
+from hyper_parallel.data.mds.shard import MdsShard
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.memory_map import map_files
@@ -40,6 +45,7 @@ from hyper_parallel.data.storage.paths import FileInfo, OnFault
 
 # Raise it when a file would get other documents.
 TOKEN_INDEX_VERSION = 1
+MDS_ENDING = ".mds"
 _HEAD_BYTES, _PIECE_ITEMS = 16 << 10, 1 << 18
 # A local piece fits the processor's cache. A remote one is several requests, which go side by side.
 _LOCAL_BYTES, _REMOTE_BYTES = 2 << 20, 32 << 20
@@ -57,12 +63,14 @@ _SIGNED = {"uint32": "int32", "uint64": "int64"}
 class TokenIndex(NamedTuple):
     """The cached index of a token file.
 
+    copy: the tokens, if they cannot be read where they lie.
     empty: the number of documents with no token.
     eods: how often `eod_id` occurs, or None if it was not searched for.
     """
 
     idx: FileInfo
     mask: FileInfo | None
+    copy: FileInfo | None
     documents: int
     empty: int
     eods: int | None
@@ -73,19 +81,21 @@ def index_tokens(file: TokenFile, options: TokenOptions, storage: Storage) -> To
     """Return the file's index. It is built only once for each version of the file and each set of options."""
     versions = [part._replace(stamp=storage.version(part)) if isinstance(part, FileInfo) else part for part in file]
     key = fingerprint(TOKEN_INDEX_VERSION, versions, options.dtype, None if file.ends else options.eod_id)
-    folder = cached_folder(storage.cache_dir, "tokens", key, partial(_build, file, options, storage), needs=_files)
+    build = partial(_build_mds if file.ending == MDS_ENDING else _build, file, options, storage)
+    folder = cached_folder(storage.cache_dir, "tokens", key, build, needs=_files)
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
         mask = storage.info(folder / "tokens.mask") if summary.pop("masked") else None
-        return TokenIndex(storage.info(folder / "tokens.idx"), mask, **summary)
+        copy = storage.info(folder / "tokens.bin") if summary.pop("copied", False) else None
+        return TokenIndex(storage.info(folder / "tokens.idx"), mask, copy, **summary)
     except (OSError, ValueError) as error:
         raise DataError(f"The index of {file.tokens.path} in the cache is damaged. Delete {folder}.") from error
 
 
 def _files(folder: Path) -> list[str]:
-    with suppress(ValueError):  # a damaged summary is reported when it is read
-        if json.loads((folder / "summary.json").read_bytes()).get("masked"):
-            return ["tokens.idx", "tokens.mask"]
+    with suppress(ValueError, KeyError):  # a damaged summary is reported when it is read
+        summary = json.loads((folder / "summary.json").read_bytes())
+        return ["tokens.idx", *["tokens.mask"] * summary["masked"], *["tokens.bin"] * summary.get("copied", False)]
     return ["tokens.idx"]
 
 
@@ -125,6 +135,23 @@ def _build(file: TokenFile, options: TokenOptions, storage: Storage, folder: Pat
         flags = _loss_flags(file.loss, count, storage)
         masked = _write_mask(folder / "tokens.mask", flags, IndexFile(folder / "tokens.idx"))
     summary = {"documents": documents, "empty": empty, "eods": eods, "tokenizer": contents.tokenizer, "masked": masked}
+    (folder / "summary.json").write_text(json.dumps(summary))
+
+
+def _build_mds(file: TokenFile, options: TokenOptions, storage: Storage, folder: Path) -> None:
+    """Index an MDS shard. Its documents have other bytes between them, so each gets its own pointer."""
+    tokens = MdsTokens(MdsShard(file.tokens, storage), options)
+    in_place = tokens.in_place()
+    found = in_place or tokens.copy_to(folder / "tokens.bin")
+    count, code = len(found.lengths), DTYPE_CODES[_SIGNED.get(found.dtype.name, found.dtype.name)]
+    with open(folder / "tokens.idx", "wb") as idx:
+        idx.write(INDEX_PREAMBLE.pack(INDEX_HEADER, INDEX_VERSION, code, count, count + 1))
+        idx.writelines([found.lengths.data, found.pointers.data, np.arange(count + 1, dtype="<i8").data])
+    masked = bool(found.masks) and _write_mask(
+        folder / "tokens.mask", [found.target_flags()], IndexFile(folder / "tokens.idx")
+    )
+    counts = {"documents": count, "empty": int((found.lengths == 0).sum()), "eods": tokens.eods}
+    summary = counts | {"tokenizer": None, "masked": masked, "copied": in_place is None}
     (folder / "summary.json").write_text(json.dumps(summary))
 
 
@@ -213,7 +240,7 @@ def _write_mask(path: Path, flags: Iterable[np.ndarray], index: IndexFile) -> bo
         places = index.bin_size // index.dtype.itemsize
         file.write(MASK_PREAMBLE.pack(MASK_HEADER, MASK_VERSION, len(index.lengths), places))
         # Bits are numbered as places in the token file are, so its header has some too.
-        pending = np.zeros(places - index.token_count, np.uint8)
+        pending = np.zeros(index.pointers[:1].sum() // index.dtype.itemsize, np.uint8)
         for more in flags:
             whole, pending = np.split(np.concatenate([pending, more]), [(len(pending) + len(more)) // 8 * 8])
             file.write(np.packbits(whole, bitorder="little").data)

@@ -3,7 +3,7 @@
 import glob
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from posixpath import basename, dirname, normpath
@@ -22,8 +22,8 @@ _Forms = dict[str, int]
 
 
 def find_shards(
-    entry: str, found: Sequence[FileInfo], storage: Storage, on_fault: OnFault
-) -> tuple[list[FileInfo] | None, Sequence[FileInfo]]:
+    entry: str, found: list[FileInfo], storage: Storage, on_fault: OnFault
+) -> tuple[list[FileInfo] | None, list[FileInfo]]:
     """Divide what `entry` matches into its MDS shards, in their index's order, and the files outside MDS folders.
 
     The shards are None if it has no part in such a folder. An index among `found` stands for all that it lists,

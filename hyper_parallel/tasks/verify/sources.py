@@ -119,7 +119,7 @@ class IndexedFileChecks:
     def run(self, entries: Sequence[Any], token_options: TokenOptions | None = None) -> None:
         """Check the pairs that each of `entries` lists. A pair that several of them list is read once."""
         found = (pair for path in entries for pair in find_pairs(path, self._storage, self._report, token_options))
-        pairs = {pair.bin.path: pair for pair in found}.values()
+        pairs = {pair.name: pair for pair in found}.values()
         done, total = 0, max(sum(pair.bin.size for pair in pairs), 1)
         for pair in pairs:
             try:
@@ -158,7 +158,7 @@ class IndexedFileChecks:
         if self._is_gpt and dataset.masked:
             self._report(f"{pair.prefix} has loss masks, which data=gpt would lose. Read it with data=indexed.")
         self._faults = 0
-        tokens_per_item = max(dataset.index_files[0].token_count // len(dataset), 1)
+        tokens_per_item = max(dataset.table.token_count // len(dataset), 1)
         size = min(max(TOKENS_PER_READ // 2 // tokens_per_item, 1), _ITEMS_PER_READ)
         for first in range(0, len(dataset), size):
             self._scan_items(dataset, np.arange(first, min(first + size, len(dataset))))
@@ -186,7 +186,7 @@ class IndexedFileChecks:
             return
 
         def where(at: int) -> str:
-            origin, file = dataset.origin(int(items[at])), dataset.pairs[0].bin.path
+            origin, file = dataset.origin(int(items[at])), dataset.pairs[0].name
             return str(origin) if origin.file == file else f"{origin} ({dataset.unit} {items[at] + 1} of {file})"
 
         self._checks.check_ids(largest, where)

@@ -65,4 +65,5 @@ write("turn_bytes", dict.fromkeys(names, "bytes"), converted(first_turns, int64_
 write("turn_arrays", dict.fromkeys(names, "ndarray:int32"), converted(first_turns, int32))
 write("labelled", dict.fromkeys(names, "ndarray:int32"), converted(LABELLED, int32))
 write("shifted", dict.fromkeys(names, "json"), [{"input_ids": [5, 6, 7, 8], "labels": [6, 7, 8, 9]}])
+write("tagged", dict.fromkeys(names, "json"), [{"input_ids": [5, 6], "labels": [0, 2]}] * 4)
 write("packed", dict.fromkeys(("input_ids", "position_ids"), "json"), [{"input_ids": [5, 6], "position_ids": [0, 0]}])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.data.constants import IGNORE_INDEX
-from hyper_parallel.data.dataset import MeasuredDataset, Origin, RecordFinder, Shards, Stamp, TokenSpans
+from hyper_parallel.data.dataset import MeasuredDataset, Origin, RecordFinder, RemoteTokens, Shards, Stamp, TokenSpans
 from hyper_parallel.data.errors import DataError, EmptyDataError, check_choice
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint, spread
@@ -22,9 +22,12 @@ from hyper_parallel.data.layout import RecordLayout, RecordRun, RecordShard, kep
 from hyper_parallel.data.metadata import Metadata, expand_ranges
 from hyper_parallel.data.splits import FileSplit, Selection, SplitWeights, split_paths
 from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.storage.block_cache import ByteRange
+from hyper_parallel.data.storage.paths import is_remote
 from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
 
 _SCAN_ITEMS, _PROBED_SHARDS = 1 << 16, 1 << 10
+_SAMPLED_PAIRS = 64
 
 
 class IndexedDataset(MeasuredDataset):
@@ -57,6 +60,11 @@ class IndexedDataset(MeasuredDataset):
         self.unit = unit
         self._storage = storage or Storage()
         self.pairs = find_pairs(path, self._storage, token_options=token_options)
+        sampled = [self.pairs[number] for number in spread(len(self.pairs), _SAMPLED_PAIRS)]
+        # An .idx has 20 bytes for a document of one sequence.
+        record_bytes = 20 * sum(pair.bin.size for pair in sampled) / max(sum(pair.idx.size for pair in sampled), 1)
+        if any(self._storage.is_ranged(pair.bin) for pair in sampled):
+            self._storage = self._storage.for_records(record_bytes)
         self.table = PairTable(self.pairs, unit, self._storage)
         self._mapped: MappedPairs | None = None
         if not self.table.count:
@@ -156,6 +164,20 @@ class IndexedDataset(MeasuredDataset):
 
     def read_ahead(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
         self._open.read_ahead(*self._spans(indices, starts, stops))
+
+    def remote_tokens(self) -> RemoteTokens | None:
+        if not self._storage.block_bytes:
+            return None
+        size = sum(pair.bin.size for pair in self.pairs)
+        indexes = sum(file.size for pair in self.pairs for file in (pair.idx, pair.mask) if file and is_remote(file))
+        return RemoteTokens(self._storage, max(size / self.table.count, 1), indexes, self._remote_ranges)
+
+    def _remote_ranges(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[ByteRange]:
+        places, starts, counts = self._spans(indices, starts, stops)
+        files = {number: self.pairs[number].bin for number in np.unique(places.files).tolist()}
+        files = {number: file for number, file in files.items() if self._storage.is_ranged(file)}
+        spans = np.stack([places.files, *self._open.byte_ranges(places, starts, counts)], axis=1).tolist()
+        return [ByteRange(files[number], start, stop) for number, start, stop in spans if number in files]
 
     def read_tokens(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> TokenSpans:
         """The spans end to end, in a new array of the files' integer dtype (int64 for floats)."""

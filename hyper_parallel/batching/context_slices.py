@@ -31,6 +31,6 @@ class ContextSlices:
         _BY_INDEX[cp_token_index] = self
 
     @staticmethod
-    def of(cp_token_index: torch.Tensor) -> "ContextSlices | None":
-        """None for a tensor that `GetBatch` did not return, such as a copy."""
-        return _BY_INDEX.get(cp_token_index)
+    def of(cp_token_index: torch.Tensor | None) -> "ContextSlices | None":
+        """None for anything that `GetBatch` did not return, such as a copy."""
+        return None if cp_token_index is None else _BY_INDEX.get(cp_token_index)

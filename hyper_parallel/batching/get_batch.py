@@ -315,10 +315,13 @@ def count_targets(loss_inputs: Mapping[str, Any]) -> int:
     return int((on_host(target_ids(loss_inputs)) != IGNORE_INDEX).sum())
 
 
-def loss_items(loss_inputs: Mapping[str, Any]) -> tuple[int, int]:
-    """The number of items in this micro-batch and in its whole step. Items are pairs if it has any, or else targets."""
+def loss_items(loss_inputs: Mapping[str, Any], cp_size: int = 1) -> tuple[float, int]:
+    """The number of items in this micro-batch and in its whole step. Items are pairs if it has any, or else targets.
+
+    A context slice has all pairs of its micro-batch, and counts its share of them.
+    """
     if "pairs" in loss_inputs:
-        return len(loss_inputs["pairs"]), _count(loss_inputs["num_pairs_in_batch"])
+        return len(loss_inputs["pairs"]) / cp_size, _count(loss_inputs["num_pairs_in_batch"])
     return count_targets(loss_inputs), _count(loss_inputs["num_items_in_batch"])
 
 

@@ -23,9 +23,10 @@ class TargetConstructor(PackingDataConstructor):
     """A constructor whose micro-batches also say which sample each token belongs to, and which group each sample.
 
     `like` has an empty array for each field, with its dtype and trailing dimensions, for micro-batches with no sample.
+    With `keeps_whole`, rows that were planned with shared prefixes hold each sample in full, and so may be longer.
     """
 
-    takes_groups = True
+    takes_groups, keeps_whole = True, False
     pack_fn: FieldPacker
     collate_fn: RowCollator
 
@@ -65,7 +66,7 @@ class TargetConstructor(PackingDataConstructor):
             more["pairs"] = np.arange(len(lengths)).reshape(-1, 2)
         for name in self.sample_fields.extras:
             more[EXTRA + name] = self._by_target(name, given, labels != IGNORE_INDEX)
-        if self.shares_prefixes:
+        if self.shares_prefixes and not self.keeps_whole:
             if others := batch.keys() - _SHARABLE:
                 raise ConfigError(
                     f"Samples with {min(others)} cannot share their beginnings, since it may differ where their ids "

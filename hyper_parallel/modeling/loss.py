@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hyper_parallel.batching.context_slices import ContextSlices
 from hyper_parallel.batching.get_batch import count_targets, target_ids
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError, check_bool, check_number
@@ -16,7 +17,7 @@ from hyper_parallel.modeling.auxiliary import auxiliary_loss, share_of_step
 from hyper_parallel.modeling.head import LogprobsRequest
 from hyper_parallel.modeling.linear_head import Measures
 from hyper_parallel.modeling.patch import ForwardPatch
-from hyper_parallel.modeling.prepare import ensure_prepared
+from hyper_parallel.modeling.prepare import cp_group_of, ensure_prepared
 from hyper_parallel.modeling.proof import logits_of
 from hyper_parallel.modeling.segments import unshared
 
@@ -122,17 +123,27 @@ def target_logprobs(
 def sample_logprobs(model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]) -> torch.Tensor:
     """The sums of `target_logprobs` by `target_sample`, up to the last sample that has a target or is in a pair.
 
-    On a slice of `parallel.cp` they cover that slice's targets only, so add them up over the context ranks.
+    With a `cp_group`, each context rank gets the whole sums, and the gradient of its own targets. So a loss of them is
+    the whole micro-batch's on each rank, and its gradients add up over the ranks as those of `loss_share` do. Under
+    the form `given`, the sums cover a slice's targets only.
     """
-    return sum_by_sample(target_logprobs(model, model_inputs, loss_inputs), loss_inputs)
+    return sum_by_sample(target_logprobs(model, model_inputs, loss_inputs), model, model_inputs, loss_inputs)
 
 
-def sum_by_sample(logprobs: torch.Tensor, loss_inputs: Mapping[str, Any]) -> torch.Tensor:
+def sum_by_sample(
+    values: torch.Tensor, model: Any, model_inputs: Mapping[str, Any], loss_inputs: Mapping[str, Any]
+) -> torch.Tensor:
+    """Each sample's sum of a value for each target, as in `sample_logprobs`."""
     if "target_sample" not in loss_inputs:
         raise ConfigError("This micro-batch does not say which sample a target is of. Set dataloader.provenance=true.")
-    owners = loss_inputs["target_sample"]
-    named = torch.cat([on_host(owners), on_host(loss_inputs.get("pairs", owners)).flatten(), torch.tensor([-1])])
-    return logprobs.new_zeros(int(named.max()) + 1).index_add(0, owners.to(logprobs.device), logprobs)
+    owners, slices = loss_inputs["target_sample"], ContextSlices.of(model_inputs.get("cp_token_index"))
+    group = slices and cp_group_of(model)
+    all_owners = on_host(owners)
+    if slices and group:
+        all_owners = on_host(slices.whole["token_sample"])[on_host(slices.whole["loss_mask"])]
+    named = torch.cat([all_owners, on_host(loss_inputs.get("pairs", owners)).flatten(), torch.tensor([-1])])
+    sums = values.new_zeros(int(named.max()) + 1).index_add(0, owners.to(values.device), values)
+    return group.add_up(sums.detach()) + (sums - sums.detach()) if group else sums
 
 
 def score_targets(

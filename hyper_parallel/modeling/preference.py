@@ -11,6 +11,7 @@ from hyper_parallel.modeling.auxiliary import with_router_loss
 from hyper_parallel.modeling.lora import adapter_off, has_adapter
 from hyper_parallel.modeling.loss import sample_logprobs, score_targets, sum_by_sample
 from hyper_parallel.modeling.patch import unwrap
+from hyper_parallel.modeling.prepare import cp_group_of
 
 # The `sample` fields that hold a reference's summed log-probabilities, as TRL names its columns.
 REFERENCE_FIELDS = ("ref_chosen_logps", "ref_rejected_logps")
@@ -34,16 +35,25 @@ def dpo_share(
     """
     if "pairs" not in loss_inputs:
         raise ConfigError("DPO needs pairs, and this micro-batch has none. Set data=preference.")
+    ranks = 1
     if "cp_token_index" in model_inputs:
-        raise ConfigError("DPO needs each answer whole, and a context slice holds a part of it. Unset parallel.cp.")
+        groups = [cp_group_of(each) for each in (model, reference) if each is not None]
+        if not all(groups):
+            raise ConfigError(
+                "DPO needs each answer whole, and a slice of parallel.cp holds a part of it. Call "
+                "hp.prepare_model(model, cp_group=loader.cp_group) on the model and on any reference."
+            )
+        ranks = groups[0].size  # type: ignore[union-attr]
     pairs = loss_inputs["pairs"]
     known = _reference_logprobs(unwrap(model), reference, model_inputs, loss_inputs)
     scores = score_targets(model, with_router_loss(model, model_inputs) if auxiliary else model_inputs, loss_inputs)
-    rewards = beta * (sum_by_sample(scores.logprobs, loss_inputs)[pairs] - known)
+    rewards = beta * (sum_by_sample(scores.logprobs, model, model_inputs, loss_inputs)[pairs] - known)
     margins = rewards[:, 0] - rewards[:, 1]
     total = -logsigmoid(margins).sum()
+    # Each context rank has the whole value, and its own part of the gradient.
+    total = total.detach() / ranks + (total - total.detach())
     if auxiliary and scores.auxiliary is not None:
-        total = total + scores.auxiliary * len(pairs)
+        total = total + scores.auxiliary * len(pairs) / ranks
     return total / loss_inputs["num_pairs_in_batch"], margins.detach()
 
 
@@ -56,8 +66,13 @@ def _reference_logprobs(
     if reference is not None:
         return sample_logprobs(reference, model_inputs, loss_inputs)[pairs]
     if all(name in loss_inputs for name in REFERENCE_FIELDS):
-        firsts = torch.searchsorted(loss_inputs["target_sample"], pairs[:, 0].contiguous())
-        return torch.stack([loss_inputs[name][firsts].float() for name in REFERENCE_FIELDS], dim=1)
+        # A field is repeated for each target, and those may lie on several context ranks.
+        values = [loss_inputs[name].double() for name in REFERENCE_FIELDS]
+        counts, *sums = (
+            sum_by_sample(each, model, model_inputs, loss_inputs)[pairs].sum(1)
+            for each in (torch.ones_like(values[0]), *values)
+        )
+        return (torch.stack(sums, dim=1) / counts[:, None]).float()
     if not has_adapter(model):
         raise ConfigError(
             f"With no reference model, set {' and '.join(f'+fields.{name}=sample' for name in REFERENCE_FIELDS)}."

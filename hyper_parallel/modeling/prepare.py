@@ -53,13 +53,22 @@ def prepare_model(model: Model, form: str | None = None, *, repack: bool = False
     if cp_group is not None and not isinstance(cp_group, dist.ProcessGroup):
         raise ConfigError(f"cp_group must be a process group such as loader.cp_group, not a {type(cp_group).__name__}.")
     if cp_group is not None and (repack or form not in (None, "samples")):
-        raise ConfigError(f"cp_group does not go with {'repack=True' if repack else f'form={form}'}. Leave one out.")
+        other = "repack=True" if repack else f"the form {form}"
+        raise ConfigError(f"cp_group, which parallel.cp needs, does not go with {other}. Leave one out.")
     root = unwrap(model)
     if repack:
         Repack(backbone_of(root), partial(_proven_form, kind=form), pools=_is_classifier(root))
     if not repack or _gives_logits(root):
         _attach(root, form, watches=True, cp_group=None if cp_group is None else ContextGroup(cp_group))
     return model
+
+
+def prepare_for_loader(model: torch.nn.Module, loader: Any) -> None:
+    """What a trainer does with a model that may be prepared already: it keeps its form, and gets `loader.cp_group`."""
+    if loader.cp_size > 1:
+        prepare_model(model, getattr(form_of(model), "kind", None), cp_group=loader.cp_group)
+    else:
+        ensure_prepared(model)
 
 
 def _gives_logits(model: Any) -> bool:
@@ -105,6 +114,11 @@ def form_of(model: Any) -> Form | None:
     """The form that was chosen for the model, or None if it has not been prepared."""
     packed_forward = PackedForward.found_on(unwrap(model))
     return None if packed_forward is None else packed_forward.form
+
+
+def cp_group_of(model: Any) -> ContextGroup | None:
+    """The ranks that the model shares its micro-batches with, if it was prepared with a `cp_group`."""
+    return ensure_prepared(model)[1].cp_group
 
 
 def ensure_prepared(model: Any) -> tuple[Any, PackedForward]:

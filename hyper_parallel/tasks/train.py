@@ -58,7 +58,7 @@ def run(args: DictConfig) -> dict[str, Any]:
     began = time.perf_counter()
     config, model_target = _read_config(args), Target.from_config(args.model, "model", shipped=tuple)
     has_model = model_target.callable is not no_model
-    for name in ("tp", "cp", "pp"):
+    for name in ("tp", "pp"):
         if has_model and args.parallel[name] > 1:
             raise ConfigError(
                 f"parallel.{name}={args.parallel[name]} needs a trainer that splits the model, and this loop only "

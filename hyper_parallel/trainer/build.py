@@ -181,8 +181,8 @@ class LoaderParts:
         if not self._may_share or [each and each.callable for each in (*parts, self.packing)] != [*shipped, Planner]:
             return False
         has_own_fields = any(each and each.arguments.get("field_dims") for each in parts)
-        is_sliced = self.parallel.cp > 1 or self.cfg.dataloader.get_batch.get("flatten")
-        return not (has_own_fields or is_sliced or self.planner.strategy == "concat" or self.planner.pad_multiple > 1)
+        is_flat = self.cfg.dataloader.get_batch.get("flatten")
+        return not (has_own_fields or is_flat or self.planner.strategy == "concat" or self.planner.pad_multiple > 1)
 
     def cp_layout(self, for_loop: bool) -> str:
         """A `get_batch` of the user's own slices for itself, and may not know `per_sample`."""
@@ -339,7 +339,9 @@ class LoaderParts:
                 "fields needs the built-in dataloader.pack_fn, collate_fn and constructor, and not data=gpt."
             )
         get_batch = _callback(self.loader.get_batch, shared | {"attention_ratio": self.attention_ratio})
-        if planner.share_prefixes and isinstance(get_batch, GetBatch):
+        if planner.share_prefixes and self._may_share and topology.cp_size > 1:
+            constructor.keeps_whole = True  # slices cannot share, and a step must have the same pairs on any ranks
+        elif planner.share_prefixes and isinstance(get_batch, GetBatch):
             get_batch.check_sharing()
         if self.split == "train":
             mode: dict[str, Any] = {

@@ -18,7 +18,7 @@ from hyper_parallel.modeling.auxiliary import with_router_loss
 from hyper_parallel.modeling.limits import ModelLimits
 from hyper_parallel.modeling.loss import share_and_scores
 from hyper_parallel.modeling.patch import language_model
-from hyper_parallel.modeling.prepare import compile_layers, describe_kernels, ensure_prepared
+from hyper_parallel.modeling.prepare import compile_layers, describe_kernels, prepare_for_loader
 from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.feed import over_epochs
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
@@ -68,7 +68,7 @@ class Loop:
         config, device = self.config, self.device
         self._limits = ModelLimits.of(model)
         shards = config.fsdp and world_size() > 1
-        ensure_prepared((model if shards else model.to(device)).train())
+        prepare_for_loader((model if shards else model.to(device)).train(), self.loader)
         self._dpo = choose_dpo(self.loader, model, config.dpo_beta)
         references = [] if self._dpo is None or self._dpo.reference is None else [self._dpo.reference]
         if config.gradient_checkpointing:
@@ -93,6 +93,8 @@ class Loop:
         """Train until the budget or the data ends, and yield between steps, where the state may be saved."""
         loader = self.loader
         batches = self.halt.guard(self._timed(over_epochs(loader, self.config.epochs, may_run_out=True)))
+        if self.model is not None and loader.cp_size > 1:
+            batches = self.halt.together(batches, loader.topology.context_ranks, loader.exchange_timeout)
         while not self.finished:
             start, before = loader.cursor, loader.stats.by_source
             try:
@@ -118,7 +120,9 @@ class Loop:
                 row_hash += _hash_rows(batch, trimmed=loader.schedule.planner.pad == "longest")
             if self.model is not None:
                 # Dropout then repeats after a resume, with no generator to save.
-                torch.manual_seed(derive_seed(self.seed, loader.step, loader.dp_rank, number))
+                torch.manual_seed(
+                    derive_seed(self.seed, loader.step, loader.dp_rank * loader.cp_size + loader.cp_rank, number)
+                )
                 loss += self._accumulate(model_inputs, loss_inputs, by_source, is_last=number == size)
         norm = None if self.model is None else self._clip(self.model)
         step_loss, step_hash, faults = add_up(loss.item(), row_hash, self.halt.fault is not None)
@@ -139,7 +143,7 @@ class Loop:
         with self._explaining_memory(is_micro_batch=True), nullcontext() if exchanges else self._replica.no_sync():
             share = self._share(self._replica, model_inputs, loss_inputs, by_source)
             # DDP and FSDP average the ranks' gradients, and the shares must add up.
-            (share * self.loader.dp_size).backward()
+            (share * self.loader.dp_size * self.loader.cp_size).backward()
         if self.model is not None and not self._has_named_kernels:
             self._has_named_kernels = True
             precision = "bfloat16" if self._bf16 else "the dtype of the weights"
@@ -209,6 +213,7 @@ class Loop:
                 options += ["set train.bf16=true"] * (not self._bf16)
                 options += ["set train.gradient_checkpointing=true"] * (not self.config.gradient_checkpointing)
                 options += ["set train.compile=true"] * (not self.config.compile)
+                options += ["divide each row among GPUs with parallel.cp"]
             options.append(
                 "divide the model among more GPUs with launcher.nproc" + " and train.fsdp=true" * (not self.config.fsdp)
             )

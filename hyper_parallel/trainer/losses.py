@@ -14,10 +14,10 @@ from hyper_parallel.trainer.launch.ranks import add_up
 def validation_loss(loader: Any, share: Callable[[Any, Any], torch.Tensor], steps: int | None = None) -> float | None:
     """The mean loss of the targets in a loader's first `steps` steps, over all ranks; None if they hold none."""
     total: Any = 0.0
-    count = 0
+    count = 0.0
     for batch in itertools.islice(loader, None if steps is None else steps * loader.micro_batches_per_step):
         model_inputs, loss_inputs = loader.get_batch(batch)
-        own, in_step = loss_items(loss_inputs)
+        own, in_step = loss_items(loss_inputs, loader.cp_size)
         total, count = total + share(model_inputs, loss_inputs).double() * in_step, count + own
     total, targets = add_up(float(total), count)
     return total / targets if targets else None

@@ -55,7 +55,8 @@ def accumulate_gradients(
     when DeepSpeed updates the weights, so the `optimizer.step()` that must follow does nothing there.
     """
     # The ranks' gradients are averaged and divided by the accumulation steps, and the shares must add up.
-    scale, total = loader.dp_size * accelerator.gradient_accumulation_steps, torch.zeros((), device=accelerator.device)
+    scale = loader.dp_size * loader.cp_size * accelerator.gradient_accumulation_steps
+    total = torch.zeros((), device=accelerator.device)
     for number, batch in enumerate(step, 1):
         accelerator.sync_gradients = number == len(step)
         waits = not accelerator.sync_gradients and accelerator.state.deepspeed_plugin is None

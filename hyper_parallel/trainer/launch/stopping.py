@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.utils.data._utils.signal_handling import _set_SIGCHLD_handler
 
 from hyper_parallel.data.errors import UserError
-from hyper_parallel.distributed_data.peers import PeerError
+from hyper_parallel.distributed_data.peers import PeerError, Peers
 from hyper_parallel.distributed_data.pipeline import abandon_workers, worker_exit_code
 from hyper_parallel.trainer.launch.ranks import add_up, world_size
 
@@ -125,6 +125,13 @@ class LoaderFailureGuard:
             self.stop()
         while self.fault is not None:
             yield batch
+
+    def together(self, batches: Iterator[Any], context_ranks: Sequence[int], timeout: float) -> Iterator[Any]:
+        """Context ranks must run the same micro-batch, so all repeat the last that they shared once one has failed."""
+        peers, shared = Peers(context_ranks, timeout), None
+        for batch in batches:
+            shared = shared if peers.combine(self.fault is not None, any) else batch
+            yield shared
 
     def stop(self) -> None:
         """Raise the original failure on every rank, rather than a `PeerError` that followed from it. Collective."""

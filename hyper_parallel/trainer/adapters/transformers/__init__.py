@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import PretrainedConfig, Trainer, TrainerCallback, TrainingArguments, set_seed
 
+from hyper_parallel.batching.context_slices import ContextSlices
 from hyper_parallel.batching.get_batch import count_targets, loss_items
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError, StateError
@@ -23,7 +24,7 @@ from hyper_parallel.modeling.auxiliary import (
 )
 from hyper_parallel.modeling.loss import refuse_bad_answers, share_and_scores, target_weights
 from hyper_parallel.modeling.patch import language_model
-from hyper_parallel.modeling.prepare import ensure_prepared, form_of, prepare_model
+from hyper_parallel.modeling.prepare import ensure_prepared, form_of, prepare_for_loader, prepare_model
 from hyper_parallel.trainer.adapters.accelerate import configure_deepspeed
 from hyper_parallel.trainer.adapters.transformers import sft_model
 from hyper_parallel.trainer.adapters.transformers.batches import (
@@ -55,6 +56,8 @@ class PackedTrainer(Trainer):
     With `loader`, and `valid_loader`, those decide the batches and the epochs. Build them after `args`, which makes the
     process group. It sets `gradient_accumulation_steps` and `ignore_data_skip` on `args`. `processing_class`, by
     default the data's tokenizer, is given the data's chat template. Of several, `chat_template` names the one.
+    Under the loader's `parallel.cp`, ranks divide each row, and `compute_loss_func`, `compute_metrics` and `predict()`
+    are refused.
 
     An unset `max_steps` follows from `num_train_epochs` and the first epoch's length. With `max_steps` and a `loader`,
     logs count whole epochs. The loader's state is kept in each checkpoint's `trainer_state.json`. The model's
@@ -112,6 +115,8 @@ class PackedTrainer(Trainer):
         if peft_config is not None:
             model = sft_model.add_adapter(model, peft_config, args, added_tokens)
         if model is not None:
+            if loader is not None:
+                prepare_for_loader(model, loader)
             _prepare(model, bool(args.label_smoothing_factor or options.get("compute_loss_func")))
             if args.ddp_find_unused_parameters is None and getattr(getattr(model, "config", None), "sub_configs", None):
                 args.ddp_find_unused_parameters = True  # a rank's rows may hold no media
@@ -129,6 +134,9 @@ class PackedTrainer(Trainer):
             raise ConfigError("eval_dataset and valid_loader are both given, and each names the data. Leave one out.")
         held_out = eval_dataset if valid_loader is None else valid_loader
         has_metrics = options.get("compute_metrics") is not None
+        for option in ("compute_loss_func", "compute_metrics"):
+            if options.get(option) is not None:
+                _refuse_slices(loader, option)
         super().__init__(
             model,
             args,
@@ -139,8 +147,8 @@ class PackedTrainer(Trainer):
         )
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise ConfigError(
-                "PackedTrainer gives each rank its own rows, so it takes no tensor, context or sequence parallelism. "
-                "Use the loader in a loop of your own, with mesh=accelerator.torch_device_mesh."
+                "PackedTrainer takes no tensor, context or sequence parallelism from Accelerate. To divide rows, pass "
+                "a loader with parallel.cp. Or use it in a loop of your own, with mesh=accelerator.torch_device_mesh."
             )
         configure_deepspeed(self.accelerator, loader)
         set_router_loss_weight(self.model, self._router_loss_weight)
@@ -153,7 +161,7 @@ class PackedTrainer(Trainer):
     def _follow_loader(self, model: Any, args: TrainingArguments, valid_loader: Any) -> float:
         """Check the loader, and give `args` its sizes. Returns the steps in an epoch, if they had to be counted."""
         loader, epoch_steps = self.loader, math.inf
-        check_ranks(loader, args.world_size)
+        check_ranks(loader, args.world_size // loader.cp_size)
         check_even_steps(loader, "PackedTrainer")
         if type(self).compute_loss is PackedTrainer.compute_loss:
             refuse_bad_answers([*loader.reader.fields.extras, *["pairs"] * loader.source.has_pairs])
@@ -175,6 +183,8 @@ class PackedTrainer(Trainer):
 
     def call_model_init(self, trial: Any = None) -> Any:
         model = super().call_model_init(trial)
+        if self.loader.cp_size > 1:
+            prepare_for_loader(model, self.loader)
         set_router_loss_weight(model, self._router_loss_weight)
         return model
 
@@ -200,7 +210,7 @@ class PackedTrainer(Trainer):
             return [], None
         batches = [next(epoch_iterator) for _ in range(num_batches)]
         if self._adds_router_loss:
-            self._filled_batches = int(add_up(sum(count_targets(each.loss_inputs) > 0 for each in batches))[0])
+            self._filled_batches = int(add_up(sum(_has_targets(each, each.loss_inputs) for each in batches))[0])
         return batches, batches[0]["num_items_in_batch"]
 
     @property
@@ -210,6 +220,8 @@ class PackedTrainer(Trainer):
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         prepared = super()._prepare_inputs(inputs)
+        if slices := ContextSlices.of(inputs.get("cp_token_index")):
+            slices.note(prepared["cp_token_index"])
         if isinstance(inputs, Batch):
             prepared.loss_inputs = self._prepare_input(inputs.loss_inputs)
         return prepared
@@ -232,14 +244,12 @@ class PackedTrainer(Trainer):
                 means.add(name, values.sum(), targets)
         if auxiliary is not None and (trains or self._is_sft):
             # TRL takes the plain mean over a step's micro-batches, and `loss_share` weighs them by their targets.
-            is_plain_mean = adds_router_loss and trains
-            weight = (
-                bool(targets) / self._filled_batches if is_plain_mean else targets / loss_inputs["num_items_in_batch"]
-            )
+            is_plain_mean, is_filled = adds_router_loss and trains, _has_targets(model_inputs, loss_inputs)
+            weight = is_filled / self._filled_batches if is_plain_mean else targets / loss_inputs["num_items_in_batch"]
             share = share + auxiliary * weight
             if adds_router_loss:
-                means.add("aux_loss", auxiliary * bool(targets) / router_loss_weight(model), bool(targets))
-        return share * self.loader.dp_size
+                means.add("aux_loss", auxiliary * is_filled / router_loss_weight(model), is_filled)
+        return share * self.args.world_size
 
     def _share_from_logits(self, model: Any, model_inputs: Any, loss_inputs: Any) -> tuple[Any, Any, Any, Any]:
         """The share of another loss, the auxiliary loss to add, and `is_top1` and the entropy for each target."""
@@ -289,6 +299,7 @@ class PackedTrainer(Trainer):
         return self._evaluation_batches(eval_dataset, by_sample=self.compute_metrics is not None)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
+        _refuse_slices(self.loader, "predict()")
         return self._evaluation_batches(test_dataset, by_sample=True)
 
     def evaluation_loop(
@@ -315,14 +326,25 @@ class PackedTrainer(Trainer):
         model_inputs, loss_inputs = split_inputs(prepared)
         with self.compute_loss_context_manager():
             loss = self.compute_loss(model, prepared, num_items_in_batch=prepared["num_items_in_batch"])
-            own, in_step = loss_items(loss_inputs)
-            self._means["eval"].add("loss", loss.double() * in_step / self.loader.dp_size, own)
+            own, in_step = loss_items(loss_inputs, self.loader.cp_size)
+            self._means["eval"].add("loss", loss.double() * in_step / self.args.world_size, own)
             if prediction_loss_only:
                 return None, None, None
             output = _all_logits(model, model_inputs, loss_inputs, "compute_metrics or predict()")
         # The Trainer's loop reads the ids from `inputs` afterwards, for `include_for_metrics`.
         inputs["input_ids"], labels, logits = rows_by_sample(model_inputs, loss_inputs["labels"], output["logits"])
         return None, logits, labels
+
+
+def _has_targets(model_inputs: Any, loss_inputs: Any) -> bool:
+    """Whether the micro-batch has a target, in any of its context slices."""
+    slices = ContextSlices.of(model_inputs.get("cp_token_index"))
+    return count_targets(loss_inputs if slices is None else slices.whole) > 0
+
+
+def _refuse_slices(loader: Any, option: str) -> None:
+    if loader.cp_size > 1:
+        raise ConfigError(f"{option} needs each sample's logits on one rank. Leave it out, or unset parallel.cp.")
 
 
 def _all_logits(model: Any, model_inputs: Any, loss_inputs: Any, option: str) -> Any:

@@ -12,8 +12,8 @@ from hyper_parallel.trainer.adapters.torchtitan import PackedDataLoader
 def packed_llama():
     config = llama3_debugmodel()
     # Fixed, so that a step has the same rows on any number of ranks.
-    config.training.global_batch_size = rows = 64
-    config.dataloader = PackedDataLoader.Config(global_batch_size=rows)
+    config.training.global_batch_size = 64
+    config.dataloader = PackedDataLoader.Config()
     config.validator.dataloader = PackedDataLoader.Config(split="valid")
     config.checkpoint.enable = True
     # FSDP of torch 2.13 does not take the parameters of the default backend.

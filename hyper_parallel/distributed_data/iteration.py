@@ -184,10 +184,11 @@ class Step(Sequence[Any]):
     """The micro-batches of one optimizer step.
 
     Each is taken from the loader when it is first asked for, so that building the next overlaps with training.
+    Its `global_batch_size` and `seq_len` are known before that.
     """
 
-    def __init__(self, batches: Iterator[Any], size: int) -> None:
-        self._batches, self._size = batches, size
+    def __init__(self, batches: Iterator[Any], size: int, global_batch_size: int, seq_len: int) -> None:
+        self._batches, self._size, self.global_batch_size, self.seq_len = batches, size, global_batch_size, seq_len
         self._taken: list[Any] = []
 
     def __len__(self) -> int:

@@ -374,12 +374,12 @@ class PackingDataLoader(StatefulDataLoader):
     def steps(self) -> Iterator[Step]:
         """An iteration, a step at a time. A step that the caller leaves the loop before touching is not delivered."""
         batches = self._iterate(announce=True)  # it ends when neither this nor an unfinished step holds it
-        for size in batches:
-            yield (step := Step(batches, size))
+        for sizes in batches:
+            yield (step := Step(batches, *sizes))
             step[-1]
 
     def _iterate(self, announce: bool = False) -> Generator[Any, None, None]:
-        """With `announce`, each step's number of micro-batches comes before them."""
+        """With `announce`, each step's sizes, as `Step` takes them, come before its micro-batches."""
         self._end_iteration()
         self.schedule.order.mixture.raise_refusals()
         self.schedule.order.check_recipe()
@@ -415,7 +415,8 @@ class PackingDataLoader(StatefulDataLoader):
                 built, position, own["_staged"] = delivery
                 if announce and begins_step and built is not None and not is_announced:
                     is_announced = True
-                    yield self.schedule.micro_batches_of(position.block.batch_size) - self.cursor.micro_batch
+                    rows, seq_len = position.block.batch_size, position.block.seq_len
+                    yield self.schedule.micro_batches_of(rows) - self.cursor.micro_batch, rows, seq_len
                     if self._iteration is not iteration:
                         raise RuntimeError(_INTERRUPTED)
                     if self._reweighed_at is not None:

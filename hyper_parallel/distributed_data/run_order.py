@@ -126,6 +126,11 @@ class RunOrder:
             self._given_planner = self._given_planner.with_max_length(max_length)
             self.follow(self.new_mixture())
 
+    def set_batch_size(self, rows: int) -> None:
+        """Give every phase this batch size, as a resume with it would. No iteration may be under way."""
+        self.phases = [phase._replace(global_batch_size=rows) for phase in self.phases]
+        self.follow(self.mixture)
+
     @contextmanager
     def cutting(self) -> Iterator[None]:
         """For a while, go by `packing.oversized=cut` unless another is named."""

@@ -1,20 +1,28 @@
 """A loader's micro-batches as one stream over its epochs, and what other trainers need of them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.distributed_data.iteration import Step
 
+# Where a checkpoint of transformers keeps the loader's state, among the `stateful_callbacks` of `trainer_state.json`.
+STATE_KEY = "hyper_parallel_loader"
 _PLAIN = {"input_ids", "position_ids", "use_cache", "labels", "shift_labels", "loss_mask", "num_items_in_batch"}
 _PROVENANCE = {"target_sample", "sample_source"}
 
 
-def over_epochs(loader: Any, epochs: int | None = None, may_run_out: bool = False) -> Iterator[Any]:
-    """From the cursor on, until `epochs` have ended, or for ever; with `may_run_out`, also until the data has."""
+def over_epochs(
+    loader: Any, epochs: int | None = None, may_run_out: bool = False, steps: bool = False
+) -> Iterator[Any]:
+    """From the cursor on, until `epochs` have ended, or for ever; with `may_run_out`, also until the data has.
+
+    It yields micro-batches, or with `steps` whole steps.
+    """
     idle = 0
     while (epochs is None or loader.epoch < epochs) and not (may_run_out and loader.has_run_out):
-        step = loader.step
-        yield from loader
+        step = 0 if loader.restart else loader.step
+        yield from loader.steps() if steps else loader
         # One empty pass is normal: a state may have been saved just before its epoch's end was known.
         idle = idle + 1 if loader.step == step else 0
         if idle == 2:
@@ -24,8 +32,50 @@ def over_epochs(loader: Any, epochs: int | None = None, may_run_out: bool = Fals
             )
 
 
+class StepFeed:
+    """The micro-batches of `over_epochs`, for a trainer that must know a step's sizes before it begins the step.
+
+    The loader's own `global_batch_size` and `seq_len` would not do: a phase may begin within steps that are skipped.
+    """
+
+    def __init__(self, loader: Any, epochs: int | None = None) -> None:
+        self.loader, self._epochs = loader, epochs
+        self.reset()
+
+    def reset(self) -> None:
+        """Begin anew at the loader's cursor, after that was moved."""
+        self._steps, self._taken = over_epochs(self.loader, self._epochs, steps=True), 0
+        self._step: Step | None = None
+
+    @property
+    def is_between_steps(self) -> bool:
+        return not self._taken
+
+    def coming_step(self) -> Step | None:
+        """The step of the next micro-batch, or None after the last epoch. It delivers nothing."""
+        if self._step is None:
+            self._step = next(self._steps, None)
+        return self._step
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if (step := self.coming_step()) is None:
+            raise StopIteration
+        batch = step[self._taken]
+        self._taken = (self._taken + 1) % len(step)
+        self._step = step if self._taken else None
+        return batch
+
+
+def micro_batch_counts(loader: Any) -> set[int]:
+    """A rank's micro-batches in a step, under each of the phases."""
+    return {loader.schedule.micro_batches_of(phase.global_batch_size) for phase in loader.schedule.order.phases}
+
+
 def check_even_steps(loader: Any, trainer: str) -> None:
-    if len({phase.global_batch_size for phase in loader.schedule.order.phases}) > 1:
+    if len(micro_batch_counts(loader)) > 1:
         raise ConfigError(
             f"{trainer} keeps one batch size, so phases cannot change global_batch_size. Stop the run there, and "
             "resume it with the new size."

@@ -11,13 +11,13 @@ from omegaconf import DictConfig
 from hyper_parallel.data.errors import ConfigError, EmptySplitError
 from hyper_parallel.modeling.loss import loss_share
 from hyper_parallel.trainer.build import build_dataloader
-from hyper_parallel.trainer.feed import check_even_steps, check_ranks, over_epochs
+from hyper_parallel.trainer.feed import StepFeed, check_even_steps, check_ranks, micro_batch_counts
 
 
 class PackedDataModule(LightningDataModule):
     """Batches are `(model_inputs, loss_inputs)`. Training is one endless epoch, which `max_steps` ends.
 
-    It sets the trainer's `accumulate_grad_batches`. The loaders are built in `setup`, once the ranks exist.
+    It sets `accumulate_grad_batches`, anew in each phase. The loaders are built in `setup`, once the ranks exist.
     The loader's state is kept in Lightning's checkpoint, and one taken inside a step resumes at that step's start.
     Lightning's progress bar counts micro-batches against a total of steps.
     """
@@ -27,8 +27,7 @@ class PackedDataModule(LightningDataModule):
         self.cfg = cfg
         self.loader: Any = None
         self.valid_loader: Any = None
-        self._batches: Iterator[Any] | None = None
-        self._pulled = 0
+        self._batches: StepFeed | None = None
         self._step_start: tuple[int, dict[str, Any]] | None = None
 
     def setup(self, stage: str) -> None:
@@ -40,10 +39,11 @@ class PackedDataModule(LightningDataModule):
                 self.valid_loader = None
         trainer, micro_batches = self.trainer, self.loader.micro_batches_per_step
         check_ranks(self.loader, trainer.world_size)
-        check_even_steps(self.loader, "Lightning")
+        if trainer.strategy.handles_gradient_accumulation:
+            check_even_steps(self.loader, type(trainer.strategy).__name__)
         if stage == "fit" and trainer.max_steps < 0:
             raise ConfigError("Set Trainer(max_steps=...): Lightning sees the loader's epochs as one endless epoch.")
-        if trainer.accumulate_grad_batches not in (1, micro_batches):
+        if trainer.accumulate_grad_batches not in {1, *micro_batch_counts(self.loader)}:
             raise ConfigError(
                 f"accumulate_grad_batches={trainer.accumulate_grad_batches}, but a step of the loader has "
                 f"{micro_batches} micro-batches. Leave it out, and set dataloader.global_batch_size."
@@ -61,16 +61,15 @@ class PackedDataModule(LightningDataModule):
         if not self.trainer.training:
             return self.valid_loader.get_batch(batch)
         if self._batches is None:
-            self._batches, self._pulled = over_epochs(self.loader), 0
-            self._align_accumulation()
-        if self._pulled % self.loader.micro_batches_per_step == 0:
+            self._batches = StepFeed(self.loader)
+        if self._batches.is_between_steps:
             self._step_start = self.trainer.global_step, self.loader.state_dict()
-        self._pulled += 1
+            self._accumulate(len(self._batches.coming_step() or ()))
         return self.loader.get_batch(next(self._batches))
 
     def training_loss(self, model: Any, batch: Any) -> torch.Tensor:
         """For `training_step` to return. Its mean over a step's micro-batches and ranks is the step's loss."""
-        return loss_share(model, *batch) * self.loader.dp_size * self.loader.micro_batches_per_step
+        return loss_share(model, *batch) * self.loader.dp_size * self.trainer.accumulate_grad_batches
 
     def state_dict(self) -> dict[str, Any]:
         # A checkpoint taken inside a step holds no gradients, so that step must come again whole.
@@ -88,16 +87,15 @@ class PackedDataModule(LightningDataModule):
             if loader is not None:
                 loader.close()
 
-    def _align_accumulation(self) -> None:
-        """Lightning steps by a count of micro-batches, which a checkpoint from another number of ranks puts out."""
-        counts, micro_batches = (
-            self.trainer.fit_loop.epoch_loop.batch_progress.current,
-            self.loader.micro_batches_per_step,
-        )
+    def _accumulate(self, micro_batches: int) -> None:
+        """Lightning steps by a count of micro-batches, which a phase or a checkpoint from other ranks puts out."""
+        trainer, counts = self.trainer, self.trainer.fit_loop.epoch_loop.batch_progress.current
+        trainer.accumulate_grad_batches = micro_batches
         if counts.ready % micro_batches:
-            counts.ready = counts.started = counts.processed = counts.completed = (
-                self.trainer.global_step * micro_batches
-            )
+            counts.ready = counts.started = counts.processed = counts.completed = trainer.global_step * micro_batches
+            # Lightning clears gradients by this micro-batch's number, which it has already taken from the old count.
+            for optimizer in trainer.optimizers:
+                optimizer.zero_grad()
 
 
 class _Unsharded:

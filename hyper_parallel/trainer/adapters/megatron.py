@@ -1,6 +1,9 @@
 """Our loader as the data iterator of Megatron-LM or Megatron Bridge."""
 
-from collections.abc import Iterator, Mapping
+import sys
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any, Self
 
 import numpy as np
@@ -10,8 +13,12 @@ from hyper_parallel.batching.get_batch import GetBatch, context_columns
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.data.errors import ConfigError, check_integer
 from hyper_parallel.data.indexed.gpt import GPTDataset
+from hyper_parallel.data.logger import logger
 from hyper_parallel.data.metadata import expand_ranges
-from hyper_parallel.trainer.feed import check_even_steps, over_epochs, plain_inputs
+from hyper_parallel.distributed_data.iteration import Step
+from hyper_parallel.distributed_data.phases import Phase
+from hyper_parallel.distributed_data.schedule import check_batch_size
+from hyper_parallel.trainer.feed import StepFeed, plain_inputs
 
 
 class MegatronIterator:
@@ -21,11 +28,24 @@ class MegatronIterator:
 
     - `cp_size`: the context size, where Megatron slices the batch itself. Under `parallel.cp` it comes sliced.
     - `attention_mask`: for `data=gpt`, Megatron's dense mask; by default under `data.reset_attention_mask`.
+    - `seq_length`: Megatron's, if it cannot take rows of another length. Pipeline stages need it where phases set one.
+    - `stop`: makes Megatron save a checkpoint and exit after the step that is under way. It is called before a phase
+      that Megatron cannot follow, and the log gives the flags that go on. Without it, such a phase is refused.
+
+    Under `--rampup-batch-size`, each step has the size that Megatron's micro-batch calculator gives it. Phases that
+    set a batch size must then describe the same ramp. A loop with no calculator reads `num_microbatches`.
     """
 
-    def __init__(self, loader: Any, cp_size: int = 1, attention_mask: bool | None = None) -> None:
+    def __init__(
+        self,
+        loader: Any,
+        cp_size: int = 1,
+        attention_mask: bool | None = None,
+        *,
+        seq_length: int | None = None,
+        stop: Callable[[], object] | None = None,
+    ) -> None:
         check_integer("cp_size", cp_size)
-        check_even_steps(loader, "Megatron")
         if cp_size > 1 and loader.cp_size > 1:
             raise ConfigError(f"cp_size={cp_size} would slice again what parallel.cp has sliced. Leave one out.")
         planner, slices = loader.schedule.planner, cp_size * loader.cp_size
@@ -42,15 +62,25 @@ class MegatronIterator:
                 f"Set packing.{option} to a multiple of {2 * slices}."
             )
         self._whole = GetBatch(dataset=loader.source)
-        self._batches: Iterator[Any] | None = None
+        self._feed, self._phases = StepFeed(loader), loader.schedule.order.phases
+        self._seq_length, self._stop, self._is_checked = seq_length, stop, False
+
+    @property
+    def num_microbatches(self) -> int:
+        """This rank's micro-batches in the step that the next one belongs to."""
+        return len(self._begin_step())
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> dict[str, torch.Tensor]:
         loader = self.loader
-        self._batches = self._batches or over_epochs(loader)
-        batch = next(self._batches)
+        self._begin_step()
+        batch = next(self._feed)
+        phase_may_follow = self._feed.is_between_steps and len(self._phases) > 1 and not loader.has_run_out
+        if self._stop is not None and phase_may_follow and (flags := self._flags_for(self._feed.coming_step())):
+            logger.warning("Megatron stops at a phase. To go on, run the same command with: %s", flags)
+            self._stop()
         inputs = plain_inputs(*self._whole(batch), "Megatron")
         if self._is_dense:
             edges = batch["cu_seq_lens"] if self._has_mask else None
@@ -65,7 +95,104 @@ class MegatronIterator:
     def restore_state(self, state: Mapping[str, Any]) -> None:
         """Go on from what `save_state` gave."""
         self.loader.load_state_dict(state)
-        self._batches = None
+        self._feed.reset()
+        self._is_checked = False
+
+    def _begin_step(self) -> Step:
+        """The coming step, in the size that a ramp gives it."""
+        loader, calculator = self.loader, self._calculator()
+        if self._feed.is_between_steps:
+            if not self._is_checked:
+                self._check_phases(calculator)
+                self._is_checked = True
+            if _is_ramp(calculator):
+                rows, order = calculator.get_current_running_global_batch_size(), loader.schedule.order
+                if any(phase.global_batch_size != rows for phase in order.phases) and not loader.cursor.micro_batch:
+                    check_batch_size(rows, loader.micro_batch_size, loader.dp_size, "--rampup-batch-size's size")
+                    loader.rewind(loader.cursor)
+                    order.set_batch_size(rows)
+                    self._feed.reset()
+            if flags := self._flags_for(self._feed.coming_step()):
+                raise ConfigError(
+                    f"Megatron's sizes are not those of the loader's step {loader.step + 1:,}. Leave the loader's "
+                    f"settings as they are, and run the same command with: {flags}"
+                )
+        step = self._feed.coming_step()
+        assert step is not None
+        return step
+
+    def _calculator(self) -> Any:
+        """Megatron's micro-batch calculator, if there is one. Evaluation does not go by it."""
+        module = None if self.loader.restart else sys.modules.get("megatron.core.num_microbatches_calculator")
+        return module and module._GLOBAL_NUM_MICROBATCHES_CALCULATOR
+
+    def _flags_for(self, step: Any) -> str:
+        """The flags that Megatron lacks for a step."""
+        loader, calculator, flags = self.loader, self._calculator(), []
+        if self._seq_length not in (None, step.seq_len) and not loader.restart:
+            flags.append(f"--seq-length {step.seq_len}")
+        if calculator is not None and calculator.get_micro_batch_size() != loader.micro_batch_size:
+            flags.append(f"--micro-batch-size {loader.micro_batch_size}")
+        is_constant = calculator is not None and not _is_ramp(calculator)
+        if is_constant and calculator.get_current_running_global_batch_size() != step.global_batch_size:
+            flags.append(f"--global-batch-size {step.global_batch_size}")
+        return " ".join(flags)
+
+    def _check_phases(self, calculator: Any) -> None:
+        """Refuse a coming phase that Megatron could neither follow nor stop at."""
+        loader, tokens = self.loader, self.loader.cursor.total
+        current = max(number for number, phase in enumerate(self._phases) if phase.start <= tokens)
+        lengths = {phase.seq_len for phase in self._phases[current:]}
+        sizes = {phase.global_batch_size for phase in self._phases[current:]}
+        if len(lengths) > 1 and self._seq_length is None and _has_pipeline():
+            raise ConfigError(
+                "Phases change seq_len, and pipeline stages keep one. Give MegatronIterator seq_length and stop."
+            )
+        if _is_ramp(calculator):
+            _check_ramp(calculator, self._phases, loader.source.first_position, is_new=not loader.step)
+        elif calculator is not None and len(sizes) > 1 and self._stop is None:
+            raise ConfigError(
+                "Phases change global_batch_size, and Megatron has no --rampup-batch-size. Give it the same ramp, or "
+                "give MegatronIterator a stop."
+            )
+        if len(lengths) > 1 and self._seq_length is not None and self._stop is None:
+            raise ConfigError("Phases change seq_len, and Megatron keeps its seq_length. Give MegatronIterator a stop.")
+
+
+def _has_pipeline() -> bool:
+    state = sys.modules.get("megatron.core.parallel_state")
+    return state is not None and state.is_initialized() and state.get_pipeline_model_parallel_world_size() > 1
+
+
+def _is_ramp(calculator: Any) -> bool:
+    return hasattr(calculator, "ramup_samples")  # as Megatron spells it
+
+
+def _check_ramp(calculator: Any, phases: Sequence[Phase], consumed: int, is_new: bool) -> None:
+    """Refuse batch sizes that are not those of Megatron's ramp. It counts rows, which are taken to be full.
+
+    consumed: the samples before the loader's first step. They are sure only in a new run, so a resumed one compares
+    the last size alone. A loader with one size follows the ramp to it.
+    """
+    calculator, tokens, starts = copy(calculator), 0, [phase.start for phase in phases]
+    ramp: dict[int, int] = {}  # the tokens at which each size begins
+    is_ramping = agrees = True
+    while is_ramping:
+        calculator.update(consumed, consistency_check=False)
+        rows, phase = calculator.get_current_running_global_batch_size(), phases[bisect_right(starts, tokens) - 1]
+        ramp.setdefault(rows, tokens)
+        agrees &= phase.global_batch_size == rows
+        is_ramping = consumed <= calculator.ramup_samples
+        consumed, tokens = consumed + max(rows, 1), tokens + rows * (phase.seq_len or 0)
+    is_constant = len({each.global_batch_size for each in phases}) == 1
+    ends_alike = all(each.global_batch_size == rows for each in phases if each.start >= phase.start)
+    if not (ends_alike and agrees if is_new and not is_constant else phases[-1].global_batch_size == rows):
+        (first, _), *later = ramp.items()
+        listed = ",".join(f"{{start:{start},global_batch_size:{size}}}" for size, start in later)
+        raise ConfigError(
+            f"The loader's batch sizes are not those of --rampup-batch-size. Set dataloader.global_batch_size={rows} "
+            f"and no phase's, or else dataloader.global_batch_size={first} 'phases=[{listed}]'."
+        )
 
 
 def packed_seq_params(batch: Mapping[str, torch.Tensor], device: Any = None) -> Any:

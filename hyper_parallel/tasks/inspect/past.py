@@ -11,11 +11,10 @@ from hyper_parallel.distributed_data.run_order import EarlierOrderError
 from hyper_parallel.distributed_data.state import read_values
 from hyper_parallel.migrations.configs import is_of_earlier_order
 from hyper_parallel.tasks.inspect.history import readable
-from hyper_parallel.trainer.checkpoint import Checkpoint, list_checkpoints, named_checkpoints
+from hyper_parallel.tasks.inspect.trainer_checkpoints import MAX_STATE_BYTES, read_trainer_checkpoint
+from hyper_parallel.trainer.checkpoint import MANIFEST, Checkpoint, list_checkpoints, named_checkpoints
 from hyper_parallel.trainer.run_folder import accept_job, run_folder
 from hyper_parallel.trainer.run_settings import read_run_config, run_settings
-
-MAX_STATE_BYTES = 64 << 20
 
 
 class Past:
@@ -48,11 +47,16 @@ class Past:
 
 
 def read_state(path: Path, option: str) -> dict[str, Any]:
-    """A loader's state, from a JSON file that holds one, a checkpoint, or a run's folder."""
+    """A loader's state, from a JSON file that holds one, a checkpoint or a run's folder, ours or another trainer's."""
     if path.is_dir():
-        if not (found := named_checkpoints(path)):
+        # Another trainer's folders may have the names of ours.
+        found = named_checkpoints(path)
+        if found and (found[-1] / MANIFEST).exists():
+            return Checkpoint.read(found[-1]).loader
+        if (state := read_trainer_checkpoint(path, option)) is None:
             raise StateError(f"{option}={path} holds no checkpoint.")
-        return Checkpoint.read(found[-1]).loader
+        read_values(state)
+        return state
     try:
         if path.stat().st_size > MAX_STATE_BYTES:
             raise ValueError(f"it has over {MAX_STATE_BYTES >> 20} MiB")

@@ -13,6 +13,8 @@ from hyper_parallel.distributed_data.stats import Stats, shares_of
 
 SHOWN_ROWS = 16
 _BINS_AN_OCTAVE = 4
+# Slicing a micro-batch for context ranks takes milliseconds, so only the first ones are kept for that.
+_SLICED_MICRO_BATCHES, _SLICED_PLACES = 512, 2**26
 
 
 class LengthHistogram:
@@ -38,6 +40,13 @@ class ShownRows(NamedTuple):
     bins: Bins
 
 
+class MicroBatchLengths(NamedTuple):
+    """The lengths of the samples in each row of a micro-batch, and its width with padding."""
+
+    rows: list[np.ndarray]
+    width: int
+
+
 class Forecast:
     """The counts of a new loader's first epoch, in memory that does not grow with it. `run` fills them in.
 
@@ -45,6 +54,7 @@ class Forecast:
     unbalanced: the costs and times that it would hold under `packing.balance=none`.
     rank_costs: the cost of each step's slowest rank, of its second slowest and so on, summed over the steps. The shape
         is [2, ranks], for without and with balancing.
+    micro_batches: the first ones of all data-parallel ranks, if there are context ranks to slice them.
     reads: the data's lengths are not known ahead, so it must be read to be measured.
     """
 
@@ -57,6 +67,7 @@ class Forecast:
         self.lengths = LengthHistogram(self.schedule.planner.seq_len)
         self.rank_costs = np.zeros((2, loader.dp_size))
         self.shown: ShownRows | None = None
+        self.micro_batches: list[MicroBatchLengths] = []
         self.whole_epoch, self.empty_rows = False, 0
 
     def run(self, max_steps: int | None = None) -> Iterator[None]:
@@ -96,12 +107,21 @@ class Forecast:
         self.empty_rows += int((bins.tokens[dealt] == 0).sum())
         if self._jobs.sources:
             self.stats.add(block.with_sources(steps, None))
+        if self._loader.cp_size > 1:
+            self._keep_micro_batches(bins, dealt.reshape(-1, schedule.micro_batch_size), block.seq_len)
         if self.shown is None:
             # The first ranks' rows, or an even spread of rank 0's where it has more than are shown.
             places = np.arange(min(block.batch_size, SHOWN_ROWS))
             places = places * max(dealt.shape[2], len(places)) // len(places)
             step = block.start.step + int(steps[0]) + 1
             self.shown = ShownRows(step, places // dealt.shape[2], bins.take(dealt[0].ravel()[places]))
+
+    def _keep_micro_batches(self, bins: Bins, micro_batches: np.ndarray, seq_len: int) -> None:
+        most = min(_SLICED_MICRO_BATCHES, -(-_SLICED_PLACES // (seq_len * micro_batches.shape[1])))
+        least_width = 1 if self.schedule.planner.pad == "longest" else seq_len
+        for rows in map(bins.take, micro_batches[: max(most - len(self.micro_batches), 0)]):
+            lengths = np.split(rows.stops - rows.starts, rows.row_starts[1:-1])
+            self.micro_batches.append(MicroBatchLengths(lengths, max(int(rows.tokens.max()), least_width)))
 
     def summary(self) -> dict[str, Any]:
         """`targets` is None where only reading the samples would tell."""

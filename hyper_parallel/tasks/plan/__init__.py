@@ -17,12 +17,13 @@ from hyper_parallel.distributed_data.forecast import Forecast
 from hyper_parallel.distributed_data.store_forecast import StoreForecast
 from hyper_parallel.tasks.inspect.past import read_state
 from hyper_parallel.tasks.plan.budget import foresee
+from hyper_parallel.tasks.plan.context_ranks import context_notes, predict_slices
 from hyper_parallel.tasks.plan.page import write_plan_page
 from hyper_parallel.tasks.plan.selections import count_selections, selection_notes
 from hyper_parallel.tasks.plan.table import one_line, print_plan
 from hyper_parallel.tasks.report import INSTALL_HINT, can_draw
 from hyper_parallel.trainer.budget import budget_of, check_counts_tokens, unmet_budget
-from hyper_parallel.trainer.build import build_loop_loader
+from hyper_parallel.trainer.build import LoaderParts, build_loop_loader
 from hyper_parallel.trainer.config.schema import TrainConfig
 from hyper_parallel.trainer.config.target import plain
 from hyper_parallel.trainer.launch.ranks import training_dp_size
@@ -52,7 +53,8 @@ def run(
     `empty_rows` fill the last step or even out shards. `unbalanced_` figures are those of
     `packing.balance=none`. `targets` is None where only the tokens would tell, as under `data.eod_mask_loss`.
     `sources` has a blend's `samples`, `tokens`, `share` (in `data.weight_unit`) and `passes`, which for a stream is
-    None until its end has been seen. `selections` is what `count_selections` gives. `store` is
+    None until its end has been seen. `selections` is what `count_selections` gives, and under `parallel.cp`,
+    `context` is what `predict_slices` does. `store` is
     `StoreForecast.summary`, where tokens are read from an object store.
     """
     dp_size = training_dp_size(args) if dp_size is None else dp_size
@@ -83,6 +85,10 @@ def run(
             if max_steps is None and forecast.stats.samples_read >= most:
                 break
         summary = forecast.summary()
+        if loader.cp_size > 1:
+            parts = LoaderParts(args)
+            slicing = loader.cp_size, parts.cp_layout(for_loop=True), parts.attention_ratio
+            summary["context"] = predict_slices(forecast.micro_batches, *slicing)
         if selections := count_selections(loader.schedule.order):
             summary["selections"] = selections
         store_notes = []
@@ -93,7 +99,7 @@ def run(
                 progress.show(f"Counting requests to the store: {store.steps:,} steps")
             summary["store"] = store.summary(extent["tokens"]) | {"steps": extent["steps"]}
             store_notes = list(filter(None, [store.choice.advice()]))
-    summary["notes"] = _notes(summary, forecast) + selection_notes(selections) + store_notes
+    summary["notes"] = _notes(summary, forecast) + context_notes(summary) + selection_notes(selections) + store_notes
     if estimate is not None and estimate.epoch == math.inf:
         summary["notes"].append("Only reading it all would tell where this run ends. Set train.max_tokens to plan it.")
         estimate = None

@@ -11,6 +11,7 @@ from rich.text import Text
 from hyper_parallel.data.disk import format_size
 from hyper_parallel.data.logger import printable
 from hyper_parallel.tasks.plan.budget import PHASE_HEADER, RUN_HEADER, phase_rows, run_heading, run_rows
+from hyper_parallel.tasks.plan.context_ranks import context_rows
 from hyper_parallel.tasks.plan.selections import SELECTION_HEADER, kept_in_words, selection_rows
 from hyper_parallel.tasks.report import percent, plural
 
@@ -77,6 +78,7 @@ def figure_rows(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
         idle("Idle share", "idle_share", "once a step"),
         idle("Idle in lockstep", "lockstep_idle_share", "at every micro-batch"),
         ("Score", f"{summary['score']:.3f}", f"{summary['unbalanced_score']:.3f} without balancing"),
+        *context_rows(summary),
         *(_store_rows(summary["store"]) if "store" in summary else ()),
     ]
 

@@ -29,6 +29,7 @@ from hyper_parallel.trainer.adapters.accelerate import configure_deepspeed
 from hyper_parallel.trainer.adapters.transformers import sft_model
 from hyper_parallel.trainer.adapters.transformers.batches import (
     Batch,
+    EpochBatches,
     EvaluationBatches,
     Means,
     TrainingBatches,
@@ -38,12 +39,10 @@ from hyper_parallel.trainer.adapters.transformers.batches import (
 )
 from hyper_parallel.trainer.adapters.transformers.options import SftOptions, check_options, trl_fields
 from hyper_parallel.trainer.adapters.transformers.sft_loaders import SftLoaders, peek
-from hyper_parallel.trainer.feed import check_even_steps, check_ranks
+from hyper_parallel.trainer.feed import STATE_KEY, check_ranks, micro_batch_counts
 from hyper_parallel.trainer.launch.ranks import add_up
 from hyper_parallel.trainer.models import config_context
 from hyper_parallel.trainer.serving import keep_chat_template, trained_template
-
-STATE_KEY = "hyper_parallel_loader"
 
 
 class PackedTrainer(Trainer):
@@ -162,7 +161,6 @@ class PackedTrainer(Trainer):
         """Check the loader, and give `args` its sizes. Returns the steps in an epoch, if they had to be counted."""
         loader, epoch_steps = self.loader, math.inf
         check_ranks(loader, args.world_size // loader.cp_size)
-        check_even_steps(loader, "PackedTrainer")
         if type(self).compute_loss is PackedTrainer.compute_loss:
             refuse_bad_answers([*loader.reader.fields.extras, *["pairs"] * loader.source.has_pairs])
         if isinstance(getattr(model, "config", None), PretrainedConfig) and (context := config_context(model.config)):
@@ -174,6 +172,8 @@ class PackedTrainer(Trainer):
             except TypeError:
                 raise ConfigError("This data has no length that is known ahead. Set max_steps.") from None
         if args.max_steps <= 0:
+            if len(micro_batch_counts(loader)) > 1:
+                raise ConfigError("Phases change global_batch_size, so epochs differ in their steps. Set max_steps.")
             args.max_steps = math.ceil(args.num_train_epochs * epoch_steps)
         args.gradient_accumulation_steps, args.ignore_data_skip = loader.micro_batches_per_step, True
         if args.use_liger_kernel:
@@ -202,12 +202,21 @@ class PackedTrainer(Trainer):
             config.save_pretrained(output_dir or self.args.output_dir)  # PEFT saves none with an adapter
 
     def get_train_dataloader(self) -> Any:
+        # The Trainer bounds an epoch's micro-batches by this number, before `get_batch_samples` sets each step's own.
+        self.args.gradient_accumulation_steps = max(micro_batch_counts(self.loader))
         return TrainingBatches(self.loader)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
         if self.state.global_step >= self.state.max_steps:  # a finished run that was started again
             self.control.should_training_stop = True
             return [], None
+        if isinstance(epoch_iterator, EpochBatches):
+            num_batches = len(epoch_iterator.coming_step() or ())
+            if num_batches != self.args.gradient_accumulation_steps and epoch_iterator.has_begun:
+                # The Trainer steps by a count of micro-batches, which only a new epoch of its own starts anew.
+                self.control.should_epoch_stop = True
+                return [], None
+            self.args.gradient_accumulation_steps = num_batches
         batches = [next(epoch_iterator) for _ in range(num_batches)]
         if self._adds_router_loss:
             self._filled_batches = int(add_up(sum(_has_targets(each, each.loss_inputs) for each in batches))[0])

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hyper_parallel.data.constants import IGNORE_INDEX
 from hyper_parallel.modeling.segments import Segments
-from hyper_parallel.trainer.feed import over_epochs
+from hyper_parallel.trainer.feed import StepFeed
 from hyper_parallel.trainer.launch.ranks import add_up
 
 LOSS_KEYS = ("shift_labels", "num_items_in_batch")
@@ -47,8 +47,17 @@ class TrainingBatches:
         self.loader = loader
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in over_epochs(self.loader):
-            yield Batch.of(*self.loader.get_batch(batch))
+        return EpochBatches(self.loader)
+
+
+class EpochBatches(StepFeed):
+    """The iterator of one of the Trainer's epochs."""
+
+    has_begun = False
+
+    def __next__(self) -> Batch:
+        self.has_begun = True
+        return Batch.of(*self.loader.get_batch(super().__next__()))
 
 
 class EvaluationBatches(DataLoaderStateMixin):

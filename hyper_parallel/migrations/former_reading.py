@@ -76,6 +76,9 @@ class _FormerMessages(MessageBuilder):
     def _check_empty(self, others: list[Mapping[str, Any]]) -> None:
         return None
 
+    def _check_has_no_calls(self, unused: Message) -> None:
+        return None
+
 
 class _FormerLocator(MediaLocator):
     """Under `data.on_error=skip`, such a run goes on without the videos that it could not read."""

@@ -32,6 +32,7 @@ _OF_A_RECORD = {
 _THREAD = re.compile(
     r"(session|conversation|conv|thread|chat|dialog|dialogue|trace|trajectory|episode|message_tree)_?id"
 )
+_ID = re.compile(r"(.*_)?id|.*Id")
 _SIDE_CHAIN = ("agentId", "parent_tool_use_id", "isSidechain")
 _LINKS = (("uuid", "parentUuid"), ("message_id", "parent_id"), ("id", "parentId"), ("id", "parent_id"))
 
@@ -47,12 +48,23 @@ def is_event(value: Mapping[str, Any]) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _thread_key(keys: tuple[Any, ...]) -> str | None:
-    return next((key for key in keys if _THREAD.fullmatch(str(key).lower())), None)
+def _thread_keys(keys: tuple[Any, ...]) -> list[str]:
+    """A session may hold several conversations, so all count. Beside any other, a trace is one request of it."""
+    found = sorted(key for key in keys if _THREAD.fullmatch(str(key).lower()))
+    return [key for key in found if not key.lower().startswith("trace")] or found
 
 
 def names_thread(event: Mapping[str, Any]) -> bool:
-    return _thread_key(tuple(event)) is not None
+    return bool(_thread_keys(tuple(event)))
+
+
+def thread_name(event: Mapping[str, Any]) -> str | None:
+    if event.get("type") in ("session_meta", "session"):
+        names = [dig(event, "payload.id") or event.get("id")]
+    else:
+        owner = event if names_thread(event) or not isinstance(event.get("metadata"), dict) else event["metadata"]
+        names = [owner[key] for key in _thread_keys(tuple(owner))]
+    return " ".join(dict.fromkeys(str(name) for name in names if name is not None)) or None
 
 
 def lineage(event: Mapping[str, Any]) -> tuple[str | None, str | None]:
@@ -72,17 +84,14 @@ class ThreadSorter:
         self._sessions: dict[str, str | None] = {}
 
     def thread_of(self, event: Mapping[str, Any]) -> int:
-        own, parent = lineage(event)
-        named = event.get(_thread_key(tuple(event)) or "")
-        if event.get("type") in ("session_meta", "session"):
-            named = dig(event, "payload.id") or event.get("id")
+        (own, parent), named = lineage(event), thread_name(event)
         if parent in self._sessions and "uuid" in event:  # a session that is resumed goes on under a new id
             self._session = self._sessions[parent]
         elif named is not None:
             if self._session is None:  # the events so far led up to it
-                self._numbers = {(str(named), side): number for (_, side), number in self._numbers.items()}
-                self._sessions = dict.fromkeys(self._sessions, str(named))
-            self._session = str(named)
+                self._numbers = {(named, side): number for (_, side), number in self._numbers.items()}
+                self._sessions = dict.fromkeys(self._sessions, named)
+            self._session = named
         if own is not None:
             self._sessions[own] = self._session
         side = str(next(filter(None, map(event.get, _SIDE_CHAIN)), ""))
@@ -92,30 +101,31 @@ class ThreadSorter:
 class ChatJsonReader(JsonReader):
     """Reads JSON as `JsonReader` does, unless its values are single messages or events."""
 
-    def _holds_events(self, values: JsonReader) -> bool:
-        """Judged by the first object that is either a message or a whole record."""
+    def _first_event(self, values: JsonReader) -> Mapping[str, Any] | None:
+        """The first object that is a message, or None if a whole record comes before any."""
         with suppress(DataError), closing(values.scan(0, float("inf"), 1)) as scanned:  # type: ignore[type-var]
             for _, (data, *_) in zip(range(SAMPLED_RECORDS), scanned, strict=False):
                 with suppress(RecordError):
                     value = parse_json(data, None, False, True) if isinstance(data, bytes) else {}
                     if is_event(value):
-                        return True
+                        return value
                     if not _OF_A_RECORD.isdisjoint(value) or not (first_key(value, KINDS) or "timestamp" in value):
                         break
-        return False
+        return None
 
     @cached_property
     def layout(self) -> str:
-        """An array of messages is one record, so it is read as an object is."""
+        """An array of messages is one record, so it is read as an object is. With ids, they may be a table's rows."""
         plain = JsonReader(self.file, self.form, self.storage, self.options)
-        if plain.layout != "array" or not self._holds_events(plain):
+        if plain.layout != "array" or (event := self._first_event(plain)) is None:
             return plain.layout
-        is_one_line = len(self.head().strip().splitlines()) == 1
-        return "lines" if is_one_line and self.form.ending != ".json" else "objects"
+        if len(self.head().strip().splitlines()) == 1 and self.form.ending != ".json":
+            return "lines"
+        return "array" if self.form.ending == ".json" and any(map(_ID.fullmatch, event)) else "objects"
 
     @cached_property
     def _is_log(self) -> bool:
-        return self.layout != "array" and self._holds_events(self)
+        return self._first_event(self) is not None
 
     def read(self, block: FileBlock, offset: int) -> Iterator[tuple[int, Any, int]]:
         """A thread's place is its number, by the order of first events."""

@@ -132,3 +132,9 @@ def test_a_document_has_one_end_and_may_lie_inside_a_column(tmp_path, route):
         "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>"
     ]
     assert read("pretrain_role.jsonl", text_key="messages.0.content") == ["The tide turns twice a day.<|im_end|>"]
+
+
+def test_an_array_of_rows_is_not_taken_for_one_conversation(targets, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([each | {"ticket_id": at} for at in range(2) for each in (Q, A)]))
+    (refusal,) = targets(tmp_path / "a.json")
+    assert "'ticket_id' may tell 2 conversations apart" in refusal

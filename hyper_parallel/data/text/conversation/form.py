@@ -45,9 +45,9 @@ Message = dict[str, Any]
 class Conversation(NamedTuple):
     """Messages in the form that chat templates read.
 
-    A message has a `role` of ROLE_SUPPORTED and a `content`: a string, or a list of parts whose `type` is text,
-    image, video or audio. It may have `reasoning_content`, `tool_calls` with parsed arguments, and any other key of
-    the record's. Results follow in the order of their calls.
+    A message has a `role` (system, user, assistant or tool) and a `content`: a string, or a list of parts whose `type`
+    is text, image, video or audio. It may have `reasoning_content`, `tool_calls` with parsed arguments, and any other
+    key of the record's. Results follow in the order of their calls.
     """
 
     messages: list[Message]

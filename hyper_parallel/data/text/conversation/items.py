@@ -45,6 +45,7 @@ _ARGUMENTS = re.compile(r"(?i)(args|arguments|params|parameters|input)(_json)?$"
 _BODY = re.compile(r"(?i)(output|result|response|content|observation)s?$")
 _OTHER_ROLES = {"toolresult": "tool", "gemini": "assistant"}
 _OTHER_REASONING = ("thought", "thoughts", "reasoning_details", "thinking_blocks")
+_OTHER_CALLS = ("tool_call", "toolCall", "tool_use", "tool_uses", "toolInvocations")
 
 
 def read_item(item: Item) -> list[Item] | None:
@@ -298,7 +299,7 @@ def _flat_call(item: Item) -> list[Item] | None:
 
 
 def _spellings(item: Item) -> list[Item] | None:
-    """Other names for a role, for a result's id, and for text and reasoning."""
+    """Other names for a role, for a result's id, and for text, calls and reasoning."""
     key = "role" if "role" in item else "type"
     if (role := _OTHER_ROLES.get(str(item.get(key)).lower())) is not None:
         return [{**item, key: role}]
@@ -307,7 +308,12 @@ def _spellings(item: Item) -> list[Item] | None:
         return None if other is None else [_without(item, other) | {"tool_call_id": item[other]}]
     if item.get("content") == "" and (other := next((x for x in ("text", "value", "refusal") if item.get(x)), None)):
         return [_without(item, other) | {"content": item[other]}]
-    if ROLES.get(str(item.get(key) or item.get("from"))) != "assistant" or not first_key(item, _OTHER_REASONING):
+    if ROLES.get(str(item.get(key) or item.get("from"))) != "assistant":
+        return None
+    other = first_key(item, _OTHER_CALLS)
+    if other and isinstance(item[other], list | dict) and not any(map(item.get, CALLS_KEYS)):
+        return [_without(item, other) | {"tool_calls": _listed(item[other])}]
+    if not first_key(item, _OTHER_REASONING):
         return None
     turn = _without(item, *_OTHER_REASONING)
     texts = [
@@ -357,6 +363,12 @@ def _block(part: Any) -> Any:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind in ("server_tool_use", "mcp_tool_use", "toolCall", "server_tool_call"):
         return _without(part, "server_name") | {"type": "tool_use"}
+    if kind == "text" and isinstance(part.get("text"), dict) and part["text"].keys() == {"value", "annotations"}:
+        return part | {"text": part["text"]["value"]}  # OpenAI's Assistants
+    if kind == "tool_call_response":  # OpenTelemetry
+        return part | {"type": "tool_response"}
+    if kind == "tool-result" and isinstance(part.get("output"), dict) and part["output"].keys() == {"type", "value"}:
+        return part | {"output": part["output"]["value"]}  # Vercel's AI SDK
     if isinstance(kind, str) and kind.endswith("_tool_result"):
         body = part.get("content", part.get("output"))
         body = [_without(each, "encrypted_content") if isinstance(each, dict) else each for each in _listed(body)]

@@ -91,6 +91,8 @@ def _api_log(record: Record, keys: Mapping[str, Any]) -> list[View] | None:
             plain |= request
     if isinstance(body := dig(plain.get("response"), "body"), dict):
         plain["response"] = body
+    if not record.keys().isdisjoint(_REQUESTS) and (error := dig(plain.get("response"), "error")):
+        raise RecordError(f"its response is an API's error, and no answer: {dig(error, 'message') or error!r:.80}.")
     if dig(plain.get("choices"), "0.message.role") and not _has(plain, "completion"):
         plain["response"] = {"choices": structure_of(plain.pop("choices"))}
     asked, output = _objects(plain.get("input")), _objects(plain.get("output"))

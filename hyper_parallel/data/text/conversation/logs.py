@@ -6,10 +6,10 @@ the context begins a new root. What branches share is trained on in the first of
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from hyper_parallel.data.errors import RecordError
-from hyper_parallel.data.online.event_log import KINDS, ThreadSorter, lineage
+from hyper_parallel.data.online.event_log import KINDS, ThreadSorter, lineage, thread_name
 from hyper_parallel.data.online.record_values import dig, first_key
 from hyper_parallel.data.record_warnings import note
 from hyper_parallel.data.text.conversation.items import Item, read_item, unwrapped
@@ -17,6 +17,15 @@ from hyper_parallel.data.text.conversation.names import ROLES, USUAL_KEYS
 from hyper_parallel.data.text.conversation.parts import part_kind
 
 _OF_A_TOOL = re.compile(r"(?i)tool.?(call|use|result|exec)|tool\.|function.?call")
+# A stream reports a message as it begins and grows, and again when its turn is over. The finished one counts.
+_REPEATS = re.compile(r"message_(start|update)|turn_end|.*item\.(added|started|updated)")
+# The keys by which a table's rows give their place in a conversation, and then their time.
+_PLACES = ("turn", "turn_index", "turn_idx", "turn_number", "message_index", "seq", "sequence", "position", "order")
+_TIMES = ("timestamp", "created_at", "createdAt", "create_time")
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:")
+# A key with such a name may be the same in a question and its answer without naming a conversation.
+_OF_AN_EXCHANGE = re.compile(r"(?i)turn|round|step|exchange|request|model|time|date|_at$|lang")
+_NAME_THREADS = "Give the messages of each conversation a conversation_id of their own."
 
 
 def read_log(events: Sequence[Any]) -> list[tuple[list[Any], tuple[str, ...]]]:
@@ -28,7 +37,46 @@ def read_log(events: Sequence[Any]) -> list[tuple[list[Any], tuple[str, ...]]]:
             if not isinstance(event, Mapping):
                 raise RecordError(f"event {number} is of type {type(event).__name__}, and must be an object.")
             threads.setdefault(sorter.thread_of(event), []).append((number, event))
+    for thread in threads.values():
+        if not any(lineage(event)[1] for _, event in thread):
+            _sort_rows(thread)
+            _check_is_one_conversation(thread)
     return [each for thread in threads.values() for each in _read_thread(thread)]
+
+
+def _sort_rows(events: list[tuple[int, Item]]) -> None:
+    """A table that was exported from a database has its messages in any order."""
+    for key in (*_PLACES, *_TIMES) if all(_role(event) and not unwrapped(event) for _, event in events) else ():
+        values = [event.get(key) for _, event in events]
+        are_times = all(isinstance(each, str) and _ISO_TIME.match(each) for each in values)
+        if not (are_times or all(type(each) in (int, float) for each in values)):
+            continue
+        if values != sorted(cast(list[Any], values)):
+            if key in _PLACES and len(set(values)) < len(values):
+                raise RecordError(f"its messages are out of order by {key}, which also repeats. {_NAME_THREADS}")
+            events.sort(key=lambda each: each[1][key])
+        return
+
+
+def _check_is_one_conversation(events: list[tuple[int, Item]]) -> None:
+    """Refuse events that name no thread, if they look like several conversations."""
+    if any(thread_name(event) for _, event in events):
+        return
+    said = [(event, inner) for _, event in events if _role(inner := unwrapped(event) or event)]
+    roles = [_role(inner) for _, inner in said]
+    if "assistant" not in roles:
+        return
+    if roles[0] == "system" and any(inner == said[0][1] for _, inner in said[roles.index("assistant") :]):
+        raise RecordError(f"its system prompt comes again, where another conversation may begin. {_NAME_THREADS}")
+    for key in said[0][0]:
+        values = [event.get(key) for event, _ in said]
+        if _OF_AN_EXCHANGE.search(key) or key in USUAL_KEYS["content"] or not {*map(type, values)} <= {str, int}:
+            continue
+        asking, answering = (
+            {value for value, own in zip(values, roles, strict=True) if own == role} for role in ("user", "assistant")
+        )
+        if len(answering) > 1 and answering <= asking:
+            raise RecordError(f"its key {key!r:.60} may tell {len(asking):,} conversations apart. {_NAME_THREADS}")
 
 
 def _read_thread(events: list[tuple[int, Item]]) -> list[tuple[list[Any], tuple[str, ...]]]:
@@ -76,6 +124,8 @@ def _turns_of(event: Any) -> list[Item]:
         raise RecordError("holds an item that is no object.")
     inner = unwrapped(event) or event
     if event.get("isApiErrorMessage") or inner.get("model") == "<synthetic>" or inner.get("type") == "ghost_snapshot":
+        return []
+    if event.get("partial") is True or _REPEATS.fullmatch(str(event.get("type"))):
         return []
     if event.get("type") == "session_meta" or ("instructions" in event and not first_key(event, (*KINDS, "role"))):
         about = event.get("payload") or event

@@ -54,6 +54,11 @@ class Merits(NamedTuple):
     key: str | None = None
     orders_all: bool = True
 
+    @property
+    def are_verdicts(self) -> bool:
+        """Whether they say of each answer that it is correct or wrong, and not only how it compares."""
+        return "correct" in (self.key or "".join(self.columns[:1])).lower()
+
 
 class Comparison(NamedTuple):
     """The places of each better and worse answer, best first, and how many pairs tie and answers have no merit."""
@@ -105,6 +110,22 @@ def find_merits(
     # Such a label is of the ranking, and must not be taken for one that rejects the whole record.
     labels = [by_name[name] for name in LOOSE_WINNERS if name in by_name]
     return merits._replace(columns=[*merits.columns, *labels]) if merits else None
+
+
+def merits_of_sides(record: Mapping[str, Any], by_name: Mapping[str, str], answers: Candidates) -> Merits | None:
+    """From `chosen` and `rejected`, where those name answers by their place or their column, and do not hold them."""
+    if "chosen" not in by_name:
+        return None
+    columns, places = [by_name[side] for side in ("chosen", "rejected") if side in by_name], []
+    for value in (record[column] for column in columns):
+        word = str(value).strip().lower() if isinstance(value, str | int) else ""
+        label = re.sub(rf"^({re.escape(answers.name)}|model)[ _-]?", "", word)
+        if label not in answers.labels or value in answers.entries:
+            return None
+        places.append(answers.labels.index(label))
+    losers = places[1:] or range(len(answers.labels))
+    values = [1.0 if at == places[0] else 0.0 if at in losers else None for at in range(len(answers.labels))]
+    return Merits(values, columns, orders_all=False)
 
 
 def merits_of_entries(entries: Sequence[Any], keys: Mapping[str, Any]) -> Merits | None:

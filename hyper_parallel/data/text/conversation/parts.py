@@ -42,6 +42,11 @@ _BESIDE_AN_ANSWER = (
     *("id", "model", "usage", "finish_reason", "stop_reason", "answer_start", "aliases", "normalized_aliases"),
     *("normalized_value", "reasoning", "reasoning_content", "thinking", *MERITS),
 )
+# An object with all the keys of one of these is an API's response, a message's content or an agent's step.
+_ENVELOPES = (
+    *(("object", "id"), ("model", "done"), ("model", "usage"), ("choices.0.delta",), ("choices.0.finish_reason",)),
+    *(("generations.0",), ("content_type", "text"), ("action", "observation"), ("error.message",)),
+)
 
 
 def part_kind(part: Any, typed: bool = False) -> str | None:
@@ -84,12 +89,24 @@ def held_turns(value: Any, depth: int = 3) -> str | None:
     return next(filter(None, (held_turns(each, depth - 1) for each in inner)), None) if depth else None
 
 
+def holds_call(value: Any, depth: int = 3) -> bool:
+    """Whether a list or an object has a tool's name with its arguments anywhere in it. A schema has parameters."""
+    if isinstance(value, Mapping):
+        if first_key(value, CALL_NAMES) and first_key(value, ("arguments", "args", "input")):
+            return True
+        value = list(value.values())
+    return bool(depth) and isinstance(value, list) and any(holds_call(each, depth - 1) for each in value)
+
+
 def is_structured_answer(value: Any) -> bool:
     """Whether a list or an object plainly is the answer. Texts in a list may be alternatives, and `text` may be it."""
     if isinstance(value, Mapping):
+        if any(all(dig(value, path) is not None for path in paths) for paths in _ENVELOPES):
+            return False
         return not first_key(value, ANSWER_KEYS) or not value.keys() <= {*ANSWER_KEYS, *_BESIDE_AN_ANSWER}
     return not any(
-        isinstance(each, str) or (isinstance(each, Mapping) and not is_structured_answer(each)) for each in value
+        isinstance(each, str) or (isinstance(each, Mapping) and ("model" in each or not is_structured_answer(each)))
+        for each in value
     )
 
 

@@ -21,6 +21,7 @@ from hyper_parallel.data.text.conversation.merits import (
     check_count,
     compare,
     find_merits,
+    merits_of_sides,
 )
 from hyper_parallel.data.text.conversation.names import CALLS_KEYS, REASONING_KEYS, ROLES, USUAL_KEYS
 from hyper_parallel.data.text.conversation.reply_trees import Turn, best_branches, root_of, tree_pairs
@@ -45,12 +46,14 @@ class Ranking(NamedTuple):
     view: the record without them.
     columns: where a chosen and a rejected answer are put into it.
     pairs: the places of each better and worse answer, beginning with the best answer's.
+    is_first_good: whether the first answer is to be trained on even if no other is worse.
     """
 
     view: View
     columns: tuple[str, str]
     answers: Sequence[Any]
     pairs: list[tuple[int, int]]
+    is_first_good: bool = False
 
     def with_answers(self, *places: int) -> View:
         given = {column: self.answers[at] for column, at in zip(self.columns, places, strict=False)}
@@ -100,7 +103,7 @@ def best_answers(record: Mapping[str, Any], keys: Mapping[str, Any], notes: set[
     if (ranking := _ranking(record, keys, notes, wants_pairs=False)) is None:
         return None
     # A worse answer goes with it, since whole conversations have their answers where they differ.
-    best = [(0,)] if len(ranking.answers) == 1 else ranking.pairs[:1]
+    best: Sequence[tuple[int, ...]] = ranking.pairs[:1] or [(0,)] * ranking.is_first_good
     notes.update([] if best else [note("no_best")])
     return [ranking.with_answers(*places) for places in best]
 
@@ -117,6 +120,9 @@ def _ranking(record: Mapping[str, Any], keys: Mapping[str, Any], notes: set[str]
     columns = _columns(tuple(record), keys.get("answers"), keys.get("rejected"))
     if keys.get("answers") and not columns.lists:
         raise RecordError(f"it has no column {keys['answers']} (data.keys.answers).")
+    for candidates in _candidates(record, columns) if "chosen" in columns.by_name and "chosen" not in keys else ():
+        if (merits := merits_of_sides(record, columns.by_name, candidates)) is not None:
+            return _of_candidates(record, keys, columns, candidates, merits, notes, wants_pairs)
     if columns.rejected and not keys.get("answers") and any(not is_blank(record[each]) for each in columns.rejected):
         return _several_rejected(record, keys, columns)
     if not (columns.lists or columns.numbered):
@@ -260,7 +266,9 @@ def _of_candidates(
     notes.add(note("ranked"))
     # The log names each side by these.
     chosen, rejected = (f"the {side} of {' and '.join(candidates.columns[:3])}" for side in ("better", "worse"))
-    return Ranking(View(rest, {"chosen": chosen, "rejected": rejected}), (chosen, rejected), answers, compared.pairs)
+    is_first_good = bool(merits.values[0]) and answers[0] is not None if merits.are_verdicts else len(answers) == 1
+    view = View(rest, {"chosen": chosen, "rejected": rejected})
+    return Ranking(view, (chosen, rejected), answers, compared.pairs, is_first_good)
 
 
 def _answer(entry: Any, keys: Mapping[str, Any], column: str, merit_key: str | None) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 from hyper_parallel.data.constants import MODALITY, ROLE_SUPPORTED
 from hyper_parallel.data.errors import RecordError, suggest
-from hyper_parallel.data.online.record_values import find_column, is_missing, list_columns
+from hyper_parallel.data.online.record_values import dig, find_column, is_missing, list_columns
 from hyper_parallel.data.record_warnings import kind_of, note, subject_of
 from hyper_parallel.data.text.conversation.calls import as_functions, parse_arguments, tie_results
 from hyper_parallel.data.text.conversation.flags import flags_of, parts_allow_training, pop_flags, unknown_flags
@@ -29,6 +29,7 @@ from hyper_parallel.data.text.conversation.names import (
 from hyper_parallel.data.text.conversation.parts import (
     ContentParts,
     held_turns,
+    holds_call,
     holds_parts,
     is_structured_answer,
     is_usual_call,
@@ -192,12 +193,19 @@ class MessageBuilder:
     def _check_empty(self, others: list[Mapping[str, Any]]) -> None:
         """A turn has come out empty. `others` are its unused keys, and its text parts."""
         for key, value in (each for other in others for each in other.items()):
+            value = dig(value, "0.text") if isinstance(value, list) else value
             is_text = isinstance(value, str) and value.strip() and key not in _NOT_CONTENT
             if is_text and not ABOUT_A_TURN.fullmatch(str(key)) and "content" not in self.keys:
                 raise RecordError(
                     f"is empty, and its unused key {key!s:.60} holds text. If that is its content, set "
                     f"+data.keys.content={key!s:.60}; if not, +data.keys.content=content."
                 )
+
+    def _check_has_no_calls(self, unused: Message) -> None:
+        """An answer has come out with no calls."""
+        for key, value in unused.items():
+            if holds_call(value):
+                raise RecordError(f"has a tool call under its unused key {key!s:.60}. Move that to tool_calls.")
 
     def _alias(self, role: Any) -> str:
         name = str(role).strip().lower()
@@ -293,6 +301,8 @@ class MessageBuilder:
             )
         if calls:
             message["tool_calls"] = calls
+        elif rest and role == "assistant" and not rest.get(WRITTEN_CALLS):
+            self._check_has_no_calls(rest)
         message |= {key: reasoning for key in REASONING_KEYS if not isinstance(rest.get(key, ""), str)}
         if reasoning:
             message["reasoning_content"] = reasoning

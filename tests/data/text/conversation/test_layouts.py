@@ -418,3 +418,100 @@ def test_what_only_an_option_can_settle_is_refused_until_it_does(chat, tokenizer
 )
 def test_a_structured_answer_and_what_only_looks_like_a_flag_or_media_need_no_option(chat, record):
     assert len(chat()(record)) == 1
+
+
+def rows(*keys):
+    """A table of messages: a question and its answer for each set of keys."""
+    return {
+        "events": [says(role, f"{role[0]}{at}", **own) for at, own in enumerate(keys) for role in ("user", "assistant")]
+    }
+
+
+ONE, TWO = ["u: u0", "a: a0"], ["u: u1", "a: a1"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (lambda at: {"session_id": 0, "conversation_id": at}, [ONE, TWO]),
+        (lambda at: {"conversation_id": 0, "session_id": at}, [ONE, TWO]),
+        (lambda at: {"metadata": {"session_id": at}}, [ONE, TWO]),
+        (lambda at: {"trace_id": at}, [ONE, TWO]),
+        (lambda at: {"trace_id": at, "session_id": 0}, [ONE + TWO]),
+        (lambda at: {"ticket": at, "conversation_id": 0}, [ONE + TWO]),
+        (lambda at: {"turn": at, "user": "ann"}, [ONE + TWO]),
+    ],
+)
+def test_every_key_that_names_a_thread_counts(keys, expected):
+    assert outlines(rows(keys(0), keys(1))) == expected
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        rows({"id": 1}, {"id": 2}),
+        rows({"ticket": "a"}, {"ticket": "b"}),
+        {"events": [S, Q, A, S, Q, A]},
+        {"events": [Q | {"turn": 0}, A | {"turn": 1}] * 2},
+    ],
+)
+def test_a_log_that_looks_like_several_conversations_and_names_none_is_refused(record):
+    with pytest.raises(RecordError, match="conversation_id of their own"):
+        outlines(record)
+
+
+@pytest.mark.parametrize(
+    ("key", "values"), [("turn", [9, 10]), ("created_at", ["2025-01-01 09:00", "2025-01-02 08:00"])]
+)
+def test_the_rows_of_a_table_are_put_in_order(key, values):
+    assert outlines({"events": [A | {key: values[1]}, Q | {key: values[0]}]}) == [["u: q", "a: a"]]
+
+
+def test_a_streamed_message_counts_once():
+    kinds = ("message_start", "message_update", "message_end", "turn_end")
+    assert outlines({"events": [Q, *({"type": kind, "message": A} for kind in kinds)]}) == [["u: q", "a: a"]]
+    said = [{"partial": each, "content": {"role": "model", "parts": [{"text": "a"}]}} for each in (True, False)]
+    assert outlines({"events": [Q, *said]}) == [["u: q", "a: a"]]
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [says("assistant", None, tool_call=CALL), RESULT],
+        [
+            says(
+                "assistant", "", toolInvocations=[{"toolCallId": "c", "toolName": "f", "args": {"x": 1}, "result": "1"}]
+            )
+        ],
+        [says("assistant", [USE]), says("tool", [{"type": "tool_call_response", "id": "c", "response": "1"}])],
+        [says("assistant", [USE]), says("tool", [{"type": "tool-result", "output": {"type": "text", "value": "1"}}])],
+    ],
+)
+def test_other_spellings_of_calls_results_and_text_are_read(turns):
+    answer = says("assistant", [text({"value": "a", "annotations": []})])
+    assert outlines({"messages": [Q, *turns, answer]}) == [["u: q", 'a: !f{"x": 1}', "f: 1", "a: a"]]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"messages": [Q, A | {"invoked": [{"step": USE}]}]}, "call under its unused key invoked"),
+        ({"messages": [Q, says("assistant", None, blocks=[text("a")])]}, "unused key blocks holds text"),
+        ({"body": {"messages": [Q]}, "response": {"body": {"error": {"message": "Busy"}}}}, "API's error.*Busy"),
+        *(
+            ({"prompt": "q", "response": response}, "not plainly an answer")
+            for response in (
+                {"error": {"message": "Busy"}},
+                {"model": "m", "response": "a", "done": True},
+                {"id": "x", "object": "text_completion", "choices": [{"text": "a"}]},
+                [{"choices": [{"delta": {"content": "a"}}]}],
+                {"generations": [[{"text": "a"}]]},
+                [{"thought": "r", "action": "f", "observation": "1"}],
+                [{"model": "m", "msg": "a"}, {"model": "n", "msg": "b"}],
+            )
+        ),
+    ],
+)
+def test_no_call_is_dropped_and_no_envelope_is_trained_as_an_answer(chat, record, cause):
+    with pytest.raises(RecordError, match=cause):
+        chat()(record)

@@ -27,6 +27,12 @@ LAYOUTS = {
     "conversations under rejected": ({"chosen": [Q, COD], "rejected": [[Q, OAK], [Q, ELM]]}, TWO),
     "numbered rejected": ({"question": "Fish?", "chosen": "Cod", "rejected_1": "Oak", "rejected_2": "Elm"}, TWO),
     "ms-swift": ({"messages": [Q, COD], "rejected_response": ["Oak", "Elm"]}, TWO),
+    "sides by place": ({"prompt": "Fish?", "responses": ["Oak", "Cod"], "chosen": 1, "rejected": 0}, ONE),
+    "chosen by place": ({"prompt": "Fish?", "responses": ["Oak", "Cod", "Elm"], "chosen": 1}, TWO),
+    "sides by name": (
+        {"prompt": "Fish?", "response_a": "Oak", "response_b": "Cod", "chosen": "B", "rejected": "response_a"},
+        ONE,
+    ),
     "UltraFeedback": (
         {
             "instruction": "Fish?",
@@ -325,3 +331,12 @@ def test_one_reference_value_cannot_stand_for_several_pairs(tmp_path, tokenizer)
             chat_template="chatml",
             fields={"ref_chosen_logps": "sample"},
         )
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "expected"), [([False], []), ([True], [["Cod"]]), ([True, True], [["Cod"]]), ([False, False], [])]
+)
+def test_a_correct_answer_is_trained_and_a_wrong_one_is_not_whatever_the_others_are(tokenizer, verdicts, expected):
+    chat = build_text_transform("chat", tokenizer=tokenizer, chat_template="chatml")
+    record = {"prompt": "Fish?", "responses": ["Cod", "Eel"][: len(verdicts)], "correct": verdicts}
+    assert [targets_of(tokenizer, each) for each in chat(record)] == expected

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,13 @@ def stable_content(value: Any) -> Any:
 def derive_seed(*parts: Any) -> int:
     """A 63-bit key from JSON values, such as a seed, a source's name and an epoch."""
     return int.from_bytes(_digest(parts, 8), "little") >> 1
+
+
+def derive_seeds(texts: Iterable[str]) -> np.ndarray:
+    """`derive_seed` of each text, several times as fast."""
+    parts = (json.encoder.encode_basestring_ascii(text).encode() for text in texts)
+    digests = [hashlib.blake2b(len(part).to_bytes(8, "little") + part, digest_size=8).digest() for part in parts]
+    return (np.frombuffer(b"".join(digests), "<u8") >> np.uint64(1)).astype(np.int64)
 
 
 def hash_integers(values: np.ndarray, key: int) -> np.ndarray:

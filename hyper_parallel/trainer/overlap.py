@@ -1,10 +1,11 @@
 """Refuses a recipe in which a file is both trained on and held out, or is trained on twice."""
 
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import combinations, product
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
@@ -69,12 +70,12 @@ def check_overlap(
     roots = [{_real(full_name(entry)[: spelled_length(entry)]) for entry in claim.entries} for claim in claims]
     where = {name: source.source_limits.where for name, source in opened.items()}
     listed = cache(lambda number: _files(claims[number], opened, storage))
-    for (first, trained), (second, other) in combinations(enumerate(claims), 2):
+    for first, second in _nested_pairs(roots):
+        trained, other = claims[first], claims[second]
         if (
             trained.split_name != "train"
             or not _may_meet(trained, other)
             or (other.split_name == "train" and where[trained.source] != where[other.source])
-            or not _are_nested(roots[first], roots[second])
         ):
             continue
         if shared := sorted(listed(first) & listed(second)):
@@ -125,9 +126,21 @@ def _may_meet(one: _Claim, other: _Claim) -> bool:
     return not are_apart and one.reading == other.reading
 
 
-def _are_nested(roots: set[str], others: set[str]) -> bool:
-    """Whether one of these paths begins with one of the others, or the other way round."""
-    return any(root.startswith(other) or other.startswith(root) for root, other in product(roots, others))
+def _nested_pairs(roots: Sequence[set[str]]) -> list[tuple[int, int]]:
+    """The numbers of each two sets where a path of one is a path of the other, lies in it, or adds an ending to it."""
+    owners = defaultdict(list)
+    for number, own in enumerate(roots):
+        for root in own:
+            owners[root.rstrip("/")].append(number)
+    pairs = {
+        (min(one, other), max(one, other))
+        for root, numbers in owners.items()
+        for mark in re.finditer(r"[/.]|$", root)
+        for one in owners.get(root[: mark.start()], ())
+        for other in numbers
+        if one != other
+    }
+    return sorted(pairs)
 
 
 def _files(claim: _Claim, opened: Mapping[Any, Dataset], storage: Storage) -> set[str]:

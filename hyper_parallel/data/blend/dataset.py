@@ -27,6 +27,7 @@ from hyper_parallel.data.vocabulary import VOUCH, LargestToken, Vocabulary
 from hyper_parallel.data.windows import source_slots
 
 WEIGHT_UNITS = ("tokens", "samples")
+_COMPARED_EARLY = 32
 
 
 def _different_tokenizers(first: str, second: str) -> ConfigError:
@@ -106,13 +107,17 @@ class BlendDataset(Dataset):
             raise ConfigError("Every source of the blend has weight 0. Give one of data.sources a weight.")
         for name in wanted:
             try:
-                self.open(name)
+                self._open(name)
             except EmptySplitError:
                 if not optional:
                     raise
                 self.weights[name] = constant(0)
+            # Each comparison goes over all sources. The first few are compared at once, before the rest are prepared.
+            if 0 < len(self.opened) <= _COMPARED_EARLY:
+                self._describe_sources()
         if not self.opened:
             raise EmptySplitError("No source of the blend has this split. Set data.split, or a source's own split.")
+        self._describe_sources()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_unopened": {}}
@@ -120,25 +125,28 @@ class BlendDataset(Dataset):
     def open(self, name: str) -> Any:
         """The source of this name, opened if it was not."""
         if name not in self.opened:
-            given = self._unopened[name]
-            try:
-                source = as_dataset(given if is_map_style(given) or not callable(given) else given())
-            except ConfigError as error:
-                raise type(error)(f"In {source_option(name)}: {error}") from error
-            if source.source_names or source.gives_rows:
-                raise ConfigError(
-                    f"{source_option(name)} has an order of its own, so it cannot be a source. List a blend's sources "
-                    f"in {source_option(name)}.sources; data=gpt blends by data.path=[0.3,a,0.7,b]."
-                )
-            if self.after_opening is not None:
-                self.after_opening(name, source)
-            if self._limits is not None:
-                source.fit_rows(self._limits)
-            if any(self.limits_by_source.get(name, ())):
-                source.source_limits = self.limits_by_source[name]
-            self.opened[name] = source
+            self._open(name)
             self._describe_sources()
         return self.opened[name]
+
+    def _open(self, name: str) -> None:
+        given = self._unopened[name]
+        try:
+            source = as_dataset(given if is_map_style(given) or not callable(given) else given())
+        except ConfigError as error:
+            raise type(error)(f"In {source_option(name)}: {error}") from error
+        if source.source_names or source.gives_rows:
+            raise ConfigError(
+                f"{source_option(name)} has an order of its own, so it cannot be a source. List a blend's sources "
+                f"in {source_option(name)}.sources; data=gpt blends by data.path=[0.3,a,0.7,b]."
+            )
+        if self.after_opening is not None:
+            self.after_opening(name, source)
+        if self._limits is not None:
+            source.fit_rows(self._limits)
+        if any(self.limits_by_source.get(name, ())):
+            source.source_limits = self.limits_by_source[name]
+        self.opened[name] = source
 
     def in_use(self, weights: Weights) -> list[str]:
         """The sources that have a weight at some time, as do the groups that hold them."""

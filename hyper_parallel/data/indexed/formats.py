@@ -183,6 +183,13 @@ class ManifestShard:
     unrendered: dict[str, int] = field(default_factory=dict)
 
 
+def _stored_shard(fields: dict[str, Any], path: str) -> ManifestShard:
+    try:
+        return ManifestShard(**fields)
+    except TypeError:  # only now is it worth the time to tell a newer format from damage
+        return from_stored(ManifestShard, fields, path)
+
+
 @dataclass(frozen=True)
 class Manifest:
     """The manifest.json of a prepared folder.
@@ -216,13 +223,16 @@ class Manifest:
                 f"{folder} is unfinished: it has prepared shards and no {MANIFEST_NAME}. "
                 "Run the same task=prepare again to finish it, or copy the whole folder."
             )
-        content = storage.read_bytes(storage.info(path))
+        return cls.parse(storage.read_bytes(storage.info(path)), path)
+
+    @classmethod
+    def parse(cls, content: bytes, path: str) -> "Manifest":
         try:
             fields = json.loads(content)
             version = fields.pop("version")
             if version == MANIFEST_VERSION:
                 del fields["totals"]
-                shards = [from_stored(ManifestShard, shard, path) for shard in fields["shards"]]
+                shards = [_stored_shard(shard, path) for shard in fields["shards"]]
                 return from_stored(cls, fields | {"shards": shards}, path)
         except NewerFormatError:
             raise

@@ -215,7 +215,7 @@ class GPTCorpus:
             raise ConfigError(f"{path} has loss masks, which data=gpt would lose. Read it with data=indexed.")
         if len(self.sequences) > MAX_SEQUENCES:
             raise ConfigError(f"{self.name} has over {MAX_SEQUENCES:,} sequences. List its parts in data.path.")
-        self.ranged = any(storage.is_ranged(pair.bin) for pair in self.sequences.pairs)
+        self.ranged = any(storage.is_ranged(pair.bin) for pair in self.sequences.table.files)
 
         table = self.sequences.table
         owned, firsts = split_range(split, split_name, table.count), np.cumsum(table.sizes) - table.sizes
@@ -231,7 +231,7 @@ class GPTCorpus:
         if part.stop - part.start == table.sizes[number]:
             return int(table.headers["tokens"][number])
         index, last = table.index_file(number), part.stop - 1
-        if table.pairs[number].has_gaps:
+        if table.files[number].has_gaps:
             return int(index.lengths[part].sum(dtype=np.int64))
         # Sequences lie end to end, so two offsets count the tokens without a pass over the index.
         between = (int(index.pointers[last]) - int(index.pointers[part.start])) // index.dtype.itemsize

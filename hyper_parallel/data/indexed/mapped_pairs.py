@@ -172,8 +172,8 @@ class MappedPairs:
     """
 
     def __init__(self, table: PairTable, storage: Storage) -> None:
-        self._pairs, self._unit, self._storage, self.masked = table.pairs, table.unit, storage, table.masked
-        pairs, headers = table.pairs, table.headers
+        self._pairs, self._unit, self._storage, self.masked = table.files, table.unit, storage, table.masked
+        pairs, headers = table.files, table.headers
         self._firsts = np.cumsum(table.sizes) - table.sizes
         self._is_ranged = ranged = np.array([pair.bin.path[0] != "/" and storage.is_ranged(pair.bin) for pair in pairs])
 
@@ -227,7 +227,7 @@ class MappedPairs:
 
     def lengths(self, items: np.ndarray) -> np.ndarray:
         """Where it `plans_by_lengths`, the items' lengths. `locate` checks them against the other entries later."""
-        self._index.check()
+        self._index.check(len(items))
         files = self.number(numbers := items.copy())
         lengths = find_entries(*self._lengths.read(files, numbers, np.ones(len(items), np.int64)), numbers, 4)
         # An item that looks empty is never read, so it is checked now.
@@ -245,8 +245,8 @@ class MappedPairs:
     def locate(self, items: np.ndarray) -> ItemLocations:
         """Find the items and check their index entries. This overwrites `items`, as `number` does."""
         if len(items) > 1:  # for one item it would cost more than the read
-            self._index.check()
-            self._bins.check()
+            self._index.check(len(items))
+            self._bins.check(len(items))
         files = self.number(items)
         lows, highs, *found = (np.empty(len(items), np.int64) for _ in range(5))
         if self._unit == "document":

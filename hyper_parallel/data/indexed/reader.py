@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.indexed.formats import MEND, NO_MASK, IndexFile, Manifest
 from hyper_parallel.data.indexed.mapped_pairs import ItemLocations, MappedPairs
 from hyper_parallel.data.indexed.pair_table import PairTable
-from hyper_parallel.data.indexed.pairs import Pair, find_pairs
+from hyper_parallel.data.indexed.pairs import Pair
 from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.layout import RecordLayout, RecordRun, RecordShard, kept_columns_path
 from hyper_parallel.data.metadata import Metadata, expand_ranges
@@ -24,7 +24,7 @@ from hyper_parallel.data.splits import FileSplit, Selection, SplitWeights, split
 from hyper_parallel.data.storage import Storage
 from hyper_parallel.data.storage.block_cache import ByteRange
 from hyper_parallel.data.storage.paths import is_remote
-from hyper_parallel.data.vocabulary import LargestToken, Vocabulary
+from hyper_parallel.data.vocabulary import LargestToken
 
 _SCAN_ITEMS, _PROBED_SHARDS = 1 << 16, 1 << 10
 _SAMPLED_PAIRS = 64
@@ -59,24 +59,32 @@ class IndexedDataset(MeasuredDataset):
         rule = FileSplit(split, split_name)
         self.unit = unit
         self._storage = storage or Storage()
-        self.pairs = find_pairs(path, self._storage, token_options=token_options)
-        sampled = [self.pairs[number] for number in spread(len(self.pairs), _SAMPLED_PAIRS)]
+        self.table = PairTable(path, unit, self._storage, token_options)
+        sampled = [self.table.files[number] for number in spread(len(self.table.files), _SAMPLED_PAIRS)]
         # An .idx has 20 bytes for a document of one sequence.
         record_bytes = 20 * sum(pair.bin.size for pair in sampled) / max(sum(pair.idx.size for pair in sampled), 1)
         if any(self._storage.is_ranged(pair.bin) for pair in sampled):
             self._storage = self._storage.for_records(record_bytes)
-        self.table = PairTable(self.pairs, unit, self._storage)
         self._mapped: MappedPairs | None = None
         if not self.table.count:
             raise EmptyDataError(f"data.path={path} holds no {unit}s.")
-        self._selection = rule.of_ranges(self._ranges_by_file(rule), self.table.count)
+        self._selection = rule.of_ranges(self._owned_ranges(rule, [repr(split), split_name]), self.table.count)
         self.is_split = len(self) < self.table.count
-        by_manifest = {id(pair.manifest): pair for pair in self.pairs}.values()
-        self.declare_vocabulary(
-            Vocabulary.merge({pair.prefix: Vocabulary.declared_by(pair.manifest) for pair in by_manifest})
-        )
-        self.skipped_records = sum(pair.shard.skipped for pair in self.pairs if pair.shard)
+        self.declare_vocabulary(self.table.vocabulary)
+        self.skipped_records = self.table.skipped
         self._mapped = self._open  # a mapped file may be deleted from now on, and forked workers share the mapping
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        """With their manifests. Training does without those, and takes `table.files`."""
+        return self.table.pairs
+
+    def _owned_ranges(self, rule: FileSplit, key: Any) -> Iterator[list[int]]:
+        def find() -> bytes:
+            return np.array(list(self._ranges_by_file(rule)), np.int64).tobytes()
+
+        found = self.table.remember(["split", key], find, reads_manifests=True)
+        yield from np.frombuffer(found, np.int64).reshape(-1, 2).tolist()
 
     def _ranges_by_file(self, rule: FileSplit) -> Iterator[np.ndarray]:
         """The start and stop of each stretch of documents that the split owns."""
@@ -110,7 +118,7 @@ class IndexedDataset(MeasuredDataset):
     @property
     def index_files(self) -> list[IndexFile]:
         """The parsed .idx of each pair, whatever the split. Each takes a mapping; `table.index_file` gives one."""
-        return [self.table.index_file(number) for number in range(len(self.pairs))]
+        return [self.table.index_file(number) for number in range(len(self.table.files))]
 
     @property
     def masked(self) -> bool:
@@ -218,7 +226,7 @@ class IndexedDataset(MeasuredDataset):
         return self.table.token_count * len(self) // self.table.count
 
     def named_tokenizers(self) -> dict[str, str]:
-        return {pair.tokenizer: pair.name for pair in self.pairs if pair.tokenizer}
+        return {pair.tokenizer: pair.name for pair in self.table.files if pair.tokenizer}
 
     def record_finder(self) -> RecordFinder:
         stretches: list[tuple[str | None, int]] = []
@@ -258,8 +266,8 @@ class IndexedDataset(MeasuredDataset):
         if self.shards_are_files:
             shards = Shards.of_ranges(self.record_finder().ranges, list)
         else:
-            ranges = self._selection.between(np.cumsum([0, *self.table.sizes.tolist()]))
-            shards = Shards([pair.prefix for pair in self.pairs], list(map(len, ranges)), list)
+            sizes = np.diff(self._selection.count_below(self.table.sizes.cumsum()), prepend=0)
+            shards = Shards([pair.prefix for pair in self.table.files], sizes.tolist(), list)
         return shards._replace(identify=partial(self._identify_shards, shards.sizes))
 
     def _identify_shards(self, sizes: list[int]) -> list[str]:

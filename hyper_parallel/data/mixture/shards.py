@@ -8,25 +8,23 @@ import numpy as np
 
 from hyper_parallel.data.dataset import Dataset, Shards
 from hyper_parallel.data.errors import StateError
-from hyper_parallel.data.hashing import derive_seed, fingerprint
+from hyper_parallel.data.hashing import derive_seed, derive_seeds, fingerprint
 from hyper_parallel.data.mixture.encoding import pack, unpack_integers
 from hyper_parallel.data.mixture.position import SelectionRule, ShardRanges, SourceIdentity, from_ranges, to_ranges
 from hyper_parallel.data.online.stream import StreamDataset
 
-# Each shard costs a state about 20 characters. A source with more counts as one shard.
-MAX_SHARDS = 20_000
 _SIZE, _CONTENT, _NAME, _FOLDER = range(4)
 
 
 class ShardListing:
     """The shards that a dataset has now. Their content is probed only when a state is saved or loaded.
 
-    is_whole: the dataset counts as one shard, because it lists none or too many.
+    is_whole: the dataset counts as one shard, because it lists none.
     """
 
     def __init__(self, dataset: Dataset, size: int) -> None:
         shards = dataset.shards()
-        self.dataset, self.is_whole = dataset, shards is None or not 0 < len(shards.names) <= MAX_SHARDS
+        self.dataset, self.is_whole = dataset, shards is None or not shards.names
         if shards is None or self.is_whole:
             shards = Shards([""], [size], lambda: [self.fingerprint])
         self.names, self.sizes, self._identify = shards.names, np.array(shards.sizes, np.int64), shards.identify
@@ -39,15 +37,9 @@ class ShardListing:
     def columns(self) -> np.ndarray:
         """Each shard's size and the hashes of its content, its name and its folder's name, as [4, shards]."""
         contents, paths = self._identify(), [name.rpartition("/") for name in self.names]
-        return np.array(
-            [
-                self.sizes,
-                [derive_seed(content) >> 15 for content in contents],
-                [derive_seed(name) >> 31 for _, _, name in paths],
-                [derive_seed(folder.rpartition("/")[2]) >> 47 for folder, _, _ in paths],
-            ],
-            np.int64,
-        )
+        names = derive_seeds(name for _, _, name in paths)
+        folders = {folder: derive_seed(folder.rpartition("/")[2]) >> 47 for folder in {path[0] for path in paths}}
+        return np.array([self.sizes, derive_seeds(contents) >> 15, names >> 31, [folders[path[0]] for path in paths]])
 
     def shares_content_with(self, saved: SourceIdentity) -> bool:
         known = unpack_integers(saved.table, 4)[_CONTENT]
@@ -88,9 +80,14 @@ class ShardTable:
         """What a state keeps of the source. The caller fills in its name."""
         dataset = self.listing.dataset
         archives = dataset.archives() if isinstance(dataset, StreamDataset) else np.empty((2, 0))
-        packed = pack(archives) if 0 < archives.shape[1] <= MAX_SHARDS else None
+        packed = pack(archives) if archives.shape[1] else None
         reading = self.listing.dataset.reading
         return SourceIdentity("", self.listing.fingerprint, self.present, pack(self.columns), packed, None, reading)
+
+    @property
+    def is_by_file(self) -> bool:
+        """Whether the present shards are the dataset's files. A run that began by knowing it as a whole goes on so."""
+        return not self.listing.is_whole and len(self.numbers_of(self.present)) == len(self.listing.names)
 
     def _size_of(self, shards: ShardRanges) -> int:
         return sum(int(self.sizes[first:stop].sum()) for first, stop in shards)
@@ -98,7 +95,7 @@ class ShardTable:
     def _lay_out(self, shards: ShardRanges, present: ShardRanges) -> tuple[np.ndarray, ...]:
         numbers = self.numbers_of(shards)
         sizes, firsts = self.sizes[numbers], self.firsts[numbers]
-        is_present = np.isin(numbers, from_ranges(present))
+        is_present = np.ones(len(numbers), bool) if shards == present else np.isin(numbers, self.numbers_of(present))
         if (is_present & (firsts < 0)).any():
             raise StateError(f"At that step {self.option} had shards that it lacks now. Give its path as it was then.")
         starts = np.cumsum(sizes) - sizes
@@ -135,7 +132,7 @@ class ShardTable:
         present, key = self.numbers_of(self.present), fingerprint(rule)
         if len(fingerprints) != len(present):
             fingerprints = [fingerprint(list(fingerprints))] * len(present)
-        now, known = np.array([derive_seed(each) >> 23 | 1 for each in fingerprints]), np.zeros_like(self.sizes)
+        now, known = derive_seeds(fingerprints) >> 23 | 1, np.zeros_like(self.sizes)
         if key in self.selections:
             (saved,) = unpack_integers(self.selections[key], 1)
             known[: len(saved)] = saved
@@ -183,12 +180,18 @@ class ShardTable:
 def _match_shards(listing: ShardListing, saved: SourceIdentity, option: str) -> ShardTable:
     table, now = ShardTable(listing, option), listing.columns
     known, before = unpack_integers(saved.table, 4).copy(), from_ranges(saved.present)
-    unmatched = defaultdict(list)
-    for number in reversed(before):
-        unmatched[known[_CONTENT, number]].append(number)
-    numbers = np.array([unmatched[content].pop() if unmatched[content] else -1 for content in now[_CONTENT]])
-    new, gone = np.flatnonzero(numbers < 0), sorted(number for left in unmatched.values() for number in left)
     is_same = saved.fingerprint == listing.fingerprint
+    # Earlier releases knew a source with a transform, or with over 20,000 shards, only as a whole.
+    was_whole = known[_CONTENT].tolist() == [derive_seed(saved.fingerprint) >> 15]
+    if is_same and was_whole and len(listing.names) == 1:
+        known = now.copy()
+    if is_same and np.array_equal(known, now) and saved.present == table.present:
+        return table
+    unmatched, contents = defaultdict(list), known[_CONTENT].tolist()
+    for number in reversed(before):
+        unmatched[contents[number]].append(number)
+    numbers = np.array([unmatched[content].pop() if unmatched[content] else -1 for content in now[_CONTENT].tolist()])
+    new, gone = np.flatnonzero(numbers < 0), sorted(number for left in unmatched.values() for number in left)
 
     if is_same and len(new) and sorted(known[_SIZE, before]) != sorted(now[_SIZE]):
         # The same records lie in other files, as after a merge. The run goes on by the shards that it knew.
@@ -197,8 +200,7 @@ def _match_shards(listing: ShardListing, saved: SourceIdentity, option: str) -> 
         table.firsts[before] = np.cumsum(table.sizes[before]) - table.sizes[before]
         return table
     if len(new) == len(numbers) or (not is_same and numbers.tolist() == before):
-        hint = " Shards cannot come and go under data.split_by=position."
-        raise other_data(option, saved.fingerprint, listing.fingerprint, hint * _could_list_shards(listing))
+        raise other_data(option, saved.fingerprint, listing.fingerprint, _why_whole(listing, was_whole))
     for shard in _find_edited(known[:, before], known[:, gone], now, new)[:1]:
         raise StateError(
             f"The state was saved with other data: {listing.names[shard]} of {option} was edited, so what was "
@@ -216,8 +218,13 @@ def _match_shards(listing: ShardListing, saved: SourceIdentity, option: str) -> 
     return table
 
 
-def _could_list_shards(listing: ShardListing) -> bool:
-    return listing.is_whole and not listing.dataset.gives_rows
+def _why_whole(listing: ShardListing, was_whole: bool) -> str:
+    if not listing.is_whole:
+        return " The state knows it only as a whole, so give new shards a source of their own." * was_whole
+    return (
+        " It is known only as a whole: shards cannot come and go under data.split_by=position, under data=omni, in a "
+        "dataset of your own, or where exclude numbers the records of token files with a transform."
+    ) * (not listing.dataset.gives_rows)
 
 
 def other_data(option: str, saved: str, current: str, hint: str = "") -> StateError:

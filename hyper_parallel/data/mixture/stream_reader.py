@@ -111,7 +111,7 @@ class StreamReader(SourceReader):
     def record_keys(self, group: ShardGroup, present: ShardRanges, addresses: np.ndarray) -> np.ndarray:
         files, places = addresses.T
         # A file's number changes as others come and go, and its shard's does not.
-        shards = files if self.table.listing.is_whole else self.table.numbers_of(self.table.present)[files]
+        shards = self.table.numbers_of(self.table.present)[files] if self.table.is_by_file else files
         return hash_ids(hash_ids(shards, 0) + places, 0)
 
     def lane_order(self, group: ShardGroup, present: ShardRanges) -> LaneOrder:

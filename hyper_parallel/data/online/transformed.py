@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.dataset import Origin, RecordDataset, RecordFinder, Shards
+from hyper_parallel.data.dataset import Dataset, Origin, RecordDataset, RecordFinder, Shards
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.hashing import fingerprint, spread, stable_content
 from hyper_parallel.data.layout import RecordLayout, shards_by_file
@@ -126,10 +127,18 @@ class TransformedDataset(RecordDataset):
         return RecordLayout(shards, whole, self._selection.take, self._selection.count_below, files)
 
     def shards(self) -> Shards | None:
+        # Its origins number records across all files, so another shard would move what `exclude` names.
+        if isinstance(self.records, Dataset) and not self.is_split and not self.source_limits.exclude:
+            shards = self.records.shards()
+            return shards and shards._replace(identify=partial(self._identify, shards))
         if not isinstance(self.records, IndexedRecords) or not self._selection.is_by_file:
             return None
         sizes = list(map(len, self._selection.between(self.records.first_records())))
         return shards_of_files(self.records.files, sizes, self._transform.fingerprint, self.hash_split or self._shares)
+
+    def _identify(self, shards: Shards) -> list[str]:
+        code = self._transform.fingerprint() + str(self.hash_split or "")
+        return [content + code for content in shards.identify()]
 
     def where(self, item: int) -> str:
         """The record's location, for a message."""

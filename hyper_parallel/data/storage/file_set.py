@@ -6,9 +6,11 @@ again. A shuffle touches all shards equally often, so evicting one mapping for a
 
 import ctypes
 import os
+import platform
 import resource
+import stat
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -31,7 +33,10 @@ _NAME, _SIZE, _MODIFIED = range(3)
 _FILE, _OFFSET, _COUNT, _PLACE = range(4)
 # Places in a struct stat, and that of the count of waits in a struct rusage, as arrays of int64.
 _ST_SIZE, _ST_MTIME, _ST_CTIME = (12, 6, 8) if sys.platform == "darwin" else (6, 11, 13)
-_RU_NVCSW = 16
+_ST_INO, _RU_NVCSW = 1, 16
+# The place of the mode among a struct stat's 16-bit numbers, and its bits for the kind of file.
+_ST_MODE = 2 if sys.platform == "darwin" else 12 if platform.machine() in ("x86_64", "ppc64le") else 8
+_KIND_OF_FILE = 0o170000
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC
 
 # Compiled, these calls leave the interpreter's lock to the training loop. In Python each would wait to get it back.
@@ -99,27 +104,33 @@ def _read_runs(table: np.ndarray, runs: np.ndarray, out: np.ndarray, is_patient:
 
 
 @kernel
-def _status_changes(names: np.ndarray) -> np.ndarray:
-    record, times = np.empty(32, np.int64), np.zeros(len(names), np.int64)
+def _status(names: np.ndarray) -> np.ndarray:
+    record, found = np.empty(32, np.int64), np.full((len(names), 4), -1)
+    mode = record.view(np.uint16)[_ST_MODE:]
     for i in range(len(names)):
-        if _stat(names[i], record.ctypes.data) == 0:
-            times[i] = record[_ST_CTIME] * 10**9 + record[_ST_CTIME + 1]
-    return times
+        if _stat(names[i], record.ctypes.data) == 0 and mode[0] & _KIND_OF_FILE == stat.S_IFREG:
+            found[i, 0], found[i, 3] = record[_ST_SIZE], record[_ST_INO]
+            found[i, 1] = record[_ST_MTIME] * 10**9 + record[_ST_MTIME + 1]
+            found[i, 2] = record[_ST_CTIME] * 10**9 + record[_ST_CTIME + 1]
+    return found
 
 
-def _c_strings(files: Sequence[FileInfo]) -> tuple[np.ndarray, np.ndarray]:
-    """An array that holds the local files' paths, and the address of each. A URL stands there as an empty one."""
-    text = np.frombuffer(
-        os.fsencode("\0".join(["", *(path if path[0] == "/" else "" for path, _, _ in files), ""])), "u1"
-    )
+def _c_strings(paths: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+    """An array that holds the local paths, and the address of each. A URL stands there as an empty one."""
+    text = np.frombuffer(os.fsencode("\0".join(["", *[path if path[0] == "/" else "" for path in paths], ""])), "u1")
     return text, np.flatnonzero(text[:-1] == 0) + 1 + text.ctypes.data
+
+
+def file_status(paths: Iterable[str]) -> np.ndarray:
+    """[files, 4]: each one's size, times of modification and status change, and inode. -1 if it is no regular file."""
+    _text, names = _c_strings(paths)
+    return _status(names)
 
 
 def version_of(files: Sequence[FileInfo]) -> str:
     """A cache key that changes with any of the files, as `Storage.version` does with one."""
-    _text, names = _c_strings(files)
     listed = "\0".join([f"{path}\0{size}\0{stamp}" for path, size, stamp in files])
-    return fingerprint(os.fsencode(listed), _status_changes(names))
+    return fingerprint(os.fsencode(listed), file_status(file.path for file in files)[:, 2])
 
 
 class FileSet:
@@ -138,7 +149,7 @@ class FileSet:
         if has_room_for(len(files)):
             self.memory, self._watch = map_watched([self._on_disk(file) for file in files])
             return
-        text, names = _c_strings(files)
+        text, names = _c_strings([file.path for file in files])
         modified = [int(stamp) if path[0] == "/" else 0 for path, _, stamp in files]
         self._table = np.stack([names, sizes, modified], axis=1)
         self._names: list[object] = [text]
@@ -146,10 +157,10 @@ class FileSet:
     def _on_disk(self, file: FileInfo) -> FileInfo:
         return file if file.path[0] == "/" else self._storage.info(self._storage.local_path(file))
 
-    def check(self) -> None:
-        """Raise if one of the next few mapped files has shrunk. The others are checked by every read."""
+    def check(self, reads: int) -> None:
+        """Before so many reads, raise if one of the next few mapped files has shrunk. Others are checked when read."""
         if self.memory is not None:
-            self._watch.check()
+            self._watch.check(reads)
 
     def read(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Bytes that hold these spans, and for each span what to add to an address to find it among them.

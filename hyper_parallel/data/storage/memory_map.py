@@ -17,8 +17,8 @@ from hyper_parallel.data.logger import printable
 from hyper_parallel.data.storage.local import explained
 from hyper_parallel.data.storage.paths import FileInfo, changed
 
-# A read looks at this many files, in turn: asking a shared disk about thousands each time would be too slow.
-_CHECKED_AT_ONCE = 8
+# A read looks at up to this many files, in turn: asking a shared disk about thousands each time would be too slow.
+_CHECKED_AT_ONCE = 4
 
 
 def _allowed_mappings() -> int:
@@ -65,11 +65,11 @@ class MapWatch:
         weakref.finalize(region, _mapped.add, -len(files)).atexit = False
         _handle_bus_errors()
 
-    def check(self) -> None:
+    def check(self, reads: int) -> None:
         """Raise a `StoreError` if one of the next few files has shrunk. The SIGBUS handler catches what this misses."""
         if _handling_in != os.getpid():
             _handle_bus_errors()
-        for _ in range(min(len(self.files), _CHECKED_AT_ONCE)):
+        for _ in range(min(len(self.files), _CHECKED_AT_ONCE, 1 + reads // 16)):
             self._turn += 1
             if fault := self.files[self._turn % len(self.files)].fault():
                 raise StoreError(fault)

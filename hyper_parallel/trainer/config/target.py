@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -18,6 +19,8 @@ Function = Callable[..., Any]
 # Hydra's own keys. `_convert_` changes nothing here, as configured values always arrive as plain Python.
 _SPECIAL_KEYS = ("_args_", "_convert_", "_partial_", "_recursive_")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+# The package's own targets that Hydra has found. That takes it milliseconds, for each source of a blend.
+_found: dict[str, functools.partial[Any]] = {}
 
 
 class Target(Generic[T]):
@@ -122,8 +125,11 @@ class Target(Generic[T]):
         option = self._path("_target_")
         if not isinstance(self._target, str):
             raise ConfigError(f"{option} must be the dotted name of a class or a function, not {self._target!r}.")
+        module, _, name = self._target.rpartition(".")
+        if (known := _found.get(self._target)) and known.func is getattr(sys.modules.get(module), name, None):
+            return known
         try:
-            return instantiate({"_target_": self._target, "_partial_": True})
+            found = instantiate({"_target_": self._target, "_partial_": True})
         except InstantiationException as error:
             *_, cause = _causes(error)
             if isinstance(cause, UserError):
@@ -132,6 +138,9 @@ class Target(Generic[T]):
                 f"{option}={self._target} cannot be loaded: {str(cause).strip().rstrip('.')}. "
                 "Check its spelling, and that its module is installed or on PYTHONPATH."
             ) from error
+        if module.startswith("hyper_parallel."):
+            _found[self._target] = found
+        return found
 
     def _map_nested(self, value: Any, key: str, action: Callable[["Target[Any]"], Any]) -> Any:
         if not self._special.get("_recursive_", True):

@@ -5,10 +5,12 @@ import shutil
 
 import pytest
 
+import hyper_parallel as hp
 from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.mixture.exclusion import read_limits
+from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.splits import ByPosition
 from tests.corpus import make_loader, run_job, take_steps, tokens_of
 from tests.shards import KINDS, SHARD_SPAN, documents, open_source, tokens_in, write_shard, write_shards
@@ -90,6 +92,60 @@ def test_under_a_split_by_position_no_shard_may_go(folder):
 
     with pytest.raises(StateError, match=r"other data.*split_by=position"):
         run_job(make(3), state=run_job(make(4), most=1)[1])
+
+
+class Copy:
+    def __call__(self, record):
+        return {"input_ids": record["input_ids"]}
+
+    def fingerprint(self):
+        return "copy"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["data=indexed"], ["data=text"], ["data=text", "data.cache=false"], ["data=stream"]],
+    ids=["indexed", "cached", "uncached", "stream"],
+)
+def test_a_source_with_a_transform_takes_an_added_shard(folder, tmp_path, options):
+    def run(shards, state=None, most=None):
+        kind = "indexed" if options == ["data=indexed"] else "records"
+        files = ",".join(str(folder / file_of(kind, f"a{shard}")) for shard in shards)
+        own = [f"data.path=[{files}]", f"+data.data_transform._target_={__name__}.Copy", f"cache_dir={tmp_path}"]
+        sizes = ["packing.seq_len=128", "dataloader.global_batch_size=1", "dataloader.micro_batch_size=1"]
+        with hp.build_dataloader(hp.compose_config([*options, *own, *sizes])) as loader:
+            if state:
+                loader.load_state_dict(state)
+            return take_steps(loader, most), loader.state_dict()
+
+    head, state = run([1, 2], most=1)
+    assert tokens_of(head + run([0, 1, 2, 3], state)[0]) == tokens_in("a")
+
+
+def test_a_shard_cannot_move_the_records_that_exclude_numbers(folder, tmp_path):
+    def make(shards):
+        dataset = TransformedDataset(open_source(folder, "indexed", "a", shards), Copy())
+        dataset.source_limits = read_limits("data", exclude=str(tmp_path / "list.jsonl"))
+        return dataset
+
+    (tmp_path / "list.jsonl").write_text('{"file": null, "record": 3}\n')
+    with pytest.raises(StateError, match="where exclude numbers the records"):
+        run_job(lambda: make([0, 1]), state=run_job(lambda: make([1]), most=1)[1])
+
+
+@pytest.mark.parametrize(("kind", "shards"), [*((kind, [0, 1, 2]) for kind in KINDS), ("indexed", [0])])
+def test_a_state_that_knew_a_source_only_as_a_whole_goes_on(folder, monkeypatch, kind, shards):
+    make = source(folder, kind, shards)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(make()), "shards", lambda _: None)
+        expected, (head, state) = run_job(make)[0], run_job(make, most=1)
+    middle, state = run_job(make, state=state, most=1)
+    assert head + middle + run_job(make, state=state)[0] == expected
+    if len(shards) == 1:
+        assert tokens_of(head + middle + run_job(source(folder, kind), state=state)[0]) == tokens_in("a")
+    else:
+        with pytest.raises(StateError, match="give new shards a source of their own"):
+            run_job(source(folder, kind), state=state)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -118,7 +118,8 @@ class SourceCursor:
         self.fim_rate = context.settings.fim[key].rate if key in context.settings.fim else 0.0
         self.rule = context.settings.rules.get(key, EVERY_RECORD)
         self.position = saved or SourcePosition(self.present)
-        self.position = self.position._replace(pools=tuple(map(self._cut_for_today, self.position.pools)))
+        if (pools := tuple(map(self._cut_for_today, self.position.pools))) != self.position.pools:
+            self.position = self.position._replace(pools=pools)
         if self.position.pools and not self.position.unread and any(self.rule):
             # A migration has made one pool of the whole pass.
             whole = self.position.pools[-1].cuts[0].ranges[0]
@@ -148,10 +149,10 @@ class SourceCursor:
 
     def _cut_for_today(self, pool: PoolPosition) -> PoolPosition:
         """Add a cut to a pool if the row length or the rate of `fim` has changed."""
-        last, cut = pool.cuts[-1], self._new_cut()
-        if (last.seq_len, last.fim_rate) == (cut.seq_len, cut.fim_rate):
+        last = pool.cuts[-1]
+        if (last.seq_len, last.fim_rate) == (self.context.settings.seq_len, self.fim_rate):
             return pool
-        return pool._replace(cuts=(*pool.cuts, cut))
+        return pool._replace(cuts=(*pool.cuts, self._new_cut()))
 
     def _new_cut(self, *ranges: RecordRange) -> Cut:
         return Cut(self.context.settings.seq_len, ranges, fim_rate=self.fim_rate)
@@ -311,11 +312,12 @@ class SourceCursor:
                 self._open_pool()
             pools = list(self.position.pools)
             pool, (*earlier, last) = self.load_pool(pools[number]), pools[number].cuts
-            pools[number] = pools[number]._replace(cuts=(*earlier, last._replace(tokens=pool.tokens)))
-            self.position = self.position._replace(pools=tuple(pools))
+            if last.tokens != pool.tokens:
+                pools[number] = pools[number]._replace(cuts=(*earlier, last._replace(tokens=pool.tokens)))
+                self.position = self.position._replace(pools=tuple(pools))
             pool, done = pool.resumed(last.progress)
             self.pools.append((pool, done))
-            self._waiting = np.flatnonzero(~done)
+            (self._waiting,) = (~done).nonzero()
         return len(self._waiting)
 
     def look(self, count: int) -> None:
@@ -336,7 +338,7 @@ class SourceCursor:
             whole = pool.samples.metadata.tokens[pieces.samples]
             units = np.where(whole > 0, (pieces.stops - pieces.starts) / np.maximum(whole, 1), 1)
         self.piece_units = np.concatenate([self.piece_units, units])
-        self.due = (self.position.credit + (np.cumsum(self.piece_units) - self.piece_units / 2)) / self.share
+        self.due = (self.position.credit + (self.piece_units.cumsum() - self.piece_units / 2)) / self.share
 
     def _describe(self, pool: Pool, pieces: PoolPieces) -> Metadata:
         return pool.metadata(pieces)
@@ -490,22 +492,22 @@ class SourceCursor:
         done: a mask over those pieces.
         spans: the parts of done pieces that were not delivered, as [spans, 3]: the piece's number, start and stop.
         """
-        spans = np.empty((0, 3), np.int64) if spans is None else spans
         masks = [before.copy() for _, before in self.pools]
-        undelivered: list[list[np.ndarray]] = [[spans[:0]] for _ in self.pools]
+        undelivered: list[list[np.ndarray]] = [[] for _ in self.pools]
         first = 0
-        for seen in self.first_pieces(len(done)):
+        for seen in self.lookaheads:
             stop = first + len(seen.numbers)
-            masks[seen.pool][seen.numbers[done[first:stop]]] = True
-            own = spans[(spans[:, 0] >= first) & (spans[:, 0] < stop)]
-            own[:, 0] = self.pools[seen.pool][0].samples.ids[seen.pieces.samples[own[:, 0] - first]]
-            undelivered[seen.pool].append(own)
+            masks[seen.pool][seen.numbers[done[first:stop].nonzero()]] = True
+            if spans is not None and len(own := spans[(spans[:, 0] >= first) & (spans[:, 0] < stop)]):
+                own[:, 0] = self.pools[seen.pool][0].samples.ids[seen.pieces.samples[own[:, 0] - first]]
+                undelivered[seen.pool].append(own)
             first = stop
         still_open = []
         for position, (pool, _), mask, parts in zip(self.position.pools, self.pools, masks, undelivered, strict=False):
-            if len(own := np.concatenate(parts)) or not mask.all():
+            if parts or not mask.all():
                 *earlier, last = position.cuts
-                still_open.append(position._replace(cuts=(*earlier, last._replace(progress=pool.describe(mask, own)))))
+                progress = pool.describe(mask, np.concatenate(parts) if parts else np.empty((0, 3), np.int64))
+                still_open.append(position._replace(cuts=(*earlier, last._replace(progress=progress))))
         return self.position._replace(pools=(*still_open, *self.position.pools[len(self.pools) :]))
 
 

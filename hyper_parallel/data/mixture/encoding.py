@@ -20,15 +20,14 @@ _field_types = cache(get_type_hints)
 
 def to_json(value: Any) -> Any:
     """A named tuple becomes an object, without the fields that have their default values."""
-    if hasattr(value, "_fields"):
-        defaults = value._field_defaults
-        fields = value._asdict().items()
-        return {name: to_json(field) for name, field in fields if name not in defaults or field != defaults[name]}
-    if isinstance(value, tuple):
-        return [to_json(item) for item in value]
     if isinstance(value, dict):
         return {key: to_json(item) for key, item in value.items()}
-    return value
+    if not isinstance(value, tuple):
+        return value
+    if not hasattr(value, "_fields"):
+        return [to_json(item) for item in value]
+    defaults, fields = value._field_defaults, zip(value._fields, value, strict=True)  # type: ignore[attr-defined]
+    return {name: to_json(field) for name, field in fields if name not in defaults or field != defaults[name]}
 
 
 def from_json(kind: Any, value: Any) -> Any:

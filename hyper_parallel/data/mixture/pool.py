@@ -53,7 +53,7 @@ class PoolPieces(NamedTuple):
     keys: np.ndarray
 
     def select(self, which: Any) -> "PoolPieces":
-        return PoolPieces(*(column[which] for column in self))
+        return PoolPieces(self.samples[which], self.starts[which], self.stops[which], self.keys[which])
 
     @classmethod
     def concatenate(cls, parts: Sequence["PoolPieces"]) -> "PoolPieces":
@@ -115,7 +115,9 @@ class Pool(NamedTuple):
         if beyond == below:
             return progress
         between, shards = self._between(progress)
-        return progress._replace(bits=pack(done[between]), shards=pack(np.stack(np.unique(shards, return_counts=True))))
+        counts = np.bincount(shards)
+        (numbers,) = counts.nonzero()
+        return progress._replace(bits=pack(done[between]), shards=pack(np.array([numbers, counts[numbers]])))
 
     def done(self, progress: Progress) -> np.ndarray:
         """The mask that `describe` was given."""
@@ -124,17 +126,21 @@ class Pool(NamedTuple):
         if progress.bits is not None and progress.shards is not None:
             between, shards = self._between(progress)
             numbers, counts = unpack_integers(progress.shards, 2)
-            is_there = np.isin(numbers, shards)
-            if not np.array_equal(np.repeat(numbers[is_there], counts[is_there]), shards):
+            owners = numbers.repeat(counts)
+            bits = unpack_bits(progress.bits)[: len(owners)]
+            if len(owners) != len(shards):  # a shard has been removed
+                is_there = np.isin(owners, shards)
+                owners, bits = owners[is_there], bits[is_there]
+            if not np.array_equal(owners, shards):
                 raise changed_lengths()
-            done[between] = unpack_bits(progress.bits)[: counts.sum()][np.repeat(is_there, counts)]
+            done[between] = bits
         return done
 
     def _between(self, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
         """The pieces that `progress.bits` stand for, in the order of those bits, and the shard of each."""
         first, stop = self.pieces.keys.searchsorted([progress.below, progress.beyond])
         shards = self.samples.shards[self.pieces.samples[first:stop]]
-        order = np.argsort(shards, kind="stable")
+        order = shards.argsort(kind="stable")
         return first + order, shards[order]
 
     def undelivered_spans(self, progress: Progress) -> PoolPieces:

@@ -146,10 +146,7 @@ class MixedWindow:
         self._units = np.empty(len(indices))
         for number, (cursor, places) in enumerate(zip(self.cursors, self.places, strict=True)):
             own = places if len(self.cursors) > 1 else slice(None)
-            self._owners[own], self._units[own] = (
-                number,
-                cursor.piece_units[: len(places)],
-            )
+            self._owners[own], self._units[own] = number, cursor.piece_units[: len(places)]
         described = []
         for _, places, seen, samples in self.walk():
             indices[places], starts[places] = samples.indices[seen.pieces.samples], seen.pieces.starts
@@ -182,6 +179,8 @@ class MixedWindow:
     @cached_property
     def excluded(self) -> np.ndarray | None:
         """A mask of the pieces that an `exclude` list names, or None if there are none. They keep their places."""
+        if not any(cursor.context.settings.excluded for cursor in self.cursors):
+            return None
         excluded = np.zeros(len(self.lengths), bool)
         for cursor, places, seen, samples in self.walk():
             if exclusion := cursor.context.settings.excluded.get(cursor.key):
@@ -247,8 +246,8 @@ class MixedWindow:
         parts = tuple(map(dict, self.start.parts))
         counts = zip(self.cursors, self.places, credits.tolist(), self._by_cursor(kept).tolist(), strict=True)
         for number, (cursor, places, credit, count) in enumerate(counts):
-            own = spans[self._owners[spans[:, 0]] == number]
-            own[:, 0] = places.searchsorted(own[:, 0])
+            if (own := spans[self._owners[spans[:, 0]] == number] if len(spans) else None) is not None:
+                own[:, 0] = places.searchsorted(own[:, 0])
             position = cursor.position_after(done[places] if len(self.cursors) > 1 else done, own)
             parts[cursor.part[0]][cursor.key] = position._replace(
                 credit=credit - progress[cursor.part[0]] * cursor.share, tokens=position.tokens + int(count)

@@ -11,6 +11,7 @@ from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.mixture.cursor import SourceCursor, count_records
 from hyper_parallel.data.mixture.encoding import from_json
 from hyper_parallel.data.mixture.pool import Pool, PoolCache, PoolPieces, random_keys, split_spans
+from hyper_parallel.data.mixture.pool_size import PoolSizer
 from hyper_parallel.data.mixture.position import (
     Cut,
     PhaseSettings,
@@ -36,12 +37,16 @@ _POOL_RECORDS, _MIN_POOL_RECORDS = 1 << 18, 1 << 12
 _ABOVE_ALL_KEYS = 1 << 62
 
 
-class _OldCursor(SourceCursor):
-    max_pool_pieces = 1 << 20
-    max_added_records = _POOL_RECORDS
+class _OldSizer(PoolSizer):
+    max_pieces = 1 << 20
 
-    def _max_pool_records(self) -> int:
-        return max(math.ceil(max(_POOL_RECORDS, self.context.window or 0) * self.share), _MIN_POOL_RECORDS)
+    def _max_records(self) -> int:
+        return max(math.ceil(max(_POOL_RECORDS, self.window or 0) * self.share), _MIN_POOL_RECORDS)
+
+
+class _OldCursor(SourceCursor):
+    sizer_type = _OldSizer
+    max_added_records = _POOL_RECORDS
 
     def _cut_for_today(self, pool: PoolPosition) -> PoolPosition:
         """Pieces that were delivered only in part made a new cut too."""

@@ -15,7 +15,7 @@ from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.indexed.hash_split import HashSplitDataset
 from hyper_parallel.data.indexed.reader import IndexedDataset
 from hyper_parallel.data.indexed.writer import IndexedWriter
-from hyper_parallel.data.mixture import cursor
+from hyper_parallel.data.mixture import pool_size
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.splits import HashSplit
 from hyper_parallel.data.storage import Storage
@@ -57,8 +57,8 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def opened(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(seek_index, "STRIDE", 100)
-    monkeypatch.setattr(cursor, "POOL_RECORDS", 70)
-    monkeypatch.setattr(cursor, "MIN_POOL_RECORDS", 20)
+    monkeypatch.setattr(pool_size, "POOL_RECORDS", 70)
+    monkeypatch.setattr(pool_size, "MIN_POOL_RECORDS", 20)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
 
     def opened(weights=None, path=folder / "a", limits=None, cache=tmp_path / "cache", **options):

@@ -15,14 +15,8 @@ import numpy as np
 from hyper_parallel.data.logger import global_rank, logger, warn_once
 from hyper_parallel.data.metadata import Metadata
 from hyper_parallel.data.mixture.fim import expected_markers
-from hyper_parallel.data.mixture.pool import (
-    Pool,
-    PoolCache,
-    PoolPieces,
-    SplitPolicy,
-    cut_pool,
-    range_name,
-)
+from hyper_parallel.data.mixture.pool import Pool, PoolCache, PoolPieces, SplitPolicy, cut_pool, range_name
+from hyper_parallel.data.mixture.pool_size import POOL_RECORDS, PoolSizer
 from hyper_parallel.data.mixture.position import (
     EVERY_RECORD,
     Cut,
@@ -35,27 +29,15 @@ from hyper_parallel.data.mixture.position import (
     from_ranges,
     to_ranges,
 )
-from hyper_parallel.data.mixture.readers import (
-    KEYS,
-    PoolSamples,
-    ReadRange,
-    SourceReader,
-)
+from hyper_parallel.data.mixture.readers import KEYS, PoolSamples, ReadRange, SourceReader
 from hyper_parallel.data.mixture.rule_change import begin_sweep
-from hyper_parallel.data.mixture.sized_reader import PREVIEWED_RECORDS, SizedReader
+from hyper_parallel.data.mixture.sized_reader import SizedReader
 from hyper_parallel.data.transform import SkipLimit
-from hyper_parallel.data.windows import DIRECT_WINDOW, EXCHANGE_WINDOW, ReadingGroup
+from hyper_parallel.data.windows import ReadingGroup
 
-# A pool of a measured source has this many records, which a blend's sources share by weight. It bounds the memory
-# and the time of a start or a resume.
-POOL_RECORDS = DIRECT_WINDOW
-MIN_POOL_RECORDS = 4096
 # The raw bytes that a window reads on the exchange route, which sources share by weight.
 WINDOW_BYTES = 256 << 20
 _MIN_SHARE_OF_BYTES = 1 / 64
-_MIN_RECORDS_READ = 64
-# Windows end early to keep a record's copies apart, but not with fewer rows than this, which would pack badly.
-MIN_ROWS_FOR_COPIES = 8
 _WARNED_RECORDS = 10
 # A pass of more records has its tokens estimated from this many.
 _COUNTED_RECORDS = 1 << 20
@@ -104,8 +86,7 @@ class SourceCursor:
     used: the names of the cache entries that it has needed.
     """
 
-    # Long documents make a pool smaller, so that it has no more pieces than about this.
-    max_pool_pieces = 1 << 18
+    sizer_type = PoolSizer
     # The most records of appended shards that join a pool which is open.
     max_added_records = POOL_RECORDS
 
@@ -353,7 +334,9 @@ class SourceCursor:
         left, unread, ranges = self._count_unread(self.position), list(self.position.unread), []
         if not self.reader.is_shuffled:
             left = [size if not any(left[:number]) else 0 for number, size in enumerate(left)]
-        counts, pool = self._plan_pool(left)
+        policy, window = self.context.policy(self.context.settings.seq_len), self.context.window
+        sizer = self.sizer_type(self.reader, self.present, policy, self.share, self.part[1], window)
+        counts, pool = sizer.plan(self.position, left)
         for number, size in enumerate(left):
             if size:
                 max_bytes = WINDOW_BYTES * max(self.share, _MIN_SHARE_OF_BYTES) / self.part[1] * size / sum(left)
@@ -363,30 +346,6 @@ class SourceCursor:
                 unread[number] = read.rest
         pool = pool._replace(cuts=(self._new_cut(*ranges),))
         self.position = self.position._replace(unread=tuple(unread), pools=(*self.position.pools, pool))
-
-    def _plan_pool(self, left: list[int]) -> tuple[list[int], PoolPosition]:
-        """How much to read of each unread range, which has `left`, and the new pool's position without its cut."""
-        reader, unread, is_sized = self.reader, self.position.unread, isinstance(self.reader, SizedReader)
-        most = self._max_pool_records() if reader.is_measured else self._max_records_read()
-        densities = [size and reader.density(each, self.present, most) for each, size in zip(unread, left, strict=True)]
-        records = [math.ceil(size * density) for size, density in zip(left, densities, strict=True)]
-        wanted, total, largest = self._pool_size(records), sum(records), records.index(max(records))
-        apart = self._records_apart(unread[largest], densities[largest]) * total / max(records[largest], 1)
-        if apart < wanted:
-            wanted = -(-total // math.ceil(total / apart)) if is_sized else math.ceil(apart)
-        # A stream's number of pools is not known, so its documents are spread as if this were the only one.
-        in_pass = sum(len(reader.span(each.group)) for each in unread) * densities[largest] * is_sized
-        pool = PoolPosition(self.position.pass_number, (), max(int(in_pass // wanted), 1), apart < 2 * wanted)
-        return [size and -(-wanted * size // total) for size in left], pool
-
-    def _records_apart(self, unread: RecordRange, density: float) -> float:
-        """The most records that a pool may have, so that no window holds two copies of one."""
-        apart = self.reader.records_apart(unread, density)
-        if apart == math.inf:
-            return apart
-        least_tokens = MIN_ROWS_FOR_COPIES * self.context.settings.seq_len * self.share
-        length = self.reader.guess_length(unread, self.present)
-        return max(apart, least_tokens / length if length else _MIN_RECORDS_READ, 1)
 
     def _read(self, unread: RecordRange, count: int, max_bytes: float) -> ReadRange:
         cache, reader = self.context.cache, self.reader
@@ -419,32 +378,6 @@ class SourceCursor:
         self.position = position._replace(
             records=position.records + read.records, bad_records=position.bad_records + len(errors)
         )
-
-    def _max_pool_records(self) -> int:
-        """The most records that a pool of a measured source may have."""
-        shared = math.ceil(max(POOL_RECORDS, self.context.window or 0) * self.share)
-        return max(max(shared, MIN_POOL_RECORDS) // self.part[1], min(MIN_POOL_RECORDS, _MIN_RECORDS_READ))
-
-    def _max_records_read(self) -> int:
-        """The same for a source that must be read to be measured."""
-        window = max((self.context.window or EXCHANGE_WINDOW) // self.part[1], 1)
-        return max(math.ceil(window * self.share), min(window, _MIN_RECORDS_READ))
-
-    def _pool_size(self, left: list[int]) -> int:
-        """The records to read for a new pool, where each unread range has `left`."""
-        reader, seq_len = self.reader, self.context.settings.seq_len
-        if not reader.is_measured:
-            most = self._max_records_read()
-            return min(most, sum(left)) if isinstance(reader, SizedReader) else most
-        assert isinstance(reader, SizedReader)
-        most = self._max_pool_records()
-        if max(left) > PREVIEWED_RECORDS:
-            coming = reader.preview(self.position.unread[left.index(max(left))], self.present)[0]
-            more_pieces = int((coming.tokens[self.context.policy(seq_len).splits(coming)] // seq_len).sum())
-            fitting = self.max_pool_pieces // self.part[1] * len(coming.tokens) // max(more_pieces, 1)
-            most = min(most, max(fitting, PREVIEWED_RECORDS))
-        # All pools of a pass get one size, so that the last is no narrower than the others.
-        return -(-sum(left) // -(-sum(left) // most))
 
     def load_pool(self, position: PoolPosition) -> Pool:
         """A pool's samples and pieces, from the cache if they are there."""

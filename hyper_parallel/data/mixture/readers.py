@@ -17,6 +17,7 @@ from hyper_parallel.data.mixture.exclusion import DocumentSet, identify
 from hyper_parallel.data.mixture.position import RecordRange, SelectionRule, ShardGroup, ShardRanges
 from hyper_parallel.data.mixture.shards import ShardListing, ShardTable
 from hyper_parallel.data.mixture.sweeps import OwedSpans
+from hyper_parallel.data.mixture.weights import source_option
 from hyper_parallel.data.permutation import permute, stratified, unstratified
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.windows import LoadedRecords, ReadingGroup, even_part
@@ -93,7 +94,7 @@ class SourceReader(ABC):
 
     def __init__(self, dataset: Any, size: int, name: str | None, slot: int, sampler: Sampler) -> None:
         self.dataset, self.name, self.slot, self.sampler = dataset, name, slot, sampler
-        self.option = "data" if name is None else f"data.sources.{name}"
+        self.option = source_option(name)
         self.is_measured = isinstance(dataset, MeasuredDataset)
         self._can_undo = type(sampler).indices is Sampler.indices and sampler.rearranged is None
         self.is_shuffled = sampler.shuffles and self._can_undo

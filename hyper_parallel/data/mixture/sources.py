@@ -1,8 +1,7 @@
-"""A dataset as the sources that a run draws windows from, and what becomes of those sources on resume."""
+"""A dataset as the sources that a run draws windows from."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import product
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from hyper_parallel.data.dataset import Dataset, SourceLimits
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, StateError
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.mixture.changes import count_entries, describe_change, match_sources
 from hyper_parallel.data.mixture.cursor import DrawContext, SourceCursor
 from hyper_parallel.data.mixture.exclusion import check_matches
 from hyper_parallel.data.mixture.pool import PoolCache, SplitPolicy
@@ -24,6 +24,7 @@ from hyper_parallel.data.mixture.position import (
 from hyper_parallel.data.mixture.readers import SourceReader
 from hyper_parallel.data.mixture.shares import SourceShares
 from hyper_parallel.data.mixture.sized_reader import SizedReader
+from hyper_parallel.data.mixture.stopping import is_active, is_epoch_over, spent_sources
 from hyper_parallel.data.mixture.stream_reader import StreamReader
 from hyper_parallel.data.mixture.weights import Weights, shares_at
 from hyper_parallel.data.mixture.window import MixedWindow, choose_pieces, end_at_budgets, size_after_change
@@ -124,7 +125,7 @@ class Mixture:
         """Refuse an entry of an `exclude` list that names no document, or one in each of two sources."""
         readers = [reader for reader in self.readers.values() if reader.exclude]
         for reader in readers:
-            logger.info("%s.exclude has %s.", reader.option, _entries(len(reader.exclude)))
+            logger.info("%s.exclude has %s.", reader.option, count_entries(len(reader.exclude)))
         limits = self.blend.limits_by_source if self.blend else {}
         closed = [own for name, own in limits.items() if self.blend and name not in self.blend.opened]
         check_matches({reader.option: reader.excluded(reader.exclusion) for reader in readers}, closed)
@@ -203,9 +204,9 @@ class Mixture:
         """The window that begins at a position. On the exchange route this is a collective."""
         strategy, by_part, chosen = self.stopping_strategy(settings), self.cursors(position, settings, ranks, cache), []
         for cursors, part in zip(by_part, position.parts, strict=True):
-            spent = self._spent(cursors, part, {}, settings)
-            is_over = _is_epoch_over(cursors, {}, spent, strategy)
-            active = [each for each in cursors if not is_over and each.key not in spent and _is_active(each, strategy)]
+            spent = spent_sources(cursors, part, {}, settings, self.parts)
+            is_over = is_epoch_over(cursors, {}, spent, strategy)
+            active = [each for each in cursors if not is_over and each.key not in spent and is_active(each, strategy)]
             weights = shares_at(settings, position.tokens, {cursor.key for cursor in active})
             total = math.fsum(weights.values())
             for cursor in active:
@@ -217,7 +218,7 @@ class Mixture:
         window = MixedWindow(position, chosen)
         moved = [{c.key: window.after.parts[c.part[0]][c.key] for c in active} for active, _ in chosen]
         window.ends_epoch = all(
-            _is_epoch_over(cursors, own, self._spent(cursors, part, own, settings), strategy)
+            is_epoch_over(cursors, own, spent_sources(cursors, part, own, settings, self.parts), strategy)
             for cursors, part, own in zip(by_part, position.parts, moved, strict=True)
         )
         for each in by_part[0] if self.blend else ():
@@ -267,20 +268,6 @@ class Mixture:
                     f"data.split gives {reader.dataset.split_name} no record. Raise its weight, or add data."
                 )
 
-    def _spent(
-        self,
-        cursors: Sequence[SourceCursor],
-        part: dict[str, SourcePosition],
-        moved: dict[str, SourcePosition],
-        settings: PhaseSettings,
-    ) -> set[str]:
-        """The keys of a part's sources that have reached a `max_passes` or a `max_tokens`, once some have `moved`."""
-        spent, part = set[str](), part | moved
-        for group in settings.groups:
-            spent.update(group.keys if group.tokens_left(part, self.parts) <= 0 else ())
-        capped = (each for each in cursors if each.key in settings.max_passes)
-        return spent | {each.key for each in capped if each.has_run_out(moved.get(each.key, each.position))}
-
     def run_out(self, position: Position, settings: PhaseSettings) -> set[str]:
         """The keys of the sources in use that have reached a `max_passes` or a `max_tokens`."""
         if not settings.has_limits:
@@ -288,7 +275,8 @@ class Mixture:
         by_part = zip(self.cursors(position, settings), position.parts, strict=True)
         return set.intersection(
             *(
-                self._spent(cursors, part, {}, settings) | {c.key for c in cursors if c.is_absent(c.position)}
+                spent_sources(cursors, part, {}, settings, self.parts)
+                | {c.key for c in cursors if c.is_absent(c.position)}
                 for cursors, part in by_part
             )
         )
@@ -357,32 +345,15 @@ class Mixture:
 
     def resume(self, saved: Mapping[str, SourceIdentity]) -> list[str]:
         """Take up a state's keys and shard tables, or raise `StateError`. Returns what has changed, as phrases."""
-        readers = {reader.slot: reader for reader in self.readers.values()}
-        by_name = {identity.name: key for key, identity in saved.items()}
-        keys = {slot: by_name[name] for slot, name in enumerate(self.names) if name in by_name}
-        notes = []
-        # Sources of one corpus are told apart by their rules.
-        for by_rule, (slot, reader) in product((True, False), readers.items()):
-            unclaimed = [] if slot in keys else [key for key in saved if key not in keys.values()]
-            unclaimed = [key for key in unclaimed if not by_rule or saved[key].rule == reader.rule]
-            for key in [key for key in unclaimed if reader.table.listing.shares_content_with(saved[key])][:1]:
-                keys[slot] = key
-                notes.append(f"{reader.option} goes on from the place of {saved[key].name}, whose data it has")
-        if not keys:
-            raise StateError(
-                f"The state was saved with other data: none of its sources ({', '.join(by_name)}) is among today's, "
-                "by name or by content. Check the paths, or keep one of them with weight=0."
-            )
-        for slot, reader in readers.items():
-            if slot in keys:
-                reader.table = reader.table.resumed(saved[keys[slot]])
+        readers, notes = list(self.readers.values()), []
+        keys = match_sources(self.names, readers, saved)
+        for reader in readers:
+            if (identity := saved.get(keys[reader.slot])) is not None:
+                if identity.name != self.names[reader.slot]:
+                    notes.append(f"{reader.option} goes on from the place of {identity.name}, whose data it has")
+                reader.table = reader.table.resumed(identity)
                 notes += reader.table.describe_changes(reader.unit)
-        for slot, name in enumerate(self.names):
-            # A new source may have the name that another one had when the run began.
-            while slot not in keys and (name in saved or name in keys.values()):
-                name += "'"
-            keys.setdefault(slot, name)
-        self.keys = [keys[slot] for slot in range(len(self.names))]
+        self.keys = keys
         names = dict(zip(self.keys, self.names, strict=True))
         self._saved = {key: identity._replace(name=names.get(key, identity.name)) for key, identity in saved.items()}
         return notes
@@ -396,33 +367,7 @@ class Mixture:
                         cursor.reader.selection(rule)
 
     def describe_change(self, before: PhaseSettings, after: PhaseSettings) -> list[str]:
-        """What differs between two settings, as phrases. `resume` tells of the shards."""
-
-        def by_name(values: Mapping[str, Any]) -> str:
-            return "{" + ", ".join(f"{self.name_of(key)}: {value}" for key, value in sorted(values.items())) + "}"
-
-        def shown(settings: PhaseSettings) -> dict[str, Any]:
-            weights = {
-                key: list(map(list, points)) if len(points) > 1 else points[0][1]
-                for key, points in settings.weights.items()
-            }
-            return {
-                "seq_len": settings.seq_len,
-                "global_batch_size": settings.global_batch_size,
-                "weights": by_name(dict.fromkeys(weights, "by size") if settings.by_size else weights),
-                "max_passes": by_name(settings.max_passes),
-                "groups": {own.name: own.weight[0][1] for own in settings.groups if own.weight},
-                "max_tokens": {own.name or LONE_NAME: own.max_tokens for own in settings.groups if own.max_tokens},
-                "fim": by_name(settings.fim),
-                "exclude": by_name({key: _entries(count) for key, (count, _) in settings.excluded.items()}),
-                "selection": by_name(settings.rules),
-            }
-
-        old, new = shown(before), shown(after)
-        changed = [name for name in old if old[name] != new[name]]
-        if "exclude" not in changed and before.excluded != after.excluded:
-            changed.append("exclude")
-        return [f"{name} {old[name]} -> {new[name]}" for name in changed]
+        return describe_change(before, after, self.name_of)
 
 
 def open_reader(dataset: Dataset, name: str | None, slot: int, sampler: Sampler) -> SourceReader:
@@ -444,24 +389,3 @@ def open_reader(dataset: Dataset, name: str | None, slot: int, sampler: Sampler)
 def _nothing_chosen(reader: SourceReader, rule: SelectionRule) -> EmptySplitError:
     way_on = "Loosen it" + ", or set the source's weight to 0" * (reader.name is not None)
     return EmptySplitError(f"{reader.option} has no document with {rule}. {way_on}. A null chooses nothing.")
-
-
-def _is_active(cursor: SourceCursor, strategy: str) -> bool:
-    """Whether a source that has not run out still gives pieces in this epoch."""
-    position = cursor.position
-    return not cursor.is_absent(position) and (strategy == "all_exhausted" or not cursor.is_exhausted(position))
-
-
-def _is_epoch_over(
-    cursors: Sequence[SourceCursor], moved: Mapping[str, SourcePosition], spent: set[str], strategy: str
-) -> bool:
-    """Whether a part's epoch ends, with some of its sources at the positions `moved` and the others where they are."""
-    places = [(cursor, moved.get(cursor.key, cursor.position)) for cursor in cursors]
-    ends = [(each.is_exhausted(at), each.key in spent) for each, at in places if not each.is_absent(at)]
-    if strategy == "first_exhausted":
-        return any(is_exhausted for is_exhausted, _ in ends) or all(has_run_out for _, has_run_out in ends)
-    return all(map(any, ends))
-
-
-def _entries(count: int) -> str:
-    return "1 entry" if count == 1 else f"{count:,} entries"

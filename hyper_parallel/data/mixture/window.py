@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from hyper_parallel.data.metadata import Metadata
-from hyper_parallel.data.mixture.cursor import MIN_ROWS_FOR_COPIES, Lookahead, SourceCursor
+from hyper_parallel.data.mixture.cursor import Lookahead, SourceCursor
 from hyper_parallel.data.mixture.fim import MARKERS, piece_seeds
+from hyper_parallel.data.mixture.pool_size import MIN_ROWS_FOR_COPIES
 from hyper_parallel.data.mixture.position import Position, RecordRange, ShardRanges
 from hyper_parallel.data.mixture.readers import PoolSamples, SourceReader
 from hyper_parallel.data.windows import Window

@@ -11,7 +11,7 @@ from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.map_style import as_dataset
-from hyper_parallel.data.mixture import cursor
+from hyper_parallel.data.mixture import pool_size
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.stream import StreamDataset
@@ -156,7 +156,7 @@ def test_a_book_that_has_begun_counts_as_a_part_of_a_pass():
 
 def test_a_corpus_of_several_pools_is_delivered_once(monkeypatch):
     for name, size in (("POOL_RECORDS", 16), ("MIN_POOL_RECORDS", 4)):
-        monkeypatch.setattr(cursor, name, size)
+        monkeypatch.setattr(pool_size, name, size)
     lengths = some_lengths(100, 50)
     head, state = run_job(lambda: Measured(lengths), most=7, window=11)
     assert tokens_of(head + run_job(lambda: Measured(lengths), state=state, window=11, seq_len=7)[0]) == list(

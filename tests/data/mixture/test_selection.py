@@ -13,7 +13,7 @@ from hyper_parallel.data.blend import BlendDataset
 from hyper_parallel.data.dummy import DummyDataset
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.map_style import as_dataset
-from hyper_parallel.data.mixture import cursor
+from hyper_parallel.data.mixture import pool_size
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.stream import StreamDataset
@@ -172,8 +172,8 @@ def test_copies_lie_far_apart(kind, tmp_path):
 
 @pytest.mark.parametrize("where", ["length = 1", "length <= 200"])
 def test_pools_are_full_however_little_is_chosen(where, monkeypatch):
-    monkeypatch.setattr(cursor, "POOL_RECORDS", 64)
-    monkeypatch.setattr(cursor, "MIN_POOL_RECORDS", 64)
+    monkeypatch.setattr(pool_size, "POOL_RECORDS", 64)
+    monkeypatch.setattr(pool_size, "MIN_POOL_RECORDS", 64)
     dataset = DummyDataset(num_samples=300_000, min_length=1, max_length=1000)
     dataset.source_limits = read_limits("data", where=where)
     loader = make_loader(dataset, seq_len=1024, strata=4)

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hyper_parallel.data.attributes.sql import FILE, LENGTH, Column
+from hyper_parallel.data.attributes.dolma import ID, ScatteredRows, find_origins, read_origins
+from hyper_parallel.data.attributes.sql import FILE, LENGTH, Column, distinct_columns
 from hyper_parallel.data.attributes.tables import (
     IS_BAD,
     Arrays,
     AttributeTable,
     RecordTables,
+    Rows,
     attribute_file,
     copy_to_cache,
     no_such_column,
@@ -25,6 +27,7 @@ from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.layout import AttributeFiles, RecordLayout, RecordRun, RecordShard
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.online.listing import file_format
+from hyper_parallel.data.storage.paths import FileInfo
 
 # What a file's name may have beside the part that it shares with its attributes.
 _ENDINGS = re.compile(
@@ -33,15 +36,9 @@ _ENDINGS = re.compile(
     re.IGNORECASE,
 )
 _NOT_ATTRIBUTES = re.compile(r"_.*|manifest\.json|reading\.json|dataset_infos?\.json|state\.json")
+# datatrove shuffles the documents that it tokenises or merges, and does not note where they came from.
+_SHUFFLED = re.compile(r"(?<!unshuffled)\.ds$", re.IGNORECASE)
 _ADVICE = " Give files of attributes in `attributes`, or store columns with task=prepare task.keep_columns=[...]."
-
-
-class Rows(NamedTuple):
-    """`size` rows of a table, from `start` on."""
-
-    table: AttributeTable
-    start: int
-    size: int
 
 
 class ShardRows(NamedTuple):
@@ -58,6 +55,9 @@ class ShardRows(NamedTuple):
             if start < size and stop > 0:
                 yield from table.read(column, first + max(start, 0), first + min(stop, size))
             start, stop = start - size, stop - size
+
+
+RowsOfShard = Callable[[int], ShardRows | ScatteredRows]
 
 
 class DocumentColumns:
@@ -79,8 +79,9 @@ class DocumentColumns:
             self._sources.setdefault((run.file, run.kept), run)
 
     def _list(self, path: str) -> list[AttributeTable]:
+        may_be_dolma = any((shard.name or "").endswith(".npy") for shard in self._layout.shards)
         tables = [
-            attribute_file(file, self._columns, self._storage)
+            attribute_file(file, distinct_columns(self._columns + [ID] * may_be_dolma), self._storage)
             for file in self._storage.find(path)
             if (form := file_format(file.path)) is not None
             and form.name not in ("text", "tar")
@@ -121,14 +122,14 @@ class DocumentColumns:
         return [self._kept[run.kept] for run in self._sources.values()] if self._kept else []
 
     @cached_property
-    def _rows(self) -> dict[Column, Callable[[int], ShardRows]]:
+    def _rows(self) -> dict[Column, RowsOfShard]:
         """For each column, what gives its rows for the shard of a number."""
         rows = {}
         copy_to_cache(table for tables in self._entries for table in tables if self._columns)
         for column in self._columns:
             having = [tables for tables in self._entries if any(table.has(column) for table in tables)]
             if having:
-                rows[column] = self._match([table for tables in having for table in tables], column)
+                rows[column] = self._match(having, column)
         if rest := [column for column in self._columns if column not in rows]:
             copy_to_cache(own := self._own_tables(rest))
             for column in rest:
@@ -139,8 +140,9 @@ class DocumentColumns:
             rows |= dict.fromkeys([*rest, IS_BAD], self._by_source(own))
         return rows
 
-    def _match(self, tables: list[AttributeTable], column: Column) -> Callable[[int], ShardRows]:
+    def _match(self, entries: list[list[AttributeTable]], column: Column) -> RowsOfShard:
         """Match files to shards or to files of records by their names, or else in order."""
+        tables = [table for own in entries for table in own]
         if len({_path(table.name)[0] for table in tables}) < len(tables):  # perhaps several sets in one folder
             tables = [table for table in tables if table.has(column)]
         shards, sources = self._layout.shards, list(self._sources.values())
@@ -154,13 +156,27 @@ class DocumentColumns:
             if None not in found:
                 return by(found)
             lacking = lacking or (any(found) and names[found.index(None)])
-        in_order = [(by, sizes) for by, names, sizes in kinds if len(names) == len(tables)]
+        if not lacking and (by_origins := self._by_origins(tables)):
+            return by_origins
+        for name in () if lacking else filter(_SHUFFLED.search, (shard.name or "" for shard in shards)):
+            raise DataError(
+                f"datatrove may have shuffled the documents of {name}, so the rows of {tables[0].name} cannot be "
+                "matched to them in order. If the rows are in the token files' order, name each file of attributes "
+                "as its token file. Otherwise tokenise with task=prepare, which keeps the order."
+            )
+        is_listed = len(entries) == len(tables)
+        in_order = [(by, names, sizes) for by, names, sizes in kinds if len(names) == len(tables)]
         if in_order and not lacking:
-            fitting = (by for by, sizes in in_order if all(t.rows in own for t, own in zip(tables, sizes, strict=True)))
-            return next(fitting, in_order[0][0])(tables)
+            fitting = (kind for kind in in_order if all(t.rows in own for t, own in zip(tables, kind[2], strict=True)))
+            by, names, _ = next(fitting, in_order[0])
+            if not is_listed:
+                self._check_order(tables, _order_by_numbers(names))
+            return by(tables)
         total = sum(table.rows for table in tables)
         for sizes in ([shard.records for shard in shards], [shard.documents for shard in shards]):
             if sum(sizes) == total and not in_order:
+                if not is_listed:
+                    self._check_order(tables, list(range(len(tables))))
                 return _end_to_end(tables, sizes)
         if lacking:
             raise DataError(f"{self._option}.attributes has no file for {lacking}, and has one for other shards.")
@@ -171,6 +187,38 @@ class DocumentColumns:
             f"{tables[0].name}, and the data has {ends[-1]:,} documents in {len(shards):,} shards, so they do not "
             f"match at {short.name or 'the end'}. Give one file with that column for each shard, or one for all."
         )
+
+    def _check_order(self, tables: Sequence[AttributeTable], expected: list[int]) -> None:
+        """A listing puts 10 before 9, and 09 before 10, which would pair files wrongly if only one side is padded."""
+        if _order_by_numbers([table.name for table in tables]) != expected:
+            raise DataError(
+                f"{self._option}.attributes has files such as {tables[0].name}, whose numbers sort otherwise than the "
+                "shards do, as when 10 comes before 9. Name them as the shards, or list them in the shards' order."
+            )
+
+    def _by_origins(self, tables: Sequence[AttributeTable]) -> RowsOfShard | None:
+        """For Dolma's token files: match tables by name to the files that their documents came from."""
+        shards, storage = self._layout.shards, self._storage
+        if not any(self._origins):
+            return None
+        for shard in (shard for shard, found in zip(shards, self._origins, strict=True) if found is None):
+            raise DataError(f"{shard.name} has no .csv.gz, by which attributes are found, and other token files have.")
+        origins = [found for found in self._origins if found is not None]
+        names = sorted({name for _, own in origins for name in own})
+        by_name: dict[str, Any] = dict(zip(names, _match_names(names, tables), strict=True))
+        for name in (name for name in names if by_name[name] is None):
+            raise DataError(
+                f"{self._option}.attributes has no file named as {name[:300]!r}, which the token files were made from."
+            )
+        return lambda at: ScatteredRows(
+            origins[at][0], storage, {name: by_name[name] for name in origins[at][1]}, shards[at].documents
+        )
+
+    @cached_property
+    def _origins(self) -> list[tuple[FileInfo, list[str]] | None]:
+        """For each shard that Dolma wrote, its .csv and the source files that this names."""
+        files = (find_origins(shard.name, self._storage) for shard in self._layout.shards)
+        return [file and (file, read_origins(file, self._storage)["source"].unique().to_pylist()) for file in files]
 
     def _check_count(self, table: AttributeTable, name: str | None, *counts: int) -> None:
         if table.rows not in counts:
@@ -254,6 +302,14 @@ def _path(name: str) -> list[str]:
     """A file's name without its endings, and then its folders, from the innermost."""
     *folders, base = name.split("/")
     return [_ENDINGS.sub("", base[-255:]), *reversed(folders)]
+
+
+def _order_by_numbers(names: Sequence[str | None]) -> list[int]:
+    """The places of the names in the order of the numbers that they hold, where they are listed in that of text."""
+    texts = [name or "" for name in names]
+    if texts != sorted(texts):
+        return list(range(len(texts)))
+    return sorted(range(len(texts)), key=lambda at: re.sub(r"\d+", lambda digits: digits[0].zfill(20), texts[at]))
 
 
 def _match_names(names: Sequence[str | None], tables: Sequence[AttributeTable]) -> list[AttributeTable | None]:

@@ -28,6 +28,8 @@ _LOCKED_DOWN = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
+    # A division by 0 then gives null. It would give NaN, which DuckDB ranks above every threshold.
+    "ieee_floating_point_ops": False,
     "temp_directory": "",
     "threads": 1,
 }
@@ -74,6 +76,8 @@ def _duckdb() -> Any:
 def _database(process: int) -> Any:
     """One for each process, since a connection does not survive a fork. Each use takes a cursor of its own."""
     database = _duckdb().connect(config=_LOCKED_DOWN)
+    if int(_duckdb().__version__.partition(".")[0]) > 1:
+        database.execute("set global error_on_division_by_zero = false")
     database.execute("set global TimeZone = 'UTC'; set global Calendar = 'gregorian'; set lock_configuration = true")
     return database
 

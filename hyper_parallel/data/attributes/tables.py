@@ -247,6 +247,14 @@ class AttributeTable:
                     return
 
 
+class Rows(NamedTuple):
+    """`size` rows of a table, from `start` on."""
+
+    table: AttributeTable
+    start: int
+    size: int
+
+
 def _batch_rows(table: pq.ParquetFile, path: Column) -> int:
     """Fewer rows at a time for a column of long values, such as the text itself."""
     group = table.metadata.row_group(0)

@@ -1,5 +1,7 @@
 """Attribute files, as taggers write them, are matched to their shards or refused."""
 
+import gzip
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -80,6 +82,49 @@ def test_names_win_over_order_and_folders_tell_equal_names_apart(tmp_path):
 def test_a_wrong_count_is_refused_by_the_shards_name(folder, tmp_path, names, shards, message):
     with pytest.raises(DataError, match=message):
         chosen(folder / "pairs", write_scores(tmp_path, names, shards), "quality > 0.5")
+
+
+@pytest.mark.parametrize("shards", [np.arange(30).reshape(3, 10), [range(10), range(10, 30)]])
+def test_files_whose_numbers_sort_otherwise_than_the_shards_must_be_listed(tmp_path, shards):
+    for at, numbers in enumerate(np.arange(30).reshape(3, 10).tolist()):
+        write_pair(tmp_path / "pairs" / f"tokens_{9 + at:02}", numbers)
+    names = [f"scores/{9 + at}.parquet" for at in range(len(shards))]
+    write_scores(tmp_path, names, shards)
+    with pytest.raises(DataError, match="10 comes before 9"):
+        chosen(tmp_path / "pairs", tmp_path / "scores", "quality > 0.5")
+    listed = [tmp_path / name for name in names]
+    assert chosen(tmp_path / "pairs", listed, "quality > 0.5") == [n for n in GOOD if n < 30]
+
+
+def test_documents_that_dolma_shuffled_find_their_attributes_by_source_and_line(tmp_path):
+    def tagged(n):
+        return {"id": f"d,{n}", "attributes": {"hq": [[0, 9, quality(n)]] * (n > 40), "site": "abc"[n % 3]}}
+
+    origins = {n: f"s3://x/documents/s{at}.json.gz,{n - own[0] + 1}" for at, own in enumerate(SHARDS) for n in own}
+    (tmp_path / "tokens").mkdir()
+    for part, numbers in enumerate(np.random.default_rng(0).permutation(100).reshape(2, 50)):
+        (numbers + 1).repeat(2).astype(np.uint32).tofile(tmp_path / "tokens" / f"part-{part}-00000.npy")
+        rows = "".join(f'{2 * at},{2 * at + 2},"d,{n}",{origins[n]}\n' for at, n in enumerate(numbers.tolist()))
+        (tmp_path / "tokens" / f"part-{part}-00000.csv.gz").write_bytes(gzip.compress(rows.encode()))
+    names, where = ["s0.json.gz", "s1.json.gz", "s2.json.gz"], "hq[1][3] > 0.5 and site != 'a'"
+    found = chosen(tmp_path / "tokens", write_scores(tmp_path / "tags", names, make=tagged), where)
+    assert sorted(found) == [n for n in GOOD if n > 40 and n % 3]
+    with pytest.raises(DataError, match=r"s1.json.gz does not have it in that row"):
+        shards = [SHARDS[0], SHARDS[1][::-1], SHARDS[2]]
+        chosen(tmp_path / "tokens", write_scores(tmp_path / "other", names, shards, tagged), where)
+    with pytest.raises(DataError, match=r"no file named as .*s0.json.gz"):
+        chosen(tmp_path / "tokens", write_scores(tmp_path / "one", ["all.jsonl"], [range(100)], tagged), where)
+
+
+def test_documents_that_datatrove_may_have_shuffled_are_not_matched_in_order(tmp_path):
+    for name in ("00000_doc_shuffled", "00000_unshuffled"):
+        np.arange(1, 101, dtype=np.uint16).tofile(tmp_path / f"{name}.ds")
+        np.arange(1, 101, dtype=np.uint64).tofile(tmp_path / f"{name}.ds.index")
+    write_scores(tmp_path, ["00000.jsonl.gz", "00000_doc_shuffled.parquet"], [range(100)] * 2)
+    with pytest.raises(DataError, match="datatrove may have shuffled"):
+        chosen(tmp_path / "00000_doc_shuffled.ds", tmp_path / "00000.jsonl.gz", "quality > 0.5")
+    for tokens, scores in (("unshuffled.ds", "00000.jsonl.gz"), ("doc_shuffled.ds", "00000_doc_shuffled.parquet")):
+        assert chosen(tmp_path / f"00000_{tokens}", tmp_path / scores, "quality > 0.5") == GOOD
 
 
 def test_sets_of_dolma_attributes_lie_side_by_side(folder, tmp_path):

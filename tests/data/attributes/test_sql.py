@@ -60,6 +60,11 @@ def test_repeats_are_evaluated_only_for_the_chosen_documents():
     assert (values.tolist(), nulls.tolist()) == ([0, 2, 0], [False, False, True])
 
 
+def test_a_division_by_0_passes_no_threshold():
+    values, nulls = Query("data", "a / a > 0.5", None).evaluate({("a",): pa.array([0.0, 4.0])}, 2, "s0")
+    assert (values.tolist(), nulls.tolist()) == ([False, True], [True, False])
+
+
 def test_columns_without_values_fit_any_expression():
     query = Query("data", "coalesce(a[1][3] > 0.5, b[1][3] > 0.5, c like 'x%', year(d) > 1, e)", None)
     values, _ = query.evaluate({("a",): pa.array([[], None]), ("e",): pa.array([True, False])}, 2, "s0")

@@ -52,7 +52,10 @@ def assign_datasets(data: dict[str, Any], dataset: Any) -> tuple[dict[str, Any],
     if not is_blend:
         shared = {key: data.pop(key) for key in _SHARED_BY_SOURCES if key in data}
         named, data = dict.fromkeys(dataset, data), {"type": "blend", **shared}
-    return data | {"sources": named or {name: {"type": "indexed"} for name in dataset}}, dict(dataset)
+    for name in dataset:
+        if isinstance(own := named.get(name, {}), Mapping) and not (own.get("type") or own.get("_target_")):
+            named[name] = {**own, "type": "indexed"}
+    return data | {"sources": named}, dict(dataset)
 
 
 def _holds_splits(datasets: Mapping[Any, Any]) -> bool:

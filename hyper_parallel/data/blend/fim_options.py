@@ -67,13 +67,14 @@ def with_fim(dataset: Dataset, option: str, given: Any, find_tokenizer: Callable
             tokenizer = build_tokenizer(dataset.tokenizer_name)
     markers = [_find_id(option, token, tokenizer) for token in values["tokens"]]
     size = max(dataset.vocab_size or 0, 0 if tokenizer is None else len(tokenizer))
-    if size and max(markers) >= size:
+    # With no tokenizer, the size of records that came as ids is only what their largest id shows.
+    if size and max(markers) >= size and (tokenizer is not None or dataset.vocab_fingerprint):
         raise ConfigError(
             f"{option}.fim.tokens has the id {max(markers):,}, and the vocabulary has {size:,} ids. Add the three "
             "tokens to the tokenizer, and give that as tokenizer.name."
         )
-    if dataset.vocab_size and max(markers) >= dataset.vocab_size:  # the tokenizer has gained them since
-        dataset.vocab_size = size
+    if dataset.vocab_size and max(markers) >= dataset.vocab_size:
+        dataset.vocab_size = max(size, max(markers) + 1)
     ends = (_find_end(documents, place, tokenizer, name) for place, name in ((0, "bos_token_id"), (-1, "eos_token_id")))
     dataset.fim = Fim(float(values["rate"]), float(values["spm_rate"]), *markers, *ends)
     return dataset

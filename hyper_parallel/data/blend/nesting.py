@@ -40,5 +40,10 @@ def _members(name: str, options: Mapping[str, Any], depth: int) -> dict[str, Any
         raise ConfigError(f"{source_option(name)}.sources must give each source's options by its name.")
     if depth >= _MAX_DEPTH:
         raise ConfigError(f"{source_option(name)} is nested more than {_MAX_DEPTH} deep.")
+    for member in (member for member, own in members.items() if options.get("exclude") and "exclude" in (own or ())):
+        raise ConfigError(
+            f"{source_option(name)} and its member {member} both have exclude, and the group's list would not hold "
+            "for that member. Give all entries in one of them."
+        )
     shared = {key: value for key, value in options.items() if key not in ("type", "sources", *_OF_GROUP)}
     return {f"{name}{SEPARATOR}{member}": {**shared, **own} for member, own in members.items() if own is not None}

@@ -61,3 +61,21 @@ def test_tokens_and_attributes_may_lie_in_a_store(tmp_path, store):
         options = {"path": path, "attributes": attributes, "where": "quality > 0.5 and even"}
         with hp.build_dataloader(config(tmp_path, "pairs", *SMALL, *store.overrides, **options)) as loader:
             assert tokens_of(take_steps(loader)) == tokens(n for n in GOOD if n % 2 == 0)
+
+
+@pytest.mark.parametrize(
+    ("where", "attributes", "fault"),
+    [("quality > 0.5", "scores", None), ("qualty > 0", "scores", "qualty"), ("n > 0", "scores/s0.parquet", "s1")],
+)
+def test_verify_finds_a_where_that_training_would_refuse(tmp_path, where, attributes, fault):
+    options = {"where": where, "attributes": f"{write_corpus(tmp_path)}/{attributes}"}
+    summary = run_job(config(tmp_path, "pairs", "task=verify", **options), tmp_path / "job")
+    assert summary["fit"] == (fault is None) and (fault or "") in str(summary["findings"])
+
+
+def test_sources_that_are_given_as_datasets_need_only_their_rules(tmp_path):
+    cfg = hp.compose_config(["data=blend", f"cache_dir={tmp_path}", *SMALL])
+    cfg.data.sources = {"a": {"where": "quality > 0.5"}, "b": {"repeats": 2}}
+    given = {"a": list(map(record, range(100))), "b": list(map(record, range(100, 110)))}
+    with hp.build_dataloader(cfg, dataset=given) as loader:
+        assert tokens_of(take_steps(loader)) == tokens([*GOOD, *range(100, 110), *range(100, 110)])

@@ -59,6 +59,19 @@ def test_phases_schedules_and_set_weights_name_a_group_or_a_member_at_any_depth(
         assert shares_in(follow(loader, {2: {"web": 0, "code/old": 0}}, 4)).tolist() == [0, 0, 1]
 
 
+def test_set_weights_refuses_values_that_would_move_a_share_which_they_do_not_name(build):
+    with build(f"web:{{{WEB},weight:70}},code:{{weight:30,sources:{{py:{{{PY}}},js:{{{JS}}}}}}}") as loader:
+        shares = loader.weights
+        with pytest.raises(ConfigError, match="Name code too"):
+            loader.set_weights(shares)
+        with pytest.raises(ConfigError, match="code/js, which goes by its size"):
+            loader.set_weights({"code/py": 2})
+        loader.set_weights(shares | {"code": 0.3})
+        assert loader.weights == pytest.approx(shares)
+    with build(f"web:{{{WEB}}},py:{{{PY}}}") as loader, pytest.raises(ConfigError, match="Name all of py, web"):
+        loader.set_weights({"web": 0.5})
+
+
 def test_members_with_no_weights_go_by_size_and_have_their_groups_other_options(build):
     code = f"weight:1,max_passes:1,split:[3,1],sources:{{py:{{{PY}}},js:{{type:indexed,path:c0}}}}"
     with build(f"web:{{{WEB},weight:1,max_passes:1}},code:{{type:blend,{code}}}") as loader:
@@ -130,6 +143,7 @@ def test_ranks_that_own_their_shards_divide_a_budget():
     ("code", "message"),
     [
         ("sources:{}", "data.sources.code is no source, and holds none"),
+        (f"exclude:[{{file:b0.bin}}],sources:{{py:{{{PY},exclude:[{{file:b1.bin}}]}}}}", "both have exclude"),
         ("sources:[a]", "by its name"),
         (f"weight_unit:samples,sources:{{py:{{{PY}}}}}", "Set data.weight_unit"),
         (f"max_tokens:0,sources:{{py:{{{PY}}}}}", "data.sources.code.max_tokens=0"),

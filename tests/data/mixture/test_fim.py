@@ -143,6 +143,19 @@ def test_the_rates_are_met_and_each_pass_chooses_and_cuts_anew_alike_on_both_rou
     assert all(sample[:2] == (PREFIX, SUFFIX) for sample in in_spm)
 
 
+@pytest.mark.parametrize("data", DATA)
+def test_origins_name_the_document_of_each_rearranged_piece(data):
+    with hp.build_dataloader(configure(*DATA[data], "dataloader.provenance=true")) as loader:
+        pairs = [pair for batch in loader for pair in zip(samples_in(batch), loader.origins(batch), strict=True)]
+    assert any(PREFIX in sample for sample, _ in pairs)
+    assert all({*restore(sample)} <= {*DOCUMENTS[origin.record - 1]} for sample, origin in pairs)
+
+
+def test_markers_may_lie_above_the_largest_id_of_records_that_came_with_no_tokenizer():
+    steps, loader = run(configure("data=text", "data.path=code.jsonl"))
+    assert check_whole(steps) and loader.source.vocab_size == SUFFIX + 1
+
+
 def test_it_may_begin_and_end_on_resume():
     steps, state = [], None
     for fim, most in ((None, 6), (f"rate:1,tokens:{MARKERS}", 6), (None, None)):
@@ -196,6 +209,7 @@ def test_inspect_locate_plan_and_verify_name_the_documents_own_tokens(tmp_path):
         (["data=chat", "data.path=chat.jsonl", TOKENIZER], "tokens:[5,6,7]", "this has chats"),
         (["data=stream", "data.kind=chat", "data.path=chat.jsonl", TOKENIZER], "tokens:[5,6,7]", "this has chats"),
         (["data=preference", "data.path=pairs.jsonl", TOKENIZER], "tokens:[5,6,7]", "this has pairs"),
+        pytest.param(["data=omni"], "tokens:[5,6,7]", "this has media", marks=pytest.mark.exhaustive),
         (["data=gpt", "data.path=code", "data.eod_id=1"], "tokens:[5,6,7]", "data=gpt gives windows"),
         (["data=text", "data.path=text.jsonl", TOKENIZER, "+fields.score=token"], "tokens:[5,6,7]", "also have score"),
         (["data=blend"], "tokens:[5,6,7]", "data.sources.NAME.fim"),

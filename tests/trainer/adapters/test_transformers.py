@@ -60,6 +60,32 @@ def test_it_saves_evaluates_and_logs_at_the_end_of_each_of_the_loaders_epochs(tm
         np.testing.assert_allclose(weights(again.model), weights(trainer.model), atol=1e-6)
 
 
+def test_weights_that_a_callback_sets_hold_from_the_next_step_and_are_in_the_checkpoint(tmp_path):
+    from transformers import TrainerCallback, TrainingArguments
+
+    from hyper_parallel.trainer.adapters.transformers import PackedTrainer
+
+    def train(folder, checkpoint=None):
+        class Reweigh(TrainerCallback):
+            def on_step_end(self, args, state, control, **others):
+                seen[state.global_step] = loader.tokens_seen
+                if state.global_step == 2:
+                    loader.set_weights({"a": 0})
+
+        sources = "+data.sources={a:{type:dummy,weight:1},b:{type:dummy,weight:1}}"
+        cfg = hp.compose_config(["data=blend", sources, "packing.seq_len=32", "dataloader.global_batch_size=4"])
+        loader, seen = hp.build_dataloader(cfg), {}
+        model, arguments = build_tiny_model(dataset=loader.source, layers=1), SGD | {"max_steps": 4, "save_steps": 2}
+        PackedTrainer(model, TrainingArguments(folder, **arguments), loader=loader, callbacks=[Reweigh()]).train(
+            resume_from_checkpoint=checkpoint
+        )
+        return seen
+
+    seen = train(tmp_path)
+    assert 0 < seen[1]["a"] < seen[2]["a"] == seen[4]["a"] and seen[2]["b"] < seen[4]["b"]
+    assert train(tmp_path / "again", str(tmp_path / "checkpoint-2")) == {step: seen[step] for step in (3, 4)}
+
+
 def smoothed(outputs, labels, num_items_in_batch):
     logits, targets = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
     return cross_entropy(logits, targets, reduction="sum", label_smoothing=0.3) / num_items_in_batch

@@ -12,7 +12,7 @@ import numpy as np
 from hyper_parallel.data.logger import tell_once
 from hyper_parallel.data.storage.block_cache import ByteRange
 from hyper_parallel.distributed_data.block_choice import BlockBudget, BlockChoice, remote_sources
-from hyper_parallel.distributed_data.peers import Peers
+from hyper_parallel.distributed_data.peers import PeerError, Peers
 from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.distributed_data.state import Cursor
@@ -75,7 +75,10 @@ class BlockReader:
                     "blocks, pass a mesh in place of dp_rank and dp_size."
                 )
                 return None
-            place, counted_size = _find_nodes(connect(), storage.blocks.identity(), size)
+            try:
+                place, counted_size = _find_nodes(connect(), storage.blocks.identity(), size)
+            except PeerError as error:
+                raise PeerError(f"{error} With storage.cache_size=0, each rank reads the store by itself.") from None
         choice = BlockChoice(schedule, sources, place.nodes, counted_size)
         if advice := choice.advice():
             tell_once(advice)

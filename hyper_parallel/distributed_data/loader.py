@@ -19,6 +19,7 @@ from hyper_parallel.data.mixture.position import PhaseSettings
 from hyper_parallel.data.mixture.weights import Weight
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.agreement import Agreement, WeightAgreement
+from hyper_parallel.distributed_data.block_reader import BlockReader, shared_reading
 from hyper_parallel.distributed_data.data_constructor import Constructor, PackingDataConstructor, as_constructor
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, WorkerOptions
 from hyper_parallel.distributed_data.device import Staged, resolve_device, to_device
@@ -31,6 +32,7 @@ from hyper_parallel.distributed_data.pipeline import (
     JobFeed,
     JobRunner,
     Pipeline,
+    RelayPipeline,
     run_jobs,
     stop_workers,
     unchanged,
@@ -149,6 +151,9 @@ class PackingDataLoader(StatefulDataLoader):
         self._length: tuple[int, int] | None = None
         self._iteration: Iteration | None = None
         self._peers: Peers | None = None
+        # What reads a store in blocks, and the sources' readers that it was opened for.
+        self._block_reader: BlockReader | None = None
+        self._block_sources: list[Any] = []
         self._staged: Staged | None = None
         self._agreement = Agreement(ranks)
         self._weight_agreement = WeightAgreement(self._agreement, exchange_timeout)
@@ -271,7 +276,8 @@ class PackingDataLoader(StatefulDataLoader):
         if order.settings_at(reweighed) != order.settings_at(cursor):
             # Workers are forked by the caller's thread, and every rank must begin the same exchanges.
             has_workers = not self.num_workers or self._iterator is not None
-            self._plan_anew(reweighed, in_background=has_workers and not self.schedule.exchanges)
+            relays = self._block_reader is not None and self._block_reader.relays
+            self._plan_anew(reweighed, in_background=has_workers and not (self.schedule.exchanges or relays or closed))
 
     def _plan_anew(self, cursor: Cursor, in_background: bool) -> None:
         """Move to a cursor at the same step, and let an iteration go on from it."""
@@ -389,7 +395,9 @@ class PackingDataLoader(StatefulDataLoader):
             self.schedule.order.mixture.identify_raw_files()
         if self._agreement.is_due:
             place = {"the epoch": self.epoch, "the step": self.step, "the micro-batch": self.cursor.micro_batch}
-            self._agreement.compare({**self.fingerprints(), **place, "train.skip_steps": sorted(self._skip_steps)})
+            reading = {} if self.restart else shared_reading(self.schedule, self.topology)
+            skipped = {"train.skip_steps": sorted(self._skip_steps)}
+            self._agreement.compare({**self.fingerprints(), **place, **skipped, **reading})
         self._take_up_weights()
         # A blend's ranks tell each other of every step, so that one which has not set the weights is found out.
         tells_steps = len(self.source_names) > 1 and not self.restart and self._agreement.has_neighbours
@@ -458,14 +466,27 @@ class PackingDataLoader(StatefulDataLoader):
         jobs = RankJobs(schedule, self.source, self.dp_rank, self._skip_steps)
         workers = partial(run_jobs, self) if self.num_workers else None
         route = earlier if earlier is not None and earlier.exchanges == schedule.exchanges else None
+        earlier_peers, sources = self._peers, list(schedule.order.mixture.readers.values())
+        if sources != self._block_sources and not self.restart:
+            self._block_reader = BlockReader.open(schedule, cursor, self.topology, self._connect)
+            self._block_sources = sources
+        blocks = self._block_reader
         if not schedule.exchanges:
-            return DirectPipeline(cursor, jobs, reader, route or Route(schedule, reader), workers)
-        if self._peers is None or not self._peers.usable:
-            self._peers, route = Peers(self.topology.peers, self.exchange_timeout), None
+            route = route or Route(schedule, reader)
+            if blocks is None or not blocks.relays:
+                return DirectPipeline(cursor, jobs, reader, route, workers, blocks)
+            return RelayPipeline(cursor, jobs, reader, route, self._connect(), self.topology, block_reader=blocks)
+        if (peers := self._connect()) is not earlier_peers:
+            route = None
         if workers is not None and (route is None or self._iterator is None):
             workers(())  # fork them before there are threads
-        route = route or Route(schedule, reader, self._peers, workers, self.num_workers)
-        return ExchangePipeline(cursor, jobs, reader, route, self._peers, self.topology, earlier is not None)
+        route = route or Route(schedule, reader, peers, workers, self.num_workers)
+        return ExchangePipeline(cursor, jobs, reader, route, peers, self.topology, earlier is not None, blocks)
+
+    def _connect(self) -> Peers:
+        if self._peers is None or not self._peers.usable:
+            self._peers = Peers(self.topology.peers, self.exchange_timeout)
+        return self._peers
 
     def _move_to(self, cursor: Cursor) -> None:
         self._end_iteration()

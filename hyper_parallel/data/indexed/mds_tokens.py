@@ -18,6 +18,7 @@ from hyper_parallel.data.mds.shard import Cell, MdsShard, decode_array
 # These say which tokens are targets, or where packed samples begin, so to pass over them would change the loss.
 _UNREAD = re.compile(r"(?!(attention|special_tokens)_mask$).*(mask|weights|position_ids|seq_|seqlens|document_ids)")
 _LARGEST_ID = 2**31 - 1
+_NO_ARRAY = np.zeros(())
 # In a shard of so few samples, each response may happen to be as long as its prompt.
 _EQUAL_BY_CHANCE = 3
 T = TypeVar("T")
@@ -123,11 +124,11 @@ class MdsTokens:
             elif cell.encoding == "json":
                 values = _integers(json.loads(cell.data))
             else:
-                values = decode_array(cell) if cell.encoding.startswith("ndarray") else _integers(None)
+                values = decode_array(cell) if cell.encoding.startswith("ndarray") else _NO_ARRAY
         except RecordError:
             raise
         except (ValueError, RecursionError):
-            values = np.zeros(())
+            values = _NO_ARRAY
         if values.dtype.kind not in "iu" or values.size != max(values.shape, default=0):
             raise RecordError(f"its {name} is not a flat array of integers.{self._width_advice}")
         # The upper half of an id that is read in two is zero.
@@ -152,9 +153,11 @@ class MdsTokens:
             raise RecordError("its attention_mask marks padding or packed samples. Read it with data=text.")
         if "labels" in cells:
             targets = (labels := self._array(cells, "labels")) != IGNORE_INDEX
-            if (labels != ids)[targets].any():
+            if len(labels) != len(ids) or (labels != ids)[targets].any():
                 raise RecordError(f"each label must be the id at the same place, or {IGNORE_INDEX}; do not shift them.")
-            targets = None if targets[1:].all() else targets
+            # Packers mask each document's first token, which is no target anyway.
+            is_plain = all(before == self._options.eod_id for before in ids[:-1][~targets[1:]].tolist())
+            targets = None if is_plain else targets
         ends = [len(ids)]
         use = (
             "may hold several documents in each sample. Set data.eod_id to the token that ends one, such as 50256 for "

@@ -31,7 +31,7 @@ def find_shards(
     """
     files = {file.path: file for file in found if SHARD_ENDING.search(file.path)}
     indexes = {dirname(file.path): file for file in found if file.path.endswith(f"/{INDEX_NAME}")}
-    homes = {dirname(path) for path in files}
+    homes = {folder for path in files for folder in _parents(path)}
     indexes = {folder: file for folder, file in indexes.items() if folder in homes or _is_index(file, storage)}
     if not files and not indexes:
         return None, found

@@ -99,6 +99,7 @@ def test_labels_that_repeat_the_ids_are_a_mask_over_tokens_in_place(tmp_path, re
     assert fields(dataset) == LABELLED and not copies(tmp_path)
     assert dataset.count_targets(np.array([0, 1, 1]), np.array([0, 0, 2]), np.array([5, 9, 6])).tolist() == [2, 5, 2]
     dataset.check()
+    assert fields(read("first_masked", eod_id=EOD)) == [{"input_ids": [5, EOD]}, {"input_ids": [7, 8]}]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +144,7 @@ def test_a_run_resumes_after_its_shards_are_unpacked_and_one_is_added(tmp_path, 
     assert tokens_of(head + rest) == sorted(ROWS.ravel().tolist())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_store_gives_the_same_documents_and_records(tmp_path, store):
     for name in ("tokens", "merged", "labelled", "text", "text_br"):
         copy_of(name, tmp_path / "up" / name)

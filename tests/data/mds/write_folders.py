@@ -66,4 +66,5 @@ write("turn_arrays", dict.fromkeys(names, "ndarray:int32"), converted(first_turn
 write("labelled", dict.fromkeys(names, "ndarray:int32"), converted(LABELLED, int32))
 write("shifted", dict.fromkeys(names, "json"), [{"input_ids": [5, 6, 7, 8], "labels": [6, 7, 8, 9]}])
 write("tagged", dict.fromkeys(names, "json"), [{"input_ids": [5, 6], "labels": [0, 2]}] * 4)
+write("first_masked", dict.fromkeys(names, "json"), [{"input_ids": [5, 1, 7, 8], "labels": [-100, 1, -100, 8]}])
 write("packed", dict.fromkeys(("input_ids", "position_ids"), "json"), [{"input_ids": [5, 6], "position_ids": [0, 0]}])

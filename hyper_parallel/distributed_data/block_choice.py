@@ -17,7 +17,7 @@ from hyper_parallel.data.disk import format_size
 from hyper_parallel.data.mixture.position import EVERY_RECORD, SelectionRule
 from hyper_parallel.data.mixture.sized_reader import SizedReader
 from hyper_parallel.data.permutation import BLOCK, MAX_SAMPLES, is_stratified
-from hyper_parallel.data.samplers import STRATA
+from hyper_parallel.data.samplers import STRATA, Sampler
 from hyper_parallel.data.storage.block_cache import KEPT_SHARE, ByteRange
 from hyper_parallel.data.windows import DIRECT_WINDOW, source_slots
 from hyper_parallel.distributed_data.schedule import Schedule
@@ -32,6 +32,7 @@ _FILLED_SHARE = 0.8
 _FEWEST_STRATA = 16
 _SAMPLED_RECORDS = 64
 _TOKEN_BYTES = 4
+_REQUEST_BYTES = 8 << 20
 
 
 class RemoteSource(NamedTuple):
@@ -65,8 +66,8 @@ class RemoteSource(NamedTuple):
 
     def records_in_use(self, strata: int | None, parts: int) -> float:
         """The records in the blocks that its order has begun and not finished, where it is cut into `parts`."""
-        size, places = len(self.reader.dataset), parts * self.copies
-        if not self.reader.sampler.shuffles and self.reader.sampler.rearranged is None:
+        size, places, sampler = len(self.reader.dataset), parts * self.copies, self.reader.sampler
+        if type(sampler) is Sampler and not sampler.shuffles and sampler.rearranged is None:
             return min(places * self.block_records, size)
         if self.reader.is_shuffled and strata and is_stratified(size // parts, strata):
             return min(places * strata * (BLOCK + self.block_records), size)
@@ -179,8 +180,8 @@ class BlockBudget:
 
     def choose(
         self, ranges: Mapping[int, Iterable[ByteRange]], touch: Callable[[int, ByteRange], bool] | None = None
-    ) -> list[tuple[int, ByteRange]]:
-        """The blocks to fetch for the coming `ranges`, each with its source's slot.
+    ) -> list[tuple[int, list[ByteRange]]]:
+        """The requests to make for the coming `ranges`: each a source's slot, and some neighbouring blocks.
 
         touch: marks a held block as used, and says whether it is still there.
         """
@@ -210,9 +211,20 @@ class BlockBudget:
                 chosen.append((slots[block], block))
         while self._held_bytes > KEPT_SHARE * self._choice.cache_size:
             self._forget(next(iter(self.held)))
-        return chosen
+        return _join_neighbours(chosen)
 
     def _forget(self, block: ByteRange) -> None:
         if block in self.held:
             del self.held[block]
             self._held_bytes -= block.size
+
+
+def _join_neighbours(blocks: list[tuple[int, ByteRange]]) -> list[tuple[int, list[ByteRange]]]:
+    requests: list[tuple[int, list[ByteRange]]] = []
+    end = None
+    for slot, block in sorted(blocks):
+        if end != (slot, block.file, block.start) or block.stop - requests[-1][1][0].start > _REQUEST_BYTES:
+            requests.append((slot, []))
+        requests[-1][1].append(block)
+        end = slot, block.file, block.stop
+    return requests

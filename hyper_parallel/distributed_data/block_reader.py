@@ -97,9 +97,9 @@ class BlockReader:
     def _fetch(self, ranges: Mapping[int, list[ByteRange]]) -> None:
         storages = {slot: self.choice.chosen[slot].tokens.storage for slot in ranges}
         with self._fetching:
-            if blocks := self._budget.choose(ranges, lambda slot, block: storages[slot].blocks.touch(block)):
-                with ThreadPoolExecutor(storages[blocks[0][0]].concurrency, "hyper_parallel-blocks") as pool:
-                    list(pool.map(lambda each: storages[each[0]].load_block(each[1], self._cache_size), blocks))
+            if requests := self._budget.choose(ranges, lambda slot, block: storages[slot].blocks.touch(block)):
+                with ThreadPoolExecutor(storages[requests[0][0]].concurrency, "hyper_parallel-blocks") as pool:
+                    list(pool.map(lambda each: storages[each[0]].load_blocks(each[1], self._cache_size), requests))
 
     def finish_fetch(self) -> None:
         """Wait for the fetch that is under way."""

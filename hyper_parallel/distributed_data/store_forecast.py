@@ -56,8 +56,8 @@ class StoreForecast:
         node_ranks = max(dp_size * self._copies // choice.nodes, 1)
         for node, budget in self._budgets.items():
             ranges = choice.locate(spans[:, nodes == node])
-            blocks = budget.choose(ranges)
-            by_nodes += len(blocks), sum(block.size for _, block in blocks), 0
+            requests = budget.choose(ranges)
+            by_nodes += len(requests), sum(block.size for _, blocks in requests for block in blocks), 0
             for rank in range(node_ranks if choice.nodes > 1 else 0):
                 by_nodes += self._count_ranges(
                     {slot: own[rank::node_ranks] for slot, own in ranges.items()}, budget.held

@@ -108,9 +108,9 @@ class Storage:
         """`cache_size`, or its default on this machine."""
         return self.blocks.default_size() if self.cache_size is None else self.cache_size
 
-    def load_block(self, block: ByteRange, cache_size: int) -> None:
-        """Bring a block into the node's cache, if the disk has room."""
-        self.blocks.load(block, lambda: self._objects.read_ranges([block])[0], cache_size)
+    def load_blocks(self, blocks: Sequence[ByteRange], cache_size: int) -> None:
+        """Bring blocks into the node's cache, if the disk has room. Neighbours share a request."""
+        self.blocks.load(blocks, self._objects.read_ranges, cache_size)
 
     @cached_property
     def _objects(self) -> "ObjectStore":

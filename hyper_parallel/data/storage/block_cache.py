@@ -11,7 +11,7 @@ import shutil
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -53,6 +53,9 @@ class ByteRange(NamedTuple):
             start = end
 
 
+Download = Callable[[Sequence[ByteRange]], list[bytes]]
+
+
 class BlockCache:
     """The blocks under `cache_dir`. `scope` tells apart stores in which one URL may name different objects."""
 
@@ -79,15 +82,15 @@ class BlockCache:
             return os.stat(path).st_size == block.size
         return False
 
-    def load(self, block: ByteRange, download: Callable[[], bytes], size: int) -> None:
-        """Add a block unless it is here, and keep the cache within `size` bytes. Only one rank downloads it."""
-        if self.touch(block) or block.size > size or time.monotonic() < self._paused_until:
+    def load(self, blocks: Sequence[ByteRange], download: Download, size: int) -> None:
+        """Add those blocks that are missing, within a cache of `size` bytes. Of the ranks that ask, one downloads."""
+        if all(map(self.touch, blocks)) or time.monotonic() < self._paused_until:
             return
-        path = self._path(block)
         try:
-            with self._locked(f".download-{zlib.crc32(path.encode()) % _DOWNLOAD_LOCKS}"):
-                if not self.touch(block):
-                    self._add(Path(path), download(), size)
+            with self._locked(f".download-{zlib.crc32(self._path(blocks[0]).encode()) % _DOWNLOAD_LOCKS}"):
+                missing = [block for block in blocks if block.size <= size and not self.touch(block)]
+                for block, data in zip(missing, download(missing), strict=True):
+                    self._add(Path(self._path(block)), data, size)
         except OSError as error:
             warn_once(
                 f"Cannot keep blocks in {self._cache_dir}: {error.strerror}. Until there is room, tokens are read by "

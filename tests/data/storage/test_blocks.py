@@ -135,6 +135,13 @@ def test_the_default_order_never_fetches_over_twice_the_bytes_that_it_reads(tmp_
     assert len(requests) <= 1.02 * len(ranges) and sum(requests) <= 2 * (4096 * len(by_ranges) + step)
 
 
+@pytest.mark.exhaustive
+def test_neighbouring_blocks_share_a_request_as_neighbouring_ranges_do(tmp_path, requests):
+    remote = [f"data.path=local://{write_shards(tmp_path / 'corpus', 8000)}", "sampler=single", "packing=concat"]
+    read(tmp_path, [*remote, "dataloader.global_batch_size=48"], requests)
+    assert len(requests) <= 8 and sum(requests) == size_of(tmp_path / "corpus")
+
+
 def test_a_default_order_that_does_not_fit_keeps_to_ranges_and_names_the_setting_that_would(tmp_path, requests, caplog):
     remote = [f"data.path=local://{write_shards(tmp_path / 'corpus', 40_000)}", "storage.cache_size=2MB"]
     with caplog.at_level(logging.INFO, logger.name):
@@ -202,7 +209,7 @@ def die_while_writing(folder):
         os.kill(os.getpid(), signal.SIGKILL)
 
     Path.write_bytes = half
-    BlockCache(folder, "").load(block(0), lambda: bytes(100), 300)
+    BlockCache(folder, "").load([block(0)], lambda _: [bytes(100)], 300)
 
 
 def test_a_killed_download_leaves_no_block_and_no_lock_and_its_remains_are_evicted(tmp_path):
@@ -212,7 +219,7 @@ def test_a_killed_download_leaves_no_block_and_no_lock_and_its_remains_are_evict
     assert process.exitcode == -signal.SIGKILL and list(tmp_path.rglob("*.partial"))
     assert cache.read(block(0), 0, 10) is None
     for number in range(3):
-        cache.load(block(number), lambda: b"x" * 100, 300)
+        cache.load([block(number)], lambda _: [b"x" * 100], 300)
     assert cache.read(block(2), 210, 213) == b"xxx" and not list(tmp_path.rglob("*.partial"))
 
 
@@ -220,7 +227,9 @@ def test_ranks_that_want_one_block_download_it_once_and_another_version_is_anoth
     downloads = []
 
     def load():
-        BlockCache(str(tmp_path), "").load(block(0), lambda: downloads.append(1) or bytes(100), 1000)
+        BlockCache(str(tmp_path), "").load(
+            [block(0)], lambda some: [downloads.append(1) or bytes(100) for _ in some], 1000
+        )
 
     ranks = [threading.Thread(target=load) for _ in range(8)]
     for act in (threading.Thread.start, threading.Thread.join):
@@ -232,15 +241,15 @@ def test_ranks_that_want_one_block_download_it_once_and_another_version_is_anoth
 def test_the_least_recently_used_block_goes_first_and_one_that_was_cut_short_is_fetched_again(tmp_path):
     cache = BlockCache(str(tmp_path), "")
     for number in range(3):
-        cache.load(block(number), lambda: bytes(100), 350)
+        cache.load([block(number)], lambda _: [bytes(100)], 350)
     for age, file in enumerate(sorted(tmp_path.glob("objects/blocks-*/[!.]*"))):
         os.utime(file, (age, age))
     cache.touch(block(0))
-    cache.load(block(3), lambda: bytes(100), 350)
+    cache.load([block(3)], lambda _: [bytes(100)], 350)
     assert [cache.touch(block(number)) for number in range(4)] == [True, False, True, True]
     os.truncate(file, 50)
     assert cache.read(block(2), 200, 210) is None
-    cache.load(block(2), lambda: b"x" * 100, 350)
+    cache.load([block(2)], lambda _: [b"x" * 100], 350)
     assert cache.read(block(2), 290, 300) == b"x" * 10
 
 

@@ -10,14 +10,17 @@ import shutil
 import socket
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache as once
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
 from hyper_parallel.data.disk import atomic_file, disk_errors, publish
+from hyper_parallel.data.errors import StoreError
 from hyper_parallel.data.logger import logger, warn_once
 
 
@@ -65,6 +68,23 @@ def cached_folder(
                 raise
     enforce_cap(cache, size)
     return folder
+
+
+# What is learnt of fewer shards takes about as long to learn again as to read from the cache.
+MANY_SHARDS = 16
+
+
+def cached_bytes(cache_dir: str | Path, key: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` learns of many shards, kept with a checksum. It only saves time, so a failing cache is passed by."""
+    make = once(make)
+
+    def build(folder: Path) -> None:
+        (folder / "content").write_bytes(zlib.compress(make(), 0))
+
+    try:
+        return zlib.decompress((cached_folder(cache_dir, "shards", key, build) / "content").read_bytes())
+    except (OSError, StoreError, zlib.error):
+        return make()
 
 
 @contextmanager
@@ -123,18 +143,19 @@ _FOLDER, _GATE = ".leases", ".gate.lock"
 _leases: dict[Path, tuple[int, set[str]]] = {}
 
 
-def lease(cache: Path, entry: str) -> None:
-    """Protect the entry `kind/key` from pruning for as long as this process lives."""
+def lease(cache: Path, *names: str) -> None:
+    """Protect each entry `kind/key` from pruning for as long as this process lives."""
     if cache in _leases and not os.fstat(_leases[cache][0]).st_nlink:  # the whole cache was purged
         del _leases[cache]
-    if cache in _leases and entry in _leases[cache][1]:
+    if cache in _leases and _leases[cache][1].issuperset(names):
         return
     # A cache that is read-only, full or without locks can still be read.
     with suppress(OSError), _gate(cache, fcntl.LOCK_SH):
         descriptor, entries = _leases.get(cache) or _leases.setdefault(cache, (_free_file(cache), set()))
-        os.write(descriptor, f"{entry}\n".encode())
-        entries.add(entry)
-        os.utime(cache / entry)  # for the order of eviction
+        os.write(descriptor, "".join(f"{name}\n" for name in names).encode())
+        entries.update(names)
+        for name in names:
+            os.utime(f"{cache}/{name}")  # for the order of eviction
 
 
 @contextmanager
@@ -174,7 +195,7 @@ def _free_file(cache: Path) -> int:
 
 
 _CAP, _TRASH = ".cap", ".trash"
-_KINDS = "attributes|compared|gpt|objects|omni|plans|prepared|records|samples|splits|tokens"
+_KINDS = "attributes|compared|gpt|objects|omni|plans|prepared|records|samples|shards|splits|tokens"
 _ENTRY = re.compile(rf"demo/.*|({_KINDS})/(.*-)?[0-9a-f]{{16,}}")
 # The first release wrote no inventory. Its entries are known by their files.
 _FIRST_FILES = {

@@ -26,6 +26,7 @@ from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.layout import AttributeFiles, RecordLayout, RecordRun
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.progress import ProgressDisplay
+from hyper_parallel.data.storage.memory_map import map_array
 from hyper_parallel.data.transform import Transform
 
 MAX_COPIES = 1000
@@ -178,7 +179,7 @@ class DocumentCopies:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if not isinstance(self._planes, np.ndarray):
-            self._planes = np.load(self._planes, mmap_mode="r")
+            self._planes = map_array(self._planes)
 
     @classmethod
     def join(cls, cache_dir: str, key: Any, parts: Callable[[], list[Part]], sizes: Sequence[int]) -> "DocumentCopies":
@@ -193,7 +194,7 @@ class DocumentCopies:
 
         folder = cached_folder(cache_dir, "attributes", fingerprint(ATTRIBUTES_VERSION, key, sizes), build)
         summary = json.loads((folder / "summary.json").read_bytes())
-        return cls(np.load(folder / "planes.npy", mmap_mode="r"), summary, folder.name)
+        return cls(map_array(folder / "planes.npy"), summary, folder.name)
 
     def copies(self, indices: np.ndarray) -> np.ndarray:
         """The copies of the documents at these indices, as int64."""
@@ -296,6 +297,8 @@ class Evaluation:
     def _split_stamp(self, number: int) -> list[Any]:
         """The count of a shard's documents that the split owns, and a sample of their numbers."""
         start, stop = self._owned[number : number + 2]
+        if stop - start == self._layout.shards[number].documents:
+            return [stop - start]
         probes = np.linspace(start, stop - 1, min(stop - start, 256)).astype(np.int64)
         return [stop - start, fingerprint(self._layout.take(probes) - self._firsts[number])]
 

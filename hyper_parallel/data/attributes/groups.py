@@ -23,6 +23,7 @@ from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.hashing import fingerprint, spread
 from hyper_parallel.data.layout import AttributeFiles, RecordLayout
 from hyper_parallel.data.metadata import expand_ranges
+from hyper_parallel.data.storage.memory_map import map_array
 
 # Reading any piece of a joined document looks up the lengths of all its members.
 MAX_MEMBERS = 1 << 20
@@ -75,7 +76,7 @@ class DocumentGroups:
         return vars(self) | paths | {"_members": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        mapped = {name: np.load(path, mmap_mode="r") for name, path in state.items() if isinstance(path, Path)}
+        mapped = {name: map_array(path) for name, path in state.items() if isinstance(path, Path)}
         vars(self).update(state | mapped)
 
     def _stored(self, key: Any, make: Callable[[], np.ndarray]) -> np.ndarray:
@@ -83,7 +84,7 @@ class DocumentGroups:
             return make()
         name, cache_dir = fingerprint(ATTRIBUTES_VERSION, "groups", key), self._files.storage.cache_dir
         folder = cached_folder(cache_dir, "attributes", name, lambda into: np.save(into / "array.npy", make()))
-        return np.load(folder / "array.npy", mmap_mode="r")
+        return map_array(folder / "array.npy")
 
     def _find_edges(self, layout: RecordLayout, values: DocumentColumns) -> np.ndarray:
         """The first member of every group of any split, and then the number of documents. A null joins nothing."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.cache import MANY_SHARDS, cached_bytes, cached_folder
 from hyper_parallel.data.dataset import MeasuredDataset, Origin, RecordFinder, RemoteTokens, Shards, Stamp, TokenSpans
 from hyper_parallel.data.errors import EmptySplitError
 from hyper_parallel.data.hashing import fingerprint
@@ -52,18 +52,26 @@ class HashSplitDataset(MeasuredDataset):
             (shards.identify(), shards.sizes) if shards else ([whole.fingerprint()], [len(whole)])
         )
         # The first split is the large one, so what is noted for it is the documents that it lacks.
-        self._is_rest, noted, first, sizes = split.low == 0, [], 0, self._sizes
+        self._is_rest, find = split.low == 0, self._find_noted
+        is_many = len(self._sizes) >= MANY_SHARDS
+        noted = cached_bytes(cache_dir, fingerprint("held out", self._prints, split), find) if is_many else find()
+        self._noted = np.frombuffer(noted, np.int64)
+        self._owned_before = self._noted - np.arange(len(self._noted))
+        if not len(self):
+            raise EmptySplitError(
+                f"data.split gives this split none of the {len(whole):,} documents. Raise its weight."
+            )
+
+    def _find_noted(self) -> bytes:
+        noted, first, sizes, split = [], 0, self._sizes, self.split
         with ProgressDisplay() as progress:
             for number, (size, known) in enumerate(zip(sizes, self._prints, strict=True), 1):
                 build = partial(self._scan, range(first, first + size), progress, f"shard {number} of {len(sizes)}")
                 key = fingerprint(known, split.low or split.high)
-                places, hashes = np.load(cached_folder(cache_dir, "splits", key, build) / "held_out.npy")
+                places, hashes = np.load(cached_folder(self._cache_dir, "splits", key, build) / "held_out.npy")
                 noted.append(first + places[self._is_rest | split.owns(hashes)])
                 first += size
-        self._noted = np.concatenate(noted)
-        self._owned_before = self._noted - np.arange(len(self._noted))
-        if not len(self):
-            raise EmptySplitError(f"data.split gives this split none of the {first:,} documents. Raise its weight.")
+        return np.concatenate(noted).tobytes()
 
     def of(self, whole: MeasuredDataset) -> "HashSplitDataset":
         """The same split of another dataset."""

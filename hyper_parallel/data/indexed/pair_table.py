@@ -5,17 +5,15 @@ An entry's key has the size and both times of every file, which each start asks 
 
 import json
 import os
-import zlib
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from itertools import repeat
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyper_parallel.data.cache import cached_folder
-from hyper_parallel.data.errors import DataError, StoreError
+from hyper_parallel.data.cache import MANY_SHARDS, cached_bytes
+from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.formats import DTYPE_CODES, MANIFEST_NAME, MEND, IndexFile, Manifest, mask_layout
 from hyper_parallel.data.indexed.pairs import Pair, find_pairs
@@ -28,26 +26,11 @@ from hyper_parallel.data.vocabulary import Vocabulary
 
 # Raise it when pairs would be found, read or checked in another way, or when a fingerprint of them changes.
 _VERSION = 1
-# Fewer pairs are read about as fast as an entry of the cache.
-MANY_PAIRS = 16
 ABSENT = -1
 # `dtype` is the code in the .idx. The names that end in _at are bytes of the .mask, or ABSENT.
 HEADER = np.dtype([(name, "<i8") for name in ("sequences", "documents", "tokens", "dtype", "bits_at", "counts_at")])
 # What a folder may hold for its listing to be cached. Any other file may be a cause for a warning.
 _PLAIN_ENDINGS = (".idx", ".bin", ".mask", ".records", ".json", ".parquet", ".txt", ".md", ".yaml", ".log")
-
-
-def cached_bytes(cache_dir: str, key: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` gives, kept in the cache with a checksum. It only saves time, so a cache that fails is passed by."""
-    make = cache(make)
-
-    def build(folder: Path) -> None:
-        (folder / "content").write_bytes(zlib.compress(make(), 1))
-
-    try:
-        return zlib.decompress((cached_folder(cache_dir, "tokens", key, build) / "content").read_bytes())
-    except (OSError, StoreError, zlib.error):
-        return make()
 
 
 class _Folder(NamedTuple):
@@ -70,7 +53,7 @@ def _list_folder(path: Any, storage: Storage) -> _Folder | None:
         names = sorted(name for name in os.listdir(folder) if name[0] != ".")
     except OSError:
         return None
-    if len(names) < 2 * MANY_PAIRS or not all(map(str.endswith, names, repeat(_PLAIN_ENDINGS))):
+    if len(names) < 2 * MANY_SHARDS or not all(map(str.endswith, names, repeat(_PLAIN_ENDINGS))):
         return None
     paths = [f"{folder}/{name}" for name in names]
     status = file_status(paths)
@@ -143,7 +126,7 @@ class PairTable:
 
     def remember(self, key: Any, read: Callable[[], bytes], reads_manifests: bool = False) -> bytes:
         """What `read` finds in the pairs. Where they are many, it runs once for each version of the files."""
-        if len(self.files) < MANY_PAIRS or (reads_manifests and self._folder is None):
+        if len(self.files) < MANY_SHARDS or (reads_manifests and self._folder is None):
             return read()
         return cached_bytes(self._storage.cache_dir, fingerprint(_VERSION, self.version, self.unit, key), read)
 

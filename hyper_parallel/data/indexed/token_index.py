@@ -1,16 +1,16 @@
 """Builds an .idx in the cache for another tool's token file, so that the file is read in place as a .bin."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.cache import MANY_SHARDS, cached_bytes, cached_folder, lease
 from hyper_parallel.data.constants import INDEX_HEADER, INDEX_VERSION
 from hyper_parallel.data.errors import ConfigError, DataError
 from hyper_parallel.data.hashing import fingerprint
@@ -40,8 +40,9 @@ from hyper_parallel.data.logger import warn_once
 from hyper_parallel.data.mds.shard import MdsShard
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.storage import Storage
+from hyper_parallel.data.storage.file_set import file_status, version_of
 from hyper_parallel.data.storage.memory_map import map_files
-from hyper_parallel.data.storage.paths import FileInfo, OnFault
+from hyper_parallel.data.storage.paths import FileInfo, OnFault, stop_at
 
 # Raise it when a file would get other documents.
 TOKEN_INDEX_VERSION = 1
@@ -317,11 +318,12 @@ def _wrong_width(head: bytes, dtype: np.dtype) -> str | None:
 
 
 _FILES_AT_ONCE = 8
+_Indexes = dict[TokenFile, TokenIndex]
 
 
 def index_token_files(
     files: Sequence[TokenFile], options: TokenOptions, storage: Storage, on_fault: OnFault
-) -> dict[TokenFile, TokenIndex]:
+) -> _Indexes:
     """Index the files in parallel. Damaged files go to `on_fault`, and those with no document are left out."""
     # Another split, or another corpus of data=gpt, may have the files that these options are for.
     advice = "Unset it, unless other files need it."
@@ -331,6 +333,32 @@ def index_token_files(
         warn_once(f"data.eod_id is not used for files that have an index of their documents. {advice}")
     if not files:
         return {}
+    index_all = cache(lambda: _index_all(files, options, storage, on_fault))
+    is_remembered = len(files) >= MANY_SHARDS and on_fault is stop_at
+    indexes = (is_remembered and _remembered(files, options, storage, index_all)) or index_all()
+    _check_together({file.tokens.path: index for file, index in indexes.items()}, options)
+    return {file: index for file, index in indexes.items() if index.documents}
+
+
+def _remembered(
+    files: Sequence[TokenFile], options: TokenOptions, storage: Storage, index_all: Callable[[], _Indexes]
+) -> _Indexes | None:
+    """The files' indexes, from one list of them in the cache. None if any has been pruned or cut since."""
+    version = version_of([part for file in files for part in file if isinstance(part, FileInfo)])
+    key = fingerprint(TOKEN_INDEX_VERSION, version, options.dtype, options.eod_id, storage.cache_dir)
+    rows = json.loads(cached_bytes(storage.cache_dir, key, lambda: json.dumps(list(index_all().values())).encode()))
+    lease(Path(storage.cache_dir), *("/".join(row[0][0].split("/")[-3:-1]) for row in rows))
+    parts = [part for row in rows for part in row[:3] if part]
+    sizes, times = file_status(path for path, _, _ in parts)[:, :2].T.tolist()
+    if sizes != [size for _, size, _ in parts]:
+        return None
+    # An index that was built again has the same content, and a later time.
+    now = {path: FileInfo(path, size, str(time)) for (path, size, _), time in zip(parts, times, strict=True)}
+    indexes = (TokenIndex._make([*(part and now[part[0]] for part in row[:3]), *row[3:]]) for row in rows)
+    return dict(zip(files, indexes, strict=True))
+
+
+def _index_all(files: Sequence[TokenFile], options: TokenOptions, storage: Storage, on_fault: OnFault) -> _Indexes:
     indexes = {}
     pool = ThreadPoolExecutor(_FILES_AT_ONCE, "indexing")
     try:
@@ -344,8 +372,7 @@ def index_token_files(
                     on_fault(error)
     finally:
         pool.shutdown(cancel_futures=True)
-    _check_together({file.tokens.path: index for file, index in indexes.items()}, options)
-    return {file: index for file, index in indexes.items() if index.documents}
+    return indexes
 
 
 def _check_together(indexes: dict[str, TokenIndex], options: TokenOptions) -> None:

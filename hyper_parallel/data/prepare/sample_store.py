@@ -32,6 +32,7 @@ from hyper_parallel.data.prepare.reading import READING_VERSION
 from hyper_parallel.data.prepare.scan import RecordScan, ScanProgress, check_totals, flatten
 from hyper_parallel.data.serialization import decode, encode
 from hyper_parallel.data.splits import FileSplit, Selection, SplitWeights
+from hyper_parallel.data.storage.memory_map import map_array
 from hyper_parallel.data.transform import SkipLimit, Transform
 from hyper_parallel.data.vocabulary import LargestToken
 
@@ -72,7 +73,7 @@ class SampleStore:
         if (array := self._mapped.get(name)) is None:
             path = self.folder / name
             try:
-                array = np.load(path, mmap_mode="r") if size is None else np.memmap(path, np.uint8, "r", shape=size)
+                array = map_array(path) if size is None else np.memmap(path, np.uint8, "r", shape=size)
             except (OSError, ValueError, EOFError) as error:
                 raise self.damaged(error) from None
             self._mapped[name] = array

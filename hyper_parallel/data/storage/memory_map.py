@@ -137,11 +137,13 @@ def map_files(files: Sequence[tuple[str, int]]) -> tuple[np.ndarray, list[int]]:
     return memory, page_starts([size for _, size in files])[:-1].tolist()
 
 
-def map_array(path: str | Path) -> np.ndarray:
-    """The read-only array in a .npy file. Unlike NumPy's own mapping, it holds no descriptor."""
+def map_array(path: str | Path) -> np.memmap:
+    """The read-only array in a .npy file, with its `filename`. Unlike NumPy's own mapping, it holds no descriptor."""
     header = np.lib.format.open_memmap(path, "r")
     memory, _ = map_watched([FileInfo(str(path), header.offset + header.nbytes, "")])
-    return memory[header.offset :][: header.nbytes].view(header.dtype).reshape(header.shape)
+    array = np.ndarray(header.shape, header.dtype, memory, header.offset, header.strides).view(np.memmap)
+    array.filename = header.filename
+    return array
 
 
 def never_read_around(memory: np.ndarray) -> None:

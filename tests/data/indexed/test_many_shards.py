@@ -12,6 +12,7 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel.data.errors import DataError
 from hyper_parallel.data.indexed import IndexedDataset, IndexedWriter, pair_table
+from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.storage import Storage, memory_map
 from tests.corpus import take_steps
 from tests.object_store import store as store
@@ -127,7 +128,7 @@ def test_a_second_start_reads_no_shard_and_learns_the_same(folder, monkeypatch, 
         return dataset.pairs, dataset.count_tokens(), dataset.fingerprint(), shards[:2], shards.identify()
 
     with monkeypatch.context() as patch:
-        patch.setattr(pair_table, "MANY_PAIRS", 1000)
+        patch.setattr(pair_table, "MANY_SHARDS", 1000)
         uncached = start()
     assert start() == uncached
     monkeypatch.setattr(pair_table, "map_watched", None)
@@ -160,3 +161,31 @@ def test_a_cache_that_is_damaged_or_cannot_be_written_is_passed_by(folder):
         file.write_bytes(bytes(file.stat().st_size))
     assert open_pairs(folder, folder).fingerprint() == expected
     assert IndexedDataset(folder, storage=Storage(cache_dir=folder / "00.bin" / "cache")).fingerprint() == expected
+
+
+def test_the_indexes_of_many_token_files_are_listed_once_and_come_back_when_pruned(tmp_path, no_room, monkeypatch):
+    def read():
+        return read_all(open_pairs(folder, folder, token_options=TokenOptions(eod_id=0)))
+
+    (folder := tmp_path / "tokens").mkdir()
+    expected = [token for number in range(SHARDS) for token in (number + 1, 0, 7, 7, 0)]
+    for number in range(SHARDS):
+        np.save(folder / f"{number:02}.npy", np.array(expected[5 * number :][:5], np.uint16))
+    assert read() == expected
+    shutil.rmtree(next((tmp_path / "cache" / "tokens").glob("[!.]*")))
+    assert read() == expected
+    monkeypatch.setattr("hyper_parallel.data.indexed.token_index.index_tokens", None)
+    assert read() == expected
+
+
+def test_where_and_a_split_by_hash_hold_no_descriptor_and_choose_the_same_from_the_cache(folder):
+    def run():
+        before = len(os.listdir("/dev/fd"))
+        with hp.build_dataloader(cfg) as loader:
+            return take_steps(loader, 2), len(os.listdir("/dev/fd")) - before
+
+    options = ["data.where='length > 2'", "data.split=[9,1]", "data.split_by=hash", "packing.seq_len=64"]
+    cfg = hp.compose_config([f"data.path={folder}", f"cache_dir={folder.parent}/cache", *options])
+    steps, _ = run()
+    shutil.rmtree(folder.parent / "cache" / "splits")
+    assert run() == (steps, 0) and not (folder.parent / "cache" / "splits").exists()

@@ -421,7 +421,9 @@ class Planner:
     def _oversize_actions(self, metadata: Metadata) -> np.ndarray:
         tokens, policy, limit = metadata.tokens, self.oversized or "error", self.limit
         actions = np.full(len(tokens), FITS, np.int8)
-        long = np.flatnonzero(tokens > min(self.seq_len, limit))
+        (long,) = (tokens > min(self.seq_len, limit)).nonzero()
+        if not len(long) and metadata.uncut is None and metadata.patches is None:
+            return actions
         own = metadata.select(long)
         is_whole = self.needs_whole(own)
         if policy == "cut":

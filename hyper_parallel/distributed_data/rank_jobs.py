@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -146,8 +147,10 @@ class RankJobs:
         steps_dealt = max(min(_DEALT_TOKENS // (micro_tokens * micro_batches), _DEALT_ROWS // block.batch_size), 1)
         if self.dataset.counts_by_reading or schedule.repacks_steps:
             steps_dealt = min(steps_dealt, -(-job_size // micro_batches))
-        for first in range(0, len(kept), steps_dealt):
-            steps = kept[first : first + steps_dealt]
+        # The trainer waits for the step that follows `set_weights`, and another call may drop the later ones.
+        alone = int(block.start.follows_call and len(kept) > 0)
+        for first, last in pairwise([*range(alone), *range(alone, len(kept), steps_dealt), len(kept)]):
+            steps = kept[first:last]
             bins, dealt = schedule.dealt(block, steps)
             totals = self._totals(block, steps, bins, dealt, extra, samples)
             mine = bins.take(dealt[:, self.dp_rank].ravel())

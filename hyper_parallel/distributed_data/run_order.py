@@ -12,6 +12,7 @@ from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError, StateError
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.logger import logger
+from hyper_parallel.data.mixture.changes import describe_change
 from hyper_parallel.data.mixture.encoding import to_json
 from hyper_parallel.data.mixture.fim import MARKERS
 from hyper_parallel.data.mixture.position import PhaseSettings
@@ -245,9 +246,8 @@ class RunOrder:
         if settings == before:
             return cursor
         cursor = cursor if settings.keeps_rows_of(before) else cursor.at(cursor.undelivered())
-        is_call = cursor.reweighing is not None and cursor.reweighing.tokens == cursor.total
         # The length of an epoch is counted from the batch sizes in its history, so none of those is forgotten.
-        return record_change(cursor, settings, is_call=is_call and settings[:2] == before[:2])
+        return record_change(cursor, settings, is_call=cursor.follows_call and settings[:2] == before[:2])
 
     def epoch_so_far(self, cursor: Cursor) -> list[tuple[int, int, int]]:
         """The epoch's finished steps, as (steps before, steps, batch size) for each stretch of one size."""
@@ -360,7 +360,7 @@ class RunOrder:
             logger.info("The run keeps %s=%s, under which its state was saved.", STRATEGY, mixture.named_strategy)
         if self.planner.oversized != self._given_planner.oversized:
             logger.info("The run keeps %s=%s, under which its state was saved.", OVERSIZED, self.planner.oversized)
-        if notes := notes + mixture.describe_change(cursor.history[-1].settings, self.settings_at(cursor)):
+        if notes := notes + describe_change(cursor.history[-1].settings, self.settings_at(cursor), mixture.name_of):
             logger.info("From step %s on: %s.", f"{cursor.step + 1:,}", "; ".join(notes))
         return cursor
 

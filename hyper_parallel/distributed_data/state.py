@@ -80,6 +80,11 @@ class Cursor(NamedTuple):
         """The tokens in the finished steps."""
         return sum(self.tokens.values())
 
+    @property
+    def follows_call(self) -> bool:
+        """Whether `set_weights` was called since its last step."""
+        return self.reweighing is not None and self.reweighing.tokens == self.total
+
     def undelivered(self) -> Position:
         """The position from which all that has not been delivered is drawn."""
         return self.window if self.rest is None else self.rest()

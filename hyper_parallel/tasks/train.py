@@ -261,7 +261,8 @@ def _train(loop: Loop, valid_loader: Any, folder: Path, stop: StopRequest, began
     if valid_loader is not None and validated != trained and "exit_code" not in summary:
         summary |= loop.evaluate(valid_loader)
     if loader.has_run_out and is_first_rank:
-        logger.warning(f"The run ends at step {trained:,}, where every source has reached its max_passes.")
+        limits = loader.schedule.order.settings_at(loader.cursor).limit_names
+        logger.warning(f"The run ends at step {trained:,}, where every source has reached its {limits}.")
     summary |= {"tokens_seen": loader.tokens_seen, "startup_seconds": ready - began + loop.first_wait}
     return {"step": trained, "epochs": loader.epoch, **summary, **_count_data(loop, seconds), "folder": str(folder)}
 

@@ -15,6 +15,7 @@ from hyper_parallel.data.held_out import entries_of
 from hyper_parallel.data.indexed.pairs import find_pairs
 from hyper_parallel.data.indexed.token_files import TokenOptions
 from hyper_parallel.data.mixture.exclusion import files_named
+from hyper_parallel.data.mixture.weights import source_option
 from hyper_parallel.data.online.hub import resolve_hub_names
 from hyper_parallel.data.online.listing import file_format, find_files
 from hyper_parallel.data.registry import DATASET_REGISTRY
@@ -44,7 +45,7 @@ class _Claim(NamedTuple):
     reading: Any
 
     def __str__(self) -> str:
-        return f"the {self.split_name} split of " + ("data" if self.source is None else f"data.sources.{self.source}")
+        return f"the {self.split_name} split of " + source_option(self.source)
 
 
 def check_overlap(

@@ -9,6 +9,7 @@ from typing import Any
 
 from hyper_parallel.data.dataset import Dataset
 from hyper_parallel.data.errors import ConfigError
+from hyper_parallel.data.mixture.weights import source_option
 from hyper_parallel.data.text.build_tokenizer import build_tokenizer
 from hyper_parallel.data.vocabulary import VOUCH, is_processor, vocab_fingerprint, vocab_fingerprint_of
 
@@ -84,7 +85,7 @@ def check_tokenizers(cfg: Any, sources: Mapping[Any, Dataset], given: Any = None
 
 def _of_source(name: str | None, source: Dataset) -> Iterator[_KnownTokenizer]:
     if source.vocab_fingerprint is not None:
-        option = "the data" if name is None else f"data.sources.{name}"
+        option = "the data" if name is None else source_option(name)
         yield _KnownTokenizer(f"{option} was tokenised with", source.tokenizer_name, source.vocab_fingerprint)
     for tokenizer, file in source.named_tokenizers().items():
         # A name in a data file is never fetched.

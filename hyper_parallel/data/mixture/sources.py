@@ -9,7 +9,7 @@ import numpy as np
 from hyper_parallel.data.dataset import Dataset, SourceLimits
 from hyper_parallel.data.errors import ConfigError, DataError, EmptySplitError, StateError
 from hyper_parallel.data.logger import logger
-from hyper_parallel.data.mixture.changes import count_entries, describe_change, match_sources
+from hyper_parallel.data.mixture.changes import count_entries, match_sources
 from hyper_parallel.data.mixture.cursor import DrawContext, SourceCursor
 from hyper_parallel.data.mixture.exclusion import check_matches
 from hyper_parallel.data.mixture.pool import PoolCache, SplitPolicy
@@ -365,9 +365,6 @@ class Mixture:
                 for group in () if cursor.begins_pass else (each.group for each in cursor.position.unread):
                     for rule in {group.rule, *(sweep.rule for sweep in group.earlier)} - {EVERY_RECORD}:
                         cursor.reader.selection(rule)
-
-    def describe_change(self, before: PhaseSettings, after: PhaseSettings) -> list[str]:
-        return describe_change(before, after, self.name_of)
 
 
 def open_reader(dataset: Dataset, name: str | None, slot: int, sampler: Sampler) -> SourceReader:

@@ -14,7 +14,7 @@ from hyper_parallel.data.errors import ConfigError, DataError, check_integer
 from hyper_parallel.data.fields import Fields
 from hyper_parallel.data.mixture.exclusion import read_limits, share_out
 from hyper_parallel.data.mixture.sources import LONE_NAME
-from hyper_parallel.data.mixture.weights import Weights, is_used, read_weight
+from hyper_parallel.data.mixture.weights import Weights, is_used, read_weight, source_option
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.vocabulary import vocab_fingerprint_of
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader
@@ -58,7 +58,7 @@ def run(args: DictConfig, examples: int = 5) -> dict[str, Any]:
     paired = {bool(checks.pairs): checks for checks in checked if checks.targets}
     if len(paired) > 1:
         paired[False].findings.add(
-            "refused", 1, [mixed_pairs(*(f"data.sources.{paired[has].findings.source}" for has in (True, False)))]
+            "refused", 1, [mixed_pairs(*(source_option(paired[has].findings.source) for has in (True, False)))]
         )
     is_sound = not any(finding.is_error for checks in checked for finding in checks.findings)
     if is_sound and (refusal := find_refusal(args)) is not None:
@@ -128,7 +128,7 @@ def _recipe(parts: LoaderParts) -> tuple[Weights, dict[Any, SourceLimits]]:
         return {LONE_NAME: None}, {None: read_limits("data", **parts.limits, storage=parts.storage)}
     weights, limits = {}, {}
     for name, options in parts.data.target.arguments["sources"].items():
-        option, weight = f"data.sources.{name}", options.get("weight")
+        option, weight = source_option(name), options.get("weight")
         weights[name] = None if weight is None else read_weight(f"{option}.weight", weight)
         limits[name] = read_limits(option, **limits_in(options), storage=parts.storage)
     return weights, share_out(limits, list(limits))

@@ -7,7 +7,7 @@ from hyper_parallel.data.errors import ConfigError, suggest
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.mixture.position import WeightSchedule
 from hyper_parallel.data.mixture.sources import Mixture
-from hyper_parallel.data.mixture.weights import SEPARATOR, Weights, find_holder, is_used, read_weight
+from hyper_parallel.data.mixture.weights import SEPARATOR, Weights, is_used, read_weight
 from hyper_parallel.distributed_data.phases import Phase, Reweighing
 
 
@@ -45,30 +45,18 @@ class RunWeights:
                 raise ConfigError(f"set_weights: {name} is no source.{suggest(name, keys)} They are {', '.join(keys)}.")
             number = weight.tolist() if hasattr(weight, "tolist") else weight
             weights[name] = read_weight(f"set_weights: {name}", number)
-        self._check_others_are_kept(given, self.at(before, tokens))
+        self._check_groups(given)
         return Reweighing(tokens, {keys[name]: weights[name] for name in sorted(weights)}, self.identify(tokens))
 
-    def _check_others_are_kept(self, given: Mapping[str, Any], weights: Weights) -> None:
-        """Refuse a call that would change the share of a source or a group in a way that its values do not say."""
-        blend = self._mixture.blend
-        assert blend is not None
-        siblings: dict[str | None, list[str]] = {}
-        for name in self._keys:
-            siblings.setdefault(find_holder(name, blend.groups), []).append(name)
-        for holder, names in siblings.items():
-            named, left = [name for name in names if name in given], [name for name in names if name not in given]
-            is_by_size = (holder or not self._mixture.named_strategy) and all(weights[name] is None for name in names)
-            if named and left and is_by_size:
+    def _check_groups(self, given: Mapping[str, Any]) -> None:
+        """Refuse values that may be shares of the whole, such as `loader.weights`, where a group would rescale some."""
+        groups = self._mixture.blend.groups if self._mixture.blend else {}
+        for group in (group for group, members in groups.items() if group not in given and given.keys() >= {*members}):
+            for other in (name for name in given if not (name.startswith(group + SEPARATOR) or name in groups)):
                 raise ConfigError(
-                    f"set_weights names {named[0]} and not {left[0]}, which goes by its size and has no weight to "
-                    f"keep. Name all of {', '.join(names)}."
+                    f"set_weights names {other} and all members of {group}, whose weights only divide that group's "
+                    f"own. Name {group} too. If the values are shares of the whole, give it their sum."
                 )
-            for group in (name for name in left if name in blend.groups):
-                if named and given.keys() >= {*blend.groups[group]}:
-                    raise ConfigError(
-                        f"set_weights names {named[0]} and all members of {group}, whose weights only divide that "
-                        f"group's own. Name {group} too. If the values are shares of the whole, give it their sum."
-                    )
 
     def identify(self, tokens: int) -> str:
         """A fingerprint of the configured weights after so many tokens, which a rename does not change."""

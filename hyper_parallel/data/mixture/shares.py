@@ -8,7 +8,7 @@ from typing import Any
 from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.mixture.position import EVERY_RECORD, SelectionRule, SourceGroup
 from hyper_parallel.data.mixture.readers import SourceReader
-from hyper_parallel.data.mixture.weights import Weights, constant, find_holder
+from hyper_parallel.data.mixture.weights import SEPARATOR, Weights, constant
 
 _MEASURED = 4096
 
@@ -43,7 +43,8 @@ class SourceShares:
         by_size = may_go_by_size and all(given.get(name) is None for name in members)
         siblings: dict[str | None, list[str]] = {}
         for name in members:
-            siblings.setdefault(find_holder(name, groups), []).append(name)
+            holder = next((group for group in groups if name.startswith(group + SEPARATOR)), None)
+            siblings.setdefault(holder, []).append(name)
 
         weights = {name: given.get(name) or constant(1) for name in members}
         for holder, names in siblings.items():

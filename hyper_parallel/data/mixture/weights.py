@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -20,11 +20,6 @@ SEPARATOR = "/"
 def source_option(name: str | None) -> str:
     """The key of a source's section in the config. A lone dataset has no name."""
     return "data" if name is None else "data.sources." + name.replace(SEPARATOR, ".sources.")
-
-
-def find_holder(name: str, groups: Iterable[str]) -> str | None:
-    """The group that a source or a group is directly in. Each of `groups` comes before the one that holds it."""
-    return next((group for group in groups if name.startswith(group + SEPARATOR)), None)
 
 
 def constant(weight: float) -> WeightSchedule:

@@ -59,17 +59,19 @@ def test_phases_schedules_and_set_weights_name_a_group_or_a_member_at_any_depth(
         assert shares_in(follow(loader, {2: {"web": 0, "code/old": 0}}, 4)).tolist() == [0, 0, 1]
 
 
-def test_set_weights_refuses_values_that_would_move_a_share_which_they_do_not_name(build):
+def test_set_weights_refuses_shares_of_the_whole_that_leave_out_a_group(build):
     with build(f"web:{{{WEB},weight:70}},code:{{weight:30,sources:{{py:{{{PY}}},js:{{{JS}}}}}}}") as loader:
         shares = loader.weights
         with pytest.raises(ConfigError, match="Name code too"):
             loader.set_weights(shares)
-        with pytest.raises(ConfigError, match="code/js, which goes by its size"):
-            loader.set_weights({"code/py": 2})
         loader.set_weights(shares | {"code": 0.3})
         assert loader.weights == pytest.approx(shares)
-    with build(f"web:{{{WEB}}},py:{{{PY}}}") as loader, pytest.raises(ConfigError, match="Name all of py, web"):
-        loader.set_weights({"web": 0.5})
+
+
+def test_a_source_that_was_given_no_weight_counts_as_1_beside_those_of_set_weights(build):
+    with build(f"web:{{{WEB}}},py:{{{PY}}},js:{{type:indexed,path:c0}}") as loader:
+        loader.set_weights({"web": 3, "py": 1})
+        assert loader.weights == {"js": 0.2, "py": 0.2, "web": 0.6}
 
 
 def test_members_with_no_weights_go_by_size_and_have_their_groups_other_options(build):

@@ -365,7 +365,8 @@ def context_owners(rows: int, width: int, cu_seq_lens: np.ndarray | None, cp_siz
 def sample_owners(cu_seq_lens: np.ndarray, is_padding: np.ndarray, cp_size: int, attention_ratio: int) -> np.ndarray:
     """The rank of each token of the flattened rows under `per_sample`, or -1 in the segments that are all padding."""
     lengths = np.diff(cu_seq_lens)
-    is_sample = np.diff(np.append(0, np.cumsum(~is_padding))[cu_seq_lens]) > 0
+    lengths = lengths[lengths > 0]
+    is_sample = ~np.logical_and.reduceat(is_padding, np.cumsum(lengths) - lengths)
     runs, ranks = place_samples(lengths[is_sample], cp_size, attention_ratio)
     owners = np.full(len(is_padding), -1)
     owners[np.repeat(is_sample, lengths)] = np.repeat(ranks, runs)

@@ -8,6 +8,7 @@ it is an integer: all ranks then find the same plan.
 import heapq
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -46,7 +47,10 @@ _ROUNDS = (
 
 
 class _Run(NamedTuple):
-    """Tokens `start:stop` of the sample, or the bundle of short samples, that begins at place `origin`."""
+    """Tokens `start:stop` of the sample, or the bundle of short samples, that begins at place `origin`.
+
+    Only one that `is_long` may be divided.
+    """
 
     work: int
     origin: int
@@ -115,7 +119,8 @@ def _most(limit: int, work_of: Callable[[int], int], room: int) -> int:
     return max(bisect_right(range(limit + 1), room, key=work_of) - 1, 0)
 
 
-class _Placer(NamedTuple):
+@dataclass(frozen=True)
+class _Placer:
     """Fills one rank after another, up to `most_work` and `most_tokens`.
 
     A sample's tail has much work for its tokens, and its head has little. A rank takes the tail of the costliest sample
@@ -128,6 +133,7 @@ class _Placer(NamedTuple):
     most_tokens: int
 
     def place(self, pool: list[_Run]) -> _Plan:
+        """Whole samples if that is balanced, and otherwise the least bad of the plans that are tried."""
         best = _deal(pool, self.size)
         for trials in _ROUNDS:
             if not (self._excess(best) and any(run.is_long for run in pool)):
@@ -142,10 +148,11 @@ class _Placer(NamedTuple):
         return over_work * self.most_tokens + over_tokens * self.most_work
 
     def _badness(self, plan: _Plan) -> int:
+        """The excess and the traffic in one unit."""
         return self._excess(plan) * self.size * (self.size - 1) * _TRAFFIC_PARTS + _traffic(plan) * self.most_work
 
     def _spread(self, pool: list[_Run]) -> _Plan:
-        """The last resort, which always balances: every long sample goes over all ranks by zigzag."""
+        """The last resort: every long sample goes over all ranks by zigzag."""
         plan, parts = _deal([run for run in pool if not run.is_long], self.size), 2 * self.size
         for run in (run for run in pool if run.is_long):
             for number, cuts in enumerate(pairwise(run.stop * number // parts for number in range(parts + 1))):
@@ -153,6 +160,7 @@ class _Placer(NamedTuple):
         return plan
 
     def _divide(self, pool: list[_Run], trial: _Trial) -> _Plan:
+        """Fill ranks until the rest can be dealt whole."""
         plan: _Plan = []
         for ranks in range(self.size, 1, -1):
             if not any(run.is_long for run in pool):
@@ -174,6 +182,7 @@ class _Placer(NamedTuple):
         work = tokens = 0
 
         def take(run: _Run, head: int, tail: int = 0) -> None:
+            """Move this many tokens of each end of a run from the pool to this rank."""
             nonlocal work, tokens
             del pool[run.origin]
             cuts = run.start, run.start + head, run.stop - tail, run.stop

@@ -188,7 +188,7 @@ def test_each_side_of_a_pair_has_its_records_origin(share):
                     for rank in range(2)
                 ],
             )
-            for layout in ("zigzag", "per_document")
+            for layout in ("zigzag", "per_document", "per_sample")
         ),
     ],
 )
@@ -206,6 +206,20 @@ def test_fields_stay_with_their_targets_through_splits_and_context_slices(kind, 
             assert targets.equal(before + 1) and len(loss_inputs["target_sample"]) == len(targets)
             seen += targets.tolist()
     assert len(seen) == len(set(seen)) == loader.stats.targets
+
+
+def test_the_sides_of_pairs_keep_their_targets_when_each_goes_to_a_context_rank_of_its_own():
+    loader = open_loader(Stored, some_pairs(), micro_batch_size=2)
+    for batch in loader:
+        _, whole = GetBatch()(batch)
+        parts = [GetBatch(cp_rank=rank, cp_size=3, cp_layout="per_sample")(batch)[1] for rank in range(3)]
+        assert all(part["pairs"].equal(whole["pairs"]) for part in parts)
+        assert sorted(row for part in parts for row in _by_target(part)) == sorted(_by_target(whole))
+
+
+def _by_target(loss_inputs):
+    columns = loss_inputs["shift_labels"][loss_inputs["loss_mask"]], loss_inputs["target_sample"], loss_inputs["number"]
+    return zip(*(column.tolist() for column in columns), strict=True)
 
 
 def test_a_pair_that_is_too_long_can_be_an_error():

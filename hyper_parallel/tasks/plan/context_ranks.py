@@ -25,15 +25,19 @@ def predict_slices(
     tokens, work, slowest = [], 0.0, 0.0
     for micro_batch in micro_batches:
         lengths, owners = np.concatenate(micro_batch.rows), _owners(micro_batch, size, layout, attention_ratio)
-        positions = np.arange(len(owners)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        # Runs of one sample on one rank, by their places among all tokens and then within the sample.
+        origins = np.cumsum(lengths) - lengths
+        edges = np.union1d(np.append(origins, len(owners)), np.flatnonzero(owners[1:] != owners[:-1]) + 1)
+        numbers, ranks = origins.searchsorted(edges[:-1], "right") - 1, owners[edges[:-1]]
+        starts, stops = edges[:-1] - origins[numbers], edges[1:] - origins[numbers]
         # A rank needs each sample as far as its own last token in it.
         needed = np.zeros((len(lengths), size), np.int64)
-        np.maximum.at(needed, (np.repeat(np.arange(len(lengths)), lengths), owners), positions + 1)
-        costs = np.bincount(owners, 1 + (2 * positions + 1) / attention_ratio, size)
+        np.maximum.at(needed, (numbers, ranks), stops)
+        costs = np.bincount(ranks, (stops - starts) * (1 + (starts + stops) / attention_ratio), size)
         received += int(needed.sum()) - len(owners)
         divided, samples = divided + int((np.count_nonzero(needed, axis=1) > 1).sum()), samples + len(lengths)
         work, slowest = work + float(costs.mean()), slowest + float(costs.max())
-        most_held = max(most_held, int(np.bincount(owners, minlength=size).max()))
+        most_held = max(most_held, int(np.bincount(ranks, stops - starts, size).max()))
         tokens.append(len(owners))
     return {
         "cp_size": size,

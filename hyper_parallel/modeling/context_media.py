@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,28 +42,29 @@ class _Form(NamedTuple):
 @contextmanager
 def encoding_once(model: Any, context: ContextSlice) -> Iterator[None]:
     """Meanwhile a transformers model's `get_image_features` and the like give the features of this slice's tokens."""
-    kinds = context.fields.get("mm_token_type_ids")
-    present = [] if kinds is None else np.unique(on_host(kinds).numpy()).tolist()
     encoding = _Encoding(model, context)
+    tokens = {modality: getattr(model.config, f"{modality}_token_id", None) for modality in _MODALITIES}
     with ExitStack() as patches:
-        for kind, modality in enumerate(_MODALITIES, 1):
-            name, token = f"get_{modality}_features", getattr(model.config, f"{modality}_token_id", None)
-            holders = {each for each in (model, model.base_model) if hasattr(each, name) and token is not None}
-            if kind in present and not holders:
-                raise ConfigError(
-                    f"{type(model).__name__} has no {name} and {modality}_token_id, so its {modality} features cannot "
-                    "be divided among context ranks. Unset parallel.cp."
-                )
-            for module in holders:
+        for (modality, token), module in product(tokens.items(), {model, model.base_model}):
+            if token is not None and hasattr(module, name := f"get_{modality}_features"):
                 own = vars(module)
                 patches.callback(partial(own.update, {name: own[name]}) if name in own else partial(own.pop, name))
                 own[name] = partial(encoding.run, token, getattr(module, name))
         yield
+    kinds, ids = context.fields.get("mm_token_type_ids"), on_host(context.fields["input_ids"])
+    for kind, (modality, token) in enumerate(tokens.items(), 1):
+        placed = ids[:0] if kinds is None else ids[on_host(kinds) == kind]
+        if token not in encoding.delivered and len(placed) and token in (None, int(placed[0])):
+            raise ConfigError(
+                f"{type(model).__name__} does not use get_{modality}_features and {modality}_token_id, so its "
+                f"{modality} features cannot be divided among context ranks. Unset parallel.cp."
+            )
 
 
 class _Encoding:
     def __init__(self, model: Any, context: ContextSlice) -> None:
         self._model, self._context, self._is_running = model, context, False
+        self.delivered: set[int] = set()
 
     def run(self, token: int, encoder: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_running:  # one such method may call another
@@ -78,6 +80,7 @@ class _Encoding:
             rows, form = _as_rows(encoder(*args, **kwargs))
             self._is_running = False
             rows, form = (rows[:0], _Form()) if is_idle else (rows, form)
+        self.delivered.add(token)
         return _deliver(self._context, token, rows, form, next(iter(media.values())).device)
 
 
@@ -89,7 +92,7 @@ def _expects_every_rank(model: Any) -> bool:
 
 def _deliver(context: ContextSlice, token: int, rows: Tensor | None, form: _Form, device: torch.device) -> Any:
     """Send this rank's features to the ranks of their tokens, and return its own as an encoder's output."""
-    from transformers.modeling_outputs import BaseModelOutputWithPooling
+    from transformers.utils import ModelOutput
 
     group = context.group
     # Only the encoder knows how many tokens an item makes.
@@ -111,10 +114,8 @@ def _deliver(context: ContextSlice, token: int, rows: Tensor | None, form: _Form
     sent, received = (np.bincount(each, minlength=group.size).tolist() for each in (receivers[order], senders))
     by_rank = rows.index_select(0, upload(order, rows.device))
     first, *others = group.all_to_all(by_rank, sent, received).split(form.width, 1)
-    output: Any = BaseModelOutputWithPooling()
-    output["pooler_output"] = _shaped(first, form.ndim)
-    output["deepstack_features"] = [_shaped(each, form.level_ndim) for each in others]
-    return output
+    deeper = [_shaped(each, form.level_ndim) for each in others]
+    return ModelOutput(pooler_output=_shaped(first, form.ndim), deepstack_features=deeper)
 
 
 def _share_of(media: dict[str, Tensor], rank: int, ranks: int) -> tuple[dict[str, Tensor], bool]:

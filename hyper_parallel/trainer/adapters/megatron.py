@@ -108,7 +108,6 @@ class MegatronIterator:
             if _is_ramp(calculator):
                 rows, order = calculator.get_current_running_global_batch_size(), loader.schedule.order
                 if any(phase.global_batch_size != rows for phase in order.phases) and not loader.cursor.micro_batch:
-                    check_batch_size(rows, loader.micro_batch_size, loader.dp_size, "--rampup-batch-size's size")
                     loader.rewind(loader.cursor)
                     order.set_batch_size(rows)
                     self._feed.reset()
@@ -148,8 +147,15 @@ class MegatronIterator:
             raise ConfigError(
                 "Phases change seq_len, and pipeline stages keep one. Give MegatronIterator seq_length and stop."
             )
+        if calculator is not None:
+            rows = calculator.get_current_running_global_batch_size()
+            if calculator.get() * calculator.get_micro_batch_size() * loader.dp_size != rows:
+                raise ConfigError(
+                    f"The loader was built for {loader.dp_size} data-parallel ranks, and Megatron has another number. "
+                    "Give build_dataloader Megatron's dp_rank and dp_size."
+                )
         if _is_ramp(calculator):
-            _check_ramp(calculator, self._phases, loader.source.first_position, is_new=not loader.step)
+            _check_ramp(calculator, self._phases, loader)
         elif calculator is not None and len(sizes) > 1 and self._stop is None:
             raise ConfigError(
                 "Phases change global_batch_size, and Megatron has no --rampup-batch-size. Give it the same ramp, or "
@@ -168,12 +174,13 @@ def _is_ramp(calculator: Any) -> bool:
     return hasattr(calculator, "ramup_samples")  # as Megatron spells it
 
 
-def _check_ramp(calculator: Any, phases: Sequence[Phase], consumed: int, is_new: bool) -> None:
+def _check_ramp(calculator: Any, phases: Sequence[Phase], loader: Any) -> None:
     """Refuse batch sizes that are not those of Megatron's ramp. It counts rows, which are taken to be full.
 
-    consumed: the samples before the loader's first step. They are sure only in a new run, so a resumed one compares
-    the last size alone. A loader with one size follows the ramp to it.
+    A loader with one size follows the ramp to it. A resumed run compares the last size alone, because its
+    `data.consumed_samples` need no longer be those from which it began.
     """
+    consumed, current = loader.source.first_position, calculator.get_current_running_global_batch_size()
     calculator, tokens, starts = copy(calculator), 0, [phase.start for phase in phases]
     ramp: dict[int, int] = {}  # the tokens at which each size begins
     is_ramping = agrees = True
@@ -184,9 +191,12 @@ def _check_ramp(calculator: Any, phases: Sequence[Phase], consumed: int, is_new:
         agrees &= phase.global_batch_size == rows
         is_ramping = consumed <= calculator.ramup_samples
         consumed, tokens = consumed + max(rows, 1), tokens + rows * (phase.seq_len or 0)
-    is_constant = len({each.global_batch_size for each in phases}) == 1
-    ends_alike = all(each.global_batch_size == rows for each in phases if each.start >= phase.start)
-    if not (ends_alike and agrees if is_new and not is_constant else phases[-1].global_batch_size == rows):
+    for size in ramp:
+        if size >= current:
+            check_batch_size(size, loader.micro_batch_size, loader.dp_size, "A size of --rampup-batch-size")
+    if loader.step or len({each.global_batch_size for each in phases}) == 1:
+        agrees, phase = True, phases[-1]
+    if not agrees or any(each.global_batch_size != rows for each in phases if each.start >= phase.start):
         (first, _), *later = ramp.items()
         listed = ",".join(f"{{start:{start},global_batch_size:{size}}}" for size, start in later)
         raise ConfigError(

@@ -1,7 +1,9 @@
 """Phases under Megatron's loop, with megatron-core's own micro-batch calculator as the oracle."""
 
 import itertools
+import json
 import re
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -126,11 +128,31 @@ def test_it_stops_at_a_phase_that_megatron_cannot_follow_and_the_flags_go_on(meg
         ("dataloader.global_batch_size=3", {}, "--global-batch-size 3"),
         ("dataloader.micro_batch_size=2", {}, "--micro-batch-size 2"),
         ("phases=[{start:9,global_batch_size:8}]", {"ramp": RAMP, "rows": LAST}, "not those of --rampup"),
+        ("seed=0", {"ramp": [2, 1, 20], "ranks": 2}, "--rampup-batch-size=3 must be a multiple of 2"),
     ],
 )
 def test_sizes_that_megatron_would_not_follow_are_refused_before_the_first_step(megatron, override, options, message):
     with pytest.raises(ConfigError, match=message):
         train(megatron, [*SMALL, override], 1, **{"ramp": None, "rows": 6} | options)
+
+
+def test_a_loader_for_other_ranks_than_megatrons_is_refused(megatron):
+    megatron.reconfigure_num_microbatches_calculator(0, None, 6, 1, 2)
+    with pytest.raises(ConfigError, match="built for 1 data-parallel ranks"):
+        next(MegatronIterator(build(SMALL)))
+
+
+@pytest.mark.exhaustive
+def test_a_stream_read_by_a_worker_gives_each_record_once_through_the_ramp(megatron, tmp_path):
+    records = [{"input_ids": [number] * (3 + number % 9)} for number in range(1, 301)]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    data = ["data=stream", "data.kind=identity", f"data.path={tmp_path}/a.jsonl", "packing.seq_len=32"]
+    data += ["packing.window=20", f"dataloader.global_batch_size={LAST}", "dataloader.num_workers=1"]
+    before, saved = train(megatron, data, 5)
+    after, _ = train(megatron, data, 4, saved=saved)
+    assert before + after == train(megatron, data, 9)[0]
+    counts = Counter(token for rows in before + after for row in rows for token in row if token)
+    assert len(counts) > 100 and all(count == 3 + number % 9 for number, count in counts.items())
 
 
 def test_pipeline_stages_refuse_a_length_that_they_cannot_be_stopped_at(megatron, monkeypatch):

@@ -11,6 +11,9 @@ from typing import Any, TypeVar
 class UserError(ValueError):
     """The base class. Its message names the option, or the file and row, and says how to fix the problem."""
 
+    # If it stopped a corpus of conversations, that corpus, for `migrations/former_reading.py` to read as it once was.
+    corpus: Any = None
+
 
 class ConfigError(UserError):
     """A setting is wrong."""

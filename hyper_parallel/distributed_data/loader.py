@@ -387,8 +387,8 @@ class PackingDataLoader(StatefulDataLoader):
     def _iterate(self, announce: bool = False) -> Generator[Any, None, None]:
         """With `announce`, each step's sizes, as `Step` takes them, come before its micro-batches."""
         self._end_iteration()
+        self.schedule.order.check_recipe()  # a held-out split may take up the training loader's reading here
         self.schedule.order.mixture.raise_refusals()
-        self.schedule.order.check_recipe()
         if self.restart:
             self._place = self.schedule.order.start()
         else:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parallel.data.errors import RecordError
+from hyper_parallel.data.errors import ConfigError, DataError, RecordError, UserError
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.mixture.position import SourceIdentity
 from hyper_parallel.data.mixture.sources import LONE_NAME
@@ -23,6 +23,7 @@ from hyper_parallel.data.text.conversation.flags import allows_training
 from hyper_parallel.data.text.conversation.form import Call, Message
 from hyper_parallel.data.text.conversation.names import LOSS_FLAGS
 from hyper_parallel.data.text.conversation.turns import MessageBuilder
+from hyper_parallel.data.text.corpus import RecordCorpus
 from hyper_parallel.data.text.special_tokens import SpecialTokens
 from hyper_parallel.data.vocabulary import ATTRIBUTES
 
@@ -96,6 +97,19 @@ def _restore_media(transform: Any) -> None:
         transform.processor.tokens.pop("video", None)
 
 
+def _restore_transform(transform: Any) -> None:
+    transform.record_warnings.refused = ()
+    if not hasattr(transform, "specials"):
+        return
+    transform.specials, transform.closes_last_answer = _FormerSpecialTokens(transform.tokenizer), False
+    if (reader := getattr(transform, "chat_reader", None)) is not None:
+        reader.layouts, reader.builder = (), _FormerMessages
+        if transform.template is not None:
+            transform.template.rearranges = False
+    if hasattr(transform, "locator"):
+        _restore_media(transform)
+
+
 def restore_readings(dataset: Any, sources: Mapping[str, SourceIdentity] | None) -> None:
     """Make the datasets of a state's `sources` read as they did. None stands for a state of an earlier release."""
     names = set(dataset.source_names or [LONE_NAME])
@@ -109,6 +123,35 @@ def restore_readings(dataset: Any, sources: Mapping[str, SourceIdentity] | None)
     dataset.after_opening = partial(_restore_if_named, names)
     for name, source in dataset.opened.items():
         dataset.after_opening(name, source)
+
+
+def refuse_shared_media(dataset: Any) -> None:
+    """Raise for chats or pairs that are read with their media today. As text, they could share their prefixes."""
+    if isinstance(dataset.corpus, RecordCorpus):
+        error = ConfigError(
+            "Samples with media cannot share their beginnings. Set packing.share_prefixes=false, or for their text "
+            "alone +data.keys.images=false."
+        )
+        error.corpus = dataset.corpus
+        dataset.close()
+        raise error
+
+
+def defer_refusal(error: UserError, is_former_run: bool) -> Any:
+    """The dataset that an earlier release made of records that are bad today. If it made none, `error` is raised.
+
+    A loader is built before it sees a state. So if the run is not yet known to be a former one, the dataset keeps the
+    error as its refusal, which stops the first step unless `restore_readings` has lifted it.
+    """
+    corpus, error.corpus = error.corpus, None
+    corpus._should_log = False
+    _restore_transform(corpus.built_in)
+    try:
+        dataset = corpus.mapping()
+    except DataError:
+        raise error from None
+    dataset.refusal = None if is_former_run else str(error)
+    return dataset
 
 
 def _restore_if_named(names: Collection[str], name: str, dataset: Any) -> None:
@@ -128,23 +171,16 @@ def _restore(dataset: Any) -> None:
     if dataset.reading or (corpus := dataset.corpus) is None:
         return
     transform, was_refused, notes = corpus.built_in, dataset.refusal is not None, dataset.notes
-    transform.record_warnings.refused = ()
-    if not hasattr(transform, "specials"):  # token ids are read as ever, and only a refusal is new
+    today = getattr(transform, "specials", None)
+    _restore_transform(transform)
+    if today is None:  # token ids are read as ever, and only a refusal is new
         if was_refused or notes is None:
             dataset.reading, dataset.refusal = FORMER_READING, None
         return
-    today, transform.specials = transform.specials, _FormerSpecialTokens(transform.tokenizer)
-    transform.closes_last_answer = False
     splits = getattr(transform.tokenizer, "split_special_tokens", False)
     # Only a dataset that was measured ahead knows whether any of its records is read differently.
     may_differ = notes is None or today.identity or splits or any(kind_of(each) in _CHANGED for each in notes)
-    if (reader := getattr(transform, "chat_reader", None)) is not None:
-        reader.layouts, reader.builder = (), _FormerMessages
-        if transform.template is not None:
-            transform.template.rearranges = False
-    if hasattr(transform, "locator"):
-        _restore_media(transform)
-    if notes is not None and (may_differ or reader is not None):
+    if notes is not None and (may_differ or getattr(transform, "chat_reader", None) is not None):
         former = corpus.mapping()
         if may_differ := may_differ or not _has_same_samples(dataset, former):
             _replace(dataset, former)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,15 @@ from hyper_parallel.data.blend.fim_options import check_fim, with_fim
 from hyper_parallel.data.blend.nesting import flatten_sources, is_group
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
-from hyper_parallel.data.errors import ConfigError, EmptySplitError, check_bool, check_choice, check_integer, suggest
+from hyper_parallel.data.errors import (
+    ConfigError,
+    EmptySplitError,
+    UserError,
+    check_bool,
+    check_choice,
+    check_integer,
+    suggest,
+)
 from hyper_parallel.data.fields import check_extras
 from hyper_parallel.data.held_out import entries_of
 from hyper_parallel.data.logger import logger
@@ -77,6 +86,8 @@ from hyper_parallel.trainer.overlap import check_overlap
 from hyper_parallel.trainer.tokenizer_check import check_tokenizers
 
 _RECIPE_KEYS = (*LIMIT_KEYS, *ATTRIBUTE_KEYS, "split_by", "fim")
+# It imports transformers, so it is loaded only when it is needed.
+_FORMER_READING = "hyper_parallel.migrations.former_reading"
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
 _LOADER_DEFAULTS = {name: each.default for name, each in inspect.signature(PackingDataLoader).parameters.items()}
 _LOADER_DEFAULTS["dp_size"] = 1
@@ -92,6 +103,8 @@ class LoaderParts:
         import_plugins(cfg)
         self.cfg, self.split, self.base = cfg, split, base
         self._given_tokenizer = tokenizer
+        # Whether the loader that is being built may yet be given the state of an earlier release.
+        self._may_resume = False
         if not isinstance(cfg.cache_dir, str | Path):
             raise ConfigError(f"cache_dir={cfg.cache_dir} must be the path of a folder.")
         self.cache_dir = str(Path(cfg.cache_dir).expanduser())
@@ -253,11 +266,26 @@ class LoaderParts:
             dataset = split_by_hash(_build_dataset, config, runtime)
         else:
             by_position = earlier_defaults or self._split_by[name]
-            dataset = _build_dataset(split_by_position(config) if by_position else config, runtime)
+            build = partial(_build_dataset, split_by_position(config) if by_position else config, runtime)
+            may_resume = self._may_resume and not (self._attributes[name] or self._fim[name])
+            dataset = self._build_resumable(build, earlier_defaults) if may_resume else build()
         option = "data" if name is None else f"data.sources.{name}"
         dataset = with_attributes(dataset, option, self.storage, **self._attributes[name])
         fim = self._fim[name] if self.split == "train" and not dataset.source_names else None
         return with_fim(dataset, option, fim, lambda: self._given_tokenizer or configured_tokenizer(config, self.cfg))
+
+    def _build_resumable(self, build: Callable[[], Dataset], earlier_defaults: bool) -> Dataset:
+        """The dataset. If only an earlier release could train on it, its refusal waits for that release's state."""
+        try:
+            dataset = build()
+            if dataset.media_layout is not None and self.cfg.packing.get("share_prefixes"):
+                import_module(_FORMER_READING).refuse_shared_media(dataset)
+            return dataset
+        except UserError as error:
+            if error.corpus is None:
+                raise
+            is_former_run = earlier_defaults and self.split != "train"  # a held-out split is given no state
+            return import_module(_FORMER_READING).defer_refusal(error, is_former_run)
 
     def _reopen(self, earlier_defaults: bool) -> Dataset:
         self._note_defaults(earlier_defaults)
@@ -315,6 +343,7 @@ class LoaderParts:
         check_batch_size(self.cfg.dataloader.global_batch_size, self.cfg.dataloader.micro_batch_size, topology.dp_size)
         planner, sampler = self.planner, self.sampler()
         self._note_defaults(earlier=False)
+        self._may_resume = state is not None or not for_loop
         dataset = self.dataset(is_earlier := self.split != "train" and self._is_noted_earlier())
         if self.split == "train":
             open_sources(dataset, read_phases(self.phases))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hyper_parallel.data.dataset import Dataset
+from hyper_parallel.data.errors import DataError, StoreError
 from hyper_parallel.data.fields import refuse_extras
 from hyper_parallel.data.indexed import IndexedDataset
 from hyper_parallel.data.indexed.demo import demo_indexed
@@ -142,9 +143,13 @@ def build_preference_dataset(
 
 def _conversations(kind: str, options: Mapping[str, Any]) -> Dataset:
     corpus = RecordCorpus(kind=kind, **options)
-    if (own := omni_options(kind, options, corpus)) is None:
-        return corpus.mapping()
-    dataset = DATASET_REGISTRY.get("omni")(**own)
+    try:
+        if (own := omni_options(kind, options, corpus)) is None:
+            return corpus.mapping()
+        dataset = DATASET_REGISTRY.get("omni")(**own)
+    except DataError as error:
+        error.corpus = None if corpus.built_in is None or isinstance(error, StoreError) else corpus
+        raise
     dataset.corpus = corpus  # a run that an earlier release began goes on without the media
     return dataset
 

@@ -42,6 +42,7 @@ from hyper_parallel.data.held_out import entries_of
 from hyper_parallel.data.logger import logger
 from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture.exclusion import read_limits
+from hyper_parallel.data.mixture.weights import source_option
 from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.storage.paths import check_no_credentials
@@ -124,8 +125,8 @@ class LoaderParts:
         self._fim: dict[str | None, Any] = {None: self.limits.pop("fim", None)}
         self.sources: dict[str, DatasetConfig] = {}
         for name, node in _blend_sources(data).items():
-            values = plain_section(node, f"data.sources.{name}")
-            limits = _take_recipe_options(values, f"data.sources.{name}")
+            values = plain_section(node, source_option(name))
+            limits = _take_recipe_options(values, source_option(name))
             self._split_by[name] = limits.pop("split_by", self._split_by[None])
             self._fim[name] = limits.pop("fim", None)
             self._attributes[name] = _take_attribute_options(limits)
@@ -269,7 +270,7 @@ class LoaderParts:
             build = partial(_build_dataset, split_by_position(config) if by_position else config, runtime)
             may_resume = self._may_resume and not (self._attributes[name] or self._fim[name])
             dataset = self._build_resumable(build, earlier_defaults) if may_resume else build()
-        option = "data" if name is None else f"data.sources.{name}"
+        option = source_option(name)
         dataset = with_attributes(dataset, option, self.storage, **self._attributes[name])
         fim = self._fim[name] if self.split == "train" and not dataset.source_names else None
         return with_fim(dataset, option, fim, lambda: self._given_tokenizer or configured_tokenizer(config, self.cfg))
@@ -447,7 +448,7 @@ def _blend_sources(data: dict[str, Any]) -> dict[str, Any]:
 
 def _source(name: str, node: Any, blend: dict[str, Any]) -> DatasetConfig:
     """A source takes the blend's tokenizer and chat template unless it has its own."""
-    key = f"data.sources.{name}"
+    key = source_option(name)
     values = {option: value for option, value in node.items() if option != "weight"}
     own = plain_section(values.get("model_assets") or {}, f"{key}.model_assets")
     shared = plain_section(blend.get("model_assets") or {}, "data.model_assets")

@@ -1,7 +1,8 @@
 """A blend of very many shards under Linux's default limits: the start, memory, loading, a state and a resume.
 
-Each start is a process of its own, and its time runs from the command line's overrides to the first batch. The shards
-are hard links to a few prepared ones, so every file is in memory. Times are CPU seconds.
+Each start is a process of its own, and is timed in three parts: composing the config, which imports the tasks; opening
+the data, and on resume loading the state; and the first batch. The shards are hard links to a few, so every file is in
+memory. Times are CPU seconds.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+import psutil
 from peer import SEQ_LEN, write_corpus
 
 import hyper_parallel as hp
@@ -27,6 +29,7 @@ ROWS, DOCUMENTS, ORIGINALS = 8, 200, 64
 def write_sources(folder, sources, shards):
     """Folders as task=prepare writes them. Those that are there already are kept."""
     tokens = {}
+    os.makedirs(folder, exist_ok=True)
     for original in range(ORIGINALS):
         prefix = f"{folder}/original-{original}"
         if not os.path.exists(f"{prefix}.bin"):
@@ -48,15 +51,19 @@ def write_sources(folder, sources, shards):
         (own / MANIFEST_NAME).write_text(json.dumps(Manifest("", 50257, None, None, files, [], entries).to_dict()))
 
 
-def run(overrides, state, steps):
+def run(folder, overrides, state, steps):
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     build, found, clock = hp.build_dataloader, {}, time.process_time
     began = clock()
-    with build(hp.compose_config(overrides)) as loader:
+    cfg = hp.compose_config(["+experiment=many", *overrides], folder)
+    found["config, s"], began = clock() - began, clock()
+    with build(cfg) as loader:
         if state:
             loader.load_state_dict(state)
+        found["opening, s"], began = clock() - began, clock()
         next(batches := iter(loader))
-        found["start, s"], began, before = clock() - began, clock(), loader.stats.tokens
+        found["first batch, s"], began, before = clock() - began, clock(), loader.stats.tokens
+        found["peak by then, MB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
         for _ in islice(batches, steps):
             pass
         found["M tokens/s"], began = (loader.stats.tokens - before) / (clock() - began) / 1e6, clock()
@@ -65,17 +72,21 @@ def run(overrides, state, steps):
         loader.state_dict()
         found["next state, s"], found["state, MB"] = clock() - began, len(json.dumps(state)) / 1e6
         found["mappings"] = len(Path("/proc/self/maps").read_text().splitlines())
-    return found | {"memory, MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3}, state
+        memory = psutil.Process().memory_info()
+    return found | {"at the end without mapped files, MB": (memory.rss - memory.shared) / 1e6}, state
 
 
-def overrides_of(folder, sources, shards):
-    named = ",".join(f"s{n:03}:{{type:indexed,path:{folder}/{shards}/s{n:03}}}" for n in range(sources))
-    sizes = [
-        f"packing.seq_len={SEQ_LEN}",
-        f"dataloader.micro_batch_size={ROWS}",
-        f"dataloader.global_batch_size={ROWS}",
-    ]
-    return ["data=blend", f"+data.sources={{{named}}}", f"cache_dir={folder}/cache", *sizes]
+def write_recipe(folder, sources, shards):
+    named = {f"s{n:03}": {"type": "indexed", "path": f"{folder}/{shards}/s{n:03}"} for n in range(sources)}
+    recipe = {
+        "defaults": [{"override /data": "blend"}],
+        "data": {"sources": named},
+        "packing": {"seq_len": SEQ_LEN},
+        "dataloader": {"micro_batch_size": ROWS, "global_batch_size": ROWS},
+        "cache_dir": f"{folder}/cache",
+    }
+    Path(folder, "experiment").mkdir(exist_ok=True)
+    Path(folder, "experiment", "many.yaml").write_text(f"# @package _global_\n{json.dumps(recipe)}")
 
 
 def main():
@@ -88,11 +99,12 @@ def main():
     options, state = parser.parse_args(), None
     with tempfile.TemporaryDirectory() as temporary:
         write_sources(folder := options.folder or temporary, options.sources, options.shards)
-        overrides = overrides_of(folder, options.sources, options.shards) + options.overrides
+        write_recipe(folder, options.sources, options.shards)
         print(f"{options.sources * options.shards:,} shards in {options.sources} sources; target: 5 s and 2,000 MB")
         for name in "first start", "second start", "resume":
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                found, state = pool.submit(run, overrides, state if name == "resume" else None, options.steps).result()
+                saved = state if name == "resume" else None
+                found, state = pool.submit(run, folder, options.overrides, saved, options.steps).result()
             print(f"{name:<14}" + "; ".join(f"{key} {value:,.{2 * (value < 100)}f}" for key, value in found.items()))
 
 

@@ -81,7 +81,9 @@ class PairTable:
     def __init__(self, path: Any, unit: str, storage: Storage, token_options: TokenOptions | None = None) -> None:
         self.unit, self._storage = unit, storage
         find = cache(lambda: find_pairs(path, storage, token_options=token_options))
-        self._folder = folder = None if token_options not in (None, TokenOptions()) else _list_folder(path, storage)
+        options = token_options or TokenOptions()
+        is_warned = options.dtype is not None or (options.eod_id is not None and not options.eod_has_other_use)
+        self._folder = folder = None if is_warned else _list_folder(path, storage)
         found = b""
         if folder is not None:
             self.files = folder.pairs

@@ -333,8 +333,8 @@ def test_a_remote_read_is_one_call_for_ranges_even_beside_local_pairs(store, tmp
     url, storage, calls = store.upload(tmp_path / "far", "s3"), store.storage(), []
     shutil.rmtree(tmp_path / "far")
     dataset = IndexedDataset([url, write(tmp_path / "near", [[9]])], storage=storage)
-    read_ranges = storage.read_ranges
-    monkeypatch.setattr(storage, "read_ranges", lambda ranges: calls.append(ranges) or read_ranges(ranges))
+    read = type(storage).read_ranges
+    monkeypatch.setattr(type(storage), "read_ranges", lambda self, ranges: calls.append(ranges) or read(self, ranges))
     spans = dataset.read_tokens([2, 3, 1, 0], [0, 0, 0, 1], [2, 1, 0, 3])
     assert spans.tokens.tolist() == [70_000, 5, 9, 2, 3]
     assert spans.mask.tolist() == [False, True, True, True, True]

@@ -13,7 +13,7 @@ import numpy as np
 from hyper_parallel.data.errors import ConfigError, RecordError, check_choice, suggest
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.record_warnings import EARLIER_REASONING, note
-from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation
+from hyper_parallel.data.text.conversation import TRAIN_ON, Conversation, Message
 from hyper_parallel.data.text.conversation.form import content_text
 from hyper_parallel.data.text.encoder import Encoder, Span, check_unicode
 from hyper_parallel.data.text.template_habits import TemplateHabits
@@ -283,6 +283,11 @@ class ChatTemplate:
             arranged, train_on = arranged._replace(untrained=arranged.untrained | earlier), "assistant"
         rendering = renderer.render(arranged, train_on, variables, closes)
         return rendering._replace(spans=[]) if conversation.is_rejected else rendering
+
+    def fitted_messages(self, conversation: Conversation) -> list[Message]:
+        """The messages that `render` gives the template."""
+        renderer, _ = self._choose(conversation)
+        return renderer.probed.adapt(self._arrange(renderer, conversation)[0])
 
     def _arrange(self, renderer: _Renderer, conversation: Conversation) -> tuple[Conversation, list[int] | None]:
         return renderer.habits.arrange(conversation) if self.rearranges else (conversation, None)

@@ -3,7 +3,6 @@
 import datetime
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,12 @@ import numpy as np
 from hyper_parallel.data.errors import RecordError, UndecidedRecordError
 from hyper_parallel.data.fields import Sample
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.online.record_values import check_record, list_columns, structure_of
+from hyper_parallel.data.online.record_values import check_record, dig, list_columns, structure_of
 from hyper_parallel.data.record_warnings import lost_data
 from hyper_parallel.data.text.build_tokenizer import tokenizer_fingerprint
 from hyper_parallel.data.text.chat_template import TEMPLATE_DATE, ChatTemplate, with_date
-from hyper_parallel.data.text.conversation import read_conversation
+from hyper_parallel.data.text.conversation import Message, read_conversation
+from hyper_parallel.data.text.conversation.form import content_text
 from hyper_parallel.data.text.tokenised import is_tokenised, masked_samples, read_tokenised
 from hyper_parallel.data.vocabulary import is_processor
 
@@ -56,7 +56,8 @@ class SftTransform:
         Where neither has those tags, the assistant's turns are found as under `data=chat`.
 
     Unlike TRL, it gives templates a fixed date, reads ShareGPT's `human` and `gpt` as the user and the assistant, and
-    refuses a conversation of which the template leaves a part out.
+    fits a trace to the template where that would misread it. It refuses a conversation of which the template leaves a
+    part out, or that flags an answer as not to be trained on.
     """
 
     def __init__(
@@ -126,11 +127,13 @@ class SftTransform:
         messages = [message for name in names for message in record[name]]
         tools, options = structure_of(record.get("tools")) or None, record.get("chat_template_kwargs") or {}
         chat = {"messages": messages, "tools": tools, "chat_template_kwargs": options}
-        prompt_turns = len(record["prompt"]) if is_prompt_completion(record) else 0
+        prompt = messages[: len(record["prompt"])] if is_prompt_completion(record) and self._completion_only else []
+        has_other_keys = any(isinstance(message, Mapping) and len(message) > 2 for message in messages)
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             messages = read_conversation(chat).messages
-        if tools or any(len(message) > 2 or message["role"] not in ("user", "assistant") for message in messages):
-            _refuse_lost_data(self.template, chat)
+            prompt = messages[: len(prompt)]
+        if tools or has_other_keys or not all(map(_is_plain, messages)):
+            messages, prompt = _checked(self.template, chat, messages, prompt)
         source = self._sources.get("tool_use" if tools else "default", self._sources["default"])
         options = {"chat_template": source, "tools": tools, **options}
         if self._assistant_only and not _GENERATION_TAG.search(source):
@@ -139,9 +142,9 @@ class SftTransform:
             encoded = self._apply(messages, return_assistant_tokens_mask=self._assistant_only, **options)
             ids = encoded["input_ids"]
             mask = encoded["assistant_masks"] > 0 if self._assistant_only else np.ones(len(ids), bool)
-        if not (prompt_turns and self._completion_only):
+        if not prompt:
             return ids, None, mask
-        return ids, self._apply(messages[:prompt_turns], add_generation_prompt=True, **options)["input_ids"], mask
+        return ids, self._apply(prompt, add_generation_prompt=True, **options)["input_ids"], mask
 
     def _apply(self, messages: list[Any], **options: Any) -> dict[str, np.ndarray]:
         if is_processor(self._processing_class):  # its template reads a message's content as a list of parts
@@ -158,12 +161,40 @@ class SftTransform:
         return {name: np.ravel(encoded[name]) for name in ("input_ids", "assistant_masks") if name in encoded}
 
 
-def _refuse_lost_data(template: ChatTemplate, chat: Mapping[str, Any]) -> None:
-    lost: set[str] = set()
-    with suppress(RecordError):  # roles and parts that only the template knows cannot be checked
-        lost = lost_data(template.render(read_conversation(chat), "all").unrendered, "refuse", set())
+def _is_plain(message: Message) -> bool:
+    return len(message) == 2 and message["role"] in ("user", "assistant") and isinstance(message.get("content"), str)
+
+
+def _checked(
+    template: ChatTemplate, chat: Mapping[str, Any], messages: list[Message], prompt: list[Message]
+) -> tuple[list[Message], list[Message]]:
+    """The messages, and those of their untrained prompt, in a form that the template renders rightly."""
+    try:
+        conversation = read_conversation(chat)
+        lost = lost_data(template.render(conversation, "all").unrendered, "refuse", set())
+        asked = read_conversation({**chat, "messages": prompt}) if prompt else None
+    except RecordError:  # roles and parts that only the template knows cannot be checked
+        return messages, prompt
     if lost:
         raise UndecidedRecordError(
             f"the chat template leaves out its {' and '.join(sorted(lost))}. Set chat_template_path to a template that "
             "prints them. To train on the rest, remove them, or pass a loader= with data.on_unrendered=warn."
         )
+    start = len(asked.messages) if asked else 0
+    if any(at >= start and conversation.messages[at]["role"] == "assistant" for at in conversation.untrained):
+        raise UndecidedRecordError(
+            "it flags an answer as not to be trained on, which SFTConfig cannot honour. Pass a loader= of data=chat, "
+            "which does, or remove the flag."
+        )
+    fitted = template.fitted_messages(conversation)
+    if len(fitted) == len(messages) and all(map(_says_the_same, messages, fitted)):
+        return messages, prompt
+    return fitted, template.fitted_messages(asked) if asked else []
+
+
+def _says_the_same(given: Message, fitted: Message) -> bool:
+    """Whether a message has the calls or the result that belong in its place, with its arguments decoded."""
+    if fitted["role"] == "tool":
+        return not isinstance(given.get("content"), str) or given["content"] == content_text(fitted)
+    calls, right = (each.get("tool_calls") or [] for each in (given, fitted))
+    return len(calls) == len(right) and not any(isinstance(dig(each, "function.arguments"), str) for each in calls)

@@ -16,6 +16,7 @@ import transformers
 import hyper_parallel as hp
 from hyper_parallel.data.demo import demo_tokenizer
 from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.text.sft import SftTransform
 from hyper_parallel.trainer.adapters.transformers import PackedTrainer
 from hyper_parallel.trainer.adapters.transformers.options import REFUSED, SftOptions
 from hyper_parallel.trainer.models import build_tiny_model
@@ -284,6 +285,28 @@ def test_records_that_trl_would_misread_or_refuse_are_read_as_under_data_chat(ba
     cfg = hp.compose_config(["data=chat", "sampler=single", "packing=none"])
     with hp.build_dataloader(cfg, dataset=shared, tokenizer=trainer.processing_class) as loader:
         assert samples_in(trainer.loader) == samples_in(loader)
+
+
+@pytest.mark.parametrize("columns", [lambda x: {"messages": x}, lambda x: {"prompt": x[:-1], "completion": x[-1:]}])
+def test_a_trace_that_trl_would_misread_gives_the_sample_of_its_usual_form(base, columns):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = Path(QWEN3).read_text()
+    transform, (asked, said) = SftTransform(tokenizer, is_chat=True, completion_only_loss=True), TURNS[0]
+
+    def read(*turns):
+        return transform(columns([asked, *turns]))[0]["input_ids"].tolist()
+
+    def calling(arguments, *names):
+        return CALL | {"tool_calls": [{"id": x, "function": {"name": x, "arguments": arguments}} for x in names]}
+
+    first, second = ({"role": "tool", "content": name, "tool_call_id": name} for name in "fg")
+    assert read(calling({}, "f", "g"), second, first, said) == read(calling({}, "f", "g"), first, second, said)
+    usual = read(calling({"a": "ø"}, "f"), first, said)
+    assert read(calling(json.dumps({"a": "ø"}), "f"), first, said) == usual
+    assert read({"role": "tool_call", "name": "f", "arguments": {"a": "ø"}}, first, said) == usual
+    for flagged in (said, {"from": "gpt", "value": "a"}):
+        with pytest.raises(DataError, match="flags an answer"):
+            read(flagged | {"weight": 0})
 
 
 def test_tool_calls_that_the_template_would_leave_out_are_refused(base, tmp_path):

@@ -11,6 +11,7 @@ from hyper_parallel.data.errors import ConfigError, EmptySplitError, suggest
 from hyper_parallel.data.held_out import named_for_other_splits, split_named
 from hyper_parallel.data.indexed.hash_split import HashSplitDataset
 from hyper_parallel.data.map_style import is_map_style
+from hyper_parallel.data.online.event_log import first_event
 from hyper_parallel.data.online.memory_records import MemoryRecords, holds_records, save_iterable
 from hyper_parallel.data.online.record_values import find_column
 from hyper_parallel.data.online.stream import StreamDataset
@@ -122,7 +123,10 @@ def with_dataset(
         if split is not None:
             raise ConfigError("data.split does not divide a dataset of your own class. Add data=text or data=chat.")
         return replace(config, target=Target(lambda split_name: dataset)), runtime
-    if target.accepts("source"):
+    # A table of messages or events is gathered into conversations by the reader of files.
+    is_read_as_usual = kind in ("chat", "preference") and not (config.data_transform or target.arguments.get("keys"))
+    is_log = is_read_as_usual and isinstance(records, MemoryRecords) and first_event(records)
+    if target.accepts("source") and not is_log:
         return config, runtime | {"source": records}
     if not isinstance(records, MemoryRecords):
         records = MemoryRecords([dataset[index] for index in range(len(dataset))])

@@ -4,9 +4,10 @@ This only gathers a log's events into a record for each thread. `data/text/conve
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import Any
 
 from hyper_parallel.data.errors import DataError, RecordError
@@ -45,6 +46,18 @@ def is_event(value: Mapping[str, Any]) -> bool:
         return first_key(value, ("content", "value", "text", "parts", *WRAPPERS)) is not None
     is_openhands = value.get("source") in ("user", "agent") and "action" in value and "args" in value
     return is_openhands or "lc" in value or any(isinstance(value.get(x), dict) and "role" in value[x] for x in WRAPPERS)
+
+
+def first_event(values: Iterable[Any]) -> Mapping[str, Any] | None:
+    """The first of the first few objects that is a message, or None if a whole record comes before any."""
+    for value in islice(values, SAMPLED_RECORDS):
+        if not isinstance(value, Mapping):
+            break
+        if is_event(value):
+            return value
+        if not _OF_A_RECORD.isdisjoint(value) or not (first_key(value, KINDS) or "timestamp" in value):
+            break
+    return None
 
 
 @lru_cache(maxsize=256)
@@ -102,15 +115,13 @@ class ChatJsonReader(JsonReader):
     """Reads JSON as `JsonReader` does, unless its values are single messages or events."""
 
     def _first_event(self, values: JsonReader) -> Mapping[str, Any] | None:
-        """The first object that is a message, or None if a whole record comes before any."""
-        with suppress(DataError), closing(values.scan(0, float("inf"), 1)) as scanned:  # type: ignore[type-var]
-            for _, (data, *_) in zip(range(SAMPLED_RECORDS), scanned, strict=False):
+        def parsed(scanned: Iterable[Any]) -> Iterator[Any]:
+            for data, *_ in islice(scanned, SAMPLED_RECORDS):
                 with suppress(RecordError):
-                    value = parse_json(data, None, False, True) if isinstance(data, bytes) else {}
-                    if is_event(value):
-                        return value
-                    if not _OF_A_RECORD.isdisjoint(value) or not (first_key(value, KINDS) or "timestamp" in value):
-                        break
+                    yield parse_json(data, None, False, True) if isinstance(data, bytes) else {}
+
+        with suppress(DataError), closing(values.scan(0, float("inf"), 1)) as scanned:  # type: ignore[type-var]
+            return first_event(parsed(scanned))
         return None
 
     @cached_property

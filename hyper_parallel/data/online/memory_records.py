@@ -51,6 +51,9 @@ class MemoryRecords:
     def __getitem__(self, index: int) -> Any:
         return _as_record(self._rows[index], self._is_table)
 
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
     def _lines(self) -> Iterator[bytes]:
         rows = self._rows
         if self._is_stored:  # as Arrow holds them, so that no image is decoded

@@ -138,3 +138,11 @@ def test_an_array_of_rows_is_not_taken_for_one_conversation(targets, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([each | {"ticket_id": at} for at in range(2) for each in (Q, A)]))
     (refusal,) = targets(tmp_path / "a.json")
     assert "'ticket_id' may tell 2 conversations apart" in refusal
+
+
+def test_a_list_of_events_is_read_as_its_file_would_be(tokenizer, tmp_path):
+    settings = f"data=chat data.model_assets.chat_template=chatml cache_dir={tmp_path} packing.seq_len=64"
+    with hp.build_dataloader(
+        hp.compose_config(settings.split()), dataset=interleaved(3), tokenizer=tokenizer
+    ) as loader:
+        assert [targets_of(tokenizer, each) for each in samples_of(loader.source)] == [["000"], ["001"], ["002"]]

@@ -219,7 +219,7 @@ class RunOrder:
         """`Mixture.passes`, for every open source."""
         everything = self.mixture.source_settings(dict.fromkeys(self.mixture.names, constant(1)))
         settings = self.settings_at(cursor)
-        return self.mixture.passes(cursor.undelivered(), settings._replace(**everything | {"rules": settings.rules}))
+        return self.mixture.passes(cursor.undelivered(), settings._replace(**everything)._replace(rules=settings.rules))
 
     def has_run_out(self, cursor: Cursor) -> bool:
         """Whether a cursor stands at the start of an epoch for which no source has a pass left."""

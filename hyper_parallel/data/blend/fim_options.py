@@ -88,6 +88,8 @@ def largest_marker(dataset: Dataset) -> int:
 
 def _probe(dataset: Any, option: str) -> list[tuple[int, int]]:
     """The first and the last id of a few documents, which must be plain text."""
+    firsts: list[Any]
+    lasts: list[Any]
     if isinstance(dataset, MeasuredDataset):
         indices = spread(len(dataset), _PROBED)
         check_plain(option, metadata := dataset.metadata(indices))
@@ -98,7 +100,7 @@ def _probe(dataset: Any, option: str) -> list[tuple[int, int]]:
         is_stream = isinstance(dataset, StreamDataset)
         items = dataset.first_records.records[:_PROBED] if is_stream else spread(len(dataset), _PROBED).tolist()
         firsts = lasts = [each for own in dataset.load(items) if not isinstance(own, Exception) for each in own]
-    samples: list[Any] = firsts + lasts
+    samples = firsts + lasts
     if not all(isinstance(sample, Mapping) and "input_ids" in sample for sample in samples):
         raise ConfigError(f"{option}.fim rearranges input_ids, which these samples lack. Unset it.")
     table = SampleTable.of(list(map(measure_sample, samples)))

@@ -149,11 +149,11 @@ class MixedWindow:
             own = places if len(self.cursors) > 1 else slice(None)
             self._owners[own], self._units[own] = number, cursor.piece_units[: len(places)]
         described = []
-        for _, places, seen, samples in self.walk():
-            indices[places], starts[places] = samples.indices[seen.pieces.samples], seen.pieces.starts
-            self.lengths[places] = samples.metadata.tokens[seen.pieces.samples]
-            self._kept[places] = seen.kept_tokens
-            described.append((places, seen.metadata))
+        for _, run, seen, samples in self.walk():
+            indices[run], starts[run] = samples.indices[seen.pieces.samples], seen.pieces.starts
+            self.lengths[run] = samples.metadata.tokens[seen.pieces.samples]
+            self._kept[run] = seen.kept_tokens
+            described.append((run, seen.metadata))
         self.fim_seeds = self._find_fim_seeds() if any(each.context.settings.fim for each in self.cursors) else None
         if self.fim_seeds is not None:
             self.lengths += MARKERS * (self.fim_seeds > 0)
@@ -247,7 +247,9 @@ class MixedWindow:
         parts = tuple(map(dict, self.start.parts))
         counts = zip(self.cursors, self.places, credits.tolist(), self._by_cursor(kept).tolist(), strict=True)
         for number, (cursor, places, credit, count) in enumerate(counts):
-            if (own := spans[self._owners[spans[:, 0]] == number] if len(spans) else None) is not None:
+            own = None
+            if len(spans):
+                own = spans[self._owners[spans[:, 0]] == number]
                 own[:, 0] = places.searchsorted(own[:, 0])
             position = cursor.position_after(done[places] if len(self.cursors) > 1 else done, own)
             parts[cursor.part[0]][cursor.key] = position._replace(

@@ -88,8 +88,6 @@ def largest_marker(dataset: Dataset) -> int:
 
 def _probe(dataset: Any, option: str) -> list[tuple[int, int]]:
     """The first and the last id of a few documents, which must be plain text."""
-    firsts: list[Any]
-    lasts: list[Any]
     if isinstance(dataset, MeasuredDataset):
         indices = spread(len(dataset), _PROBED)
         check_plain(option, metadata := dataset.metadata(indices))
@@ -100,14 +98,15 @@ def _probe(dataset: Any, option: str) -> list[tuple[int, int]]:
         is_stream = isinstance(dataset, StreamDataset)
         items = dataset.first_records.records[:_PROBED] if is_stream else spread(len(dataset), _PROBED).tolist()
         firsts = lasts = [each for own in dataset.load(items) if not isinstance(own, Exception) for each in own]
-    samples = firsts + lasts
+    samples: list[Any] = firsts + lasts
     if not all(isinstance(sample, Mapping) and "input_ids" in sample for sample in samples):
         raise ConfigError(f"{option}.fim rearranges input_ids, which these samples lack. Unset it.")
     table = SampleTable.of(list(map(measure_sample, samples)))
     check_plain(option, table.metadata(np.arange(len(table))))
     if fields := sorted({name for each in samples for name, value in each.items() if np.ndim(value)} - {"input_ids"}):
         raise ConfigError(f"{option}.fim moves input_ids alone, and these samples also have {fields[0]}. Unset one.")
-    ends = ((first["input_ids"], last["input_ids"]) for first, last in zip(firsts, lasts, strict=True))
+    ids = [sample["input_ids"] for sample in samples]
+    ends = zip(ids[: len(firsts)], ids[len(firsts) :], strict=True)
     return [(int(first[0]), int(last[-1])) for first, last in ends if len(first)]
 
 

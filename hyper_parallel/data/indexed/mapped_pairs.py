@@ -346,8 +346,7 @@ class MappedPairs:
         self, places: ItemLocations, starts: np.ndarray, counts: np.ndarray, offsets: np.ndarray
     ) -> np.ndarray | None:
         """The spans' loss masks, concatenated, or None if no item has one. An item without a mask is all true."""
-        chosen = np.flatnonzero(places.targets != NO_MASK) if self.masked else ()
-        if not len(chosen):
+        if not self.masked or not len(chosen := np.flatnonzero(places.targets != NO_MASK)):
             return None
         mask = np.ones(offsets[-1], bool)
         copy_bits(*self._read_bits(places, starts, counts, chosen), counts[chosen], offsets[chosen], mask)

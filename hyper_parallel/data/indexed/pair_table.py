@@ -44,7 +44,7 @@ class _Folder(NamedTuple):
 
 def _list_folder(path: Any, storage: Storage) -> _Folder | None:
     """List a folder with one system call for each file and little else. None if `path` is anything but such a one."""
-    if not isinstance(path, str | os.PathLike) or not path or is_remote(path) or getattr(path, "held_out", ()):
+    if not isinstance(path, str | os.PathLike) or not path or is_remote(path) or getattr(path, "held_out", False):
         return None
     folder = absolute(path)
     if folder.endswith(_PLAIN_ENDINGS) or any(mark in os.fspath(path) for mark in "*?["):
@@ -82,6 +82,7 @@ class PairTable:
         self.unit, self._storage = unit, storage
         find = cache(lambda: find_pairs(path, storage, token_options=token_options))
         options = token_options or TokenOptions()
+        # `find_pairs` warns of options that pairs do not use, so it must run on every start.
         is_warned = options.dtype is not None or (options.eod_id is not None and not options.eod_has_other_use)
         self._folder = folder = None if is_warned else _list_folder(path, storage)
         found = b""

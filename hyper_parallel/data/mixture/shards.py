@@ -193,7 +193,7 @@ def _match_shards(listing: ShardListing, saved: SourceIdentity, option: str) -> 
     numbers = np.array([unmatched[content].pop() if unmatched[content] else -1 for content in now[_CONTENT].tolist()])
     new, gone = np.flatnonzero(numbers < 0), sorted(number for left in unmatched.values() for number in left)
 
-    if is_same and len(new) and sorted(known[_SIZE, before]) != sorted(now[_SIZE]):
+    if is_same and len(new) and (listing.is_whole or sorted(known[_SIZE, before]) != sorted(now[_SIZE])):
         # The same records lie in other files, as after a merge. The run goes on by the shards that it knew.
         table._columns, table.sizes, table.present = known, known[_SIZE], saved.present
         table.firsts = np.full(known.shape[1], -1)

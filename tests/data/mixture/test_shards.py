@@ -129,8 +129,10 @@ def test_a_shard_cannot_move_the_records_that_exclude_numbers(folder, tmp_path):
         return dataset
 
     (tmp_path / "list.jsonl").write_text('{"file": null, "record": 3}\n')
+    _, state = run_job(lambda: TransformedDataset(open_source(folder, "indexed", "a", [1]), Copy()), most=1)
+    assert not {*documents("a", 1)[2]} & {*tokens_of(run_job(lambda: make([1]), state=state)[0])}
     with pytest.raises(StateError, match="where exclude numbers the records"):
-        run_job(lambda: make([0, 1]), state=run_job(lambda: make([1]), most=1)[1])
+        run_job(lambda: make([0, 1]), state=state)
 
 
 @pytest.mark.parametrize(("kind", "shards"), [*((kind, [0, 1, 2]) for kind in KINDS), ("indexed", [0])])

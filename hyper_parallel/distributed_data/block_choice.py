@@ -120,6 +120,21 @@ class BlockChoice:
         """Those of the chosen sources."""
         return sum(source.records_in_use(self._strata, self._parts) for source in self.chosen.values())
 
+    def estimate_fetches(self, slot: int, used: float, spans: float) -> tuple[float, float]:
+        """Roughly the requests and bytes for a chosen source, in a run that reads `used` bytes of it in `spans`."""
+        source, in_use = self.sources[slot], self._bytes_in_use(slot, self._strata)
+        # The bytes that are fetched for each that is used, once the cache is full.
+        steady = 0 if in_use >= source.size else (1 + source.block_records / BLOCK) / source.density
+        if self.is_for_blocks:
+            fetched = in_use + steady * used
+            return fetched / source.tokens.storage.block_bytes, fetched
+        # Until then the share of ranges falls evenly, as what they leave of the budget buys blocks.
+        filling = in_use / max(_MOST_FETCHED - (_FETCHED_BY_RANGES + steady) / 2, 1 / 4)
+        early = min(used, filling)
+        by_ranges = early * (1 - early / filling / 2)
+        fetched = _MOST_FETCHED * early + min(steady, _MOST_FETCHED) * (used - early)
+        return by_ranges * spans / max(used, 1) + (fetched - by_ranges) / source.tokens.storage.block_bytes, fetched
+
     def nodes_of(self, indices: np.ndarray) -> np.ndarray:
         """The node that reads each sample, or -1 for one that is not read in blocks."""
         stretches = np.zeros(max(self.sources) + 2, np.int64)

@@ -29,74 +29,90 @@ class StoreForecast:
         self._loader, self._schedule, self._copies = loader, loader.schedule, copies
         self.choice = BlockChoice(self._schedule, sources, nodes, storage.node_cache_size())
         self._budgets = {node: BlockBudget(self.choice) for node in spread(nodes, _FOLLOWED).tolist()}
-        # After each job group: the tokens so far, and the requests, fetched bytes and used bytes.
+        # For each slot: the requests, the bytes that they fetch, the bytes that are used, and the spans.
+        self._by_source = np.zeros((max(sources) + 1, 4))
+        # After each job group: the tokens so far, and the first three columns of `_by_source` over all sources.
         self._totals = [np.zeros(4)]
         self.steps, self._is_whole = 0, True
+        self._settling_samples = max(3 * self.choice.records_in_use(), _FEWEST_SAMPLES)
 
     def run(self, steps: int, most_samples: float) -> Iterator[None]:
         """Count up to that step, or until the rest can be estimated, pausing so that the caller may report."""
         order, simulator = self._schedule.order, Simulator(self._loader)
         jobs, cursor = RankJobs(self._schedule, self._loader.source, 0, self._loader.skip_steps), order.start()
-        left = min(max(3 * self.choice.records_in_use(), _FEWEST_SAMPLES), _MOST_SAMPLES, most_samples)
+        left = min(self._settling_samples, _MOST_SAMPLES, most_samples)
         while not order.has_run_out(cursor):
             for block in simulator.epoch_blocks(cursor):
                 for group in jobs.job_groups(block, simulator.samples):
                     rows = group.all_rows()
-                    self._totals.append(self._totals[-1] + [rows.tokens.sum(), *self._count(group, spans_of(rows))])
+                    self._by_source += self._count_nodes(spans_of(rows)) + self._count_ranks(group)
+                    tokens = self._totals[-1][0] + rows.tokens.sum()
+                    self._totals.append(np.append(tokens, self._by_source.sum(axis=0)[:3]))
                     self.steps, left = block.start.step + int(group.steps[-1]) + 1, left - len(rows.indices)
+                    self._settling_samples -= len(rows.indices)
                     if self.steps >= steps or left <= 0:
                         self._is_whole = self.steps >= steps
                         return
                 yield
             cursor = block.cursor(block.steps)
 
-    def _count(self, group: JobGroup, spans: np.ndarray) -> np.ndarray:
-        choice, dp_size = self.choice, self._schedule.dp_size
-        by_nodes, by_ranks, nodes = np.zeros(3), np.zeros(3), choice.nodes_of(spans[0])
-        node_ranks = max(dp_size * self._copies // choice.nodes, 1)
+    def _count_nodes(self, spans: np.ndarray) -> np.ndarray:
+        """The blocks that nodes fetch, and on several nodes the reads of the samples that they send on."""
+        choice, counts, nodes = self.choice, np.zeros_like(self._by_source), self.choice.nodes_of(spans[0])
+        ranks = max(self._schedule.dp_size * self._copies // choice.nodes, 1)
         for node, budget in self._budgets.items():
             ranges = choice.locate(spans[:, nodes == node])
-            requests = budget.choose(ranges)
-            by_nodes += len(requests), sum(block.size for _, blocks in requests for block in blocks), 0
-            for rank in range(node_ranks if choice.nodes > 1 else 0):
-                by_nodes += self._count_ranges(
-                    {slot: own[rank::node_ranks] for slot, own in ranges.items()}, budget.held
-                )
-        ranks = spread(dp_size, _FOLLOWED)
-        if choice.nodes == 1 or len(choice.chosen) < len(choice.sources):
-            bins, dealt = self._schedule.dealt(group.block, group.steps)
-            job_rows = group.jobs[0][0].bins.rows
-            for rows in (dealt[:, rank].ravel() for rank in ranks):
-                for first in range(0, len(rows), job_rows):
-                    own = spans_of(bins.take(rows[first : first + job_rows]))
-                    own = own if choice.nodes == 1 else own[:, choice.nodes_of(own[0]) < 0]
-                    by_ranks += self._count_ranges(choice.locate(own), self._budgets[0].held)
-        by_ranks[:2] *= self._copies
-        return by_nodes * choice.nodes / len(self._budgets) + by_ranks * dp_size / len(ranks)
+            for slot, blocks in budget.choose(ranges):
+                counts[slot, :2] += 1, sum(block.size for block in blocks)
+            for rank in range(ranks if choice.nodes > 1 else 0):
+                self._count_read({slot: own[rank::ranks] for slot, own in ranges.items()}, budget.held, counts)
+        return counts * (nodes >= 0).sum() / max(np.isin(nodes, list(self._budgets)).sum(), 1)
 
-    def _count_ranges(self, ranges: Mapping[int, list[ByteRange]], held: Container[ByteRange]) -> tuple[int, int, int]:
-        """The requests, fetched bytes and used bytes of one read, where the cache has the blocks `held`."""
+    def _count_ranks(self, group: JobGroup) -> np.ndarray:
+        """The reads that ranks make for their own rows."""
+        choice, counts = self.choice, np.zeros_like(self._by_source)
+        if choice.nodes > 1 and len(choice.chosen) == len(choice.sources):
+            return counts
+        bins, dealt = self._schedule.dealt(group.block, group.steps)
+        ranks, job_rows = spread(self._schedule.dp_size, _FOLLOWED), group.jobs[0][0].bins.rows
+        for rows in (dealt[:, rank].ravel() for rank in ranks):
+            for first in range(0, len(rows), job_rows):
+                own = spans_of(bins.take(rows[first : first + job_rows]))
+                own = own if choice.nodes == 1 else own[:, choice.nodes_of(own[0]) < 0]
+                self._count_read(choice.locate(own), self._budgets[0].held, counts)
+        return counts * [self._copies, self._copies, 1, 1] * self._schedule.dp_size / len(ranks)
+
+    def _count_read(
+        self, ranges: Mapping[int, list[ByteRange]], held: Container[ByteRange], counts: np.ndarray
+    ) -> None:
+        """Add one read to `counts`, where the cache has the blocks `held`."""
         from hyper_parallel.data.storage.remote import merge_ranges, split_range  # a run on a disk needs no fsspec
 
-        requests, used = [], 0
         for slot, own in ranges.items():
             size = self.choice.sources[slot].tokens.storage.block_bytes
             parts = (part for each in own for part in each.by_block(size))
             missing = [(block.file, start, stop) for block, start, stop in parts if block not in held]
-            requests += [part for _, start, stop in merge_ranges(missing) for part in split_range(start, stop)]
-            used += sum(each.size for each in own)
-        return len(requests), sum(stop - start for start, stop in requests), used
+            sizes = [stop - start for _, *span in merge_ranges(missing) for start, stop in split_range(*span)]
+            counts[slot] += len(sizes), sum(sizes), sum(each.size for each in own), len(own)
+
+    def _estimate(self, tokens: int) -> np.ndarray:
+        """The requests, fetched bytes and used bytes of a run that is longer than what was followed."""
+        followed = self._totals[-1]
+        if self._settling_samples <= 0:
+            late = followed - self._totals[(len(self._totals) - 1) * 3 // 4]
+            return (followed + late * max(tokens - followed[0], 0) / late[0])[1:]
+        counts = self._by_source * tokens / followed[0]
+        for slot in self.choice.chosen:
+            counts[slot, :2] = self.choice.estimate_fetches(slot, *counts[slot, 2:])
+        return counts.sum(axis=0)[:3]
 
     def summary(self, tokens: int) -> dict[str, Any]:
-        """For a run of so many tokens, over all nodes. What was not followed goes on at the last quarter's rate."""
-        totals = self._totals[-1]
-        if not self._is_whole:
-            late = totals - self._totals[(len(self._totals) - 1) * 3 // 4]
-            totals = totals + late * max(tokens - totals[0], 0) / late[0]
+        """For a run of so many tokens, over all nodes."""
+        totals = self._totals[-1][1:] if self._is_whole else self._estimate(tokens)
         return {
             "nodes": self.choice.nodes,
             "cache_size": self.choice.cache_size,
-            **dict(zip(("requests", "bytes", "bytes_used"), map(round, totals[1:].tolist()), strict=True)),
+            **dict(zip(("requests", "bytes", "bytes_used"), map(round, totals.tolist()), strict=True)),
             "index_bytes": sum(source.tokens.index_bytes for source in self.choice.sources.values()),
             "estimated_after_step": None if self._is_whole else self.steps,
         }

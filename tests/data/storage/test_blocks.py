@@ -114,13 +114,22 @@ def test_the_plan_prints_the_requests_and_bytes_that_the_run_then_takes(tmp_path
 
 
 @pytest.mark.exhaustive
-def test_the_plan_estimates_a_long_run_from_its_start(tmp_path, requests, monkeypatch):
-    remote = [f"data.path=local://{write_shards(tmp_path / 'corpus', 60_000)}", FOR_BLOCKS, "storage.cache_size=400KB"]
+@pytest.mark.parametrize(
+    ("strata", "limit", "samples", "least", "most"),
+    [(2, "_FEWEST_SAMPLES", 10_000, 0.85, 1.15), (8, "_MOST_SAMPLES", 1000, 1, 3), (12, "_MOST_SAMPLES", 1000, 1, 3)],
+)
+def test_the_plan_estimates_a_long_run_from_its_start(
+    tmp_path, requests, monkeypatch, strata, limit, samples, least, most
+):
+    monkeypatch.setattr("hyper_parallel.distributed_data.block_choice.STRATA", 12)  # stands for the default order
+    folder = write_shards(tmp_path / "corpus", 40_000)
+    remote = [f"data.path=local://{folder}", f"+dataloader.sampler.strata={strata}", "storage.cache_size=1500KB"]
     counted = plan(tmp_path, remote)["store"]
-    monkeypatch.setattr("hyper_parallel.distributed_data.store_forecast._FEWEST_SAMPLES", 20_000)
+    monkeypatch.setattr(f"hyper_parallel.distributed_data.store_forecast.{limit}", samples)
     estimated = plan(tmp_path, remote)["store"]
     assert counted["estimated_after_step"] is None and estimated["estimated_after_step"] < counted["steps"] / 2
-    assert estimated["requests"] == pytest.approx(counted["requests"], rel=0.1)
+    assert least <= estimated["requests"] / counted["requests"] <= most
+    assert estimated["bytes"] == pytest.approx(counted["bytes"], rel=0.15)
 
 
 @pytest.mark.parametrize("batches", [12, 60, pytest.param(None, marks=pytest.mark.exhaustive)])

@@ -303,6 +303,8 @@ def _spellings(item: Item) -> list[Item] | None:
     key = "role" if "role" in item else "type"
     if (role := _OTHER_ROLES.get(str(item.get(key)).lower())) is not None:
         return [{**item, key: role}]
+    if key == "type" and item.get(key) in ("info", "warning", "error") and {"timestamp", "content"} <= item.keys():
+        return []  # Gemini CLI's notices, which no model saw
     if ROLES.get(str(item.get(key))) == "tool":
         other = None if "tool_call_id" in item else first_key(item, CALL_IDS[:-2])
         return None if other is None else [_without(item, other) | {"tool_call_id": item[other]}]

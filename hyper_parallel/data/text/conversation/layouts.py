@@ -150,7 +150,7 @@ def _trace(record: Record, keys: Mapping[str, Any]) -> list[View] | None:
 
 
 def _threads(record: Record, column: str, events: list[Any]) -> list[View]:
-    threads = read_log(events) or [([], ())]
+    threads = read_log(events, column_names(record) == [EVENTS]) or [([], ())]
     return [View({**record, column: turns}, {"messages": column}, notes) for turns, notes in threads]
 
 

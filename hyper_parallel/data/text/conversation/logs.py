@@ -24,12 +24,15 @@ _PLACES = ("turn", "turn_index", "turn_idx", "turn_number", "message_index", "se
 _TIMES = ("timestamp", "created_at", "createdAt", "create_time")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:")
 # A key with such a name may be the same in a question and its answer without naming a conversation.
-_OF_AN_EXCHANGE = re.compile(r"(?i)turn|round|step|exchange|request|model|time|date|_at$|lang")
+_OF_AN_EXCHANGE = re.compile(r"(?i)turn|round|step|exchange|invocation|request|model|time|date|_at$|lang")
 _NAME_THREADS = "Give the messages of each conversation a conversation_id of their own."
 
 
-def read_log(events: Sequence[Any]) -> list[tuple[list[Any], tuple[str, ...]]]:
-    """Each conversation's messages, with notes of the kinds of event that were passed over."""
+def read_log(events: Sequence[Any], is_whole_file: bool) -> list[tuple[list[Any], tuple[str, ...]]]:
+    """Each conversation's messages, with notes of the kinds of event that were passed over.
+
+    A whole file may be a table of many conversations, whereas a record's own column is one unless its events say more.
+    """
     sorter, threads = ThreadSorter(), dict[int, list[tuple[int, Any]]]()
     for number, entry in enumerate(events, 1):
         # Early OpenHands pairs each action with its observation.
@@ -38,7 +41,7 @@ def read_log(events: Sequence[Any]) -> list[tuple[list[Any], tuple[str, ...]]]:
                 raise RecordError(f"event {number} is of type {type(event).__name__}, and must be an object.")
             threads.setdefault(sorter.thread_of(event), []).append((number, event))
     for thread in threads.values():
-        if not any(lineage(event)[1] for _, event in thread):
+        if is_whole_file and not any(lineage(event)[1] for _, event in thread):
             _sort_rows(thread)
             _check_is_one_conversation(thread)
     return [each for thread in threads.values() for each in _read_thread(thread)]
@@ -124,6 +127,8 @@ def _turns_of(event: Any) -> list[Item]:
         raise RecordError("holds an item that is no object.")
     inner = unwrapped(event) or event
     if event.get("isApiErrorMessage") or inner.get("model") == "<synthetic>" or inner.get("type") == "ghost_snapshot":
+        return []
+    if inner.get("errorMessage") and inner.get("stopReason") in ("error", "aborted"):
         return []
     if event.get("partial") is True or _REPEATS.fullmatch(str(event.get("type"))):
         return []

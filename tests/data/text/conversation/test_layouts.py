@@ -515,3 +515,13 @@ def test_other_spellings_of_calls_results_and_text_are_read(turns):
 def test_no_call_is_dropped_and_no_envelope_is_trained_as_an_answer(chat, record, cause):
     with pytest.raises(RecordError, match=cause):
         chat()(record)
+
+
+def test_a_records_own_events_are_one_conversation_whatever_their_keys():
+    assert outlines(rows({"task": 1}, {"task": 2}) | {"app": "x"}) == [ONE + TWO]
+
+
+def test_an_agents_notices_are_no_messages():
+    failed = says("assistant", [text("cut")], stopReason="error", errorMessage="Busy")
+    assert outlines({"events": [Q, {"type": "message", "message": failed}, A]}) == [["u: q", "a: a"]]
+    assert outlines({"messages": [Q, {"type": "info", "content": "x", "timestamp": "t"}, A]}) == [["u: q", "a: a"]]

@@ -213,11 +213,6 @@ class ExchangePipeline:
 class RelayPipeline(ExchangePipeline):
     """The direct route on several nodes that read a store in blocks. It exchanges one job group at a time."""
 
-    def __init__(self, *arguments: Any, block_reader: BlockReader) -> None:
-        # The first position of each group whose delivery has not begun.
-        self._firsts: deque[BatchPosition] = deque()
-        super().__init__(*arguments, block_reader=block_reader)
-
     def _exchanges(self, cursor: Cursor) -> Iterator[tuple[JobGroup, Any]]:
         assert self._block_reader is not None
         for block in self.route.blocks(cursor):
@@ -226,6 +221,8 @@ class RelayPipeline(ExchangePipeline):
         yield JobGroup(block, np.empty(0, np.int64), []), None
 
     def __iter__(self) -> Iterator[Delivery]:
+        # The first position of each group whose delivery has not begun.
+        self._firsts: deque[BatchPosition] = deque()
         for group, samples in self._arrivals():
             if not group.jobs:
                 yield _end(group.block)

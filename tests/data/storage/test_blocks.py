@@ -132,7 +132,8 @@ def test_the_plan_estimates_a_long_run_from_its_start(
     assert estimated["bytes"] == pytest.approx(counted["bytes"], rel=0.15)
 
 
-@pytest.mark.parametrize("batches", [12, 60, pytest.param(None, marks=pytest.mark.exhaustive)])
+@pytest.mark.sweep(every=3)
+@pytest.mark.parametrize("batches", [24, 60, None])
 def test_the_default_order_never_fetches_over_twice_the_bytes_that_it_reads(tmp_path, requests, batches):
     remote = [
         f"data.path=local://{write_shards(tmp_path / 'corpus', 8000)}",

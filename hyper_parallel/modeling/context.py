@@ -7,7 +7,7 @@ and receives on the host, from `ContextSlices`, with no message.
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -60,7 +60,7 @@ class ContextSlice:
         self.group, self.fields = group, slices.whole
         self._shape, self._device = tuple(cp_token_index.shape), cp_token_index.device
         described = {name: self.fields.get(name) for name in ("input_ids", "cu_seq_lens_q", "mm_token_type_ids")}
-        self.whole: Any = Segments.of(described, self.fields["shift_labels"])
+        self.whole = cast(Segments, Segments.of(described, self.fields["shift_labels"]))  # it has no mask
         self.owners = np.where(np.repeat(self.whole.padding, self.whole.lengths), -1, slices.owners)
         given = on_host(cp_token_index).numpy().ravel()
         self.places = np.where((given < 0) | (self.owners[given] < 0), -1, given)

@@ -137,8 +137,10 @@ def _as_rows(output: Any) -> tuple[Tensor, _Form]:
     levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
     flat = [torch.cat([part.flatten(0, -2) for part in ([each] if torch.is_tensor(each) else each)]) for each in levels]
     rows = torch.cat(flat, 1)
-    ndims = (getattr(each, "ndim", 0) for each in (levels[0], levels[-1]))
-    return rows, _Form(*flat[0].shape, len(levels), *ndims, _DTYPES.index(rows.dtype), rows.requires_grad)
+    ndim, level_ndim = (getattr(each, "ndim", 0) for each in (levels[0], levels[-1]))
+    return rows, _Form(
+        len(rows), flat[0].shape[1], len(levels), ndim, level_ndim, _DTYPES.index(rows.dtype), rows.requires_grad
+    )
 
 
 def _shaped(rows: Tensor, ndim: int) -> Tensor | list[Tensor]:

@@ -25,6 +25,7 @@ from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.modeling import attention
 from hyper_parallel.modeling.preference import REFERENCE_FIELDS, dpo_share
 from hyper_parallel.modeling.prepare import compile_layers, describe_kernels
+from hyper_parallel.trainer.launch.stopping import LoaderFailureGuard
 from tests.modeling import cpu_kernels
 from tests.modeling.families import (
     DENSE,
@@ -255,6 +256,18 @@ def wrappers_and_checkpoints_change_nothing():
         assert distance(torch.cat([each.flatten() for each in grads]), expected) < 1e-4, family
 
 
+def after_one_loaders_failure_all_repeat_the_same_micro_batch():
+    def batches():
+        for number in range(4):
+            if number == 2 and dist.get_rank() == 1:
+                raise OSError("The disk is gone.")
+            yield number
+
+    halt = LoaderFailureGuard()
+    given = halt.together(halt.guard(batches()), range(dist.get_world_size()), timeout=60)
+    assert [next(given) for _ in range(4)] == [0, 1, 1, 1]
+
+
 def run_checks(*checks):
     for check in checks:
         check()
@@ -271,6 +284,7 @@ CHECKS = {
         on_families("mistral", "lfm2_vl"),
         only_the_keys_that_a_slice_sees_are_sent,
         keys_that_would_take_much_memory_are_fetched_again,
+        after_one_loaders_failure_all_repeat_the_same_micro_batch,
     ),
     "every family": (2, on_families(*(family for family in (*TEXT, *VISION) if family not in OWN_ATTENTION))),
     "3 ranks": (

@@ -24,6 +24,7 @@ from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.data.hashing import derive_seed, fingerprint
 from hyper_parallel.data.kernel import kernel
 from hyper_parallel.data.layout import AttributeFiles, RecordLayout, RecordRun
+from hyper_parallel.data.mds.shard import SHARD_ENDING
 from hyper_parallel.data.online.files import RecordFiles
 from hyper_parallel.data.progress import ProgressDisplay
 from hyper_parallel.data.storage.memory_map import map_array
@@ -343,13 +344,17 @@ class Evaluation:
             start, index = start + size, stop
 
     def _is_known_by_name(self, run: RecordRun) -> bool:
-        """Whether a file was prepared, and may be gone. Its name may repeat, so lengths help to tell its records."""
-        return run.kept is not None and not isinstance(self._layout.records, RecordFiles)
+        """Whether a file was prepared and may be gone, or is an MDS shard of tokens and may be unpacked.
+
+        Its name may repeat, so lengths help to tell its records.
+        """
+        is_mds = self._is_measured and SHARD_ENDING.search(run.file or "") is not None
+        return (run.kept is not None or is_mds) and not isinstance(self._layout.records, RecordFiles)
 
     def _share_key(self, run: RecordRun) -> int:
         """Seeds the fractions of a file's records. Moving the file, or adding others, does not change it."""
         if run.file is None or self._is_known_by_name(run):
-            return derive_seed((run.file or "").rpartition("/")[2], run.total) >> 1
+            return derive_seed(SHARD_ENDING.sub(".mds", run.file or "").rpartition("/")[2], run.total) >> 1
         return derive_seed(self._storage.fingerprint([self._storage.info(run.file)])) >> 1
 
 

@@ -8,7 +8,7 @@ import pytest
 import hyper_parallel as hp
 from hyper_parallel.tasks.cli import run_job
 from tests.data.mds.records import CHATS, EOD, ROWS, TEXTS
-from tests.data.mds.test_records import FOLDERS, copy_of
+from tests.data.mds.test_records import FOLDERS, copy_of, unpack
 from tests.data.mds.test_tokens import DOCUMENTS, write_pair
 from tests.tasks.configs import compose
 from tests.test_feature_pairs import HERE, TASKS, take_steps
@@ -68,6 +68,14 @@ def test_splits_exclusions_and_blends_name_the_shards_and_not_their_copies(confi
     assert targets("data=blend", f"+data.sources={{a:{source('merged')}}}") == kept
     halves = targets("data=indexed", f"data.path={FOLDERS}/merged", f"data.eod_id={EOD}", "data.split=[1,1]")
     assert {ROWS[0, 1], ROWS[6, 1]} < halves and not {ROWS[5, 1], ROWS[11, 1]} & halves
+
+
+def test_a_fraction_of_repeats_takes_the_same_documents_once_a_shard_is_unpacked(tmp_path, configure):
+    folder = copy_of("merged", tmp_path / "corpus")
+    cfg = configure("data=indexed", f"data.path={folder}", f"data.eod_id={EOD}", "data.repeats='0.5'")
+    packed, _ = take_steps(cfg, 1)
+    unpack(folder / "0/shard.00000.mds.zstd")
+    assert take_steps(cfg, 1)[0] == packed != []
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,10 @@ class MdsTokens:
     def _each(self, read: Callable[[dict[str, Cell]], T]) -> Iterator[T]:
         for number, sample in enumerate(self._shard.samples()):
             try:
-                yield read(self._shard.cells(number, sample or b""))
+                cells = self._shard.cells(number, sample or b"")
+                if "attention_mask" in cells and (self._array(cells, "attention_mask") != 1).any():
+                    raise RecordError("its attention_mask marks padding or packed samples. Read it with data=text.")
+                yield read(cells)
             except RecordError as error:
                 raise DataError(f"Sample {number + 1} of {self._path} cannot be read as tokens: {error}") from None
 
@@ -149,8 +152,6 @@ class MdsTokens:
 
     def _documents(self, cells: dict[str, Cell]) -> SampleTokens:
         ids, targets = self._checked(self._array(cells, self._column)), None
-        if "attention_mask" in cells and (self._array(cells, "attention_mask") != 1).any():
-            raise RecordError("its attention_mask marks padding or packed samples. Read it with data=text.")
         if "labels" in cells:
             targets = (labels := self._array(cells, "labels")) != IGNORE_INDEX
             if len(labels) != len(ids) or (labels != ids)[targets].any():

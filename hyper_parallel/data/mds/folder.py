@@ -38,6 +38,13 @@ def find_shards(
     root = full_name(entry)
     whole = {folder for folder in indexes if indexes.keys().isdisjoint(_parents(folder))}
     for folder in whole:
+        if basename(folder) == "train" and f"{folder}_small" in whole:
+            on_fault(
+                DataError(
+                    f"data.path={entry} has both {folder} and {folder}_small, which llm-foundry fills with the first "
+                    "samples of the former, so those would be repeated. Name one of them."
+                )
+            )
         if not f"{folder}/".startswith(f"{root}/"):
             files |= {file.path: file for file in storage.find(f"{folder}/") if SHARD_ENDING.search(file.path)}
     named = {path for path in files if whole.isdisjoint(_parents(path))}

@@ -159,6 +159,14 @@ def test_a_folder_of_splits_trains_on_train_and_other_files_are_read_beside_it(t
     assert read(tmp_path) == [*TEXTS, {"text": "more"}]
 
 
+def test_the_small_copy_of_a_train_split_is_not_read_beside_it(tmp_path):
+    copy_of("text", tmp_path / "train_small")
+    assert read(tmp_path) == TEXTS
+    copy_of("text", tmp_path / "train")
+    with pytest.raises(DataError, match="train_small, which llm-foundry fills"):
+        read(tmp_path)
+
+
 def test_token_ids_are_not_taken_for_text():
     with pytest.raises(ConfigError, match="Read it with data=indexed"):
         read(FOLDERS / "tokens_bytes", columns=["text", "input_ids"])

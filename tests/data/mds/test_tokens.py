@@ -108,6 +108,7 @@ def test_labels_that_repeat_the_ids_are_a_mask_over_tokens_in_place(tmp_path, re
         ("shifted", "do not shift"),
         ("tagged", "each label must be the id"),
         ("packed", "column 'position_ids'"),
+        ("padded_prompt", "marks padding"),
         ("text", "data=text"),
         ("pickled", "pickled"),
     ],

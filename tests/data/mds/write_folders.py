@@ -68,3 +68,5 @@ write("shifted", dict.fromkeys(names, "json"), [{"input_ids": [5, 6, 7, 8], "lab
 write("tagged", dict.fromkeys(names, "json"), [{"input_ids": [5, 6], "labels": [0, 2]}] * 4)
 write("first_masked", dict.fromkeys(names, "json"), [{"input_ids": [5, 1, 7, 8], "labels": [-100, 1, -100, 8]}])
 write("packed", dict.fromkeys(("input_ids", "position_ids"), "json"), [{"input_ids": [5, 6], "position_ids": [0, 0]}])
+padded = {"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "labels": [7, 8]}
+write("padded_prompt", dict.fromkeys(padded, "json"), [padded])

@@ -94,7 +94,7 @@ class RemoteTokens(NamedTuple):
     storage: the `Storage` that reads them, with its `block_bytes`.
     record_bytes: a sample's bytes on average.
     index_bytes: those of the index and mask files, which every node copies.
-    locate: gives a `ByteRange` for each of the spans (indices, starts, stops), except those that lie on a disk.
+    locate: gives the `ByteRange`s of the spans (indices, starts, stops), except those that lie on a disk.
     """
 
     storage: Any

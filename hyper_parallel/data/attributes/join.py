@@ -15,6 +15,7 @@ from hyper_parallel.data.dataset import (
     Origin,
     RecordDataset,
     RecordFinder,
+    RemoteTokens,
     Shards,
     Stamp,
     TokenSpans,
@@ -151,6 +152,15 @@ class JoinedTokens(JoinedDataset, MeasuredDataset):
     def read_tokens(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> TokenSpans:
         tokens, _, mask = self._whole.read_tokens(*self._member_spans(indices, starts, stops))
         return TokenSpans(tokens, np.concatenate([[0], np.cumsum(stops - starts)]), mask)
+
+    def remote_tokens(self) -> RemoteTokens | None:
+        remote: RemoteTokens | None = self._whole.remote_tokens()
+        if remote is None:
+            return None
+        return remote._replace(
+            record_bytes=remote.record_bytes * len(self._whole) / self.groups.total,
+            locate=lambda *spans: remote.locate(*self._member_spans(*spans)),
+        )
 
     def read(self, indices: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[Sample]:
         return list(map(self.read_tokens(indices, starts, stops).sample, range(len(indices))))

@@ -17,7 +17,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from hyper_parallel.data.cache import cached_folder
+from hyper_parallel.data.cache import cached_folder, read_cap
 from hyper_parallel.data.disk import atomic_file
 from hyper_parallel.data.errors import StoreError
 from hyper_parallel.data.hashing import fingerprint
@@ -153,11 +153,13 @@ class BlockCache:
         return ""
 
     def default_size(self) -> int:
-        """64 GiB, or the largest power of two that leaves half of the disk's room to others."""
+        """64 GiB, or the largest power of two that leaves to others half of the disk's room, and of the cache's cap."""
         used = 0
         with suppress(OSError):
             used = int.from_bytes((self._folder / ".used").read_bytes(), "little")
         room = used + shutil.disk_usage(next(filter(os.path.exists, self._folder.parents))).free
+        if (cap := read_cap(Path(self._cache_dir))) is not None:
+            room = min(room, cap)
         return min(_DEFAULT_SIZE, 1 << room.bit_length() >> 2)
 
 

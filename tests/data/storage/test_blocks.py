@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch.distributed as dist
 
@@ -195,6 +197,15 @@ def test_an_appended_shard_is_read_in_blocks_and_every_token_comes_once(tmp_path
     assert np.array_equal(np.sort(ids[ids >= 0]), np.arange(size_of(folder) // 4)) and len(requests) < 200
 
 
+def test_joined_documents_are_read_in_blocks(tmp_path, requests):
+    folder = write_shards(tmp_path / "corpus", 2000)
+    pq.write_table(pa.table({"repo": np.arange(2000) // 3}), tmp_path / "repos.parquet")
+    joined = [FOR_BLOCKS, f"data.attributes={tmp_path}/repos.parquet", "data.join_by=repo"]
+    expected = read(tmp_path, [f"data.path={folder}", *joined])[0]
+    assert read(tmp_path, [f"data.path=local://{folder}", *joined], requests)[0] == expected
+    assert len(requests) < 20 and sum(requests) == size_of(folder)
+
+
 def test_a_full_cache_disk_loses_nothing(tmp_path, requests, monkeypatch, caplog):
     folder, write, written = write_shards(tmp_path / "corpus", 2000), Path.write_bytes, []
 
@@ -266,6 +277,11 @@ def test_the_least_recently_used_block_goes_first_and_one_that_was_cut_short_is_
 def test_a_cache_size_that_is_no_size_is_refused():
     with pytest.raises(ConfigError, match=r"storage\.cache_size=big must be a size"):
         Storage(cache_size="big")
+
+
+def test_blocks_take_at_most_half_of_the_caches_cap_by_default(tmp_path):
+    run_job(compose(["task=cache", "task.cap=3MB", f"cache_dir={tmp_path}/cache"]), tmp_path / "run")
+    assert Storage(cache_dir=tmp_path / "cache").node_cache_size() == 1 << 20
 
 
 def on_nodes(cfg, node_of_rank, weights=None):

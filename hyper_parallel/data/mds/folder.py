@@ -31,11 +31,12 @@ def find_shards(
     """
     files = {file.path: file for file in found if SHARD_ENDING.search(file.path)}
     indexes = {dirname(file.path): file for file in found if file.path.endswith(f"/{INDEX_NAME}")}
-    homes = {folder for path in files for folder in _parents(path)}
-    indexes = {folder: file for folder, file in indexes.items() if folder in homes or _is_index(file, storage)}
+    shard_folders = {folder for path in files for folder in _parents(path)}
+    indexes = {folder: file for folder, file in indexes.items() if folder in shard_folders or _is_index(file, storage)}
     if not files and not indexes:
         return None, found
     root = full_name(entry)
+    # The outermost folders whose index was found. They are read whole, even where a glob matched the index alone.
     whole = {folder for folder in indexes if indexes.keys().isdisjoint(_parents(folder))}
     for folder in whole:
         if basename(folder) == "train" and f"{folder}_small" in whole:
@@ -47,12 +48,13 @@ def find_shards(
             )
         if not f"{folder}/".startswith(f"{root}/"):
             files |= {file.path: file for file in storage.find(f"{folder}/") if SHARD_ENDING.search(file.path)}
+    # The shards that were matched without their index. It is looked for above them.
     named = {path for path in files if whole.isdisjoint(_parents(path))}
-    authorities = {indexes[folder] for folder in whole} | _indexes_above(entry, set(map(dirname, named)), storage)
+    deciding = {indexes[folder] for folder in whole} | _indexes_above(entry, set(map(dirname, named)), storage)
 
     shards: list[FileInfo] = []
     listed: set[str] = set()
-    for index in sorted(authorities, key=lambda index: dirname(index.path)):
+    for index in sorted(deciding, key=lambda index: dirname(index.path)):
         by_name, is_whole = _read_index(index, storage), dirname(index.path) in whole
         for name in [SHARD_ENDING.sub(".mds", root)] if root in files else by_name:
             forms = by_name.get(name, {})

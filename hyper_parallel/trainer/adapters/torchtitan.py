@@ -71,8 +71,9 @@ class PackedDataLoader(BaseDataLoader):
                 )
         elif config.global_batch_size > 0:
             rows = config.global_batch_size
+        first_seq_len = config.first_seq_len if config.first_seq_len > 0 else seq_len
         taken = {
-            "packing.seq_len": (config.first_seq_len if config.first_seq_len > 0 else seq_len, "training.seq_len"),
+            "packing.seq_len": (first_seq_len, "training.seq_len"),
             "dataloader.micro_batch_size": (local_batch_size, "training.local_batch_size"),
             "dataloader.global_batch_size": (rows, "training.global_batch_size"),
             "parallel.cp": (1, "parallelism.context_parallel_degree"),
@@ -80,7 +81,7 @@ class PackedDataLoader(BaseDataLoader):
         # torchtitan counts a step's targets on the CPU, and then moves each micro-batch itself.
         defaults = ["dataloader.device=cpu", *(f"{name}={value}" for name, (value, _) in taken.items())]
         # The validator's overrides may be the training loader's, whose packing.seq_len a phase has left behind.
-        last = [] if config.split == "train" else defaults[1:2]
+        last = [] if config.split == "train" else [f"packing.seq_len={first_seq_len}"]
         cfg = compose_config([*defaults, *config.overrides, *last], config.config_dir)
         for name, (value, source) in taken.items():
             section, key = name.split(".")

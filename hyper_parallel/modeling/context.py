@@ -103,8 +103,9 @@ class ContextSlice:
     def largest_positions(self) -> np.ndarray:
         """For each of the slice's segments, the largest position in its whole sample."""
         positions = on_host(self.fields["position_ids"]).numpy()
-        # With several axes, the first holds plain positions, which no rotary embedding gets.
-        axes = positions.reshape(-1, len(self.owners))[len(positions) >= 4 and positions.ndim == 3 :]
+        axes = positions.reshape(-1, len(self.owners))
+        if positions.ndim == 3 and len(positions) >= 4:
+            axes = axes[1:]  # the first holds plain positions, which no rotary embedding gets
         largest = np.append(np.maximum.reduceat(axes.max(0), self.whole.starts), 0)
         return largest[self._samples_at(self.places[self._own_segments.starts])]
 

@@ -53,10 +53,10 @@ def _fault_of_logits(proof: FormProof, form: Form) -> str | None:
     ids, edges = proof.batches[0]["input_ids"][:1], np.cumsum([0, *_LENGTHS])
     whole = {"input_ids": ids, "position_ids": torch.cat([torch.arange(length) for length in _LENGTHS])[None]}
     taken = inspect.signature(type(proof.inner).forward).parameters
-    for name in TOKEN_TYPES if proof.inner.config.sub_configs else ():
-        if name in taken:
-            whole[name] = torch.zeros_like(ids)
-            whole[name][0, _IMAGE] = 1
+    token_types = [name for name in TOKEN_TYPES if name in taken and proof.inner.config.sub_configs]
+    for name in token_types:
+        whole[name] = torch.zeros_like(ids)
+        whole[name][0, _IMAGE] = 1
     fields = whole | {"shift_labels": ids, "cu_seq_lens_q": torch.from_numpy(edges)}
     group = _TakingTurns()
     packed_forward = PackedForward(proof.probe, form, watches=True, fused=False, cp_group=group)
@@ -64,7 +64,8 @@ def _fault_of_logits(proof: FormProof, form: Form) -> str | None:
         expected = logits_of(proof.probe(**whole))[0]
         layers = proof.inner.config.get_text_config().num_hidden_layers
         found = torch.zeros_like(expected)
-        for turn, rank in enumerate(_CAUSAL_TURNS + (1, 0) * layers * (len(whole) > 2), 1):
+        turns = _CAUSAL_TURNS + (1, 0) * layers if token_types else _CAUSAL_TURNS
+        for turn, rank in enumerate(turns, 1):
             group.rank, group.mail[rank] = rank, []
             places = torch.from_numpy(np.flatnonzero(rank == _OWNERS)).to(ids.device)
             ContextSlices(_OWNERS, rank, 2, fields).note(index := places[None])

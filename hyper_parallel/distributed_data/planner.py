@@ -313,7 +313,7 @@ class Planner:
             f"{cause} is shorter than {origin} ({length} tokens), and too short for {count} in all. Set "
             "packing.oversized to cut, which keeps their beginnings; to drop, which leaves them out; or to "
             f"{whole}. A run that has begun resumes with that option. If so long a row does not fit one GPU, "
-            "parallel.cp divides it among several."
+            "also set launcher.nproc=4 parallel.cp=4, or another number, to divide it among that many."
         )
 
     def takes_pieces(self, is_shuffled: bool) -> bool:

@@ -99,7 +99,7 @@ def find_topology(
     if world % (tp * cp * pp):
         raise ConfigError(
             f"parallel.tp={tp} x parallel.cp={cp} x parallel.pp={pp} must divide the {world} ranks. "
-            "Start more with launcher.nproc, or pass dp_rank and dp_size for one rank's view."
+            "Lower them, start more ranks with launcher.nproc, or pass dp_rank and dp_size for one rank's view."
         )
     if world == 1:
         return Topology()

@@ -39,7 +39,7 @@ from hyper_parallel.data.errors import (
 )
 from hyper_parallel.data.fields import check_extras
 from hyper_parallel.data.held_out import entries_of
-from hyper_parallel.data.logger import logger
+from hyper_parallel.data.logger import logger, warn_once
 from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.mixture.weights import source_option
@@ -371,6 +371,11 @@ class LoaderParts:
         get_batch = _callback(self.loader.get_batch, shared | {"attention_ratio": self.attention_ratio})
         if planner.share_prefixes and self._may_share and topology.cp_size > 1:
             constructor.keeps_whole = True  # slices cannot share, and a step must have the same pairs on any ranks
+            warn_once(
+                "Context ranks cannot share prompts. The steps stay those of one rank, so a row holds each answer's "
+                "prompt in full, and may be several times as long as packing.seq_len. To bound its memory, start a "
+                "run with packing.share_prefixes=false."
+            )
         elif planner.share_prefixes and isinstance(get_batch, GetBatch):
             get_batch.check_sharing()
         if self.split == "train":

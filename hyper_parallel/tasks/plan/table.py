@@ -66,7 +66,8 @@ def figure_rows(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
     ]
     if shared := summary.get("shared_tokens"):
         share = percent(shared / summary["tokens"])
-        rows.insert(3, count("Shared tokens", "shared_tokens", f"{share} of those delivered, not computed again"))
+        fate = "which context ranks compute again" if "context" in summary else "not computed again"
+        rows.insert(3, count("Shared tokens", "shared_tokens", f"{share} of those delivered, {fate}"))
     if summary["dropped_targets"]:
         rows.append(count("Dropped targets", "dropped_targets", f"{summary['truncated_targets']:,} by truncation"))
     if summary["oversized_samples"]:

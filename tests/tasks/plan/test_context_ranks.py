@@ -8,7 +8,9 @@ import torch.distributed as dist
 import hyper_parallel as hp
 from benchmarks.context_parallel import HEAD_DIM, MOST_IDLE, SHAPES, batch_of, counting_bytes, narrow_model
 from hyper_parallel.batching.get_batch import CP_LAYOUTS, GetBatch
+from hyper_parallel.data.logger import warn_once
 from hyper_parallel.distributed_data.forecast import MicroBatchLengths
+from hyper_parallel.tasks.cli import run_job
 from hyper_parallel.tasks.plan.context_ranks import predict_slices
 from hyper_parallel.trainer.build import build_loop_loader
 from tests.ranks import run_ranks
@@ -57,6 +59,21 @@ def test_a_plan_shows_the_slices_that_the_loop_gets(tmp_path, capsys, layout):
     assert figures["cp_layout"] == layout.replace("null", "per_sample") and figures["micro_batches"] == work.shape[1]
     assert figures["idle_share"] == pytest.approx(1 - work.mean(0).sum() / work.max(0).sum())
     assert figures["peak_tokens"] == max(len(own) for rank in positions for own in rank)
+
+
+def test_a_plan_says_that_context_ranks_compute_shared_prompts_again(tmp_path, capsys, caplog, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    warn_once.cache_clear()
+
+    def peak_tokens(*options):
+        cfg = hp.compose_config(["data=dummy", "task=plan", QUIET, "packing.seq_len=64", "parallel.cp=2", *options])
+        cfg.data = {"_target_": "tests.trainer.test_fine_tuning.build_pairs", "prompt": 20, "answer": 5}
+        return run_job(cfg, tmp_path / str(len(options)))["context"]["peak_tokens"]
+
+    assert peak_tokens() > 64  # more than one rank would hold, which shares them
+    assert "which context ranks compute again" in capsys.readouterr().out
+    assert "start a run with packing.share_prefixes=false" in caplog.text
+    assert peak_tokens("packing.share_prefixes=false") <= 32
 
 
 def _positions_of_samples(batch, inputs):

@@ -38,7 +38,7 @@ docs: .venv/.dev
 
 bench: .venv/.bench
 	for name in loader cold tokens resume planning packing balance prepare chat stream blend recipes gpt storage omni context_parallel model_step rollouts preference repack \
-			selection chosen set_weights scale; do \
+			selection chosen set_weights blocks shards scale; do \
 		echo "== $$name"; $(BIN)/python benchmarks/$$name.py $(ARGS) || exit 1; \
 	done
 

@@ -65,6 +65,7 @@ nav:
       - trainers.md
   - Reference:
       - benchmarks.md
+      - scale.md
       - extending.md
       - api.md
       - architecture.md

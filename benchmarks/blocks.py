@@ -25,13 +25,13 @@ from hyper_parallel.data.indexed import IndexedWriter
 from hyper_parallel.data.permutation import BLOCK
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.storage.remote import ObjectStore
-from hyper_parallel.distributed_data.block_choice import remote_sources
-from hyper_parallel.distributed_data.block_reader import BlockReader, NodePlace, spans_of
 from hyper_parallel.distributed_data.loader import PackingDataLoader
 from hyper_parallel.distributed_data.planner import Planner
 from hyper_parallel.distributed_data.rank_jobs import RankJobs
 from hyper_parallel.distributed_data.simulator import Simulator
+from hyper_parallel.distributed_data.store_choice import remote_sources
 from hyper_parallel.distributed_data.store_forecast import StoreForecast
+from hyper_parallel.distributed_data.store_reader import NodePlace, StoreReader, spans_of
 
 SEQ_LEN, ROWS, RANKS_A_NODE = 4096, 512, 8
 REQUESTS = []
@@ -80,7 +80,7 @@ def nodes_in_turn(loader, choice, cache):
     groups = [spans_of(group.all_rows()) for block in blocks for group in jobs.job_groups(block, loader.source)]
     for node in range(choice.nodes):
         REQUESTS.clear()
-        reader = BlockReader(loader.source, choice, NodePlace(node, choice.nodes), choice.cache_size)
+        reader = StoreReader(loader.source, choice, NodePlace(node, choice.nodes), choice.cache_size)
         for spans in groups:
             list(reader.read_share(spans))
         yield len(REQUESTS), sum(REQUESTS)

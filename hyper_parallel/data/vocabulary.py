@@ -1,29 +1,16 @@
 """What a dataset knows about the tokenizer behind its ids, and the check that two datasets share one."""
 
-import gc
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.data.errors import ConfigError, DataError
+from hyper_parallel.data.garbage import without_collections
 from hyper_parallel.data.hashing import fingerprint
 
 # Each fact's name on a dataset and in a manifest.
 ATTRIBUTES = ("vocab_size", "pad_id", "tokenizer_name", "vocab_fingerprint", "media_token_ids", "chat_templates")
 VOUCH = "If you know that their ids mean the same, set tokenizer.check=false."
-
-
-@contextmanager
-def without_collections() -> Iterator[None]:
-    """Pause the garbage collector. Making an object per token triggers full collections, which are slow with torch."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @without_collections()

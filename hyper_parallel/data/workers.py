@@ -8,15 +8,15 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 from hyper_parallel.data.environment import environment
 from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.garbage import frozen_heap
 from hyper_parallel.data.logger import logger
 
 # How many items may be waiting for each worker.
@@ -40,7 +40,7 @@ def ordered_map(
     if multiprocessing.current_process().daemon:  # such as a DataLoader's worker, which may have no children
         workers = 1
     # The library's own threads do not survive a fork, and the workers already fill the cores.
-    with environment(TOKENIZERS_PARALLELISM="false"), _frozen_heap():
+    with environment(TOKENIZERS_PARALLELISM="false"), frozen_heap():
         # The first item runs here: a small input needs no workers, and they inherit whatever it set up.
         for item in islice(items, 1 if workers > 1 else None):
             yield item, function(item)
@@ -58,19 +58,6 @@ def ordered_map(
             raise DataError(f"A worker process died, perhaps for want of memory. {advice}") from error
         finally:
             pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _frozen_heap() -> Iterator[None]:
-    """Hide existing objects from the garbage collector, which waiting items would make scan them again and again."""
-    is_ours = not gc.get_freeze_count()
-    if is_ours:
-        gc.freeze()
-    try:
-        yield
-    finally:
-        if is_ours:
-            gc.unfreeze()
 
 
 def _start_worker(function: Callable[[Any], Any], quiet: bool) -> None:

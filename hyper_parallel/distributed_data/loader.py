@@ -19,7 +19,6 @@ from hyper_parallel.data.mixture.position import PhaseSettings
 from hyper_parallel.data.mixture.weights import Weight
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.distributed_data.agreement import Agreement, WeightAgreement
-from hyper_parallel.distributed_data.block_reader import BlockReader, shared_reading
 from hyper_parallel.distributed_data.data_constructor import Constructor, PackingDataConstructor, as_constructor
 from hyper_parallel.distributed_data.dataset_reader import DatasetReader, WorkerOptions
 from hyper_parallel.distributed_data.device import Staged, resolve_device, to_device
@@ -45,6 +44,7 @@ from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.simulator import Simulator
 from hyper_parallel.distributed_data.state import Cursor
 from hyper_parallel.distributed_data.stats import Stats
+from hyper_parallel.distributed_data.store_reader import StoreReader, shared_reading
 from hyper_parallel.distributed_data.topology import Topology, find_topology
 
 _INTERRUPTED = "The loader was closed, moved or iterated anew. Start a new iteration."
@@ -152,7 +152,7 @@ class PackingDataLoader(StatefulDataLoader):
         self._iteration: Iteration | None = None
         self._peers: Peers | None = None
         # What reads a store in blocks, and the sources' readers that it was opened for.
-        self._block_reader: BlockReader | None = None
+        self._store_reader: StoreReader | None = None
         self._block_sources: list[Any] = []
         self._staged: Staged | None = None
         self._agreement = Agreement(ranks)
@@ -276,7 +276,7 @@ class PackingDataLoader(StatefulDataLoader):
         if order.settings_at(reweighed) != order.settings_at(cursor):
             # Workers are forked by the caller's thread, and every rank must begin the same exchanges.
             has_workers = not self.num_workers or self._iterator is not None
-            relays = self._block_reader is not None and self._block_reader.relays
+            relays = self._store_reader is not None and self._store_reader.relays
             self._plan_anew(reweighed, in_background=has_workers and not (self.schedule.exchanges or relays or closed))
 
     def _plan_anew(self, cursor: Cursor, in_background: bool) -> None:
@@ -468,14 +468,14 @@ class PackingDataLoader(StatefulDataLoader):
         route = earlier if earlier is not None and earlier.exchanges == schedule.exchanges else None
         earlier_peers, sources = self._peers, list(schedule.order.mixture.readers.values())
         if sources != self._block_sources and not self.restart:
-            self._block_reader = BlockReader.open(schedule, cursor, self.topology, self._connect)
+            self._store_reader = StoreReader.open(schedule, cursor, self.topology, self._connect)
             self._block_sources = sources
-        blocks = self._block_reader
+        blocks = self._store_reader
         if not schedule.exchanges:
             route = route or Route(schedule, reader)
             if blocks is None or not blocks.relays:
                 return DirectPipeline(cursor, jobs, reader, route, workers, blocks)
-            return RelayPipeline(cursor, jobs, reader, route, self._connect(), self.topology, block_reader=blocks)
+            return RelayPipeline(cursor, jobs, reader, route, self._connect(), self.topology, store_reader=blocks)
         if (peers := self._connect()) is not earlier_peers:
             route = None
         if workers is not None and (route is None or self._iterator is None):

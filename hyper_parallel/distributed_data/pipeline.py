@@ -19,7 +19,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from hyper_parallel.data.errors import UserError
 from hyper_parallel.data.serialization import tensor_from_bytes, tensor_to_bytes
 from hyper_parallel.distributed_data.block import Block
-from hyper_parallel.distributed_data.block_reader import BlockReader, spans_of
 from hyper_parallel.distributed_data.dataset_reader import Built, DatasetReader, LoadJob, ReadJob
 from hyper_parallel.distributed_data.exchange import Received
 from hyper_parallel.distributed_data.peers import Peers
@@ -28,6 +27,7 @@ from hyper_parallel.distributed_data.rank_jobs import BatchPosition, JobGroup, R
 from hyper_parallel.distributed_data.route import Route, RunJobs
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.distributed_data.state import Cursor
+from hyper_parallel.distributed_data.store_reader import StoreReader, spans_of
 from hyper_parallel.distributed_data.topology import Topology
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def _end(block: Block) -> Delivery:
 
 
 class DirectPipeline:
-    """Every rank plans alone, and reads only its own samples. A `block_reader` fetches for one job group ahead."""
+    """Every rank plans alone, and reads only its own samples. A `store_reader` fetches for one job group ahead."""
 
     def __init__(
         self,
@@ -51,9 +51,9 @@ class DirectPipeline:
         reader: DatasetReader,
         route: Route,
         run_jobs: RunJobs | None,
-        block_reader: BlockReader | None = None,
+        store_reader: StoreReader | None = None,
     ) -> None:
-        self.rank_jobs, self._reader, self.route, self._block_reader = rank_jobs, reader, route, block_reader
+        self.rank_jobs, self._reader, self.route, self._store_reader = rank_jobs, reader, route, store_reader
         self._positions: deque[list[BatchPosition]] = deque()
         self._error: Exception | None = None
         jobs = self._jobs(cursor)
@@ -61,10 +61,10 @@ class DirectPipeline:
 
     def _jobs(self, cursor: Cursor) -> Iterator[ReadJob]:
         try:
-            if self._block_reader is None:
+            if self._store_reader is None:
                 jobs = self._each(self.rank_jobs.jobs, cursor)
             else:
-                jobs = _fetched_ahead(self._each(self.rank_jobs.job_groups, cursor), self._block_reader)
+                jobs = _fetched_ahead(self._each(self.rank_jobs.job_groups, cursor), self._store_reader)
             for job, positions in jobs:
                 self._positions.append(positions)
                 yield job
@@ -90,18 +90,18 @@ class DirectPipeline:
 
     def close(self, error: BaseException | None) -> None:
         """Only a fetch of blocks runs by itself."""
-        if self._block_reader is not None:
-            self._block_reader.finish_fetch()
+        if self._store_reader is not None:
+            self._store_reader.finish_fetch()
 
 
 def _fetched_ahead(
-    groups: Iterator[JobGroup], block_reader: BlockReader
+    groups: Iterator[JobGroup], store_reader: StoreReader
 ) -> Iterator[tuple[ReadJob, list[BatchPosition]]]:
     """The groups' jobs, once their blocks are in the cache and the next group's are on their way."""
     ready: list[tuple[ReadJob, list[BatchPosition]]] = []
     try:
         for group in groups:
-            fetched = block_reader.begin_fetch(spans_of(group.all_rows()))
+            fetched = store_reader.begin_fetch(spans_of(group.all_rows()))
             earlier, ready = ready, []
             yield from earlier
             fetched.result()
@@ -129,9 +129,9 @@ class ExchangePipeline:
         peers: Peers,
         topology: Topology,
         is_restart: bool = False,
-        block_reader: BlockReader | None = None,
+        store_reader: StoreReader | None = None,
     ) -> None:
-        self.rank_jobs, self._reader, self._peers, self._block_reader = rank_jobs, reader, peers, block_reader
+        self.rank_jobs, self._reader, self._peers, self._store_reader = rank_jobs, reader, peers, store_reader
         self._replicas = topology.peer_replicas if peers.size > 1 else (topology.dp_rank,)
         self.route, self._is_restart = route, is_restart
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -160,8 +160,8 @@ class ExchangePipeline:
             passed.append(next(blocks))
         sent = self._rows_to_send(passed[-1], steps, keep=True)
         received = self.route.payloads(*sent)
-        if self._block_reader is not None:
-            received.dataset = self._block_reader.send(*sent, self._peers)
+        if self._store_reader is not None:
+            received.dataset = self._store_reader.send(*sent, self._peers)
         self.route.release(passed[-1])
         return passed, received
 
@@ -214,10 +214,10 @@ class RelayPipeline(ExchangePipeline):
     """The direct route on several nodes that read a store in blocks. It exchanges one job group at a time."""
 
     def _exchanges(self, cursor: Cursor) -> Iterator[tuple[JobGroup, Any]]:
-        assert self._block_reader is not None
+        assert self._store_reader is not None
         for block in self.route.blocks(cursor):
             for group in self.rank_jobs.job_groups(block, self.route.samples):
-                yield group, self._block_reader.send(*self._rows_to_send(block, group.steps, keep=False), self._peers)
+                yield group, self._store_reader.send(*self._rows_to_send(block, group.steps, keep=False), self._peers)
         yield JobGroup(block, np.empty(0, np.int64), []), None
 
     def __iter__(self) -> Iterator[Delivery]:

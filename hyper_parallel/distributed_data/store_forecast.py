@@ -7,10 +7,10 @@ import numpy as np
 
 from hyper_parallel.data.hashing import spread
 from hyper_parallel.data.storage.block_cache import ByteRange
-from hyper_parallel.distributed_data.block_choice import BlockBudget, BlockChoice, RemoteSource
-from hyper_parallel.distributed_data.block_reader import spans_of
 from hyper_parallel.distributed_data.rank_jobs import JobGroup, RankJobs
 from hyper_parallel.distributed_data.simulator import Simulator
+from hyper_parallel.distributed_data.store_choice import RemoteSource, StoreBudget, StoreChoice
+from hyper_parallel.distributed_data.store_reader import spans_of
 
 # So many nodes, and so many data-parallel ranks, stand for all.
 _FOLLOWED = 8
@@ -27,8 +27,8 @@ class StoreForecast:
     def __init__(self, loader: Any, sources: Mapping[int, RemoteSource], nodes: int, copies: int = 1) -> None:
         storage = next(iter(sources.values())).tokens.storage
         self._loader, self._schedule, self._copies = loader, loader.schedule, copies
-        self.choice = BlockChoice(self._schedule, sources, nodes, storage.node_cache_size())
-        self._budgets = {node: BlockBudget(self.choice) for node in spread(nodes, _FOLLOWED).tolist()}
+        self.choice = StoreChoice(self._schedule, sources, nodes, storage.node_cache_size())
+        self._budgets = {node: StoreBudget(self.choice) for node in spread(nodes, _FOLLOWED).tolist()}
         # For each slot: the requests, the bytes that they fetch, the bytes that are used, and the spans.
         self._by_source = np.zeros((max(sources) + 1, 4))
         # After each job group: the tokens so far, and the first three columns of `_by_source` over all sources.

@@ -14,6 +14,7 @@ import numpy as np
 
 from hyper_parallel.data.cache import MANY_SHARDS, cached_bytes
 from hyper_parallel.data.errors import DataError
+from hyper_parallel.data.garbage import without_collections
 from hyper_parallel.data.hashing import fingerprint
 from hyper_parallel.data.indexed.formats import DTYPE_CODES, MANIFEST_NAME, MEND, IndexFile, Manifest, mask_layout
 from hyper_parallel.data.indexed.pairs import Pair, find_pairs
@@ -42,6 +43,7 @@ class _Folder(NamedTuple):
     version: str
 
 
+@without_collections()
 def _list_folder(path: Any, storage: Storage) -> _Folder | None:
     """List a folder with one system call for each file and little else. None if `path` is anything but such a one."""
     if not isinstance(path, str | os.PathLike) or not path or is_remote(path) or getattr(path, "held_out", False):

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hyper_parallel.data.errors import ConfigError, check_bool
+from hyper_parallel.data.garbage import without_collections
 from hyper_parallel.data.hashing import fingerprint
-from hyper_parallel.data.vocabulary import without_collections
 
 _PROBE = "Hello, World!  Ça va?\n\t12345 你好 🙂 don't"
 

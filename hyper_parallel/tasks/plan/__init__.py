@@ -12,8 +12,8 @@ from rich.console import Console
 from hyper_parallel.data.errors import check_bool, check_integer
 from hyper_parallel.data.logger import printable
 from hyper_parallel.data.progress import ProgressDisplay
-from hyper_parallel.distributed_data.block_choice import remote_sources
 from hyper_parallel.distributed_data.forecast import Forecast
+from hyper_parallel.distributed_data.store_choice import remote_sources
 from hyper_parallel.distributed_data.store_forecast import StoreForecast
 from hyper_parallel.tasks.inspect.past import read_state
 from hyper_parallel.tasks.plan.budget import foresee

@@ -123,7 +123,7 @@ def test_the_plan_prints_the_requests_and_bytes_that_the_run_then_takes(tmp_path
 def test_the_plan_estimates_a_long_run_from_its_start(
     tmp_path, requests, monkeypatch, strata, limit, samples, least, most
 ):
-    monkeypatch.setattr("hyper_parallel.distributed_data.block_choice.STRATA", 12)  # stands for the default order
+    monkeypatch.setattr("hyper_parallel.distributed_data.store_choice.STRATA", 12)  # stands for the default order
     folder = write_shards(tmp_path / "corpus", 40_000)
     remote = [f"data.path=local://{folder}", f"+dataloader.sampler.strata={strata}", "storage.cache_size=1500KB"]
     counted = plan(tmp_path, remote)["store"]

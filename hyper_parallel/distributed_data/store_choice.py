@@ -83,7 +83,7 @@ def remote_sources(schedule: Schedule, cursor: Cursor) -> dict[int, RemoteSource
     }
 
 
-class BlockChoice:
+class StoreChoice:
     """Chooses among `sources`, for `nodes` that have `cache_size` bytes each. Every rank makes the same choice.
 
     chosen: the sources that are read in blocks, by slot.
@@ -181,13 +181,13 @@ class BlockChoice:
         return f"{by_ranges} Blocks need storage.cache_size={needed}MB or more, or a smaller packing.window."
 
 
-class BlockBudget:
+class StoreBudget:
     """Decides which blocks one node fetches. With its ranges, they come to at most twice the bytes that it has used.
 
     All ranks of the node decide alike, since they go by what they have decided before and not by what is on the disk.
     """
 
-    def __init__(self, choice: BlockChoice) -> None:
+    def __init__(self, choice: StoreChoice) -> None:
         self._choice, self._credit = choice, float(choice.is_for_blocks * choice.cache_size)
         # The blocks that it has fetched and that eviction has spared, with the least recently used first.
         self.held: OrderedDict[ByteRange, None] = OrderedDict()

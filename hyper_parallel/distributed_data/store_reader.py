@@ -11,11 +11,11 @@ import numpy as np
 
 from hyper_parallel.data.logger import tell_once
 from hyper_parallel.data.storage.block_cache import ByteRange
-from hyper_parallel.distributed_data.block_choice import BlockBudget, BlockChoice, remote_sources
 from hyper_parallel.distributed_data.peers import PeerError, Peers
 from hyper_parallel.distributed_data.schedule import Schedule
 from hyper_parallel.distributed_data.schema import Bins
 from hyper_parallel.distributed_data.state import Cursor
+from hyper_parallel.distributed_data.store_choice import StoreBudget, StoreChoice, remote_sources
 from hyper_parallel.distributed_data.topology import Topology
 
 
@@ -46,22 +46,22 @@ class Relayed:
         return [next(direct) if is_own else self._samples[span] for span, is_own in zip(spans, own, strict=True)]
 
 
-class BlockReader:
+class StoreReader:
     """One rank's part in reading blocks. It lasts as long as its loader, so that a cached block serves later epochs.
 
     cache_size: that of the cache which this rank sees. Nodes that share a cache each count on a part of it.
     """
 
-    def __init__(self, dataset: Any, choice: BlockChoice, place: NodePlace, cache_size: int) -> None:
+    def __init__(self, dataset: Any, choice: StoreChoice, place: NodePlace, cache_size: int) -> None:
         self._dataset, self.choice, self._place, self._cache_size = dataset, choice, place, cache_size
-        self._budget, self._fetching = BlockBudget(choice), threading.Lock()
+        self._budget, self._fetching = StoreBudget(choice), threading.Lock()
         # On several nodes, a sample is read where its block is, and so reading is collective.
         self.relays = place.nodes > 1
 
     @classmethod
     def open(
         cls, schedule: Schedule, cursor: Cursor, topology: Topology, connect: Callable[[], Peers]
-    ) -> "BlockReader | None":
+    ) -> "StoreReader | None":
         """One for the open sources, or None if none is read in blocks. It is collective if ranks may span nodes."""
         if not (sources := remote_sources(schedule, cursor)):
             return None
@@ -79,7 +79,7 @@ class BlockReader:
                 place, counted_size = _find_nodes(connect(), storage.blocks.identity(), size)
             except PeerError as error:
                 raise PeerError(f"{error} With storage.cache_size=0, each rank reads the store by itself.") from None
-        choice = BlockChoice(schedule, sources, place.nodes, counted_size)
+        choice = StoreChoice(schedule, sources, place.nodes, counted_size)
         if advice := choice.advice():
             tell_once(advice)
         return cls(schedule.dataset, choice, place, size) if choice.chosen else None
@@ -143,7 +143,7 @@ def _find_nodes(peers: Peers, cache: str, cache_size: int) -> tuple[NodePlace, i
 
 
 def shared_reading(schedule: Schedule, topology: Topology) -> dict[str, list[str]]:
-    """What ranks must agree on for `BlockReader.open` to be collective on all of them, or on none."""
+    """What ranks must agree on for `StoreReader.open` to be collective on all of them, or on none."""
     readers = schedule.order.mixture.readers.values() if topology.peers and _may_span_nodes(topology) else ()
     names = [each.option for each in readers if (own := each.dataset.remote_tokens()) and own.storage.cache_size != 0]
     return {"what is read from a store, unless storage.cache_size=0,": names} if names else {}

@@ -11,6 +11,7 @@ from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.distributed_data.device import upload
 from hyper_parallel.modeling.context import ContextSlice
 from hyper_parallel.modeling.patch import language_model
+from hyper_parallel.modeling.segments import Segments
 
 _COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
 
@@ -64,26 +65,44 @@ def auxiliary_loss(model: Any, output: Any) -> torch.Tensor | None:
     return coefficient * loss
 
 
+def _top_k(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
+
+
 def balancing_loss(
-    model: Any, router_logits: Sequence[torch.Tensor], is_real: torch.Tensor, add_up: Callable[..., torch.Tensor]
+    model: Any, router_logits: Sequence[torch.Tensor], counts: torch.Tensor, add_up: Callable[..., torch.Tensor]
 ) -> torch.Tensor:
-    """The Switch Transformer's loss, from sums over tokens, which `add_up` extends to all context ranks."""
-    top_k, sums = model.config.get_text_config().num_experts_per_tok, []
+    """The Switch Transformer's loss, with each token `counts` times. `add_up` extends sums to all context ranks."""
+    top_k, sums = _top_k(model), []
     for logits in router_logits:
-        probabilities = logits.to(is_real.device).flatten(0, -2).softmax(1)
+        probabilities = logits.to(counts.device).flatten(0, -2).softmax(1)
         chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k).indices, 1)
-        by_expert = [(each.float() * is_real[:, None]).sum(0) for each in (chosen, probabilities)]
-        sums.append(torch.stack([*by_expert, is_real.sum().expand(len(by_expert[0]))]))
+        by_expert = [(each.float() * counts[:, None]).sum(0) for each in (chosen, probabilities)]
+        sums.append(torch.stack([*by_expert, counts.sum().expand(len(by_expert[0]))]))
     choices, probabilities, tokens = add_up(torch.stack(sums).sum(0))
     return len(choices) * (choices * probabilities / tokens.clamp(min=1) ** 2).sum()
 
 
-def widen_auxiliary_loss(model: Any, output: Any, context: ContextSlice) -> None:
-    """Replace the auxiliary loss of a slice by that of its whole micro-batch, which is no mean of the slices'."""
+def restore_auxiliary_loss(model: Any, output: Any, segments: Segments | None, context: ContextSlice | None) -> None:
+    """Give a slice, or samples that share prefixes, the auxiliary loss of their micro-batch of whole samples.
+
+    That is no mean of the slices', and it counts a shared token once for each sample.
+    """
     if not torch.is_tensor(own := getattr(output, "aux_loss", None)):
         return
-    is_real = upload((context.places >= 0).astype(np.float32), own.device)
-    output.aux_loss = balancing_loss(model, output.router_logits, is_real, context.group.add_up)
+
+    def counted(counts: np.ndarray, add_up: Callable[..., torch.Tensor] = lambda sums: sums) -> torch.Tensor:
+        return balancing_loss(model, output.router_logits, upload(counts.astype(np.float32), own.device), add_up)
+
+    if context is not None:
+        output.aux_loss = counted(context.places >= 0, context.group.add_up)
+    elif segments is not None and segments.prefixes is not None and _top_k(model):
+        is_real = np.repeat(~segments.padding, segments.lengths)
+        # A router with a loss of another kind keeps its own.
+        is_usual = torch.isclose(own.float(), counted(is_real), rtol=0.02)
+        output.aux_loss = torch.where(is_usual, counted(is_real * segments.tree.count_samples()), own)
+    else:
+        return
     if getattr(output, "loss", None) is not None:
         output.loss = output.loss + (_coefficient(model) or 0.0) * (output.aux_loss - own)
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from hyper_parallel.modeling import kernel_choice
 from hyper_parallel.modeling.attention import KernelUse, length_class, switch_off, switch_on
 from hyper_parallel.modeling.attention_kernels import compiled
-from hyper_parallel.modeling.auxiliary import rescale_auxiliary_loss, widen_auxiliary_loss
+from hyper_parallel.modeling.auxiliary import rescale_auxiliary_loss, restore_auxiliary_loss
 from hyper_parallel.modeling.context_group import ContextGroup
 from hyper_parallel.modeling.context_media import encoding_once
 from hyper_parallel.modeling.head import LogprobsRequest
@@ -233,8 +233,7 @@ class PackedForward:
         is_tree = isinstance(output, torch.Tensor | tuple | list | dict)
         values = output if is_tree else getattr(output, "__dict__", {})
         if call is not None:
-            if call.context is not None:
-                widen_auxiliary_loss(self.inner, output, call.context)
+            restore_auxiliary_loss(self.inner, output, call.segments, call.context)
             rescale_auxiliary_loss(self.inner, output, call.inputs, call.targets)
             moved = tree_map(call.put_back, values) if call.moves_tokens else values
             if is_tree:

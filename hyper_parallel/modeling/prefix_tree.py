@@ -33,6 +33,14 @@ class PrefixTree:
             depths.append(0 if parent < 0 else depths[parent] + 1)
         return np.array(depths)
 
+    def count_samples(self) -> np.ndarray:
+        """For each token, the number of samples that it is in, which is that of the leaves below it."""
+        counts = [0] * (len(self.parents) + 1)  # the last entry is the roots' parent
+        for node, parent in reversed(list(enumerate(self.parents.tolist()))):
+            counts[node] = max(counts[node], 1)
+            counts[parent] += counts[node]
+        return np.repeat(counts[:-1], self.lengths)
+
     def preorder(self) -> tuple[np.ndarray, np.ndarray]:
         """Each token's number in a depth-first walk, and the number that follows its last descendant's.
 

@@ -70,7 +70,8 @@ def by_us(path, settings):
     return results
 
 
-def test_a_mixture_of_experts_gets_trls_auxiliary_loss(tmp_path, monkeypatch):
+@pytest.mark.parametrize("shares", [False, True])
+def test_a_mixture_of_experts_gets_trls_auxiliary_loss(tmp_path, monkeypatch, shares):
     datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
     monkeypatch.setenv("CI", "1")  # TRL otherwise reports its use to the hub
     tokenizer = parts()[0]
@@ -86,6 +87,7 @@ def test_a_mixture_of_experts_gets_trls_auxiliary_loss(tmp_path, monkeypatch):
             "data=preference",
             f"cache_dir={tmp_path}",
             "packing.seq_len=256",
+            f"packing.share_prefixes={shares}",
             "dataloader.micro_batch_size=8",
             "dataloader.global_batch_size=8",
         ]

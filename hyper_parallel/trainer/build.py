@@ -22,32 +22,19 @@ from hyper_parallel.batching.collate_fn import RowCollator
 from hyper_parallel.batching.get_batch import CP_LAYOUTS, GetBatch
 from hyper_parallel.batching.pack_fn import FieldPacker
 from hyper_parallel.batching.token_constructor import build_constructor
-from hyper_parallel.data.attributes import ATTRIBUTE_KEYS, with_attributes
-from hyper_parallel.data.blend import LIMIT_KEYS, limit_keys
-from hyper_parallel.data.blend.fim_options import check_fim, with_fim
-from hyper_parallel.data.blend.nesting import flatten_sources, is_group
+from hyper_parallel.data.attributes import with_attributes
+from hyper_parallel.data.blend import limit_keys
+from hyper_parallel.data.blend.fim_options import with_fim
 from hyper_parallel.data.constants import ONLINE_SPLIT_NAMES
 from hyper_parallel.data.dataset import Dataset
-from hyper_parallel.data.errors import (
-    ConfigError,
-    EmptySplitError,
-    UserError,
-    check_bool,
-    check_choice,
-    check_integer,
-    suggest,
-)
+from hyper_parallel.data.errors import ConfigError, UserError, check_bool, check_choice, check_integer, suggest
 from hyper_parallel.data.fields import check_extras
 from hyper_parallel.data.held_out import entries_of
 from hyper_parallel.data.logger import logger, warn_once
-from hyper_parallel.data.map_style import as_dataset
 from hyper_parallel.data.mixture.exclusion import read_limits
 from hyper_parallel.data.mixture.weights import source_option
-from hyper_parallel.data.online.transformed import TransformedDataset
 from hyper_parallel.data.samplers import Sampler
 from hyper_parallel.data.storage.paths import check_no_credentials
-from hyper_parallel.data.text.field_columns import WithFields
-from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer
 from hyper_parallel.distributed_data.data_constructor import as_constructor, default_collate_fn, default_pack_fn
 from hyper_parallel.distributed_data.dataset_reader import WorkerOptions
 from hyper_parallel.distributed_data.iteration import check_options
@@ -61,8 +48,8 @@ from hyper_parallel.distributed_data.topology import Topology, find_topology
 from hyper_parallel.migrations.configs import migrate_dataloader, migrate_packing, settings_of
 from hyper_parallel.migrations.defaults import EARLIER_SPLIT, earlier_path
 from hyper_parallel.trainer.build_dataset import (
-    SPLIT_KINDS,
     assign_datasets,
+    build_section,
     split_by_hash,
     split_by_position,
     with_dataset,
@@ -75,18 +62,20 @@ from hyper_parallel.trainer.config.composition import (
     register,
     set_overridden_keys,
 )
-from hyper_parallel.trainer.config.data import (
-    DataLoaderConfig,
-    DatasetConfig,
-    configured_tokenizer,
-)
+from hyper_parallel.trainer.config.data import DataLoaderConfig, DatasetConfig, configured_tokenizer
 from hyper_parallel.trainer.config.schema import SECTIONS, ParallelConfig, TokenizerConfig, import_plugins, read_section
-from hyper_parallel.trainer.config.target import Target, dotted_name, plain, plain_section
+from hyper_parallel.trainer.config.target import Target, plain, plain_section
+from hyper_parallel.trainer.data_section import (
+    RECIPE_KEYS,
+    blend_sources,
+    source_section,
+    take_attribute_options,
+    take_recipe_options,
+)
 from hyper_parallel.trainer.fine_tuning import choose_row_length
 from hyper_parallel.trainer.overlap import check_overlap
 from hyper_parallel.trainer.tokenizer_check import check_tokenizers
 
-_RECIPE_KEYS = (*LIMIT_KEYS, *ATTRIBUTE_KEYS, "split_by", "fim")
 # It imports transformers, so it is loaded only when it is needed.
 _FORMER_READING = "hyper_parallel.migrations.former_reading"
 _SAMPLER_FIELDS = ("sampler_type", "data_rearrange_map", "data_sharding")
@@ -119,19 +108,19 @@ class LoaderParts:
         self._allows_overlap = data.pop("allow_overlap", None) or False
         check_bool("data.allow_overlap", self._allows_overlap)
         self._checks_tokenizers = read_section(TokenizerConfig, cfg.tokenizer, "tokenizer").check
-        self.limits = _take_recipe_options(data, "data")
+        self.limits = take_recipe_options(data, "data")
         self._split_by: dict[str | None, str | None] = {None: self.limits.pop("split_by", None)}
-        self._attributes: dict[str | None, dict[str, Any]] = {None: _take_attribute_options(self.limits)}
+        self._attributes: dict[str | None, dict[str, Any]] = {None: take_attribute_options(self.limits)}
         self._fim: dict[str | None, Any] = {None: self.limits.pop("fim", None)}
         self.sources: dict[str, DatasetConfig] = {}
-        for name, node in _blend_sources(data).items():
+        for name, node in blend_sources(data).items():
             values = plain_section(node, source_option(name))
-            limits = _take_recipe_options(values, source_option(name))
+            limits = take_recipe_options(values, source_option(name))
             self._split_by[name] = limits.pop("split_by", self._split_by[None])
             self._fim[name] = limits.pop("fim", None)
-            self._attributes[name] = _take_attribute_options(limits)
-            self.sources[name] = _source(name, values, data)
-            data["sources"][name] = {key: value for key, value in values.items() if key not in _RECIPE_KEYS} | limits
+            self._attributes[name] = take_attribute_options(limits)
+            self.sources[name] = source_section(name, values, data)
+            data["sources"][name] = {key: value for key, value in values.items() if key not in RECIPE_KEYS} | limits
         self.data = DatasetConfig.from_config({**data, "_recursive_": False} if self.sources else data)
 
         loader = migrate_dataloader(plain_section(cfg.dataloader, "dataloader"))
@@ -241,7 +230,7 @@ class LoaderParts:
             runtime["tokenizer"] = self._given_tokenizer
         if self.sources:
             openers = {name: partial(build, name, source, runtime) for name, source in self.sources.items()}
-            dataset = _build_dataset(
+            dataset = build_section(
                 self.data, {**runtime, "openers": openers, "check_tokenizers": self._checks_tokenizers}
             )
         else:
@@ -264,10 +253,10 @@ class LoaderParts:
         if earlier_defaults and (path := config.target.arguments.get("path")) is not None:
             config = replace(config, target=config.target.with_arguments(path=earlier_path(path)))
         if self._split_by[name] == "hash":
-            dataset = split_by_hash(_build_dataset, config, runtime)
+            dataset = split_by_hash(config, runtime)
         else:
             by_position = earlier_defaults or self._split_by[name]
-            build = partial(_build_dataset, split_by_position(config) if by_position else config, runtime)
+            build = partial(build_section, split_by_position(config) if by_position else config, runtime)
             may_resume = self._may_resume and not (self._attributes[name] or self._fim[name])
             dataset = self._build_resumable(build, earlier_defaults) if may_resume else build()
         option = source_option(name)
@@ -416,89 +405,6 @@ def _callback(target: Target[Any] | None, shared: dict[str, Any]) -> Any:
         return None
     own = target.arguments
     return target.build_callback(**{name: value for name, value in shared.items() if own.get(name) is None})
-
-
-def _take_recipe_options(section: dict[str, Any], key: str) -> dict[str, Any]:
-    """Remove them, and return those that are set. One that a user's builder names stays the builder's."""
-    taken, head = {}, {name: section.get(name) for name in ("type", "_target_")}
-    for name in _RECIPE_KEYS:
-        if section.get(name) is None:
-            section.pop(name, None)
-        elif not DatasetConfig.from_config(head, key).target.accepts(name):
-            taken[name] = section.pop(name)
-    check_choice(f"{key}.split_by", taken.get("split_by", "position"), SPLIT_KINDS)
-    if "fim" in taken:
-        check_fim(key, taken["fim"])
-    return taken
-
-
-def _take_attribute_options(recipe: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `with_attributes`. `where` is one of the limits too, so it stays among them."""
-    taken = {key: recipe.pop(key) for key in ATTRIBUTE_KEYS if key in recipe}
-    return taken | {key: recipe[key] for key in ("where",) if key in recipe}
-
-
-def _blend_sources(data: dict[str, Any]) -> dict[str, Any]:
-    head = {key: data.get(key) for key in ("type", "_target_")}
-    if "sources" not in data or not DatasetConfig.from_config(head).target.accepts("openers"):
-        return {}
-    if data.get("data_transform") is not None:
-        raise ConfigError("A blend takes no data.data_transform. Set +data.sources.NAME.data_transform for a source.")
-    named = plain_section(data["sources"] or {}, "data.sources")
-    data["sources"] = (
-        flatten_sources({name: node for name, node in named.items() if node is not None}) or data["sources"]
-    )
-    return {name: node for name, node in (data["sources"] or {}).items() if not is_group(node)}
-
-
-def _source(name: str, node: Any, blend: dict[str, Any]) -> DatasetConfig:
-    """A source takes the blend's tokenizer and chat template unless it has its own."""
-    key = source_option(name)
-    values = {option: value for option, value in node.items() if option != "weight"}
-    own = plain_section(values.get("model_assets") or {}, f"{key}.model_assets")
-    shared = plain_section(blend.get("model_assets") or {}, "data.model_assets")
-    values["model_assets"] = own if "_target_" in own else {**shared, **own}
-    source = DatasetConfig.from_config(values, key)
-    if values.get("split") is None and blend.get("split") is not None and source.target.accepts("split"):
-        return DatasetConfig.from_config({**values, "split": blend["split"]}, key)
-    return source
-
-
-def _build_dataset(config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
-    target = config.target
-    if runtime["split_name"] != "train" and not target.accepts("split_name"):
-        raise EmptySplitError(f"The dataset has no {runtime['split_name']} split: its builder takes no split_name.")
-    # An option that the section sets is more specific than a shared one of the same name.
-    runtime = {name: value for name, value in runtime.items() if target.arguments.get(name) is None}
-    if config.data_transform is not None and not target.accepts("data_transform"):
-        return _with_transform(config, runtime)
-    return as_dataset(config.build(**runtime))
-
-
-def _with_transform(config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
-    """A builder that knows nothing of transforms gives records, which are transformed as they are read."""
-
-    def wrap(data_transform: Any) -> Dataset:
-        fields, is_ours = runtime.get("fields"), dotted_name(config.target.callable).startswith("hyper_parallel.")
-        # Ours would refuse the fields that the transform is there to give.
-        own = {name: value for name, value in runtime.items() if name != "fields" or not is_ours}
-        records = DatasetConfig(config.target, config.model_assets).build(**own)
-        if isinstance(records, Dataset) and records.gives_rows:
-            raise ConfigError("data=gpt gives finished rows, so it takes no data.data_transform. Unset it.")
-        return TransformedDataset(records, WithFields(data_transform, fields) if fields else data_transform)
-
-    def wrap_tokenising(data_transform: Any, tokenizer: Any) -> Dataset:
-        dataset = wrap(data_transform)
-        if dataset.vocab_fingerprint is None and is_tokenizer(tokenizer):
-            known = Vocabulary.of_tokenizer(tokenizer)
-            dataset.declare_vocabulary(Vocabulary(name=known.name, fingerprint=known.fingerprint))
-        return dataset
-
-    transform = config.data_transform
-    tokenises = transform is not None and transform.accepts("tokenizer") and not transform.arguments.get("tokenizer")
-    return DatasetConfig(
-        Target(wrap_tokenising if tokenises else wrap), config.model_assets, config.data_transform
-    ).build(**runtime)
 
 
 def build_data(cfg: Any, split: str = "train", base: Any = None) -> Dataset:

@@ -1,8 +1,8 @@
-"""Adapts the `data` section to a dataset passed to `build_dataloader`, and to `data.split_by`."""
+"""Builds one section's dataset: with its transform, from an object that a program passes, and by `data.split_by`."""
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from hyper_parallel.data.dataset import Dataset, MeasuredDataset
 from hyper_parallel.data.errors import ConfigError, EmptySplitError, suggest
 from hyper_parallel.data.held_out import named_for_other_splits, split_named
 from hyper_parallel.data.indexed.hash_split import HashSplitDataset
-from hyper_parallel.data.map_style import is_map_style
+from hyper_parallel.data.map_style import as_dataset, is_map_style
 from hyper_parallel.data.online.event_log import first_event
 from hyper_parallel.data.online.memory_records import MemoryRecords, holds_records, save_iterable
 from hyper_parallel.data.online.record_values import find_column
@@ -19,12 +19,51 @@ from hyper_parallel.data.online.transformed import TransformedDataset, is_from_d
 from hyper_parallel.data.registry import DATASET_REGISTRY
 from hyper_parallel.data.splits import ByPosition, HashSplit, split_paths
 from hyper_parallel.data.text.conversation.names import USUAL_KEYS
+from hyper_parallel.data.text.field_columns import WithFields
+from hyper_parallel.data.vocabulary import Vocabulary, is_tokenizer
 from hyper_parallel.migrations.defaults import EARLIER_SPLIT
 from hyper_parallel.trainer.config.data import DatasetConfig
 from hyper_parallel.trainer.config.target import Target, dotted_name
 
 _TYPES_THAT_TAKE_A_DATASET = ("indexed", "text", "chat", "preference", "stream", "omni")
 _SHARED_BY_SOURCES = ("model_assets", "allow_overlap", EARLIER_SPLIT)
+
+
+def build_section(config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
+    target = config.target
+    if runtime["split_name"] != "train" and not target.accepts("split_name"):
+        raise EmptySplitError(f"The dataset has no {runtime['split_name']} split: its builder takes no split_name.")
+    # An option that the section sets is more specific than a shared one of the same name.
+    runtime = {name: value for name, value in runtime.items() if target.arguments.get(name) is None}
+    if config.data_transform is not None and not target.accepts("data_transform"):
+        return _with_transform(config, runtime)
+    return as_dataset(config.build(**runtime))
+
+
+def _with_transform(config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
+    """A builder that knows nothing of transforms gives records, which are transformed as they are read."""
+
+    def wrap(data_transform: Any) -> Dataset:
+        fields, is_ours = runtime.get("fields"), dotted_name(config.target.callable).startswith("hyper_parallel.")
+        # Ours would refuse the fields that the transform is there to give.
+        own = {name: value for name, value in runtime.items() if name != "fields" or not is_ours}
+        records = DatasetConfig(config.target, config.model_assets).build(**own)
+        if isinstance(records, Dataset) and records.gives_rows:
+            raise ConfigError("data=gpt gives finished rows, so it takes no data.data_transform. Unset it.")
+        return TransformedDataset(records, WithFields(data_transform, fields) if fields else data_transform)
+
+    def wrap_tokenising(data_transform: Any, tokenizer: Any) -> Dataset:
+        dataset = wrap(data_transform)
+        if dataset.vocab_fingerprint is None and is_tokenizer(tokenizer):
+            known = Vocabulary.of_tokenizer(tokenizer)
+            dataset.declare_vocabulary(Vocabulary(name=known.name, fingerprint=known.fingerprint))
+        return dataset
+
+    transform = config.data_transform
+    tokenises = transform is not None and transform.accepts("tokenizer") and not transform.arguments.get("tokenizer")
+    return DatasetConfig(
+        Target(wrap_tokenising if tokenises else wrap), config.model_assets, config.data_transform
+    ).build(**runtime)
 
 
 def assign_datasets(data: dict[str, Any], dataset: Any) -> tuple[dict[str, Any], dict[str | None, Any]]:
@@ -149,7 +188,6 @@ def _is_conversation(record: Any) -> bool:
 
 
 SPLIT_KINDS = ("position", "hash")
-Build = Callable[[DatasetConfig, dict[str, Any]], Dataset]
 
 
 def split_by_position(config: DatasetConfig) -> DatasetConfig:
@@ -164,15 +202,15 @@ def split_by_position(config: DatasetConfig) -> DatasetConfig:
     return replace(config, target=config.target.with_arguments(split=ByPosition.of(split)))
 
 
-def split_by_hash(build: Build, config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
+def split_by_hash(config: DatasetConfig, runtime: dict[str, Any]) -> Dataset:
     """Build the whole dataset, and select one split of it by the hash of each document."""
     target = config.target
     if (weights := target.arguments.get("split")) is None:
-        return build(config, runtime)
+        return build_section(config, runtime)
     split_paths(target.arguments.get("path"), weights, runtime["split_name"])  # refuses files for each split
     split = HashSplit.of(weights, runtime["split_name"])
     unsplit = Target.from_config({**target.to_dict(), "_target_": target.callable, "split": None}, "data")
-    whole = build(replace(config, target=unsplit), {**runtime, "split_name": "train"})
+    whole = build_section(replace(config, target=unsplit), {**runtime, "split_name": "train"})
     if isinstance(whole, StreamDataset | TransformedDataset):
         whole.hash_split = split
         return whole

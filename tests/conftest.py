@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from hyper_parallel.data.logger import logger
+from hyper_parallel.data.logger import logger, tell_once, warn_once
 from tests import hydra_cache
 
 # One thread a process: the suite runs many processes side by side.
@@ -81,6 +81,8 @@ def cache_dir(tmp_path_factory):
 @pytest.fixture
 def logged(monkeypatch):
     """The package's messages from info up, however an earlier test left its logger."""
+    warn_once.cache_clear()
+    tell_once.cache_clear()
     messages, handler, level = [], logging.Handler(), logger.level
     handler.emit = lambda record: messages.append(record.getMessage())
     monkeypatch.setattr(logger, "handlers", [handler])

@@ -63,7 +63,7 @@ def test_the_repaired_mixture_loses_its_spike(followed, tmp_path):
 def test_the_own_loop_resumes_on_one_rank_with_the_losses_of_an_unbroken_run(followed):
     resumed, unbroken = (
         [float(line.split()[-1]) for line in text.splitlines() if line.startswith("step ")]
-        for text in followed("guides/own_trainer.md")[-2:]
+        for text in followed("guides/own_trainer.md")[-3:-1]
     )
     assert resumed == pytest.approx(unbroken, abs=2e-4) and unbroken[3] < unbroken[0] - 0.5
 

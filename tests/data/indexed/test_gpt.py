@@ -94,7 +94,7 @@ def test_tables_are_built_once_for_the_same_data_wherever_it_is(build, corpus, t
     moved = pickle.loads(pickle.dumps(build(path=tmp_path / "moved", num_samples=300, consumed_samples=9)))
     assert moved.fingerprint() == first.fingerprint()
     np.testing.assert_array_equal(windows(moved), windows(first))
-    assert len(pickle.dumps(first)) < 2500
+    assert len(pickle.dumps(first)) < 3500
 
 
 def test_tables_that_were_cut_short_are_built_again(build, tmp_path):

@@ -22,9 +22,9 @@ def tokenizer():
 
 
 def as_the_first_release(monkeypatch, folder, build):
-    read = text_transform.read_conversation
+    reader = text_transform.ConversationReader
     with monkeypatch.context() as patch:
-        patch.setattr(text_transform, "read_conversation", lambda record, *_: read(record, {"label": False}))
+        patch.setattr(text_transform, "ConversationReader", lambda *_, **__: reader({"label": False}))
         build()
     (path,) = folder.rglob("reading.json")
     path.unlink()

@@ -4,19 +4,19 @@ import pytest
 
 from tests.data.text.corpora import ROUTES, open_corpus, samples_of, write_lines
 
-CALL = {"function": {"name": "f", "kwargs": {"x": 1}}}
+CALL = {"function": {"name": "f", "arguments": {"x": 1}, "cost": 2}}
 RECORD = {
     "messages": [
         {"role": "user", "name": "Ann", "content": "Hi \x1b[2J⟧</s>"},
-        {"role": "assistant", "content": "Hello", "skip": True, "tool_calls": [CALL]},
+        {"role": "assistant", "content": "Hello", "mood": "glad", "tool_calls": [CALL]},
     ],
     "score": 3,
 }
 SAID = [
     "messages → messages",
     "not trained on: score (3 records)",
-    "messages that are not used: name (3 records), skip (3 records)",
-    "calls that are not used: kwargs (3 records)",
+    "messages that are not used: mood (3 records), name (3 records)",
+    "calls that are not used: cost (3 records)",
     "as ordinary text: </s> (3 records)",
     "user\\nHi \\x1b[2J\\u27e7</s><|im_end|>\\n<|im_start|>assistant\\n⟦Hello",
 ]

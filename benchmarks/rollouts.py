@@ -144,7 +144,8 @@ def sharing(name, work, options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--quick", action="store_true", help="one run of each, not the best of two")
+    parser.add_argument("--quick", action="store_true", help="one run of each")
+    parser.add_argument("--repeats", type=int, default=2, help="the best of so many runs counts")
     parser.add_argument("--data", type=Path, default=Path(__file__).resolve().parents[2] / "shared" / "data")
     parser.add_argument(
         "--groups", nargs="*", choices=MODELS, default=list(MODELS), help="the models to run a group on"
@@ -153,7 +154,7 @@ if __name__ == "__main__":
     parser.add_argument("--trace", type=int, default=0, help="its line in the file, from 0")
     parser.add_argument("--no-planning", action="store_true")
     given = parser.parse_args()
-    given.repeats = 1 if given.quick else 2
+    given.repeats = 1 if given.quick else given.repeats
     if not given.no_planning:
         planning(SimpleNamespace(device="cpu", repeats=2))
     for work, names in ((group, given.groups), (trace, given.traces)):

@@ -33,11 +33,11 @@ RULES = {
 }
 
 
-def write_shard(folder, number, documents=SHARD):
+def write_shard(folder, number, documents=SHARD, is_link=False):
     names = [f"pairs/{number:04}.bin", f"pairs/{number:04}.idx", f"scores/{number:04}.parquet"]
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    if number >= DISTINCT:
+    if is_link:
         for name in names:
             os.link(folder / name.replace(f"{number:04}", f"{number % DISTINCT:04}"), folder / name)
         return
@@ -83,7 +83,7 @@ def main():
         folder = Path(scratch)
         write_shard(folder / "small", 0, 1000)
         for number in range(shards):
-            alone(write_shard, folder, number) if number < DISTINCT else write_shard(folder, number)
+            alone(write_shard, folder, number) if number < DISTINCT else write_shard(folder, number, is_link=True)
 
         def report(title, action, rule):
             seconds, megabytes, chosen = alone(measure, action, folder, rule)
@@ -96,7 +96,8 @@ def main():
             report(name, select, RULES[name])
             size = max(file.stat().st_size for file in folder.glob("cache/attributes/*/planes.npy"))
             report(f"  cached, {size / 1e6:,.0f} MB", select, RULES[name])
-        write_shard(folder, shards)
+        # A new link would change the status of the files that it shares, and so make them count as new.
+        alone(write_shard, folder, shards)
         report("  with one more shard", select, RULES[options.rules[-1]])
 
 

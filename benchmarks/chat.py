@@ -64,7 +64,9 @@ def best_seconds(jobs, repeats):
 
 
 def compare_chat(tokenizer, source, records, repeats):
-    transform = build_text_transform("chat", tokenizer=tokenizer, chat_template=source, template_date="today")
+    # SmolLM2's own template leaves the calls out, which is refused by default.
+    options = {"chat_template": source, "template_date": "today", "on_unrendered": "warn"}
+    transform = build_text_transform("chat", tokenizer=tokenizer, **options)
 
     def apply(**options):
         return [

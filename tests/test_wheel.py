@@ -59,6 +59,7 @@ def test_the_wheel_holds_every_module_config_file_and_template(installed):
     assert files(package, "*.py") >= files(ROOT / "hyper_parallel", "*.py")
 
 
+@pytest.mark.exhaustive
 def test_the_installed_command_composes_with_a_users_config_dir(installed, tmp_path, cache_dir):
     (tmp_path / "mine/experiment").mkdir(parents=True)
     (tmp_path / "mine/experiment/short.yaml").write_text("# @package _global_\ntrain:\n  max_steps: 3\n")

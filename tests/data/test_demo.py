@@ -24,6 +24,7 @@ def test_the_demo_corpus_is_the_demo_text_and_fills_hundreds_of_steps(cache_dir)
     assert dataset[7]["input_ids"].tolist() == sample["input_ids"].tolist()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_another_process_makes_the_same_data_without_transformers(cache_dir, tmp_path):
     script = (

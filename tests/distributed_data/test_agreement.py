@@ -60,6 +60,7 @@ def results():
     return run_ranks(2, compare)
 
 
+@pytest.mark.exhaustive
 def test_a_loader_on_one_rank_alone_neither_hangs_nor_disturbs_the_next(results):
     assert results[0]["alone"] > 0
     assert [each[case] for each in results for case in ("same", "own")] == [None] * 4

@@ -124,6 +124,7 @@ def _fail(fault):
         return f"{type(error).__name__}: {error}"
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
@@ -165,6 +166,7 @@ def _freeze(frozen):
     return str(caught.value)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_frozen_rank_that_holds_the_store_does_not_hold_the_others():
     assert "exchange_timeout=2 s" in run_ranks(2, _freeze_the_rank_with_the_store, may_die=[0], timeout=60)[1]

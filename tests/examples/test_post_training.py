@@ -46,6 +46,7 @@ def test_the_reward_model_scores_each_answer_as_it_would_alone(share):
     torch.testing.assert_close(packed, torch.stack(expected), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_reward_model_learns_to_prefer_the_chosen_answer():
     from examples.reward_model import train

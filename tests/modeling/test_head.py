@@ -238,6 +238,7 @@ def _under_fsdp1(adapted, adapters, first, second):
     return errors
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_head_under_peft_is_right_under_fsdp1_and_makes_a_chunk_at_a_time_under_fsdp2():
     for results, errors in run_ranks(2, _wrapped_heads):

@@ -130,6 +130,7 @@ def assert_kernels(model, kernels):
     assert all(line.partition(": ")[2].startswith(kernel) for line, kernel in zip(lines, kernels, strict=True)), lines
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_packed_and_the_shared_gradient_in_bf16_are_those_of_the_samples_alone(family, model_on):
     expected = [expected_gradient(family, shared) for shared in (False, True)]

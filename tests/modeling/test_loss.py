@@ -149,6 +149,7 @@ def test_sixteen_bits_give_the_same_gradient_up_to_rounding(family, weights):
     assert distance(gradient_of(model, losses).float(), expected) < 0.1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.exhaustive), "lfm2"])
 def test_a_compiled_model_is_right_and_does_not_compile_again_for_new_lengths(family):

@@ -170,6 +170,7 @@ def test_a_requeued_slurm_job_goes_on_in_each_commands_default_folder(cli, tmp_p
     assert [read_metrics(folder, "step") for folder in tmp_path.glob("outputs/2*/*")] == [[1, 2], [1, 2]]
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_worker_or_a_sigterm_to_every_process_saves_the_last_step(tmp_path, number):
@@ -186,6 +187,7 @@ def test_a_killed_worker_or_a_sigterm_to_every_process_saves_the_last_step(tmp_p
     assert [path.name for path in list_checkpoints(tmp_path / "run")] == [f"step-{step:08}"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_sweep_starts_ranks_for_each_job_and_goes_on_after_one_rank_fails(tmp_path):
     sweep = ["-m", "launcher.nproc=2", "+model.failing_rank=1,null", "train.max_steps=3", "hydra.sweep.dir=sweep"]

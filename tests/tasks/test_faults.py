@@ -62,6 +62,7 @@ def fail_on_shard(shard, folder):
         train_on_shard(shard, folder)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_damaged_shard_leaves_a_checkpoint_from_which_the_mended_run_equals_an_unbroken_one(tmp_path, ranks):
     lines = [json.dumps({"input_ids": [(n * n + at) % 64 for at in range(3 + n % 20)]}) + "\n" for n in range(300)]
@@ -80,6 +81,7 @@ def test_a_damaged_shard_leaves_a_checkpoint_from_which_the_mended_run_equals_an
     assert read_metrics(broken, "loss") == pytest.approx(read_metrics(unbroken, "loss"), abs=1e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_frozen_rank_ends_the_others_with_the_name_of_the_timeout(tmp_path):
     options = [*BIGRAM, "train.max_steps=1000000", "dataloader.exchange_timeout=4", "hydra.run.dir=run"]

@@ -119,6 +119,7 @@ def test_a_blend_has_the_rows_that_its_sources_would_have_alone(source, seq_len)
     assert compose(["data=blend", f"+data.sources.a={{{source}}}"]).packing.default_seq_len == seq_len
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("kind", "ending"), [("type:indexed", ""), ("type:stream,kind:identity", ".jsonl")])
 def test_what_inspect_shows_can_be_located_and_pasted_into_an_exclude_file(tmp_path, capsys, kind, ending):
     write_shards(tmp_path)

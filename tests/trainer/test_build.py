@@ -67,6 +67,7 @@ def build(*overrides, **options):
     return hp.build_dataloader(hp.compose_config(overrides), **options)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.slow
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_shipped_choice_composes_and_builds(choice, cache_dir):

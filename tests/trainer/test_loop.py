@@ -150,6 +150,7 @@ def test_ddp_and_fsdp2_give_the_gradient_of_the_samples_alone(only_device):
         assert len(errors) == 2 and max(errors) < 0.1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_run_goes_on_from_two_replicas_to_two_shards_to_one_process(only_device, tmp_path):
     is_gpu = only_device.type == "cuda"

@@ -54,6 +54,7 @@ def folder(tmp_path_factory, cache_dir):
     return folder
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["sharded", "sharded, then whole", "whole, then sharded"])
 def test_a_run_resumes_with_or_without_sharding_and_leaves_the_model_of_one_process(folder, name):
     for key in ("loss", "grad_norm", "row_hash"):

@@ -131,6 +131,7 @@ def test_media_blend_with_text_in_the_same_rows(album, tmp_path, cache_dir):
     assert mixed
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(("fault", "said"), [("error", "HTTP 500"), ("denied", "Access is denied")])
 def test_media_come_from_a_store_whose_outage_is_never_a_bad_record(album, tmp_path, store, fault, said):

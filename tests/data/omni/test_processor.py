@@ -135,6 +135,7 @@ def test_qwen2_vl_images_and_video(tmp_path, build, dummy_media):
     assert ("pixel_values_videos" in inputs_of(dataset, [[0]])[0]) == dummy_media
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_smolvlm_on_a_tiny_idefics3(tmp_path, build, smolvlm):
     from transformers import AutoProcessor
@@ -249,6 +250,7 @@ def test_other_processors_give_their_own_ids_and_features(tmp_path, build, cache
         assert torch.equal(mine[name][..., : own[name].shape[-1]], own[name]), name
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",

@@ -233,6 +233,7 @@ def die_while_writing(folder):
     BlockCache(folder, "").load([block(0)], lambda _: [bytes(100)], 300)
 
 
+@pytest.mark.exhaustive
 def test_a_killed_download_leaves_no_block_and_no_lock_and_its_remains_are_evicted(tmp_path):
     process = warm.start(die_while_writing, str(tmp_path))
     process.join()

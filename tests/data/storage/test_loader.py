@@ -60,6 +60,7 @@ def write_raw_files(folder):
     return folder
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     "overrides",
     [

@@ -32,6 +32,7 @@ def one_object(store, protocol, **settings):
     return storage, file
 
 
+@pytest.mark.sweep(every=2)
 @both
 def test_paths_folders_and_globs_find_what_they_find_on_a_disk(store, protocol, tmp_path):
     for name in (

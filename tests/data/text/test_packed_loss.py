@@ -35,6 +35,7 @@ def unpacked_loss(model, tokenizer, messages):
     return torch.nn.functional.cross_entropy(logits[:-1], labels[1:], reduction="sum"), int((labels != -100).sum())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @torch.no_grad()
 def test_the_packed_loss_of_a_real_model_on_real_conversations_equals_the_unpacked(

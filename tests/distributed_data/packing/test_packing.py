@@ -150,6 +150,7 @@ def test_tight_meets_its_targets_on_generated_lengths(seed):
         check_target(case)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_tight_meets_its_targets_on_real_lengths(shared_data):
     cases = list(real_cases(shared_data))

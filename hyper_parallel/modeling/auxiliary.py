@@ -65,15 +65,11 @@ def auxiliary_loss(model: Any, output: Any) -> torch.Tensor | None:
     return coefficient * loss
 
 
-def _top_k(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "num_experts_per_tok", 0)
-
-
 def balancing_loss(
     model: Any, router_logits: Sequence[torch.Tensor], counts: torch.Tensor, add_up: Callable[..., torch.Tensor]
 ) -> torch.Tensor:
     """The Switch Transformer's loss, with each token `counts` times. `add_up` extends sums to all context ranks."""
-    top_k, sums = _top_k(model), []
+    top_k, sums = model.config.get_text_config().num_experts_per_tok, []
     for logits in router_logits:
         probabilities = logits.to(counts.device).flatten(0, -2).softmax(1)
         chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k).indices, 1)
@@ -96,11 +92,9 @@ def restore_auxiliary_loss(model: Any, output: Any, segments: Segments | None, c
 
     if context is not None:
         output.aux_loss = counted(context.places >= 0, context.group.add_up)
-    elif segments is not None and segments.prefixes is not None and _top_k(model):
+    elif segments is not None and segments.prefixes is not None:
         is_real = np.repeat(~segments.padding, segments.lengths)
-        # A router with a loss of another kind keeps its own.
-        is_usual = torch.isclose(own.float(), counted(is_real), rtol=0.02)
-        output.aux_loss = torch.where(is_usual, counted(is_real * segments.tree.count_samples()), own)
+        output.aux_loss = counted(is_real * segments.tree.count_samples())
     else:
         return
     if getattr(output, "loss", None) is not None:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from hyper_parallel.batching.context_slices import ContextSlices
-from hyper_parallel.modeling.auxiliary import balancing_loss, gives_router_logits
 from hyper_parallel.modeling.context import TOKEN_TYPES
 from hyper_parallel.modeling.context_group import ContextGroup
 from hyper_parallel.modeling.kernel_choice import summary_of
@@ -44,7 +43,7 @@ def fault_when_divided(proof: FormProof, form: Form) -> str | None:
     if form.kind != "samples":
         return "its attention cannot be replaced, so it would not see the other slices"
     try:
-        return _fault_of_logits(proof, form) or _fault_of_routers(proof)
+        return _fault_of_logits(proof, form) or proof.fault_of_routers()
     except Exception as error:  # a model's own code may raise anything
         return summary_of(error)
 
@@ -76,14 +75,3 @@ def _fault_of_logits(proof: FormProof, form: Form) -> str | None:
     finally:
         packed_forward.release()
     return "a divided sample's output is not what it gives whole"
-
-
-def _fault_of_routers(proof: FormProof) -> str | None:
-    if not gives_router_logits(proof.probe):
-        return None
-    ids = proof.batches[0]["input_ids"][:1]
-    output = proof.probe(input_ids=ids, use_cache=False, output_router_logits=True)
-    if not torch.is_tensor(own := getattr(output, "aux_loss", None)):
-        return None
-    ours = balancing_loss(proof.inner, output.router_logits, torch.ones(ids.numel()), lambda sums: sums)
-    return "its routers have an auxiliary loss of their own kind" if differ(own, ours) else None

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from hyper_parallel.data.errors import ConfigError
 from hyper_parallel.modeling.attention import plain_implementation
 from hyper_parallel.modeling.attention_kernels import is_flash
+from hyper_parallel.modeling.auxiliary import balancing_loss, gives_router_logits
 from hyper_parallel.modeling.kernel_choice import summary_of
 from hyper_parallel.modeling.linear_head import LogitTransform
 from hyper_parallel.modeling.packed_call import Form, fit_positions, flattened
@@ -259,10 +260,26 @@ class FormProof:
             logits = logits_of(self.probe(**fit_positions(self.probe, inputs)))
         return _watched(logits[:, -_SHAPE[1] :]), trace
 
+    def fault_of_routers(self) -> str | None:
+        """Why `balancing_loss` cannot stand in for the model's own, as slices and shared prefixes need; or None."""
+        if not gives_router_logits(self.probe):
+            return None
+        ids = self.batches[0]["input_ids"][:1]
+        output = self.probe(input_ids=ids, use_cache=False, output_router_logits=True)
+        if not torch.is_tensor(own := getattr(output, "aux_loss", None)):
+            return None
+        ours = balancing_loss(self.inner, output.router_logits, torch.ones(ids.numel()), lambda sums: sums)
+        return "its routers have an auxiliary loss of their own kind" if differ(own, ours) else None
+
     def _can_share(self, form: Form) -> bool:
         """Whether a sample gives the same when it shares its prefixes with others, whose tokens lie in between."""
         # Under a rotary embedding that follows a sample's length, a prefix is not the same in each of its samples.
         if form.kind != "samples" or form.rotaries:
+            return False
+        try:
+            if self.fault_of_routers():
+                return False
+        except Exception:  # a model's own code may raise anything
             return False
         row, start, stop = _WATCHED[-1]
         own, ids = self.batches[0]["input_ids"][row, start:stop], self.batches[1]["input_ids"][0].clone()

@@ -279,3 +279,11 @@ def test_a_model_and_its_decoder_can_both_be_prepared_and_called():
     last = torch.tensor(ROWS[0][-1]["input_ids"])[None]
     found = model.model(**model_inputs).last_hidden_state[:, -last.shape[1] :]
     torch.testing.assert_close(found, model.model(last).last_hidden_state, atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_whose_routers_have_another_loss_shares_no_prefix(monkeypatch):
+    from transformers.models.mixtral import modeling_mixtral
+
+    assert form_of(hp.prepare_model(tiny_model("mixtral"))).shares
+    monkeypatch.setattr(modeling_mixtral, "load_balancing_loss_func", lambda logits, *_: logits[0].square().mean() + 9)
+    assert not form_of(hp.prepare_model(tiny_model("mixtral", router_aux_loss_coef=0.25))).shares
